@@ -1,0 +1,23 @@
+cmake_minimum_required(VERSION 3.25)
+project(winnow VERSION 0.1.0 LANGUAGES CXX)
+
+option(WINNOW_CUDA "Build the CUDA device" OFF)
+option(WINNOW_TESTS "Build the tests" ON)
+option(WINNOW_WERROR "Treat warnings as errors" OFF)
+
+include(cmake/toolchain.cmake)
+include(cmake/targets.cmake)
+
+# Each folder uses only those before it.
+set(layers base checkpoint text device model engine server cli)
+foreach(layer IN LISTS layers)
+  add_subdirectory(src/${layer})
+endforeach()
+
+if(WINNOW_TESTS)
+  enable_testing()
+  find_package(GTest REQUIRED)
+  foreach(layer IN ITEMS support ${layers})
+    add_subdirectory(tests/${layer})
+  endforeach()
+endif()

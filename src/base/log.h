@@ -1,0 +1,32 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cstdint>
+#include <string_view>
+#include <utility>
+
+// The log goes to standard error, so that standard output carries only a command's result.
+namespace winnow {
+
+enum class LogLevel : uint8_t { kDebug, kInfo, kWarning, kError };
+
+void SetLogLevel(LogLevel level);
+void WriteLog(LogLevel level, std::string_view message);
+
+template <typename... Args>
+void LogInfo(fmt::format_string<Args...> format, Args&&... args) {
+  WriteLog(LogLevel::kInfo, fmt::format(format, std::forward<Args>(args)...));
+}
+
+template <typename... Args>
+void LogWarning(fmt::format_string<Args...> format, Args&&... args) {
+  WriteLog(LogLevel::kWarning, fmt::format(format, std::forward<Args>(args)...));
+}
+
+template <typename... Args>
+void LogError(fmt::format_string<Args...> format, Args&&... args) {
+  WriteLog(LogLevel::kError, fmt::format(format, std::forward<Args>(args)...));
+}
+
+}  // namespace winnow

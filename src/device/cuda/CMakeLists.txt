@@ -1,0 +1,1 @@
+winnow_library(cuda SOURCES absent.cc PUBLIC winnow_base)

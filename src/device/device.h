@@ -1,0 +1,131 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "checkpoint/host_matrix.h"
+#include "device/layer_ops.h"
+#include "device/sequence_ops.h"
+
+namespace winnow {
+
+// Owns an allocation, aligned to 256 bytes. Its contents start undefined.
+using Buffer = std::unique_ptr<std::byte, void (*)(std::byte*)>;
+
+// A point in the device's queue.
+class Event {
+ public:
+  virtual ~Event() = default;
+  virtual void Record() = 0;
+  // Blocks until the device has passed the point. Throws Error if the device has failed or stalls.
+  virtual void Wait() = 0;
+  // Both events must have been passed.
+  virtual double MillisecondsSince(const Event& earlier) const = 0;
+};
+
+// Operations recorded with their arguments, which read memory as it is at each launch.
+class Graph {
+ public:
+  virtual ~Graph() = default;
+  virtual void Launch() = 0;
+  virtual int KernelCount() const = 0;
+};
+
+// The largest operations that a device will be given. It sizes its private workspace from these.
+struct Workload {
+  int rows = 0;
+  int logit_rows = 0;
+  int vocabulary = 0;
+  int hidden = 0;
+  int heads = 0;
+  int q_rank = 0;
+  int nope_dim = 0;
+  int index_heads = 0;
+  int index_top_k = 0;
+  int dense_width = 0;   // Of a dense layer's MLP.
+  int expert_width = 0;  // Of a routed or shared expert, whichever is wider.
+  int experts = 0;
+  int experts_per_token = 0;
+};
+
+// Which part of a Matrix a HostMatrix supplies.
+enum class Placement : uint8_t { kWhole, kTransposed, kGate, kUp };
+
+struct DeviceMemory {
+  size_t total = 0;
+  size_t free = 0;
+};
+
+// A processor with one queue, which runs copies and operations in the order of the calls. A call may return before its
+// work is done. One thread uses a device at a time, though not always the one that opened it.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual std::string Name() const = 0;
+  virtual bool IsGpu() const = 0;
+
+  // Memory. Allocation throws Error if there is too little; the CPU commits pages only when they are touched.
+  virtual DeviceMemory Memory() const = 0;
+  virtual Buffer Allocate(size_t bytes) = 0;
+  virtual Buffer AllocatePinned(size_t bytes) = 0;  // Host memory for Download.
+  virtual size_t WorkspaceBytes(const Workload& workload) const = 0;
+  virtual void ReserveWorkspace(const Workload& workload) = 0;  // Before any operation. Voids earlier graphs.
+
+  // `from` is any host memory, and may be reused as soon as the call returns.
+  virtual void Upload(void* to, const void* from, size_t bytes) = 0;
+  // `to` is filled once a later event is passed. Unless it is pinned, the call waits for the queue.
+  virtual void Download(void* to, const void* from, size_t bytes) = 0;
+  virtual void Fill(void* to, uint8_t byte, size_t bytes) = 0;
+
+  // Weights. A source's scales must be constant over aligned blocks of 64 x 64 values of its window.
+  virtual size_t MatrixBytes(const MatrixShape& shape) const = 0;
+  virtual void WriteMatrix(const Matrix& matrix, int index, const HostMatrix& source, Placement placement) = 0;
+
+  // Dummy data: RandomNormal(key, ..) * deviation, in the destination's format.
+  virtual void Randomize(const Matrix& matrix, float deviation, uint64_t key) = 0;
+  virtual void Randomize(Bf16* values, size_t count, float deviation, uint64_t key) = 0;
+  virtual void Randomize(IndexPage* pages, size_t count, uint64_t key) = 0;  // Keys of deviation 1.
+
+  virtual void Run(const GatherOp& op) = 0;
+  virtual void Run(const JoinDraftInputOp& op) = 0;
+  virtual void Run(const ProjectOp& op) = 0;
+  virtual void Run(const PrepareAttentionOp& op) = 0;
+  virtual void Run(const ScoreKeysOp& op) = 0;
+  virtual void Run(const SelectKeysOp& op) = 0;
+  virtual void Run(const AttendOp& op) = 0;
+  virtual void Run(const FeedForwardOp& op) = 0;
+  virtual void Run(const LogitsOp& op) = 0;
+
+  virtual void Run(const OpenRowsOp& op) = 0;
+  virtual void Run(const SampleOp& op) = 0;
+  virtual void Run(const LogprobsOp& op) = 0;
+  virtual void Run(const AcceptOp& op) = 0;
+  virtual void Run(const ExtendChainsOp& op) = 0;
+
+  // Calls `operations`, which may use Run alone, and records what it asks for instead of doing it.
+  virtual std::unique_ptr<Graph> Record(const std::function<void()>& operations) = 0;
+  virtual std::unique_ptr<Event> CreateEvent() = 0;
+  virtual void Synchronize() = 0;
+
+  // In bytes a second, from reading a temporary buffer much larger than the caches.
+  virtual double MeasureReadBandwidth() = 0;
+};
+
+enum class DeviceKind : uint8_t { kAuto, kCpu, kCuda };
+
+struct DeviceOptions {
+  DeviceKind kind = DeviceKind::kAuto;
+  int gpu = 0;
+  std::optional<int> cuda_capability;  // Routes as on that older GPU: 80 is 8.0.
+  int threads = 0;                     // 0 is one for each core that the process may use.
+};
+
+// kAuto takes the GPU if it is usable, and otherwise logs why not. kCuda throws Error with that reason.
+std::unique_ptr<Device> OpenDevice(const DeviceOptions& options);
+
+}  // namespace winnow

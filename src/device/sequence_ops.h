@@ -1,0 +1,198 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "base/random.h"
+#include "device/tensors.h"
+
+// Sampling, acceptance and the state that they keep on the device, which is what lets the host queue a step before it
+// has seen the last one's tokens. The bookkeeping is written here once, and each device only loops over it.
+namespace winnow {
+
+struct Sampling {
+  uint64_t key = 0;       // From the request's seed and the choice's index.
+  float temperature = 0;  // 0 is greedy.
+  int32_t top_k = 0;      // 0 is off.
+  float top_p = 1;
+  float min_p = 0;
+  float repetition_penalty = 1;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+
+  WINNOW_PORTABLE bool Penalized() const {
+    return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
+  }
+};
+
+// The host writes this when it gives a sequence a slot. From then on it belongs to the device.
+struct SequenceState {
+  int32_t position = 0;       // Of the newest token, which is in no cache yet. At first, the prompt's last.
+  int32_t limit = 0;          // Rows at this position and beyond are dead, so they need no page.
+  int32_t top_logprobs = -1;  // How many alternatives LogprobsOp lists; -1 for no logprobs at all.
+  Sampling sampling;
+};
+
+// An entry of Sequences::counts: a flag for the prompt, and how often the token was generated, which saturates.
+inline constexpr uint16_t kInPrompt = 0x8000;
+inline constexpr uint16_t kMaxCount = 0x7FFF;
+
+struct Sequences {
+  SequenceState* states = nullptr;  // [slots]
+  int32_t* chains = nullptr;        // [slots, chain_stride] The token at `position`, then its drafts.
+  int chain_stride = 0;
+  uint16_t* counts = nullptr;  // [slots, vocabulary] Written and read only for penalised sequences.
+  int vocabulary = 0;
+
+  WINNOW_PORTABLE int32_t* Chain(int slot) const { return chains + int64_t{slot} * chain_stride; }
+  WINNOW_PORTABLE uint16_t* Counts(int slot) const { return counts + int64_t{slot} * vocabulary; }
+};
+
+// The host names link j of a sequence's chain by this position, since it cannot know the real one yet.
+WINNOW_PORTABLE constexpr int32_t ChainLink(int link) { return -1 - link; }
+
+// Fills in the position and token of each row that names a link, and kills the rows past their sequence's limit.
+struct OpenRowsOp {
+  Rows rows;
+  Sequences sequences;
+
+  WINNOW_PORTABLE void Run(int row) const {
+    const int slot = rows.slot[row];
+    if (slot < 0 || rows.position[row] >= 0) return;
+    const int link = -1 - rows.position[row];
+    rows.position[row] = sequences.states[slot].position + link;
+    rows.token[row] = sequences.Chain(slot)[link];
+    if (rows.position[row] >= sequences.states[slot].limit || rows.token[row] < 0) {
+      rows.slot[row] = -1;
+      rows.token[row] = -1;
+    }
+  }
+};
+
+// `count` is an entry of Sequences::counts, and `drafted` how often the token is among the drafts before this one.
+WINNOW_PORTABLE float Penalize(float logit, const Sampling& sampling, uint16_t count, int drafted) {
+  if (count == 0 && drafted == 0) return logit;
+  logit = logit > 0 ? logit / sampling.repetition_penalty : logit * sampling.repetition_penalty;
+  const int total = (count & kMaxCount) + drafted;
+  if (total == 0) return logit;
+  const auto generated = static_cast<float>(total < kMaxCount ? total : kMaxCount);
+  return logit - sampling.frequency_penalty * generated - sampling.presence_penalty;
+}
+
+// `key` is DeriveKey(sampling.key, the position being predicted). The uniform variable is measured from 1, where
+// floats are dense, because that end decides how often rare tokens win.
+WINNOW_PORTABLE float GumbelNoise(uint64_t key, int token) {
+  const float uniform = (static_cast<float>(RandomBits(key, token) >> 1) + 0.5F) * 0x1.fffffcp-32F;
+  return -logf(-log1pf(-uniform));
+}
+
+// Draws a token for each line of logits, by Gumbel-max. In order:
+//  1. Masked tokens are removed, and penalties applied as if the drafts before the predicted position had been
+//     generated. Those are Chain(slot)[1 .. predicted - 1 - state.position].
+//  2. At temperature 0 the largest wins. Otherwise z = logit / temperature, and a token stays if
+//  3. z >= max z + ln(min_p); then if fewer than top_k are larger; then if the larger ones hold less than top_p of the
+//     probability that is left. So equal values stay or go together.
+//  4. The largest z + GumbelNoise wins. The lower id wins every tie.
+// The token is -1 for a dead row, where a logit is not finite, and where the mask allows nothing.
+struct SampleOp {
+  int count = 0;
+  const float* logits = nullptr;  // [count, vocabulary]
+  Rows rows;
+  const int32_t* index = nullptr;  // [count] The row of each line. Null means 0, 1, 2...
+  int ahead = 1;                   // A row predicts its position + ahead: 1 for the target, 2 for a draft.
+  Sequences sequences;
+  const int32_t* mask_index = nullptr;  // [count] A line of `masks`, or -1. Null means no masks.
+  const uint32_t* masks = nullptr;      // [.., ceil(vocabulary / 32)] Bit t % 32 of word t / 32 allows token t.
+  int32_t* tokens = nullptr;            // [count]
+};
+
+struct TokenLogprob {
+  int32_t token;
+  float logprob;
+};
+
+// The log-softmax of the raw logits at a given token, and at the likeliest ones. Nothing is written for a dead row,
+// for a negative token, or where the sequence's top_logprobs is negative.
+struct LogprobsOp {
+  int count = 0;
+  const float* logits = nullptr;  // [count, vocabulary]
+  Rows rows;
+  const int32_t* index = nullptr;  // [count] The row of each line. Null means 0, 1, 2...
+  Sequences sequences;
+  const int32_t* tokens = nullptr;  // [count]
+  TokenLogprob* out = nullptr;      // [count, stride] The given token, then the top_logprobs likeliest in order of id.
+  int stride = 0;                   // Above every top_logprobs, which is at most the vocabulary.
+};
+
+// The consecutive rows of one sequence that sample in this step: its chain, or the last row of its prompt.
+struct SampledRun {
+  int32_t first_row = 0;
+  int32_t first_sample = 0;
+  int32_t length = 0;
+};
+
+// Accepts each run's drafts while they equal the samples, and moves the sequence past what it emits. It leaves the rows
+// as the MTP layer needs them: rejected ones are dead, and the others have their following token in `next_token`.
+struct AcceptOp {
+  int count = 0;
+  const SampledRun* runs = nullptr;  // [count]
+  Rows rows;
+  const int32_t* samples = nullptr;
+  Sequences sequences;
+  int32_t* next_token = nullptr;  // [rows] The host fills it for the rows that do not sample.
+  int32_t* emitted = nullptr;     // [count] How many samples stand. A last one of -1 has ended the sequence.
+  Rows tips;                      // [count] Each run's last standing row, from which drafting starts.
+  int32_t* tip_index = nullptr;   // [count] Its index in `rows`, or -1.
+
+  WINNOW_PORTABLE void Run(int i) const {
+    const SampledRun run = runs[i];
+    const int slot = rows.slot[run.first_row];
+    emitted[i] = 0;
+    tips.slot[i] = tips.token[i] = tip_index[i] = -1;
+    if (slot < 0) return;
+
+    SequenceState& state = sequences.states[slot];
+    int standing = 0;
+    int32_t token = -1;
+    for (int j = 0; j < run.length; ++j) {
+      const int row = run.first_row + j;
+      if (j > 0 && (standing < j || rows.token[row] != token)) rows.slot[row] = -1;
+      if (rows.slot[row] < 0) continue;
+      token = next_token[row] = samples[run.first_sample + j];
+      ++standing;
+      if (token < 0) {
+        rows.slot[row] = -1;
+      } else if (state.sampling.Penalized() && (sequences.Counts(slot)[token] & kMaxCount) < kMaxCount) {
+        ++sequences.Counts(slot)[token];
+      }
+    }
+    emitted[i] = standing;
+    state.position += standing;
+    sequences.Chain(slot)[0] = token;
+    if (token < 0) state.limit = 0;
+    if (state.position >= state.limit) return;
+    tips.slot[i] = slot;
+    tips.position[i] = state.position - 1;
+    tips.token[i] = token;
+    tip_index[i] = run.first_row + standing - 1;
+  }
+};
+
+// Appends each tip's draft to its chain, and moves the tip on to be the next draft step's row.
+struct ExtendChainsOp {
+  Rows tips;
+  const int32_t* drafts = nullptr;  // [tips.count]
+  int link = 1;                     // 1 for the first draft.
+  Sequences sequences;
+
+  WINNOW_PORTABLE void Run(int i) const {
+    const int slot = tips.slot[i];
+    if (slot < 0) return;
+    // A draft that could not be sampled is only a wrong guess.
+    sequences.Chain(slot)[link] = tips.token[i] = drafts[i] < 0 ? 0 : drafts[i];
+    ++tips.position[i];
+    if (tips.position[i] + 2 >= sequences.states[slot].limit) tips.slot[i] = -1;
+  }
+};
+
+}  // namespace winnow

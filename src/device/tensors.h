@@ -1,0 +1,105 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/numeric.h"
+#include "checkpoint/host_matrix.h"
+
+// What operations read and write. These are views: pointers are device addresses, aligned to 16 bytes where they point
+// to activations or caches, and arrays are dense and row-major.
+namespace winnow {
+
+// Sizes that all DSA models share.
+inline constexpr int kLatentDim = 512;
+inline constexpr int kRopeDim = 64;
+inline constexpr int kKeyDim = kLatentDim + kRopeDim;
+inline constexpr int kIndexDim = 128;
+
+// Limits on the sizes that vary.
+inline constexpr int kMaxIndexHeads = 64;
+inline constexpr int kMaxExperts = 512;
+inline constexpr int kMaxExpertsPerToken = 15;
+inline constexpr int kColumnStep = 64;  // Every matrix has a multiple of this many columns.
+
+inline constexpr int kPageTokens = 64;
+inline constexpr int kNormTile = 16;
+
+// `count` matrices of one shape: one for each head or expert, or just one.
+struct MatrixShape {
+  WeightFormat format = WeightFormat::kBf16;
+  int rows = 0;  // Outputs. A gated matrix counts its gate rows and its up rows.
+  int cols = 0;  // Inputs.
+  int count = 1;
+  bool gated = false;
+};
+
+// Weights in the layout of the device that wrote them. `data` is null where a module is absent.
+struct Matrix {
+  MatrixShape shape;
+  std::byte* data = nullptr;  // Device::MatrixBytes(shape) bytes, aligned to 256.
+};
+
+// The tokens of one pass. A row whose slot is negative is dead: it writes no cache and reaches no routed expert, and
+// its other inputs and outputs may hold anything, NaN included.
+struct Rows {
+  int count = 0;
+  int32_t* slot = nullptr;      // [count] The sequence.
+  int32_t* position = nullptr;  // [count]
+  int32_t* token = nullptr;     // [count]
+};
+
+// RMSNorm's output with the division left to the reader, so that the kernel that makes x can write it tile by tile:
+//   RMS(x; w) = values / sqrt(sum(squares) / width + epsilon)
+struct Normed {
+  Bf16* values = nullptr;    // [rows, width] x * w
+  float* squares = nullptr;  // [rows, width / kNormTile] The sum of x^2 over each tile.
+  int width = 0;
+  float epsilon = 0;
+};
+
+// The residual stream. Whatever changes it rounds it to BF16, then norms the rounded values for its next reader.
+struct Hidden {
+  Bf16* residual = nullptr;  // [rows, normed.width]
+  Normed normed;
+};
+
+// One table serves the latent and indexer caches of every layer.
+struct PageTable {
+  const int32_t* pages = nullptr;  // [slots, stride] Entries past a sequence's rows are stale.
+  int stride = 0;
+
+  // The token's index in a cache: page * kPageTokens + offset.
+  WINNOW_PORTABLE int64_t Locate(int slot, int position) const {
+    return int64_t{pages[int64_t{slot} * stride + position / kPageTokens]} * kPageTokens + position % kPageTokens;
+  }
+};
+
+struct LatentPage {
+  Bf16 keys[kPageTokens][kKeyDim];  // The normed latent, then the rotated key.
+};
+
+struct IndexPage {
+  Fp8 keys[kPageTokens][kIndexDim];
+  float scales[kPageTokens];
+};
+
+// The scale of an indexer vector whose largest magnitude is `peak`: the least power of two that brings it within FP8.
+WINNOW_PORTABLE float IndexScale(float peak) {
+  const auto bits = std::bit_cast<uint32_t>((peak > 1e-4F ? peak : 1e-4F) / kFp8Max);
+  return std::bit_cast<float>((bits + 0x7FFFFFU) & 0x7F800000U);
+}
+
+struct IndexQueries {
+  int heads = 0;
+  Fp8* values = nullptr;     // [rows, heads, kIndexDim]
+  float* weights = nullptr;  // [rows, heads] weights_proj(x) * heads^-0.5 * kIndexDim^-0.5 * the query's scale
+};
+
+// Pair i of a vector at position p turns by the angle p * frequencies[i], which is formed in double precision.
+struct Rope {
+  const double* frequencies = nullptr;  // [kRopeDim / 2] In radians.
+  bool interleaved = true;              // Pairs are (2i, 2i + 1), or else (i, i + 32). Each stays in its places.
+};
+
+}  // namespace winnow
