@@ -1,0 +1,33 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace winnow {
+
+// A model's chat template, rendered byte for byte as transformers does. Any number of threads may share one.
+class ChatTemplate {
+ public:
+  // The template in `folder`: chat_template.jinja, else the one in tokenizer_config.json. Nothing if the model has
+  // none. Throws Error, with a line number, if it is malformed or uses Jinja that is not supported.
+  static std::optional<ChatTemplate> Load(const std::filesystem::path& folder);
+
+  // The template `source` in place of the model's own. `folder` still supplies bos_token, eos_token and the like.
+  ChatTemplate(std::string_view source, const std::filesystem::path& folder);
+
+  // The prompt for `messages`, an array in which tool calls' arguments are already objects. `tools` is an array or
+  // null. `kwargs` is null or an object of further variables, such as enable_thinking. Throws Error if the template
+  // fails or calls raise_exception.
+  std::string Render(const nlohmann::ordered_json& messages, const nlohmann::ordered_json& tools,
+                     bool add_generation_prompt, const nlohmann::ordered_json& kwargs) const;
+
+ private:
+  struct Parts;
+  std::shared_ptr<const Parts> parts_;
+};
+
+}  // namespace winnow

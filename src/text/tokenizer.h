@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace winnow {
+
+// A byte-level BPE tokenizer that agrees with Hugging Face's `tokenizers`. Any number of threads may share one.
+class Tokenizer {
+ public:
+  // Reads `folder`/tokenizer.json. Throws Error naming any part of it that is not supported.
+  explicit Tokenizer(const std::filesystem::path& folder);
+  Tokenizer(Tokenizer&&) noexcept;
+  Tokenizer& operator=(Tokenizer&&) noexcept;
+  ~Tokenizer();
+
+  // `add_special_tokens` adds what the file's post-processor asks for, such as a BOS. Throws Error on invalid UTF-8.
+  std::vector<int32_t> Encode(std::string_view text, bool add_special_tokens) const;
+
+  // Always valid UTF-8: bytes that are not become U+FFFD. To decode a stream, use Detokenizer.
+  std::string Decode(std::span<const int32_t> ids, bool skip_special_tokens) const;
+
+  // The bytes that a token stands for, which may be part of a character. Empty for any id without text, such as
+  // those that pad a model's vocabulary. Valid as long as the tokenizer.
+  std::string_view TokenBytes(int32_t id) const;
+
+  // The same as valid UTF-8, for showing one token alone.
+  std::string TokenText(int32_t id) const;
+
+  // Whether skip_special_tokens drops this token.
+  bool IsSpecial(int32_t id) const;
+
+  // The id of the single token, added or not, that stands for exactly `text`.
+  std::optional<int32_t> FindToken(std::string_view text) const;
+
+  // One more than the largest id with text.
+  int32_t size() const;
+
+ private:
+  struct Parts;
+  std::unique_ptr<const Parts> parts_;
+};
+
+}  // namespace winnow
