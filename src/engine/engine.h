@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "device/device.h"
+#include "engine/options.h"
+#include "engine/request.h"
+
+namespace winnow {
+
+// What was settled at start-up.
+struct EngineInfo {
+  std::string device_name;
+  int vocabulary = 0;
+  std::vector<int32_t> eos_token_ids;
+  int max_model_len = 0;
+  int max_logprobs = 0;
+  int num_speculative_tokens = 0;
+  int cache_pages = 0;  // Of kPageTokens each.
+};
+
+// The counts include every update that has been delivered.
+struct EngineStats {
+  int running = 0;
+  int waiting = 0;
+  double cache_usage = 0;  // From 0 to 1.
+
+  int64_t preemptions = 0;
+  int64_t prompt_tokens = 0;  // Each prompt counts once, however often it is computed.
+  int64_t generation_tokens = 0;
+  int64_t drafts = 0;  // Rounds: one for each request in each step that verified drafts of it.
+  int64_t draft_tokens = 0;
+  int64_t accepted_tokens = 0;
+  std::vector<int64_t> accepted_per_position;  // [num_speculative_tokens]
+};
+
+// Generates tokens for many requests at once, on a thread of its own. Any thread may call any method.
+class Engine {
+ public:
+  // Plans memory, loads the model and records the graphs. Throws Error if the options or the model cannot be served.
+  explicit Engine(const EngineOptions& options);
+  // The same on a device that is already open, in place of options.device.
+  Engine(const EngineOptions& options, std::unique_ptr<Device> device);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  // Cancels the open requests. No callback runs after it returns.
+  ~Engine();
+
+  const EngineInfo& info() const;
+
+  // Throws FieldError if the request cannot be served. Fields are named as in the completions API.
+  void Validate(const Request& request) const;
+  // Validates and queues a request, which will then get exactly one update with a finish reason.
+  // Throws Error if the engine is dead.
+  RequestId Submit(Request request, UpdateCallback on_update);
+  // Ends a request with kCancelled, unless it has ended or does so first.
+  void Cancel(RequestId id);
+
+  EngineStats Stats() const;
+  // Why the engine is dead, if it is. A failure of the device ends every open request with kError.
+  std::optional<std::string> Failure() const;
+
+ private:
+  class Loop;
+  std::unique_ptr<Loop> loop_;
+};
+
+}  // namespace winnow

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+
+#include "device/device.h"
+
+namespace winnow {
+
+// The engine's flags, under vLLM's names. PlanMemory fills in those that are unset.
+struct EngineOptions {
+  // The defaults that depend on the device.
+  struct Batch {
+    int max_num_seqs;
+    int max_num_batched_tokens;
+  };
+  static constexpr Batch kLargeGpuBatch{1024, 8192};
+  static constexpr Batch kGpuBatch{256, 2048};
+  static constexpr Batch kCpuBatch{32, 512};
+  static constexpr size_t kLargeGpuBytes = size_t{70} << 30;
+  static constexpr size_t kCpuCacheBytes = size_t{4} << 30;
+
+  std::filesystem::path model;
+  bool dummy_weights = false;
+  DeviceOptions device;
+
+  std::optional<int> max_model_len;  // Prompt plus output. By default the model's, or as much of it as the cache holds.
+  std::optional<int> max_num_seqs;
+  std::optional<int> max_num_batched_tokens;  // Rows in a step, drafts included.
+
+  // The cache's size. Each of these overrides those before it.
+  double gpu_memory_utilization = 0.92;
+  std::optional<size_t> kv_cache_memory_bytes;
+  std::optional<int> num_gpu_blocks_override;  // In pages of kPageTokens.
+
+  bool enforce_eager = false;
+  int num_speculative_tokens = 0;
+  int max_logprobs = 20;
+  uint64_t seed = 0;  // Of dummy weights, and of the seeds that requests without one are given.
+};
+
+}  // namespace winnow

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "engine/options.h"
+
+namespace winnow {
+
+// The step to time. With EngineOptions::num_speculative_tokens, it is a whole speculative round.
+struct StepShape {
+  std::optional<std::pair<int, int>>
+      layers;            // From the first up to the second, as one pipeline stage. By default, all.
+  int context = 8192;    // Cached tokens in each sequence.
+  int batch = 1;         // Sequences.
+  int rows = 1;          // Rows of each sequence. A speculative round has 1 + its drafts instead.
+  bool prefill = false;  // Times the prefill of `context` tokens instead.
+};
+
+struct StepTiming {
+  std::string device;
+  double ms_per_step = 0;          // The median of `repeats_ms`.
+  std::vector<double> repeats_ms;  // Each repeat's median step.
+  double spread_ms = 0;            // The slowest repeat less the fastest.
+  int steps = 0;                   // In each repeat.
+  size_t floor_bytes = 0;          // Each weight that the step needs, once, and the cache rows that it reads.
+  double read_gb_per_s = 0;
+  double distinct_experts = 0;              // The mean over sparse layers.
+  std::optional<double> kernels_per_layer;  // Unset unless the step is a graph.
+};
+
+// Times a step on the worker and graphs that serve requests, over random caches. The options' sizes are not used,
+// except max_num_batched_tokens, which cuts a prefill into chunks. Throws FieldError naming a bad member of `shape`.
+StepTiming BenchmarkStep(const EngineOptions& options, const StepShape& shape);
+
+}  // namespace winnow
