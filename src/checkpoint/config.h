@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace winnow {
+
+struct LayerKind {
+  bool indexer = true;  // Selects its own keys. Otherwise it reuses the selection of the last layer that did.
+  bool sparse = false;  // Has routed experts.
+
+  bool operator==(const LayerKind&) const = default;
+};
+
+// `quantization_config`, for block FP8.
+struct Quantization {
+  int block_rows = 0;
+  int block_cols = 0;
+  std::vector<std::string> skipped;  // Modules that stay unquantised, with everything under them.
+};
+
+// The architecture, from config.json.
+struct Architecture {
+  int vocabulary = 0;
+  int hidden = 0;
+  int max_positions = 0;
+  float norm_epsilon = 0;
+  std::vector<LayerKind> layers;  // Without the MTP layer.
+
+  int heads = 0;
+  int q_rank = 0;
+  int latent_dim = 0;
+  int nope_dim = 0;
+  int rope_dim = 0;
+  int value_dim = 0;
+  double rope_theta = 0;
+  bool rope_interleaved = true;
+
+  int index_heads = 0;
+  int index_dim = 0;
+  int index_top_k = 0;
+  bool index_rope_interleaved = true;
+
+  int dense_width = 0;
+  int expert_width = 0;
+  int experts = 0;
+  int experts_per_token = 0;
+  int shared_experts = 0;
+  bool normalize_routing = true;
+  float routing_scale = 1;
+
+  bool declares_draft_layer = false;    // Which does not prove that its tensors exist: see Checkpoint.
+  bool drafts_share_selection = false;  // Later draft steps reuse the first one's keys, and write no cache.
+
+  int LayerCount() const { return static_cast<int>(layers.size()); }
+  // The MTP layer has the index LayerCount().
+  LayerKind Kind(int layer) const { return layer < LayerCount() ? layers[layer] : LayerKind{true, true}; }
+
+  bool operator==(const Architecture&) const = default;
+};
+
+struct ModelConfig : Architecture {
+  std::optional<Quantization> quantization;
+};
+
+// What a request gets unless it says otherwise. A value is absent where the checkpoint does not give it.
+struct GenerationConfig {
+  std::vector<int32_t> eos_tokens;  // Those of config.json and of generation_config.json, in ascending order.
+  std::optional<float> temperature;
+  std::optional<int> top_k;
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;
+  std::optional<int> max_new_tokens;
+};
+
+// Both throw Error naming the file and the key, for a model that we cannot run exactly as for a malformed one.
+ModelConfig ReadModelConfig(const std::filesystem::path& folder);
+GenerationConfig ReadGenerationConfig(const std::filesystem::path& folder);
+
+}  // namespace winnow

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/config.h"
+#include "checkpoint/host_matrix.h"
+
+// What a checkpoint must hold, worked out from its config alone.
+namespace winnow {
+
+enum class ModuleKind : uint8_t {
+  kLinear,  // A matrix that may be quantised.
+  kPlain,   // A matrix that never is.
+  kVector,  // A norm's weight or bias.
+  kRouterBias,
+};
+
+struct Module {
+  std::string name;  // Of a matrix, its tensors' names without the last part. Of a vector, its tensor's name.
+  ModuleKind kind = ModuleKind::kLinear;
+  int rows = 0;
+  int cols = 1;
+
+  bool IsMatrix() const { return kind == ModuleKind::kLinear || kind == ModuleKind::kPlain; }
+};
+
+struct MlpModules {
+  Module gate, up, down;
+};
+
+struct IndexerModules {
+  Module wq_b, wk, k_norm, k_norm_bias, weights_proj;
+};
+
+struct RoutedModules {
+  Module router, bias;
+  std::vector<MlpModules> experts;
+};
+
+struct LayerModules {
+  Module input_norm, q_a, q_a_norm, q_b, kv_a, kv_a_norm, kv_b, o, post_attention_norm;
+  std::optional<IndexerModules> indexer;
+  std::optional<MlpModules> shared;  // A dense layer's MLP, or a sparse one's shared experts.
+  std::optional<RoutedModules> routed;
+};
+
+// What the MTP layer has beyond a LayerModules.
+struct DraftModules {
+  Module embedding_norm, state_norm, join, final_norm;
+};
+
+struct OuterModules {
+  Module embedding, final_norm, head;
+};
+
+OuterModules DescribeOuter(const Architecture& config);
+LayerModules DescribeLayer(const Architecture& config, int layer);
+DraftModules DescribeDraft(const Architecture& config);
+
+// "model.layers.N."
+std::string LayerPrefix(int layer);
+
+// All of the above, in a flat list.
+std::vector<Module> ListModules(const Architecture& config, bool draft_layer);
+
+}  // namespace winnow

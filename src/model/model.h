@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "checkpoint/checkpoint.h"
+#include "device/device.h"
+#include "model/stage.h"
+
+namespace winnow {
+
+// Rows, and where their sequences' caches are.
+struct Pass {
+  Rows rows;
+  PageTable page_table;
+  int position_bound = 0;  // Above every live row's position, and at most ModelOptions::context.
+};
+
+// What one pipeline stage hands to the next.
+struct Handoff {
+  const Bf16* hidden = nullptr;        // [.., hidden] The residual stream.
+  const int32_t* index = nullptr;      // [rows] Each row's line of `hidden`. Null means 0, 1, 2...
+  const int32_t* selection = nullptr;  // [rows, index_top_k] Read only by a stage that starts on a shared layer.
+};
+
+// The DSA decoder and its MTP layer, or one pipeline stage of them, with its weights, activations and caches.
+//
+// A step calls Forward, Logits, then with drafts CacheDraftRows and Draft(0), Draft(1)... These four only call
+// Device::Run, on memory that never moves, so a graph can record them.
+class Model {
+ public:
+  // Reserves the device's workspace and loads the weights. The checkpoint is not needed afterwards.
+  Model(const Checkpoint& checkpoint, const ModelOptions& options, int pages, Device& device);
+  ~Model();
+
+  bool IsFirstStage() const;
+  bool IsLastStage() const;
+  bool NeedsSelection() const;  // In its Handoff.
+
+  // Runs the stage's layers and writes the rows' caches. The first stage embeds the rows' tokens; the others need
+  // `input`. The result lasts until the next Forward or Draft.
+  Handoff Forward(const Pass& pass, const Handoff& input = {});
+
+  // [count, vocabulary] for the rows index[0..count) of the last Forward; null means 0, 1, 2... It may be called
+  // repeatedly until Draft is. Logits and Draft always return the same buffer.
+  const float* Logits(int count, const int32_t* index);
+
+  // Writes the MTP layer's cache for the rows of the last Forward. Here `pass.rows.token` is each row's NEXT token, and
+  // rejected rows are dead.
+  void CacheDraftRows(const Pass& pass);
+
+  // Runs the MTP layer on one row for each sequence, and returns their logits, [tips.rows.count, vocabulary].
+  // At step 0, tip i is row tip_index[i] of CacheDraftRows. At each later step it is one position further on, with the
+  // last draft as its token. Unless drafts share their selection, those positions are written, so they need pages.
+  const float* Draft(int step, const Pass& tips, const int32_t* tip_index);
+
+  // For benchmarks: stands in for a prefill of every page.
+  void RandomizeCaches(uint64_t key);
+  // The mean over the stage's sparse layers in the last Forward, which had `rows` rows, or 0 if there are none. Waits
+  // for the device.
+  double DistinctExperts(int rows);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace winnow

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "checkpoint/checkpoint.h"
+#include "device/device.h"
+
+// What one device holds of a model, and what that costs.
+namespace winnow {
+
+// Layers `begin` to `end` - 1.
+struct LayerRange {
+  int begin = 0;
+  int end = 0;
+};
+
+struct ModelOptions {
+  // All of them if absent. The embedding goes with the first layer; the head and the MTP layer go with the last.
+  std::optional<LayerRange> layers;
+  bool drafts = false;  // Throws Error if the checkpoint has no MTP layer. Only the last stage loads it.
+  int rows = 0;         // The most in one pass.
+  int logit_rows = 0;   // The most in one call of Logits or Draft.
+  int context = 0;      // Above every position.
+  // The indexer scores as many rows at once as fit in this, and at least one.
+  size_t score_bytes = size_t{256} << 20;
+};
+
+// In bytes of device memory.
+struct ModelMemory {
+  size_t weights = 0;
+  size_t activations = 0;
+  size_t workspace = 0;  // The device's own.
+  size_t page = 0;       // kPageTokens tokens in every cache of the stage.
+
+  size_t Total(size_t pages) const { return weights + activations + workspace + pages * page; }
+};
+
+// Exactly what a Model will allocate, without reading a weight. Throws Error if the device cannot run the model.
+ModelMemory PlanModel(const Checkpoint& checkpoint, const ModelOptions& options, const Device& device);
+
+struct StepShape {
+  int sequences = 1;
+  int rows = 1;                 // Of each sequence.
+  int context = 0;              // Cached tokens of each sequence.
+  double distinct_experts = 0;  // In a sparse layer, on average.
+  int drafts = 0;
+};
+
+// The least that a decode step reads: the weights that it needs, at their size in the checkpoint, and its cache rows.
+// A weight counts once in the target's pass, and once in each draft step, since each waits for the one before.
+size_t FloorBytes(const Checkpoint& checkpoint, const ModelOptions& options, const StepShape& step);
+
+}  // namespace winnow
