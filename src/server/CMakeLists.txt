@@ -1,0 +1,12 @@
+find_package(Boost 1.81 CONFIG REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(Threads REQUIRED)
+# Its CMake package would also ask for the web server and the client of the parts that we do not use.
+find_library(PROMETHEUS_CORE prometheus-cpp-core REQUIRED)
+
+winnow_library(server
+  SOURCES api.cc chat_completions.cc chat_prompt.cc choice.cc completions.cc generation.cc generation_request.cc
+          http.cc json.cc metrics.cc openai.cc served_model.cc
+  PUBLIC winnow_base nlohmann_json::nlohmann_json
+  PRIVATE Boost::headers Threads::Threads ${PROMETHEUS_CORE})
+target_compile_definitions(winnow_server PUBLIC WINNOW_VERSION="${PROJECT_VERSION}")

@@ -1,0 +1,141 @@
+#include "server/completions.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "server/openai.h"
+
+namespace winnow {
+namespace {
+
+constexpr int kDefaultMaxTokens = 16;
+
+int64_t CountCharacters(std::string_view utf8) {
+  return std::ranges::count_if(utf8, [](char byte) { return (byte & 0xC0) != 0x80; });
+}
+
+class CompletionFormat : public ReplyFormat {
+ public:
+  // `echoes` has each prompt's text if it is to be echoed, and is otherwise empty.
+  CompletionFormat(const ServedModel& model, const GenerationRequest& request, std::vector<std::string> echoes,
+                   bool token_ids)
+      : model_(model),
+        n_(request.n),
+        echoes_(std::move(echoes)),
+        logprobs_(request.settings.logprobs.has_value()),
+        token_ids_(token_ids),
+        offsets_(request.prompts.size() * request.n) {}
+
+  Names names() const override { return {"cmpl", "text_completion", "text_completion"}; }
+
+  void AddChoice(const ChoiceEvent& event, Json& body) override {
+    const bool echo = event.first && !echoes_.empty();
+    Json choice = {{"index", event.index},
+                   {"text", echo ? echoes_[event.index / n_] + event.text : event.text},
+                   {"logprobs", nullptr}};
+    AddFinish(event, choice);
+    if (token_ids_ && event.first) choice["prompt_token_ids"] = event.prompt;
+    if (token_ids_) choice["token_ids"] = event.tokens;
+    if (logprobs_) choice["logprobs"] = Columns(event, echo);
+    body["choices"].push_back(std::move(choice));
+  }
+
+  void AddChunks(const ChoiceEvent& event, const std::function<Json&()>& new_chunk) override {
+    AddChoice(event, new_chunk());
+  }
+
+ private:
+  // An entry for every token, also one that has no text, such as a final EOS: scorers slice these lists by position.
+  Json Columns(const ChoiceEvent& event, bool echo) {
+    Json columns = {{"tokens", Json::array()},
+                    {"token_logprobs", Json::array()},
+                    {"top_logprobs", Json::array()},
+                    {"text_offset", Json::array()}};
+    int64_t& offset = offsets_[event.index];
+    const auto add = [&](int32_t token, Json logprob, Json top) {
+      columns["tokens"].push_back(model_.TokenText(token));
+      columns["token_logprobs"].push_back(std::move(logprob));
+      columns["top_logprobs"].push_back(std::move(top));
+      columns["text_offset"].push_back(offset);
+      if (const Tokenizer* tokenizer = model_.tokenizer()) offset += CountCharacters(tokenizer->TokenBytes(token));
+    };
+    const auto add_all = [&](const std::vector<Logprobs>& positions) {
+      for (const Logprobs& at : positions) add(at.chosen.token, WireLogprob(at.chosen.logprob), Alternatives(at));
+    };
+    if (echo) {
+      add(event.prompt.front(), nullptr, nullptr);
+      add_all(event.prompt_logprobs);
+    }
+    add_all(event.logprobs);
+    return columns;
+  }
+
+  // Keyed by text, which pieces of different characters share. The likeliest keeps the key, because scorers compare
+  // the largest value here with the chosen token's to see whether it was the greedy one.
+  Json Alternatives(const Logprobs& position) const {
+    Json top = Json::object();
+    const auto add = [&](TokenLogprob scored) {
+      top.emplace(model_.TokenText(scored.token), WireLogprob(scored.logprob));
+    };
+    std::ranges::for_each(position.top, add);
+    add(position.chosen);
+    return top;
+  }
+
+  const ServedModel& model_;
+  int n_;
+  std::vector<std::string> echoes_;
+  bool logprobs_;
+  bool token_ids_;
+  std::vector<int64_t> offsets_;  // [choices] Characters in the tokens listed so far.
+};
+
+// Each is a text or a list of ids.
+std::vector<const Json*> SplitPrompts(const Json& prompt) {
+  if (!prompt.is_string() && (!prompt.is_array() || prompt.empty())) {
+    throw WrongValue("prompt", "a string, a list of token ids, or a list of either", prompt);
+  }
+  if (prompt.is_string() || prompt.front().is_number()) return {&prompt};
+  std::vector<const Json*> prompts;
+  for (const Json& item : prompt) prompts.push_back(&item);
+  return prompts;
+}
+
+std::vector<int32_t> EncodePrompt(const ServedModel& model, const Json& prompt, bool add_special_tokens) {
+  if (!prompt.is_string()) return ReadTokenIds(prompt, "prompt", model.info().vocabulary);
+  return model.RequireTokenizer("prompt").Encode(prompt.get_ref<const std::string&>(), add_special_tokens);
+}
+
+std::string PromptText(const ServedModel& model, const Json& prompt, std::span<const int32_t> tokens) {
+  if (prompt.is_string()) return prompt.get<std::string>();
+  return model.tokenizer() != nullptr ? model.tokenizer()->Decode(tokens, /*skip_special_tokens=*/false) : "";
+}
+
+}  // namespace
+
+HttpReply StartCompletion(ServedModel& model, const Fields& fields, const std::function<void()>& wake) {
+  fields.Refuse({{"prompt_embeds"}, {"suffix", R"("")"}});
+  GenerationRequest request = ReadGenerationRequest(fields, model);
+  const bool echo = fields.Bool("echo").value_or(false);
+  request.default_max_tokens = std::min(request.default_max_tokens, kDefaultMaxTokens);
+  request.settings.max_tokens = fields.Int("max_tokens", echo ? 0 : 1);
+  request.settings.logprobs = fields.Int("logprobs", 0, model.info().max_logprobs);
+  if (echo) request.settings.prompt_logprobs = request.settings.logprobs;
+
+  const bool add_special_tokens = fields.Bool("add_special_tokens").value_or(true);
+  std::vector<std::string> echoes;
+  for (const Json* prompt : SplitPrompts(fields.Require("prompt"))) {
+    request.prompts.push_back(EncodePrompt(model, *prompt, add_special_tokens));
+    if (echo) echoes.push_back(PromptText(model, *prompt, request.prompts.back()));
+  }
+  auto format = std::make_unique<CompletionFormat>(model, request, std::move(echoes),
+                                                   fields.Bool("return_token_ids").value_or(false));
+  return StartReply(model, fields, std::move(request), std::move(format), wake);
+}
+
+}  // namespace winnow

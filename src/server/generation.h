@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "server/choice.h"
+#include "server/generation_request.h"
+#include "server/served_model.h"
+
+namespace winnow {
+
+struct Usage {
+  int64_t prompt_tokens = 0;      // Each prompt counts once, whatever `n`.
+  int64_t completion_tokens = 0;  // Those in the events so far.
+};
+
+// One request under way: the path from a prompt to text that every protocol and command shares.
+// The engine's thread only leaves updates in a mailbox. The text is made by whoever calls Poll, one thread at a time.
+class Generation {
+ public:
+  // Submits every choice, or throws and submits none. The engine's thread calls `wake` when there is something to
+  // poll, and never after the destructor.
+  Generation(ServedModel& model, GenerationRequest request, std::function<void()> wake);
+  Generation(const Generation&) = delete;
+  Generation& operator=(const Generation&) = delete;
+  // Cancels the choices that have not finished.
+  ~Generation();
+
+  // The events since the last call. Throws Error if the engine has failed a choice.
+  std::vector<ChoiceEvent> Poll();
+
+  size_t choice_count() const { return choices_.size(); }
+  bool finished() const { return finished_choices_ == choices_.size(); }
+  const Usage& usage() const { return usage_; }
+
+ private:
+  class Mailbox;
+
+  struct Choice {
+    ChoiceDecoder decoder;
+    ChoiceHistory history;
+    std::optional<RequestId> id;  // From its submission until it ends.
+  };
+
+  Request AddChoice(int index);
+  ChoiceEvent Advance(Choice& choice, Update update, Clock::time_point when);
+  void End(Choice& choice, FinishReason reason);
+  void Abandon();
+
+  ServedModel& model_;
+  GenerationRequest request_;
+  std::shared_ptr<Mailbox> mailbox_;  // Shared with the engine's callbacks, which may outlive this.
+  std::vector<Choice> choices_;
+  size_t finished_choices_ = 0;
+  Usage usage_;
+};
+
+}  // namespace winnow

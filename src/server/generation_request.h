@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "engine/request.h"
+#include "server/json.h"
+#include "server/metrics.h"
+#include "server/served_model.h"
+
+namespace winnow {
+
+// What every protocol and command asks for.
+struct GenerationRequest {
+  Clock::time_point arrived = Clock::now();
+  std::vector<std::vector<int32_t>> prompts;
+  int n = 1;         // Choices for each prompt. Those of prompt p have the indices p * n and up.
+  Request settings;  // For every choice, but for its prompt and number.
+  int default_max_tokens = std::numeric_limits<int>::max();  // Without settings.max_tokens. It shrinks to fit.
+
+  std::vector<std::string> stop;
+  bool include_stop_str_in_output = false;
+  bool skip_special_tokens = true;
+};
+
+// Reads the fields on sampling and stopping that vLLM's protocols share, over the model's defaults. Prompts, limits
+// and logprobs are left to the protocol. Throws FieldError, also for a field that asks for what is not implemented.
+GenerationRequest ReadGenerationRequest(const Fields& fields, const ServedModel& model);
+
+}  // namespace winnow

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+
+// An HTTP/1.1 server. One network thread serves every connection, and a few workers do what may take long.
+//
+// Replies are pulled, not pushed: their producer only calls `wake`, and the server polls them when the client can take
+// more. When the client hangs up, the server destroys the reply, which is the producer's cue to stop.
+namespace winnow {
+
+struct HttpRequest {
+  std::string method;
+  std::string path;  // Without the query.
+  std::string body;
+};
+
+struct HttpResponse {
+  int status = 200;
+  std::string body;
+  std::string content_type = "application/json";
+};
+
+// A response that comes whole, but later. It is polled on a worker.
+class DeferredResponse {
+ public:
+  virtual ~DeferredResponse() = default;
+  virtual std::optional<HttpResponse> Poll() = 0;
+};
+
+// Server-sent events. They are polled on the network thread, so a poll must be brief.
+class EventStream {
+ public:
+  virtual ~EventStream() = default;
+  // Appends the events that are ready, if any. Returns false after the last.
+  virtual bool Poll(std::string& events) = 0;
+};
+
+using HttpReply = std::variant<HttpResponse, std::unique_ptr<DeferredResponse>, std::unique_ptr<EventStream>>;
+
+class HttpHandler {
+ public:
+  virtual ~HttpHandler() = default;
+
+  // Runs on a worker if the request has a body, and otherwise on the network thread. While the reply exists, any thread
+  // may call `wake` to have it polled.
+  virtual HttpReply Handle(const HttpRequest& request, const std::function<void()>& wake) = 0;
+
+  // The response to a request that could not be read.
+  virtual HttpResponse Refuse(int status, const std::string& message) = 0;
+};
+
+class HttpServer {
+ public:
+  // Takes the address, but refuses connections until Run. Port 0 is any free one. Throws Error if it cannot be had.
+  HttpServer(const std::string& host, int port);
+  HttpServer(const HttpServer&) = delete;
+  HttpServer& operator=(const HttpServer&) = delete;
+  ~HttpServer();
+
+  // Logs the address and serves on this thread. At SIGINT or SIGTERM it closes every connection and returns.
+  void Run(HttpHandler& handler);
+
+ private:
+  class Listener;
+  std::unique_ptr<Listener> listener_;
+};
+
+}  // namespace winnow

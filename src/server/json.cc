@@ -1,0 +1,178 @@
+#include "server/json.h"
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+namespace winnow {
+namespace {
+
+constexpr int kMaxDepth = 128;
+constexpr size_t kMaxQuotedBytes = 200;
+
+bool NestsTooDeeply(std::string_view text) {
+  int64_t depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '"') {
+      in_string = !in_string;
+    } else if (in_string) {
+      if (c == '\\') ++i;
+    } else if (c == '[' || c == '{') {
+      if (++depth > kMaxDepth) return true;
+    } else if (c == ']' || c == '}') {
+      --depth;
+    }
+  }
+  return false;
+}
+
+std::string Abridged(std::string_view text) {
+  return text.size() > kMaxQuotedBytes ? fmt::format("{}...", text.substr(0, kMaxQuotedBytes)) : std::string(text);
+}
+
+// Clients in languages with one kind of number may write 5 as 5.0.
+std::optional<int64_t> AsInteger(const Json& value) {
+  if (value.is_number_unsigned() && !std::in_range<int64_t>(value.get<uint64_t>())) return std::nullopt;
+  if (value.is_number_integer()) return value.get<int64_t>();
+  if (!value.is_number_float()) return std::nullopt;
+  const auto number = value.get<double>();
+  if (number != std::trunc(number) || std::abs(number) > 0x1p53) return std::nullopt;
+  return static_cast<int64_t>(number);
+}
+
+}  // namespace
+
+Json ParseJsonObject(std::string_view text, const std::string& field) {
+  if (NestsTooDeeply(text)) throw FieldError(field, "{} is nested more than {} levels deep", field, kMaxDepth);
+  Json value;
+  try {
+    value = Json::parse(text);
+  } catch (const Json::exception& error) {
+    const std::string_view what = error.what();  // "[json.exception.parse_error.101] The cause"
+    throw FieldError(field, "{} is not valid JSON: {}", field, Abridged(what.substr(what.find(' ') + 1)));
+  }
+  if (!value.is_object()) throw WrongValue(field, "a JSON object", value);
+  return value;
+}
+
+std::string DumpJson(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+FieldError WrongValue(const std::string& field, std::string_view expected, const Json& value) {
+  return {field, "{} must be {}, not {}", field, expected, Abridged(DumpJson(value))};
+}
+
+std::vector<int32_t> ReadTokenIds(const Json& list, const std::string& field, int vocabulary) {
+  if (!list.is_array()) throw WrongValue(field, "a list of token ids", list);
+  std::vector<int32_t> ids;
+  ids.reserve(list.size());
+  for (const Json& item : list) {
+    const std::optional<int64_t> id = AsInteger(item);
+    if (!id || *id < 0 || *id >= vocabulary) {
+      throw WrongValue(field, fmt::format("made of token ids from 0 to {}", vocabulary - 1), item);
+    }
+    ids.push_back(static_cast<int32_t>(*id));
+  }
+  return ids;
+}
+
+Fields::Fields(const Json& object, std::string path) : object_(&object), path_(std::move(path)) {
+  if (!object.is_object()) throw WrongValue(path_, "an object", object);
+}
+
+std::string Fields::Path(std::string_view name) const {
+  return path_.empty() ? std::string(name) : fmt::format("{}.{}", path_, name);
+}
+
+const Json* Fields::Find(std::string_view name) const {
+  const auto found = object_->find(std::string(name));
+  return found == object_->end() || found->is_null() ? nullptr : &*found;
+}
+
+const Json& Fields::Require(std::string_view name) const {
+  const Json* value = Find(name);
+  if (value == nullptr) throw FieldError(Path(name), "{} is required", Path(name));
+  return *value;
+}
+
+std::optional<bool> Fields::Bool(std::string_view name) const {
+  const Json* value = Find(name);
+  if (value == nullptr) return std::nullopt;
+  if (!value->is_boolean()) throw WrongValue(Path(name), "true or false", *value);
+  return value->get<bool>();
+}
+
+std::optional<int> Fields::Int(std::string_view name, int least, int most) const {
+  const std::optional<int64_t> number = Int64(name);
+  if (!number) return std::nullopt;
+  if (*number < least) throw WrongValue(Path(name), fmt::format("at least {}", least), *number);
+  if (*number > most) throw WrongValue(Path(name), fmt::format("at most {}", most), *number);
+  return static_cast<int>(*number);
+}
+
+std::optional<int64_t> Fields::Int64(std::string_view name) const {
+  const Json* value = Find(name);
+  if (value == nullptr) return std::nullopt;
+  const std::optional<int64_t> number = AsInteger(*value);
+  if (!number) throw WrongValue(Path(name), "an integer", *value);
+  return number;
+}
+
+std::optional<float> Fields::Float(std::string_view name) const {
+  const Json* value = Find(name);
+  if (value == nullptr) return std::nullopt;
+  if (!value->is_number() || std::abs(value->get<double>()) > std::numeric_limits<float>::max()) {
+    throw WrongValue(Path(name), "a finite number", *value);
+  }
+  return value->get<float>();
+}
+
+std::optional<std::string> Fields::String(std::string_view name) const {
+  if (Find(name) == nullptr) return std::nullopt;
+  return RequireString(name);
+}
+
+std::string Fields::RequireString(std::string_view name) const {
+  const Json& value = Require(name);
+  if (!value.is_string()) throw WrongValue(Path(name), "a string", value);
+  return value.get<std::string>();
+}
+
+std::optional<std::string> Fields::OneOf(std::string_view name, std::initializer_list<std::string_view> choices) const {
+  const Json* value = Find(name);
+  if (value == nullptr) return std::nullopt;
+  if (!value->is_string() || std::ranges::count(choices, value->get_ref<const std::string&>()) == 0) {
+    throw WrongValue(Path(name), fmt::format("\"{}\"", fmt::join(choices, "\" or \"")), *value);
+  }
+  return value->get<std::string>();
+}
+
+std::optional<Fields> Fields::Object(std::string_view name) const {
+  const Json* value = Find(name);
+  if (value == nullptr) return std::nullopt;
+  return Fields(*value, Path(name));
+}
+
+std::vector<Fields> Fields::Objects(std::string_view name) const {
+  const Json* list = Find(name);
+  if (list == nullptr) return {};
+  if (!list->is_array()) throw WrongValue(Path(name), "a list", *list);
+  std::vector<Fields> objects;
+  objects.reserve(list->size());
+  for (const Json& item : *list) objects.emplace_back(item, fmt::format("{}[{}]", Path(name), objects.size()));
+  return objects;
+}
+
+void Fields::Refuse(std::initializer_list<UnsupportedField> fields) const {
+  for (const auto& [name, neutral] : fields) {
+    const Json* value = Find(name);
+    if (value == nullptr || *value == Json::parse(neutral)) continue;
+    throw FieldError(Path(name), "{} is not supported: leave it out, or set it to {}", Path(name), neutral);
+  }
+}
+
+}  // namespace winnow
