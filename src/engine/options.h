@@ -38,7 +38,7 @@ struct EngineOptions {
   bool enforce_eager = false;
   int num_speculative_tokens = 0;
   int max_logprobs = 20;
-  uint64_t seed = 0;  // Of dummy weights, and of the seeds that requests without one are given.
+  std::optional<uint64_t> seed;  // Makes the seeds of requests that have none repeat from run to run.
 };
 
 }  // namespace winnow

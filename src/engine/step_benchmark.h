@@ -11,7 +11,7 @@
 namespace winnow {
 
 // The step to time. With EngineOptions::num_speculative_tokens, it is a whole speculative round.
-struct StepShape {
+struct TimedStep {
   std::optional<std::pair<int, int>>
       layers;            // From the first up to the second, as one pipeline stage. By default, all.
   int context = 8192;    // Cached tokens in each sequence.
@@ -29,11 +29,12 @@ struct StepTiming {
   size_t floor_bytes = 0;          // Each weight that the step needs, once, and the cache rows that it reads.
   double read_gb_per_s = 0;
   double distinct_experts = 0;              // The mean over sparse layers.
-  std::optional<double> kernels_per_layer;  // Unset unless the step is a graph.
+  std::optional<double> kernels_per_layer;  // All of the graph's kernels over the layers, if the step is a graph.
 };
 
-// Times a step on the worker and graphs that serve requests, over random caches. The options' sizes are not used,
-// except max_num_batched_tokens, which cuts a prefill into chunks. Throws FieldError naming a bad member of `shape`.
-StepTiming BenchmarkStep(const EngineOptions& options, const StepShape& shape);
+// Times a step on the worker and graphs that serve requests, over random caches, allocating only what it uses. Of the
+// options' sizes, max_num_batched_tokens cuts a prefill into chunks, and max_model_len is what the graph must allow
+// for. Throws Error, naming the flag, if the step is invalid or does not fit.
+StepTiming BenchmarkStep(const EngineOptions& options, const TimedStep& step);
 
 }  // namespace winnow

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <algorithm>
+#include <optional>
+
+#include "device/tensors.h"
+#include "model/stage.h"
+
+namespace winnow {
+
+constexpr int PagesFor(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
+
+// The sizes that the scheduler keeps to and the worker allocates for.
+struct Capacity {
+  static constexpr int kMaxSize = 1 << 24;  // Of each. Sums then fit in 32 bits.
+
+  int slots = 0;    // Sequences that run at once.
+  int rows = 0;     // In a step. When serving, at least slots * chain.
+  int context = 0;  // Tokens in a sequence.
+  int pages = 0;    // When serving, at least PagesFor(context), so that the oldest sequence can always go on.
+  int chain = 1;    // Rows of a decoding sequence: its newest token, then its drafts.
+  int drafts = 0;   // Made in each step. When serving, chain - 1.
+  int top_logprobs = 0;
+  int scored_rows = 0;  // Prompt rows whose logits are held at once, if that is more than the samples need.
+  std::optional<LayerRange> layers;
+
+  int Samples() const { return slots * chain; }
+  int LogitRows() const { return std::max(Samples(), scored_rows); }
+  // Draft steps after the first may write this many cache rows past a sequence's accepted ones.
+  int Lookahead() const { return std::max(drafts - 1, 0); }
+
+  ModelOptions ForModel() const {
+    return {.layers = layers, .drafts = drafts > 0, .rows = rows, .logit_rows = LogitRows(), .context = context};
+  }
+};
+
+}  // namespace winnow

@@ -1,0 +1,231 @@
+#include "engine/scheduler.h"
+
+#include <algorithm>
+#include <exception>
+#include <numeric>
+#include <utility>
+
+#include "base/error.h"
+
+namespace winnow {
+
+Scheduler::Scheduler(const Capacity& capacity)
+    : capacity_(capacity), pool_(capacity.pages), free_slots_(capacity.slots), owners_(capacity.slots) {
+  WINNOW_CHECK(capacity.rows >= capacity.Samples() && capacity.pages >= PagesFor(capacity.context));
+  std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
+  counts_.accepted_per_position.resize(capacity.drafts);
+}
+
+void Scheduler::Add(RequestId id, Sequence sequence) {
+  Job& job = jobs_.emplace(id, Job{.id = id, .sequence = std::move(sequence)}).first->second;
+  waiting_.push_back(&job);
+  if (job.sequence.NeedsNoRows()) Deliver(job, {.finish_reason = FinishReason::kLength});
+}
+
+void Scheduler::Cancel(RequestId id) {
+  const auto found = jobs_.find(id);
+  if (found == jobs_.end() || found->second.status == Status::kEnded) return;
+  Deliver(found->second, {.finish_reason = FinishReason::kCancelled});
+}
+
+std::optional<Step> Scheduler::Plan() {
+  Step step;
+  const bool starved = PlanChains(step);
+  int budget = capacity_.rows - static_cast<int>(step.entries.size()) * capacity_.chain;
+
+  // Chunks are handed out in order of age, so only the youngest sequence can be part of the way through its prefill.
+  if (!running_.empty()) PlanChunk(*running_.back(), budget, step);
+  while (!starved && budget > 0 && !waiting_.empty() && TryAdmit(*waiting_.front(), step)) {
+    PlanChunk(*running_.back(), budget, step);
+  }
+  if (step.entries.empty()) return std::nullopt;
+  return step;
+}
+
+bool Scheduler::PlanChains(Step& step) {
+  int owed = 0;  // Pages that older sequences are waiting for.
+  // NOLINTNEXTLINE(modernize-loop-convert): preemption shortens the queue.
+  for (size_t i = 0; i < running_.size(); ++i) {
+    Job& job = *running_[i];
+    const bool will_have_ended = job.sequence.Length() + job.least_unseen > job.sequence.limit();
+    if (job.prefilled < job.prefill_end || will_have_ended) continue;
+
+    const int reach = Reach(job, capacity_.chain);
+    if (const int missing = PagesFor(reach) - job.PageCount(); missing > 0) {
+      while (pool_.FreeCount() + draining_pages_ < owed + missing && running_.back() != &job) Preempt(*running_.back());
+      if (pool_.FreeCount() < owed + missing) {
+        owed += missing;
+        continue;
+      }
+      Grant(job, missing, step);
+    }
+    Enter(job, job.sequence.Chain(job.slot, capacity_.chain), reach, step);
+  }
+  return owed > 0;
+}
+
+void Scheduler::PlanChunk(Job& job, int& budget, Step& step) {
+  const int rows = std::min(job.prefill_end - job.prefilled, budget);
+  if (rows == 0) return;
+  const int end = job.prefilled + rows;
+  Entry entry = job.sequence.Chunk(job.slot, job.prefilled, end, job.scored_until);
+  const int reach = entry.samples > 0 ? Reach(job, entry.samples) : end;
+  Enter(job, std::move(entry), reach, step);
+  job.prefilled = end;
+  job.scored_until = std::max(job.scored_until, end);
+  budget -= rows;
+}
+
+bool Scheduler::TryAdmit(Job& job, Step& step) {
+  const int pages = PagesFor(Reach(job, 1));
+  if (job.steps_in_flight > 0 || free_slots_.empty() || pages > pool_.FreeCount()) return false;
+  waiting_.pop_front();
+  running_.push_back(&job);
+  job.status = Status::kRunning;
+  job.slot = free_slots_.back();
+  free_slots_.pop_back();
+  owners_[job.slot] = &job;
+  job.prefilled = 0;
+  job.prefill_end = std::min(job.sequence.Length(), job.sequence.limit());
+  if (!job.first_scheduled) job.first_scheduled = std::chrono::steady_clock::now();
+  step.changes.admissions.push_back(job.sequence.Admit(job.slot));
+  Grant(job, pages, step);
+  return true;
+}
+
+int Scheduler::Reach(const Job& job, int samples) const {
+  const int position = job.sequence.Length() - 1 + job.most_unseen;
+  return std::min(position + samples + capacity_.Lookahead(), job.sequence.limit());
+}
+
+void Scheduler::Grant(Job& job, int pages, Step& step) {
+  PageGrant grant{.slot = job.slot, .first = job.PageCount(), .pages = pool_.Take(pages)};
+  job.pages.insert(job.pages.end(), grant.pages.begin(), grant.pages.end());
+  step.changes.grants.push_back(std::move(grant));
+}
+
+void Scheduler::Enter(Job& job, Entry entry, int reach, Step& step) {
+  ++job.steps_in_flight;
+  job.least_unseen += std::min(entry.samples, 1);
+  job.most_unseen += entry.samples;
+  step.position_bound = std::max(step.position_bound, reach);
+  step.entries.push_back(std::move(entry));
+}
+
+Masks Scheduler::BuildMasks(const Step& step) {
+  Masks masks;
+  for (const Entry& entry : step.entries) {
+    const auto first_sample = static_cast<int>(masks.index.size());
+    masks.index.resize(first_sample + entry.samples, -1);
+    Job& job = *owners_[entry.slot];
+    if (!entry.masked || job.status == Status::kEnded) continue;
+    try {
+      job.sequence.AddMasks(entry, first_sample, masks);
+    } catch (const std::exception& error) {
+      Deliver(job, {.finish_reason = FinishReason::kError, .error = error.what()});
+    }
+  }
+  return masks;
+}
+
+void Scheduler::Finish(const Step& step, std::vector<Outcome> outcomes) {
+  WINNOW_CHECK(outcomes.size() == step.entries.size());
+  for (size_t i = 0; i < outcomes.size(); ++i) {
+    const Entry& entry = step.entries[i];
+    Job& job = *owners_[entry.slot];
+    // The step counts as in flight until after the delivery, so that the job outlives it.
+    if (job.status != Status::kEnded) {
+      if (auto update = job.sequence.Absorb(entry, std::move(outcomes[i]))) Deliver(job, std::move(*update));
+    }
+    --job.steps_in_flight;
+    job.least_unseen -= std::min(entry.samples, 1);
+    job.most_unseen -= entry.samples;
+    ReleaseIfDrained(job);
+  }
+}
+
+void Scheduler::Preempt(Job& job) {
+  ++counts_.preemptions;
+  Leave(job, Status::kWaiting);
+  waiting_.push_front(&job);
+}
+
+void Scheduler::Deliver(Job& job, Update update) {
+  Count(job, update);
+  update.first_scheduled = job.first_scheduled;
+  const bool ends = update.finish_reason.has_value();
+  deliveries_.push_back({job.id, std::move(update)});
+  if (ends) Leave(job, Status::kEnded);
+}
+
+void Scheduler::Count(Job& job, const Update& update) {
+  const bool has_results = !update.tokens.empty() || !update.prompt_logprobs.empty();
+  if (has_results && !std::exchange(job.prompt_counted, true)) counts_.prompt_tokens += job.sequence.prompt_length();
+  counts_.generation_tokens += std::ssize(update.tokens);
+  counts_.drafts += update.drafts.empty() ? 0 : 1;
+  counts_.draft_tokens += std::ssize(update.drafts);
+  counts_.accepted_tokens += update.accepted_drafts;
+  for (int i = 0; i < update.accepted_drafts; ++i) ++counts_.accepted_per_position[i];
+}
+
+void Scheduler::Leave(Job& job, Status status) {
+  if (job.status == Status::kRunning) draining_pages_ += job.PageCount();
+  std::deque<Job*>& queue = job.status == Status::kRunning ? running_ : waiting_;
+  queue.erase(std::ranges::find(queue, &job));
+  job.status = status;
+  ReleaseIfDrained(job);
+}
+
+void Scheduler::ReleaseIfDrained(Job& job) {
+  if (job.status == Status::kRunning || job.steps_in_flight > 0) return;
+  if (job.slot >= 0) {
+    draining_pages_ -= job.PageCount();
+    pool_.Return(std::exchange(job.pages, {}));
+    owners_[job.slot] = nullptr;
+    free_slots_.push_back(std::exchange(job.slot, -1));
+  }
+  if (job.status == Status::kEnded) jobs_.erase(RequestId{job.id});
+}
+
+std::vector<Delivery> Scheduler::TakeDeliveries() { return std::exchange(deliveries_, {}); }
+
+EngineStats Scheduler::Stats() const {
+  EngineStats stats = counts_;
+  stats.running = static_cast<int>(running_.size());
+  stats.waiting = static_cast<int>(waiting_.size());
+  stats.cache_usage = 1 - static_cast<double>(pool_.FreeCount()) / capacity_.pages;
+  return stats;
+}
+
+void Scheduler::CheckIntegrity(const std::deque<Step>& in_flight) const {
+  std::vector<int> steps(capacity_.slots);
+  for (const Step& step : in_flight) {
+    for (const Entry& entry : step.entries) ++steps[entry.slot];
+  }
+
+  std::vector<int> page_owners(capacity_.pages);
+  std::vector<int> slot_owners(capacity_.slots);
+  for (const int32_t page : pool_.FreePages()) ++page_owners[page];
+  for (const int slot : free_slots_) {
+    ++slot_owners[slot];
+    WINNOW_CHECK(owners_[slot] == nullptr && steps[slot] == 0);
+  }
+  int draining_pages = 0;
+  for (const auto& [id, job] : jobs_) {
+    WINNOW_CHECK(std::ranges::count(running_, &job) == (job.status == Status::kRunning ? 1 : 0));
+    WINNOW_CHECK(std::ranges::count(waiting_, &job) == (job.status == Status::kWaiting ? 1 : 0));
+    if (job.status != Status::kRunning && job.steps_in_flight == 0) {
+      WINNOW_CHECK(job.status == Status::kWaiting && job.slot < 0 && job.pages.empty());
+      continue;
+    }
+    WINNOW_CHECK(job.slot >= 0 && owners_[job.slot] == &job && steps[job.slot] == job.steps_in_flight);
+    ++slot_owners[job.slot];
+    for (const int32_t page : job.pages) ++page_owners[page];
+    if (job.status != Status::kRunning) draining_pages += job.PageCount();
+  }
+  const auto is_one = [](int owners) { return owners == 1; };
+  WINNOW_CHECK(std::ranges::all_of(page_owners, is_one) && std::ranges::all_of(slot_owners, is_one));
+  WINNOW_CHECK(draining_pages == draining_pages_);
+}
+
+}  // namespace winnow

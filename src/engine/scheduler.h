@@ -1,0 +1,106 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/capacity.h"
+#include "engine/engine.h"
+#include "engine/page_pool.h"
+#include "engine/sequence.h"
+#include "engine/step.h"
+
+namespace winnow {
+
+struct Delivery {
+  RequestId id;
+  Update update;
+};
+
+// Decides which rows each step runs, and owns the slots and pages. It never touches a device.
+//
+// Requests start in the order of their arrival, once there are pages for all their tokens. When decoding needs a page
+// and there is none, the youngest sequence is preempted: it keeps its tokens, and is prefilled again later.
+//
+// Any number of steps may be in flight, that is planned and not yet finished. They must be finished in order.
+class Scheduler {
+ public:
+  explicit Scheduler(const Capacity& capacity);
+
+  void Add(RequestId id, Sequence sequence);
+  // Does nothing if the request has ended.
+  void Cancel(RequestId id);
+
+  // There is no step if there is nothing to do until one is finished or a request is added.
+  std::optional<Step> Plan();
+  // For the oldest step in flight.
+  Masks BuildMasks(const Step& step);
+  void Finish(const Step& step, std::vector<Outcome> outcomes);
+
+  // The updates since the last call, in order.
+  std::vector<Delivery> TakeDeliveries();
+
+  bool IsIdle() const { return jobs_.empty(); }
+  EngineStats Stats() const;
+  // Checks that each page and slot has exactly one owner, and that the counts agree with the steps in flight.
+  void CheckIntegrity(const std::deque<Step>& in_flight) const;
+
+ private:
+  enum class Status : uint8_t { kWaiting, kRunning, kEnded };
+
+  // A sequence and what it holds. One that stops running drains: it keeps its slot and pages while a step names them.
+  struct Job {
+    RequestId id;
+    Sequence sequence;
+    Status status = Status::kWaiting;
+    int slot = -1;
+    std::vector<int32_t> pages;
+
+    int prefilled = 0;     // The positions before this one are in some chunk since the last admission...
+    int prefill_end = 0;   // ...and this is where the chunks will end.
+    int scored_until = 0;  // The furthest that any chunk has ever reached.
+
+    int steps_in_flight = 0;
+    int least_unseen = 0;  // Bounds on how many tokens those steps will bring.
+    int most_unseen = 0;
+
+    bool prompt_counted = false;
+    std::optional<std::chrono::steady_clock::time_point> first_scheduled;
+
+    int PageCount() const { return static_cast<int>(pages.size()); }
+  };
+
+  // Returns whether a sequence is left waiting for pages.
+  bool PlanChains(Step& step);
+  void PlanChunk(Job& job, int& budget, Step& step);
+  bool TryAdmit(Job& job, Step& step);
+  // How many tokens' cache rows the job may have written, at most, after one more step that makes `samples` samples.
+  int Reach(const Job& job, int samples) const;
+  void Grant(Job& job, int pages, Step& step);
+  static void Enter(Job& job, Entry entry, int reach, Step& step);
+
+  void Preempt(Job& job);
+  void Deliver(Job& job, Update update);
+  void Count(Job& job, const Update& update);
+  // Takes the job out of its queue. The reference is void afterwards if the job has ended.
+  void Leave(Job& job, Status status);
+  void ReleaseIfDrained(Job& job);
+
+  Capacity capacity_;
+  PagePool pool_;
+  int draining_pages_ = 0;
+  std::vector<int> free_slots_;
+  std::vector<Job*> owners_;  // [slots]
+
+  std::unordered_map<RequestId, Job> jobs_;
+  std::deque<Job*> running_;  // Oldest first, and all older than those waiting.
+  std::deque<Job*> waiting_;  // Oldest first.
+
+  std::vector<Delivery> deliveries_;
+  EngineStats counts_;
+};
+
+}  // namespace winnow

@@ -1,0 +1,145 @@
+#include "engine/sequence.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "base/error.h"
+#include "base/random.h"
+
+namespace winnow {
+namespace {
+
+// Dividing by less could overflow, and would pick the same token anyway.
+constexpr float kLeastTemperature = 1e-5F;
+
+bool Contains(const std::vector<int32_t>& tokens, int32_t token) {
+  return std::ranges::find(tokens, token) != tokens.end();
+}
+
+// The device lists as many alternatives as the larger of the request's two counts.
+Logprobs Trimmed(Logprobs logprobs, int alternatives) {
+  logprobs.top.resize(std::min<size_t>(logprobs.top.size(), alternatives));
+  return logprobs;
+}
+
+}  // namespace
+
+Sequence::Sequence(Request request, const EngineInfo& info, uint64_t fresh_seed)
+    : request_(std::move(request)),
+      tokens_(std::move(request_.prompt)),
+      prompt_length_(Length()),
+      limit_((request_.max_tokens ? prompt_length_ + *request_.max_tokens : info.max_model_len) - 1),
+      mask_words_(Masks::Words(info.vocabulary)) {
+  if (!request_.ignore_eos) eos_tokens_ = info.eos_token_ids;
+  Sampling& sampling = request_.sampling;
+  sampling.key = DeriveKey(request_.seed ? static_cast<uint64_t>(*request_.seed) : fresh_seed, request_.choice);
+  sampling.top_k = std::max(sampling.top_k, 0);
+  if (sampling.temperature < kLeastTemperature) sampling.temperature = 0;
+}
+
+int Sequence::TopLogprobs() const {
+  return std::max(request_.logprobs.value_or(-1), request_.prompt_logprobs.value_or(-1));
+}
+
+Admission Sequence::Admit(int slot) const {
+  return {
+      .slot = slot,
+      .state = {.position = Length() - 1,
+                .limit = limit_,
+                .top_logprobs = TopLogprobs(),
+                .sampling = request_.sampling},
+      .chain = {tokens_.back()},
+      .history = request_.sampling.Penalized() ? tokens_ : std::vector<int32_t>(),
+      .prompt_length = prompt_length_,
+  };
+}
+
+Entry Sequence::Chain(int slot, int rows) const {
+  return {.slot = slot,
+          .rows = rows,
+          .samples = rows,
+          .masked = request_.mask_source != nullptr,
+          .logprobs = request_.logprobs.has_value(),
+          .top_logprobs = TopLogprobs()};
+}
+
+Entry Sequence::Chunk(int slot, int begin, int end, int scored_until) const {
+  const bool samples = end == Length();
+  Entry entry{.slot = slot,
+              .rows = end - begin,
+              .samples = samples ? 1 : 0,
+              .masked = samples && request_.mask_source != nullptr,
+              .logprobs = samples && request_.logprobs.has_value(),
+              .top_logprobs = TopLogprobs(),
+              .position = begin,
+              .tokens = {tokens_.begin() + begin, tokens_.begin() + end},
+              .first_scored = std::max(scored_until - begin, 0)};
+  entry.tokens.push_back(samples ? -1 : tokens_[end]);
+  entry.scored = std::max(std::min(end, ScoredRows()) - begin - entry.first_scored, 0);
+  return entry;
+}
+
+void Sequence::AddMasks(const Entry& entry, int first_sample, Masks& masks) const {
+  const auto output = std::span(tokens_).subspan(prompt_length_);
+  const auto drafts = std::span(drafts_).first(entry.IsChain() ? drafts_.size() : 0);
+  for (size_t link = 0; link <= drafts.size(); ++link) {
+    masks.index[first_sample + link] = static_cast<int32_t>(masks.bits.size() / mask_words_);
+    masks.bits.resize(masks.bits.size() + mask_words_);
+    const auto mask = std::span(masks.bits).last(mask_words_);
+    request_.mask_source->Allow(output, drafts.first(link), mask);
+    // The sample cannot equal a draft that its mask forbids, so the rows after it will be rejected.
+    if (link < drafts.size() && ((mask[drafts[link] / 32] >> (drafts[link] % 32)) & 1U) == 0) break;
+  }
+}
+
+void Sequence::Emit(int32_t token, Update& update) {
+  if (token < 0) {
+    update.finish_reason = FinishReason::kError;
+    update.error = request_.mask_source ? "No token is allowed here, or the model's logits are not finite."
+                                        : "The model's logits are not finite.";
+    return;
+  }
+  tokens_.push_back(token);
+  update.tokens.push_back(token);
+  if (Contains(eos_tokens_, token)) {
+    update.finish_reason = FinishReason::kStop;
+  } else if (Contains(request_.stop_token_ids, token)) {
+    update.finish_reason = FinishReason::kStop;
+    update.stop_token = token;
+  } else if (Length() > limit_) {
+    update.finish_reason = FinishReason::kLength;
+  }
+}
+
+std::optional<Update> Sequence::Absorb(const Entry& entry, Outcome outcome) {
+  Update update;
+  for (Logprobs& logprobs : outcome.prompt_logprobs) {
+    if (!std::isfinite(logprobs.chosen.logprob)) {
+      Emit(-1, update);
+      return update;
+    }
+    prompt_logprobs_.push_back(Trimmed(std::move(logprobs), request_.prompt_logprobs.value_or(0)));
+  }
+  if (entry.samples == 0) {
+    if (entry.position + entry.rows < limit_) return std::nullopt;
+    update.finish_reason = FinishReason::kLength;
+  }
+  update.prompt_logprobs = std::exchange(prompt_logprobs_, {});
+
+  WINNOW_CHECK(outcome.tokens.empty() == (entry.samples == 0));
+  for (size_t i = 0; i < outcome.tokens.size() && !update.finish_reason; ++i) Emit(outcome.tokens[i], update);
+  for (size_t i = 0; entry.logprobs && i < update.tokens.size(); ++i) {
+    update.logprobs.push_back(Trimmed(std::move(outcome.logprobs[i]), request_.logprobs.value_or(0)));
+  }
+
+  if (entry.IsChain()) {
+    update.drafts = std::move(drafts_);
+    update.accepted_drafts = static_cast<int>(std::min(outcome.tokens.size() - 1, update.tokens.size()));
+  }
+  drafts_ = std::move(outcome.drafts);
+  drafts_.resize(std::min<size_t>(drafts_.size(), std::max(limit_ - Length(), 0)));
+  return update;
+}
+
+}  // namespace winnow

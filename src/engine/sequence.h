@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "engine/engine.h"
+#include "engine/request.h"
+#include "engine/step.h"
+
+namespace winnow {
+
+// A request's tokens as far as the host has seen them, and the rules that end it. It outlasts any preemption.
+class Sequence {
+ public:
+  // The request must be valid. `fresh_seed` is used if it has no seed.
+  Sequence(Request request, const EngineInfo& info, uint64_t fresh_seed);
+
+  int Length() const { return static_cast<int>(tokens_.size()); }
+  int prompt_length() const { return prompt_length_; }
+  // The first position that needs no row: that of the last token that the request may get.
+  int limit() const { return limit_; }
+  // How many of the first rows give prompt logprobs.
+  int ScoredRows() const { return request_.prompt_logprobs ? prompt_length_ - 1 : 0; }
+  bool NeedsNoRows() const { return limit_ < prompt_length_ && ScoredRows() == 0; }
+
+  // The device's state for going on from the tokens seen so far.
+  Admission Admit(int slot) const;
+  Entry Chain(int slot, int rows) const;
+  // The rows at positions [begin, end), of which those before `scored_until` already have their prompt logprobs.
+  Entry Chunk(int slot, int begin, int end, int scored_until) const;
+
+  // Adds masks for the entry's samples, which start at `first_sample`, as far as the first illegal draft. All earlier
+  // outcomes must have been absorbed. Throws what the mask source throws.
+  void AddMasks(const Entry& entry, int first_sample, Masks& masks) const;
+
+  // Takes in a step's outcome, up to the token that ends the request. There is no update in the middle of a prefill.
+  std::optional<Update> Absorb(const Entry& entry, Outcome outcome);
+
+ private:
+  int TopLogprobs() const;
+  // Appends a sample, and sets the update's finish reason if it is the last.
+  void Emit(int32_t token, Update& update);
+
+  Request request_;  // Without its prompt.
+  std::vector<int32_t> tokens_;
+  int prompt_length_;
+  int limit_;
+  int mask_words_;
+  std::vector<int32_t> eos_tokens_;        // Empty if the request ignores them.
+  std::vector<int32_t> drafts_;            // Those that the next chain verifies.
+  std::vector<Logprobs> prompt_logprobs_;  // Held until the first update.
+};
+
+}  // namespace winnow

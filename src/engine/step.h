@@ -1,0 +1,78 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "base/numeric.h"
+#include "device/sequence_ops.h"
+#include "engine/request.h"
+
+// What the scheduler and the worker say to each other. These are plain values, and name sequences by slot.
+namespace winnow {
+
+// Gives a slot to a sequence.
+struct Admission {
+  int slot = 0;
+  SequenceState state;
+  std::vector<int32_t> chain;    // The first links.
+  std::vector<int32_t> history;  // The prompt, then the output so far. Only for a penalised sequence.
+  int prompt_length = 0;
+};
+
+// New entries of the page table.
+struct PageGrant {
+  int slot = 0;
+  int first = 0;
+  std::vector<int32_t> pages;
+};
+
+struct SlotChanges {
+  std::vector<Admission> admissions;
+  std::vector<PageGrant> grants;
+};
+
+// One sequence's consecutive rows: its chain, or a chunk of its prefill.
+struct Entry {
+  int slot = 0;
+  int rows = 0;
+  int samples = 0;  // The last rows sample: all of a chain, and one in the chunk that ends a prefill.
+  bool masked = false;
+  bool logprobs = false;  // Of the samples.
+  int top_logprobs = -1;  // As in the slot's SequenceState.
+
+  // Only for a chunk.
+  int position = 0;
+  std::vector<int32_t> tokens;  // [rows + 1] Ends with the token after the chunk, or -1 if that is to be sampled.
+  int first_scored = 0;         // The rows from this one on give prompt logprobs...
+  int scored = 0;               // ...and this many of them.
+
+  bool IsChain() const { return tokens.empty(); }
+};
+
+struct Step {
+  SlotChanges changes;         // Made before the rows run.
+  std::vector<Entry> entries;  // Chains first.
+  int position_bound = 0;      // Above every position that the step may reach, drafting included.
+
+  bool IsDecodeOnly() const { return entries.back().IsChain(); }
+  bool IsMasked() const { return std::ranges::any_of(entries, &Entry::masked); }
+};
+
+// The tokens that a masked step's samples may take.
+struct Masks {
+  static int Words(int vocabulary) { return CeilDiv(vocabulary, 32); }
+
+  std::vector<int32_t> index;  // For each sample, a line of `bits`, or -1 to allow everything.
+  std::vector<uint32_t> bits;  // [.., Words(vocabulary)]
+};
+
+// What came of an Entry.
+struct Outcome {
+  std::vector<int32_t> tokens;     // The samples that stand. A last one of -1 means that nothing could be sampled.
+  std::vector<Logprobs> logprobs;  // For each real token, if the entry asked.
+  std::vector<int32_t> drafts;     // For the next chain. Those that would pass the sequence's limit mean nothing.
+  std::vector<Logprobs> prompt_logprobs;
+};
+
+}  // namespace winnow

@@ -1,0 +1,65 @@
+#include "engine/validation.h"
+
+#include <cmath>
+#include <span>
+#include <string_view>
+
+#include "base/error.h"
+
+namespace winnow {
+namespace {
+
+template <typename T>
+void Require(bool holds, const char* field, std::string_view rule, T value) {
+  if (!holds) throw FieldError(field, "{} must be {}, but is {}.", field, rule, value);
+}
+
+// Each comparison is false for NaN.
+void ValidateSampling(const Sampling& s) {
+  Require(s.temperature >= 0 && std::isfinite(s.temperature), "temperature", "finite and at least 0", s.temperature);
+  Require(s.top_k >= -1, "top_k", "positive, or 0 or -1 for no limit", s.top_k);
+  Require(s.top_p > 0 && s.top_p <= 1, "top_p", "above 0 and at most 1", s.top_p);
+  Require(s.min_p >= 0 && s.min_p <= 1, "min_p", "from 0 to 1", s.min_p);
+  Require(s.repetition_penalty > 0 && std::isfinite(s.repetition_penalty), "repetition_penalty", "finite and above 0",
+          s.repetition_penalty);
+  Require(std::abs(s.presence_penalty) <= 2, "presence_penalty", "from -2 to 2", s.presence_penalty);
+  Require(std::abs(s.frequency_penalty) <= 2, "frequency_penalty", "from -2 to 2", s.frequency_penalty);
+}
+
+void ValidateTokens(const char* field, std::span<const int32_t> tokens, int vocabulary) {
+  for (const int32_t token : tokens) {
+    if (token < 0 || token >= vocabulary) {
+      throw FieldError(field, "{} holds the token id {}, but ids run from 0 to {}.", field, token, vocabulary - 1);
+    }
+  }
+}
+
+void ValidateAlternatives(const char* field, int count, int most) {
+  Require(count >= 0 && count <= most, field, fmt::format("from 0 to {} (see --max-logprobs)", most), count);
+}
+
+void ValidateLength(const Request& request, int max_model_len) {
+  if (request.prompt.empty()) throw FieldError("prompt", "The prompt must hold at least one token.");
+  const int output = request.max_tokens.value_or(1);
+  Require(output >= 0, "max_tokens", "at least 0", output);
+  const int64_t input = std::ssize(request.prompt);
+  if (input + output <= max_model_len) return;
+  // Agents find the three numbers by the words around them, which are vLLM's.
+  throw FieldError(input >= max_model_len ? "prompt" : "max_tokens",
+                   "This model's maximum context length is {} tokens, but you requested {} output tokens after at "
+                   "least {} input tokens. Shorten the prompt or ask for less output.",
+                   max_model_len, output, input);
+}
+
+}  // namespace
+
+void ValidateRequest(const Request& request, const EngineInfo& info) {
+  ValidateLength(request, info.max_model_len);
+  ValidateTokens("prompt", request.prompt, info.vocabulary);
+  ValidateTokens("stop_token_ids", request.stop_token_ids, info.vocabulary);
+  ValidateSampling(request.sampling);
+  ValidateAlternatives("logprobs", request.logprobs.value_or(0), info.max_logprobs);
+  ValidateAlternatives("prompt_logprobs", request.prompt_logprobs.value_or(0), info.max_logprobs);
+}
+
+}  // namespace winnow

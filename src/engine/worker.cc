@@ -1,0 +1,255 @@
+#include "engine/worker.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/error.h"
+
+namespace winnow {
+namespace {
+
+// Every number of sequences up to 8 has graphs, and then four numbers to each doubling: under a fifth is padding.
+int NextBucket(int sequences) {
+  return sequences + std::max(static_cast<int>(std::bit_floor(static_cast<unsigned>(sequences))) / 4, 1);
+}
+
+std::vector<uint16_t> CountTokens(const Admission& admission, int vocabulary) {
+  std::vector<uint16_t> counts(vocabulary);
+  for (int i = 0; i < std::ssize(admission.history); ++i) {
+    uint16_t& count = counts[admission.history[i]];
+    if (i < admission.prompt_length) {
+      count |= kInPrompt;
+    } else if ((count & kMaxCount) < kMaxCount) {
+      ++count;
+    }
+  }
+  return counts;
+}
+
+template <typename T>
+void Upload(Device& device, T* to, const std::vector<T>& from) {
+  device.Upload(to, from.data(), from.size() * sizeof(T));
+}
+
+}  // namespace
+
+void Worker::Arrays::Layout(Arena& arena, const Capacity& capacity, int vocabulary) {
+  const auto slots = static_cast<size_t>(capacity.slots);
+  const StepSize size = StepSize::Largest(capacity);
+  sequences = {.states = arena.Take<SequenceState>(slots),
+               .chains = arena.Take<int32_t>(slots * capacity.chain),
+               .chain_stride = capacity.chain,
+               .counts = arena.Take<uint16_t>(slots * vocabulary),
+               .vocabulary = vocabulary};
+  page_table = arena.Take<int32_t>(slots * PagesFor(capacity.context));
+  tips = {
+      .slot = arena.Take<int32_t>(slots), .position = arena.Take<int32_t>(slots), .token = arena.Take<int32_t>(slots)};
+  tip_index = arena.Take<int32_t>(slots);
+  inputs = arena.Take<std::byte>(StepInputs(nullptr, size).bytes);
+  outputs = arena.Take<std::byte>(StepOutputs(nullptr, size, capacity).bytes);
+  const size_t mask_words = static_cast<size_t>(size.samples) * Masks::Words(vocabulary);
+  masks = arena.Take<std::byte>(StepMasks(nullptr, size, mask_words).bytes);
+}
+
+size_t Worker::DeviceBytes(const Capacity& capacity, int vocabulary) {
+  return Arena::Measure([&](Arena& arena) { Arrays().Layout(arena, capacity, vocabulary); });
+}
+
+Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, bool eager, const Handoff& input)
+    : device_(device),
+      capacity_(capacity),
+      input_(input),
+      model_(checkpoint, capacity.ForModel(), capacity.pages, device),
+      arena_(Arena::Build(device,
+                          [&](Arena& arena) { arrays_.Layout(arena, capacity, checkpoint.config().vocabulary); })) {
+  // Parts of these are read before they are written, though to no effect.
+  device_.Fill(arrays_.sequences.states, 0, arena_.used());
+  for (Landing& landing : landings_) {
+    landing.outputs = device_.AllocatePinned(StepOutputs(nullptr, StepSize::Largest(capacity), capacity).bytes);
+    landing.done = device_.CreateEvent();
+  }
+  if (!eager) RecordGraphs();
+  device_.Synchronize();
+}
+
+void Worker::RecordGraphs() {
+  const int bound = capacity_.context;
+  for (int sequences = 0; sequences < capacity_.slots;) {
+    sequences = std::min(NextBucket(sequences), capacity_.slots);
+    const StepSize size = StepSize::OfChains(sequences, capacity_.chain);
+    Graphs& graphs = graphs_[sequences];
+    graphs.size = size;
+    graphs.whole = device_.Record([&] {
+      RunForward(size, bound);
+      RunSampling(size, bound, /*masked=*/false);
+    });
+    if (!model_.IsLastStage()) continue;
+    graphs.forward = device_.Record([&] { RunForward(size, bound); });
+    graphs.masked_sampling = device_.Record([&] { RunSampling(size, bound, /*masked=*/true); });
+  }
+}
+
+const Worker::Graphs* Worker::GraphsFor(const Step& step) const {
+  if (graphs_.empty() || !step.IsDecodeOnly()) return nullptr;
+  return &graphs_.lower_bound(static_cast<int>(step.entries.size()))->second;
+}
+
+StepSize Worker::PaddedSize(const Step& step) const {
+  const Graphs* graphs = GraphsFor(step);
+  return graphs != nullptr ? graphs->size : StepSize::Of(step);
+}
+
+std::optional<int> Worker::KernelCount(const Step& step) const {
+  const Graphs* graphs = GraphsFor(step);
+  return graphs != nullptr ? std::optional(graphs->whole->KernelCount()) : std::nullopt;
+}
+
+void Worker::Apply(const SlotChanges& changes) {
+  const Sequences& sequences = arrays_.sequences;
+  for (const Admission& admission : changes.admissions) {
+    device_.Upload(sequences.states + admission.slot, &admission.state, sizeof(SequenceState));
+    Upload(device_, sequences.Chain(admission.slot), admission.chain);
+    if (admission.state.sampling.Penalized()) {
+      Upload(device_, sequences.Counts(admission.slot), CountTokens(admission, sequences.vocabulary));
+    }
+  }
+  for (const PageGrant& grant : changes.grants) {
+    Upload(device_, arrays_.page_table + int64_t{grant.slot} * PagesFor(capacity_.context) + grant.first, grant.pages);
+  }
+}
+
+void Worker::Launch(const Step& step) {
+  WINNOW_CHECK(launched_ - finished_ < kMaxStepsInFlight);
+  Apply(step.changes);
+  const StepSize size = PaddedSize(step);
+  staging_.resize(StepInputs(nullptr, size).bytes);
+  StepInputs(staging_.data(), size).Write(step, size);
+  Upload(device_, arrays_.inputs, staging_);
+
+  const bool masked = step.IsMasked();
+  if (const Graphs* graphs = GraphsFor(step)) {
+    (masked ? graphs->forward : graphs->whole)->Launch();
+  } else {
+    RunForward(size, step.position_bound);
+    if (!masked) RunSampling(size, step.position_bound, /*masked=*/false);
+  }
+  if (!masked) QueueDownload(step);
+}
+
+void Worker::Resume(const Step& step, const Masks& masks) {
+  const StepSize size = PaddedSize(step);
+  staging_.resize(StepMasks(nullptr, size, masks.bits.size()).bytes);
+  StepMasks(staging_.data(), size, masks.bits.size()).Write(masks, size);
+  Upload(device_, arrays_.masks, staging_);
+
+  if (const Graphs* graphs = GraphsFor(step)) {
+    graphs->masked_sampling->Launch();
+  } else {
+    RunSampling(size, step.position_bound, /*masked=*/true);
+  }
+  QueueDownload(step);
+}
+
+void Worker::QueueDownload(const Step& step) {
+  const Landing& landing = landings_[launched_++ % kMaxStepsInFlight];
+  const size_t bytes = model_.IsLastStage() ? StepOutputs(nullptr, PaddedSize(step), capacity_).BytesFor(step) : 0;
+  if (bytes > 0) device_.Download(landing.outputs.get(), arrays_.outputs, bytes);
+  landing.done->Record();
+}
+
+std::vector<Outcome> Worker::Finish(const Step& step) {
+  WINNOW_CHECK(finished_ < launched_);
+  const Landing& landing = landings_[finished_++ % kMaxStepsInFlight];
+  landing.done->Wait();
+  if (!model_.IsLastStage()) return {};
+  return StepOutputs(landing.outputs.get(), PaddedSize(step), capacity_).Read(step);
+}
+
+Pass Worker::MakePass(const Rows& rows, int position_bound) const {
+  return {.rows = rows,
+          .page_table = {.pages = arrays_.page_table, .stride = PagesFor(capacity_.context)},
+          .position_bound = position_bound};
+}
+
+void Worker::RunForward(const StepSize& size, int position_bound) {
+  const StepInputs in(arrays_.inputs, size);
+  const StepOutputs out(arrays_.outputs, size, capacity_);
+  device_.Run(OpenRowsOp{.rows = in.rows, .sequences = arrays_.sequences});
+  model_.Forward(MakePass(in.rows, position_bound), input_);
+
+  for (int first = 0; first < size.scored; first += capacity_.LogitRows()) {
+    const int count = std::min(size.scored - first, capacity_.LogitRows());
+    device_.Run(LogprobsOp{.count = count,
+                           .logits = model_.Logits(count, in.scored_row + first),
+                           .rows = in.rows,
+                           .index = in.scored_row + first,
+                           .sequences = arrays_.sequences,
+                           .tokens = in.scored_token + first,
+                           .out = out.prompt_logprobs + int64_t{first} * out.stride,
+                           .stride = out.stride});
+  }
+}
+
+void Worker::RunSampling(const StepSize& size, int position_bound, bool masked) {
+  if (!model_.IsLastStage()) return;
+  const StepInputs in(arrays_.inputs, size);
+  const StepOutputs out(arrays_.outputs, size, capacity_);
+  if (size.samples > 0) {
+    const StepMasks masks(masked ? arrays_.masks : nullptr, size, 0);
+    const int32_t* index = size.samples == size.rows ? nullptr : in.sample_row;
+    const float* logits = model_.Logits(size.samples, index);
+    device_.Run(SampleOp{.count = size.samples,
+                         .logits = logits,
+                         .rows = in.rows,
+                         .index = index,
+                         .ahead = 1,
+                         .sequences = arrays_.sequences,
+                         .mask_index = masks.index,
+                         .masks = masks.bits,
+                         .tokens = out.samples});
+    device_.Run(LogprobsOp{.count = size.samples,
+                           .logits = logits,
+                           .rows = in.rows,
+                           .index = index,
+                           .sequences = arrays_.sequences,
+                           .tokens = out.samples,
+                           .out = out.logprobs,
+                           .stride = out.stride});
+    device_.Run(AcceptOp{.count = size.runs,
+                         .runs = in.runs,
+                         .rows = in.rows,
+                         .samples = out.samples,
+                         .sequences = arrays_.sequences,
+                         .next_token = in.next_token,
+                         .emitted = out.emitted,
+                         .tips = Tips(size.runs),
+                         .tip_index = arrays_.tip_index});
+  }
+  if (capacity_.drafts > 0) RunDrafts(in, out, position_bound);
+}
+
+void Worker::RunDrafts(const StepInputs& in, const StepOutputs& out, int position_bound) {
+  Rows shifted = in.rows;
+  shifted.token = in.next_token;
+  model_.CacheDraftRows(MakePass(shifted, position_bound));
+
+  const Rows tips = Tips(out.run_count);
+  for (int step = 0; step < capacity_.drafts && tips.count > 0; ++step) {
+    int32_t* drafts = out.drafts + int64_t{step} * tips.count;
+    device_.Run(SampleOp{.count = tips.count,
+                         .logits = model_.Draft(step, MakePass(tips, position_bound), arrays_.tip_index),
+                         .rows = tips,
+                         .ahead = 2,
+                         .sequences = arrays_.sequences,
+                         .tokens = drafts});
+    device_.Run(ExtendChainsOp{.tips = tips, .drafts = drafts, .link = step + 1, .sequences = arrays_.sequences});
+  }
+}
+
+Rows Worker::Tips(int count) const {
+  Rows tips = arrays_.tips;
+  tips.count = count;
+  return tips;
+}
+
+}  // namespace winnow

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "device/device.h"
+#include "engine/capacity.h"
+#include "engine/step.h"
+#include "engine/step_tables.h"
+#include "model/arena.h"
+#include "model/model.h"
+
+namespace winnow {
+
+// Turns steps into calls on one device. It allocates nothing there after its constructor.
+class Worker {
+ public:
+  static constexpr int kMaxStepsInFlight = 2;
+
+  // What a worker allocates on the device besides its Model.
+  static size_t DeviceBytes(const Capacity& capacity, int vocabulary);
+
+  // Loads the model and, unless `eager`, records the graphs. A stage that is not the first reads `input` in each step.
+  Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, bool eager, const Handoff& input = {});
+
+  // Queues a step. A masked one stops after its forward pass, and must be resumed before another is launched.
+  void Launch(const Step& step);
+  void Resume(const Step& step, const Masks& masks);
+  // Waits for the oldest step in flight, and returns an outcome for each entry if this is the last stage.
+  std::vector<Outcome> Finish(const Step& step);
+
+  // Launch does this with the step's own changes.
+  void Apply(const SlotChanges& changes);
+  Model& model() { return model_; }
+  // The kernels in the step's graph, if it runs as one.
+  std::optional<int> KernelCount(const Step& step) const;
+
+ private:
+  // The worker's device memory.
+  struct Arrays {
+    void Layout(Arena& arena, const Capacity& capacity, int vocabulary);
+
+    Sequences sequences;
+    int32_t* page_table = nullptr;  // [slots, PagesFor(context)]
+    Rows tips;                      // [slots]
+    int32_t* tip_index = nullptr;   // [slots]
+    std::byte* inputs = nullptr;
+    std::byte* outputs = nullptr;
+    std::byte* masks = nullptr;
+  };
+
+  // A decode step for one number of sequences: whole, and in the halves between which masks arrive.
+  struct Graphs {
+    StepSize size;
+    std::unique_ptr<Graph> whole;
+    std::unique_ptr<Graph> forward;
+    std::unique_ptr<Graph> masked_sampling;
+  };
+
+  // Where a step's outputs come down.
+  struct Landing {
+    Buffer outputs{nullptr, nullptr};
+    std::unique_ptr<Event> done;
+  };
+
+  void RecordGraphs();
+  // Null if the step runs eagerly.
+  const Graphs* GraphsFor(const Step& step) const;
+  StepSize PaddedSize(const Step& step) const;
+  void QueueDownload(const Step& step);
+
+  // These call only Device::Run, and are the same whether recorded or not.
+  void RunForward(const StepSize& size, int position_bound);
+  void RunSampling(const StepSize& size, int position_bound, bool masked);
+  void RunDrafts(const StepInputs& in, const StepOutputs& out, int position_bound);
+  Pass MakePass(const Rows& rows, int position_bound) const;
+  Rows Tips(int count) const;
+
+  Device& device_;
+  Capacity capacity_;
+  Handoff input_;
+  Model model_;
+  Arrays arrays_;
+  Arena arena_;
+  std::map<int, Graphs> graphs_;  // By the number of sequences.
+
+  std::vector<std::byte> staging_;  // The host's copy of a block on its way up.
+  std::array<Landing, kMaxStepsInFlight> landings_;
+  uint64_t launched_ = 0;
+  uint64_t finished_ = 0;
+};
+
+}  // namespace winnow
