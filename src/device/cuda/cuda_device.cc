@@ -1,0 +1,215 @@
+#include "device/cuda/cuda_device.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "device/cuda/kernels/attention.h"
+#include "device/cuda/kernels/probe.h"
+#include "device/cuda/kernels/rowwise.h"
+#include "device/cuda/kernels/sampler.h"
+#include "device/cuda/operations.h"
+#include "device/cuda/transfer.h"
+
+namespace winnow {
+namespace cuda {
+namespace {
+
+class StreamGraph final : public Graph {
+ public:
+  StreamGraph(Queue& queue, const std::function<void()>& operations) : queue_(queue) {
+    const int64_t before = queue.launches();
+    queue.Fence();
+    Check(cudaStreamBeginCapture(queue.stream(), cudaStreamCaptureModeThreadLocal), "starting a graph");
+    cudaGraph_t captured = nullptr;
+    try {
+      operations();
+    } catch (...) {
+      if (cudaStreamEndCapture(queue.stream(), &captured) == cudaSuccess) cudaGraphDestroy(captured);
+      throw;
+    }
+    Check(cudaStreamEndCapture(queue.stream(), &captured), "recording a graph");
+    const Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
+    queue.Fence();
+    kernels_ = static_cast<int>(queue.launches() - before);
+
+    cudaGraphExec_t executable = nullptr;
+    Check(cudaGraphInstantiate(&executable, graph.get()), "building a graph");
+    executable_.reset(executable);
+    Check(cudaGraphUpload(executable, queue.stream()), "uploading a graph");
+  }
+
+  void Launch() override {
+    Check(cudaGraphLaunch(executable_.get(), queue_.stream()), "launching a graph");
+    queue_.Fence();
+  }
+
+  int KernelCount() const override { return kernels_; }
+
+ private:
+  Queue& queue_;
+  Owned<cudaGraphExec_t, cudaGraphExecDestroy> executable_;
+  int kernels_ = 0;
+};
+
+class CudaDevice final : public Device {
+ public:
+  CudaDevice(int index, std::string name, const Gpu& gpu)
+      : index_(index), name_(std::move(name)), queue_(gpu), uploader_(queue_) {}
+
+  std::string Name() const override { return name_; }
+  bool IsGpu() const override { return true; }
+
+  DeviceMemory Memory() const override {
+    Select();
+    DeviceMemory memory;
+    Check(cudaMemGetInfo(&memory.free, &memory.total), "asking for the free memory");
+    return memory;
+  }
+
+  Buffer Allocate(size_t bytes) override {
+    Select();
+    return AllocateOnGpu(bytes);
+  }
+
+  Buffer AllocatePinned(size_t bytes) override {
+    Select();
+    return AllocatePinnedOnHost(bytes);
+  }
+
+  size_t WorkspaceBytes(const Workload& workload) const override { return LayOutWorkspace(workload, nullptr).bytes; }
+
+  void ReserveWorkspace(const Workload& workload) override {
+    workspace_memory_.reset();
+    workspace_memory_ = Allocate(WorkspaceBytes(workload));
+    workspace_ = LayOutWorkspace(workload, workspace_memory_.get());
+    Fill(workspace_memory_.get(), 0xFF, workspace_.bytes);  // NaN, so that a read of what was never written shows.
+    Fill(workspace_.finished_blocks, 0, sizeof(unsigned));
+  }
+
+  void Upload(void* to, const void* from, size_t bytes) override {
+    Select();
+    uploader_.Upload(to, from, bytes);
+  }
+
+  void Download(void* to, const void* from, size_t bytes) override {
+    Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, queue().stream()), "copying from the GPU");
+    queue_.Fence();
+  }
+
+  void Fill(void* to, uint8_t byte, size_t bytes) override {
+    Check(cudaMemsetAsync(to, byte, bytes, queue().stream()), "filling memory");
+    queue_.Fence();
+  }
+
+  size_t MatrixBytes(const MatrixShape& shape) const override { return PackedBytes(shape); }
+
+  void WriteMatrix(const Matrix& matrix, int index, const HostMatrix& source, Placement placement) override {
+    Select();
+    uploader_.WriteMatrix(matrix, index, source, placement);
+  }
+
+  void Randomize(const Matrix& matrix, float deviation, uint64_t key) override {
+    LaunchRandomize(queue(), matrix, deviation, key);
+  }
+  void Randomize(Bf16* values, size_t count, float deviation, uint64_t key) override {
+    LaunchRandomize(queue(), values, count, deviation, key);
+  }
+  void Randomize(IndexPage* pages, size_t count, uint64_t key) override { LaunchRandomize(queue(), pages, count, key); }
+
+  void Run(const GatherOp& op) override { LaunchRowwise(queue(), op); }
+  void Run(const JoinDraftInputOp& op) override { LaunchRowwise(queue(), op); }
+  void Run(const ProjectOp& op) override { Project(queue(), op); }
+  void Run(const PrepareAttentionOp& op) override {
+    PrepareAttention(queue(), workspace_, op);
+    prepared_at_ = queue_.launches();
+  }
+  void Run(const ScoreKeysOp& op) override { LaunchScoreKeys(queue(), op); }
+  void Run(const SelectKeysOp& op) override { LaunchSelectKeys(queue(), op); }
+  void Run(const AttendOp& op) override { Attend(queue(), workspace_, op, queue_.launches() != prepared_at_); }
+  void Run(const FeedForwardOp& op) override { FeedForward(queue(), workspace_, op); }
+  void Run(const LogitsOp& op) override { Logits(queue(), op); }
+  void Run(const OpenRowsOp& op) override { LaunchRowwise(queue(), op); }
+  void Run(const SampleOp& op) override { LaunchSample(queue(), op, workspace_.draws); }
+  void Run(const LogprobsOp& op) override { LaunchLogprobs(queue(), op); }
+  void Run(const AcceptOp& op) override { LaunchRowwise(queue(), op); }
+  void Run(const ExtendChainsOp& op) override { LaunchRowwise(queue(), op); }
+
+  std::unique_ptr<Graph> Record(const std::function<void()>& operations) override {
+    return std::make_unique<StreamGraph>(queue(), operations);
+  }
+
+  std::unique_ptr<Event> CreateEvent() override { return std::make_unique<StreamEvent>(queue().stream()); }
+
+  void Synchronize() override {
+    StreamEvent done(queue().stream());
+    done.Record();
+    done.Wait();
+  }
+
+  double MeasureReadBandwidth() override {
+    const size_t bytes = std::min(size_t{4} << 30, Memory().free / 2) / 256 * 256;
+    const Buffer memory = Allocate(bytes);
+    Randomize(reinterpret_cast<Bf16*>(memory.get()), bytes / sizeof(Bf16), 1, 0);
+    StreamEvent start(queue_.stream());
+    StreamEvent end(queue_.stream());
+    double best = 0;
+    for (int repeat = 0; repeat < 10; ++repeat) {
+      start.Record();
+      LaunchRead(queue_, memory.get(), bytes);
+      end.Record();
+      end.Wait();
+      best = std::max(best, static_cast<double>(bytes) * 1e3 / end.MillisecondsSince(start));
+    }
+    return best;
+  }
+
+ private:
+  // CUDA's current device belongs to the calling thread.
+  void Select() const { Check(cudaSetDevice(index_), "selecting the GPU"); }
+
+  Queue& queue() {
+    Select();
+    return queue_;
+  }
+
+  int index_;
+  std::string name_;
+  Queue queue_;
+  Uploader uploader_;
+  Buffer workspace_memory_{nullptr, nullptr};
+  Workspace workspace_;
+  int64_t prepared_at_ = -1;  // The launch count after the last PrepareAttentionOp, which writes no selection.
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::optional<std::string> WhyCudaIsUnusable(int gpu) {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) return "the NVIDIA driver is missing, or older than this build's CUDA";
+  if (status != cudaSuccess) return cudaGetErrorString(status);
+  if (gpu < 0 || gpu >= count) return fmt::format("this machine has {} visible GPUs, numbered from 0", count);
+
+  cudaDeviceProp properties{};
+  cuda::Check(cudaGetDeviceProperties(&properties, gpu), "describing the GPU");
+  const std::string name =
+      fmt::format("{} (compute capability {}.{})", properties.name, properties.major, properties.minor);
+  if (properties.major < 8) return fmt::format("{} is older than Ampere", name);
+  if (const cudaError_t opened = cudaSetDevice(gpu); opened != cudaSuccess) {
+    return fmt::format("{} cannot be opened: {}", name, cudaGetErrorString(opened));
+  }
+  if (!cuda::HasKernelsForCurrentGpu()) return fmt::format("this build has no kernels for {}", name);
+  return std::nullopt;
+}
+
+std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options) {
+  cuda::Check(cudaSetDevice(options.gpu), "selecting the GPU");
+  cudaDeviceProp properties{};
+  cuda::Check(cudaGetDeviceProperties(&properties, options.gpu), "describing the GPU");
+  const cuda::Gpu real = {properties.major * 10 + properties.minor, properties.multiProcessorCount,
+                          properties.sharedMemPerBlockOptin};
+  return std::make_unique<cuda::CudaDevice>(options.gpu, properties.name, cuda::RouteAs(real, options.cuda_capability));
+}
+
+}  // namespace winnow

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "device/cuda/kernels/product.h"
+#include "device/layer_ops.h"
+
+namespace winnow::cuda {
+
+// What the projections leave for PrepareAttentionOp to finish.
+struct Projections {
+  const float* latent = nullptr;         // [rows, kKeyDim]
+  const Bf16* queries = nullptr;         // [rows, heads, nope + kRopeDim]
+  const float* index_key = nullptr;      // [rows, kIndexDim]
+  const float* index_queries = nullptr;  // [rows, index heads, kIndexDim]
+  const float* index_weights = nullptr;  // [rows, index heads]
+};
+
+// Norms, turns and stores the projections. Beside that, it runs a list of the narrowest products, which may be empty.
+void LaunchFinishProjections(Queue& queue, const PrepareAttentionOp& op, const Projections& projections,
+                             const ProductList& products);
+
+void LaunchScoreKeys(Queue& queue, const ScoreKeysOp& op);
+void LaunchSelectKeys(Queue& queue, const SelectKeysOp& op);
+
+struct AttentionParams {
+  AttendOp op;
+  Bf16* attended = nullptr;  // [rows, heads, kLatentDim]
+  // Where attention is split:
+  float* split_sums = nullptr;     // [rows, heads, splits, kLatentDim]
+  float2* split_norms = nullptr;   // [rows, heads, splits] The largest score, in bits, and the sum of probabilities.
+  bool selection_is_fresh = true;  // The kernel just before may have written it.
+};
+
+// Fills `attended`, or the splits.
+void LaunchAttention(Queue& queue, const AttentionKernel& kernel, const AttentionParams& params);
+
+// Folds the splits into `attended` while the weights of `value_up`, a list of the narrowest product, arrive.
+void LaunchFoldAndProject(Queue& queue, const AttentionParams& params, const ProductList& value_up);
+
+}  // namespace winnow::cuda

@@ -1,0 +1,38 @@
+#include "device/cuda/kernels/probe.h"
+#include "device/cuda/kernels/vector.cuh"
+
+namespace winnow::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kBlockWords = kThreads * 8;
+
+struct Params {
+  uint4* words;
+  int count;
+};
+
+__global__ __launch_bounds__(kThreads) void ReadKernel(const Params params) {
+  AwaitPredecessor();
+  const int first = blockIdx.x * kBlockWords;
+  uint32_t digest = 0;
+  Sweep(
+      first + threadIdx.x, min(first + kBlockWords, params.count), kThreads,
+      [&](int i) { return __ldcs(params.words + i); },
+      [&](int, uint4 word) { digest ^= word.x ^ word.y ^ word.z ^ word.w; });
+  if (digest == 0x9E3779B9U) params.words->x = digest;  // Keeps the loads from being optimised away.
+}
+
+}  // namespace
+
+bool HasKernelsForCurrentGpu() {
+  cudaFuncAttributes attributes{};
+  return cudaFuncGetAttributes(&attributes, ReadKernel) == cudaSuccess;
+}
+
+void LaunchRead(Queue& queue, std::byte* memory, size_t bytes) {
+  const Params params = {reinterpret_cast<uint4*>(memory), static_cast<int>(bytes / sizeof(uint4))};
+  queue.Launch(ReadKernel, {dim3(CeilDiv(params.count, kBlockWords)), kThreads}, params);
+}
+
+}  // namespace winnow::cuda

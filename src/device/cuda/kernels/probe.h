@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstddef>
+
+#include "device/cuda/queue.h"
+
+// Finding out what a GPU can do.
+namespace winnow::cuda {
+
+bool HasKernelsForCurrentGpu();
+
+// Reads `bytes`, a multiple of 16, as fast as it can. It may write over the first word.
+void LaunchRead(Queue& queue, std::byte* memory, size_t bytes);
+
+}  // namespace winnow::cuda

@@ -1,0 +1,255 @@
+#pragma once
+
+#include "device/cuda/kernels/product.h"
+#include "device/cuda/kernels/vector.cuh"
+
+// The arithmetic of a product. The narrow and the wide kernel both do theirs through this file, and so agree bit for
+// bit: each split's units are summed in order, and then the splits in order.
+namespace winnow::cuda {
+
+inline constexpr int kUnitSteps = kUnitCols / 16;
+
+// A decoder turns a lane's pieces of a unit into its tensor-core operands.
+struct Bf16Decoder {
+  static constexpr int kPieces = 4;
+  static constexpr bool kScaled = false;
+
+  __device__ static void Decode(const uint4 (&pieces)[kPieces], uint4 (&operands)[kUnitSteps]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint4& upper = pieces[2 * half];
+      const uint4& lower = pieces[2 * half + 1];
+      operands[2 * half] = {upper.x, lower.x, upper.y, lower.y};
+      operands[2 * half + 1] = {upper.z, lower.z, upper.w, lower.w};
+    }
+  }
+};
+
+struct Fp8Decoder {
+  static constexpr int kPieces = 2;
+  static constexpr bool kScaled = true;
+
+  __device__ static void Decode(const uint4 (&pieces)[kPieces], uint4 (&operands)[kUnitSteps]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint4& codes = pieces[half];
+      operands[2 * half] = {WidenFp8<0>(codes.x), WidenFp8<0>(codes.z), WidenFp8<1>(codes.x), WidenFp8<1>(codes.z)};
+      operands[2 * half + 1] = {WidenFp8<0>(codes.y), WidenFp8<0>(codes.w), WidenFp8<1>(codes.y), WidenFp8<1>(codes.w)};
+    }
+  }
+};
+
+template <typename Body>
+__device__ inline void WithDecoder(WeightFormat format, Body body) {
+  switch (format) {
+    case WeightFormat::kBf16:
+      return body(Bf16Decoder{});
+    case WeightFormat::kFp8:
+      return body(Fp8Decoder{});
+  }
+}
+
+// Units of kTiles tiles on their way through shared memory. One warp fetches them and reads them.
+template <typename Decoder, int kTiles, int kStages>
+struct alignas(128) WeightRing {
+  uint4 pieces[kStages][kTiles][Decoder::kPieces][kWarpSize];
+  float2 scales[kStages][kTiles];
+};
+
+// A lane's share of a row's activations for one unit.
+struct UnitInput {
+  uint4 halves[2];
+};
+
+template <typename Decoder>
+struct DecodedUnit {
+  uint4 operands[kUnitSteps];
+  float2 scales;
+
+  template <typename Ring>
+  __device__ void Read(const Ring& ring, int stage, int tile) {
+    uint4 pieces[Decoder::kPieces];
+#pragma unroll
+    for (int i = 0; i < Decoder::kPieces; ++i) pieces[i] = ring.pieces[stage][tile][i][Lane()];
+    if constexpr (Decoder::kScaled) scales = ring.scales[stage][tile];
+    Decoder::Decode(pieces, operands);
+  }
+
+  __device__ void MultiplyAdd(const UnitInput& x, float (&sums)[4]) const {
+    if constexpr (Decoder::kScaled) {
+      float unscaled[4] = {};
+      Chain(x, unscaled);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] = fmaf(unscaled[i], i < 2 ? scales.x : scales.y, sums[i]);
+    } else {
+      Chain(x, sums);
+    }
+  }
+
+ private:
+  __device__ void Chain(const UnitInput& x, float (&sums)[4]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Mma(sums, operands[2 * half], x.halves[half].x, x.halves[half].y);
+      Mma(sums, operands[2 * half + 1], x.halves[half].z, x.halves[half].w);
+    }
+  }
+};
+
+// Walks along kTiles neighbouring tiles. Past the matrix's last tile it repeats that one, whose sums go unused.
+template <typename Decoder, int kTiles>
+class WeightCursor {
+ public:
+  __device__ WeightCursor(const PackedMatrix& weights, int matrix, int first_tile, int first_unit) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const int64_t unit = weights.UnitIndex(matrix, min(first_tile + tile, weights.tiles - 1), first_unit);
+      codes_[tile] = reinterpret_cast<const uint4*>(weights.codes) + unit * Decoder::kPieces * kWarpSize + Lane();
+      scales_[tile] = weights.scales + unit;
+    }
+  }
+
+  // Starts to copy the next unit.
+  template <bool kReadOnce, typename Ring>
+  __device__ void Fetch(Ring& ring, int stage) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+      for (int i = 0; i < Decoder::kPieces; ++i) {
+        if constexpr (kReadOnce) {
+          StreamAsync(&ring.pieces[stage][tile][i][Lane()], codes_[tile] + i * kWarpSize);
+        } else {
+          CopyAsync(&ring.pieces[stage][tile][i][Lane()], codes_[tile] + i * kWarpSize);
+        }
+      }
+      if (Decoder::kScaled && Lane() == 0) CopyAsync(&ring.scales[stage][tile], scales_[tile]);
+      codes_[tile] += Decoder::kPieces * kWarpSize;
+      ++scales_[tile];
+    }
+  }
+
+ private:
+  const uint4* codes_[kTiles];
+  const float2* scales_[kTiles];
+};
+
+__device__ inline int UnitsPerSplit(const Product& product) { return CeilDiv(product.weights.units, product.splits); }
+
+// One block's part of a ProductList.
+struct ProductBlock {
+  const Product& product;
+  int tile_block;
+  int batch;
+  int group;
+
+  // The row that the group's i-th of `size` writes, or -1.
+  __device__ int OutputRow(int size, int i) const {
+    const int at = group * size + i;
+    if (product.groups.pairs != nullptr) return product.groups.pairs[at];
+    return at < product.rows ? at : -1;
+  }
+
+  __device__ int InputRow(int output_row) const {
+    if (output_row < 0) return -1;
+    if (product.groups.pairs != nullptr) return output_row / product.pairs_per_input_row;
+    return product.input.index != nullptr ? product.input.index[output_row] : output_row;
+  }
+
+  __device__ const Bf16* Input(int input_row) const {
+    if (input_row < 0) return nullptr;
+    return product.input.x.values + int64_t{input_row} * product.input.row_stride + batch * product.input.batch_stride;
+  }
+
+  // -1 for a group that routing left empty.
+  __device__ int MatrixIndex() const { return product.groups.expert != nullptr ? product.groups.expert[group] : batch; }
+};
+
+// With `rows_first`, neighbouring blocks share weights instead of rows. Expert groups never do, so that the empty ones
+// come last.
+__device__ inline ProductBlock FindBlock(const ProductList& list, int block, bool rows_first) {
+  int found = 0;
+#pragma unroll
+  for (int i = 1; i < ProductList::kCapacity; ++i) found += i < list.count && block >= list.entries[i].first_block;
+  const ProductList::Entry& entry = list.entries[found];
+  const unsigned local = block - entry.first_block;
+  const unsigned per_group = entry.tile_blocks * entry.product.batches;
+  rows_first = rows_first && entry.product.groups.expert == nullptr;
+  const unsigned group = rows_first ? local % entry.groups : local / per_group;
+  const unsigned rest = rows_first ? local / entry.groups : local % per_group;
+  return {entry.product, static_cast<int>(rest % entry.tile_blocks), static_cast<int>(rest / entry.tile_blocks),
+          static_cast<int>(group)};
+}
+
+// What the epilogue needs to know of a row.
+struct RowEnding {
+  int row;
+  float scale;
+};
+
+// Fills `endings` for a block of kWarps warps and kRows rows.
+template <int kWarps, int kRows>
+__device__ inline void PrepareEndings(const ProductBlock& block, RowEnding* endings) {
+  constexpr int kWarpRows = kRows / kWarps;
+  int outputs[kWarpRows];
+  int inputs[kWarpRows];
+  float scales[kWarpRows];
+#pragma unroll
+  for (int i = 0; i < kWarpRows; ++i) {
+    outputs[i] = block.OutputRow(kRows, i * kWarps + Warp());
+    inputs[i] = block.InputRow(outputs[i]);
+    scales[i] = 1;
+  }
+  if (block.product.input.x.squares != nullptr) InverseRms(block.product.input.x, inputs, scales);
+#pragma unroll
+  for (int i = 0; i < kWarpRows; ++i) {
+    if (Lane() == 0) endings[i * kWarps + Warp()] = {outputs[i], scales[i]};
+  }
+}
+
+// One tile's sums for kMmaRows rows, turned in shared memory so that a lane gets four outputs of one row.
+struct alignas(16) SumTile {
+  float values[kMmaRows][kTileRows + 4];  // Padded against bank conflicts.
+
+  __device__ void Write(const float (&sums)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[Lane() % 4 * 2 + i % 2][Lane() / 4 + i / 2 * 8] = sums[i];
+  }
+
+  __device__ float4 Read() const { return Load4(&values[Lane() / 4][Lane() % 4 * 4]); }
+};
+
+__device__ inline float Swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
+
+// The epilogue. A whole warp calls it, each lane with what SumTile::Read gave it.
+__device__ inline void StoreTile(const ProductBlock& block, int tile, RowEnding ending, float4 sums) {
+  const ProductOutput& out = block.product.output;
+  const float4 values = sums * ending.scale;
+  const int col = Lane() % 4 * 4;
+  const int output = tile * kTileRows + col;
+  const int64_t start = int64_t{ending.row} * out.row_stride + block.batch * out.batch_stride;
+  const int remaining = ending.row < 0 ? 0 : block.product.weights.rows - output;
+  switch (out.epilogue) {
+    case Epilogue::kFloat: {
+      float* to = static_cast<float*>(out.values) + start + output;
+      if (remaining > 0) to[0] = values.x;
+      if (remaining > 1) to[1] = values.y;
+      if (remaining > 2) to[2] = values.z;
+      if (remaining > 3) to[3] = values.w;
+      return;
+    }
+    case Epilogue::kBf16:
+      if (remaining > 0) Store4(static_cast<Bf16*>(out.values) + start + output, values);
+      return;
+    case Epilogue::kGated: {
+      const float4 up = ShuffleXor(values, 2);
+      if (remaining <= 0 || col >= kTileRows / 2) return;
+      Store4(static_cast<Bf16*>(out.values) + start + tile * (kTileRows / 2) + col,
+             {Swiglu(values.x, up.x), Swiglu(values.y, up.y), Swiglu(values.z, up.z), Swiglu(values.w, up.w)});
+      return;
+    }
+    case Epilogue::kHidden:
+      return StoreHidden(out.hidden, out.norm, out.add, ending.row, output, values);
+  }
+}
+
+}  // namespace winnow::cuda

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "device/cuda/kernels/packed_matrix.h"
+#include "device/cuda/queue.h"
+#include "device/cuda/routing.h"
+#include "device/tensors.h"
+
+// Matrix products, described as data. One launch runs several, of any formats, each with its own ending.
+namespace winnow::cuda {
+
+struct ProductInput {
+  Normed x;  // Without `squares`, the values are used as they are.
+  int row_stride = 0;
+  int batch_stride = 0;
+  const int32_t* index = nullptr;  // [rows] Null means 0, 1, 2...
+};
+
+enum class Epilogue : uint8_t {
+  kFloat,
+  kBf16,
+  kGated,   // silu(gate) * up, as BF16.
+  kHidden,  // See StoreHidden.
+};
+
+struct ProductOutput {
+  Epilogue epilogue = Epilogue::kFloat;
+  void* values = nullptr;
+  int row_stride = 0;
+  int batch_stride = 0;
+
+  // For kHidden, in place of the above.
+  Hidden hidden;
+  const float* norm = nullptr;
+  bool add = false;
+};
+
+// Rows grouped by expert, on the device. A pair is row * pairs_per_row + which of the row's choices it is.
+struct ExpertGroups {
+  int capacity = 0;
+  int32_t* expert = nullptr;  // [capacity] -1 after the last group.
+  int32_t* pairs = nullptr;   // [capacity, ProductKernel::rows] Padded with -1.
+};
+
+struct Product {
+  PackedMatrix weights;
+  int splits = 1;
+  int rows = 0;
+  int batches = 1;  // Batch b takes matrix b, and its own part of each row.
+  ProductInput input;
+  ProductOutput output;
+
+  // With groups, each takes its expert's matrix. Pair p reads row p / pairs_per_input_row, and writes row p.
+  ExpertGroups groups;
+  int pairs_per_input_row = 1;
+
+  // It neither reads what the kernel before it writes, nor writes what that one reads, so it need not wait.
+  bool independent = false;
+};
+
+void LaunchProducts(Queue& queue, const ProductKernel& kernel, std::span<const Product> products);
+
+// What a kernel gets: the products, and the blocks that belong to each.
+struct ProductList {
+  static constexpr int kCapacity = 4;
+
+  struct Entry {
+    Product product;
+    int first_block = 0;
+    int tile_blocks = 0;  // Blocks for one group of rows and one batch.
+    int groups = 0;
+  };
+
+  Entry entries[kCapacity];
+  int count = 0;
+  int blocks = 0;
+};
+
+ProductList ListProducts(const ProductKernel& kernel, std::span<const Product> products);
+
+void LaunchWideProducts(Queue& queue, const ProductList& list);
+
+}  // namespace winnow::cuda

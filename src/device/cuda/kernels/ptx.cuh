@@ -1,0 +1,124 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/numeric.h"
+#include "device/cuda/config.h"
+
+// Single instructions, by name. All of them exist from Ampere on, or fall away there.
+namespace winnow::cuda {
+
+inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+
+__device__ inline int Lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+__device__ inline int Warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
+
+__device__ inline std::byte* DynamicShared() {
+  extern __shared__ __align__(128) uint4 memory[];
+  return reinterpret_cast<std::byte*>(memory);
+}
+
+// Lets the next kernel start, once every block of this one has said so. See Queue.
+__device__ inline void ReleaseSuccessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits until the kernel before this one has finished, then releases the one after.
+__device__ inline void AwaitPredecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  ReleaseSuccessor();
+}
+
+__device__ inline void PrefetchToL2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+__device__ inline uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts to copy 16 bytes to shared memory, or 16 zeros if the source is not `present`.
+__device__ inline void CopyAsync(void* to, const void* from, bool present = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)), "l"(from),
+               "r"(present ? 16 : 0)
+               : "memory");
+}
+
+// The same for data that is read once, which should not push activations out of L2.
+__device__ inline void StreamAsync(void* to, const void* from) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)), "l"(from),
+               "l"(policy)
+               : "memory");
+}
+
+__device__ inline void CopyAsync(float2* to, const float2* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(SharedAddress(to)), "l"(from) : "memory");
+}
+
+__device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for this thread's copies, but for the last kPending groups.
+template <int kPending>
+__device__ inline void AwaitCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// sums[16 x 8] += a[16 x 16] b[16 x 8], in BF16. With g = lane / 4 and t = lane % 4, a lane holds
+//   a:    (g, 2t..), (g + 8, 2t..), (g, 2t + 8..), (g + 8, 2t + 8..)
+//   b:    (2t.., g), (2t + 8.., g)
+//   sums: (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)
+__device__ inline void Mma(float (&sums)[4], const uint4& a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+// Four 8 x 8 matrices from shared memory. Lanes 8i to 8i + 7 give the rows of matrix i.
+__device__ inline uint4 LoadMatrices(const Bf16* row) {
+  uint4 a;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(a.x), "=r"(a.y), "=r"(a.z), "=r"(a.w)
+               : "r"(SharedAddress(row))
+               : "memory");
+  return a;
+}
+
+__device__ inline uint4 LoadMatricesTransposed(const Bf16* row) {
+  uint4 a;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(a.x), "=r"(a.y), "=r"(a.z), "=r"(a.w)
+               : "r"(SharedAddress(row))
+               : "memory");
+  return a;
+}
+
+// Two of a word's four FP8 codes as BF16, exactly. Each byte is sign-extended and shifted into place, which leaves its
+// exponent 120 too low; one multiplication mends that, subnormals included.
+template <int kPair>
+__device__ inline uint32_t WidenFp8(uint32_t codes) {
+  uint32_t pair;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(codes), "n"(kPair == 0 ? 0x9180 : 0xB3A2));
+  pair = (pair << 4) & 0x87F087F0U;
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7B807B80U), "r"(0x80008000U));
+  return pair;
+}
+
+__device__ inline uint32_t PackBf16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ inline uint2 PackBf16(float4 values) { return {PackBf16(values.x, values.y), PackBf16(values.z, values.w)}; }
+
+__device__ inline float4 UnpackBf16(uint2 pairs) {
+  return {__uint_as_float(pairs.x << 16), __uint_as_float(pairs.x & 0xFFFF0000U), __uint_as_float(pairs.y << 16),
+          __uint_as_float(pairs.y & 0xFFFF0000U)};
+}
+
+}  // namespace winnow::cuda

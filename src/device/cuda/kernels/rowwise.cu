@@ -1,0 +1,80 @@
+#include "device/cuda/kernels/rowwise.h"
+#include "device/cuda/kernels/vector.cuh"
+
+namespace winnow::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+// The grid is [rows, parts of a row].
+__global__ __launch_bounds__(kThreads) void GatherKernel(const __grid_constant__ GatherOp op) {
+  AwaitPredecessor();
+  const int width = op.out.normed.width;
+  const int row = blockIdx.x;
+  const int col = static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * 4;
+  const int source = op.index != nullptr ? op.index[row] : row;
+  const float4 values = source >= 0 && col < width ? Load4(op.source + int64_t{source} * width + col) : float4{};
+  StoreHidden(op.out, op.next_norm, /*add=*/false, col < width ? row : -1, col, values);
+}
+
+constexpr int kJoinThreads = 1024;
+
+// The grid is [rows, the two halves].
+__global__ __launch_bounds__(kJoinThreads) void JoinDraftInputKernel(const __grid_constant__ JoinDraftInputOp op) {
+  AwaitPredecessor();
+  const int width = op.state.width;
+  const int row = blockIdx.x;
+  if (op.rows.slot[row] < 0) return;
+
+  const bool is_state = blockIdx.y == 1;
+  const Bf16* from =
+      is_state ? op.state.values + int64_t{row} * width : op.embedding + int64_t{op.rows.token[row]} * width;
+  float first_scale[1] = {1};
+  if (is_state) InverseRms(op.state, {row}, first_scale);
+
+  float squares = 0;
+  for (int col = threadIdx.x * 4; col < width; col += kJoinThreads * 4) {
+    const float4 values = Load4(from + col) * first_scale[0];
+    squares += Sum(values * values);
+  }
+  const float scale = rsqrtf(BlockReduce(squares, 0.0F, Add{}) / static_cast<float>(width) + op.state.epsilon);
+  const float* weights = is_state ? op.state_norm : op.embedding_norm;
+  Bf16* to = op.out + (int64_t{row} * 2 + blockIdx.y) * width;
+  for (int col = threadIdx.x * 4; col < width; col += kJoinThreads * 4) {
+    Store4(to + col, Load4(from + col) * first_scale[0] * scale * Load4(weights + col));
+  }
+}
+
+template <typename Op>
+struct Bookkeeping {
+  Op op;
+  int count;
+};
+
+template <typename Op>
+__global__ __launch_bounds__(kWarpSize) void BookkeepingKernel(const __grid_constant__ Bookkeeping<Op> params) {
+  AwaitPredecessor();
+  const int i = blockIdx.x * kWarpSize + threadIdx.x;
+  if (i < params.count) params.op.Run(i);
+}
+
+template <typename Op>
+void LaunchBookkeeping(Queue& queue, const Op& op, int count) {
+  queue.Launch(BookkeepingKernel<Op>, {dim3(CeilDiv(count, kWarpSize)), kWarpSize}, Bookkeeping<Op>{op, count});
+}
+
+}  // namespace
+
+void LaunchRowwise(Queue& queue, const GatherOp& op) {
+  queue.Launch(GatherKernel, {dim3(op.rows, CeilDiv(op.out.normed.width, 4 * kThreads)), kThreads}, op);
+}
+
+void LaunchRowwise(Queue& queue, const JoinDraftInputOp& op) {
+  queue.Launch(JoinDraftInputKernel, {dim3(op.rows.count, 2), kJoinThreads}, op);
+}
+
+void LaunchRowwise(Queue& queue, const OpenRowsOp& op) { LaunchBookkeeping(queue, op, op.rows.count); }
+void LaunchRowwise(Queue& queue, const AcceptOp& op) { LaunchBookkeeping(queue, op, op.count); }
+void LaunchRowwise(Queue& queue, const ExtendChainsOp& op) { LaunchBookkeeping(queue, op, op.tips.count); }
+
+}  // namespace winnow::cuda

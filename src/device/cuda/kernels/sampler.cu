@@ -1,0 +1,189 @@
+// Gumbel-max sampling, with no sort and no softmax.
+//
+// Many blocks first draw from the whole vocabulary. One block then checks the draw against the truncation. Top-p keeps
+// a prefix of the tokens by value, so a draw that it rejects rules out every token that is no larger: drawing again
+// among the larger ones, with the same noise, reaches the exact winner, usually at once.
+
+#include "device/cuda/kernels/sampler.h"
+#include "device/cuda/kernels/select.cuh"
+
+namespace winnow::cuda {
+namespace {
+
+constexpr int kPartThreads = 256;
+
+struct SampleParams {
+  SampleOp op;
+  Draw* draws;
+  int parts;
+};
+
+__device__ Draw NoDraw() { return {-INFINITY, INT32_MAX, -INFINITY}; }
+
+__device__ Draw Better(Draw a, Draw b) {
+  const bool first = a.score > b.score || (a.score == b.score && a.token < b.token);
+  return {first ? a.score : b.score, first ? a.token : b.token, fmaxf(a.peak, b.peak)};
+}
+
+// One line of logits, as its request sees it.
+class Line {
+ public:
+  __device__ Line(const SampleOp& op, int line, int row, int slot)
+      : sampling_(op.sequences.states[slot].sampling),
+        logits_(op.logits + int64_t{line} * op.sequences.vocabulary),
+        counts_(sampling_.Penalized() ? op.sequences.Counts(slot) : nullptr),
+        chain_(op.sequences.Chain(slot)) {
+    const int predicted = op.rows.position[row] + op.ahead;
+    drafts_ = predicted - 1 - op.sequences.states[slot].position;
+    noise_key_ = DeriveKey(sampling_.key, predicted);
+    const int mask = op.mask_index != nullptr ? op.mask_index[line] : -1;
+    mask_ = mask >= 0 ? op.masks + int64_t{mask} * CeilDiv(op.sequences.vocabulary, 32) : nullptr;
+  }
+
+  __device__ const Sampling& sampling() const { return sampling_; }
+
+  // Calls use(token, z) for this thread's share of the tokens.
+  template <typename Use>
+  __device__ void ForEach(int begin, int end, Use use) const {
+    Sweep(
+        begin + threadIdx.x, end, blockDim.x, [&](int token) { return logits_[token]; },
+        [&](int token, float logit) { use(token, Adjust(token, logit)); });
+  }
+
+  __device__ float Z(int token) const { return Adjust(token, logits_[token]); }
+
+  // The block's draw among the tokens whose z has a key of at least `floor`.
+  __device__ Draw DrawFrom(int begin, int end, uint32_t floor) const {
+    Draw best = NoDraw();
+    ForEach(begin, end, [&](int token, float z) {
+      if (z == -INFINITY || OrderedKey(z) < floor) return;
+      best = Better(best, {sampling_.temperature > 0 ? z + GumbelNoise(noise_key_, token) : z, token, z});
+    });
+    return BlockReduce(best, NoDraw(), [](Draw a, Draw b) { return Better(a, b); });
+  }
+
+ private:
+  // -infinity for a masked token, and +infinity for a logit that is not finite.
+  __device__ float Adjust(int token, float logit) const {
+    if (!isfinite(logit)) return INFINITY;
+    if (mask_ != nullptr && (mask_[token / 32] >> token % 32 & 1) == 0) return -INFINITY;
+    if (counts_ != nullptr) {
+      int drafted = 0;
+      for (int link = 1; link <= drafts_; ++link) drafted += chain_[link] == token;
+      logit = Penalize(logit, sampling_, counts_[token], drafted);
+    }
+    return sampling_.temperature > 0 ? logit / sampling_.temperature : logit;
+  }
+
+  Sampling sampling_;
+  const float* logits_;
+  const uint16_t* counts_;
+  const int32_t* chain_;
+  const uint32_t* mask_;
+  int drafts_;
+  uint64_t noise_key_;
+};
+
+template <typename Op>
+__device__ int RowOf(const Op& op, int line) {
+  return op.index != nullptr ? op.index[line] : line;
+}
+
+// The grid is [lines, parts].
+__global__ __launch_bounds__(kPartThreads) void DrawPartKernel(const __grid_constant__ SampleParams params) {
+  AwaitPredecessor();
+  const SampleOp& op = params.op;
+  const int row = RowOf(op, blockIdx.x);
+  const int slot = op.rows.slot[row];
+  if (slot < 0) return;
+  const int begin = blockIdx.y * kSamplerPartTokens;
+  const int end = min(begin + kSamplerPartTokens, op.sequences.vocabulary);
+  const Draw draw = Line(op, blockIdx.x, row, slot).DrawFrom(begin, end, 0);
+  if (threadIdx.x == 0) params.draws[int64_t{blockIdx.x} * params.parts + blockIdx.y] = draw;
+}
+
+// The winner among the tokens that min-p, top-k and top-p leave, given the winner among all.
+__device__ int Truncate(const Line& line, int vocabulary, const Draw& draw) {
+  const Sampling& sampling = line.sampling();
+  int token = draw.token;
+  if (sampling.temperature == 0 || line.Z(token) == draw.peak) return token;
+
+  uint32_t floor = sampling.min_p > 0 ? OrderedKey(draw.peak + logf(sampling.min_p)) : 0;
+  if (sampling.top_k > 0 && sampling.top_k < vocabulary) {
+    floor = max(floor, FindThreshold(vocabulary, sampling.top_k, [&](int i) { return OrderedKey(line.Z(i)); }).key);
+  }
+  if (OrderedKey(line.Z(token)) < floor) token = line.DrawFrom(0, vocabulary, floor).token;
+
+  while (sampling.top_p < 1) {
+    const float drawn = line.Z(token);
+    if (drawn == draw.peak) break;
+    float larger = 0;
+    float total = 0;
+    line.ForEach(0, vocabulary, [&](int, float z) {
+      const float mass = OrderedKey(z) >= floor ? __expf(z - draw.peak) : 0;
+      total += mass;
+      larger += z > drawn ? mass : 0;
+    });
+    if (BlockReduce(larger, 0.0F, Add{}) < sampling.top_p * BlockReduce(total, 0.0F, Add{})) break;
+    token = line.DrawFrom(0, vocabulary, OrderedKey(drawn) + 1).token;
+  }
+  return token;
+}
+
+__global__ __launch_bounds__(kSelectThreads) void SampleKernel(const __grid_constant__ SampleParams params) {
+  AwaitPredecessor();
+  const SampleOp& op = params.op;
+  const int row = RowOf(op, blockIdx.x);
+  const int slot = op.rows.slot[row];
+  int token = -1;
+  if (slot >= 0) {
+    const Line line(op, blockIdx.x, row, slot);
+    Draw draw = NoDraw();
+    for (int part = threadIdx.x; part < params.parts; part += kSelectThreads) {
+      draw = Better(draw, params.draws[int64_t{blockIdx.x} * params.parts + part]);
+    }
+    draw = BlockReduce(draw, NoDraw(), [](Draw a, Draw b) { return Better(a, b); });
+    if (isfinite(draw.peak)) token = Truncate(line, op.sequences.vocabulary, draw);
+  }
+  if (threadIdx.x == 0) op.tokens[blockIdx.x] = token;
+}
+
+__global__ __launch_bounds__(kSelectThreads) void LogprobsKernel(const __grid_constant__ LogprobsOp op) {
+  AwaitPredecessor();
+  const int slot = op.rows.slot[RowOf(op, blockIdx.x)];
+  const int token = op.tokens[blockIdx.x];
+  const int listed = slot >= 0 && token >= 0 ? op.sequences.states[slot].top_logprobs : -1;
+  if (listed < 0) return;
+
+  const int vocabulary = op.sequences.vocabulary;
+  const float* logits = op.logits + int64_t{blockIdx.x} * vocabulary;
+  const auto logit = [&](int i) { return logits[i]; };
+  float peak = -INFINITY;
+  Sweep(threadIdx.x, vocabulary, kSelectThreads, logit, [&](int, float value) { peak = fmaxf(peak, value); });
+  peak = BlockReduce(peak, -INFINITY, Max{});
+  float total = 0;
+  Sweep(threadIdx.x, vocabulary, kSelectThreads, logit, [&](int, float value) { total += expf(value - peak); });
+  const float log_total = logf(BlockReduce(total, 0.0F, Add{}));
+
+  TokenLogprob* out = op.out + int64_t{blockIdx.x} * op.stride;
+  const auto entry = [&](int i) { return TokenLogprob{i, logits[i] - peak - log_total}; };
+  if (threadIdx.x == 0) out[0] = entry(token);
+  if (listed == 0) return;
+  SelectLargest(
+      vocabulary, listed, [&](int i) { return OrderedKey(logits[i]); },
+      [&](int rank, int i) { out[1 + rank] = entry(i); });
+}
+
+}  // namespace
+
+void LaunchSample(Queue& queue, const SampleOp& op, Draw* draws) {
+  const SampleParams params = {op, draws, CeilDiv(op.sequences.vocabulary, kSamplerPartTokens)};
+  queue.Launch(DrawPartKernel, {dim3(op.count, params.parts), kPartThreads}, params);
+  queue.Launch(SampleKernel, {dim3(op.count), kSelectThreads}, params);
+}
+
+void LaunchLogprobs(Queue& queue, const LogprobsOp& op) {
+  queue.Launch(LogprobsKernel, {dim3(op.count), kSelectThreads}, op);
+}
+
+}  // namespace winnow::cuda

@@ -1,0 +1,136 @@
+#pragma once
+
+#include "device/cuda/kernels/ptx.cuh"
+#include "device/tensors.h"
+
+// Arithmetic on four values at a time, and across warps and blocks. Every sum has a fixed order.
+namespace winnow::cuda {
+
+__device__ inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+__device__ inline float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+__device__ inline float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
+__device__ inline float Sum(float4 a) { return (a.x + a.y) + (a.z + a.w); }
+
+__device__ inline float4 Fma(float4 a, float b, float4 c) {
+  return {fmaf(a.x, b, c.x), fmaf(a.y, b, c.y), fmaf(a.z, b, c.z), fmaf(a.w, b, c.w)};
+}
+
+__device__ inline float4 Load4(const float* from) { return *reinterpret_cast<const float4*>(from); }
+__device__ inline float4 Load4(const Bf16* from) { return UnpackBf16(*reinterpret_cast<const uint2*>(from)); }
+__device__ inline void Store4(Bf16* to, float4 values) { *reinterpret_cast<uint2*>(to) = PackBf16(values); }
+
+// The same value from the lane whose number differs by `mask`, for any plain type.
+template <typename T>
+__device__ inline T ShuffleXor(T value, int mask) {
+  static_assert(sizeof(T) % 4 == 0);
+  uint32_t words[sizeof(T) / 4];
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (uint32_t& word : words) word = __shfl_xor_sync(kAllLanes, word, mask);
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
+struct Add {
+  template <typename T>
+  __device__ T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Max {
+  __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+// Every lane gets the result. `combine` must be commutative.
+template <typename T, typename Combine>
+__device__ inline T WarpReduce(T value, Combine combine) {
+#pragma unroll
+  for (int mask = kWarpSize / 2; mask > 0; mask /= 2) value = combine(value, ShuffleXor(value, mask));
+  return value;
+}
+
+// Every thread gets the result.
+template <typename T, typename Combine>
+__device__ inline T BlockReduce(T value, T identity, Combine combine) {
+  __shared__ T by_warp[kWarpSize];
+  value = WarpReduce(value, combine);
+  __syncthreads();  // An earlier call may still be reading.
+  if (Lane() == 0) by_warp[Warp()] = value;
+  __syncthreads();
+  return WarpReduce(Lane() < blockDim.x / kWarpSize ? by_warp[Lane()] : identity, combine);
+}
+
+// The sum of the values of the threads before this one.
+__device__ inline int BlockPrefixSum(int value) {
+  __shared__ int by_warp[kWarpSize];
+  int sum = value;
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, sum, distance);
+    if (Lane() >= distance) sum += earlier;
+  }
+  __syncthreads();  // An earlier call may still be reading.
+  if (Lane() == kWarpSize - 1) by_warp[Warp()] = sum;
+  __syncthreads();
+  return sum - value + __reduce_add_sync(kAllLanes, Lane() < Warp() ? by_warp[Lane()] : 0);
+}
+
+// Calls use(i, load(i)) for i = first, first + step... below `end`, with several loads in flight.
+template <typename Load, typename Use>
+__device__ inline void Sweep(int first, int end, int step, Load load, Use use) {
+  constexpr int kInFlight = 8;
+  for (int base = first; base < end; base += kInFlight * step) {
+    decltype(load(0)) values[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) values[i] = load(min(base + i * step, end - 1));
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (base + i * step < end) use(base + i * step, values[i]);
+    }
+  }
+}
+
+// 1 / RMS of several rows of a Normed, or 1 for a negative row. A whole warp calls it.
+template <int kRows>
+__device__ inline void InverseRms(const Normed& x, const int (&rows)[kRows], float (&scales)[kRows]) {
+  const int tiles = x.width / kNormTile;
+  float sums[kRows] = {};
+  constexpr int kInFlight = kRows > 4 ? 1 : 4;
+  for (int base = 4 * Lane(); base < tiles; base += kInFlight * 4 * kWarpSize) {
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int tile = base + i * 4 * kWarpSize;
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        sums[r] += Sum(rows[r] >= 0 && tile < tiles ? Load4(x.squares + int64_t{rows[r]} * tiles + tile) : float4{});
+      }
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    const float mean = WarpReduce(sums[r], Add{}) / static_cast<float>(x.width);
+    scales[r] = rows[r] >= 0 ? rsqrtf(mean + x.epsilon) : 1.0F;
+  }
+}
+
+// Stores four values of a row, starting at `col`, as a Hidden, or as a Normed alone if there is no residual. A whole
+// warp calls it, with four neighbouring lanes to each tile. A negative row stores nothing.
+__device__ inline void StoreHidden(const Hidden& out, const float* norm, bool add, int row, int col, float4 values) {
+  const int64_t at = int64_t{row} * out.normed.width + col;
+  if (row >= 0) {
+    const float4 weights = Load4(norm + col);
+    if (out.residual != nullptr) {
+      const uint2 rounded = PackBf16(add ? values + Load4(out.residual + at) : values);
+      *reinterpret_cast<uint2*>(out.residual + at) = rounded;
+      values = UnpackBf16(rounded);
+    }
+    Store4(out.normed.values + at, values * weights);
+  }
+  float squares = Sum(values * values);
+  squares += ShuffleXor(squares, 1);
+  squares += ShuffleXor(squares, 2);
+  if (row >= 0 && col % kNormTile == 0) out.normed.squares[at / kNormTile] = squares;
+}
+
+}  // namespace winnow::cuda

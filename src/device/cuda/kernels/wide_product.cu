@@ -1,0 +1,117 @@
+// Products of many rows, which arithmetic bounds. A block stages 64 rows of activations in shared memory for all its
+// warps, and each warp walks the whole length of its own two tiles.
+
+#include "device/cuda/kernels/product.cuh"
+
+namespace winnow::cuda {
+namespace {
+
+constexpr int kThreads = kWideWarps * kWarpSize;
+constexpr int kRowTiles = kWideRows / kMmaRows;
+constexpr int kRowChunks = kUnitCols * sizeof(Bf16) / 16;
+constexpr int kThreadChunks = kWideRows * kRowChunks / kThreads;
+
+using Sums = float[kWideWarpTiles][kRowTiles][4];
+
+template <typename Decoder>
+struct Stages {
+  static constexpr int kCount =
+      kWideSharedBytes / (sizeof(uint4) * (kWideRows * kRowChunks + kWideTiles * Decoder::kPieces * kWarpSize));
+
+  uint4 inputs[kCount][kWideRows][kRowChunks];
+  WeightRing<Decoder, kWideWarpTiles, kCount> weights[kWideWarps];
+
+  // Odd rows swap their halves, so that the two rows which eight lanes read together use different banks.
+  __device__ uint4& Input(int stage, int row, int chunk) { return inputs[stage][row][chunk ^ (row % 2 * 4)]; }
+};
+
+template <typename Decoder>
+__device__ void MultiplyUnit(Stages<Decoder>& stages, int stage, int row_tiles, Sums& sums) {
+  DecodedUnit<Decoder> weights[kWideWarpTiles];
+#pragma unroll
+  for (int tile = 0; tile < kWideWarpTiles; ++tile) weights[tile].Read(stages.weights[Warp()], stage, tile);
+#pragma unroll
+  for (int r = 0; r < kRowTiles; ++r) {
+    if (r % 4 == 0 && r >= row_tiles) break;  // Coarsely, so that the products in between can overlap.
+    const int row = r * kMmaRows + Lane() / 4;
+    const UnitInput x = {stages.Input(stage, row, Lane() % 4), stages.Input(stage, row, Lane() % 4 + 4)};
+#pragma unroll
+    for (int tile = 0; tile < kWideWarpTiles; ++tile) weights[tile].MultiplyAdd(x, sums[tile][r]);
+  }
+}
+
+template <typename Decoder>
+__device__ void Multiply(const ProductBlock& block, int first_tile, int row_tiles, Sums& totals) {
+  constexpr int kStages = Stages<Decoder>::kCount;
+  static_assert(sizeof(Stages<Decoder>) <= kWideSharedBytes);
+  auto& stages = *reinterpret_cast<Stages<Decoder>*>(DynamicShared());
+  const Product& product = block.product;
+  const int units = product.weights.units;
+
+  const int chunk = static_cast<int>(threadIdx.x) % kRowChunks;
+  const auto row_of = [](int i) { return static_cast<int>(i * kThreads + threadIdx.x) / kRowChunks; };
+  const Bf16* rows[kThreadChunks];
+#pragma unroll
+  for (int i = 0; i < kThreadChunks; ++i) rows[i] = block.Input(block.InputRow(block.OutputRow(kWideRows, row_of(i))));
+
+  WeightCursor<Decoder, kWideWarpTiles> cursor(product.weights, block.MatrixIndex(), first_tile, 0);
+  const auto fetch = [&](int unit) {
+    if (unit < units) {
+      const int stage = unit % kStages;
+      cursor.template Fetch<false>(stages.weights[Warp()], stage);
+#pragma unroll
+      for (int i = 0; i < kThreadChunks; ++i) {
+        if (rows[i] != nullptr)
+          CopyAsync(&stages.Input(stage, row_of(i), chunk), rows[i] + unit * kUnitCols + chunk * 8);
+      }
+    }
+    CommitCopies();
+  };
+
+  for (int unit = 0; unit < kStages - 1; ++unit) fetch(unit);
+  for (int unit = 0; unit < units;) {
+    Sums sums = {};
+    for (const int end = min(unit + UnitsPerSplit(product), units); unit < end; ++unit) {
+      AwaitCopies<kStages - 2>();
+      __syncthreads();
+      fetch(unit + kStages - 1);
+      MultiplyUnit(stages, unit % kStages, row_tiles, sums);
+    }
+#pragma unroll
+    for (int i = 0; i < kWideWarpTiles * kRowTiles * 4; ++i) (&totals[0][0][0])[i] += (&sums[0][0][0])[i];
+  }
+}
+
+__global__ __launch_bounds__(kThreads, 2) void WideProductKernel(const __grid_constant__ ProductList list) {
+  __shared__ RowEnding endings[kWideRows];
+  AwaitPredecessor();
+  const ProductBlock block = FindBlock(list, blockIdx.x, /*rows_first=*/false);
+  if (block.MatrixIndex() < 0) return;
+
+  PrepareEndings<kWideWarps, kWideRows>(block, endings);
+  const int rows = __syncthreads_count(threadIdx.x < kWideRows && block.OutputRow(kWideRows, threadIdx.x) >= 0);
+  const int row_tiles = CeilDiv(rows, int{kMmaRows});
+  const int first_tile = block.tile_block * kWideTiles + Warp() * kWideWarpTiles;
+  Sums totals = {};
+  WithDecoder(block.product.weights.format,
+              [&]<typename Decoder>(Decoder) { Multiply<Decoder>(block, first_tile, row_tiles, totals); });
+  __syncthreads();
+
+  SumTile* turned = reinterpret_cast<SumTile*>(DynamicShared()) + Warp() * kWideWarpTiles * kRowTiles;
+#pragma unroll
+  for (int i = 0; i < kWideWarpTiles * kRowTiles; ++i) turned[i].Write(totals[i % kWideWarpTiles][i / kWideWarpTiles]);
+  __syncwarp();
+  for (int i = 0; i < kWideWarpTiles * row_tiles; ++i) {
+    const int tile = first_tile + i % kWideWarpTiles;
+    if (tile >= block.product.weights.tiles) continue;
+    StoreTile(block, tile, endings[i / kWideWarpTiles * kMmaRows + Lane() / 4], turned[i].Read());
+  }
+}
+
+}  // namespace
+
+void LaunchWideProducts(Queue& queue, const ProductList& list) {
+  queue.Launch(WideProductKernel, {dim3(list.blocks), kThreads, kWideSharedBytes}, list);
+}
+
+}  // namespace winnow::cuda

@@ -1,0 +1,195 @@
+#include "device/cuda/operations.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "device/cuda/kernels/attention.h"
+#include "device/cuda/kernels/experts.h"
+#include "device/cuda/kernels/product.h"
+
+namespace winnow::cuda {
+namespace {
+
+ProductInput From(const Normed& x) { return {.x = x, .row_stride = x.width}; }
+
+ProductInput From(const Bf16* values, int row_stride, int batch_stride = 0) {
+  return {.x = {.values = const_cast<Bf16*>(values)}, .row_stride = row_stride, .batch_stride = batch_stride};
+}
+
+ProductOutput To(float* values, int row_stride, int batch_stride = 0) {
+  return {Epilogue::kFloat, values, row_stride, batch_stride};
+}
+
+ProductOutput To(Bf16* values, int row_stride, int batch_stride = 0) {
+  return {Epilogue::kBf16, values, row_stride, batch_stride};
+}
+
+ProductOutput To(const Hidden& hidden, const float* norm, bool add) {
+  return {.epilogue = Epilogue::kHidden, .hidden = hidden, .norm = norm, .add = add};
+}
+
+ProductOutput ToGated(Bf16* values, int row_stride) { return {Epilogue::kGated, values, row_stride}; }
+
+// Sums each output in one run, as kernels that give a whole tile to one warp need.
+Product Unsplit(const Matrix& matrix, int rows, const ProductInput& input, const ProductOutput& output) {
+  return {.weights = Packed(matrix), .rows = rows, .input = input, .output = output};
+}
+
+Product Linear(const Matrix& matrix, int rows, const ProductInput& input, const ProductOutput& output) {
+  Product product = Unsplit(matrix, rows, input, output);
+  product.splits = ChooseSplits(matrix.shape, 1);
+  return product;
+}
+
+Product PerHead(const Matrix& matrices, int rows, const ProductInput& input, const ProductOutput& output) {
+  Product product = Unsplit(matrices, rows, input, output);
+  product.batches = matrices.shape.count;
+  return product;
+}
+
+void Launch(Queue& queue, const Product& product) { LaunchProducts(queue, ChooseProduct(product.rows), {&product, 1}); }
+
+// Each slice of columns is a batch, with logits of its own.
+Product RouterLogits(const Workspace& space, const FeedForwardOp& op) {
+  const MatrixShape& shape = op.router.gate.shape;
+  const int slices = ChooseRouterSlices(shape.cols);
+  Product product = Unsplit(op.router.gate, op.rows.count, From(op.hidden.normed),
+                            To(space.router_logits, slices * shape.rows, shape.rows));
+  product.batches = slices;
+  product.weights.units /= slices;
+  product.weights.matrix_stride = product.weights.units;
+  product.input.batch_stride = shape.cols / slices;
+  product.splits = ChooseSplits({.rows = shape.rows, .cols = shape.cols / slices}, slices);
+  return product;
+}
+
+void DenseMlp(Queue& queue, const Workspace& space, const FeedForwardOp& op) {
+  const int width = op.shared.down.shape.cols;
+  Launch(queue, Linear(op.shared.gate_up, op.rows.count, From(op.hidden.normed), ToGated(space.inner, width)));
+  Launch(queue, Linear(op.shared.down, op.rows.count, From(space.inner, width), To(op.hidden, op.next_norm, true)));
+}
+
+void MixtureOfExperts(Queue& queue, const Workspace& space, const FeedForwardOp& op) {
+  const int rows = op.rows.count;
+  const int per_token = op.router.experts_per_token;
+  const int pairs_per_row = per_token + 1;
+  const bool has_shared = op.shared.down.data != nullptr;
+  const int width = std::max(op.experts.down.shape.cols, has_shared ? op.shared.down.shape.cols : 0);
+  const int hidden = op.hidden.normed.width;
+  const ProductKernel kernel = ChooseGroupedProduct(rows);
+  const ExpertGroups groups = {MaxExpertGroups(rows * per_token, op.router.gate.shape.rows, kernel.rows),
+                               space.group_experts, space.group_pairs};
+
+  const Product logits = RouterLogits(space, op);
+  Launch(queue, logits);
+  LaunchRoute(queue, {op.rows, op.router, space.router_logits, logits.batches, op.chosen, space.expert_weights, groups,
+                      kernel.rows, space.finished_blocks});
+
+  // The shared expert goes first: it needs no routing, so it keeps the memory busy meanwhile.
+  Bf16* shared_inner = space.inner + static_cast<ptrdiff_t>(per_token) * width;
+  std::vector<Product> products;
+  if (has_shared) {
+    products.push_back(
+        Linear(op.shared.gate_up, rows, From(op.hidden.normed), ToGated(shared_inner, pairs_per_row * width)));
+    products.back().independent = true;
+  }
+  products.push_back(Linear(op.experts.gate_up, rows, From(op.hidden.normed), ToGated(space.inner, width)));
+  products.back().groups = groups;
+  products.back().pairs_per_input_row = pairs_per_row;
+  LaunchProducts(queue, kernel, products);
+
+  const MixParams mix = {rows, per_token, has_shared, space.expert_weights, op.hidden, op.next_norm};
+  if (!kernel.wide) {
+    const PackedMatrix shared = has_shared ? Packed(op.shared.down) : PackedMatrix{};
+    LaunchExpertsDown(queue, {mix, Packed(op.experts.down), shared, groups, space.inner, width});
+    return;
+  }
+  products = {Unsplit(op.experts.down, rows, From(space.inner, width), To(space.expert_outputs, hidden))};
+  products.back().groups = groups;
+  if (has_shared) {
+    Bf16* shared_outputs = space.expert_outputs + static_cast<ptrdiff_t>(per_token) * hidden;
+    products.push_back(Unsplit(op.shared.down, rows, From(shared_inner, pairs_per_row * width),
+                               To(shared_outputs, pairs_per_row * hidden)));
+  }
+  LaunchProducts(queue, kernel, products);
+  LaunchMix(queue, mix, space.expert_outputs);
+}
+
+}  // namespace
+
+void Project(Queue& queue, const ProjectOp& op) {
+  Launch(queue, Linear(op.weights, op.rows, From(op.x, op.weights.shape.cols), To(op.out, op.next_norm, op.add)));
+}
+
+void PrepareAttention(Queue& queue, const Workspace& space, const PrepareAttentionOp& op) {
+  const AttentionWeights& attention = op.attention;
+  const IndexerWeights& indexer = op.indexer;
+  const int rows = op.rows.count;
+  const bool has_queries = op.queries != nullptr;
+  const bool has_index_queries = op.index_queries.values != nullptr;
+  const Normed query_latent = {space.query_latent, space.query_squares, attention.q_a.shape.rows, op.x.epsilon};
+
+  std::vector<Product> products;
+  const auto add = [&](const Matrix& matrix, const Normed& x, auto* to) {
+    products.push_back(Linear(matrix, rows, From(x), To(to, matrix.shape.rows)));
+  };
+  // The longest blocks start first, and this matrix is the one that checkpoints leave in BF16.
+  if (has_index_queries) add(indexer.weights_proj, op.x, space.index_weights);
+  if (op.index_cache != nullptr) add(indexer.wk, op.x, space.index_key);
+  if (op.latent_cache != nullptr) add(attention.kv_a, op.x, space.latent);
+  if (has_queries) {
+    products.push_back(
+        Linear(attention.q_a, rows, From(op.x), To({.normed = query_latent}, attention.q_a_norm, false)));
+  }
+  LaunchProducts(queue, ChooseProduct(rows), products);
+
+  products.clear();
+  if (has_index_queries) add(indexer.wq_b, query_latent, space.index_queries);
+  if (has_queries) add(attention.q_b, query_latent, space.queries);
+  LaunchProducts(queue, ChooseProduct(rows), products);
+
+  products.clear();
+  if (has_queries) {
+    const int head_dim = attention.key_up.shape.cols + kRopeDim;
+    products.push_back(PerHead(attention.key_up, rows, From(space.queries, attention.heads * head_dim, head_dim),
+                               To(op.queries, attention.heads * kKeyDim, kKeyDim)));
+  }
+  const Projections projections = {space.latent, space.queries, space.index_key, space.index_queries,
+                                   space.index_weights};
+  const ProductKernel absorb = ChooseGroupedProduct(rows);
+  LaunchFinishProjections(queue, op, projections, absorb.wide ? ProductList{} : ListProducts(absorb, products));
+  if (absorb.wide) LaunchProducts(queue, absorb, products);
+}
+
+void Attend(Queue& queue, const Workspace& space, const AttendOp& op, bool selection_is_fresh) {
+  const int rows = op.rows.count;
+  const int heads = op.value_up.shape.count;
+  const int value_dim = op.value_up.shape.rows;
+  const AttentionKernel kernel = ChooseAttention(queue.gpu(), rows, heads, op.top_k);
+  const AttentionParams params = {op, space.attended, space.split_sums, space.split_norms, selection_is_fresh};
+  LaunchAttention(queue, kernel, params);
+
+  const Product value_up = PerHead(op.value_up, rows, From(space.attended, heads * kLatentDim, kLatentDim),
+                                   To(op.out, heads * value_dim, value_dim));
+  if (kernel.split) {
+    LaunchFoldAndProject(queue, params, ListProducts(ChooseGroupedProduct(rows), {&value_up, 1}));
+  } else {
+    LaunchProducts(queue, ChooseGroupedProduct(rows), {&value_up, 1});
+  }
+}
+
+void FeedForward(Queue& queue, const Workspace& space, const FeedForwardOp& op) {
+  if (op.experts.down.data != nullptr) {
+    MixtureOfExperts(queue, space, op);
+  } else {
+    DenseMlp(queue, space, op);
+  }
+}
+
+void Logits(Queue& queue, const LogitsOp& op) {
+  Product product = Linear(op.head, op.count, From(op.x), To(op.logits, op.head.shape.rows));
+  product.input.index = op.index;
+  Launch(queue, product);
+}
+
+}  // namespace winnow::cuda

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "device/cuda/queue.h"
+#include "device/cuda/workspace.h"
+#include "device/layer_ops.h"
+
+// The operations that are made of products, as sequences of kernels.
+namespace winnow::cuda {
+
+void Project(Queue& queue, const ProjectOp& op);
+void PrepareAttention(Queue& queue, const Workspace& space, const PrepareAttentionOp& op);
+void Attend(Queue& queue, const Workspace& space, const AttendOp& op, bool selection_is_fresh);
+void FeedForward(Queue& queue, const Workspace& space, const FeedForwardOp& op);
+void Logits(Queue& queue, const LogitsOp& op);
+
+}  // namespace winnow::cuda

@@ -1,0 +1,51 @@
+#include "device/cuda/queue.h"
+
+#include <utility>
+
+#include "base/error.h"
+
+namespace winnow::cuda {
+
+void Check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Clears it, if it is of a kind that can be cleared.
+  throw Error("CUDA failed while {}: {}", doing, cudaGetErrorString(status));
+}
+
+Queue::Queue(const Gpu& gpu) : gpu_(gpu) {
+  cudaStream_t stream = nullptr;
+  Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  stream_.reset(stream);
+}
+
+void Queue::Launch(const void* kernel, const Grid& grid, void* params) {
+  if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
+  auto known = may_start_early_.find(kernel);
+  if (known == may_start_early_.end()) known = may_start_early_.emplace(kernel, Load(kernel)).first;
+
+  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const bool fenced = std::exchange(fenced_, false);
+  const cudaLaunchConfig_t config{.gridDim = grid.blocks,
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = grid.shared_bytes,
+                                  .stream = stream(),
+                                  .attrs = &early,
+                                  .numAttrs = known->second && !fenced ? 1U : 0U};
+  Check(cudaLaunchKernelExC(&config, kernel, &params), "launching a kernel");
+  ++launches_;
+}
+
+bool Queue::Load(const void* kernel) {
+  cudaFuncAttributes attributes{};
+  Check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  const auto dynamic_bytes = static_cast<int>(gpu_.shared_bytes - attributes.sharedSizeBytes);
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes), "loading a kernel");
+  // Kernels share a multiprocessor only if they divide its cache in the same way.
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+        "loading a kernel");
+  // Code that was compiled for an older GPU has no waits in it.
+  return gpu_.HasDependentLaunch() && attributes.ptxVersion >= 90;
+}
+
+}  // namespace winnow::cuda

@@ -1,0 +1,71 @@
+#include "device/cuda/routing.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "device/cuda/config.h"
+
+namespace winnow::cuda {
+
+Gpu RouteAs(const Gpu& real, std::optional<int> capability) {
+  if (!capability) return real;
+  if (*capability < 80 || *capability > real.capability) {
+    throw Error("--cuda-capability must be from 8.0 to this GPU's {}.{}", real.capability / 10, real.capability % 10);
+  }
+  size_t shared_bytes = kPortableSharedBytes;
+  if (*capability == 80 || *capability == 87) shared_bytes = size_t{163} * 1024;
+  if (*capability >= 90 && *capability < 120) shared_bytes = size_t{227} * 1024;
+  return {*capability, real.multiprocessors, std::min(shared_bytes, real.shared_bytes)};
+}
+
+int ChooseSplits(const MatrixShape& shape, int matrices) {
+  constexpr int kEnoughWarps = 3000;  // To fill a large GPU once.
+  constexpr int kLongestRun = 16;     // In units. Longer runs leave a long tail.
+  const int tiles = CeilDiv(shape.rows, kTileRows) * matrices;
+  const int units = shape.cols / kUnitCols;
+  int splits = 1;
+  while (splits < kNarrowWarps && units / splits >= 4 &&
+         (tiles * splits < kEnoughWarps || units / splits > kLongestRun)) {
+    splits *= 2;
+  }
+  return splits;
+}
+
+int ChooseRouterSlices(int cols) {
+  const int units = cols / kUnitCols;
+  int slices = std::clamp(units / (2 * kNarrowWarps), 1, kMaxRouterSlices);
+  while (units % slices != 0) --slices;
+  return slices;
+}
+
+ProductKernel ChooseProduct(int rows) {
+  if (rows <= 8) return {.tiles = 1, .rows = 8};
+  if (rows <= 16) return {.tiles = 2, .rows = 16};
+  if (rows <= 128) return {.tiles = 2, .rows = 32};
+  return {.wide = true, .tiles = kWideWarpTiles, .rows = kWideRows};
+}
+
+ProductKernel ChooseGroupedProduct(int rows) {
+  if (rows <= kMaxNarrowExpertRows) return {.tiles = 1, .rows = kMmaRows};
+  return {.wide = true, .tiles = kWideWarpTiles, .rows = kWideRows};
+}
+
+int MaxSplitRows(int heads) { return std::clamp(1024 / heads, 1, kMaxNarrowExpertRows); }
+
+AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k) {
+  const bool split = top_k > kSplitKeys && rows <= MaxSplitRows(heads);
+  const int blocks_per_group = rows * (split ? CeilDiv(top_k, kSplitKeys) : 1);
+  // More heads in a block gather the keys fewer times, as long as enough blocks are left.
+  for (const int head_tiles : {4, 2, 1}) {
+    const int block_heads = head_tiles * kMmaRows;
+    const size_t shared_bytes = AttentionSharedBytes(head_tiles, split ? kSplitKeys : top_k);
+    const int blocks = blocks_per_group * CeilDiv(heads, block_heads);
+    const bool worthwhile = heads > block_heads / 2 && blocks * 5 >= gpu.multiprocessors * 2;
+    if (shared_bytes + kStaticSharedBytes <= gpu.shared_bytes && (worthwhile || head_tiles == 1)) {
+      return {head_tiles, split, shared_bytes};
+    }
+  }
+  throw Error("index_topk {} needs more shared memory than this GPU has", top_k);
+}
+
+}  // namespace winnow::cuda

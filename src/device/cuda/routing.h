@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "device/tensors.h"
+
+// Which kernel serves which shape on which GPU. These are pure functions, and need no GPU or CUDA toolkit.
+//
+// A summation order depends on the weights' shape alone. The number of rows and the GPU choose only how that same
+// arithmetic is spread over blocks, which is why a row's result never depends on its neighbours.
+namespace winnow::cuda {
+
+struct Gpu {
+  int capability = 0;  // 90 is 9.0.
+  int multiprocessors = 0;
+  size_t shared_bytes = 0;  // The most that one block may use.
+
+  bool HasDependentLaunch() const { return capability >= 90; }
+};
+
+// The GPU as the kernels are to see it, which may be as an older one. Throws Error for a capability that it lacks.
+Gpu RouteAs(const Gpu& real, std::optional<int> capability);
+
+// Into how many runs of columns a matrix's sums are split: 1, 2, 4 or 8. `matrices` of them are read at a time.
+int ChooseSplits(const MatrixShape& shape, int matrices);
+
+// The router's matrix is too small to fill a GPU, so it is cut into slices of columns that separate blocks sum.
+int ChooseRouterSlices(int cols);
+
+struct ProductKernel {
+  bool wide = false;
+  int tiles = 1;  // Of weights, in one warp.
+  int rows = 0;   // That one block multiplies.
+};
+
+ProductKernel ChooseProduct(int rows);
+// For matrices that come one to a head or an expert. Few rows always take the narrowest kernel.
+ProductKernel ChooseGroupedProduct(int rows);
+
+struct AttentionKernel {
+  int head_tiles = 1;  // Of kMmaRows heads, in one block.
+  bool split = false;  // Each split has its own block, and the value product folds them.
+  size_t shared_bytes = 0;
+};
+
+// The most rows that attention will split. It bounds the workspace.
+int MaxSplitRows(int heads);
+
+// Throws Error if the selection is too long for this GPU.
+AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k);
+
+}  // namespace winnow::cuda

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "device/cuda/queue.h"
+#include "device/device.h"
+
+namespace winnow::cuda {
+
+Buffer AllocateOnGpu(size_t bytes);
+Buffer AllocatePinnedOnHost(size_t bytes);
+
+class StreamEvent final : public Event {
+ public:
+  explicit StreamEvent(cudaStream_t stream);
+
+  void Record() override;
+  void Wait() override;
+  double MillisecondsSince(const Event& earlier) const override;
+
+ private:
+  cudaStream_t stream_;
+  Owned<cudaEvent_t, cudaEventDestroy> event_;
+};
+
+// Copies from the host through a ring of pinned memory, so that the caller waits only when the ring is full.
+class Uploader {
+ public:
+  explicit Uploader(Queue& queue);
+
+  void Upload(void* to, const void* from, size_t bytes);
+  void WriteMatrix(const Matrix& matrix, int index, const HostMatrix& source, Placement placement);
+
+ private:
+  static constexpr size_t kChunkBytes = size_t{8} << 20;
+
+  // Pinned memory that no copy is reading. At most kChunkBytes.
+  std::byte* Reserve(size_t bytes);
+  void Send(void* to, const std::byte* pinned, size_t bytes);
+
+  Queue& queue_;
+  std::array<StreamEvent, 2> drained_;  // By chunk.
+  Buffer pinned_;
+  Buffer staged_;  // One chunk on the GPU, for weights that wait to be packed.
+  size_t chunk_ = 0;
+  size_t used_ = 0;
+};
+
+}  // namespace winnow::cuda

@@ -1,0 +1,58 @@
+#include "device/cuda/workspace.h"
+
+#include <algorithm>
+
+#include "device/cuda/config.h"
+#include "device/cuda/routing.h"
+
+namespace winnow::cuda {
+
+int MaxExpertGroups(int choices, int experts, int group_size) {
+  return std::min(choices, experts + choices / group_size);
+}
+
+Workspace LayOutWorkspace(const Workload& workload, std::byte* memory) {
+  Workspace space;
+  size_t next = 0;
+  const auto take = [&]<typename T>(T*& array, size_t count) {
+    array = memory != nullptr ? reinterpret_cast<T*>(memory + next) : nullptr;
+    next += RoundUp<size_t>(count * sizeof(T), 256);
+    space.bytes = std::max(space.bytes, next);
+  };
+  take(space.finished_blocks, 1);
+
+  // Each operation's arrays start here again: its first kernel writes only after the last operation has finished.
+  const size_t start = next;
+  const size_t rows = workload.rows;
+  take(space.query_latent, rows * workload.q_rank);
+  take(space.query_squares, rows * workload.q_rank / kNormTile);
+  take(space.latent, rows * kKeyDim);
+  take(space.queries, rows * workload.heads * (workload.nope_dim + kRopeDim));
+  take(space.index_key, rows * kIndexDim);
+  take(space.index_queries, rows * workload.index_heads * kIndexDim);
+  take(space.index_weights, rows * workload.index_heads);
+
+  next = start;
+  const size_t split_rows = std::min(workload.rows, MaxSplitRows(std::max(workload.heads, 1)));
+  const size_t splits = split_rows * workload.heads * CeilDiv(workload.index_top_k, kSplitKeys);
+  take(space.attended, rows * workload.heads * kLatentDim);
+  take(space.split_sums, splits * kLatentDim);
+  take(space.split_norms, splits);
+
+  next = start;
+  const int choices = workload.rows * workload.experts_per_token;
+  const size_t pairs = rows + choices;
+  const size_t groups = MaxExpertGroups(choices, workload.experts, kMmaRows);
+  take(space.router_logits, rows * ChooseRouterSlices(workload.hidden) * workload.experts);
+  take(space.expert_weights, choices);
+  take(space.group_experts, groups);
+  take(space.group_pairs, groups * kWideRows);
+  take(space.inner, std::max(pairs * workload.expert_width, rows * workload.dense_width));
+  take(space.expert_outputs, ChooseGroupedProduct(workload.rows).wide ? pairs * workload.hidden : 0);
+
+  next = start;
+  take(space.draws, static_cast<size_t>(workload.logit_rows) * CeilDiv(workload.vocabulary, kSamplerPartTokens));
+  return space;
+}
+
+}  // namespace winnow::cuda

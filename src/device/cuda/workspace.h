@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "device/cuda/kernels/sampler.h"
+#include "device/device.h"
+
+namespace winnow::cuda {
+
+// What passes between the kernels of one operation.
+struct Workspace {
+  unsigned* finished_blocks = nullptr;  // Starts as zero, and is left so.
+
+  // PrepareAttentionOp. See Projections for the shapes.
+  Bf16* query_latent = nullptr;
+  float* query_squares = nullptr;
+  float* latent = nullptr;
+  Bf16* queries = nullptr;
+  float* index_key = nullptr;
+  float* index_queries = nullptr;
+  float* index_weights = nullptr;
+
+  // AttendOp. See AttentionParams.
+  Bf16* attended = nullptr;
+  float* split_sums = nullptr;
+  float2* split_norms = nullptr;
+
+  // FeedForwardOp. See RouteParams and ExpertsDownParams.
+  float* router_logits = nullptr;
+  float* expert_weights = nullptr;
+  int32_t* group_experts = nullptr;
+  int32_t* group_pairs = nullptr;
+  Bf16* inner = nullptr;
+  Bf16* expert_outputs = nullptr;
+
+  Draw* draws = nullptr;
+
+  size_t bytes = 0;
+};
+
+// With a null `memory`, only `bytes` means anything.
+Workspace LayOutWorkspace(const Workload& workload, std::byte* memory);
+
+// The most groups of `group_size` that so many choices can form.
+int MaxExpertGroups(int choices, int experts, int group_size);
+
+}  // namespace winnow::cuda

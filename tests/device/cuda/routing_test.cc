@@ -1,0 +1,64 @@
+#include "device/cuda/routing.h"
+
+#include <gtest/gtest.h>
+
+#include "base/error.h"
+#include "device/cuda/config.h"
+
+namespace winnow::cuda {
+namespace {
+
+constexpr Gpu kHopper = {90, 132, size_t{227} * 1024};
+constexpr Gpu kNewest = {121, 132, size_t{227} * 1024};
+
+TEST(Routing, AnOlderCapabilityBringsItsLimits) {
+  EXPECT_TRUE(RouteAs(kHopper, std::nullopt).HasDependentLaunch());
+  EXPECT_FALSE(RouteAs(kHopper, 89).HasDependentLaunch());
+  EXPECT_EQ(RouteAs(kHopper, 80).shared_bytes, 163U * 1024);
+  EXPECT_EQ(RouteAs(kHopper, 86).shared_bytes, 99U * 1024);
+  EXPECT_EQ(RouteAs({86, 84, kPortableSharedBytes}, 80).shared_bytes, kPortableSharedBytes);
+  EXPECT_THROW(RouteAs(kHopper, 75), Error);
+  EXPECT_THROW(RouteAs(kHopper, 100), Error);
+}
+
+TEST(Routing, AttentionFitsEveryGpuAndItsWorkspace) {
+  for (const int capability : {80, 86, 89, 90, 100, 120}) {
+    const Gpu gpu = RouteAs(kNewest, capability);
+    for (const int heads : {1, 4, 8, 12, 64, 128}) {
+      for (const int rows : {1, 6, 16, 17, 64, 65, 8192}) {
+        for (const int top_k : {100, 128, 2048}) {
+          const AttentionKernel kernel = ChooseAttention(gpu, rows, heads, top_k);
+          EXPECT_LE(kernel.shared_bytes + kStaticSharedBytes, gpu.shared_bytes);
+          if (!kernel.split) continue;
+          EXPECT_LE(rows, MaxSplitRows(heads));
+          EXPECT_FALSE(ChooseGroupedProduct(rows).wide) << "only the narrow kernel can fold splits";
+        }
+      }
+    }
+  }
+}
+
+TEST(Routing, OneRowsAttentionIsSpreadOverTheGpu) {
+  const AttentionKernel kernel = ChooseAttention(kHopper, 1, 64, 2048);
+  EXPECT_TRUE(kernel.split);
+  EXPECT_LT(kernel.head_tiles, ChooseAttention(kHopper, 4096, 64, 2048).head_tiles);
+}
+
+TEST(Routing, RefusesASelectionThatNoKernelHolds) {
+  EXPECT_THROW(ChooseAttention(RouteAs(kHopper, 86), 4096, 64, 16384), Error);
+}
+
+TEST(Routing, SplitsAndSlicesDivideTheirWork) {
+  for (int cols = kUnitCols; cols <= 20000; cols += kUnitCols) {
+    EXPECT_EQ(cols / kUnitCols % ChooseRouterSlices(cols), 0) << cols;
+    EXPECT_LE(ChooseRouterSlices(cols), kMaxRouterSlices) << cols;
+    for (const int rows : {8, 576, 6144, 154880}) {
+      const int splits = ChooseSplits({.rows = rows, .cols = cols}, 1);
+      EXPECT_EQ(kNarrowWarps % splits, 0) << rows << " x " << cols;
+      EXPECT_LE(splits, cols / kUnitCols) << rows << " x " << cols;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace winnow::cuda
