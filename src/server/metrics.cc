@@ -22,8 +22,6 @@ using prometheus::Labels;
 
 constexpr std::array kFinishReasons = {"stop", "length", "abort", "error"};
 
-double Seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
-
 // vLLM's bucket bounds, with finer ones below, where winnow's steps fall.
 std::vector<double> FirstTokenBuckets() {
   return {0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75,

@@ -11,6 +11,8 @@ namespace winnow {
 
 using Clock = std::chrono::steady_clock;
 
+inline double Seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
+
 // The course of one choice. vLLM's metrics call each choice a request.
 struct ChoiceHistory {
   Clock::time_point arrived;

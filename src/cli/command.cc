@@ -1,0 +1,127 @@
+#include "cli/command.h"
+
+#include <CLI/CLI.hpp>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <iterator>
+#include <map>
+#include <string_view>
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace winnow {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kBadCommandLine = 2;
+
+// vLLM's spellings as plain long options, so that one parser checks them all.
+std::string Respell(std::string_view argument) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kShortNames = {
+      {{"-tp", "--tensor-parallel-size"}, {"-pp", "--pipeline-parallel-size"}, {"-dp", "--data-parallel-size"}}};
+  const size_t end = std::min(argument.find('='), argument.size());
+  std::string name(argument.substr(0, end));
+  for (const auto& [short_name, long_name] : kShortNames) {
+    if (name == short_name) name = long_name;
+  }
+  if (name.starts_with("--")) std::ranges::replace(name, '_', '-');
+  return name.append(argument.substr(end));
+}
+
+std::string WithNegation(const std::string& name) { return fmt::format("{},!--no-{}", name, name.substr(2)); }
+
+CLI::Option* AddValue(CLI::App& app, const std::string& name, const std::string& help, Flags::Reader read) {
+  const auto callback = [&app, name, read = std::move(read)](const CLI::results_t& values) {
+    if (app.count(name) > 1) LogWarning("{} is given more than once, and the last counts", name);
+    try {
+      read(values.front());
+    } catch (const FieldError& error) {
+      throw CLI::ValidationError(name, error.what());
+    } catch (const Error& error) {
+      throw CLI::ValidationError(fmt::format("{} {}", name, error.what()));
+    }
+    return true;
+  };
+  return app.add_option(name, CLI::callback_t(callback), help);
+}
+
+void Declare(CLI::App& app, const CommandEntry& entry, std::map<const CLI::App*, Command*>& commands) {
+  commands[&app] = entry.command.get();
+  if (entry.command) return entry.command->Declare(Flags(app));
+  app.require_subcommand(0, 1);
+  for (const CommandEntry& subcommand : entry.subcommands) {
+    Declare(*app.add_subcommand(subcommand.name, subcommand.summary), subcommand, commands);
+  }
+}
+
+// The innermost command or group that has been named, and the words that name it.
+std::pair<const CLI::App*, std::string> Chosen(const CLI::App& program) {
+  const CLI::App* app = &program;
+  std::string words = program.get_name();
+  while (!app->get_subcommands().empty()) {
+    app = app->get_subcommands().front();
+    words += " " + app->get_name();
+  }
+  return {app, words};
+}
+
+}  // namespace
+
+void Flags::Positional(const std::string& name, const std::string& help, Reader read) const {
+  AddValue(*app_, name, help, std::move(read));
+}
+
+void Flags::Value(const std::string& name, const std::string& value_name, const std::string& help, Reader read) const {
+  AddValue(*app_, name, help, std::move(read))->take_last()->type_name(value_name)->group(heading_);
+}
+
+void Flags::List(const std::string& name, const std::string& value_name, const std::string& help,
+                 std::vector<std::string>& values) const {
+  app_->add_option(name, values, help)->trigger_on_parse()->type_name(value_name)->group(heading_);
+}
+
+void Flags::Switch(const std::string& name, const std::string& help, bool& value) const {
+  app_->add_flag(WithNegation(name), value, help)->group(heading_);
+}
+
+void Flags::IdleSwitch(const std::string& name, const std::string& why) const {
+  const auto note = [name, why](int64_t /*count*/) { LogInfo("{} has no effect. {}", name, why); };
+  app_->add_flag_function(WithNegation(name), note, why)->group(heading_);
+}
+
+void Flags::IdleValue(const std::string& name, const std::string& why) const {
+  Value(name, "VALUE", why, [name, why](const std::string& /*value*/) { LogInfo("{} has no effect. {}", name, why); });
+}
+
+int RunCommandLine(const CommandEntry& program, std::span<char* const> arguments) {
+  CLI::App app(program.summary, program.name);
+  app.set_version_flag("--version", program.name + " " WINNOW_VERSION);
+  app.get_formatter()->column_width(42);
+  std::map<const CLI::App*, Command*> commands;
+  try {
+    Declare(app, program, commands);
+    std::vector<std::string> last_first;
+    std::transform(arguments.rbegin(), arguments.rend(), std::back_inserter(last_first), Respell);
+    app.parse(last_first);
+    Command* command = commands.at(Chosen(app).first);
+    if (command == nullptr) {
+      fmt::print(stderr, "{}", app.help());
+      return kBadCommandLine;
+    }
+    command->Run();
+    return 0;
+  } catch (const CLI::Success& help_or_version) {
+    return app.exit(help_or_version);
+  } catch (const CLI::ParseError& error) {
+    fmt::print(stderr, "error: {}\nSee `{} --help`.\n", error.what(), Chosen(app).second);
+    return kBadCommandLine;
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "error: {}\n", error.what());
+    return kFailed;
+  }
+}
+
+}  // namespace winnow

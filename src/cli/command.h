@@ -1,0 +1,63 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace CLI {  // NOLINT(readability-identifier-naming)
+class App;
+}
+
+// Commands and their flags. Only command.cc sees CLI11, which is slow to compile.
+namespace winnow {
+
+// Declares a command's flags. Those given twice take their last value.
+class Flags {
+ public:
+  // Reads one value. It throws Error with what follows the flag's name in a sentence: "must be...".
+  using Reader = std::function<void(const std::string&)>;
+
+  explicit Flags(CLI::App& app, std::string heading = "Options") : app_(&app), heading_(std::move(heading)) {}
+
+  // The same command's flags, listed under another heading of its help.
+  Flags Under(std::string heading) const { return Flags(*app_, std::move(heading)); }
+
+  void Positional(const std::string& name, const std::string& help, Reader read) const;
+  void Value(const std::string& name, const std::string& value_name, const std::string& help, Reader read) const;
+  void List(const std::string& name, const std::string& value_name, const std::string& help,
+            std::vector<std::string>& values) const;
+  // It also gets a form that starts with --no-.
+  void Switch(const std::string& name, const std::string& help, bool& value) const;
+
+  // Flags of vLLM's that are accepted, with a line in the log to say why they do nothing here.
+  void IdleSwitch(const std::string& name, const std::string& why) const;
+  void IdleValue(const std::string& name, const std::string& why) const;
+
+ private:
+  CLI::App* app_;
+  std::string heading_;
+};
+
+class Command {
+ public:
+  virtual ~Command() = default;
+  virtual void Declare(const Flags& flags) = 0;
+  // Throws Error.
+  virtual void Run() = 0;
+};
+
+struct CommandEntry {
+  std::string name;
+  std::string summary;
+  std::shared_ptr<Command> command;       // Null for a group.
+  std::vector<CommandEntry> subcommands;  // Of a group.
+};
+
+// Runs the command of the group `program` that `arguments` name. Returns the exit status: 2 for a bad command line,
+// and 1 for any other failure.
+int RunCommandLine(const CommandEntry& program, std::span<char* const> arguments);
+
+}  // namespace winnow

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "cli/command.h"
+
+// Each is defined in the file of its name.
+namespace winnow {
+
+CommandEntry ServeCommand();
+CommandEntry GenerateCommand();
+CommandEntry ChatCommand();
+CommandEntry BenchStepCommand();
+
+}  // namespace winnow

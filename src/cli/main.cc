@@ -1,0 +1,16 @@
+#include <span>
+
+#include "cli/commands.h"
+
+int main(int argc, char** argv) {
+  const winnow::CommandEntry program{
+      .name = "winnow",
+      .summary = "Serves sparse-attention models with speculative decoding, on NVIDIA GPUs and CPUs.",
+      .subcommands = {
+          winnow::ServeCommand(),
+          winnow::GenerateCommand(),
+          winnow::ChatCommand(),
+          {.name = "bench", .summary = "Measure speed", .subcommands = {winnow::BenchStepCommand()}},
+      }};
+  return winnow::RunCommandLine(program, std::span(argv, argc).subspan(1));
+}

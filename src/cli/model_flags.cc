@@ -1,0 +1,137 @@
+#include "cli/model_flags.h"
+
+#include <array>
+#include <filesystem>
+#include <string>
+
+#include "base/error.h"
+#include "cli/speculative_config.h"
+#include "cli/values.h"
+
+namespace winnow {
+namespace {
+
+using Text = const std::string&;
+
+// "8.6" is 86.
+int ParseCapability(Text text) {
+  const size_t dot = text.find('.');
+  if (dot == std::string::npos) throw Error("must be a compute capability such as 8.0, not '{}'", text);
+  return ParseInt(text.substr(0, dot), 1, 99) * 10 + ParseInt(text.substr(dot + 1), 0, 9);
+}
+
+void RequireOneRank(Text size) {
+  if (ParseInt(size, 1) > 1) throw Error("{} is not supported: winnow runs on one device", size);
+}
+
+void DeclareWeights(const Flags& flags, EngineOptions& options) {
+  const auto set_model = [&options](Text folder) {
+    if (!options.model.empty()) throw Error("is given twice: '{}' and '{}'", options.model.string(), folder);
+    options.model = folder;
+  };
+  flags.Positional("MODEL", "A folder in Hugging Face's layout", set_model);
+  flags.Value("--model", "FOLDER", "Another way to give MODEL", set_model);
+  flags.Value("--load-format", "FORMAT", "auto, safetensors, or dummy for random weights from config.json alone",
+              [&](Text value) { options.dummy_weights = ParseChoice(value, {"dummy", "auto", "safetensors"}) == 0; });
+  flags.Value("--dtype", "TYPE", "Of activations: auto or bfloat16",
+              [](Text value) { ParseChoice(value, {"auto", "bfloat16"}); });
+  flags.Value("--seed", "N", "Seeds dummy weights, and requests without a seed (0)",
+              [&](Text value) { options.seed = ParseUnsigned(value); });
+}
+
+void DeclareDevice(const Flags& flags, DeviceOptions& options) {
+  flags.Value("--device", "KIND", "auto, cpu or cuda. auto takes a GPU if there is one", [&](Text value) {
+    constexpr std::array kKinds = {DeviceKind::kAuto, DeviceKind::kCpu, DeviceKind::kCuda};
+    options.kind = kKinds.at(ParseChoice(value, {"auto", "cpu", "cuda"}));
+  });
+  flags.Value("--device-ids", "ID", "The GPU to use (0)", [&](Text value) {
+    if (value.find(',') != std::string::npos) throw Error("{} is not supported: winnow runs on one device", value);
+    options.gpu = ParseInt(value, 0);
+  });
+  flags.Value("--cuda-capability", "X.Y", "Choose kernels as on that older GPU",
+              [&](Text value) { options.cuda_capability = ParseCapability(value); });
+  flags.Value("--threads", "N", "CPU threads (one a core)",
+              [&](Text value) { options.threads = ParseInt(value, 1, 1024); });
+  flags.Value("--tensor-parallel-size", "1", "Also -tp. Only 1 is supported", RequireOneRank);
+  flags.Value("--pipeline-parallel-size", "1", "Also -pp. Only 1 is supported", RequireOneRank);
+  flags.Value("--data-parallel-size", "1", "Also -dp. Only 1 is supported", RequireOneRank);
+}
+
+void DeclareStep(const Flags& flags, EngineOptions& options) {
+  flags.Value("--speculative-config", "JSON", R"(Draft with MTP: {"method":"mtp","num_speculative_tokens":3})",
+              [&](Text value) { options.num_speculative_tokens = ParseSpeculativeConfig(value); });
+  flags.Value("--max-model-len", "SIZE", "Prompt plus output, or auto for as much as fits (auto)", [&](Text value) {
+    if (value != "auto" && value != "-1") options.max_model_len = ParseCount(value);
+  });
+  flags.Value("--max-num-batched-tokens", "SIZE", "Tokens in one step (by device)",
+              [&](Text value) { options.max_num_batched_tokens = ParseCount(value); });
+  flags.Value("--kv-cache-dtype", "TYPE", "auto or bfloat16",
+              [](Text value) { ParseChoice(value, {"auto", "bfloat16"}); });
+  flags.Switch("--enforce-eager", "Launch kernels one by one, without CUDA graphs", options.enforce_eager);
+}
+
+void DeclareCapacity(const Flags& flags, EngineOptions& options) {
+  flags.Value("--max-num-seqs", "SIZE", "Requests that run at once (by device)",
+              [&](Text value) { options.max_num_seqs = ParseCount(value); });
+  flags.Value("--gpu-memory-utilization", "SHARE",
+              fmt::format("Of the GPU's memory, for everything ({})", options.gpu_memory_utilization), [&](Text value) {
+                const double share = ParseNumber(value);
+                if (share <= 0 || share > 1) throw Error("must be above 0 and at most 1, not {}", value);
+                options.gpu_memory_utilization = share;
+              });
+  flags.Value("--kv-cache-memory-bytes", "SIZE", "The cache's size, in place of that share",
+              [&](Text value) { options.kv_cache_memory_bytes = ParseBytes(value); });
+  flags.Value("--num-gpu-blocks-override", "N", fmt::format("The cache's size in pages of {} tokens", kPageTokens),
+              [&](Text value) { options.num_gpu_blocks_override = ParseCount(value); });
+  flags.Value("--max-logprobs", "N", fmt::format("Alternatives that a request may ask for ({})", options.max_logprobs),
+              [&](Text value) { options.max_logprobs = ParseInt(value, 0); });
+}
+
+void DeclareText(const Flags& flags, ModelOptions& options) {
+  flags.Value("--tokenizer", "FOLDER", "Take the tokenizer and chat template from here",
+              [&](Text value) { options.tokenizer = value; });
+  flags.Switch("--skip-tokenizer-init", "Take token ids alone, and return no text", options.skip_tokenizer_init);
+  flags.Value("--chat-template", "JINJA", "A file or a template, in place of the model's",
+              [&](Text value) { options.chat_template = value; });
+  flags.Value("--default-chat-template-kwargs", "JSON", R"(Template variables, such as {"enable_thinking":false})",
+              [&](Text value) { options.default_chat_template_kwargs = value; });
+  flags.Value("--generation-config", "SOURCE", "Sampling defaults: auto (the model's), vllm (neutral) or a folder",
+              [&](Text value) { options.generation_config = value; });
+}
+
+void DeclareIdle(const Flags& flags) {
+  flags.IdleSwitch("--trust-remote-code", "No code from a model is ever run");
+  flags.IdleSwitch("--enable-chunked-prefill", "Prefill is always chunked");
+  flags.IdleSwitch("--async-scheduling", "Steps are always queued ahead");
+  flags.IdleSwitch("--enable-prefix-caching", "There is no prefix cache");
+  flags.IdleSwitch("--disable-log-requests", "Requests are not logged");
+  flags.IdleSwitch("--disable-log-stats", "Statistics are only in /metrics");
+  flags.IdleValue("--block-size", fmt::format("A page always holds {} tokens", kPageTokens));
+  for (const char* name : {"--kernel-config", "--attention-backend", "--moe-backend", "--linear-backend"}) {
+    flags.IdleValue(name, "It chooses among vLLM's kernels");
+  }
+}
+
+}  // namespace
+
+void DeclareStepFlags(const Flags& flags, EngineOptions& options) {
+  DeclareWeights(flags.Under("Model"), options);
+  DeclareDevice(flags.Under("Device"), options.device);
+  DeclareStep(flags.Under("Engine"), options);
+}
+
+void DeclareModelFlags(const Flags& flags, ModelOptions& options) {
+  DeclareStepFlags(flags, options.engine);
+  DeclareCapacity(flags.Under("Engine"), options.engine);
+  DeclareText(flags.Under("Text"), options);
+  DeclareIdle(flags.Under("Accepted, with no effect"));
+}
+
+void RequireModel(const EngineOptions& options) {
+  if (options.model.empty()) throw Error("MODEL is required: a model's folder, such as models/tiny-glm-dsa");
+  if (!std::filesystem::is_directory(options.model)) {
+    throw Error("The model '{}' is not a folder. Give the folder that holds its config.json", options.model.string());
+  }
+}
+
+}  // namespace winnow

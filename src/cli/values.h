@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <limits>
+#include <string_view>
+
+// The values of flags. Each parser throws Error with the rest of a sentence that starts with the flag's name.
+namespace winnow {
+
+int ParseInt(std::string_view text, int least, int most = std::numeric_limits<int>::max());
+uint64_t ParseUnsigned(std::string_view text);
+double ParseNumber(std::string_view text);
+
+// A positive count. As in vLLM, 8k is 8,000 and 8K is 8,192; likewise m, g and t.
+int ParseCount(std::string_view text);
+size_t ParseBytes(std::string_view text);
+
+// Returns the index of `text`.
+size_t ParseChoice(std::string_view text, std::initializer_list<std::string_view> choices);
+
+}  // namespace winnow
