@@ -4,15 +4,16 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "checkpoint/config.h"
 #include "checkpoint/host_matrix.h"
 #include "checkpoint/modules.h"
+#include "checkpoint/safetensors.h"
 
 namespace winnow {
-
-class TensorFiles;
 
 enum class LoadFormat : uint8_t {
   kSafetensors,
@@ -22,7 +23,7 @@ enum class LoadFormat : uint8_t {
 // A matrix in a mapped file, with whatever had to be converted to read it. It must not outlive its Checkpoint.
 struct StoredMatrix {
   HostMatrix view;
-  std::vector<float> scales;
+  std::shared_ptr<const std::vector<float>> scales;
 };
 
 // A Hugging Face model folder. Opening it reads the config and checks every tensor's header against it, but reads no
@@ -30,16 +31,19 @@ struct StoredMatrix {
 class Checkpoint {
  public:
   explicit Checkpoint(const std::filesystem::path& folder, LoadFormat format = LoadFormat::kSafetensors);
-  ~Checkpoint();
 
   const std::filesystem::path& folder() const { return folder_; }
   const ModelConfig& config() const { return config_; }
-  bool IsDummy() const { return files_ == nullptr; }
-  bool HasDraftLayer() const { return has_draft_layer_; }
+  bool IsDummy() const { return !files_; }
+
+  // The MTP layer is checked apart, since a checkpoint serves without it.
+  bool HasDraftLayer() const { return !draft_obstacle_; }
+  void RequireDraftLayer() const;  // Throws Error, saying what is wrong with it.
 
   // A matrix's format. Its tensors decide; for dummy weights, `quantization_config` does.
   WeightFormat Format(const Module& module) const;
-  // A module's size in the files, scales included.
+  // A module's values, then its scales if it has any. With dummy weights, they are typed as in the official releases.
+  std::vector<TensorInfo> Tensors(const Module& module) const;
   size_t StoredBytes(const Module& module) const;
 
   // Not for dummy weights.
@@ -47,10 +51,14 @@ class Checkpoint {
   std::vector<float> ReadVector(const Module& module) const;
 
  private:
+  std::vector<TensorInfo> ExpectedTensors(const Module& module) const;
+  void CheckTensors(const std::vector<Module>& modules, bool draft_layer) const;
+  void CheckDraftLayer() const;
+
   std::filesystem::path folder_;
   ModelConfig config_;
-  std::unique_ptr<TensorFiles> files_;
-  bool has_draft_layer_ = false;
+  std::optional<TensorFiles> files_;
+  std::optional<std::string> draft_obstacle_;
 };
 
 }  // namespace winnow

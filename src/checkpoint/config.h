@@ -2,8 +2,11 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
+#include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace winnow {
@@ -19,7 +22,10 @@ struct LayerKind {
 struct Quantization {
   int block_rows = 0;
   int block_cols = 0;
-  std::vector<std::string> skipped;  // Modules that stay unquantised, with everything under them.
+  std::set<std::string, std::less<>> skipped;
+
+  // Whether a module stays unquantised: its name starts or ends with an entry of `skipped`, in whole dotted parts.
+  bool Skips(std::string_view module) const;
 };
 
 // The architecture, from config.json.

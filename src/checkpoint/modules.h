@@ -1,13 +1,11 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "checkpoint/config.h"
-#include "checkpoint/host_matrix.h"
 
 // What a checkpoint must hold, worked out from its config alone.
 namespace winnow {
@@ -15,7 +13,8 @@ namespace winnow {
 enum class ModuleKind : uint8_t {
   kLinear,  // A matrix that may be quantised.
   kPlain,   // A matrix that never is.
-  kVector,  // A norm's weight or bias.
+  kNorm,
+  kNormBias,
   kRouterBias,
 };
 
@@ -64,7 +63,8 @@ DraftModules DescribeDraft(const Architecture& config);
 // "model.layers.N."
 std::string LayerPrefix(int layer);
 
-// All of the above, in a flat list.
-std::vector<Module> ListModules(const Architecture& config, bool draft_layer);
+// The same, as flat lists: all that the target model has, and all that the MTP layer has.
+std::vector<Module> ListTargetModules(const Architecture& config);
+std::vector<Module> ListDraftModules(const Architecture& config);
 
 }  // namespace winnow

@@ -1,0 +1,241 @@
+#include "checkpoint/config.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "base/error.h"
+#include "checkpoint/json_object.h"
+
+namespace winnow {
+namespace {
+
+using Strings = std::vector<std::string>;
+
+// Far above any real model, and low enough that a matrix's side fits an int. What a device can run is checked later.
+constexpr int kMaxWidth = 1 << 22;
+constexpr int kMaxHeadDim = 4096;
+constexpr int kMaxCount = 4096;
+constexpr int kMaxPositions = 1 << 30;
+
+// A key that may be absent, but has only one value that we run.
+template <typename T>
+void Expect(const JsonObject& json, const std::string& key, const T& supported) {
+  if (json.Find<T>(key).value_or(supported) != supported) {
+    throw json.Refusal(key, fmt::format("only {} is supported", supported));
+  }
+}
+
+double Positive(const JsonObject& json, const std::string& key) {
+  const auto value = json.Get<double>(key);
+  if (value <= 0 || value > std::numeric_limits<float>::max())
+    throw json.Refusal(key, "it must be positive and finite");
+  return value;
+}
+
+void RefuseOtherArchitectures(const JsonObject& json) {
+  if (json.Get<std::string>("model_type") != "glm_moe_dsa") {
+    throw json.Refusal("model_type", "only glm_moe_dsa is supported");
+  }
+  Expect<std::string>(json, "hidden_act", "silu");
+  Expect<std::string>(json, "scoring_func", "sigmoid");
+  Expect<std::string>(json, "topk_method", "noaux_tc");
+  Expect<int64_t>(json, "n_group", 1);
+  Expect<int64_t>(json, "topk_group", 1);
+  Expect(json, "attention_bias", false);
+  Expect(json, "mlp_bias", false);
+  Expect(json, "tie_word_embeddings", false);
+}
+
+// As in transformers, rope_scaling replaces rope_parameters, and a theta inside either beats the outer one.
+double ReadRopeTheta(const JsonObject& json) {
+  auto rope = json.Find<JsonObject>("rope_scaling");
+  if (!rope) rope = json.Find<JsonObject>("rope_parameters");
+  if (!rope) return Positive(json, "rope_theta");
+  Expect<std::string>(*rope, "rope_type", "default");
+  Expect<std::string>(*rope, "type", "default");
+  return Positive(rope->Find<double>("rope_theta") ? *rope : json, "rope_theta");
+}
+
+// For each layer, whether its word is `yes` rather than `no`.
+std::vector<bool> PerLayer(const JsonObject& json, const std::string& key, const Strings& words, int layers,
+                           std::string_view yes, std::string_view no) {
+  if (std::ssize(words) != layers) {
+    throw json.Refusal(key, fmt::format("it must have an entry for each of num_hidden_layers = {}", layers));
+  }
+  std::vector<bool> result;
+  for (const std::string& word : words) {
+    if (word != yes && word != no) throw json.Refusal(key, fmt::format("\"{}\" is neither {} nor {}", word, yes, no));
+    result.push_back(word == yes);
+  }
+  return result;
+}
+
+std::vector<bool> ReadIndexerLayers(const JsonObject& json, int layers) {
+  const std::string pattern_key = "index_topk_pattern";
+  if (const auto types = json.Find<Strings>("indexer_types")) {
+    return PerLayer(json, "indexer_types", *types, layers, "full", "shared");
+  }
+  if (json.IsList(pattern_key)) {
+    return PerLayer(json, pattern_key, json.Get<Strings>(pattern_key), layers, "full", "shared");
+  }
+  if (const auto pattern = json.Find<std::string>(pattern_key)) {
+    Strings letters;
+    for (const char letter : *pattern) letters.emplace_back(1, letter);
+    return PerLayer(json, pattern_key, letters, layers, "F", "S");
+  }
+  const int frequency = json.Int("index_topk_freq", 1, kMaxCount, 1);
+  const int offset = json.Int("index_skip_topk_offset", 0, kMaxCount, 2);
+  std::vector<bool> full(layers);
+  for (int layer = 0; layer < layers; ++layer) full[layer] = std::max(layer - offset + 1, 0) % frequency == 0;
+  return full;
+}
+
+std::vector<bool> ReadSparseLayers(const JsonObject& json, int layers) {
+  if (const auto types = json.Find<Strings>("mlp_layer_types")) {
+    return PerLayer(json, "mlp_layer_types", *types, layers, "sparse", "dense");
+  }
+  const int first = json.Int("first_k_dense_replace", 0, kMaxCount);
+  const int frequency = json.Int("moe_layer_freq", 1, kMaxCount, 1);
+  std::vector<bool> sparse(layers);
+  for (int layer = first; layer < layers; ++layer) sparse[layer] = layer % frequency == 0;
+  return sparse;
+}
+
+std::vector<LayerKind> ReadLayers(const JsonObject& json) {
+  const int count = json.Int("num_hidden_layers", 1, kMaxCount);
+  const std::vector<bool> indexer = ReadIndexerLayers(json, count);
+  const std::vector<bool> sparse = ReadSparseLayers(json, count);
+  std::vector<LayerKind> layers(count);
+  for (int layer = 0; layer < count; ++layer) layers[layer] = {.indexer = indexer[layer], .sparse = sparse[layer]};
+  return layers;
+}
+
+Architecture ReadArchitecture(const JsonObject& json) {
+  RefuseOtherArchitectures(json);
+  const int experts = json.Int("n_routed_experts", 1, kMaxCount);
+  return {
+      .vocabulary = json.Int("vocab_size", 1, kMaxWidth),
+      .hidden = json.Int("hidden_size", 1, kMaxWidth),
+      .max_positions = json.Int("max_position_embeddings", 1, kMaxPositions),
+      .norm_epsilon = static_cast<float>(Positive(json, "rms_norm_eps")),
+      .layers = ReadLayers(json),
+
+      .heads = json.Int("num_attention_heads", 1, kMaxCount),
+      .q_rank = json.Int("q_lora_rank", 1, kMaxWidth),
+      .latent_dim = json.Int("kv_lora_rank", 1, kMaxHeadDim),
+      .nope_dim = json.Int("qk_nope_head_dim", 1, kMaxHeadDim),
+      .rope_dim = json.Int("qk_rope_head_dim", 1, kMaxHeadDim),  // Never head_dim, whose meaning varies by release.
+      .value_dim = json.Int("v_head_dim", 1, kMaxHeadDim),
+      .rope_theta = ReadRopeTheta(json),
+      .rope_interleaved = json.Find<bool>("rope_interleave").value_or(true),
+
+      .index_heads = json.Int("index_n_heads", 1, kMaxCount),
+      .index_dim = json.Int("index_head_dim", 1, kMaxHeadDim),
+      .index_top_k = json.Int("index_topk", 1, kMaxWidth),
+      .index_rope_interleaved = json.Find<bool>("indexer_rope_interleave").value_or(true),
+
+      .dense_width = json.Int("intermediate_size", 1, kMaxWidth),
+      .expert_width = json.Int("moe_intermediate_size", 1, kMaxWidth),
+      .experts = experts,
+      .experts_per_token = json.Int("num_experts_per_tok", 1, experts),
+      .shared_experts = json.Int("n_shared_experts", 0, 256),
+      .normalize_routing = json.Get<bool>("norm_topk_prob"),
+      .routing_scale = static_cast<float>(Positive(json, "routed_scaling_factor")),
+
+      .declares_draft_layer = json.Int("num_nextn_predict_layers", 0, 1, 0) == 1,
+      .drafts_share_selection = json.Find<bool>("index_share_for_mtp_iteration").value_or(false),
+  };
+}
+
+Quantization ReadQuantization(const JsonObject& json) {
+  if (json.Get<std::string>("quant_method") != "fp8") throw json.Refusal("quant_method", "only fp8 is supported");
+  Expect<std::string>(json, "fmt", "e4m3");
+  Expect<std::string>(json, "activation_scheme", "dynamic");
+
+  const auto block = json.Find<std::vector<int64_t>>("weight_block_size").value_or(std::vector<int64_t>{});
+  if (block.size() != 2 || std::ranges::min(block) < 1 || std::ranges::max(block) > kMaxWidth) {
+    throw json.Refusal("weight_block_size", "only block FP8 is supported, which gives a block's two sides here");
+  }
+  Quantization result{.block_rows = static_cast<int>(block[0]), .block_cols = static_cast<int>(block[1])};
+  for (const char* key : {"modules_to_not_convert", "ignored_layers"}) {
+    if (const auto names = json.Find<Strings>(key)) result.skipped.insert(names->begin(), names->end());
+  }
+  return result;
+}
+
+void AddEosTokens(const JsonObject& json, int vocabulary, std::set<int32_t>& tokens) {
+  const std::string key = "eos_token_id";
+  std::vector<int64_t> ids;
+  if (json.IsList(key)) {
+    ids = json.Get<std::vector<int64_t>>(key);
+  } else if (const auto id = json.Find<int64_t>(key)) {
+    ids.push_back(*id);
+  }
+  for (const int64_t id : ids) {
+    if (id < 0 || id >= vocabulary) throw json.Refusal(key, fmt::format("the vocabulary has {} tokens", vocabulary));
+    tokens.insert(static_cast<int32_t>(id));
+  }
+}
+
+std::optional<float> FindInRange(const JsonObject& json, const std::string& key, float min, float max,
+                                 std::string_view rule) {
+  const auto value = json.Find<double>(key);
+  if (!value) return std::nullopt;
+  if (*value < min || *value > max) throw json.Refusal(key, rule);
+  return static_cast<float>(*value);
+}
+
+JsonObject ReadConfigJson(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  if (!is_directory(folder, ignored))
+    throw Error("{} is not a folder; a model is a local folder with a config.json", folder.string());
+  return JsonObject::Read(folder / "config.json");
+}
+
+}  // namespace
+
+bool Quantization::Skips(std::string_view module) const {
+  for (size_t dot = module.find('.'); dot != std::string_view::npos; dot = module.find('.', dot + 1)) {
+    if (skipped.contains(module.substr(0, dot)) || skipped.contains(module.substr(dot + 1))) return true;
+  }
+  return skipped.contains(module);
+}
+
+ModelConfig ReadModelConfig(const std::filesystem::path& folder) {
+  const JsonObject json = ReadConfigJson(folder);
+  ModelConfig config{ReadArchitecture(json), std::nullopt};
+  if (!config.layers[0].indexer) {
+    throw Error("{}: layer 0 is shared, but no layer before it has an indexer", (folder / "config.json").string());
+  }
+  if (const auto quantization = json.Find<JsonObject>("quantization_config")) {
+    config.quantization = ReadQuantization(*quantization);
+  } else if (const auto modelopt = folder / "hf_quant_config.json"; exists(modelopt)) {
+    throw Error("{} describes a ModelOpt checkpoint; only BF16 and block FP8 are supported", modelopt.string());
+  }
+  return config;
+}
+
+GenerationConfig ReadGenerationConfig(const std::filesystem::path& folder) {
+  constexpr float kLeast = std::numeric_limits<float>::min();
+  constexpr float kMost = std::numeric_limits<float>::max();
+  constexpr int kMostTokens = std::numeric_limits<int>::max();
+
+  const JsonObject model = ReadConfigJson(folder);
+  const std::filesystem::path path = folder / "generation_config.json";
+  const JsonObject json = exists(path) ? JsonObject::Read(path) : JsonObject::Parse("{}", path.string());
+
+  std::set<int32_t> eos;
+  for (const JsonObject& source : {model, json}) AddEosTokens(source, model.Int("vocab_size", 1, kMaxWidth), eos);
+  GenerationConfig config{
+      .eos_tokens = {eos.begin(), eos.end()},
+      .temperature = FindInRange(json, "temperature", 0, kMost, "it must be 0 or more"),
+      .top_p = FindInRange(json, "top_p", kLeast, 1, "it must be above 0 and at most 1"),
+      .min_p = FindInRange(json, "min_p", 0, 1, "it must be from 0 to 1"),
+      .repetition_penalty = FindInRange(json, "repetition_penalty", kLeast, kMost, "it must be above 0"),
+  };
+  if (json.Find<int64_t>("top_k")) config.top_k = std::max(json.Int("top_k", -1, kMostTokens), 0);  // -1 is off too.
+  if (json.Find<int64_t>("max_new_tokens")) config.max_new_tokens = json.Int("max_new_tokens", 1, kMostTokens);
+  return config;
+}
+
+}  // namespace winnow

@@ -1,0 +1,111 @@
+#include "checkpoint/modules.h"
+
+#include <fmt/core.h>
+
+#include <utility>
+
+namespace winnow {
+namespace {
+
+Module Linear(std::string name, int rows, int cols) { return {std::move(name), ModuleKind::kLinear, rows, cols}; }
+Module Plain(std::string name, int rows, int cols) { return {std::move(name), ModuleKind::kPlain, rows, cols}; }
+Module Norm(const std::string& name, int width) { return {name + ".weight", ModuleKind::kNorm, width}; }
+
+MlpModules DescribeMlp(const std::string& prefix, int width, int hidden) {
+  return {.gate = Linear(prefix + "gate_proj", width, hidden),
+          .up = Linear(prefix + "up_proj", width, hidden),
+          .down = Linear(prefix + "down_proj", hidden, width)};
+}
+
+IndexerModules DescribeIndexer(const Architecture& config, const std::string& prefix) {
+  return {.wq_b = Linear(prefix + "wq_b", config.index_heads * config.index_dim, config.q_rank),
+          .wk = Linear(prefix + "wk", config.index_dim, config.hidden),
+          .k_norm = Norm(prefix + "k_norm", config.index_dim),
+          .k_norm_bias = {prefix + "k_norm.bias", ModuleKind::kNormBias, config.index_dim},
+          .weights_proj = Plain(prefix + "weights_proj", config.index_heads, config.hidden)};
+}
+
+RoutedModules DescribeRouted(const Architecture& config, const std::string& prefix) {
+  RoutedModules routed{.router = Plain(prefix + "gate", config.experts, config.hidden),
+                       .bias = {prefix + "gate.e_score_correction_bias", ModuleKind::kRouterBias, config.experts}};
+  for (int expert = 0; expert < config.experts; ++expert) {
+    routed.experts.push_back(
+        DescribeMlp(fmt::format("{}experts.{}.", prefix, expert), config.expert_width, config.hidden));
+  }
+  return routed;
+}
+
+void Append(const MlpModules& mlp, std::vector<Module>& list) { list.insert(list.end(), {mlp.gate, mlp.up, mlp.down}); }
+
+void Append(const LayerModules& layer, std::vector<Module>& list) {
+  list.insert(list.end(), {layer.input_norm, layer.q_a, layer.q_a_norm, layer.q_b, layer.kv_a, layer.kv_a_norm,
+                           layer.kv_b, layer.o, layer.post_attention_norm});
+  if (const auto& indexer = layer.indexer) {
+    list.insert(list.end(), {indexer->wq_b, indexer->wk, indexer->k_norm, indexer->k_norm_bias, indexer->weights_proj});
+  }
+  if (layer.shared) Append(*layer.shared, list);
+  if (layer.routed) {
+    list.insert(list.end(), {layer.routed->router, layer.routed->bias});
+    for (const MlpModules& expert : layer.routed->experts) Append(expert, list);
+  }
+}
+
+}  // namespace
+
+std::string LayerPrefix(int layer) { return fmt::format("model.layers.{}.", layer); }
+
+OuterModules DescribeOuter(const Architecture& config) {
+  return {.embedding = Plain("model.embed_tokens", config.vocabulary, config.hidden),
+          .final_norm = Norm("model.norm", config.hidden),
+          .head = Plain("lm_head", config.vocabulary, config.hidden)};
+}
+
+LayerModules DescribeLayer(const Architecture& config, int layer) {
+  const std::string prefix = LayerPrefix(layer);
+  const std::string attention = prefix + "self_attn.";
+  const std::string mlp = prefix + "mlp.";
+  LayerModules modules{
+      .input_norm = Norm(prefix + "input_layernorm", config.hidden),
+      .q_a = Linear(attention + "q_a_proj", config.q_rank, config.hidden),
+      .q_a_norm = Norm(attention + "q_a_layernorm", config.q_rank),
+      .q_b = Linear(attention + "q_b_proj", config.heads * (config.nope_dim + config.rope_dim), config.q_rank),
+      .kv_a = Linear(attention + "kv_a_proj_with_mqa", config.latent_dim + config.rope_dim, config.hidden),
+      .kv_a_norm = Norm(attention + "kv_a_layernorm", config.latent_dim),
+      .kv_b = Linear(attention + "kv_b_proj", config.heads * (config.nope_dim + config.value_dim), config.latent_dim),
+      .o = Linear(attention + "o_proj", config.hidden, config.heads * config.value_dim),
+      .post_attention_norm = Norm(prefix + "post_attention_layernorm", config.hidden),
+  };
+  const LayerKind kind = config.Kind(layer);
+  if (kind.indexer) modules.indexer = DescribeIndexer(config, attention + "indexer.");
+  if (kind.sparse) modules.routed = DescribeRouted(config, mlp);
+  if (!kind.sparse) {
+    modules.shared = DescribeMlp(mlp, config.dense_width, config.hidden);
+  } else if (config.shared_experts > 0) {
+    modules.shared = DescribeMlp(mlp + "shared_experts.", config.shared_experts * config.expert_width, config.hidden);
+  }
+  return modules;
+}
+
+DraftModules DescribeDraft(const Architecture& config) {
+  const std::string prefix = LayerPrefix(config.LayerCount());
+  return {.embedding_norm = Norm(prefix + "enorm", config.hidden),
+          .state_norm = Norm(prefix + "hnorm", config.hidden),
+          .join = Plain(prefix + "eh_proj", config.hidden, 2 * config.hidden),
+          .final_norm = Norm(prefix + "shared_head.norm", config.hidden)};
+}
+
+std::vector<Module> ListTargetModules(const Architecture& config) {
+  const OuterModules outer = DescribeOuter(config);
+  std::vector<Module> list{outer.embedding, outer.final_norm, outer.head};
+  for (int layer = 0; layer < config.LayerCount(); ++layer) Append(DescribeLayer(config, layer), list);
+  return list;
+}
+
+std::vector<Module> ListDraftModules(const Architecture& config) {
+  const DraftModules draft = DescribeDraft(config);
+  std::vector<Module> list{draft.embedding_norm, draft.state_norm, draft.join, draft.final_norm};
+  Append(DescribeLayer(config, config.LayerCount()), list);
+  return list;
+}
+
+}  // namespace winnow

@@ -1,0 +1,174 @@
+#include "checkpoint/safetensors.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cerrno>
+#include <cmath>
+#include <cstring>
+#include <set>
+#include <string_view>
+#include <system_error>
+#include <utility>
+
+#include "base/error.h"
+#include "base/numeric.h"
+#include "checkpoint/json_object.h"
+
+namespace winnow {
+namespace {
+
+namespace fs = std::filesystem;
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+constexpr double kMaxElements = 0x1p48;
+
+template <typename T>
+T LoadUnaligned(const std::byte* bytes, size_t index) {
+  T value;
+  std::memcpy(&value, bytes + index * sizeof(T), sizeof(T));
+  return value;
+}
+
+float HalfToFloat(uint16_t bits) {
+  const int exponent = (bits >> 10) & 0x1F;
+  const auto fraction = static_cast<float>(bits & 0x3FF);
+  float magnitude = exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(fraction + 1024, exponent - 25);
+  if (exponent == 0x1F) magnitude = fraction == 0 ? INFINITY : NAN;
+  return (bits & 0x8000) != 0 ? -magnitude : magnitude;
+}
+
+Error CutShort(const fs::path& path, size_t size, uint64_t needed) {
+  return Error("{} is cut short: it has {} bytes and needs at least {}; download it again", path.string(), size,
+               needed);
+}
+
+// A file is the header's length in 8 bytes, the header, then the data from whose start the header counts offsets.
+std::vector<Tensor> ReadHeader(std::span<const std::byte> file, const fs::path& path) {
+  const std::string_view text(reinterpret_cast<const char*>(file.data()), file.size());
+  RefuseLfsPointer(text, path);
+  if (file.size() < sizeof(uint64_t)) throw CutShort(path, file.size(), sizeof(uint64_t));
+  const auto header_bytes = LoadUnaligned<uint64_t>(file.data(), 0);
+  if (header_bytes > kMaxHeaderBytes) throw Error("{} is not a safetensors file", path.string());
+  const size_t data_start = sizeof(uint64_t) + header_bytes;
+  if (data_start > file.size()) throw CutShort(path, file.size(), data_start);
+
+  const JsonObject header =
+      JsonObject::Parse(text.substr(sizeof(uint64_t), header_bytes), "the header of " + path.string());
+  std::vector<Tensor> tensors;
+  for (const std::string& name : header.Keys()) {
+    if (name == "__metadata__") continue;
+    const auto entry = header.Get<JsonObject>(name);
+    const TensorInfo info{name, entry.Get<std::string>("dtype"), entry.Get<std::vector<int64_t>>("shape")};
+    double elements = 1;
+    for (const int64_t side : info.shape) {
+      elements *= static_cast<double>(side);
+      if (side < 0 || elements > kMaxElements) throw entry.Refusal("shape", "no tensor has that shape");
+    }
+    const auto offsets = entry.Get<std::vector<int64_t>>("data_offsets");
+    if (offsets.size() != 2 || offsets[0] < 0 || offsets[0] > offsets[1]) {
+      throw entry.Refusal("data_offsets", "it must be a start and an end");
+    }
+    if (info.Bytes() != 0 && std::cmp_not_equal(info.Bytes(), offsets[1] - offsets[0])) {
+      throw entry.Refusal("data_offsets", fmt::format("its type and shape take {} bytes", info.Bytes()));
+    }
+    if (data_start + offsets[1] > file.size()) throw CutShort(path, file.size(), data_start + offsets[1]);
+    tensors.push_back({info, file.data() + data_start + offsets[0]});
+  }
+  return tensors;
+}
+
+// Judged by the name alone, because the hub's cache links each file to a blob elsewhere.
+bool StaysInFolder(const fs::path& name) {
+  return name.is_relative() && std::ranges::none_of(name, [](const fs::path& part) { return part == ".."; });
+}
+
+}  // namespace
+
+size_t TensorInfo::Elements() const {
+  size_t elements = 1;
+  for (const int64_t side : shape) elements *= side;
+  return elements;
+}
+
+size_t TensorInfo::Bytes() const {
+  static constexpr std::array<std::pair<std::string_view, size_t>, 4> kSizes{
+      {{"F8_E4M3", 1}, {"BF16", 2}, {"F16", 2}, {"F32", 4}}};
+  for (const auto& [type, size] : kSizes) {
+    if (dtype == type) return Elements() * size;
+  }
+  return 0;
+}
+
+std::vector<float> Tensor::ToFloats() const {
+  WINNOW_CHECK(WidensToFloat());
+  std::vector<float> values(Elements());
+  if (dtype == "F32") {
+    std::memcpy(values.data(), data, Bytes());
+  } else if (dtype == "BF16") {
+    for (size_t i = 0; i < values.size(); ++i) values[i] = ToFloat(LoadUnaligned<Bf16>(data, i));
+  } else {
+    for (size_t i = 0; i < values.size(); ++i) values[i] = HalfToFloat(LoadUnaligned<uint16_t>(data, i));
+  }
+  return values;
+}
+
+TensorFiles::TensorFiles(const fs::path& folder) {
+  if (const fs::path index = folder / "model.safetensors.index.json"; exists(index)) {
+    OpenShards(index);
+  } else if (const fs::path single = folder / "model.safetensors"; exists(single)) {
+    for (const Tensor& tensor : ReadHeader(Map(single), single)) tensors_.emplace(tensor.name, tensor);
+  } else {
+    throw Error(
+        "{} has neither model.safetensors nor model.safetensors.index.json; --load-format dummy needs no weights",
+        folder.string());
+  }
+}
+
+const Tensor* TensorFiles::Find(const std::string& name) const {
+  const auto found = tensors_.find(name);
+  return found == tensors_.end() ? nullptr : &found->second;
+}
+
+void TensorFiles::OpenShards(const fs::path& index) {
+  const auto weight_map = JsonObject::Read(index).Get<JsonObject>("weight_map");
+  const std::vector<std::string> names = weight_map.Keys();
+  std::set<std::string> shards;
+  for (const std::string& name : names) {
+    const auto [shard, added] = shards.insert(weight_map.Get<std::string>(name));
+    if (added && !StaysInFolder(*shard)) throw weight_map.Refusal(name, "a shard must be inside the model's folder");
+  }
+  for (const std::string& shard : shards) {
+    const fs::path path = index.parent_path() / shard;
+    for (const Tensor& tensor : ReadHeader(Map(path), path)) {
+      // Where several shards hold a tensor, the index says which copy counts.
+      if (weight_map.Find<std::string>(tensor.name).value_or(shard) == shard) tensors_.emplace(tensor.name, tensor);
+    }
+  }
+  for (const std::string& name : names) {
+    if (!tensors_.contains(name)) throw weight_map.Refusal(name, "that shard has no such tensor");
+  }
+}
+
+std::span<const std::byte> TensorFiles::Map(const fs::path& path) {
+  std::error_code error;
+  const size_t size = file_size(path, error);
+  if (error) throw Error("cannot read {}: {}", path.string(), error.message());
+  if (size == 0) return {};
+
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  void* const data = file < 0 ? MAP_FAILED : mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file, 0);
+  const int cause = errno;
+  if (file >= 0) close(file);
+  if (data == MAP_FAILED) throw Error("cannot read {}: {}", path.string(), std::generic_category().message(cause));
+  mappings_.emplace_back(data, [size](void* mapping) { munmap(mapping, size); });
+  return {static_cast<const std::byte*>(data), size};
+}
+
+}  // namespace winnow

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace winnow {
+
+struct TensorInfo {
+  std::string name;
+  std::string dtype;  // As safetensors spells it: BF16, F8_E4M3...
+  std::vector<int64_t> shape;
+
+  size_t Elements() const;
+  size_t Bytes() const;  // 0 for a type that we do not know.
+  bool WidensToFloat() const { return dtype == "F32" || dtype == "BF16" || dtype == "F16"; }
+};
+
+struct Tensor : TensorInfo {
+  const std::byte* data = nullptr;  // In a mapped file, at any alignment.
+
+  std::vector<float> ToFloats() const;  // Exact. Only if WidensToFloat().
+};
+
+// The tensors of model.safetensors, or of the shards that model.safetensors.index.json lists. The files are mapped, and
+// only their headers are read. Throws Error naming the file and what is wrong with it.
+class TensorFiles {
+ public:
+  explicit TensorFiles(const std::filesystem::path& folder);
+
+  const std::map<std::string, Tensor>& tensors() const { return tensors_; }
+  const Tensor* Find(const std::string& name) const;
+
+ private:
+  std::span<const std::byte> Map(const std::filesystem::path& path);
+  void OpenShards(const std::filesystem::path& index);
+
+  std::vector<std::shared_ptr<void>> mappings_;
+  std::map<std::string, Tensor> tensors_;
+};
+
+}  // namespace winnow
