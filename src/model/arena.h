@@ -13,6 +13,8 @@ namespace winnow {
 // against an arena that only counts and then against a real one, so a plan cannot differ from what is allocated.
 class Arena {
  public:
+  static constexpr size_t kAlignment = 256;
+
   // Only counts: every array is null.
   Arena() = default;
   Arena(Buffer buffer, size_t bytes) : buffer_(std::move(buffer)), capacity_(bytes) {}
@@ -33,21 +35,18 @@ class Arena {
     return arena;
   }
 
-  // Aligned to 256 bytes, with undefined contents.
+  // Its contents are undefined.
   template <typename T>
   T* Take(size_t count) {
     const size_t offset = std::exchange(used_, used_ + RoundUp(count * sizeof(T), kAlignment));
-    if (IsCounting()) return nullptr;
+    if (buffer_ == nullptr) return nullptr;
     WINNOW_CHECK(used_ <= capacity_);
     return reinterpret_cast<T*>(buffer_.get() + offset);
   }
 
-  bool IsCounting() const { return buffer_ == nullptr; }
   size_t used() const { return used_; }
 
  private:
-  static constexpr size_t kAlignment = 256;
-
   Buffer buffer_{nullptr, nullptr};
   size_t capacity_ = 0;
   size_t used_ = 0;

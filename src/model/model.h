@@ -1,11 +1,14 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
+#include <vector>
 
 #include "checkpoint/checkpoint.h"
 #include "device/device.h"
+#include "model/arena.h"
+#include "model/buffers.h"
 #include "model/stage.h"
+#include "model/weights.h"
 
 namespace winnow {
 
@@ -13,7 +16,7 @@ namespace winnow {
 struct Pass {
   Rows rows;
   PageTable page_table;
-  int position_bound = 0;  // Above every live row's position, and at most ModelOptions::context.
+  int position_bound = 0;  // Above every live row's position.
 };
 
 // What one pipeline stage hands to the next.
@@ -31,11 +34,10 @@ class Model {
  public:
   // Reserves the device's workspace and loads the weights. The checkpoint is not needed afterwards.
   Model(const Checkpoint& checkpoint, const ModelOptions& options, int pages, Device& device);
-  ~Model();
 
-  bool IsFirstStage() const;
-  bool IsLastStage() const;
-  bool NeedsSelection() const;  // In its Handoff.
+  bool IsFirstStage() const { return stage_.first; }
+  bool IsLastStage() const { return stage_.last; }
+  bool NeedsSelection() const { return !stage_.config.Kind(stage_.layers.begin).indexer; }  // In its Handoff.
 
   // Runs the stage's layers and writes the rows' caches. The first stage embeds the rows' tokens; the others need
   // `input`. The result lasts until the next Forward or Draft.
@@ -61,8 +63,29 @@ class Model {
   double DistinctExperts(int rows);
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  struct KeyUse {
+    bool writes_cache;
+    bool selects;              // Runs the layer's indexer, into Activations::selection.
+    const int32_t* selection;  // What the layer attends to.
+  };
+
+  // Layers are counted from the stage's first.
+  int DraftLayer() const { return stage_.layers.end - stage_.layers.begin; }
+  // Otherwise every row attends to all of its keys.
+  bool MustRankKeys(const Pass& pass) const { return pass.position_bound > stage_.config.index_top_k; }
+
+  void RunLayer(int layer, const Pass& pass, const KeyUse& keys, const float* next_norm);
+  PrepareAttentionOp CacheRows(int layer, const Pass& pass, const Normed& x) const;  // It makes no queries.
+  void SelectKeys(int layer, const Pass& pass);
+  void JoinDraftInput(const Rows& rows, const Hidden& out);
+
+  Device& device_;
+  Stage stage_;
+  int pages_;
+  Arena weight_memory_, activation_memory_, cache_memory_;
+  Weights weights_;
+  Activations activations_;
+  std::vector<LayerCache> caches_;
 };
 
 }  // namespace winnow

@@ -15,6 +15,9 @@ struct LayerRange {
   int end = 0;
 };
 
+// The indexer takes rows in multiples of this, so that every chunk of every array stays aligned to 16 bytes.
+inline constexpr int kScoreRowStep = 4;
+
 struct ModelOptions {
   // All of them if absent. The embedding goes with the first layer; the head and the MTP layer go with the last.
   std::optional<LayerRange> layers;
@@ -22,8 +25,27 @@ struct ModelOptions {
   int rows = 0;         // The most in one pass.
   int logit_rows = 0;   // The most in one call of Logits or Draft.
   int context = 0;      // Above every position.
-  // The indexer scores as many rows at once as fit in this, and at least one.
+  // The indexer scores as many rows at once as fit in this, and at least kScoreRowStep.
   size_t score_bytes = size_t{256} << 20;
+};
+
+// Options, resolved against a checkpoint.
+struct Stage {
+  // Throws Error if the layers or the MTP layer do not exist, or if the model's sizes are beyond the devices' limits.
+  Stage(const Checkpoint& checkpoint, const ModelOptions& options);
+
+  Architecture config;
+  LayerRange layers;
+  bool first;
+  bool last;
+  bool drafts;  // It holds the MTP layer, whose index is layers.end.
+  int rows;
+  int logit_rows;
+  int context;
+  size_t score_bytes;
+
+  int HeldEnd() const { return layers.end + (drafts ? 1 : 0); }
+  Workload DeviceWorkload() const;
 };
 
 // In bytes of device memory.

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "device/tensors.h"
+#include "model/arena.h"
+#include "model/stage.h"
+
+// The memory that a stage writes. Lists have an entry for each of its layers, then one for the MTP layer.
+namespace winnow {
+
+// Sized for Stage::rows. Every layer uses the same arrays, apart from `chosen`.
+struct Activations {
+  Hidden hidden;
+  Bf16* queries = nullptr;  // [rows, heads, kKeyDim]
+  IndexQueries index_queries;
+  float* scores = nullptr;  // For one chunk of rows at a time.
+  size_t score_count = 0;
+  int32_t* selection = nullptr;  // [rows, index_top_k]
+  Bf16* attended = nullptr;      // [rows, heads * value_dim]
+  std::vector<int32_t*> chosen;  // [rows, experts_per_token] Null for a dense layer.
+
+  float* logits = nullptr;  // [logit_rows, vocabulary]
+  Bf16* joined = nullptr;   // [rows, 2 * hidden] The input of eh_proj.
+  Hidden draft_input;       // Its output for all rows of a pass, from which drafting takes its first rows.
+};
+
+struct LayerCache {
+  LatentPage* latent = nullptr;
+  IndexPage* index = nullptr;  // Null for a layer without an indexer.
+};
+
+Activations LayOutActivations(const Stage& stage, Arena& arena);
+std::vector<LayerCache> LayOutCaches(const Stage& stage, int pages, Arena& arena);
+
+}  // namespace winnow

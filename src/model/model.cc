@@ -1,0 +1,218 @@
+#include "model/model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <vector>
+
+#include "base/error.h"
+#include "base/random.h"
+
+namespace winnow {
+namespace {
+
+Rows Slice(const Rows& rows, int first, int count) {
+  return {.count = count, .slot = rows.slot + first, .position = rows.position + first, .token = rows.token + first};
+}
+
+IndexQueries Slice(const IndexQueries& queries, size_t first) {
+  return {.heads = queries.heads,
+          .values = queries.values + first * queries.heads * kIndexDim,
+          .weights = queries.weights + first * queries.heads};
+}
+
+}  // namespace
+
+Model::Model(const Checkpoint& checkpoint, const ModelOptions& options, int pages, Device& device)
+    : device_(device), stage_(checkpoint, options), pages_(pages) {
+  WeightLayout layout;
+  weight_memory_ =
+      Arena::Build(device, [&](Arena& arena) { layout = LayOutWeights(checkpoint, stage_, device, arena); });
+  activation_memory_ = Arena::Build(device, [&](Arena& arena) { activations_ = LayOutActivations(stage_, arena); });
+  cache_memory_ = Arena::Build(device, [&](Arena& arena) { caches_ = LayOutCaches(stage_, pages, arena); });
+  device.ReserveWorkspace(stage_.DeviceWorkload());
+
+  weights_ = layout.weights;
+  for (const WeightWriter& write : layout.writers) write(device);
+  device.Synchronize();
+}
+
+Handoff Model::Forward(const Pass& pass, const Handoff& input) {
+  WINNOW_CHECK(pass.rows.count <= stage_.rows);
+  WINNOW_CHECK(stage_.first || input.hidden != nullptr);
+  WINNOW_CHECK(!NeedsSelection() || input.selection != nullptr);
+  const std::vector<LayerWeights>& layers = weights_.layers;
+  const int count = stage_.layers.end - stage_.layers.begin;
+  // The next stage norms its own input, so before it any weight will do.
+  const float* last_norm = stage_.last ? weights_.final_norm : layers[0].input_norm;
+
+  device_.Run(GatherOp{.rows = pass.rows.count,
+                       .source = stage_.first ? weights_.embedding : input.hidden,
+                       .index = stage_.first ? pass.rows.token : input.index,
+                       .out = activations_.hidden,
+                       .next_norm = layers[0].input_norm});
+  const int32_t* selection = input.selection;
+  for (int layer = 0; layer < count; ++layer) {
+    const bool selects = caches_[layer].index != nullptr;
+    if (selects) selection = activations_.selection;
+    RunLayer(layer, pass, {.writes_cache = true, .selects = selects, .selection = selection},
+             layer + 1 < count ? layers[layer + 1].input_norm : last_norm);
+  }
+  return {.hidden = activations_.hidden.residual, .selection = selection};
+}
+
+const float* Model::Logits(int count, const int32_t* index) {
+  WINNOW_CHECK(stage_.last && count <= stage_.logit_rows);
+  device_.Run(LogitsOp{.count = count,
+                       .x = activations_.hidden.normed,
+                       .index = index,
+                       .head = weights_.head,
+                       .logits = activations_.logits});
+  return activations_.logits;
+}
+
+void Model::CacheDraftRows(const Pass& pass) {
+  WINNOW_CHECK(stage_.drafts && pass.rows.count <= stage_.rows);
+  JoinDraftInput(pass.rows, activations_.draft_input);
+  device_.Run(CacheRows(DraftLayer(), pass, activations_.draft_input.normed));
+}
+
+const float* Model::Draft(int step, const Pass& tips, const int32_t* tip_index) {
+  WINNOW_CHECK(stage_.drafts && tips.rows.count <= stage_.rows);
+  if (step == 0) {
+    device_.Run(GatherOp{.rows = tips.rows.count,
+                         .source = activations_.draft_input.residual,
+                         .index = tip_index,
+                         .out = activations_.hidden,
+                         .next_norm = weights_.layers[DraftLayer()].input_norm});
+  } else {
+    JoinDraftInput(tips.rows, activations_.hidden);
+  }
+  // Step 0's rows are cached already. A later row that shares their selection is attended to by nobody, itself
+  // included.
+  const bool decodes = step > 0 && !stage_.config.drafts_share_selection;
+  RunLayer(DraftLayer(), tips,
+           {.writes_cache = decodes, .selects = step == 0 || decodes, .selection = activations_.selection},
+           weights_.draft.final_norm);
+  return Logits(tips.rows.count, nullptr);
+}
+
+void Model::RunLayer(int layer, const Pass& pass, const KeyUse& keys, const float* next_norm) {
+  const Architecture& config = stage_.config;
+  const LayerWeights& weights = weights_.layers[layer];
+
+  PrepareAttentionOp prepare = CacheRows(layer, pass, activations_.hidden.normed);
+  prepare.queries = activations_.queries;
+  if (keys.selects && MustRankKeys(pass)) prepare.index_queries = activations_.index_queries;
+  if (!keys.writes_cache) {
+    prepare.latent_cache = nullptr;
+    prepare.index_cache = nullptr;
+  }
+  device_.Run(prepare);
+
+  if (keys.selects) SelectKeys(layer, pass);
+  device_.Run(AttendOp{.rows = pass.rows,
+                       .queries = activations_.queries,
+                       .selection = keys.selection,
+                       .top_k = config.index_top_k,
+                       .cache = caches_[layer].latent,
+                       .page_table = pass.page_table,
+                       .scale = 1 / std::sqrt(static_cast<float>(config.nope_dim + config.rope_dim)),
+                       .value_up = weights.value_up,
+                       .out = activations_.attended});
+  device_.Run(ProjectOp{.rows = pass.rows.count,
+                        .x = activations_.attended,
+                        .weights = weights.o,
+                        .out = activations_.hidden,
+                        .next_norm = weights.post_attention_norm});
+  device_.Run(FeedForwardOp{.rows = pass.rows,
+                            .shared = weights.shared,
+                            .router = weights.router,
+                            .experts = weights.experts,
+                            .hidden = activations_.hidden,
+                            .next_norm = next_norm,
+                            .chosen = activations_.chosen[layer]});
+}
+
+PrepareAttentionOp Model::CacheRows(int layer, const Pass& pass, const Normed& x) const {
+  return {.rows = pass.rows,
+          .x = x,
+          .attention = weights_.layers[layer].attention,
+          .indexer = weights_.layers[layer].indexer,
+          .rope = {weights_.rope_frequencies, stage_.config.rope_interleaved},
+          .index_rope = {weights_.rope_frequencies, stage_.config.index_rope_interleaved},
+          .page_table = pass.page_table,
+          .latent_cache = caches_[layer].latent,
+          .index_cache = caches_[layer].index};
+}
+
+void Model::SelectKeys(int layer, const Pass& pass) {
+  WINNOW_CHECK(pass.position_bound > 0);
+  const int top_k = stage_.config.index_top_k;
+  const int stride = RoundUp(std::min(pass.position_bound, stage_.context), kPageTokens);
+  const size_t fitting = activations_.score_count / stride / kScoreRowStep * kScoreRowStep;
+  const auto chunk = static_cast<int>(std::min<size_t>(fitting, pass.rows.count));
+
+  for (int first = 0; first < pass.rows.count; first += chunk) {
+    const Rows rows = Slice(pass.rows, first, std::min(chunk, pass.rows.count - first));
+    if (MustRankKeys(pass)) {
+      device_.Run(ScoreKeysOp{.rows = rows,
+                              .queries = Slice(activations_.index_queries, first),
+                              .cache = caches_[layer].index,
+                              .page_table = pass.page_table,
+                              .top_k = top_k,
+                              .scores = activations_.scores,
+                              .stride = stride});
+    }
+    device_.Run(SelectKeysOp{.rows = rows,
+                             .scores = activations_.scores,
+                             .stride = stride,
+                             .top_k = top_k,
+                             .selection = activations_.selection + static_cast<size_t>(first) * top_k});
+  }
+}
+
+// The state is whatever was normed last: the target's output after model.norm, or a draft's after shared_head.norm.
+void Model::JoinDraftInput(const Rows& rows, const Hidden& out) {
+  device_.Run(JoinDraftInputOp{.rows = rows,
+                               .embedding = weights_.embedding,
+                               .embedding_norm = weights_.draft.embedding_norm,
+                               .state = activations_.hidden.normed,
+                               .state_norm = weights_.draft.state_norm,
+                               .out = activations_.joined});
+  device_.Run(ProjectOp{.rows = rows.count,
+                        .x = activations_.joined,
+                        .weights = weights_.draft.join,
+                        .add = false,
+                        .out = out,
+                        .next_norm = weights_.layers[DraftLayer()].input_norm});
+}
+
+void Model::RandomizeCaches(uint64_t key) {
+  const size_t latent_values = static_cast<size_t>(pages_) * kPageTokens * kKeyDim;
+  int layer = stage_.layers.begin;
+  for (const LayerCache& cache : caches_) {
+    const uint64_t layer_key = DeriveKey(key, layer++);
+    device_.Randomize(&cache.latent->keys[0][0], latent_values, 1, DeriveKey(layer_key, 0));
+    if (cache.index != nullptr) device_.Randomize(cache.index, pages_, DeriveKey(layer_key, 1));
+  }
+}
+
+double Model::DistinctExperts(int rows) {
+  WINNOW_CHECK(rows <= stage_.rows);
+  std::vector<int32_t> chosen(static_cast<size_t>(rows) * stage_.config.experts_per_token);
+  size_t total = 0;
+  int sparse_layers = 0;
+  for (int layer = 0; layer < stage_.layers.end - stage_.layers.begin; ++layer) {
+    if (activations_.chosen[layer] == nullptr) continue;
+    device_.Download(chosen.data(), activations_.chosen[layer], chosen.size() * sizeof(int32_t));
+    device_.Synchronize();
+    std::set<int32_t> distinct(chosen.begin(), chosen.end());
+    distinct.erase(-1);
+    total += distinct.size();
+    ++sparse_layers;
+  }
+  return sparse_layers == 0 ? 0 : static_cast<double>(total) / sparse_layers;
+}
+
+}  // namespace winnow

@@ -1,0 +1,92 @@
+#include "model/stage.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "base/error.h"
+#include "model/buffers.h"
+#include "model/weights.h"
+
+namespace winnow {
+namespace {
+
+// The limits of device/tensors.h and Device::WriteMatrix, under config.json's names.
+void CheckDeviceLimits(const Checkpoint& checkpoint) {
+  const auto require = [&](bool holds, std::string_view key, int value, std::string_view rule, int limit) {
+    if (holds) return;
+    throw Error("{}: {} is {}; it must be {}{}", (checkpoint.folder() / "config.json").string(), key, value, rule,
+                limit);
+  };
+  const auto exactly = [&](std::string_view key, int value, int limit) {
+    require(value == limit, key, value, "", limit);
+  };
+  const auto at_most = [&](std::string_view key, int value, int limit) {
+    require(value <= limit, key, value, "at most ", limit);
+  };
+  const auto whole_steps = [&](std::string_view key, int value) {
+    require(value % kColumnStep == 0, key, value, "a multiple of ", kColumnStep);
+  };
+
+  const ModelConfig& config = checkpoint.config();
+  exactly("kv_lora_rank", config.latent_dim, kLatentDim);
+  exactly("qk_rope_head_dim", config.rope_dim, kRopeDim);
+  exactly("index_head_dim", config.index_dim, kIndexDim);
+  at_most("index_n_heads", config.index_heads, kMaxIndexHeads);
+  at_most("n_routed_experts", config.experts, kMaxExperts);
+  at_most("num_experts_per_tok", config.experts_per_token, kMaxExpertsPerToken);
+  whole_steps("hidden_size", config.hidden);
+  whole_steps("q_lora_rank", config.q_rank);
+  whole_steps("qk_nope_head_dim", config.nope_dim);
+  whole_steps("v_head_dim", config.value_dim);
+  whole_steps("intermediate_size", config.dense_width);
+  whole_steps("moe_intermediate_size", config.expert_width);
+  if (config.quantization) {
+    whole_steps("quantization_config.weight_block_size[0]", config.quantization->block_rows);
+    whole_steps("quantization_config.weight_block_size[1]", config.quantization->block_cols);
+  }
+}
+
+}  // namespace
+
+Stage::Stage(const Checkpoint& checkpoint, const ModelOptions& options)
+    : config(checkpoint.config()),
+      layers(options.layers.value_or(LayerRange{0, config.LayerCount()})),
+      first(layers.begin == 0),
+      last(layers.end == config.LayerCount()),
+      drafts(options.drafts && last),
+      rows(options.rows),
+      logit_rows(options.logit_rows),
+      context(options.context),
+      score_bytes(options.score_bytes) {
+  CheckDeviceLimits(checkpoint);
+  if (layers.begin < 0 || layers.begin >= layers.end || layers.end > config.LayerCount()) {
+    throw Error("layers {}:{} are not a range within the model's 0:{}", layers.begin, layers.end, config.LayerCount());
+  }
+  if (options.drafts) checkpoint.RequireDraftLayer();
+}
+
+Workload Stage::DeviceWorkload() const {
+  return {.rows = rows,
+          .logit_rows = logit_rows,
+          .vocabulary = config.vocabulary,
+          .hidden = config.hidden,
+          .heads = config.heads,
+          .q_rank = config.q_rank,
+          .nope_dim = config.nope_dim,
+          .index_heads = config.index_heads,
+          .index_top_k = config.index_top_k,
+          .dense_width = config.dense_width,
+          .expert_width = config.expert_width * std::max(config.shared_experts, 1),
+          .experts = config.experts,
+          .experts_per_token = config.experts_per_token};
+}
+
+ModelMemory PlanModel(const Checkpoint& checkpoint, const ModelOptions& options, const Device& device) {
+  const Stage stage(checkpoint, options);
+  return {.weights = Arena::Measure([&](Arena& arena) { LayOutWeights(checkpoint, stage, device, arena); }),
+          .activations = Arena::Measure([&](Arena& arena) { LayOutActivations(stage, arena); }),
+          .workspace = device.WorkspaceBytes(stage.DeviceWorkload()),
+          .page = Arena::Measure([&](Arena& arena) { LayOutCaches(stage, 1, arena); })};
+}
+
+}  // namespace winnow
