@@ -1,0 +1,306 @@
+// The scheduler against a simulated device, which has a page table and a cache but no model.
+#include "engine/scheduler.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <random>
+#include <set>
+
+#include "base/random.h"
+
+namespace winnow {
+namespace {
+
+using Tokens = std::vector<int32_t>;
+
+constexpr int kVocabulary = 200;
+constexpr int32_t kEos = 0;
+
+// The simulated model: a hash of the whole text.
+int32_t NextToken(const Tokens& text) {
+  uint64_t hash = 0;
+  for (const int32_t token : text) hash = DeriveKey(hash, token);
+  return static_cast<int32_t>(hash % kVocabulary);
+}
+
+Tokens ExpectedOutput(const Request& request) {
+  Tokens text = request.prompt;
+  for (int i = 0; i < request.max_tokens; ++i) {
+    text.push_back(NextToken(text));
+    if (text.back() == kEos && !request.ignore_eos) break;
+  }
+  return {text.begin() + std::ssize(request.prompt), text.end()};
+}
+
+// Its cache holds each row's token, and it reads the text back through the page table. So a row that lands in a page
+// which its sequence was not given throws, and one that lands in another's page changes that one's output.
+class SimulatedDevice {
+ public:
+  SimulatedDevice(const Capacity& capacity, std::mt19937& random)
+      : capacity_(capacity),
+        random_(random),
+        slots_(capacity.slots),
+        cache_(size_t{1} * capacity.pages * kPageTokens) {}
+
+  std::vector<Outcome> Run(const Step& step) {
+    for (const Admission& admission : step.changes.admissions) {
+      slots_.at(admission.slot) = {.state = admission.state, .chain = admission.chain};
+    }
+    for (const PageGrant& grant : step.changes.grants) {
+      Tokens& pages = slots_.at(grant.slot).pages;
+      EXPECT_EQ(grant.first, pages.size());
+      pages.insert(pages.end(), grant.pages.begin(), grant.pages.end());
+    }
+    bound_ = step.position_bound;
+    std::vector<Outcome> outcomes;
+    for (const Entry& entry : step.entries) {
+      Slot& slot = slots_.at(entry.slot);
+      Outcome& outcome = outcomes.emplace_back(entry.IsChain() ? RunChain(slot) : RunChunk(slot, entry));
+      if (!outcome.tokens.empty()) AdvanceAndDraft(slot, outcome);
+    }
+    return outcomes;
+  }
+
+  const Tokens& Pages(int slot) const { return slots_[slot].pages; }
+
+ private:
+  struct Slot {
+    SequenceState state;
+    Tokens chain;
+    Tokens pages;
+  };
+
+  int32_t& Cell(const Slot& slot, int position) {
+    EXPECT_LT(position, bound_);
+    return cache_.at(slot.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
+  }
+
+  Tokens Text(const Slot& slot, int length) {
+    Tokens text;
+    for (int position = 0; position < length; ++position) text.push_back(Cell(slot, position));
+    return text;
+  }
+
+  Outcome RunChunk(const Slot& slot, const Entry& entry) {
+    Outcome outcome;
+    for (int row = 0; row < entry.rows; ++row) Cell(slot, entry.position + row) = entry.tokens[row];
+    for (int row = entry.first_scored; row < entry.first_scored + entry.scored; ++row) {
+      outcome.prompt_logprobs.push_back({.chosen = {entry.tokens[row + 1], static_cast<float>(entry.position + row)}});
+    }
+    if (entry.samples > 0) outcome.tokens = {NextToken(Text(slot, entry.position + entry.rows))};
+    return outcome;
+  }
+
+  Outcome RunChain(const Slot& slot) {
+    const int first = slot.state.position;
+    const int live = std::min(capacity_.chain, slot.state.limit - first);
+    for (int link = 0; link < live; ++link) Cell(slot, first + link) = slot.chain.at(link);
+    Outcome outcome;
+    for (int link = 0; link < live && (link == 0 || slot.chain[link] == outcome.tokens.back()); ++link) {
+      outcome.tokens.push_back(NextToken(Text(slot, first + link + 1)));
+    }
+    return outcome;
+  }
+
+  // Most drafts are right. Each but the first writes a cache row, as without index sharing.
+  void AdvanceAndDraft(Slot& slot, Outcome& outcome) {
+    slot.state.position += static_cast<int>(outcome.tokens.size());
+    Tokens text = Text(slot, slot.state.position);
+    text.push_back(outcome.tokens.back());
+    for (int step = 0; step < capacity_.drafts; ++step) {
+      const int row = slot.state.position - 1 + step;
+      if (step > 0 && row + 2 < slot.state.limit) Cell(slot, row) = -1;
+      text.push_back((NextToken(text) + (random_() % 5 == 0 ? 1 : 0)) % kVocabulary);
+      outcome.drafts.push_back(text.back());
+    }
+    slot.chain.assign(text.begin() + slot.state.position, text.end());
+  }
+
+  Capacity capacity_;
+  std::mt19937& random_;
+  std::vector<Slot> slots_;
+  Tokens cache_;
+  int bound_ = 0;
+};
+
+// Random arrivals and cancellations on a starved cache, with up to four steps in flight.
+class Simulation {
+ public:
+  explicit Simulation(unsigned seed) : random_(seed) {}
+
+  EngineStats Run() {
+    for (int turn = 0; clients_.size() < kRequests || !scheduler_.IsIdle(); ++turn) {
+      if (turn == 100'000 || testing::Test::HasFailure()) {
+        ADD_FAILURE() << "Gave up after " << turn << " turns.";
+        break;
+      }
+      if (clients_.size() < kRequests && Draw(0, 3) == 0) Submit();
+      if (!clients_.empty() && Draw(0, 60) == 0) Cancel(Draw(0, static_cast<int>(clients_.size()) - 1));
+      const std::optional<Step> step = scheduler_.Plan();
+      EXPECT_TRUE(step || !in_flight_.empty() || scheduler_.IsIdle());
+      if (step) Launch(*step);
+      scheduler_.CheckIntegrity(in_flight_);
+      while (in_flight_.size() > (step ? depth_ : 0)) FinishOldest();
+      for (Delivery& delivery : scheduler_.TakeDeliveries()) Receive(clients_.at(delivery.id), delivery.update);
+    }
+    EXPECT_TRUE(std::ranges::all_of(clients_, &Client::ended));
+    return scheduler_.Stats();
+  }
+
+ private:
+  static constexpr size_t kRequests = 14;
+
+  struct Client {
+    Request request;
+    Tokens output;
+    size_t scored = 0;
+    bool cancelled = false;
+    bool ended = false;
+  };
+
+  int Draw(int least, int most) { return least + static_cast<int>(random_() % (most - least + 1)); }
+
+  Capacity DrawCapacity() {
+    Capacity capacity{.slots = Draw(1, 6), .context = Draw(70, 200), .drafts = Draw(0, 5)};
+    capacity.chain = 1 + capacity.drafts;
+    capacity.rows = capacity.Samples() + (Draw(0, 1) == 0 ? Draw(0, 5) : Draw(0, 150));
+    capacity.pages = PagesFor(capacity.context) + Draw(0, 3);
+    return capacity;
+  }
+
+  void Submit() {
+    Request request{.prompt = Tokens(Draw(1, Draw(0, 2) == 0 ? capacity_.context : 64)), .ignore_eos = Draw(0, 1) == 0};
+    for (int32_t& token : request.prompt) token = Draw(0, kVocabulary - 1);
+    request.max_tokens = Draw(0, 6) == 0 ? 0 : Draw(0, capacity_.context - static_cast<int>(request.prompt.size()));
+    if (Draw(0, 1) == 0) request.prompt_logprobs = 0;
+    const EngineInfo info{.vocabulary = kVocabulary, .eos_token_ids = {kEos}, .max_model_len = capacity_.context};
+    // The seed comes back in admissions, and tells which request they are for.
+    id_by_key_[DeriveKey(clients_.size(), 0)] = clients_.size();
+    scheduler_.Add(clients_.size(), Sequence(request, info, clients_.size()));
+    clients_.push_back({.request = request});
+  }
+
+  void Cancel(RequestId id) {
+    clients_[id].cancelled = true;
+    scheduler_.Cancel(id);
+  }
+
+  void Launch(const Step& step) {
+    int rows = 0;
+    for (const Entry& entry : step.entries) rows += entry.rows;
+    EXPECT_LE(rows, capacity_.rows);
+    EXPECT_LE(step.position_bound, capacity_.context);
+    EXPECT_TRUE(std::ranges::is_partitioned(step.entries, &Entry::IsChain));
+
+    std::set<int> named_slots;
+    std::set<int32_t> named_pages;
+    for (const Step& earlier : in_flight_) {
+      for (const Entry& entry : earlier.entries) named_slots.insert(entry.slot);
+    }
+    for (const int slot : named_slots) named_pages.insert(device_.Pages(slot).begin(), device_.Pages(slot).end());
+    for (const PageGrant& grant : step.changes.grants) {
+      for (const int32_t page : grant.pages) EXPECT_FALSE(named_pages.contains(page));
+    }
+    for (const Admission& admission : step.changes.admissions) {
+      EXPECT_FALSE(named_slots.contains(admission.slot));
+      const RequestId id = id_by_key_.at(admission.state.sampling.key);
+      if (started_.insert(id).second) {
+        EXPECT_EQ(id, *started_.rbegin()) << "It was overtaken.";
+      }
+    }
+    in_flight_.push_back(step);
+    outcomes_.push_back(device_.Run(step));
+  }
+
+  void FinishOldest() {
+    scheduler_.Finish(in_flight_.front(), outcomes_.front());
+    in_flight_.pop_front();
+    outcomes_.pop_front();
+    scheduler_.CheckIntegrity(in_flight_);
+  }
+
+  static void Receive(Client& client, const Update& update) {
+    ASSERT_FALSE(client.ended);
+    ASSERT_LE(update.accepted_drafts, std::min(update.drafts.size(), update.tokens.size()));
+    EXPECT_TRUE(
+        std::equal(update.drafts.begin(), update.drafts.begin() + update.accepted_drafts, update.tokens.begin()));
+    client.output.insert(client.output.end(), update.tokens.begin(), update.tokens.end());
+    for (const Logprobs& logprobs : update.prompt_logprobs) {
+      EXPECT_EQ(logprobs.chosen.logprob, static_cast<float>(client.scored));
+      EXPECT_EQ(logprobs.chosen.token, client.request.prompt.at(++client.scored));
+    }
+    if (!update.finish_reason) return;
+
+    client.ended = true;
+    Tokens expected = ExpectedOutput(client.request);
+    if (update.finish_reason == FinishReason::kCancelled) {
+      EXPECT_TRUE(client.cancelled);
+      expected.resize(client.output.size());
+    } else {
+      EXPECT_EQ(client.scored, client.request.prompt_logprobs ? client.request.prompt.size() - 1 : 0);
+    }
+    EXPECT_EQ(client.output, expected);
+  }
+
+  std::mt19937 random_;
+  Capacity capacity_ = DrawCapacity();
+  size_t depth_ = Draw(0, 3);
+  Scheduler scheduler_{capacity_};
+  SimulatedDevice device_{capacity_, random_};
+  std::deque<Step> in_flight_;
+  std::deque<std::vector<Outcome>> outcomes_;
+  std::vector<Client> clients_;
+  std::map<uint64_t, RequestId> id_by_key_;
+  std::set<RequestId> started_;
+};
+
+TEST(Scheduler, GivesEveryRequestItsOwnOutputAndTakesBackEveryPage) {
+  int64_t preemptions = 0;
+  for (unsigned seed = 0; seed < 120 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    const EngineStats stats = Simulation(seed).Run();
+    EXPECT_EQ(stats.cache_usage, 0);
+    EXPECT_EQ(stats.running + stats.waiting, 0);
+    preemptions += stats.preemptions;
+  }
+  EXPECT_GT(preemptions, 100);
+}
+
+TEST(Scheduler, PreemptsOnlyTheYoungestAndWaitsForItsStep) {
+  const Capacity capacity{.slots = 3, .rows = 256, .context = 128, .pages = 3};
+  const EngineInfo info{.vocabulary = kVocabulary, .max_model_len = capacity.context};
+  std::mt19937 random;
+  SimulatedDevice device(capacity, random);
+  Scheduler scheduler(capacity);
+  scheduler.Add(1, Sequence({.prompt = Tokens(kPageTokens, 1)}, info, 0));
+  scheduler.Add(2, Sequence({.prompt = Tokens(10, 2)}, info, 0));
+  scheduler.Add(3, Sequence({.prompt = Tokens(10, 3)}, info, 0));
+  const auto slots = [](const Step& step) {
+    Tokens named;
+    for (const Entry& entry : step.entries) named.push_back(entry.slot);
+    return named;
+  };
+
+  const Step prefill = scheduler.Plan().value();
+  EXPECT_EQ(slots(prefill), (Tokens{0, 1, 2}));
+  // The oldest needs a second page, and the youngest's is still named by the prefill.
+  const Step waiting = scheduler.Plan().value();
+  EXPECT_EQ(slots(waiting), (Tokens{1}));
+  scheduler.Finish(prefill, device.Run(prefill));
+  const Step resumed = scheduler.Plan().value();
+  EXPECT_EQ(slots(resumed), (Tokens{0, 1}));
+  EXPECT_EQ(resumed.changes.grants.at(0).pages, prefill.changes.grants.at(2).pages);
+
+  const EngineStats stats = scheduler.Stats();
+  EXPECT_EQ(stats.preemptions, 1);
+  EXPECT_EQ(stats.running, 2);
+  EXPECT_EQ(stats.waiting, 1);
+  EXPECT_EQ(stats.cache_usage, 1);
+  EXPECT_EQ(stats.generation_tokens, 3);  // The preempted one keeps its token.
+}
+
+}  // namespace
+}  // namespace winnow

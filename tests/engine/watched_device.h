@@ -1,0 +1,96 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/error.h"
+#include "device/device.h"
+
+namespace winnow::test {
+
+// Passes everything on to a real device and counts it. It can also pose as a GPU of any size, and fail on demand.
+class WatchedDevice : public Device {
+ public:
+  explicit WatchedDevice(DeviceKind kind) : real_(OpenDevice({.kind = kind})) {}
+
+  std::optional<DeviceMemory> gpu_memory;
+  std::atomic<bool> failing = false;
+  std::atomic<size_t> allocated = 0;  // In bytes, with the workspace.
+  std::atomic<int> pinned_buffers = 0;
+  std::atomic<int> uploads = 0;
+  std::atomic<int> downloads = 0;
+  std::atomic<int> operations = 0;  // Run or recorded.
+
+  std::string Name() const override { return real_->Name(); }
+  bool IsGpu() const override { return gpu_memory || real_->IsGpu(); }
+  DeviceMemory Memory() const override { return gpu_memory.value_or(real_->Memory()); }
+  Buffer Allocate(size_t bytes) override {
+    allocated += bytes;
+    return real_->Allocate(bytes);
+  }
+  Buffer AllocatePinned(size_t bytes) override {
+    ++pinned_buffers;
+    return real_->AllocatePinned(bytes);
+  }
+  size_t WorkspaceBytes(const Workload& workload) const override { return real_->WorkspaceBytes(workload); }
+  void ReserveWorkspace(const Workload& workload) override {
+    allocated += WorkspaceBytes(workload);
+    real_->ReserveWorkspace(workload);
+  }
+
+  void Upload(void* to, const void* from, size_t bytes) override {
+    if (failing) throw Error("the device fell off the bus");
+    ++uploads;
+    real_->Upload(to, from, bytes);
+  }
+  void Download(void* to, const void* from, size_t bytes) override {
+    ++downloads;
+    real_->Download(to, from, bytes);
+  }
+  void Fill(void* to, uint8_t byte, size_t bytes) override { real_->Fill(to, byte, bytes); }
+
+  size_t MatrixBytes(const MatrixShape& shape) const override { return real_->MatrixBytes(shape); }
+  void WriteMatrix(const Matrix& matrix, int index, const HostMatrix& source, Placement placement) override {
+    real_->WriteMatrix(matrix, index, source, placement);
+  }
+  void Randomize(const Matrix& matrix, float deviation, uint64_t key) override {
+    real_->Randomize(matrix, deviation, key);
+  }
+  void Randomize(Bf16* values, size_t count, float deviation, uint64_t key) override {
+    real_->Randomize(values, count, deviation, key);
+  }
+  void Randomize(IndexPage* pages, size_t count, uint64_t key) override { real_->Randomize(pages, count, key); }
+
+  void Run(const GatherOp& op) override { Pass(op); }
+  void Run(const JoinDraftInputOp& op) override { Pass(op); }
+  void Run(const ProjectOp& op) override { Pass(op); }
+  void Run(const PrepareAttentionOp& op) override { Pass(op); }
+  void Run(const ScoreKeysOp& op) override { Pass(op); }
+  void Run(const SelectKeysOp& op) override { Pass(op); }
+  void Run(const AttendOp& op) override { Pass(op); }
+  void Run(const FeedForwardOp& op) override { Pass(op); }
+  void Run(const LogitsOp& op) override { Pass(op); }
+  void Run(const OpenRowsOp& op) override { Pass(op); }
+  void Run(const SampleOp& op) override { Pass(op); }
+  void Run(const LogprobsOp& op) override { Pass(op); }
+  void Run(const AcceptOp& op) override { Pass(op); }
+  void Run(const ExtendChainsOp& op) override { Pass(op); }
+
+  std::unique_ptr<Graph> Record(const std::function<void()>& record) override { return real_->Record(record); }
+  std::unique_ptr<Event> CreateEvent() override { return real_->CreateEvent(); }
+  void Synchronize() override { real_->Synchronize(); }
+  double MeasureReadBandwidth() override { return real_->MeasureReadBandwidth(); }
+
+ private:
+  template <typename Op>
+  void Pass(const Op& op) {
+    ++operations;
+    real_->Run(op);
+  }
+
+  std::unique_ptr<Device> real_;
+};
+
+}  // namespace winnow::test
