@@ -1,0 +1,14 @@
+find_package(hwy REQUIRED)
+find_package(Threads REQUIRED)
+
+winnow_library(cpu
+  SOURCES
+    attention_ops.cc context.cc cpu_device.cc feed_forward_op.cc host.cc indexer_ops.cc packed_matrix.cc
+    product_kernels.cc sampling_ops.cc search_kernels.cc selection.cc stream_ops.cc thread_pool.cc vector_kernels.cc
+  PUBLIC winnow_base
+  PRIVATE hwy::hwy Threads::Threads)
+
+# The *_kernels.cc files are compiled once for each target. SSE is not worth its build time, AVX3_DL adds nothing that
+# they use, and scalable vectors cannot be kept in arrays.
+target_compile_definitions(winnow_cpu PRIVATE
+  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")

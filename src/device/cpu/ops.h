@@ -1,0 +1,43 @@
+#pragma once
+
+#include "device/cpu/context.h"
+#include "device/layer_ops.h"
+#include "device/sequence_ops.h"
+
+// The operations, each finished when it returns. They do no work for dead rows.
+namespace winnow::cpu {
+
+// stream_ops.cc
+void Execute(Context& context, const GatherOp& op);
+void Execute(Context& context, const JoinDraftInputOp& op);
+void Execute(Context& context, const ProjectOp& op);
+void Execute(Context& context, const LogitsOp& op);
+
+// attention_ops.cc
+void Execute(Context& context, const PrepareAttentionOp& op);
+void Execute(Context& context, const AttendOp& op);
+
+// indexer_ops.cc
+void Execute(Context& context, const ScoreKeysOp& op);
+void Execute(Context& context, const SelectKeysOp& op);
+
+// feed_forward_op.cc
+void Execute(Context& context, const FeedForwardOp& op);
+
+// sampling_ops.cc
+void Execute(Context& context, const SampleOp& op);
+void Execute(Context& context, const LogprobsOp& op);
+
+inline void Execute(Context& /*context*/, const OpenRowsOp& op) {
+  for (int row = 0; row < op.rows.count; ++row) op.Run(row);
+}
+
+inline void Execute(Context& /*context*/, const AcceptOp& op) {
+  for (int i = 0; i < op.count; ++i) op.Run(i);
+}
+
+inline void Execute(Context& /*context*/, const ExtendChainsOp& op) {
+  for (int i = 0; i < op.tips.count; ++i) op.Run(i);
+}
+
+}  // namespace winnow::cpu

@@ -1,0 +1,65 @@
+// The operations that start, add to and read the residual stream.
+
+#include "device/cpu/ops.h"
+#include "device/cpu/products.h"
+
+namespace winnow::cpu {
+namespace {
+
+// out = RMS(x * scale; norm), by way of `wide`.
+void NormRow(const Bf16* x, float scale, const float* norm, int width, float epsilon, float* wide, Bf16* out) {
+  Widen(x, scale, width, wide);
+  const float inverse_rms = InverseRms(SumOfSquares(wide, width), width, epsilon);
+  Multiply(wide, norm, width, wide);
+  Narrow(wide, inverse_rms, width, out);
+}
+
+}  // namespace
+
+void Execute(Context& context, const GatherOp& op) {
+  const int width = op.out.normed.width;
+  context.pool.For(op.rows, width, [&](int row, int /*thread*/) {
+    const int from = op.index == nullptr ? row : op.index[row];
+    for (int col = 0; col < width; col += kPanelRows) {
+      float x[kPanelRows] = {};
+      if (from >= 0) Widen(Line(op.source, from, width) + col, 1, kPanelRows, x);
+      WriteHidden(op.out, row, col, x, /*add=*/false, op.next_norm);
+    }
+  });
+}
+
+void Execute(Context& context, const JoinDraftInputOp& op) {
+  const int width = op.state.width;
+  const float epsilon = op.state.epsilon;
+  float* wide = context.workspace.wide_sums.Take(op.rows.count, width);
+  context.pool.For(op.rows.count, width, [&](int row, int /*thread*/) {
+    if (op.rows.slot[row] < 0) return;
+    Bf16* out = Line(op.out, row, int64_t{2} * width);
+    NormRow(Line(op.embedding, op.rows.token[row], width), 1, op.embedding_norm, width, epsilon, Line(wide, row, width),
+            out);
+    NormRow(Line(op.state.values, row, width), InverseRms(op.state, row), op.state_norm, width, epsilon,
+            Line(wide, row, width), out + width);
+  });
+}
+
+void Execute(Context& context, const ProjectOp& op) {
+  MultiplyAll(
+      context.pool, op.weights, op.rows,
+      [&](int row, int /*matrix*/) { return Line(op.x, row, op.weights.shape.cols); },
+      [&](int row, const Outputs& outputs) {
+        WriteHidden(op.out, row, outputs.first, outputs.sums, op.add, op.next_norm);
+      });
+}
+
+void Execute(Context& context, const LogitsOp& op) {
+  const auto row_of = [&](int i) { return op.index == nullptr ? i : op.index[i]; };
+  float* inverse_rms = context.workspace.inverse_rms.Take(op.count);
+  for (int i = 0; i < op.count; ++i) inverse_rms[i] = InverseRms(op.x, row_of(i));
+  MultiplyAll(
+      context.pool, op.head, op.count, [&](int i, int /*matrix*/) { return Line(op.x.values, row_of(i), op.x.width); },
+      [&](int i, const Outputs& outputs) {
+        Affine(outputs.sums, inverse_rms[i], 0, outputs.count, Line(op.logits, i, op.head.shape.rows) + outputs.first);
+      });
+}
+
+}  // namespace winnow::cpu
