@@ -26,13 +26,14 @@ __global__ __launch_bounds__(kMaxDownWarps* kWarpSize,
                              3) void ExpertsDownKernel(const __grid_constant__ ExpertsDownParams params) {
   const MixParams& mix = params.mix;
   const int tile = blockIdx.x;
+  const int warp = UniformWarp();
   const int warps = static_cast<int>(blockDim.x) / kWarpSize;
   const int pairs_per_row = mix.experts_per_token + 1;
   const int shared_groups = mix.shared ? CeilDiv(mix.rows, int{kMmaRows}) : 0;
   auto* outputs = reinterpret_cast<Bf16(*)[kTileRows]>(DynamicShared() + warps * kRingBytes);  // [pairs]
   if (threadIdx.x == 0) PrefetchToL2(mix.next_norm + tile * kTileRows);
 
-  for (int job = Warp(); job < shared_groups + params.groups.capacity; job += warps) {
+  for (int job = warp; job < shared_groups + params.groups.capacity; job += warps) {
     const int group = job - shared_groups;
     const PackedMatrix& weights = group < 0 ? params.shared : params.experts;
     const int row = job * kMmaRows + Lane() / 4;
@@ -43,10 +44,10 @@ __global__ __launch_bounds__(kMaxDownWarps* kWarpSize,
 
     float sums[1][1][4] = {};
     WithDecoder(weights.format, [&]<typename Decoder>(Decoder) {
-      WarpProduct<Decoder, 1, 1> warp(DynamicShared() + Warp() * kRingBytes, weights, matrix, tile, 0, weights.units);
+      WarpProduct<Decoder, 1, 1> stream(DynamicShared() + warp * kRingBytes, weights, matrix, tile, 0, weights.units);
       AwaitPredecessor();
-      warp.SetInput(0, pair >= 0 ? params.inner + int64_t{pair} * params.inner_stride : nullptr);
-      warp.Run(sums);
+      stream.SetInput(0, pair >= 0 ? params.inner + int64_t{pair} * params.inner_stride : nullptr);
+      stream.Run(sums);
     });
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -57,7 +58,7 @@ __global__ __launch_bounds__(kMaxDownWarps* kWarpSize,
   AwaitPredecessor();  // For the warps that had no group.
   __syncthreads();
 
-  for (int first = Warp() * kMmaRows; first < mix.rows; first += warps * kMmaRows) {
+  for (int first = warp * kMmaRows; first < mix.rows; first += warps * kMmaRows) {
     const int row = first + Lane() / 4;
     const int col = Lane() % 4 * 4;
     Mix(mix, row < mix.rows ? row : -1, tile * kTileRows + col, &outputs[row * pairs_per_row][col], kTileRows);

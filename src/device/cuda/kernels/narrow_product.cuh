@@ -59,14 +59,13 @@ class WarpProduct {
   static constexpr int kAhead = kRowTiles < 4 ? 2 : 1;  // Units of activations in registers.
 
   __device__ void FetchWeights(int unit, int stage) {
-    if (unit < units_) cursor_.template Fetch<true>(ring_, stage);
+    cursor_.template Fetch<true>(unit < units_, ring_, stage);
     CommitCopies();
   }
 
   __device__ void FetchInput(int row_tile, int unit, UnitInput& input) {
-    if (unit >= input_units_[row_tile]) return;
-    input.halves[0] = rows_[row_tile][unit * 8];
-    input.halves[1] = rows_[row_tile][unit * 8 + 4];
+    if (unit < input_units_[row_tile]) input = {rows_[row_tile][0], rows_[row_tile][4]};
+    rows_[row_tile] += 8;
   }
 
   WeightCursor<Decoder, kTiles> cursor_;
@@ -93,21 +92,22 @@ __device__ inline void RunNarrowBlock(const ProductList& list, int block_index, 
   const int matrix = block.MatrixIndex();
   if (matrix < 0) return;
 
+  const int warp = UniformWarp();
   const int split_bits = __ffs(product.splits) - 1;
   const int block_tiles = (kNarrowWarps >> split_bits) * kTiles;
   const int first_tile = block.tile_block * block_tiles;
-  const int warp_tile = first_tile + (Warp() >> split_bits) * kTiles;
-  const int first_unit = (Warp() & (product.splits - 1)) * UnitsPerSplit(product);
+  const int warp_tile = first_tile + (warp >> split_bits) * kTiles;
+  const int first_unit = (warp & (product.splits - 1)) * UnitsPerSplit(product);
   const int units =
       warp_tile < product.weights.tiles ? min(UnitsPerSplit(product), product.weights.units - first_unit) : 0;
   if (product.output.norm != nullptr && Lane() < kTiles && warp_tile + Lane() < product.weights.tiles) {
     PrefetchToL2(product.output.norm + (warp_tile + Lane()) * kTileRows);
   }
 
-  std::byte* ring = DynamicShared() + Warp() * kWarpBytes;
+  std::byte* ring = DynamicShared() + warp * kWarpBytes;
   float sums[kTiles][kRowTiles][4] = {};
   WithDecoder(product.weights.format, [&]<typename Decoder>(Decoder) {
-    WarpProduct<Decoder, kTiles, kRowTiles> warp(ring, product.weights, matrix, warp_tile, first_unit, units);
+    WarpProduct<Decoder, kTiles, kRowTiles> stream(ring, product.weights, matrix, warp_tile, first_unit, units);
     if (product.independent) {
       ReleaseSuccessor();
     } else if (!routed) {
@@ -117,10 +117,10 @@ __device__ inline void RunNarrowBlock(const ProductList& list, int block_index, 
 #pragma unroll
     for (int r = 0; r < kRowTiles; ++r) {
       const Bf16* row = block.Input(block.InputRow(block.OutputRow(kRows, r * kMmaRows + Lane() / 4)));
-      warp.SetInput(r, row != nullptr ? row + first_unit * kUnitCols : nullptr);
+      stream.SetInput(r, row != nullptr ? row + first_unit * kUnitCols : nullptr);
     }
     PrepareEndings<kNarrowWarps, kRows>(block, endings);
-    warp.Run(sums);
+    stream.Run(sums);
   });
 
 #pragma unroll
@@ -128,7 +128,7 @@ __device__ inline void RunNarrowBlock(const ProductList& list, int block_index, 
     reinterpret_cast<SumTile*>(ring)[i].Write(sums[i / kRowTiles][i % kRowTiles]);
   __syncthreads();
 
-  for (int job = Warp(); job < block_tiles * kRowTiles; job += kNarrowWarps) {
+  for (int job = warp; job < block_tiles * kRowTiles; job += kNarrowWarps) {
     const int tile = first_tile + job / kRowTiles;
     if (tile >= product.weights.tiles) break;
     const std::byte* rings = DynamicShared() + (job / (kTiles * kRowTiles) << split_bits) * kWarpBytes;

@@ -14,6 +14,9 @@ inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
 __device__ inline int Lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
 __device__ inline int Warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
 
+// The same, for a whole warp to call. The compiler then knows that all lanes agree, and that they branch together.
+__device__ inline int UniformWarp() { return __shfl_sync(kAllLanes, Warp(), 0); }
+
 __device__ inline std::byte* DynamicShared() {
   extern __shared__ __align__(128) uint4 memory[];
   return reinterpret_cast<std::byte*>(memory);
@@ -47,17 +50,28 @@ __device__ inline void CopyAsync(void* to, const void* from, bool present = true
                : "memory");
 }
 
-// The same for data that is read once, which should not push activations out of L2.
-__device__ inline void StreamAsync(void* to, const void* from) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)), "l"(from),
-               "l"(policy)
-               : "memory");
+// Starts to copy 16 bytes if `wanted`, without a branch. What is read once should not push activations out of L2.
+template <bool kReadOnce>
+__device__ inline void CopyAsyncIf(bool wanted, uint4* to, const uint4* from) {
+  if constexpr (kReadOnce) {
+    asm volatile(
+        "{ .reg .pred p; .reg .b64 policy; setp.ne.b32 p, %2, 0; createpolicy.fractional.L2::evict_first.b64 policy;"
+        "@p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, policy; }" ::"r"(SharedAddress(to)),
+        "l"(from), "r"(int{wanted})
+        : "memory");
+  } else {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(SharedAddress(to)),
+        "l"(from), "r"(int{wanted})
+        : "memory");
+  }
 }
 
-__device__ inline void CopyAsync(float2* to, const float2* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(SharedAddress(to)), "l"(from) : "memory");
+__device__ inline void CopyAsyncIf(bool wanted, float2* to, const float2* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 8; }" ::"r"(SharedAddress(to)),
+      "l"(from), "r"(int{wanted})
+      : "memory");
 }
 
 __device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -56,14 +56,12 @@ __device__ void Multiply(const ProductBlock& block, int first_tile, int row_tile
 
   WeightCursor<Decoder, kWideWarpTiles> cursor(product.weights, block.MatrixIndex(), first_tile, 0);
   const auto fetch = [&](int unit) {
-    if (unit < units) {
-      const int stage = unit % kStages;
-      cursor.template Fetch<false>(stages.weights[Warp()], stage);
+    const int stage = unit % kStages;
+    cursor.template Fetch<false>(unit < units, stages.weights[Warp()], stage);
 #pragma unroll
-      for (int i = 0; i < kThreadChunks; ++i) {
-        if (rows[i] != nullptr)
-          CopyAsync(&stages.Input(stage, row_of(i), chunk), rows[i] + unit * kUnitCols + chunk * 8);
-      }
+    for (int i = 0; i < kThreadChunks; ++i) {
+      CopyAsyncIf<false>(unit < units && rows[i] != nullptr, &stages.Input(stage, row_of(i), chunk),
+                         reinterpret_cast<const uint4*>(rows[i]) + unit * kRowChunks + chunk);
     }
     CommitCopies();
   };
