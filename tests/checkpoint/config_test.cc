@@ -1,0 +1,220 @@
+#include "checkpoint/config.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <map>
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/edited_checkpoint.h"
+
+namespace winnow::test {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+const fs::path kPublished = fs::path(kSharedFolder) / "configs";
+
+ModelConfig Patched(std::string_view patch) { return ReadModelConfig(EditedCheckpoint(patch).path()); }
+
+// A letter for each layer: F for full or S for shared, in lower case if the layer is dense.
+std::string Layers(const Architecture& config) {
+  std::string letters;
+  for (const LayerKind kind : config.layers) letters += (kind.indexer ? "fF" : "sS")[kind.sparse ? 1 : 0];
+  return letters;
+}
+
+std::vector<Module> AllModules(const Architecture& config) {
+  std::vector<Module> modules = ListTargetModules(config);
+  for (const Module& module : ListDraftModules(config)) modules.push_back(module);
+  return modules;
+}
+
+TEST(Config, IndexerLayersComeFromTheFirstKeyPresent) {
+  EXPECT_EQ(Layers(Patched(R"({"index_topk_pattern": "FSSS"})")), "fFFS");
+  EXPECT_EQ(Layers(Patched(R"({"indexer_types": null, "index_topk_pattern": "FSFS"})")), "fSFS");
+  EXPECT_EQ(Layers(Patched(R"({"indexer_types": null, "index_topk_pattern": ["full", "shared", "shared", "full"]})")),
+            "fSSF");
+  EXPECT_EQ(Layers(Patched(R"({"indexer_types": null, "mlp_layer_types": null, "num_hidden_layers": 8})")), "fFFSSSFS");
+  EXPECT_EQ(Layers(Patched(R"({"indexer_types": null, "index_skip_topk_offset": null, "index_topk_freq": 2})")),
+            "fFSF");
+  EXPECT_EQ(Layers(Patched(R"({"indexer_types": null, "index_topk_freq": null})")), "fFFF");
+}
+
+TEST(Config, SparseLayersComeFromTheListOrTheRule) {
+  EXPECT_EQ(Layers(Patched(R"({"mlp_layer_types": ["sparse", "dense", "sparse", "dense"]})")), "FfFs");
+  EXPECT_EQ(Layers(Patched(R"({"mlp_layer_types": null, "first_k_dense_replace": 3})")), "fffS");
+  EXPECT_EQ(Layers(Patched(R"({"mlp_layer_types": null, "moe_layer_freq": 2})")), "ffFs");
+}
+
+TEST(Config, ReadsEachSpellingOfRope) {
+  EXPECT_EQ(Patched(R"({"rope_theta": 5})").rope_theta, 8e6);
+  EXPECT_EQ(Patched(R"({"rope_theta": 5, "rope_parameters": null})").rope_theta, 5);
+  EXPECT_EQ(Patched(R"({"rope_theta": 5, "rope_scaling": {"type": "default"}})").rope_theta, 5);
+  EXPECT_EQ(Patched(R"({"rope_theta": 5, "rope_scaling": {"rope_theta": 6}})").rope_theta, 6);
+
+  const ModelConfig absent = Patched(R"({"rope_interleave": null, "indexer_rope_interleave": null})");
+  EXPECT_TRUE(absent.rope_interleaved && absent.index_rope_interleaved);
+  const ModelConfig split = Patched(R"({"indexer_rope_interleave": false})");
+  EXPECT_TRUE(split.rope_interleaved && !split.index_rope_interleaved);
+}
+
+TEST(Config, IgnoresKeysThatPlayNoPart) {
+  EXPECT_TRUE(Patched(R"({"head_dim": 7, "num_key_value_heads": 1, "layer_types": [], "moe_router_dtype": null})") ==
+              ReadModelConfig(kTinyModel));
+}
+
+TEST(Config, RefusesByName) {
+  const std::map<std::string, std::string> cases{
+      {R"({"model_type": "glm5_next"})", R"(model_type is "glm5_next"; only glm_moe_dsa)"},
+      {R"({"model_type": null})", "model_type is missing"},
+      {R"({"hidden_act": "gelu"})", "hidden_act is"},
+      {R"({"scoring_func": "softmax"})", "scoring_func is"},
+      {R"({"topk_method": "greedy"})", "topk_method is"},
+      {R"({"n_group": 8})", "n_group is 8"},
+      {R"({"attention_bias": true})", "attention_bias is true"},
+      {R"({"tie_word_embeddings": true})", "tie_word_embeddings is true"},
+      {R"({"rope_parameters": {"rope_type": "yarn"}})", R"(rope_parameters.rope_type is "yarn")"},
+      {R"({"rope_scaling": {"type": "linear", "factor": 2}})", R"(rope_scaling.type is "linear")"},
+      {R"({"rope_parameters": {"rope_theta": null}})", "rope_theta is missing"},
+      {R"({"hidden_size": "256"})", R"(hidden_size is "256"; it must be a whole number)"},
+      {R"({"hidden_size": 0})", "hidden_size is 0"},
+      {R"({"vocab_size": 18446744073709551615})", "vocab_size is 18446744073709551615"},
+      {R"({"q_lora_rank": null})", "q_lora_rank is missing"},
+      {R"({"rms_norm_eps": -1})", "rms_norm_eps is -1"},
+      {R"({"num_experts_per_tok": 9})", "num_experts_per_tok is 9; it must be from 1 to 8"},
+      {R"({"num_nextn_predict_layers": 3})", "num_nextn_predict_layers is 3"},
+      {R"({"num_hidden_layers": 3})", "an entry for each of num_hidden_layers = 3"},
+      {R"({"indexer_types": ["full", "full", "full", "none"]})", R"("none" is neither full nor shared)"},
+      {R"({"indexer_types": ["shared", "full", "full", "full"]})", "layer 0 is shared"},
+      {R"({"quantization_config": {"quant_method": "awq"}})", R"(quantization_config.quant_method is "awq")"},
+      {R"({"quantization_config": {"fmt": "e5m2"}})", "quantization_config.fmt is"},
+      {R"({"quantization_config": {"activation_scheme": "static"}})", "activation_scheme is"},
+      {R"({"quantization_config": {"weight_block_size": null}})", "weight_block_size is missing; only block FP8"},
+  };
+  for (const auto& entry : cases) {
+    const std::string message = ErrorOf([&] { Patched(entry.first); });
+    EXPECT_THAT(message, HasSubstr("config.json: "));
+    EXPECT_THAT(message, HasSubstr(entry.second));
+  }
+}
+
+TEST(Config, NamesTheFileThatItCannotUse) {
+  const TempFolder folder;
+  const auto error = [&] { return ErrorOf([&] { ReadModelConfig(folder.path()); }); };
+  EXPECT_THAT(ErrorOf([&] { ReadModelConfig(folder.path() / "absent"); }), HasSubstr("absent is not a folder"));
+  EXPECT_THAT(error(), HasSubstr("config.json"));
+  folder.Write("config.json", "{");
+  EXPECT_THAT(error(), HasSubstr("config.json is not valid JSON"));
+  folder.Write("config.json", "[]");
+  EXPECT_THAT(error(), HasSubstr("config.json must hold a JSON object"));
+
+  const EditedCheckpoint modelopt(R"({"quantization_config": null})");
+  modelopt.Write("hf_quant_config.json", "{}");
+  EXPECT_THAT(ErrorOf([&] { ReadModelConfig(modelopt.path()); }), HasSubstr("hf_quant_config.json describes"));
+}
+
+TEST(Config, SkippedModulesMatchInWholeParts) {
+  const Quantization quantization{.skipped = {"model.layers.1", "mlp.gate", "model.layers.2.self_attn.o_proj"}};
+  EXPECT_TRUE(quantization.Skips("model.layers.1.mlp.up_proj"));
+  EXPECT_TRUE(quantization.Skips("model.layers.2.mlp.gate"));
+  EXPECT_TRUE(quantization.Skips("model.layers.2.self_attn.o_proj"));
+  EXPECT_FALSE(quantization.Skips("model.layers.10.mlp.up_proj"));
+  EXPECT_FALSE(quantization.Skips("model.layers.2.mlp.gate_proj"));
+}
+
+TEST(GenerationConfig, GivesOnlyWhatTheCheckpointSays) {
+  const GenerationConfig tiny = ReadGenerationConfig(kTinyModel);
+  EXPECT_THAT(tiny.eos_tokens, ElementsAre(1000, 1004, 1006));
+  EXPECT_EQ(tiny.temperature, 1.0F);
+  EXPECT_EQ(tiny.top_p, 0.95F);
+  EXPECT_FALSE(tiny.top_k || tiny.min_p || tiny.repetition_penalty || tiny.max_new_tokens);
+
+  const EditedCheckpoint edited(R"({"eos_token_id": 7})");
+  edited.Write("generation_config.json", R"({"eos_token_id": [9, 3], "temperature": null, "top_k": -1, "min_p": 0.5,
+                                            "repetition_penalty": 2, "max_new_tokens": 11})");
+  const GenerationConfig config = ReadGenerationConfig(edited.path());
+  EXPECT_THAT(config.eos_tokens, ElementsAre(3, 7, 9));
+  EXPECT_FALSE(config.temperature);
+  EXPECT_EQ(config.top_k, 0);
+  EXPECT_EQ(config.min_p, 0.5F);
+  EXPECT_EQ(config.repetition_penalty, 2.0F);
+  EXPECT_EQ(config.max_new_tokens, 11);
+
+  fs::remove(edited.path() / "generation_config.json");
+  EXPECT_THAT(ReadGenerationConfig(edited.path()).eos_tokens, ElementsAre(7));
+}
+
+TEST(GenerationConfig, RefusesValuesThatNoRequestCouldUse) {
+  const EditedCheckpoint edited;
+  const auto error = [&](std::string_view json) {
+    edited.Write("generation_config.json", json);
+    return ErrorOf([&] { ReadGenerationConfig(edited.path()); });
+  };
+  EXPECT_THAT(error(R"({"top_p": 0})"), HasSubstr("generation_config.json: top_p is 0"));
+  EXPECT_THAT(error(R"({"temperature": -1})"), HasSubstr("temperature is -1"));
+  EXPECT_THAT(error(R"({"eos_token_id": 1024})"), HasSubstr("the vocabulary has 1024 tokens"));
+}
+
+struct Totals {
+  int tensors = 0;
+  size_t bytes = 0;
+  std::map<std::string, size_t> elements;  // By type.
+};
+
+Totals CountTensors(const Checkpoint& checkpoint) {
+  Totals totals;
+  for (const Module& module : AllModules(checkpoint.config())) {
+    for (const TensorInfo& tensor : checkpoint.Tensors(module)) {
+      ++totals.tensors;
+      totals.bytes += tensor.Bytes();
+      totals.elements[tensor.dtype] += tensor.Elements();
+    }
+  }
+  return totals;
+}
+
+// The figures are those published with zai-org/GLM-5.2 and zai-org/GLM-5.2-FP8.
+TEST(ShapeFiles, GiveThePublishedTotals) {
+  const Checkpoint plain("bench/glm-5.2", LoadFormat::kDummy);
+  const Totals bf16 = CountTensors(plain);
+  EXPECT_EQ(bf16.tensors, 59'585);
+  EXPECT_EQ(ListDraftModules(plain.config()).size(), 791);
+  EXPECT_EQ(bf16.elements, (decltype(bf16.elements){{"BF16", 753'329'921'024}, {"F32", 19'456}}));
+
+  const Totals fp8 = CountTensors(Checkpoint("bench/glm-5.2-fp8", LoadFormat::kDummy));
+  EXPECT_EQ(fp8.tensors, 118'629);
+  EXPECT_EQ(fp8.bytes, 755'617'140'416);
+  EXPECT_EQ(fp8.elements,
+            (decltype(fp8.elements){{"F8_E4M3", 751'226'191'872}, {"BF16", 2'103'729'152}, {"F32", 45'872'560}}));
+}
+
+TEST(ShapeFiles, DescribeThePublishedModels) {
+  if (!exists(kPublished)) GTEST_SKIP() << kPublished << " is absent";
+  for (const char* name : {"glm-5.2", "glm-5.2-fp8"}) {
+    const Checkpoint ours(fs::path("bench") / name, LoadFormat::kDummy);
+    const Checkpoint published(kPublished / name, LoadFormat::kDummy);
+    ASSERT_TRUE(ours.config() == published.config()) << name;
+    for (const Module& module : AllModules(ours.config())) {
+      ASSERT_EQ(ours.StoredBytes(module), published.StoredBytes(module)) << module.name;
+    }
+  }
+}
+
+TEST(PublishedConfigs, LoadOrAreRefusedByName) {
+  if (!exists(kPublished)) GTEST_SKIP() << kPublished << " is absent";
+  const ModelConfig older = ReadModelConfig(kPublished / "glm-5.1");
+  EXPECT_EQ(Layers(older), "fff" + std::string(75, 'F'));
+  EXPECT_FALSE(older.drafts_share_selection);
+
+  const auto error = [](const char* name) { return ErrorOf([&] { ReadModelConfig(kPublished / name); }); };
+  EXPECT_THAT(error("deepseek-v3.2"), HasSubstr("model_type is"));
+  EXPECT_THAT(error("mimo-7b"), HasSubstr("model_type is"));
+  EXPECT_THAT(error("glm-5.2-nvfp4"), HasSubstr("quant_method is"));
+  EXPECT_THAT(error("glm-5.2-int4-int8mix"), HasSubstr("quant_method is"));
+}
+
+}  // namespace
+}  // namespace winnow::test
