@@ -33,6 +33,17 @@ std::string Respell(std::string_view argument) {
 
 std::string WithNegation(const std::string& name) { return fmt::format("{},!--no-{}", name, name.substr(2)); }
 
+class HelpFormatter : public CLI::Formatter {
+ public:
+  HelpFormatter() { column_width(42); }
+
+  // In place of "--name,--no-name{false}".
+  std::string make_option_name(const CLI::Option* option, bool is_positional) const override {
+    if (option->get_fnames().empty()) return Formatter::make_option_name(option, is_positional);
+    return "--[no-]" + option->get_lnames().front();
+  }
+};
+
 CLI::Option* AddValue(CLI::App& app, const std::string& name, const std::string& help, Flags::Reader read) {
   const auto callback = [&app, name, read = std::move(read)](const CLI::results_t& values) {
     if (app.count(name) > 1) LogWarning("{} is given more than once, and the last counts", name);
@@ -99,7 +110,7 @@ void Flags::IdleValue(const std::string& name, const std::string& why) const {
 int RunCommandLine(const CommandEntry& program, std::span<char* const> arguments) {
   CLI::App app(program.summary, program.name);
   app.set_version_flag("--version", program.name + " " WINNOW_VERSION);
-  app.get_formatter()->column_width(42);
+  app.formatter(std::make_shared<HelpFormatter>());
   std::map<const CLI::App*, Command*> commands;
   try {
     Declare(app, program, commands);

@@ -7,6 +7,6 @@ find_library(PROMETHEUS_CORE prometheus-cpp-core REQUIRED)
 winnow_library(server
   SOURCES api.cc chat_completions.cc chat_prompt.cc choice.cc completions.cc generation.cc generation_request.cc
           http.cc json.cc metrics.cc openai.cc served_model.cc
-  PUBLIC winnow_engine nlohmann_json::nlohmann_json
+  PUBLIC winnow_engine winnow_text nlohmann_json::nlohmann_json
   PRIVATE Boost::headers Threads::Threads ${PROMETHEUS_CORE})
 target_compile_definitions(winnow_server PUBLIC WINNOW_VERSION="${PROJECT_VERSION}")
