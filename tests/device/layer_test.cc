@@ -1,0 +1,214 @@
+// Every operation of a layer: against a reference, between devices, and between batches.
+
+#include <fmt/core.h>
+
+#include <numeric>
+#include <tuple>
+
+#include "device/comparison.h"
+
+namespace winnow::test {
+namespace {
+
+constexpr WeightFormat kBf16 = WeightFormat::kBf16;
+constexpr WeightFormat kFp8 = WeightFormat::kFp8;
+
+constexpr const char* kOpNames[] = {"Gather",        "Join",           "Project",       "ProjectFresh", "Prepare",
+                                    "PrepareShared", "PrepareQueries", "PrepareCaches", "Score",        "Select",
+                                    "Attend",        "Dense",          "Sparse",        "Logits"};
+
+constexpr LayerCase kPlain{.name = "plain FP8"};
+
+constexpr LayerCase kOneHead{.name = "one head, BF16, half-split, no shared expert",
+                             .format = kBf16,
+                             .hidden = 64,
+                             .heads = 1,
+                             .q_rank = 192,
+                             .nope_dim = 128,
+                             .value_dim = 128,
+                             .index_heads = 5,
+                             .top_k = 7,
+                             .context = 129,
+                             .dense_width = 64,
+                             .experts = 5,
+                             .experts_per_token = 3,
+                             .expert_width = 192,
+                             .shared_width = 0,
+                             .normalize = false,
+                             .vocabulary = 37,
+                             .interleaved = false,
+                             .index_interleaved = false};
+
+constexpr LayerCase kMixed{.name = "12 heads, FP8 with a wider BF16 shared expert",
+                           .hidden = 448,
+                           .heads = 12,
+                           .q_rank = 320,
+                           .nope_dim = 128,
+                           .value_dim = 192,
+                           .index_heads = 64,
+                           .top_k = 128,
+                           .context = 1100,
+                           .dense_width = 704,
+                           .experts = 37,
+                           .experts_per_token = 8,
+                           .expert_width = 192,
+                           .shared_width = 320,
+                           .shared_format = kBf16,
+                           .vocabulary = 2051,
+                           .index_interleaved = false};
+
+constexpr LayerCase kFortyHeads{.name = "40 heads, dummy BF16 with a narrower FP8 shared expert",
+                                .format = kBf16,
+                                .randomize = true,
+                                .hidden = 320,
+                                .heads = 40,
+                                .nope_dim = 64,
+                                .index_heads = 17,
+                                .top_k = 70,
+                                .experts = 16,
+                                .experts_per_token = 1,
+                                .expert_width = 128,
+                                .shared_format = kFp8};
+
+constexpr LayerCase kLimits{.name = "128 heads and 512 experts, dummy FP8",
+                            .randomize = true,
+                            .hidden = 128,
+                            .heads = 128,
+                            .nope_dim = 128,
+                            .top_k = 33,
+                            .experts = kMaxExperts,
+                            .experts_per_token = kMaxExpertsPerToken};
+
+// With BF16 weights there are fewer experts, which would otherwise take 19 GB on each device.
+constexpr LayerCase Glm(WeightFormat format) {
+  return {.name = format == kFp8 ? "GLM-5.2 FP8" : "GLM-5.2 BF16",
+          .format = format,
+          .randomize = true,
+          .hidden = 6144,
+          .heads = 64,
+          .q_rank = 2048,
+          .nope_dim = 192,
+          .value_dim = 256,
+          .index_heads = 32,
+          .top_k = 2048,
+          .context = 8300,
+          .dense_width = 12288,
+          .experts = format == kFp8 ? 256 : 32,
+          .experts_per_token = 8,
+          .expert_width = 2048,
+          .shared_width = 2048,
+          .vocabulary = 154880};
+}
+
+Ints Ids(int count, int first = 0) {
+  Ints ids(count);
+  std::iota(ids.begin(), ids.end(), first);
+  return ids;
+}
+
+class LayerTest : public testing::TestWithParam<std::tuple<DeviceKind, int>> {
+ protected:
+  void SetUp() override {
+    if (kind() == DeviceKind::kCuda) SkipWithoutGpu();
+  }
+
+  static DeviceKind kind() { return std::get<0>(GetParam()); }
+  static LayerOp op() { return static_cast<LayerOp>(std::get<1>(GetParam())); }
+
+  // A broken kernel fails nearly everywhere, and the first few reports say it all.
+  static bool FailedEnough() {
+    return testing::UnitTest::GetInstance()->current_test_info()->result()->total_part_count() >= 4;
+  }
+
+  static void Report(const std::string& differences) {
+    if (!differences.empty()) ADD_FAILURE() << differences;
+  }
+
+  template <typename Compare>
+  static void ExpectAgreement(Device& device, Device& oracle, const LayerCase& layer, const Ints& sizes,
+                              const Compare& compare) {
+    if (FailedEnough()) return;
+    const Outputs all = LayerRunner(oracle, layer, sizes.back()).Run(op(), Ids(sizes.back()));
+    LayerRunner runner(device, layer, sizes.back());
+    for (const int rows : sizes) {
+      if (FailedEnough()) return;
+      SCOPED_TRACE(fmt::format("{}, {} rows", layer.name, rows));
+      Report(compare(runner.Run(op(), Ids(rows)), Outputs(all.begin(), all.begin() + rows)));
+    }
+  }
+
+  // The rows of smaller batches, taken from other places in a large one, must keep their bits.
+  static void ExpectIndependentRows(const LayerCase& layer, int most) {
+    LayerRunner runner(SharedDevice(kind()), layer, most);
+    const Outputs all = runner.Run(op(), Ids(most));
+    for (const int rows : {1, 3, 9, 20, 33, 70}) {
+      if (FailedEnough() || rows >= most) return;
+      const int first = std::max(0, 10 - rows / 2);  // Row 10 is in each.
+      SCOPED_TRACE(fmt::format("{}, {} rows against {}", layer.name, rows, most));
+      Report(DifferencesInBits(runner.Run(op(), Ids(rows, first)), {all.begin() + first, all.begin() + first + rows}));
+    }
+  }
+};
+
+using Layer = LayerTest;
+using LayerOnCpu = LayerTest;
+using LayerOnGpu = LayerTest;
+using LayerRealShapes = LayerTest;
+
+TEST_P(Layer, MatchesTheReference) {
+  for (const LayerCase& layer : {kPlain, kOneHead, kMixed, kFortyHeads, kLimits}) {
+    if (FailedEnough()) return;
+    SCOPED_TRACE(layer.name);
+    const Ints ids = Ids(13);
+    const Outputs actual = LayerRunner(SharedDevice(kind()), layer, 13).Run(op(), ids);
+    const Outputs expected = Reference(layer, op(), ids);
+    Report(DifferencesBeyondRounding(actual, expected));
+    // Rounding at other points than the contract's would change a third of the values. Only a GPU's attention may.
+    if (kind() == DeviceKind::kCpu || op() != LayerOp::kAttend) {
+      EXPECT_GT(LeastEqualShare(actual, expected), 0.8);
+    }
+  }
+}
+
+TEST_P(Layer, RowsAreIndependent) {
+  for (const LayerCase& layer : {kPlain, kOneHead, kMixed}) ExpectIndependentRows(layer, 300);
+}
+
+TEST_P(LayerOnCpu, ThreadsChangeNoBit) {
+  const auto one = OpenDevice({.kind = DeviceKind::kCpu, .threads = 1});
+  const auto five = OpenDevice({.kind = DeviceKind::kCpu, .threads = 5});
+  for (const LayerCase& layer : {kMixed, kFortyHeads}) ExpectAgreement(*five, *one, layer, {1, 17}, DifferencesInBits);
+}
+
+TEST_P(LayerOnGpu, MatchesTheCpu) {
+  for (const LayerCase& layer : {kPlain, kOneHead, kMixed, kFortyHeads, kLimits}) {
+    ExpectAgreement(SharedDevice(kind()), SharedDevice(DeviceKind::kCpu), layer, {1, 7, 9, 17, 33, 65, 130},
+                    DifferencesBeyondRounding);
+  }
+}
+
+TEST_P(LayerRealShapes, MatchesTheCpu) {
+  for (const WeightFormat format : {kFp8, kBf16}) {
+    ExpectAgreement(SharedDevice(kind()), SharedDevice(DeviceKind::kCpu), Glm(format), {1, 6, 70},
+                    DifferencesBeyondRounding);
+  }
+}
+
+TEST_P(LayerRealShapes, RowsAreIndependent) { ExpectIndependentRows(Glm(kFp8), 70); }
+
+template <typename... Kinds>
+auto EveryOp(Kinds... kinds) {
+  return testing::Combine(testing::Values(kinds...), testing::Range(0, static_cast<int>(std::size(kOpNames))));
+}
+
+std::string Name(const testing::TestParamInfo<LayerTest::ParamType>& info) {
+  return DeviceName({std::get<0>(info.param), info.index}) + kOpNames[std::get<1>(info.param)];
+}
+
+INSTANTIATE_TEST_SUITE_P(, Layer, EveryOp(DeviceKind::kCpu, DeviceKind::kCuda), Name);
+INSTANTIATE_TEST_SUITE_P(, LayerOnCpu, EveryOp(DeviceKind::kCpu), Name);
+INSTANTIATE_TEST_SUITE_P(, LayerOnGpu, EveryOp(DeviceKind::kCuda), Name);
+INSTANTIATE_TEST_SUITE_P(, LayerRealShapes, EveryOp(DeviceKind::kCuda), Name);
+
+}  // namespace
+}  // namespace winnow::test
