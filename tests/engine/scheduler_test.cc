@@ -269,37 +269,67 @@ TEST(Scheduler, GivesEveryRequestItsOwnOutputAndTakesBackEveryPage) {
   EXPECT_GT(preemptions, 100);
 }
 
-TEST(Scheduler, PreemptsOnlyTheYoungestAndWaitsForItsStep) {
-  const Capacity capacity{.slots = 3, .rows = 256, .context = 128, .pages = 3};
-  const EngineInfo info{.vocabulary = kVocabulary, .max_model_len = capacity.context};
-  std::mt19937 random;
-  SimulatedDevice device(capacity, random);
-  Scheduler scheduler(capacity);
-  scheduler.Add(1, Sequence({.prompt = Tokens(kPageTokens, 1)}, info, 0));
-  scheduler.Add(2, Sequence({.prompt = Tokens(10, 2)}, info, 0));
-  scheduler.Add(3, Sequence({.prompt = Tokens(10, 3)}, info, 0));
-  const auto slots = [](const Step& step) {
-    Tokens named;
-    for (const Entry& entry : step.entries) named.push_back(entry.slot);
-    return named;
-  };
+// Three requests fill the cache, and the oldest is about to outgrow its page.
+class Preemption : public testing::Test {
+ protected:
+  void Add(const Request& request) {
+    scheduler_.Add(++last_id_, Sequence(request, {.vocabulary = kVocabulary, .max_model_len = capacity_.context}, 0));
+  }
 
-  const Step prefill = scheduler.Plan().value();
-  EXPECT_EQ(slots(prefill), (Tokens{0, 1, 2}));
-  // The oldest needs a second page, and the youngest's is still named by the prefill.
-  const Step waiting = scheduler.Plan().value();
-  EXPECT_EQ(slots(waiting), (Tokens{1}));
-  scheduler.Finish(prefill, device.Run(prefill));
-  const Step resumed = scheduler.Plan().value();
-  EXPECT_EQ(slots(resumed), (Tokens{0, 1}));
-  EXPECT_EQ(resumed.changes.grants.at(0).pages, prefill.changes.grants.at(2).pages);
+  // Returns the slots that the step names.
+  Tokens Plan() {
+    Tokens slots;
+    if (const std::optional<Step> step = scheduler_.Plan()) {
+      for (const Entry& entry : in_flight_.emplace_back(*step).entries) slots.push_back(entry.slot);
+    }
+    scheduler_.CheckIntegrity(in_flight_);
+    return slots;
+  }
 
-  const EngineStats stats = scheduler.Stats();
+  void FinishOldest() {
+    scheduler_.Finish(in_flight_.front(), device_.Run(in_flight_.front()));
+    in_flight_.pop_front();
+  }
+
+  Capacity capacity_{.slots = 3, .rows = 256, .context = 256, .pages = 5};
+  std::mt19937 random_;
+  SimulatedDevice device_{capacity_, random_};
+  Scheduler scheduler_{capacity_};
+  std::deque<Step> in_flight_;
+  RequestId last_id_ = 0;
+};
+
+TEST_F(Preemption, TakesOnlyTheYoungestsPagesOnceNoStepNamesThem) {
+  Add({.prompt = Tokens(kPageTokens, 1)});
+  Add({.prompt = Tokens(130, 2)});
+  Add({.prompt = Tokens(10, 3)});
+  EXPECT_EQ(Plan(), (Tokens{0, 1, 2}));
+  const Tokens youngests_pages = in_flight_.back().changes.grants.at(2).pages;
+  EXPECT_EQ(Plan(), (Tokens{1}));
+  FinishOldest();
+  EXPECT_EQ(Plan(), (Tokens{0, 1}));
+  EXPECT_EQ(in_flight_.back().changes.grants.at(0).pages, youngests_pages);
+
+  const EngineStats stats = scheduler_.Stats();
   EXPECT_EQ(stats.preemptions, 1);
   EXPECT_EQ(stats.running, 2);
   EXPECT_EQ(stats.waiting, 1);
   EXPECT_EQ(stats.cache_usage, 1);
   EXPECT_EQ(stats.generation_tokens, 3);  // The preempted one keeps its token.
+}
+
+TEST_F(Preemption, ResumesOnlyOnceAllItsTokensHaveComeBack) {
+  Add({.prompt = Tokens(kPageTokens - 1, 1)});
+  Add({.prompt = Tokens(130, 2), .max_tokens = 1});
+  Add({.prompt = Tokens(10, 3)});
+  EXPECT_EQ(Plan(), (Tokens{0, 1, 2}));
+  EXPECT_EQ(Plan(), (Tokens{0, 2}));
+  EXPECT_EQ(Plan(), Tokens{});
+  FinishOldest();  // Now there is room for the youngest, but it still has a step in flight.
+  EXPECT_EQ(Plan(), (Tokens{0}));
+  FinishOldest();
+  ASSERT_EQ(Plan().size(), 2);
+  EXPECT_EQ(in_flight_.back().entries[1].rows, 12);
 }
 
 }  // namespace
