@@ -44,25 +44,27 @@ void CheckTensor(const Tensor& tensor, const TensorInfo& expected, bool widened)
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder, LoadFormat format)
     : folder_(folder), config_(ReadModelConfig(folder)) {
-  if (format == LoadFormat::kSafetensors) {
-    files_.emplace(folder);
-    try {
-      CheckTensors(ListTargetModules(config_), /*draft_layer=*/false);
-    } catch (const Error& error) {
-      throw Error("{}: {}", folder.string(), error.what());
-    }
-  }
+  if (format == LoadFormat::kDummy) return;
+  files_.emplace(folder);
   try {
-    CheckDraftLayer();
+    CheckTensors(ListTargetModules(config_), /*draft_layer=*/false);
   } catch (const Error& error) {
-    draft_obstacle_ = error.what();
+    throw Error("{}: {}", folder.string(), error.what());
   }
 }
 
 void Checkpoint::RequireDraftLayer() const {
-  if (draft_obstacle_) {
+  try {
+    if (!config_.declares_draft_layer) throw Error("num_nextn_predict_layers in its config.json is 0 or absent");
+    if (!files_) return;
+    const std::string prefix = LayerPrefix(config_.LayerCount());
+    if (std::ranges::none_of(files_->tensors(), [&](const auto& entry) { return entry.first.starts_with(prefix); })) {
+      throw Error("it has no {}* tensors, which exports made through transformers drop", prefix);
+    }
+    CheckTensors(ListDraftModules(config_), /*draft_layer=*/true);
+  } catch (const Error& error) {
     throw Error("{} cannot draft with MTP: {}. It can be served without speculative decoding", folder_.string(),
-                *draft_obstacle_);
+                error.what());
   }
 }
 
@@ -146,16 +148,6 @@ void Checkpoint::CheckTensors(const std::vector<Module>& modules, bool draft_lay
       throw Error("tensor {} is no part of the model that config.json describes", name);
     }
   }
-}
-
-void Checkpoint::CheckDraftLayer() const {
-  if (!config_.declares_draft_layer) throw Error("num_nextn_predict_layers in its config.json is 0 or absent");
-  if (!files_) return;
-  const std::string prefix = LayerPrefix(config_.LayerCount());
-  if (std::ranges::none_of(files_->tensors(), [&](const auto& entry) { return entry.first.starts_with(prefix); })) {
-    throw Error("it has no {}* tensors, which exports made through transformers drop", prefix);
-  }
-  CheckTensors(ListDraftModules(config_), /*draft_layer=*/true);
 }
 
 }  // namespace winnow

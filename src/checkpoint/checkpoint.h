@@ -5,7 +5,6 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "checkpoint/config.h"
@@ -36,9 +35,8 @@ class Checkpoint {
   const ModelConfig& config() const { return config_; }
   bool IsDummy() const { return !files_; }
 
-  // The MTP layer is checked apart, since a checkpoint serves without it.
-  bool HasDraftLayer() const { return !draft_obstacle_; }
-  void RequireDraftLayer() const;  // Throws Error, saying what is wrong with it.
+  // Throws Error if the MTP layer is absent or unusable. Opening does not, since a checkpoint serves without it.
+  void RequireDraftLayer() const;
 
   // A matrix's format. Its tensors decide; for dummy weights, `quantization_config` does.
   WeightFormat Format(const Module& module) const;
@@ -53,12 +51,10 @@ class Checkpoint {
  private:
   std::vector<TensorInfo> ExpectedTensors(const Module& module) const;
   void CheckTensors(const std::vector<Module>& modules, bool draft_layer) const;
-  void CheckDraftLayer() const;
 
   std::filesystem::path folder_;
   ModelConfig config_;
   std::optional<TensorFiles> files_;
-  std::optional<std::string> draft_obstacle_;
 };
 
 }  // namespace winnow

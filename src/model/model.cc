@@ -88,8 +88,7 @@ const float* Model::Draft(int step, const Pass& tips, const int32_t* tip_index) 
   } else {
     JoinDraftInput(tips.rows, activations_.hidden);
   }
-  // Step 0's rows are cached already. A later row that shares their selection is attended to by nobody, itself
-  // included.
+  // Step 0's rows are cached already. No row attends to a later one that shares their selection.
   const bool decodes = step > 0 && !stage_.config.drafts_share_selection;
   RunLayer(DraftLayer(), tips,
            {.writes_cache = decodes, .selects = step == 0 || decodes, .selection = activations_.selection},

@@ -153,13 +153,12 @@ TEST(Checkpoint, IgnoresHarmlessExtras) {
     edited.tensors()[name] = kOneFloat;
   }
   edited.WriteTensors();
-  EXPECT_TRUE(Checkpoint(edited.path()).HasDraftLayer());
+  EXPECT_NO_THROW(Checkpoint(edited.path()).RequireDraftLayer());
 }
 
 TEST(Checkpoint, OpensWithoutAUsableDraftLayerAndSaysWhatItLacks) {
   const auto obstacle = [](const EditedCheckpoint& edited) {
     const Checkpoint checkpoint(edited.path());
-    EXPECT_FALSE(checkpoint.HasDraftLayer());
     return ErrorOf([&] { checkpoint.RequireDraftLayer(); });
   };
   EXPECT_THAT(obstacle(EditedCheckpoint(R"({"num_nextn_predict_layers": 0})")), HasSubstr("num_nextn_predict_layers"));
