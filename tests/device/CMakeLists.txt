@@ -1,11 +1,18 @@
 find_package(hwy REQUIRED)
 
 # These hold the loops that make inputs and references, which are too slow unoptimised.
-set(optimized comparison.cc layer_case.cc layer_reference.cc layer_runner.cc test_matrix.cc)
+set(optimized comparison.cc layer_case.cc layer_reference.cc layer_runner.cc sampling_reference.cc test_matrix.cc)
 set_source_files_properties(${optimized} PROPERTIES COMPILE_OPTIONS -O2)
 
 winnow_test(device
-  SOURCES ${optimized} harness.cc layer_test.cc
+  SOURCES
+    ${optimized} cpu_test.cc harness.cc layer_test.cc memory_test.cc sampling_test.cc selection_test.cc sequence_test.cc
   LIBRARIES winnow_device winnow_cpu winnow_cuda hwy::hwy)
+
+# The SIMD targets that this machine would not choose.
+foreach(simd IN ITEMS avx2 portable)
+  add_test(NAME device_${simd} COMMAND device_test --gtest_filter=-*Cuda*:*Independent*:*Threads*)
+  set_tests_properties(device_${simd} PROPERTIES ENVIRONMENT WINNOW_TEST_SIMD=${simd})
+endforeach()
 
 add_subdirectory(cuda)

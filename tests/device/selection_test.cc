@@ -1,0 +1,160 @@
+// The two exact choices: of keys, and of experts.
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <numeric>
+
+#include "device/test_matrix.h"
+
+namespace winnow::test {
+namespace {
+
+Floats Generate(int count, const std::function<float(int)>& score) {
+  Floats scores(count);
+  for (int s = 0; s < count; ++s) scores[s] = score(s);
+  return scores;
+}
+
+// `steps` floats above `value`, away from zero.
+float Nudged(float value, uint32_t steps) { return std::bit_cast<float>(std::bit_cast<uint32_t>(value) + steps); }
+
+class KeySelection : public DeviceTest {
+ protected:
+  // An empty line is a dead row.
+  static void ExpectExact(const std::vector<Floats>& lines, int top_k) {
+    Workload workload = kSmallWorkload;
+    workload.index_top_k = top_k;
+    device().ReserveWorkspace(workload);
+
+    const size_t stride = RoundUp(std::ranges::max(lines, {}, &Floats::size).size(), size_t{kPageTokens});
+    // What lies past a row's end would win if it were read.
+    Floats scores(lines.size() * stride, std::numeric_limits<float>::max());
+    Ints slots;
+    Ints positions;
+    for (size_t row = 0; row < lines.size(); ++row) {
+      std::ranges::copy(lines[row], &scores[row * stride]);
+      slots.push_back(lines[row].empty() ? -1 : 0);
+      positions.push_back(static_cast<int>(lines[row].empty() ? stride : lines[row].size()) - 1);
+    }
+    const Array scores_array(device(), scores);
+    const RowArrays rows(device(), slots, positions);
+    const Array selection(device(), Ints(lines.size() * top_k, -2), "the selection");
+    device().Run(SelectKeysOp{rows.view(), scores_array.data(), static_cast<int>(stride), top_k, selection.data()});
+
+    const Ints actual = selection.Read();
+    for (size_t row = 0; row < lines.size(); ++row) {
+      Ints expected(lines[row].size());
+      std::iota(expected.begin(), expected.end(), 0);
+      std::ranges::stable_sort(expected, [&](int a, int b) { return lines[row][a] > lines[row][b]; });
+      expected.resize(std::min<size_t>(expected.size(), top_k));
+      std::ranges::sort(expected);
+      expected.resize(top_k, -1);
+      const auto [wanted, got] = std::mismatch(expected.begin(), expected.end(), &actual[row * top_k]);
+      if (wanted == expected.end()) continue;
+      ADD_FAILURE() << fmt::format("top {} of {}, row {}: entry {} is {} for {}", top_k, lines[row].size(), row,
+                                   wanted - expected.begin(), *got, *wanted);
+    }
+  }
+};
+WINNOW_TEST_ON_EACH_DEVICE(KeySelection);
+
+TEST_P(KeySelection, IsExactOnNearlyEqualScores) {
+  ExpectExact(
+      {Generate(32768, [](int s) { return Nudged(1, RandomBits(1, s) % 32768); }),
+       Generate(32768, [](int s) { return Nudged(1, RandomBits(2, s) % 3); }),
+       Generate(32768, [](int s) { return Nudged(-7, RandomBits(3, s) % 200); }),
+       Generate(32768, [](int s) { return Nudged(1, s); }), Generate(32768, [](int s) { return Nudged(-1, s); })},
+      2048);
+}
+
+TEST_P(KeySelection, GivesTiesToTheLowerPosition) {
+  for (const int top_k : {1, 100, 2048}) {
+    ExpectExact({Floats(32768, 0.25F), Floats(32768, 0), Floats(2049, -3),
+                 Generate(32768, [](int s) { return s > 32700 ? 1.0F : 0.0F; }),
+                 Generate(9001, [](int s) { return s % 2 == 0 ? -0.0F : 0.0F; }),
+                 Generate(9001, [](int s) { return s % 3 == 0 ? -1e-30F
+                                                   : s < 5000 ? -0.0F
+                                                              : 0.0F; })},
+                top_k);
+  }
+}
+
+TEST_P(KeySelection, OrdersEveryKindOfNumber) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  const auto any_finite = [](int s) {
+    return std::bit_cast<float>(RandomBits(4, s) & ~(s % 2 == 0 ? 1U << 23 : 1U << 30));
+  };
+  ExpectExact({Generate(5000, any_finite), Generate(1100, any_finite),
+               Generate(5000, [](int s) { return -std::abs(RandomNormal(5, s)); }),
+               Generate(9000, [&](int s) { return s % 50 == 0 ? 1 : -kInfinity; }),
+               Generate(9000, [&](int s) { return s % 3 == 0 ? kInfinity : 1; })},
+              1000);
+}
+
+TEST_P(KeySelection, PadsShortAndDeadRows) {
+  const auto line = [](int count) { return Generate(count, [](int s) { return RandomNormal(6, s); }); };
+  ExpectExact({line(1), {}, line(99), line(100), line(101), {}, line(128)}, 100);
+}
+
+TEST_P(KeySelection, IsExactOnAVeryLongRow) {
+  ExpectExact({Generate(300'000, [](int s) { return RandomNormal(7, s) + 1e-3F * RandomNormal(8, s); }),
+               Generate(299'999, [](int s) { return std::max(0.0F, RandomNormal(9, s) - 2.6F); }), Floats(70, 1)},
+              2048);
+}
+
+class ExpertChoice : public DeviceTest {
+ protected:
+  // With a zero input every score is exactly one half, and the bias decides.
+  static Ints Chosen(const Floats& bias, int k) {
+    constexpr int kWidth = 64;
+    const int experts = static_cast<int>(bias.size());
+    Workload workload = kSmallWorkload;
+    workload.experts = experts;
+    workload.experts_per_token = k;
+    device().ReserveWorkspace(workload);
+
+    const auto matrix = [](const MatrixShape& shape) {
+      return LoadedMatrix(device(), {shape, 1, TestMatrix::Source::kRandomize});
+    };
+    const LoadedMatrix gate = matrix({WeightFormat::kBf16, experts, kWidth});
+    const LoadedMatrix gate_up = matrix({WeightFormat::kFp8, 2 * kWidth, kWidth, experts, true});
+    const LoadedMatrix down = matrix({WeightFormat::kFp8, kWidth, kWidth, experts});
+    const Array bias_array(device(), bias);
+    const Array norm(device(), Floats(kWidth, 1));
+    const Array residual(device(), std::vector<Bf16>(kWidth));
+    const Array values(device(), std::vector<Bf16>(kWidth));
+    const Array squares(device(), Floats(kWidth / kNormTile));
+    const RowArrays rows(device(), {0}, {0});
+    const Array<int32_t> chosen(device(), k, "the chosen experts");
+    device().Run(FeedForwardOp{.rows = rows.view(),
+                               .router = {gate.view(), bias_array.data(), k},
+                               .experts = {gate_up.view(), down.view()},
+                               .hidden = {residual.data(), {values.data(), squares.data(), kWidth, 1e-5F}},
+                               .next_norm = norm.data(),
+                               .chosen = chosen.data()});
+    return chosen.Read();
+  }
+};
+WINNOW_TEST_ON_EACH_DEVICE(ExpertChoice);
+
+TEST_P(ExpertChoice, ResolvesTheLastBitOfALargeBias) {
+  // 37 * 83 = -1 modulo 256, so the ranks step through the experts by 83.
+  const Floats bias = Generate(256, [](int e) { return Nudged(7, e * 37 % 256); });
+  EXPECT_EQ(Chosen(bias, 8), (Ints{83, 166, 249, 76, 159, 242, 69, 152}));
+}
+
+TEST_P(ExpertChoice, GivesTiesToTheLowerIndex) {
+  Floats bias(100, 7);
+  EXPECT_EQ(Chosen(bias, 3), (Ints{0, 1, 2}));
+  bias[99] = bias[33] = bias[64] = 7.01F;
+  bias[0] = 6.99F;
+  EXPECT_EQ(Chosen(bias, 5), (Ints{33, 64, 99, 1, 2}));
+  EXPECT_EQ(Chosen({-3, -2, -3}, 3), (Ints{1, 0, 2}));
+}
+
+}  // namespace
+}  // namespace winnow::test
