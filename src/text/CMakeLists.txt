@@ -1,0 +1,14 @@
+find_package(nlohmann_json REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8>=10.40)
+pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
+
+winnow_library(text
+  SOURCES
+    added_tokens.cc bpe.cc chat_template.cc detokenizer.cc splitter.cc stop_matcher.cc tokenizer.cc tokenizer_file.cc
+    unicode.cc
+    jinja/expression_parser.cc jinja/filters.cc jinja/functions.cc jinja/interpreter.cc jinja/lexer.cc jinja/loop.cc
+    jinja/methods.cc jinja/operators.cc jinja/parser.cc jinja/predicates.cc jinja/printing.cc jinja/strings.cc
+    jinja/value.cc
+  PUBLIC winnow_base nlohmann_json::nlohmann_json
+  PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC)

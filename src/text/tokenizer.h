@@ -11,6 +11,8 @@
 
 namespace winnow {
 
+struct TokenizerFile;
+
 // A byte-level BPE tokenizer that agrees with Hugging Face's `tokenizers`. Any number of threads may share one.
 class Tokenizer {
  public:
@@ -43,8 +45,7 @@ class Tokenizer {
   int32_t size() const;
 
  private:
-  struct Parts;
-  std::unique_ptr<const Parts> parts_;
+  std::unique_ptr<const TokenizerFile> file_;
 };
 
 }  // namespace winnow
