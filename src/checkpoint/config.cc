@@ -220,12 +220,14 @@ GenerationConfig ReadGenerationConfig(const std::filesystem::path& folder) {
   constexpr float kMost = std::numeric_limits<float>::max();
   constexpr int kMostTokens = std::numeric_limits<int>::max();
 
-  const JsonObject model = ReadConfigJson(folder);
   const std::filesystem::path path = folder / "generation_config.json";
   const JsonObject json = exists(path) ? JsonObject::Read(path) : JsonObject::Parse("{}", path.string());
 
   std::set<int32_t> eos;
-  for (const JsonObject& source : {model, json}) AddEosTokens(source, model.Int("vocab_size", 1, kMaxWidth), eos);
+  if (exists(folder / "config.json")) {  // A folder given to --generation-config may hold only the defaults.
+    const JsonObject model = ReadConfigJson(folder);
+    for (const JsonObject& source : {model, json}) AddEosTokens(source, model.Int("vocab_size", 1, kMaxWidth), eos);
+  }
   GenerationConfig config{
       .eos_tokens = {eos.begin(), eos.end()},
       .temperature = FindInRange(json, "temperature", 0, kMost, "it must be 0 or more"),

@@ -35,7 +35,7 @@ void DeclareWeights(const Flags& flags, EngineOptions& options) {
               [&](Text value) { options.dummy_weights = ParseChoice(value, {"dummy", "auto", "safetensors"}) == 0; });
   flags.Value("--dtype", "TYPE", "Of activations: auto or bfloat16",
               [](Text value) { ParseChoice(value, {"auto", "bfloat16"}); });
-  flags.Value("--seed", "N", "Seeds dummy weights, and requests without a seed (0)",
+  flags.Value("--seed", "N", "Makes requests without a seed repeat from run to run",
               [&](Text value) { options.seed = ParseUnsigned(value); });
 }
 
@@ -129,8 +129,8 @@ void DeclareModelFlags(const Flags& flags, ModelOptions& options) {
 
 void RequireModel(const EngineOptions& options) {
   if (options.model.empty()) throw Error("MODEL is required: a model's folder, such as models/tiny-glm-dsa");
-  if (!std::filesystem::is_directory(options.model)) {
-    throw Error("The model '{}' is not a folder. Give the folder that holds its config.json", options.model.string());
+  if (!std::filesystem::exists(options.model / "config.json")) {
+    throw Error("MODEL must be a local folder with a config.json, and '{}' is not", options.model.string());
   }
 }
 
