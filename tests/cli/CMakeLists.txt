@@ -1,0 +1,1 @@
+# The commands are tested through the real program, with pytest.

@@ -1,0 +1,1 @@
+winnow_test(server SOURCES choice_test.cc LIBRARIES winnow_server)

@@ -1,0 +1,102 @@
+"""`generate`, `chat` and `bench step`."""
+
+import json
+import re
+import statistics
+
+import pytest
+
+from harness import DEVICE, EXPECTED, MODEL, SMALL, THREE_DRAFTS, winnow
+
+HELLO = EXPECTED["chats"][0]
+
+
+def run(*arguments, stdin=""):
+    result = winnow(*arguments, *DEVICE, stdin=stdin)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def generate(*arguments):
+    return run("generate", MODEL, *SMALL, *arguments)
+
+
+def bench(*arguments):
+    (line,) = run("bench", "step", MODEL, "--load-format", "dummy", "--json", *arguments).stdout.splitlines()
+    return json.loads(line)
+
+
+def test_generate_prints_the_answer_and_reports_apart():
+    result = generate("--prompt", "Hello", "--temperature", "0", *THREE_DRAFTS)
+    assert result.stdout == HELLO["text"] + "\n"
+    report = re.search(r"6 prompt tokens in .* 50 tokens at [\d.]+ tokens/s; ([\d.]+)% of \d+ drafts", result.stderr)
+    assert report, result.stderr
+    assert 50 < float(report[1]) <= 100
+
+
+def test_generate_continues_raw_text():
+    prompt = "[gMASK]<sop><|user|>Hello<|assistant|><think>"
+    result = generate("--raw", "--prompt", prompt, "--temperature", "5", "--top-k", "1", "--max-tokens", "3")
+    assert result.stdout == "I should say\n"
+    assert "drafts" not in result.stderr.splitlines()[-1]
+
+
+def test_generate_follows_its_seed():
+    story = ("--prompt", "Tell me a story about a fox.", "--max-tokens", "40", "--seed")
+    assert generate(*story, "1").stdout == generate(*story, "1", *THREE_DRAFTS).stdout != generate(*story, "2").stdout
+
+
+def test_chat_sends_what_a_client_of_the_server_would(server):
+    turns = ["Repeat: elk duck", "Hello"]
+    flags = ("--temperature", "0", "--system", "Be brief.", "--max-tokens", "60", *SMALL, *THREE_DRAFTS)
+    result = run("chat", MODEL, *flags, stdin="\n\n".join(turns))
+
+    messages, answers, lengths = [{"role": "system", "content": "Be brief."}], "", []
+    for turn in turns:
+        messages.append({"role": "user", "content": turn})
+        reply = server.chat(messages, temperature=0, max_tokens=60)
+        answer = reply["choices"][0]["message"]["content"]
+        messages.append({"role": "assistant", "content": answer.partition("</think>")[2]})
+        answers += answer + "\n"
+        lengths.append(str(reply["usage"]["prompt_tokens"]))
+    assert result.stdout == answers
+    assert re.findall(r"(\d+) prompt tokens", result.stderr) == lengths
+
+
+def test_bench_step_reports_its_figures():
+    timing = bench("--layers", "1:3", "--context", "256")
+    assert timing["device"]
+    assert timing["steps"] >= 50
+    assert len(timing["repeats_ms"]) == 3
+    assert timing["ms_per_step"] == statistics.median(timing["repeats_ms"]) > 0
+    assert timing["spread_ms"] == pytest.approx(max(timing["repeats_ms"]) - min(timing["repeats_ms"]))
+    assert timing["read_gb_per_s"] > 0
+    assert timing["distinct_experts"] == 2
+    assert "kernels_per_layer" in timing
+
+    for more in ("--rows", "3"), ("--batch", "3"):
+        wider = bench("--layers", "1:3", "--context", "256", *more)
+        assert 2 < wider["distinct_experts"] <= 6
+        assert wider["floor_bytes"] > timing["floor_bytes"]
+
+
+def test_bench_step_times_a_prefill_and_a_round():
+    assert bench("--layers", "1:2", "--context", "32", "--prefill")["distinct_experts"] > 6
+    summary = run("bench", "step", MODEL, "--layers", "3:4", "--context", "64", *THREE_DRAFTS).stdout
+    assert re.search(r"^Step +[\d.]+ ms.*\nFloor +[\d.]+ ms", summary, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["generate", MODEL], "--prompt"),
+        (["generate", MODEL, *SMALL, "--prompt", "Hello", "--top-p", "2"], "top_p"),
+        (["bench", "step", MODEL, "--layers", "3"], "--layers"),
+        (["bench", "step", MODEL, "--layers", "2:9"], "layers 2:9"),
+        (["bench", "step", MODEL, "-tp", "8"], "--tensor-parallel-size"),
+    ],
+)
+def test_mistakes_are_named(arguments, named):
+    result = winnow(*arguments, *DEVICE)
+    assert (result.returncode != 0, result.stdout) == (True, "")
+    assert named in result.stderr

@@ -1,0 +1,132 @@
+"""vLLM's command line, through `serve`."""
+
+import json
+import shutil
+
+import pytest
+
+from harness import DEVICE, EXPECTED, MODEL, ROOT, THREE_DRAFTS, winnow
+
+HELLO = EXPECTED["chats"][0]
+
+
+@pytest.mark.parametrize(
+    ("command", "mentions"),
+    [([], "generate"), (["serve"], "--speculative-config"), (["chat"], "--temperature"), (["bench", "step"], "A:B")],
+)
+def test_help(command, mentions):
+    result = winnow(*command, "--help")
+    assert result.returncode == 0
+    assert mentions in result.stdout
+
+
+@pytest.mark.parametrize(("arguments", "named"), [([], "serve"), (["bench"], "step"), (["srve"], "srve")])
+def test_a_missing_command(arguments, named):
+    result = winnow(*arguments)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert named in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["--api-key", "secret"], "--api-key"),
+        (["--enforce-eagre"], "--enforce-eagre"),
+        (["-tp", "2"], "--tensor-parallel-size"),
+        (["-pp=8"], "--pipeline-parallel-size"),
+        (["--port", "70000"], "--port"),
+        (["--port"], "--port"),
+        (["--model", MODEL], "--model"),
+        (["--kv-cache-dtype", "fp8"], "--kv-cache-dtype"),
+        (["--load-format", "gguf"], "--load-format"),
+        (["--device", "tpu"], "--device"),
+        (["--device-ids", "0,1"], "--device-ids"),
+        (["--cuda-capability", "80"], "--cuda-capability"),
+        (["--threads", "0"], "--threads"),
+        (["--gpu-memory-utilization", "92"], "--gpu-memory-utilization"),
+        *((["--max-model-len", size], "--max-model-len") for size in ("8x", "0", "1.5", "k", "nan", "4G")),
+        (["--speculative-config", "mtp"], "--speculative-config"),
+        (["--speculative-config", '{"method": "eagle"}'], "method"),
+        (["--speculative-config", '{"num_speculative_tokens": 0}'], "num_speculative_tokens"),
+        (["--speculative-config", '{"num_speculative_token": 3}'], "num_speculative_token "),
+        (["--speculative-config", '{"rejection_sample_method": "synthetic"}'], "rejection_sample_method"),
+    ],
+)
+def test_a_bad_flag_is_refused_by_name(arguments, named):
+    result = winnow("serve", MODEL, "--port", "0", *arguments)
+    assert result.returncode == 2
+    assert named in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ([], "MODEL"),
+        (["no/such-model"], "no/such-model"),
+        (["tests"], "config.json"),
+        ([MODEL, "--max-model-len", "1M"], "--max-model-len"),
+        ([MODEL, "--chat-template", "missing.jinja"], "--chat-template"),
+        ([MODEL, "--default-chat-template-kwargs", "[]"], "--default-chat-template-kwargs"),
+        ([MODEL, "--generation-config", "tests"], "--generation-config"),
+        ([MODEL, "--tokenizer", "tests"], "tokenizer.json"),
+    ],
+)
+def test_a_failure_to_start_names_its_cause(arguments, named):
+    result = winnow("serve", *arguments, "--port", "0", *DEVICE)
+    assert result.returncode == 1
+    assert named in result.stderr
+
+
+def test_a_busy_port_is_reported_before_the_model_is_read(server, tmp_path):
+    (tmp_path / "config.json").write_text("broken")
+    result = winnow("serve", tmp_path, "--port", str(server.port))
+    assert result.returncode == 1
+    assert f"port {server.port}: Address already in use" in result.stderr
+
+
+def test_a_pasted_vllm_command_line(serve):
+    line = (
+        f"--model={MODEL} --served-model-name old --served_model_name first second_name -tp 8 -tp=1 -pp 1"
+        " --max-model-len 8k --max_model_len=1K --max-num-batched-tokens 64 --num-gpu-blocks-override 40"
+        " --gpu-memory-utilization 0.8 --kv-cache-dtype auto --dtype bfloat16 --enforce-eager --no-enforce-eager"
+        " --trust-remote-code --no-enable-prefix-caching --block-size 64 --max-logprobs 30 --device-ids 0"
+        " --default-chat-template-kwargs {}"
+        ' --speculative_config {"method":"deepseek_mtp","num_speculative_tokens":2,"draft_sample_method":"greedy"}'
+    )
+    server = serve(*line.split())
+    assert server.host == "127.0.0.1"
+    assert [(each.id, each.max_model_len) for each in server.client.models.list()] == [
+        ("first", 1024),
+        ("second_name", 1024),
+    ]
+    reply = server.chat("Hello", model="second_name", temperature=0, logprobs=True, top_logprobs=30)
+    assert (reply["model"], reply["choices"][0]["message"]["content"]) == ("first", HELLO["text"])
+    metrics = server.metrics()
+    assert metrics['cache_config_info{block_size="64",num_gpu_blocks="40"}'] == 1
+    assert metrics["spec_decode_num_draft_tokens_total"] == 2 * metrics["spec_decode_num_drafts_total"] > 0
+    assert "--trust-remote-code has no effect" in server.log()
+    assert "--max-model-len is given more than once" in server.log()
+
+
+def test_the_host_comes_from_the_flag_or_else_the_environment(serve):
+    assert serve(MODEL, "--host", "127.0.0.1", WINNOW_HOST="127.0.0.2").host == "127.0.0.1"
+    server = serve(MODEL, WINNOW_HOST="127.0.0.2")
+    assert (server.host, server.fetch("/health")[0]) == ("127.0.0.2", 200)
+
+
+def test_a_config_alone_serves_token_ids(serve, tmp_path):
+    shutil.copy(ROOT / MODEL / "config.json", tmp_path)
+    server = serve(
+        tmp_path, "--load-format", "dummy", "--skip-tokenizer-init", "--max-model-len", "0.1k", *THREE_DRAFTS
+    )
+    (choice,) = server.complete([5] * 90, ignore_eos=True, logprobs=0, return_token_ids=True)["choices"]
+    assert (choice["text"], len(choice["token_ids"])) == ("", 10), "the default limit shrinks to fit the context"
+    assert choice["logprobs"]["tokens"] == [f"token_id:{token}" for token in choice["token_ids"]]
+
+    for path, body, field in [
+        ("/v1/completions", {"prompt": "text"}, "prompt"),
+        ("/v1/completions", {"prompt": [5], "stop": "text"}, "stop"),
+        ("/v1/chat/completions", HELLO["request"], "messages"),
+    ]:
+        status, data = server.fetch(path, body)
+        assert (status, json.loads(data)["error"]["param"]) == (400, field)

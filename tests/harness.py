@@ -1,0 +1,155 @@
+"""Runs the real `winnow` program for the tests of the server and the commands.
+
+WINNOW_BUILD_DIR names the folder that holds it (`build`), and WINNOW_TEST_DEVICE its --device (`auto`).
+"""
+
+import http.client
+import json
+import os
+import re
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import openai
+
+ROOT = Path(__file__).resolve().parent.parent
+WINNOW = ROOT / os.environ.get("WINNOW_BUILD_DIR", "build") / "winnow"
+MODEL = "models/tiny-glm-dsa"
+EXPECTED = json.loads((ROOT / "tests/data/expected.json").read_text(encoding="utf-8"))
+THREE_DRAFTS = ("--speculative-config", '{"method":"mtp","num_speculative_tokens":3}')
+DEVICE = ("--device", os.environ.get("WINNOW_TEST_DEVICE", "auto"), "--threads", "1")
+SMALL = ("--kv-cache-memory-bytes", "1G", "--max-num-seqs", "8")  # So that several servers fit on one GPU.
+PATIENCE = 300  # Seconds after which something has hung. No test measures time.
+
+
+def environment(**extra: str) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name != "WINNOW_HOST"} | extra
+
+
+def winnow(*arguments: str | Path, stdin: str = "") -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [WINNOW, *arguments],
+        cwd=ROOT,
+        env=environment(),
+        input=stdin,
+        capture_output=True,
+        encoding="utf-8",
+        timeout=PATIENCE,
+        check=False,
+    )
+
+
+def wait_until(condition: Callable[[], Any]) -> None:
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)
+
+
+def events(response: http.client.HTTPResponse) -> Iterator[Any]:
+    """The chunks of a stream, whose framing must be exact."""
+    assert response.status == 200, response.read()
+    assert response.headers["Content-Type"].startswith("text/event-stream")
+    while True:
+        line = response.readline()
+        assert line.startswith(b"data: ")
+        assert response.readline() == b"\n"
+        if line == b"data: [DONE]\n":
+            assert response.read() == b""
+            return
+        yield json.loads(line.removeprefix(b"data: "))
+
+
+class Server:
+    """`winnow serve` on a free port of the loopback interface."""
+
+    def __init__(self, folder: Path, *arguments: str | Path, **variables: str) -> None:
+        self._log = folder / "server.log"
+        with self._log.open("wb") as log:
+            command = [WINNOW, "serve", "--port", "0", *DEVICE, *SMALL, *arguments]
+            self.process = subprocess.Popen(command, cwd=ROOT, env=environment(**variables), stderr=log)
+        address = re.compile(r"Listening on http://(.+):(\d+)\n")
+        wait_until(lambda: address.search(self.log()) or self.process.poll() is not None)
+        found = address.search(self.log())
+        assert found, self.log()
+        self.host, self.port = found[1], int(found[2])
+        self.client = openai.OpenAI(
+            base_url=f"http://{self.host}:{self.port}/v1",
+            api_key="none",
+            max_retries=0,
+            timeout=PATIENCE,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.client.close()
+        self.process.terminate()
+        try:
+            assert self.process.wait(PATIENCE) == 0, self.log()
+        finally:
+            self.process.kill()
+
+    def log(self) -> str:
+        return self._log.read_text(encoding="utf-8")
+
+    def socket(self) -> socket.socket:
+        return socket.create_connection((self.host, self.port), PATIENCE)
+
+    def send(self, path: str, body: Any = None) -> http.client.HTTPConnection:
+        """A POST of `body` as JSON, or as it is if it is bytes. Without one, a GET."""
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=PATIENCE)
+        if body is None:
+            connection.request("GET", path)
+        else:
+            data = body if isinstance(body, bytes) else json.dumps(body).encode()
+            connection.request("POST", path, data, {"Content-Type": "application/json"})
+        return connection
+
+    def fetch(self, path: str, body: Any = None) -> tuple[int, bytes]:
+        connection = self.send(path, body)
+        response = connection.getresponse()
+        result = response.status, response.read()
+        connection.close()
+        return result
+
+    def json(self, path: str, body: Any = None) -> Any:
+        status, data = self.fetch(path, body)
+        assert status == 200, data
+        return json.loads(data)
+
+    def stream(self, path: str, body: dict[str, Any]) -> list[Any]:
+        connection = self.send(path, body | {"stream": True})
+        chunks = list(events(connection.getresponse()))
+        connection.close()
+        return chunks
+
+    def complete(self, prompt: Any, **fields: Any) -> Any:
+        return self.json("/v1/completions", {"prompt": prompt, **fields})
+
+    def chat(self, messages: str | list[Any], **fields: Any) -> Any:
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        return self.json("/v1/chat/completions", {"messages": messages, **fields})
+
+    def metrics(self) -> dict[str, float]:
+        """By name without `vllm:`, and with only the labels that tell series apart: `a_total{position="0"}`."""
+        values = {}
+        for line in self.fetch("/metrics")[1].decode().splitlines():
+            if line.startswith("#"):
+                continue
+            found = re.fullmatch(r"vllm:(\w+)\{(.*)\} (\S+)", line)
+            assert found, line
+            labels = ",".join(each for each in found[2].split(",") if not each.startswith(("model_name=", "engine=")))
+            values[found[1] + (f"{{{labels}}}" if labels else "")] = float(found[3])
+        return values
+
+    def wait_until_idle(self) -> None:
+        gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        wait_until(lambda: not any(value for name, value in self.metrics().items() if name in gauges))

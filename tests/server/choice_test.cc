@@ -1,0 +1,71 @@
+#include "server/choice.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "support/files.h"
+
+namespace winnow {
+namespace {
+
+constexpr int32_t kEos = 1004;
+
+std::string RandomText(std::mt19937& random, int pieces) {
+  static const std::vector<std::string> kPieces = {" the", " fox", "o", "x", " ", "ή", "北", "🌾"};
+  std::string text;
+  for (int i = 0; i < pieces; ++i) text += kPieces[random() % kPieces.size()];
+  return text;
+}
+
+// The sum of the events, when steps of one to six tokens deliver `tokens`, which end in an EOS.
+ChoiceEvent DecodeInSteps(ChoiceDecoder decoder, const std::vector<int32_t>& tokens, std::mt19937& random) {
+  ChoiceEvent whole;
+  for (auto next = tokens.begin(); !whole.finish;) {
+    const auto end = next + std::min<int64_t>(1 + random() % 6, tokens.end() - next);
+    Update update{.tokens = {next, end}};
+    for (; next != end; ++next) update.logprobs.push_back({.chosen = {*next, 0}});
+    if (end == tokens.end()) update.finish_reason = FinishReason::kStop;
+    whole.Append(decoder.Decode(update));
+  }
+  return whole;
+}
+
+TEST(ChoiceDecoder, EndsAtTheSameTokenAndTextHoweverStepsDivideTheTokens) {
+  const Tokenizer tokenizer(test::kTinyModel);
+  std::mt19937 random(1);
+  int stopped = 0;
+  constexpr int kTrials = 2000;
+  for (int trial = 0; trial < kTrials; ++trial) {
+    const std::string text = RandomText(random, 30);
+    const std::string stop = RandomText(random, 2);
+    const bool include = trial % 2 == 0;
+    SCOPED_TRACE(text + " | " + stop);
+    std::vector<int32_t> tokens = tokenizer.Encode(text, false);
+    tokens.push_back(kEos);
+
+    const GenerationRequest request{.prompts = {{1}}, .stop = {stop}, .include_stop_str_in_output = include};
+    const ChoiceEvent whole = DecodeInSteps(ChoiceDecoder(request, 0, &tokenizer), tokens, random);
+
+    std::vector<int32_t> kept;
+    for (std::string bytes; kept.size() < tokens.size() && bytes.find(stop) == std::string::npos;) {
+      kept.push_back(tokens[kept.size()]);
+      bytes += tokenizer.TokenBytes(kept.back());
+    }
+    const size_t at = text.find(stop);
+    const bool found = at != std::string::npos;
+    ASSERT_EQ(whole.tokens, kept);
+    ASSERT_EQ(whole.logprobs.size(), kept.size());
+    ASSERT_EQ(whole.text, found ? text.substr(0, at) + (include ? stop : "") : text);
+    ASSERT_EQ(whole.finish->stop_string.value_or(""), found ? stop : "");
+    stopped += found ? 1 : 0;
+  }
+  EXPECT_GT(stopped, kTrials / 5);
+  EXPECT_LT(stopped, kTrials * 4 / 5);
+}
+
+}  // namespace
+}  // namespace winnow
