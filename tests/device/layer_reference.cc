@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "device/largest.h"
 #include "device/layer_case.h"
 
 namespace winnow::test {
@@ -62,15 +63,6 @@ std::pair<Doubles, double> Quantized(const Doubles& x) {
   for (const double v : x) peak = std::max(peak, std::abs(v));
   const double scale = std::exp2(std::ceil(std::log2(peak / 448)));
   return {Map(x, [&](double v, size_t) { return ToFloat(ToFp8(static_cast<float>(v / scale))) * scale; }), scale};
-}
-
-// The places of the `k` largest, best first, the lower place winning a tie.
-Ints Largest(const Doubles& x, size_t k) {
-  Ints order(x.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return x[a] > x[b]; });
-  order.resize(std::min(k, x.size()));
-  return order;
 }
 
 class Oracle {
@@ -177,7 +169,6 @@ class Oracle {
 
   RowOutputs Select(int id) const {
     Ints selection = LayerCase::IsDead(id) ? Ints() : Largest(ToDoubles(layer_.Scores(id)), layer_.top_k);
-    std::sort(selection.begin(), selection.end());
     selection.resize(layer_.top_k, -1);
     return {{"selection", {ToDoubles(selection)}}};
   }
@@ -210,7 +201,7 @@ class Oracle {
 
   RowOutputs Sparse(int id, const Doubles& x, Doubles sum) {
     const Doubles scores = RouterScores(layer_, Weights(Weight::kRouter), id);
-    Ints chosen = Largest(Plus(scores, ToDoubles(layer_.Values(Vector::kRouterBias))), layer_.experts_per_token);
+    const Ints chosen = Largest(Plus(scores, ToDoubles(layer_.Values(Vector::kRouterBias))), layer_.experts_per_token);
     double total = 0;
     for (const int expert : chosen) total += scores[expert];
     for (const int expert : chosen) {
@@ -218,7 +209,6 @@ class Oracle {
       sum = Plus(sum, Times(Mlp(Weight::kExpertGateUp, Weight::kExpertDown, expert, x), weight));
     }
     if (layer_.shared_width > 0) sum = Plus(sum, Mlp(Weight::kSharedGateUp, Weight::kSharedDown, 0, x));
-    std::sort(chosen.begin(), chosen.end());
     return {{"residual", {Rounded(sum)}}, {"experts", {ToDoubles(chosen)}}};
   }
 

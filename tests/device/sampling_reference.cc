@@ -26,6 +26,13 @@ void Reserve(Device& device, int lines, int vocabulary) {
 
 }  // namespace
 
+Floats RandomLogits(int count, float deviation, uint64_t key) {
+  Floats logits(count);
+  // Two draws, since one takes only about a thousand values.
+  for (int t = 0; t < count; ++t) logits[t] = deviation * (RandomNormal(key, t) + 0.01F * RandomNormal(~key, t));
+  return logits;
+}
+
 std::vector<double> SurvivingLogits(const Draw& draw) {
   const Sampling& sampling = draw.sampling;
   std::vector<double> z(draw.logits.begin(), draw.logits.end());

@@ -20,6 +20,8 @@ struct Draw {
   int Predicted() const { return position + static_cast<int>(drafts.size()) + 1; }
 };
 
+Floats RandomLogits(int count, float deviation, uint64_t key);
+
 // The contract of SampleOp in double precision, by sorting. Each token's z, or -infinity if it does not stay.
 std::vector<double> SurvivingLogits(const Draw& draw);
 

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <set>
 
+#include "device/largest.h"
 #include "device/sampling_reference.h"
 
 namespace winnow::test {
@@ -13,13 +14,6 @@ namespace {
 
 constexpr int kGlmVocabulary = 154880;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
-Floats RandomLogits(int count, float deviation, uint64_t key) {
-  Floats logits(count);
-  // Two draws, since one takes only about a thousand values.
-  for (int t = 0; t < count; ++t) logits[t] = deviation * (RandomNormal(key, t) + 0.01F * RandomNormal(~key, t));
-  return logits;
-}
 
 std::string Describe(const Sampling& s) {
   return fmt::format("temperature {} top_k {} top_p {} min_p {}", s.temperature, s.top_k, s.top_p, s.min_p);
@@ -230,11 +224,7 @@ WINNOW_TEST_ON_EACH_DEVICE(Logprobs);
 
 // The given token, then the likeliest in order of id.
 std::vector<std::pair<int, double>> ReferenceLogprobs(const Floats& logits, int token, int listed) {
-  Ints ids(logits.size());
-  std::iota(ids.begin(), ids.end(), 0);
-  std::ranges::stable_sort(ids, [&](int a, int b) { return logits[a] > logits[b]; });
-  ids.resize(listed);
-  std::ranges::sort(ids);
+  Ints ids = Largest({logits.begin(), logits.end()}, listed);
   ids.insert(ids.begin(), token);
   double total = 0;
   for (const double logit : logits) total += std::exp(logit);

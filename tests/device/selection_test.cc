@@ -6,8 +6,8 @@
 #include <cmath>
 #include <functional>
 #include <limits>
-#include <numeric>
 
+#include "device/largest.h"
 #include "device/test_matrix.h"
 
 namespace winnow::test {
@@ -47,11 +47,7 @@ class KeySelection : public DeviceTest {
 
     const Ints actual = selection.Read();
     for (size_t row = 0; row < lines.size(); ++row) {
-      Ints expected(lines[row].size());
-      std::iota(expected.begin(), expected.end(), 0);
-      std::ranges::stable_sort(expected, [&](int a, int b) { return lines[row][a] > lines[row][b]; });
-      expected.resize(std::min<size_t>(expected.size(), top_k));
-      std::ranges::sort(expected);
+      Ints expected = Largest({lines[row].begin(), lines[row].end()}, top_k);
       expected.resize(top_k, -1);
       const auto [wanted, got] = std::mismatch(expected.begin(), expected.end(), &actual[row * top_k]);
       if (wanted == expected.end()) continue;

@@ -232,9 +232,6 @@ void Execute(Context& context, const AttendOp& op) {
       [&](int i, const Outputs& outputs) {
         Narrow(outputs.sums, 1, outputs.count, out(live[i], outputs.matrix) + outputs.first);
       });
-  for (int row = 0; row < op.rows.count; ++row) {
-    if (op.rows.slot[row] < 0) std::fill_n(out(row, 0), heads * value_dim, Bf16{});
-  }
 }
 
 }  // namespace winnow::cpu

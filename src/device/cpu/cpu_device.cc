@@ -11,6 +11,7 @@
 #include "device/cpu/host.h"
 #include "device/cpu/ops.h"
 #include "device/cpu/packed_matrix.h"
+#include "device/cpu/product_kernels.h"
 #include "device/cpu/vector_kernels.h"
 
 namespace winnow::cpu {
@@ -162,7 +163,8 @@ class CpuDevice final : public Device {
     std::chrono::duration<double> best = std::chrono::hours(1);
     for (int attempt = 0; attempt < 3; ++attempt) {
       const Clock::time_point start = Clock::now();
-      context_.pool.For(runs, kRunValues, [&](int task, int /*thread*/) { run(task)[0] = Sum(run(task), kRunValues); });
+      context_.pool.For(runs, kRunValues,
+                        [&](int task, int /*thread*/) { run(task)[0] = SumStream(run(task), kRunValues); });
       best = std::min<std::chrono::duration<double>>(best, Clock::now() - start);
     }
     return static_cast<double>(runs * kRunBytes) / best.count();

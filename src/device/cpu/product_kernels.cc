@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <bit>
 #include <cstddef>
+#include <cstring>
+#include <type_traits>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "device/cpu/product_kernels.cc"
@@ -138,6 +140,18 @@ void MultiplyPanel(const Panel& panel, const Bf16* const* x, int count, PanelSum
   }
 }
 
+float SumStream(const float* values, int count) {
+  constexpr int kAhead = 2048;  // As many bytes as a block of BF16.
+  Floats total = hn::Zero(kF);
+  for (const float* line = values; line < values + count; line += kPanelRows) {
+    Floats sum = hn::Zero(kF);
+    WINNOW_UNROLL for (int i = 0; i < kPanelRows; i += 16) hwy::Prefetch(line + kAhead + i);
+    WINNOW_UNROLL for (int i = 0; i < kPanelRows; i += kLanes) sum += Read(line + i);
+    total += sum;
+  }
+  return SumLanes(total);
+}
+
 void DotKeys(const float* queries, const Bf16* const* keys, int count, float* scores, int stride) {
   constexpr int kKeys = std::min(kKeyGroup, TileVectors(kHeadGroup));
   for (int first = 0; first < count; first += kKeys) {
@@ -198,6 +212,9 @@ HWY_EXPORT(MultiplyPanel);
 void MultiplyPanel(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
   HWY_DYNAMIC_DISPATCH(MultiplyPanel)(panel, x, count, sums);
 }
+
+HWY_EXPORT(SumStream);
+float SumStream(const float* values, int count) { return HWY_DYNAMIC_DISPATCH(SumStream)(values, count); }
 
 HWY_EXPORT(DotKeys);
 void DotKeys(const float* queries, const Bf16* const* keys, int count, float* scores, int stride) {

@@ -12,6 +12,9 @@ using PanelSums = float[kPanelRows];
 // sums[i] = panel x[i], for `count` vectors.
 void MultiplyPanel(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums);
 
+// The sum of `count` values, a multiple of kPanelRows, read as a product reads weights and with next to no arithmetic.
+float SumStream(const float* values, int count);
+
 // Attention takes heads and keys in groups of these sizes.
 inline constexpr int kHeadGroup = 4;
 inline constexpr int kKeyGroup = 4;
