@@ -107,12 +107,18 @@ Value Abs(const Value& subject, const Arguments& arguments) {
 // Collections.
 
 // Follows a path such as "function.name" or "content.0". None is the item itself.
-Value Select(Value item, const Value& path) {
-  if (path.Is(Type::kNone)) return item;
-  if (!path.Is(Type::kString)) return GetItem(item, path);
-  for (const Value step : Split(path.AsString(), ".", -1, Side::kLeft)) {
-    const auto index = Parse<size_t>(step);
-    item = GetItem(item, index ? Value(*index) : step);
+Value Select(Value item, const Value& path, const Value& fallback = nullptr) {
+  const auto follow = [&](const Value& key) {
+    item = GetItem(item, key);
+    if (item.Is(Type::kUndefined) && !fallback.Is(Type::kNone)) item = fallback;
+  };
+  if (path.Is(Type::kString)) {
+    for (const std::string_view step : Split(path.AsString(), ".", -1, Side::kLeft)) {
+      const auto index = Parse<size_t>(step);
+      follow(index ? Value(*index) : Value(step));
+    }
+  } else if (!path.Is(Type::kNone)) {
+    follow(path);
   }
   return item;
 }
@@ -131,7 +137,9 @@ struct SortKey {
 List ItemsOf(const Value& subject) { return Iterate(subject).AsList(); }
 
 List Sorted(List items, const SortKey& key, const Value& reverse) {
-  const auto is_before = [&](const Value& a, const Value& b) { return reverse.IsTrue() ? IsLess(b, a) : IsLess(a, b); };
+  const auto is_before = [&](const Value& a, const Value& b) {
+    return a != b && (reverse.IsTrue() ? IsLess(b, a) : IsLess(a, b));
+  };
   std::ranges::stable_sort(items, is_before, key);
   return items;
 }
@@ -213,6 +221,7 @@ Value Unique(const Value& subject, const Arguments& arguments) {
   List items;
   for (const Value& item : ItemsOf(subject)) {
     Value key = SortKey{path, case_sensitive}(item);
+    if (key.Is(Type::kDict)) key.FailAs("a value that can be hashed");
     if (std::ranges::find(seen, key) != seen.end()) continue;
     seen.push_back(std::move(key));
     items.push_back(item);
@@ -232,10 +241,7 @@ Value Map(const Value& subject, const Arguments& arguments) {
   List items = subject.IsTrue() ? ItemsOf(subject) : List();
   if (arguments.positional.empty()) {
     const auto [path, fallback] = arguments.Bind({{"attribute"}, {"default", nullptr}});
-    for (Value& item : items) {
-      item = Select(item, path);
-      if (item.Is(Type::kUndefined) && !fallback.Is(Type::kNone)) item = fallback;
-    }
+    for (Value& item : items) item = Select(item, path, fallback);
   } else {
     if (std::ssize(arguments.positional) > kMaxNesting) throw Error("'map' has too many arguments");
     Arguments rest = arguments;

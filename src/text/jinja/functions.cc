@@ -13,8 +13,9 @@ namespace {
 constexpr size_t kMaxRange = 100'000;  // As in Jinja's sandbox.
 
 Value Range(const Arguments& arguments) {
+  if (!arguments.named.empty()) throw Error("'range' takes no arguments by name");
   const auto [first, second, third] = arguments.Bind({{"start"}, {"stop", nullptr}, {"step", 1}});
-  const bool has_start = !second.Is(Type::kNone);
+  const bool has_start = arguments.positional.size() > 1;
   const Integer stop = (has_start ? second : first).AsInteger();
   const Integer step = third.AsInteger();
   if (step == 0) throw Error("a range's step cannot be zero");
