@@ -60,16 +60,17 @@ def test_scoring_as_lm_eval_does(server):
     """It drops the last entry, here an EOS, and calls a token greedy if its score equals the best alternative's."""
     context = len(REPEAT["prompt_ids"])
     greedy = REPEAT["prompt_ids"] + REPEAT["output_ids"][:-1]
-    wrong = [*REPEAT["prompt_ids"], 300, 301]
-    # With many alternatives, the pieces of Greek letters share one text, and the best must keep its place.
+    # The greedy token here is the first byte of a Greek letter. Another such byte shares its text, U+FFFD.
+    byte = greedy.index(138, context)
+    prompts = [greedy, [*greedy[:byte], 300], [*greedy[:byte], 139]]
     for alternatives in (1, 20):
-        right, other = complete(server, [greedy, wrong], echo=True, logprobs=alternatives, max_tokens=1).choices
+        right, word, twin = complete(server, prompts, echo=True, logprobs=alternatives, max_tokens=1).choices
         scores, top = right.logprobs.token_logprobs, right.logprobs.top_logprobs
         assert (len(scores), right.logprobs.tokens[-1], right.finish_reason) == (len(greedy) + 1, "<|user|>", "stop")
         assert scores[context:] == [max(each.values()) for each in top[context:]]
-
-        score, top = other.logprobs.token_logprobs[context], other.logprobs.top_logprobs[context]
-        assert top[other.logprobs.tokens[context]] == score < max(top.values())
+        for wrong in word.logprobs, twin.logprobs:
+            assert wrong.token_logprobs[byte] < max(wrong.top_logprobs[byte].values())
+        assert word.logprobs.top_logprobs[byte][word.logprobs.tokens[byte]] == word.logprobs.token_logprobs[byte]
 
 
 def test_echo_streams_as_it_comes_whole(server):

@@ -98,14 +98,15 @@ def test_unreadable_requests(server, data, status):
 def test_a_hang_up_cancels_every_choice_and_frees_its_pages(server, stream, prompt_length):
     server.wait_until_idle()
     before = server.metrics()
-    request = ENDLESS | {"prompt": [5] * prompt_length, "max_tokens": 12_000, "n": 2, "stream": stream}
+    limit = 32_000 - prompt_length
+    request = ENDLESS | {"prompt": [5] * prompt_length, "max_tokens": limit, "n": 2, "stream": stream}
     connection = server.send("/v1/completions", request)
     wait_until(lambda: server.metrics()["kv_cache_usage_perc"] > 0)
     connection.close()
     server.wait_until_idle()
     change = growth(before, server.metrics())
     assert change[ABORTS] == 2
-    assert change["generation_tokens_total"] < 12_000
+    assert change["generation_tokens_total"] < limit
 
 
 def test_a_stream_says_nothing_before_its_first_token_yet_is_seen_to_hang_up(plain_server):
