@@ -25,7 +25,8 @@ def lines(text):
 
 # Each is tried with every value for x.
 UNARY = lines(r"""
-    x; [x]; (x,); {'k': x}; -x; not x; x.a; x.0; x.0.a; x['items'] is string; x[-1]; x[9]; x[1:]; x[:-1]; x[::-1]; x[-9:9:2]
+    x; [x]; (x,); {'k': x}; -x; not x; x.a; x.0; x.0.a; x['items'] is string
+    x[-1]; x[9]; x[1:]; x[:-1]; x[::-1]; x[-9:9:2]
     x|abs; x|capitalize; x|upper; x|lower; x|trim; x|trim(' a'); x|string; x|safe; x|length; x|list; x|first
     x|list|last; x|int; x|int(7); x|float; x|default('d'); x|d('d', true); x|join; x|join(', ', attribute='a')
     x|indent; x|indent(2, true); x|indent('>', blank=true); x|replace('a', 1); x|replace('', '-', 2); x|replace('', '-')
