@@ -102,6 +102,15 @@ TEST_P(KeySelection, IsExactOnAVeryLongRow) {
               2048);
 }
 
+TEST_P(KeySelection, IsExactWhenTheBestScoresLieTogether) {
+  for (const int top_k : {100, 2048}) {
+    ExpectExact({Generate(131'075, [](int s) { return static_cast<float>(s); }),
+                 Generate(1'048'576, [](int s) { return RandomNormal(10, s / 50); }),
+                 Generate(18'433, [](int s) { return s == 18'432 ? 1.0F : 0.0F; })},
+                top_k);
+  }
+}
+
 class ExpertChoice : public DeviceTest {
  protected:
   // With a zero input every score is exactly one half, and the bias decides.

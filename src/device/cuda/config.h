@@ -69,6 +69,10 @@ constexpr size_t AttentionSharedBytes(int head_tiles, int keys) {
   return fixed + sizeof(int32_t) * RoundUp(keys, kSplitKeys);
 }
 
+// Top-k cuts long rows of scores into chunks, unless there are rows enough to fill the GPU.
+inline constexpr int kMaxScoreChunks = 32768;
+inline constexpr int kMaxChunkedRows = 256;
+
 // The sampler first reduces each part of the vocabulary to a summary.
 inline constexpr int kSamplerPartTokens = 2048;
 

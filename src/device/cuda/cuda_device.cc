@@ -124,7 +124,7 @@ class CudaDevice final : public Device {
     prepared_at_ = queue_.launches();
   }
   void Run(const ScoreKeysOp& op) override { LaunchScoreKeys(queue(), op); }
-  void Run(const SelectKeysOp& op) override { LaunchSelectKeys(queue(), op); }
+  void Run(const SelectKeysOp& op) override { LaunchSelectKeys(queue(), op, workspace_.chunk_maxima); }
   void Run(const AttendOp& op) override { Attend(queue(), workspace_, op, queue_.launches() != prepared_at_); }
   void Run(const FeedForwardOp& op) override { FeedForward(queue(), workspace_, op); }
   void Run(const LogitsOp& op) override { Logits(queue(), op); }

@@ -33,6 +33,9 @@ Workspace LayOutWorkspace(const Workload& workload, std::byte* memory) {
   take(space.index_weights, rows * workload.index_heads);
 
   next = start;
+  take(space.chunk_maxima, std::min<size_t>(rows, kMaxChunkedRows) * kMaxScoreChunks);
+
+  next = start;
   const size_t split_rows = std::min(workload.rows, MaxSplitRows(std::max(workload.heads, 1)));
   const size_t splits = split_rows * workload.heads * CeilDiv(workload.index_top_k, kSplitKeys);
   take(space.attended, rows * workload.heads * kLatentDim);

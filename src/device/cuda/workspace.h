@@ -21,6 +21,8 @@ struct Workspace {
   float* index_queries = nullptr;
   float* index_weights = nullptr;
 
+  uint32_t* chunk_maxima = nullptr;  // SelectKeysOp.
+
   // AttendOp. See AttentionParams.
   Bf16* attended = nullptr;
   float* split_sums = nullptr;
@@ -34,7 +36,7 @@ struct Workspace {
   Bf16* inner = nullptr;
   Bf16* expert_outputs = nullptr;
 
-  Draw* draws = nullptr;
+  Draw* draws = nullptr;  // SampleOp.
 
   size_t bytes = 0;
 };

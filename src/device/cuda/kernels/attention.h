@@ -19,7 +19,9 @@ void LaunchFinishProjections(Queue& queue, const PrepareAttentionOp& op, const P
                              const ProductList& products);
 
 void LaunchScoreKeys(Queue& queue, const ScoreKeysOp& op);
-void LaunchSelectKeys(Queue& queue, const SelectKeysOp& op);
+
+// `maxima` is [min(rows, kMaxChunkedRows), kMaxScoreChunks].
+void LaunchSelectKeys(Queue& queue, const SelectKeysOp& op, uint32_t* maxima);
 
 struct AttentionParams {
   AttendOp op;

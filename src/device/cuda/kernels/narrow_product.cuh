@@ -59,7 +59,7 @@ class WarpProduct {
   static constexpr int kAhead = kRowTiles < 4 ? 2 : 1;  // Units of activations in registers.
 
   __device__ void FetchWeights(int unit, int stage) {
-    cursor_.template Fetch<true>(unit < units_, ring_, stage);
+    cursor_.Fetch(unit < units_, ring_, stage);
     CommitCopies();
   }
 

@@ -110,13 +110,13 @@ class WeightCursor {
   }
 
   // Starts to copy the next unit, if it `exists`.
-  template <bool kReadOnce, typename Ring>
+  template <typename Ring>
   __device__ void Fetch(bool exists, Ring& ring, int stage) {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
       for (int i = 0; i < Decoder::kPieces; ++i) {
-        CopyAsyncIf<kReadOnce>(exists, &ring.pieces[stage][tile][i][Lane()], codes_[tile] + i * kWarpSize);
+        CopyAsyncIf(exists, &ring.pieces[stage][tile][i][Lane()], codes_[tile] + i * kWarpSize);
       }
       if (Decoder::kScaled) CopyAsyncIf(exists && Lane() == 0, &ring.scales[stage][tile], scales_[tile]);
       codes_[tile] += Decoder::kPieces * kWarpSize;

@@ -50,21 +50,13 @@ __device__ inline void CopyAsync(void* to, const void* from, bool present = true
                : "memory");
 }
 
-// Starts to copy 16 bytes if `wanted`, without a branch. What is read once should not push activations out of L2.
-template <bool kReadOnce>
+// Starts to copy if `wanted`, without a branch. It takes no L2 cache hint, because ptxas 13.0 can turn a hinted copy
+// into an illegal instruction.
 __device__ inline void CopyAsyncIf(bool wanted, uint4* to, const uint4* from) {
-  if constexpr (kReadOnce) {
-    asm volatile(
-        "{ .reg .pred p; .reg .b64 policy; setp.ne.b32 p, %2, 0; createpolicy.fractional.L2::evict_first.b64 policy;"
-        "@p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, policy; }" ::"r"(SharedAddress(to)),
-        "l"(from), "r"(int{wanted})
-        : "memory");
-  } else {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(SharedAddress(to)),
-        "l"(from), "r"(int{wanted})
-        : "memory");
-  }
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(SharedAddress(to)),
+      "l"(from), "r"(int{wanted})
+      : "memory");
 }
 
 __device__ inline void CopyAsyncIf(bool wanted, float2* to, const float2* from) {

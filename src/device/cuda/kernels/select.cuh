@@ -13,12 +13,18 @@ struct Threshold {
   int ties;  // How many keys equal to it are among the largest.
 };
 
+inline constexpr int kBins = 2 * kSelectThreads;
+
+__device__ inline int* Histogram() {
+  __shared__ int bins[kBins];
+  return bins;
+}
+
 // The k-th largest of key(0) to key(count - 1), for k from 1 to count, found a digit at a time.
 template <typename Key>
 __device__ inline Threshold FindThreshold(int count, int k, Key key) {
-  constexpr int kBins = 2 * kSelectThreads;
-  __shared__ int histogram[kBins];
   __shared__ Threshold found;
+  int* histogram = Histogram();
 
   Threshold threshold = {0, k};
   uint32_t known_bits = 0;

@@ -57,11 +57,11 @@ __device__ void Multiply(const ProductBlock& block, int first_tile, int row_tile
   WeightCursor<Decoder, kWideWarpTiles> cursor(product.weights, block.MatrixIndex(), first_tile, 0);
   const auto fetch = [&](int unit) {
     const int stage = unit % kStages;
-    cursor.template Fetch<false>(unit < units, stages.weights[Warp()], stage);
+    cursor.Fetch(unit < units, stages.weights[Warp()], stage);
 #pragma unroll
     for (int i = 0; i < kThreadChunks; ++i) {
-      CopyAsyncIf<false>(unit < units && rows[i] != nullptr, &stages.Input(stage, row_of(i), chunk),
-                         reinterpret_cast<const uint4*>(rows[i]) + unit * kRowChunks + chunk);
+      CopyAsyncIf(unit < units && rows[i] != nullptr, &stages.Input(stage, row_of(i), chunk),
+                  reinterpret_cast<const uint4*>(rows[i]) + unit * kRowChunks + chunk);
     }
     CommitCopies();
   };
