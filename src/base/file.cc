@@ -3,12 +3,17 @@
 #include <cerrno>
 #include <fstream>
 #include <sstream>
-#include <string_view>
 #include <system_error>
 
 #include "base/error.h"
 
 namespace winnow {
+
+void RefuseLfsPointer(std::string_view contents, const std::filesystem::path& path) {
+  if (contents.starts_with("version https://git-lfs")) {
+    throw Error("{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder", path.string());
+  }
+}
 
 std::string ReadTextFile(const std::filesystem::path& path) {
   const std::ifstream file(path, std::ios::binary);
@@ -17,6 +22,7 @@ std::string ReadTextFile(const std::filesystem::path& path) {
   std::ostringstream contents;
   contents << file.rdbuf();
   std::string text = std::move(contents).str();
+  RefuseLfsPointer(text, path);
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
   return text;

@@ -2,8 +2,12 @@
 
 #include <filesystem>
 #include <string>
+#include <string_view>
 
 namespace winnow {
+
+// Throws Error if these are the contents of a Git LFS pointer, which a clone without LFS has in place of a large file.
+void RefuseLfsPointer(std::string_view contents, const std::filesystem::path& path);
 
 // A text file's contents, without a byte-order mark. Throws Error naming the file and the cause.
 std::string ReadTextFile(const std::filesystem::path& path);

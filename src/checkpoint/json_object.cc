@@ -54,20 +54,10 @@ std::string Describe(const Json& value) {
 
 }  // namespace
 
-void RefuseLfsPointer(std::string_view contents, const std::filesystem::path& path) {
-  if (contents.starts_with("version https://git-lfs")) {
-    throw Error("{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder", path.string());
-  }
-}
-
 JsonObject::JsonObject(std::shared_ptr<const Json> json, std::string prefix)
     : json_(std::move(json)), prefix_(std::move(prefix)) {}
 
-JsonObject JsonObject::Read(const std::filesystem::path& path) {
-  const std::string text = ReadTextFile(path);
-  RefuseLfsPointer(text, path);
-  return Parse(text, path.string());
-}
+JsonObject JsonObject::Read(const std::filesystem::path& path) { return Parse(ReadTextFile(path), path.string()); }
 
 JsonObject JsonObject::Parse(std::string_view text, std::string source) {
   try {

@@ -14,9 +14,6 @@
 
 namespace winnow {
 
-// Throws Error if these are the contents of a Git LFS pointer, which a clone without LFS has in place of a large file.
-void RefuseLfsPointer(std::string_view contents, const std::filesystem::path& path);
-
 // An object in one of a checkpoint's JSON documents. Null counts as absent. Its errors name the file and the key.
 class JsonObject {
  public:

@@ -16,6 +16,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/file.h"
 #include "base/numeric.h"
 #include "checkpoint/json_object.h"
 

@@ -37,7 +37,12 @@ jinja::Value ToValue(const Json& json, int depth = 0) {
 jinja::Dict ReadConfig(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / "tokenizer_config.json";
   if (!std::filesystem::exists(path)) return {};
-  const Json config = Json::parse(ReadTextFile(path), nullptr, /*allow_exceptions=*/false);
+  Json config;
+  try {
+    config = Json::parse(ReadTextFile(path));
+  } catch (const Json::exception& error) {
+    throw Error("{} is not valid JSON: {}", path.string(), error.what());
+  }
   if (!config.is_object()) throw Error("{} is not a JSON object", path.string());
   return ToValue(config).AsDict();
 }

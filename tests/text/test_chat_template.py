@@ -118,7 +118,7 @@ def test_special_tokens_come_from_the_config(driver, tmp_path):
 
 def test_refuses_a_malformed_config(driver, tmp_path):
     (tmp_path / "tokenizer_config.json").write_text("{")
-    with pytest.raises(Refused, match=r"tokenizer_config\.json is not a JSON object"):
+    with pytest.raises(Refused, match=r"tokenizer_config\.json is not valid JSON"):
         driver.render(None, folder=tmp_path)
 
 
