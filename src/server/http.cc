@@ -41,6 +41,7 @@ using boost::system::system_error;
 
 constexpr uint64_t kMaxBodyBytes = uint64_t{256} << 20;  // A prompt of a million tokens takes about 8 MB.
 constexpr uint32_t kMaxHeaderBytes = uint32_t{64} << 10;
+constexpr uint64_t kReadBytes = uint64_t{64} << 10;
 constexpr size_t kReadAheadBytes = size_t{16} << 10;
 constexpr auto kAcceptPause = std::chrono::milliseconds(100);
 
@@ -108,7 +109,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
       constexpr std::string_view kContinue = "HTTP/1.1 100 Continue\r\n\r\n";
       co_await asio::async_write(socket_, asio::buffer(kContinue), use_awaitable);
     }
-    if (!error) co_await http::async_read(socket_, input_, parser, token);
+    if (!error) {
+      // Beast reads as much as the buffer has room for, which would otherwise stay at 512 bytes.
+      input_.reserve(std::min(parser.content_length().value_or(kReadBytes), kReadBytes));
+      co_await http::async_read(socket_, input_, parser, token);
+    }
 
     if (error == http::error::body_limit) {
       co_return handler_.Refuse(413, fmt::format("The request's body is over {} MiB.", kMaxBodyBytes >> 20));

@@ -5,35 +5,88 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <utility>
 
 namespace winnow {
 namespace {
 
-constexpr int kMaxDepth = 128;
+constexpr size_t kMaxDepth = 128;
 constexpr size_t kMaxQuotedBytes = 200;
-
-bool NestsTooDeeply(std::string_view text) {
-  int64_t depth = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '"') {
-      in_string = !in_string;
-    } else if (in_string) {
-      if (c == '\\') ++i;
-    } else if (c == '[' || c == '{') {
-      if (++depth > kMaxDepth) return true;
-    } else if (c == ']' || c == '}') {
-      --depth;
-    }
-  }
-  return false;
-}
 
 std::string Abridged(std::string_view text) {
   return text.size() > kMaxQuotedBytes ? fmt::format("{}...", text.substr(0, kMaxQuotedBytes)) : std::string(text);
 }
+
+// Builds a document from the parser's events. The library's own builder has no limit on depth, and compares each key
+// of an ordered object with all before it, which takes minutes for a key to each token of a vocabulary.
+class Builder final : public Json::json_sax_t {
+ public:
+  explicit Builder(const std::string& field) : field_(field) {}
+
+  Json TakeDocument() { return std::move(open_.front().values.front()); }
+
+  bool null() override { return Add(nullptr); }
+  bool boolean(bool value) override { return Add(value); }
+  bool number_integer(int64_t value) override { return Add(value); }
+  bool number_unsigned(uint64_t value) override { return Add(value); }
+  bool number_float(double value, const std::string& /*text*/) override { return Add(value); }
+  bool string(std::string& value) override { return Add(std::move(value)); }
+  bool binary(binary_t& value) override { return Add(std::move(value)); }
+  bool start_array(size_t /*size*/) override { return Open(); }
+  bool end_array() override { return Add(Close().values); }
+  bool start_object(size_t /*size*/) override { return Open(); }
+
+  bool key(std::string& name) override {
+    open_.back().keys.push_back(std::move(name));
+    return true;
+  }
+
+  // A repeated key keeps its first place and takes its last value, as in Python.
+  bool end_object() override {
+    auto [keys, values] = Close();
+    Json::object_t object;
+    object.reserve(keys.size());
+    std::map<std::string_view, Json*> places;
+    for (size_t i = 0; i < keys.size(); ++i) {
+      Json*& place = places[keys[i]];
+      if (place == nullptr) place = &object.emplace_back(keys[i], nullptr).second;
+      *place = std::move(values[i]);
+    }
+    return Add(std::move(object));
+  }
+
+  bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) override {
+    const std::string_view what = error.what();  // "[json.exception.parse_error.101] The cause"
+    throw FieldError(field_, "{} is not valid JSON: {}", field_, Abridged(what.substr(what.find(' ') + 1)));
+  }
+
+ private:
+  struct Container {
+    std::vector<std::string> keys;  // Empty in an array.
+    Json::array_t values;
+  };
+
+  bool Add(Json value) {
+    open_.back().values.push_back(std::move(value));
+    return true;
+  }
+
+  bool Open() {
+    if (open_.size() > kMaxDepth) throw FieldError(field_, "{} is nested more than {} levels deep", field_, kMaxDepth);
+    open_.emplace_back();
+    return true;
+  }
+
+  Container Close() {
+    Container innermost = std::move(open_.back());
+    open_.pop_back();
+    return innermost;
+  }
+
+  const std::string& field_;
+  std::vector<Container> open_ = std::vector<Container>(1);  // Outermost first, after one that receives the document.
+};
 
 // Clients in languages with one kind of number may write 5 as 5.0.
 std::optional<int64_t> AsInteger(const Json& value) {
@@ -48,14 +101,9 @@ std::optional<int64_t> AsInteger(const Json& value) {
 }  // namespace
 
 Json ParseJsonObject(std::string_view text, const std::string& field) {
-  if (NestsTooDeeply(text)) throw FieldError(field, "{} is nested more than {} levels deep", field, kMaxDepth);
-  Json value;
-  try {
-    value = Json::parse(text);
-  } catch (const Json::exception& error) {
-    const std::string_view what = error.what();  // "[json.exception.parse_error.101] The cause"
-    throw FieldError(field, "{} is not valid JSON: {}", field, Abridged(what.substr(what.find(' ') + 1)));
-  }
+  Builder builder(field);
+  Json::sax_parse(text, &builder);
+  Json value = builder.TakeDocument();
   if (!value.is_object()) throw WrongValue(field, "a JSON object", value);
   return value;
 }
