@@ -66,6 +66,8 @@ std::string ChatPrompter::Render(const Fields& conversation) const {
   const Json kwargs = ReadKwargs(conversation);
   try {
     return template_.Render(messages, tools, add_generation_prompt, kwargs);
+  } catch (const FieldError&) {
+    throw;
   } catch (const Error& error) {
     throw FieldError("messages", "The chat template failed on these messages: {}", error.what());
   }

@@ -11,7 +11,11 @@
 namespace winnow {
 namespace {
 
-constexpr int kMaxChoices = 1024;
+constexpr int kMaxChoicesPerPrompt = 1024;
+// Every choice holds a copy of the stop rules, and tries them all on threads that all requests share.
+constexpr size_t kMaxStopStrings = 128;
+constexpr size_t kMaxStopBytes = 4096;
+constexpr size_t kMaxStopTokens = 1024;
 
 // The same tokens at every position. It keeps no state, so a request's choices share one.
 class AllowedTokens : public MaskSource {
@@ -46,9 +50,13 @@ std::vector<std::string> ReadStopStrings(const Fields& fields) {
   const Json* given = fields.Find("stop");
   if (given == nullptr) return {};
   std::vector<std::string> stops;
+  size_t bytes = 0;
   for (const Json& stop : given->is_array() ? *given : Json::array({*given})) {
     if (!stop.is_string() || stop == "") throw WrongValue("stop", "one or more strings that are not empty", stop);
-    stops.push_back(stop.get<std::string>());
+    bytes += stops.emplace_back(stop.get<std::string>()).size();
+    if (stops.size() > kMaxStopStrings || bytes > kMaxStopBytes) {
+      throw FieldError("stop", "stop may hold at most {} strings, of {} bytes in all", kMaxStopStrings, kMaxStopBytes);
+    }
   }
   return stops;
 }
@@ -81,7 +89,7 @@ GenerationRequest ReadGenerationRequest(const Fields& fields, const ServedModel&
   });
 
   GenerationRequest request;
-  request.n = fields.Int("n", 1, kMaxChoices).value_or(request.n);
+  request.n = fields.Int("n", 1, kMaxChoicesPerPrompt).value_or(request.n);
   request.default_max_tokens = model.defaults().max_new_tokens.value_or(request.default_max_tokens);
   request.stop = ReadStopStrings(fields);
   if (!request.stop.empty()) model.RequireTokenizer("stop");
@@ -91,10 +99,14 @@ GenerationRequest ReadGenerationRequest(const Fields& fields, const ServedModel&
   Request& settings = request.settings;
   settings.sampling = ReadSampling(fields, model.defaults());
   settings.seed = fields.Int64("seed");
+  if (settings.seed == -1) settings.seed.reset();  // As in vLLM, clients ask for a random seed this way.
   settings.ignore_eos = fields.Bool("ignore_eos").value_or(false);
   const int vocabulary = model.info().vocabulary;
   if (const Json* ids = fields.Find("stop_token_ids")) {
     settings.stop_token_ids = ReadTokenIds(*ids, "stop_token_ids", vocabulary);
+    if (ids->size() > kMaxStopTokens) {
+      throw FieldError("stop_token_ids", "stop_token_ids may hold at most {} ids, not {}", kMaxStopTokens, ids->size());
+    }
   }
   if (const Json* ids = fields.Find("allowed_token_ids")) {
     const std::vector<int32_t> allowed = ReadTokenIds(*ids, "allowed_token_ids", vocabulary);

@@ -104,3 +104,12 @@ def test_add_special_tokens(serve, tmp_path):
     assert server.complete("Hello", add_special_tokens=False, **fields)["choices"][0]["prompt_token_ids"] == [971]
     assert server.chat("Hello", **fields)["prompt_token_ids"] == [971]
     assert server.chat("Hello", add_special_tokens=True, **fields)["prompt_token_ids"] == [1002, 971]
+
+
+def test_a_seed_of_minus_one_is_a_fresh_one(server):
+    def sample(seed):
+        reply = server.complete([5], seed=seed, temperature=1000, top_p=1, ignore_eos=True, return_token_ids=True)
+        return reply["choices"][0]["token_ids"]
+
+    assert sample(-1) != sample(-1)
+    assert sample(-2) == sample(-2)

@@ -34,6 +34,9 @@ BAD_ANYWHERE = [
     ("max_tokens", 2**40),
     ("stop", ""),
     ("stop", [1]),
+    ("stop", ["a"] * 129),
+    ("stop", ["a" * 4000, "b" * 97]),
+    ("stop_token_ids", [5] * 1025),
     ("stop_token_ids", [1024]),
     ("stop_token_ids", 5),
     ("allowed_token_ids", []),
@@ -63,6 +66,9 @@ def with_call(arguments):
 BAD = [
     *((path, field, {field: value}) for path in VALID for field, value in BAD_ANYWHERE),
     *((COMPLETIONS, "prompt", {"prompt": value}) for value in (None, "", [], [[]], 5, [1024], [1, "a"], ["a", [-1]])),
+    (COMPLETIONS, "prompt", {"prompt": [[5]] * 16385}),
+    (COMPLETIONS, "n", {"prompt": [[5]] * 17, "n": 1024}),
+    (COMPLETIONS, "n", {"prompt": [[5] * 30_000] * 5, "n": 1024}),
     (COMPLETIONS, "logprobs", {"logprobs": 21}),
     (COMPLETIONS, "suffix", {"suffix": "end"}),
     *((CHAT, "messages", {"messages": value}) for value in (None, [], "Hi")),
@@ -76,7 +82,7 @@ BAD = [
     (CHAT, "top_logprobs", {"top_logprobs": 2}),
     (CHAT, "top_logprobs", {"logprobs": True, "top_logprobs": 21}),
     (CHAT, "reasoning_effort", {"reasoning_effort": "heroic"}),
-    (CHAT, "chat_template_kwargs", {"chat_template_kwargs": []}),
+    *((CHAT, "chat_template_kwargs", {"chat_template_kwargs": value}) for value in ([], {"messages": []})),
     (CHAT, "continue_final_message", {"continue_final_message": True}),
     (CHAT, "tools[0].function", {"tools": [{"type": "function"}]}),
     (CHAT, "tools[0].function.strict", {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}),
@@ -124,6 +130,17 @@ def test_bad_requests_beside_a_running_stream(server):
 
 def test_brackets_in_text_are_not_nesting(server):
     assert server.complete('\\"' + "[{" * 200, max_tokens=1)["usage"]["completion_tokens"] == 1
+
+
+def test_an_object_may_have_a_million_keys(server):
+    """Comparing each key with all before it would take most of an hour."""
+    body = VALID[COMPLETIONS] | {"logit_bias": dict.fromkeys(map(str, range(10**6)), 1)}
+    assert refusal(server, COMPLETIONS, body)["param"] == "logit_bias"
+
+
+def test_the_last_of_a_repeated_key_counts(server):
+    body = b'{"max_tokens": 1, "prompt": [5], "ignore_eos": true, "max_tokens": 2}'
+    assert server.json(COMPLETIONS, body)["usage"]["completion_tokens"] == 2
 
 
 def test_one_bad_prompt_starts_none(server):
