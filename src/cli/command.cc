@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
-#include <iterator>
 #include <map>
 #include <string_view>
 
@@ -29,6 +28,24 @@ std::string Respell(std::string_view argument) {
   }
   if (name.starts_with("--")) std::ranges::replace(name, '_', '-');
   return name.append(argument.substr(end));
+}
+
+bool TakesValue(const CLI::App& app, const std::string& argument) {
+  const CLI::Option* option = argument.starts_with("--") ? app.get_option_no_throw(argument) : nullptr;
+  if (option != nullptr) return option->get_items_expected_min() > 0;
+  return std::ranges::any_of(app.get_subcommands({}), [&](const CLI::App* sub) { return TakesValue(*sub, argument); });
+}
+
+// Last first, as the parser wants them. A value that looks like a flag, as a prompt may, is left as it is.
+std::vector<std::string> RespellFlags(const CLI::App& app, std::span<char* const> arguments) {
+  std::vector<std::string> words;
+  bool is_value = false;
+  for (const char* argument : arguments) {
+    words.push_back(is_value ? argument : Respell(argument));
+    is_value = !is_value && TakesValue(app, words.back());
+  }
+  std::ranges::reverse(words);
+  return words;
 }
 
 std::string WithNegation(const std::string& name) { return fmt::format("{},!--no-{}", name, name.substr(2)); }
@@ -79,6 +96,11 @@ std::pair<const CLI::App*, std::string> Chosen(const CLI::App& program) {
   return {app, words};
 }
 
+int RefuseCommandLine(const CLI::App& program, std::string_view why) {
+  fmt::print(stderr, "error: {}\nSee `{} --help`.\n", why, Chosen(program).second);
+  return kBadCommandLine;
+}
+
 }  // namespace
 
 void Flags::Positional(const std::string& name, const std::string& help, Reader read) const {
@@ -114,9 +136,7 @@ int RunCommandLine(const CommandEntry& program, std::span<char* const> arguments
   std::map<const CLI::App*, Command*> commands;
   try {
     Declare(app, program, commands);
-    std::vector<std::string> last_first;
-    std::transform(arguments.rbegin(), arguments.rend(), std::back_inserter(last_first), Respell);
-    app.parse(last_first);
+    app.parse(RespellFlags(app, arguments));
     Command* command = commands.at(Chosen(app).first);
     if (command == nullptr) {
       fmt::print(stderr, "{}", app.help());
@@ -126,9 +146,11 @@ int RunCommandLine(const CommandEntry& program, std::span<char* const> arguments
     return 0;
   } catch (const CLI::Success& help_or_version) {
     return app.exit(help_or_version);
+  } catch (const CLI::ExtrasError&) {  // Its own message goes on to print the flag's value, which may be a key.
+    const std::string first = app.remaining(/*recurse=*/true).front();
+    return RefuseCommandLine(app, fmt::format("'{}' was not expected", first.substr(0, first.find('='))));
   } catch (const CLI::ParseError& error) {
-    fmt::print(stderr, "error: {}\nSee `{} --help`.\n", error.what(), Chosen(app).second);
-    return kBadCommandLine;
+    return RefuseCommandLine(app, error.what());
   } catch (const std::exception& error) {
     fmt::print(stderr, "error: {}\n", error.what());
     return kFailed;

@@ -74,6 +74,8 @@ void Console::Declare(const Flags& flags) {
 
 void Console::LoadModel() {
   RequireModel(options_.engine);
+  // With one answer at a time, room for more would only cost memory, and time to record graphs.
+  if (!options_.engine.max_num_seqs) options_.engine.max_num_seqs = 1;
   model_ = std::make_unique<ServedModel>(options_);
 }
 

@@ -41,6 +41,17 @@ def test_generate_continues_raw_text():
     assert "drafts" not in result.stderr.splitlines()[-1]
 
 
+def test_a_prompt_that_looks_like_a_flag_is_left_alone():
+    flags = ("--temperature", "0", "--max_tokens", "1", "--raw")
+    apart, joined = generate("--prompt", "-tp", *flags), generate("--prompt=-tp", *flags)
+    assert re.findall(r"\d+ prompt tokens", apart.stderr) == re.findall(r"\d+ prompt tokens", joined.stderr) != []
+
+
+def test_generate_makes_room_for_one_sequence():
+    result = run("generate", MODEL, "--prompt", "Hello", "--max-tokens", "1", "--max-model-len", "1K")
+    assert "of cache for 1024 tokens" in result.stderr
+
+
 def test_generate_follows_its_seed():
     story = ("--prompt", "Tell me a story about a fox.", "--max-tokens", "40", "--seed")
     assert generate(*story, "1").stdout == generate(*story, "1", *THREE_DRAFTS).stdout != generate(*story, "2").stdout

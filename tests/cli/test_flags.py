@@ -31,6 +31,7 @@ def test_a_missing_command(arguments, named):
     ("arguments", "named"),
     [
         (["--api-key", "secret"], "--api-key"),
+        (["--api-key=secret"], "--api-key"),
         (["--enforce-eagre"], "--enforce-eagre"),
         (["-tp", "2"], "--tensor-parallel-size"),
         (["-pp=8"], "--pipeline-parallel-size"),
@@ -56,6 +57,7 @@ def test_a_bad_flag_is_refused_by_name(arguments, named):
     result = winnow("serve", MODEL, "--port", "0", *arguments)
     assert result.returncode == 2
     assert named in result.stderr
+    assert "secret" not in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -75,6 +77,18 @@ def test_a_failure_to_start_names_its_cause(arguments, named):
     result = winnow("serve", *arguments, "--port", "0", *DEVICE)
     assert result.returncode == 1
     assert named in result.stderr
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])
+@pytest.mark.parametrize(
+    ("contents", "cause"), [("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"), ("{{\n", "line 1")]
+)
+def test_a_damaged_text_file_is_refused_with_the_cause(tmp_path, name, contents, cause):
+    shutil.copyfile(ROOT / MODEL / "tokenizer.json", tmp_path / "tokenizer.json")
+    (tmp_path / name).write_text(contents)
+    result = winnow("generate", MODEL, "--tokenizer", tmp_path, "--prompt", "Hi", "--max-tokens", "1", *DEVICE)
+    assert result.returncode == 1
+    assert cause in result.stderr
 
 
 def test_a_busy_port_is_reported_before_the_model_is_read(server, tmp_path):
