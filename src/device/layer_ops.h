@@ -126,7 +126,7 @@ struct Router {
 };
 
 // hidden += shared(x) + sum over the chosen experts of weight * expert(x), where x is hidden.normed.
-// A dense layer has only `shared`; a sparse one may lack it.
+// A dense layer has only `shared`. A sparse one may lack it, and holds each expert's output, shared or not, as BF16.
 struct FeedForwardOp {
   Rows rows;
   MlpWeights shared;

@@ -206,9 +206,9 @@ class Oracle {
     for (const int expert : chosen) total += scores[expert];
     for (const int expert : chosen) {
       const double weight = LayerCase::kRoutedScale * scores[expert] / (layer_.normalize ? total : 1);
-      sum = Plus(sum, Times(Mlp(Weight::kExpertGateUp, Weight::kExpertDown, expert, x), weight));
+      sum = Plus(sum, Times(Rounded(Mlp(Weight::kExpertGateUp, Weight::kExpertDown, expert, x)), weight));
     }
-    if (layer_.shared_width > 0) sum = Plus(sum, Mlp(Weight::kSharedGateUp, Weight::kSharedDown, 0, x));
+    if (layer_.shared_width > 0) sum = Plus(sum, Rounded(Mlp(Weight::kSharedGateUp, Weight::kSharedDown, 0, x)));
     return {{"residual", {Rounded(sum)}}, {"experts", {ToDoubles(chosen)}}};
   }
 

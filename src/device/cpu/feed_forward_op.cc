@@ -138,6 +138,11 @@ class FeedForward {
             {PanelOf(group.weights->down, group.expert, panel)}, 0, group.size(),
             [&](int m) { return Line(group.inner, m, group.width()); },
             [&](int m, float* const* sums) {
+              if (op_.experts.down.data != nullptr) {
+                Bf16 rounded[kPanelRows];
+                Narrow(sums[0], 1, kPanelRows, rounded);
+                Widen(rounded, 1, kPanelRows, sums[0]);
+              }
               AddScaled(sums[0], group.members[m].weight, kPanelRows, Line(totals, group.members[m].input, kPanelRows));
             });
       }
