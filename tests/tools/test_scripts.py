@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -149,3 +150,14 @@ def test_test_runs_both_suites_and_fails_with_either(machine, failing):
     assert all(len(machine.calls(name)) == 1 for name in ("pip", "ctest", "python"))
     machine.start("test")
     assert machine.calls("pip") == machine.calls("cmake") == []
+
+
+@pytest.mark.parametrize(("folder", "needs"), [("src", "build_needs"), ("tests", "build_needs test_needs")])
+def test_every_library_that_the_code_includes_is_installed(folder, needs):
+    """A machine that has a library already would not notice that it is missing from the list."""
+    script = "source tools/setup.sh; " + "".join(f'echo "${{{name}[@]}}"; ' for name in needs.split())
+    listed = set(re.findall(r"=(\w+)", subprocess.check_output(["bash", "-c", script], cwd=ROOT, text=True)))
+    sources = [path.read_text(encoding="utf-8") for kind in ("*.h", "*.cc") for path in (ROOT / folder).rglob(kind)]
+    included = set(re.findall(r"#include <(\w+)[/.]", "".join(sources)))
+    from_system = {"fcntl", "sched", "sys", "unistd"}
+    assert {name for name in included - listed - from_system if not name.startswith("cuda")} == set()
