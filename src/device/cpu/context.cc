@@ -9,6 +9,7 @@ namespace winnow::cpu {
 Workspace::Workspace(const Workload& workload, int threads, std::byte* base) {
   const auto place = [&]<typename T>(Scratch<T>& scratch, size_t lines, size_t width = 1) {
     scratch = {base == nullptr ? nullptr : reinterpret_cast<T*>(base + bytes), lines * width};
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): one array holds pointers.
     bytes += RoundUp(scratch.capacity * sizeof(T), size_t{256});
   };
   const size_t rows = workload.rows;
