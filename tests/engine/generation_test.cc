@@ -57,6 +57,7 @@ TEST_P(Generation, ScoresPromptsAsTheOracleDoes) {
   constexpr double kAllowedMeanError = 0.10;  // For a BF16 cache. Rounding alone gives 0.02 to 0.06.
   const std::vector<ScoredText> texts = ExpectedScores();
   std::vector<Request> requests;
+  requests.reserve(texts.size());
   for (const ScoredText& text : texts) requests.push_back({.prompt = text.ids, .max_tokens = 0, .prompt_logprobs = 2});
   Engine engine(TinyOptions(GetParam(), 1));
   const std::vector<Completion> completions = Generate(engine, requests);
@@ -132,8 +133,10 @@ TEST_P(Generation, SamplesFromTheModelsDistribution) {
   EngineOptions options = TinyOptions(GetParam(), 1);
   options.max_logprobs = 1024;
   Engine engine(options);
+  constexpr int kRequests = 36;
   std::vector<Request> requests;
-  for (int i = 0; i < 36; ++i) {
+  requests.reserve(kRequests);
+  for (int i = 0; i < kRequests; ++i) {
     requests.push_back({.prompt = NoisyPrompt(i, 4),
                         .sampling = {.temperature = kTemperature},
                         .seed = i / 4,
@@ -152,8 +155,10 @@ TEST_P(Generation, SamplesFromTheModelsDistribution) {
 
 TEST_P(Generation, AcceptsNearlyAllFirstDraftsOfSampledStories) {
   Engine engine(TinyOptions(GetParam(), 1));
+  constexpr int kRequests = 24;
   std::vector<Request> requests;
-  for (int i = 0; i < 24; ++i) {
+  requests.reserve(kRequests);
+  for (int i = 0; i < kRequests; ++i) {
     requests.push_back({.prompt = StoryPrompt(i), .sampling = {.temperature = 1}, .seed = i, .max_tokens = 150});
   }
   Generate(engine, requests);
@@ -243,8 +248,10 @@ TEST_P(Generation, StopsInsideAnAcceptedDraft) {
 TEST_P(Generation, EndsAtMaxTokensWhereverTheDraftsStand) {
   Engine engine(TinyOptions(GetParam(), 5));
   const Chat chat = ExpectedChats()[0];
+  constexpr int kRequests = 15;
   std::vector<Request> requests;
-  for (int count = 0; count < 15; ++count) requests.push_back({.prompt = chat.prompt, .max_tokens = count});
+  requests.reserve(kRequests);
+  for (int count = 0; count < kRequests; ++count) requests.push_back({.prompt = chat.prompt, .max_tokens = count});
   const std::vector<Completion> completions = Generate(engine, requests);
   for (size_t count = 0; count < completions.size(); ++count) {
     EXPECT_EQ(completions[count].tokens, First(chat.output, count));
@@ -301,8 +308,10 @@ class ShiftingMask : public MaskSource {
 };
 
 TEST_P(Generation, ObeysMasksThatDependOnThePrefix) {
+  constexpr int kRequests = 9;
   std::vector<Request> requests;
-  for (int i = 0; i < 9; ++i) {
+  requests.reserve(kRequests);
+  for (int i = 0; i < kRequests; ++i) {
     requests.push_back({.prompt = i < 6 ? StoryPrompt(i) : NoisyPrompt(i, 50),
                         .sampling = {.temperature = i == 0 ? 0.0F : 1.0F},
                         .seed = i,
@@ -313,6 +322,7 @@ TEST_P(Generation, ObeysMasksThatDependOnThePrefix) {
   }
   Engine plain(TinyOptions(GetParam()));
   std::vector<Completion> expected;
+  expected.reserve(requests.size());
   for (const Request& request : requests) expected.push_back(GenerateOne(plain, request));
 
   const Completion& greedy = expected[0];

@@ -61,8 +61,10 @@ TEST_P(Lifecycle, CancellationReturnsEveryPageAndDisturbsNoOne) {
 TEST_P(Lifecycle, ServesCallersOnManyThreads) {
   Engine engine(TinyOptions(GetParam(), 1));
   const std::vector<Chat> chats = ExpectedChats();
+  constexpr int kCallers = 6;
   std::vector<std::jthread> callers;
-  for (int i = 0; i < 6; ++i) {
+  callers.reserve(kCallers);
+  for (int i = 0; i < kCallers; ++i) {
     callers.emplace_back([&, i] {
       engine.Cancel(engine.Submit(Endless(), [](const Update&) {}));
       EXPECT_EQ(GenerateOne(engine, {.prompt = chats[i].prompt}).tokens, chats[i].output);
