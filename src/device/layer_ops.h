@@ -117,12 +117,17 @@ struct MlpWeights {
 };
 
 // Sigmoid routing in FP32. The experts with the largest score + bias are chosen, the lower index winning a tie.
+// With groups, the experts are split into that many equal runs, of at least two each. A group scores the sum of its two
+// largest score + bias, and the lower group wins a tie. Only the experts of the best `groups_per_token` can be chosen,
+// whatever the sign of their score + bias; there are at least `experts_per_token` of them.
 struct Router {
   Matrix gate;                  // [experts, hidden]
   const float* bias = nullptr;  // [experts]
   int experts_per_token = 0;
   bool normalize = true;  // Divides the chosen scores by their sum + 1e-20.
   float scale = 1;
+  int groups = 1;  // At most kMaxExpertGroups.
+  int groups_per_token = 1;
 };
 
 // hidden += shared(x) + sum over the chosen experts of weight * expert(x), where x is hidden.normed.

@@ -20,6 +20,7 @@ inline constexpr int kIndexDim = 128;
 inline constexpr int kMaxIndexHeads = 64;
 inline constexpr int kMaxExperts = 512;
 inline constexpr int kMaxExpertsPerToken = 15;
+inline constexpr int kMaxExpertGroups = 32;
 inline constexpr int kColumnStep = 64;  // Every matrix has a multiple of this many columns.
 
 inline constexpr int kPageTokens = 64;

@@ -85,7 +85,7 @@ Floats LayerCase::Values(Vector vector) const {
     case Vector::kIndexBias:
       return around(0, 0.3F, kIndexDim);
     case Vector::kRouterBias:
-      return around(6.94F, 0.04F, experts);  // As in GLM-5.2, whose biases BF16 cannot tell apart.
+      return around(router_bias, 0.04F, experts);
     default:
       return around(1, 0.2F, hidden);
   }

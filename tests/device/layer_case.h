@@ -83,6 +83,9 @@ struct LayerCase {
   int dense_width = 320;
   int experts = 8;
   int experts_per_token = 2;
+  int groups = 1;
+  int groups_per_token = 1;
+  float router_bias = 6.94F;  // The mean. As in GLM-5.2, whose biases BF16 cannot tell apart.
   int expert_width = 64;
   int shared_width = 64;  // 0 for no shared expert.
   WeightFormat shared_format = format;
@@ -155,6 +158,10 @@ Outputs Reference(const LayerCase& layer, LayerOp op, const Ints& ids);
 
 // sigmoid(logit) for each expert.
 Doubles RouterScores(const LayerCase& layer, const Floats& router, int id);
+
+// These take each expert's score + bias. The second turns it into -infinity outside `groups`.
+Doubles GroupScores(const LayerCase& layer, const Doubles& biased);
+Doubles WithinGroups(const LayerCase& layer, Doubles biased, const Ints& groups);
 
 template <typename T>
 Doubles ToDoubles(const T* values, size_t count) {

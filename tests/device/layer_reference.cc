@@ -201,7 +201,9 @@ class Oracle {
 
   RowOutputs Sparse(int id, const Doubles& x, Doubles sum) {
     const Doubles scores = RouterScores(layer_, Weights(Weight::kRouter), id);
-    const Ints chosen = Largest(Plus(scores, ToDoubles(layer_.Values(Vector::kRouterBias))), layer_.experts_per_token);
+    const Doubles biased = Plus(scores, ToDoubles(layer_.Values(Vector::kRouterBias)));
+    const Ints groups = Largest(GroupScores(layer_, biased), layer_.groups_per_token);
+    const Ints chosen = Largest(WithinGroups(layer_, biased, groups), layer_.experts_per_token);
     double total = 0;
     for (const int expert : chosen) total += scores[expert];
     for (const int expert : chosen) {
@@ -220,6 +222,23 @@ class Oracle {
 
 Doubles RouterScores(const LayerCase& layer, const Floats& router, int id) {
   return Map(Product(router, NormedValue(layer.Input(id))), [](double v, size_t) { return 1 / (1 + std::exp(-v)); });
+}
+
+Doubles GroupScores(const LayerCase& layer, const Doubles& biased) {
+  const ptrdiff_t size = layer.experts / layer.groups;
+  Doubles scores(layer.groups);
+  for (int group = 0; group < layer.groups; ++group) {
+    const Doubles members(biased.begin() + group * size, biased.begin() + (group + 1) * size);
+    for (const int best : Largest(members, 2)) scores[group] += members[best];
+  }
+  return scores;
+}
+
+Doubles WithinGroups(const LayerCase& layer, Doubles biased, const Ints& groups) {
+  for (int expert = 0; expert < layer.experts; ++expert) {
+    if (std::ranges::count(groups, expert * layer.groups / layer.experts) == 0) biased[expert] = -HUGE_VAL;
+  }
+  return biased;
 }
 
 Outputs Reference(const LayerCase& layer, LayerOp op, const Ints& ids) {

@@ -7,6 +7,7 @@
 #include <set>
 #include <utility>
 
+#include "device/largest.h"
 #include "device/layer_case.h"
 
 namespace winnow::test {
@@ -408,8 +409,9 @@ class LayerRunner::Batch {
         .rows = rows.view(), .hidden = hidden.view(layer_.hidden), .next_norm = weights_[Vector::kNextNorm]};
     if (sparse) {
       if (layer_.shared_width > 0) op.shared = {weights_[Weight::kSharedGateUp], weights_[Weight::kSharedDown]};
-      op.router = {weights_[Weight::kRouter], weights_[Vector::kRouterBias], layer_.experts_per_token, layer_.normalize,
-                   LayerCase::kRoutedScale};
+      op.router = {weights_[Weight::kRouter], weights_[Vector::kRouterBias], layer_.experts_per_token,
+                   layer_.normalize,          LayerCase::kRoutedScale,       layer_.groups,
+                   layer_.groups_per_token};
       op.experts = {weights_[Weight::kExpertGateUp], weights_[Weight::kExpertDown]};
       op.chosen = chosen.data();
     } else {
@@ -421,8 +423,27 @@ class LayerRunner::Batch {
   }
 
   // Each choice must be the best one left, as far as FP32 can tell: a logit may be off by 2e-5, and so a score by 5e-6.
-  void EmitExperts(const Ints& chosen) {
+  bool FollowFromBestGroups(const Doubles& experts, const Doubles& biased) const {
     constexpr double kNearTie = 1e-5;
+    const auto follow_from = [&](const Doubles& group_scores) {
+      Doubles left = WithinGroups(layer_, biased, Largest(group_scores, layer_.groups_per_token));
+      for (const double choice : experts) {
+        const auto expert = static_cast<int>(choice);
+        if (expert < 0 || expert >= layer_.experts || left[expert] < std::ranges::max(left) - kNearTie) return false;
+        left[expert] = -HUGE_VAL;
+      }
+      return true;
+    };
+    // Any one group may win a near tie, between sums of two scores.
+    for (int group = 0; group < layer_.groups; ++group) {
+      Doubles group_scores = GroupScores(layer_, biased);
+      group_scores[group] += 2 * kNearTie;
+      if (follow_from(group_scores)) return true;
+    }
+    return false;
+  }
+
+  void EmitExperts(const Ints& chosen) {
     const Floats router = layer_.Weights(Weight::kRouter).Values(0);
     const Floats bias = layer_.Values(Vector::kRouterBias);
     for (int row = 0; row < rows_; ++row) {
@@ -433,12 +454,7 @@ class LayerRunner::Batch {
       }
       Doubles biased = RouterScores(layer_, router, ids_[row]);
       for (int e = 0; e < layer_.experts; ++e) biased[e] += bias[e];
-      for (size_t j = 0; j < experts.size(); ++j) {
-        const auto expert = static_cast<int>(experts[j]);
-        const bool valid = expert >= 0 && expert < layer_.experts;
-        Check(valid && biased[expert] >= std::ranges::max(biased) - kNearTie, row, "not the best expert left", j);
-        if (valid) biased[expert] = 0;
-      }
+      Check(FollowFromBestGroups(experts, biased), row, "these are not the best experts of the best groups, in order");
       std::ranges::sort(experts);
       outputs_[row]["experts"] = {experts};
     }

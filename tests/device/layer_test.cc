@@ -79,6 +79,22 @@ constexpr LayerCase kLimits{.name = "128 heads and 512 experts, dummy FP8",
                             .experts = kMaxExperts,
                             .experts_per_token = kMaxExpertsPerToken};
 
+// Neither the groups nor their size suit a warp, and every score + bias is negative.
+constexpr LayerCase kOddGroups{.name = "2 of 7 groups of 5 experts, negative biases",
+                               .experts = 35,
+                               .experts_per_token = 6,
+                               .groups = 7,
+                               .groups_per_token = 2,
+                               .router_bias = -3};
+
+constexpr LayerCase kMostGroups{.name = "3 of 32 groups of 16 experts, dummy FP8",
+                                .randomize = true,
+                                .hidden = 128,
+                                .experts = kMaxExperts,
+                                .experts_per_token = kMaxExpertsPerToken,
+                                .groups = kMaxExpertGroups,
+                                .groups_per_token = 3};
+
 // With BF16 weights there are fewer experts, which would otherwise take 19 GB on each device.
 constexpr LayerCase Glm(WeightFormat format) {
   return {.name = format == kFp8 ? "GLM-5.2 FP8" : "GLM-5.2 BF16",
@@ -100,6 +116,27 @@ constexpr LayerCase Glm(WeightFormat format) {
           .vocabulary = 154880};
 }
 
+constexpr LayerCase kDeepSeek{.name = "DeepSeek-V3.2",
+                              .randomize = true,
+                              .hidden = 7168,
+                              .heads = 128,
+                              .q_rank = 1536,
+                              .nope_dim = 128,
+                              .value_dim = 128,
+                              .index_heads = 64,
+                              .top_k = 2048,
+                              .context = 8300,
+                              .dense_width = 18432,
+                              .experts = 256,
+                              .experts_per_token = 8,
+                              .groups = 8,
+                              .groups_per_token = 4,
+                              .expert_width = 2048,
+                              .shared_width = 2048,
+                              .head_format = kBf16,
+                              .vocabulary = 129280,
+                              .index_interleaved = false};
+
 Ints Ids(int count, int first = 0) {
   Ints ids(count);
   std::iota(ids.begin(), ids.end(), first);
@@ -114,6 +151,12 @@ class LayerTest : public testing::TestWithParam<std::tuple<DeviceKind, int>> {
 
   static DeviceKind kind() { return std::get<0>(GetParam()); }
   static LayerOp op() { return static_cast<LayerOp>(std::get<1>(GetParam())); }
+
+  // Groups matter to one operation only.
+  static std::vector<LayerCase> WithGroups(std::vector<LayerCase> layers) {
+    if (op() == LayerOp::kSparse) layers.insert(layers.end(), {kOddGroups, kMostGroups});
+    return layers;
+  }
 
   // A broken kernel fails nearly everywhere, and the first few reports say it all.
   static bool FailedEnough() {
@@ -156,7 +199,7 @@ using LayerOnGpu = LayerTest;
 using LayerRealShapes = LayerTest;
 
 TEST_P(Layer, MatchesTheReference) {
-  for (const LayerCase& layer : {kPlain, kOneHead, kMixed, kFortyHeads, kLimits}) {
+  for (const LayerCase& layer : WithGroups({kPlain, kOneHead, kMixed, kFortyHeads, kLimits})) {
     if (FailedEnough()) return;
     SCOPED_TRACE(layer.name);
     const Ints ids = Ids(13);
@@ -171,7 +214,7 @@ TEST_P(Layer, MatchesTheReference) {
 }
 
 TEST_P(Layer, RowsAreIndependent) {
-  for (const LayerCase& layer : {kPlain, kOneHead, kMixed}) ExpectIndependentRows(layer, 300);
+  for (const LayerCase& layer : WithGroups({kPlain, kOneHead, kMixed})) ExpectIndependentRows(layer, 300);
 }
 
 TEST_P(LayerOnCpu, ThreadsChangeNoBit) {
@@ -181,20 +224,21 @@ TEST_P(LayerOnCpu, ThreadsChangeNoBit) {
 }
 
 TEST_P(LayerOnGpu, MatchesTheCpu) {
-  for (const LayerCase& layer : {kPlain, kOneHead, kMixed, kFortyHeads, kLimits}) {
+  for (const LayerCase& layer : WithGroups({kPlain, kOneHead, kMixed, kFortyHeads, kLimits})) {
     ExpectAgreement(SharedDevice(kind()), SharedDevice(DeviceKind::kCpu), layer, {1, 7, 9, 17, 33, 65, 130},
                     DifferencesBeyondRounding);
   }
 }
 
 TEST_P(LayerRealShapes, MatchesTheCpu) {
-  for (const WeightFormat format : {kFp8, kBf16}) {
-    ExpectAgreement(SharedDevice(kind()), SharedDevice(DeviceKind::kCpu), Glm(format), {1, 6, 70},
-                    DifferencesBeyondRounding);
+  for (const LayerCase& layer : {Glm(kFp8), Glm(kBf16), kDeepSeek}) {
+    ExpectAgreement(SharedDevice(kind()), SharedDevice(DeviceKind::kCpu), layer, {1, 6, 70}, DifferencesBeyondRounding);
   }
 }
 
-TEST_P(LayerRealShapes, RowsAreIndependent) { ExpectIndependentRows(Glm(kFp8), 70); }
+TEST_P(LayerRealShapes, RowsAreIndependent) {
+  for (const LayerCase& layer : {Glm(kFp8), kDeepSeek}) ExpectIndependentRows(layer, 70);
+}
 
 template <typename... Kinds>
 auto EveryOp(Kinds... kinds) {

@@ -114,7 +114,7 @@ TEST_P(KeySelection, IsExactWhenTheBestScoresLieTogether) {
 class ExpertChoice : public DeviceTest {
  protected:
   // With a zero input every score is exactly one half, and the bias decides.
-  static Ints Chosen(const Floats& bias, int k) {
+  static Ints Chosen(const Floats& bias, int k, int groups = 1, int groups_per_token = 1) {
     constexpr int kWidth = 64;
     const int experts = static_cast<int>(bias.size());
     Workload workload = kSmallWorkload;
@@ -136,7 +136,11 @@ class ExpertChoice : public DeviceTest {
     const RowArrays rows(device(), {0}, {0});
     const Array<int32_t> chosen(device(), k, "the chosen experts");
     device().Run(FeedForwardOp{.rows = rows.view(),
-                               .router = {gate.view(), bias_array.data(), k},
+                               .router = {.gate = gate.view(),
+                                          .bias = bias_array.data(),
+                                          .experts_per_token = k,
+                                          .groups = groups,
+                                          .groups_per_token = groups_per_token},
                                .experts = {gate_up.view(), down.view()},
                                .hidden = {residual.data(), {values.data(), squares.data(), kWidth, 1e-5F}},
                                .next_norm = norm.data(),
@@ -159,6 +163,33 @@ TEST_P(ExpertChoice, GivesTiesToTheLowerIndex) {
   bias[0] = 6.99F;
   EXPECT_EQ(Chosen(bias, 5), (Ints{33, 64, 99, 1, 2}));
   EXPECT_EQ(Chosen({-3, -2, -3}, 3), (Ints{1, 0, 2}));
+}
+
+TEST_P(ExpertChoice, ScoresAGroupByItsTwoBest) {
+  // The first group has the best expert, and the second the largest sum.
+  const Floats bias{9, 0, 0, 0, /**/ 4, 4, 4, 4, /**/ 0, 5, 0, 6, /**/ 5, 0, 5, 0};
+  EXPECT_EQ(Chosen(bias, 3, 4, 1), (Ints{11, 9, 8}));
+  EXPECT_EQ(Chosen(bias, 4, 4, 2), (Ints{11, 9, 12, 14}));  // Two equal experts both count.
+  EXPECT_EQ(Chosen(bias, 2, 4, 3), (Ints{0, 11}));
+  EXPECT_EQ(Chosen(bias, 6, 4, 4), Chosen(bias, 6));
+}
+
+TEST_P(ExpertChoice, GivesTiesToTheLowerGroup) {
+  Floats bias(256, 7);
+  bias[255] = 7.5F;
+  bias[224] = 7.25F;
+  bias[100] = 7.75F;
+  bias[40] = bias[41] = 7.375F;
+  EXPECT_EQ(Chosen(bias, 3, 8, 1), (Ints{40, 41, 32}));
+  EXPECT_EQ(Chosen(bias, 4, 8, 2), (Ints{100, 40, 41, 32}));
+  EXPECT_EQ(Chosen(bias, 8, 8, 4), (Ints{100, 255, 40, 41, 224, 0, 1, 2}));
+  EXPECT_EQ(Chosen(Floats(64, 7), 6, kMaxExpertGroups, 3), (Ints{0, 1, 2, 3, 4, 5}));
+}
+
+TEST_P(ExpertChoice, StaysInItsGroupsWhenAllIsNegative) {
+  const Floats bias{-9, -2, /**/ -4, -3, /**/ -8, -8, /**/ -5, -4};
+  EXPECT_EQ(Chosen(bias, 2, 4, 1), (Ints{3, 2}));
+  EXPECT_EQ(Chosen(bias, 4, 4, 2), (Ints{3, 2, 7, 6}));
 }
 
 }  // namespace

@@ -9,6 +9,32 @@
 namespace winnow::cpu {
 namespace {
 
+constexpr float kOutOfReach = -std::numeric_limits<float>::infinity();
+
+// Leaves only the best groups' experts within reach. `biased` is one row's score + bias.
+void KeepBestGroups(const Router& router, float* biased) {
+  const int size = router.gate.shape.rows / router.groups;
+  float totals[kMaxExpertGroups];
+  for (int group = 0; group < router.groups; ++group) {
+    float first = kOutOfReach;
+    float second = kOutOfReach;
+    for (const float value : std::span(Line(biased, group, size), size)) {
+      second = std::max(second, std::min(first, value));
+      first = std::max(first, value);
+    }
+    totals[group] = first + second;
+  }
+  std::array<bool, kMaxExpertGroups> kept{};
+  for (int i = 0; i < router.groups_per_token; ++i) {
+    const int best = ArgMax(totals, router.groups);
+    totals[best] = kOutOfReach;
+    kept[best] = true;
+  }
+  for (int group = 0; group < router.groups; ++group) {
+    if (!kept[group]) std::fill_n(Line(biased, group, size), size, kOutOfReach);
+  }
+}
+
 // Turns one row's router logits into its experts, best first, and their weights.
 void ChooseExperts(const Router& router, const float* logits, int32_t* chosen, float* weights) {
   const int experts = router.gate.shape.rows;
@@ -16,10 +42,11 @@ void ChooseExperts(const Router& router, const float* logits, int32_t* chosen, f
   float biased[kMaxExperts];
   Sigmoid(logits, experts, scores);
   Add(scores, router.bias, experts, biased);
+  if (router.groups_per_token < router.groups) KeepBestGroups(router, biased);
   float sum = 0;
   for (int i = 0; i < router.experts_per_token; ++i) {
     chosen[i] = ArgMax(biased, experts);
-    biased[chosen[i]] = -std::numeric_limits<float>::infinity();
+    biased[chosen[i]] = kOutOfReach;
     weights[i] = scores[chosen[i]];
     sum += weights[i];
   }
@@ -68,7 +95,7 @@ class FeedForward {
   const float* Route() const {
     const int experts = op_.router.gate.shape.rows;
     const int k = op_.router.experts_per_token;
-    WINNOW_CHECK(experts <= kMaxExperts);
+    WINNOW_CHECK(experts <= kMaxExperts && op_.router.groups <= kMaxExpertGroups);
     float* logits = workspace_.router_logits.Take(op_.rows.count, experts);
     float* weights = workspace_.chosen_weights.Take(op_.rows.count, k);
     x_.MultiplyInto(pool_, op_.router.gate, logits);
