@@ -17,8 +17,9 @@ constexpr const char* kFp8Type = "F8_E4M3";
 // Tensors that some exports carry, and that play no part.
 bool IsHarmless(std::string_view name, const Architecture& config) {
   if (name.ends_with("rotary_emb.inv_freq")) return true;
-  const std::string draft = LayerPrefix(config.LayerCount());
-  if (name.starts_with(draft + "embed_tokens.") || name.starts_with(draft + "shared_head.head.")) return true;
+  for (const Module& copy : ListDraftCopies(config)) {
+    if (name.starts_with(copy.name + ".")) return true;
+  }
   for (int layer = 0; layer < config.LayerCount(); ++layer) {
     if (!config.layers[layer].indexer && name.starts_with(LayerPrefix(layer) + "self_attn.indexer.")) return true;
   }
@@ -114,8 +115,10 @@ std::vector<float> Checkpoint::ReadVector(const Module& module) const {
 }
 
 std::vector<TensorInfo> Checkpoint::ExpectedTensors(const Module& module) const {
-  if (!module.IsMatrix())
-    return {{module.name, module.kind == ModuleKind::kRouterBias ? "F32" : "BF16", {module.rows}}};
+  if (!module.IsMatrix()) {
+    const bool is_float = module.kind == ModuleKind::kRouterBias || config_.float_norms;
+    return {{module.name, is_float ? "F32" : "BF16", {module.rows}}};
+  }
 
   const std::string weight = module.name + ".weight";
   if (Format(module) == WeightFormat::kBf16) return {{weight, "BF16", {module.rows, module.cols}}};

@@ -25,35 +25,97 @@ void Expect(const JsonObject& json, const std::string& key, const T& supported) 
   }
 }
 
-double Positive(const JsonObject& json, const std::string& key) {
-  const auto value = json.Get<double>(key);
+double Positive(const JsonObject& json, const std::string& key, std::optional<double> fallback = std::nullopt) {
+  const double value = fallback ? json.Find<double>(key).value_or(*fallback) : json.Get<double>(key);
   if (value <= 0 || value > std::numeric_limits<float>::max())
     throw json.Refusal(key, "it must be positive and finite");
   return value;
 }
 
-void RefuseOtherArchitectures(const JsonObject& json) {
-  if (json.Get<std::string>("model_type") != "glm_moe_dsa") {
-    throw json.Refusal("model_type", "only glm_moe_dsa is supported");
+// What goes without saying in the configs of one model_type.
+struct Family {
+  std::string_view model_type;
+  bool index_rope_interleaved;
+  int expert_groups;
+  int groups_per_token;
+  bool float_norms;
+};
+
+constexpr Family kFamilies[] = {
+    {.model_type = "glm_moe_dsa",
+     .index_rope_interleaved = true,
+     .expert_groups = 1,
+     .groups_per_token = 1,
+     .float_norms = false},
+    {.model_type = "deepseek_v32",
+     .index_rope_interleaved = false,
+     .expert_groups = 8,
+     .groups_per_token = 4,
+     .float_norms = true},
+};
+
+const Family& ReadFamily(const JsonObject& json) {
+  const auto type = json.Get<std::string>("model_type");
+  for (const Family& family : kFamilies) {
+    if (family.model_type == type) return family;
   }
+  throw json.Refusal("model_type", "only glm_moe_dsa and deepseek_v32 are supported");
+}
+
+void RefuseOtherArchitectures(const JsonObject& json) {
   Expect<std::string>(json, "hidden_act", "silu");
   Expect<std::string>(json, "scoring_func", "sigmoid");
   Expect<std::string>(json, "topk_method", "noaux_tc");
-  Expect<int64_t>(json, "n_group", 1);
-  Expect<int64_t>(json, "topk_group", 1);
   Expect(json, "attention_bias", false);
   Expect(json, "mlp_bias", false);
   Expect(json, "tie_word_embeddings", false);
 }
 
 // As in transformers, rope_scaling replaces rope_parameters, and a theta inside either beats the outer one.
+std::optional<JsonObject> FindRope(const JsonObject& json) {
+  const auto scaling = json.Find<JsonObject>("rope_scaling");
+  return scaling ? scaling : json.Find<JsonObject>("rope_parameters");
+}
+
 double ReadRopeTheta(const JsonObject& json) {
-  auto rope = json.Find<JsonObject>("rope_scaling");
-  if (!rope) rope = json.Find<JsonObject>("rope_parameters");
-  if (!rope) return Positive(json, "rope_theta");
-  Expect<std::string>(*rope, "rope_type", "default");
-  Expect<std::string>(*rope, "type", "default");
-  return Positive(rope->Find<double>("rope_theta") ? *rope : json, "rope_theta");
+  const auto rope = FindRope(json);
+  const JsonObject& holder = rope && rope->Find<double>("rope_theta") ? *rope : json;
+  const double theta = Positive(holder, "rope_theta");
+  if (theta <= 1) throw holder.Refusal("rope_theta", "it must be above 1");
+  return theta;
+}
+
+// YaRN may also scale the cosines and sines. DeepSeek's settings leave them alone, and so do the kernels.
+void RefuseScaledRotations(const JsonObject& rope, const Yarn& yarn) {
+  const double mscale = rope.Find<double>("mscale").value_or(0);
+  const bool has_both = mscale != 0 && yarn.mscale_all_dim != 0;
+  const auto given = rope.Find<double>("attention_factor");
+  const double scale =
+      given.value_or(has_both ? yarn.Magnitude(mscale) / yarn.Magnitude(yarn.mscale_all_dim) : yarn.Magnitude(1));
+  if (scale == 1) return;
+  throw rope.Refusal(given ? "attention_factor" : "mscale",
+                     fmt::format("YaRN would scale cos and sin by {:.4g}, and only 1 is supported: an attention_factor "
+                                 "of 1, or mscale equal to mscale_all_dim",
+                                 scale));
+}
+
+std::optional<Yarn> ReadYarn(const JsonObject& json) {
+  const auto rope = FindRope(json);
+  if (!rope) return std::nullopt;
+  const std::string key = rope->Find<std::string>("rope_type") ? "rope_type" : "type";
+  const std::string type = rope->Find<std::string>(key).value_or("default");
+  if (type == "default") return std::nullopt;
+  if (type != "yarn") throw rope->Refusal(key, "only default and yarn are supported");
+
+  const Yarn defaults;
+  const Yarn yarn{.factor = Positive(*rope, "factor"),
+                  .original_positions = rope->Int("original_max_position_embeddings", 1, kMaxPositions),
+                  .beta_fast = Positive(*rope, "beta_fast", defaults.beta_fast),
+                  .beta_slow = Positive(*rope, "beta_slow", defaults.beta_slow),
+                  .truncate = rope->Find<bool>("truncate").value_or(defaults.truncate),
+                  .mscale_all_dim = rope->Find<double>("mscale_all_dim").value_or(defaults.mscale_all_dim)};
+  RefuseScaledRotations(*rope, yarn);
+  return yarn;
 }
 
 // For each layer, whether its word is `yes` rather than `no`.
@@ -110,9 +172,21 @@ std::vector<LayerKind> ReadLayers(const JsonObject& json) {
   return layers;
 }
 
-Architecture ReadArchitecture(const JsonObject& json) {
+int ReadExpertGroups(const JsonObject& json, const Family& family, int experts) {
+  const int groups = json.Int("n_group", 1, kMaxCount, family.expert_groups);
+  if (groups > 1 && (experts % groups != 0 || experts / groups < 2)) {
+    throw json.Refusal(
+        "n_group",
+        fmt::format("{} groups cannot share n_routed_experts = {} equally, with at least two each", groups, experts));
+  }
+  return groups;
+}
+
+Architecture ReadArchitecture(const JsonObject& json, const Family& family) {
   RefuseOtherArchitectures(json);
   const int experts = json.Int("n_routed_experts", 1, kMaxCount);
+  const int groups = ReadExpertGroups(json, family, experts);
+  const int groups_per_token = json.Int("topk_group", 1, groups, family.groups_per_token);
   return {
       .vocabulary = json.Int("vocab_size", 1, kMaxWidth),
       .hidden = json.Int("hidden_size", 1, kMaxWidth),
@@ -127,17 +201,20 @@ Architecture ReadArchitecture(const JsonObject& json) {
       .rope_dim = json.Int("qk_rope_head_dim", 1, kMaxHeadDim),  // Never head_dim, whose meaning varies by release.
       .value_dim = json.Int("v_head_dim", 1, kMaxHeadDim),
       .rope_theta = ReadRopeTheta(json),
+      .yarn = ReadYarn(json),
       .rope_interleaved = json.Find<bool>("rope_interleave").value_or(true),
 
       .index_heads = json.Int("index_n_heads", 1, kMaxCount),
       .index_dim = json.Int("index_head_dim", 1, kMaxHeadDim),
       .index_top_k = json.Int("index_topk", 1, kMaxWidth),
-      .index_rope_interleaved = json.Find<bool>("indexer_rope_interleave").value_or(true),
+      .index_rope_interleaved = json.Find<bool>("indexer_rope_interleave").value_or(family.index_rope_interleaved),
 
       .dense_width = json.Int("intermediate_size", 1, kMaxWidth),
       .expert_width = json.Int("moe_intermediate_size", 1, kMaxWidth),
       .experts = experts,
-      .experts_per_token = json.Int("num_experts_per_tok", 1, experts),
+      .experts_per_token = json.Int("num_experts_per_tok", 1, experts / groups * groups_per_token),
+      .expert_groups = groups,
+      .groups_per_token = groups_per_token,
       .shared_experts = json.Int("n_shared_experts", 0, 256),
       .normalize_routing = json.Get<bool>("norm_topk_prob"),
       .routing_scale = static_cast<float>(Positive(json, "routed_scaling_factor")),
@@ -151,6 +228,8 @@ Quantization ReadQuantization(const JsonObject& json) {
   if (json.Get<std::string>("quant_method") != "fp8") throw json.Refusal("quant_method", "only fp8 is supported");
   Expect<std::string>(json, "fmt", "e4m3");
   Expect<std::string>(json, "activation_scheme", "dynamic");
+  // This rounds the scales of FP8 activations, and ours are BF16. The weights' scales are used as they are stored.
+  Expect<std::string>(json, "scale_fmt", "ue8m0");
 
   const auto block = json.Find<std::vector<int64_t>>("weight_block_size").value_or(std::vector<int64_t>{});
   if (block.size() != 2 || std::ranges::min(block) < 1 || std::ranges::max(block) > kMaxWidth) {
@@ -203,7 +282,8 @@ bool Quantization::Skips(std::string_view module) const {
 
 ModelConfig ReadModelConfig(const std::filesystem::path& folder) {
   const JsonObject json = ReadConfigJson(folder);
-  ModelConfig config{ReadArchitecture(json), std::nullopt};
+  const Family& family = ReadFamily(json);
+  ModelConfig config{ReadArchitecture(json, family), std::nullopt, family.float_norms};
   if (!config.layers[0].indexer) {
     throw Error("{}: layer 0 is shared, but no layer before it has an indexer", (folder / "config.json").string());
   }

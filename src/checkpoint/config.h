@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "checkpoint/rope.h"
+
 namespace winnow {
 
 struct LayerKind {
@@ -43,6 +45,7 @@ struct Architecture {
   int rope_dim = 0;
   int value_dim = 0;
   double rope_theta = 0;
+  std::optional<Yarn> yarn;
   bool rope_interleaved = true;
 
   int index_heads = 0;
@@ -54,6 +57,8 @@ struct Architecture {
   int expert_width = 0;
   int experts = 0;
   int experts_per_token = 0;
+  int expert_groups = 1;
+  int groups_per_token = 1;
   int shared_experts = 0;
   bool normalize_routing = true;
   float routing_scale = 1;
@@ -70,6 +75,7 @@ struct Architecture {
 
 struct ModelConfig : Architecture {
   std::optional<Quantization> quantization;
+  bool float_norms = false;  // The official release stores its norms as F32 rather than BF16.
 };
 
 // What a request gets unless it says otherwise. A value is absent where the checkpoint does not give it.

@@ -108,4 +108,10 @@ std::vector<Module> ListDraftModules(const Architecture& config) {
   return list;
 }
 
+std::vector<Module> ListDraftCopies(const Architecture& config) {
+  const std::string prefix = LayerPrefix(config.LayerCount());
+  return {Plain(prefix + "embed_tokens", config.vocabulary, config.hidden),
+          Plain(prefix + "shared_head.head", config.vocabulary, config.hidden)};
+}
+
 }  // namespace winnow

@@ -66,5 +66,8 @@ std::string LayerPrefix(int layer);
 // The same, as flat lists: all that the target model has, and all that the MTP layer has.
 std::vector<Module> ListTargetModules(const Architecture& config);
 std::vector<Module> ListDraftModules(const Architecture& config);
+// The copies of the embedding and head that DeepSeek's MTP layer has too. They are never read: drafts use the
+// originals.
+std::vector<Module> ListDraftCopies(const Architecture& config);
 
 }  // namespace winnow

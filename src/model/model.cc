@@ -1,7 +1,6 @@
 #include "model/model.h"
 
 #include <algorithm>
-#include <cmath>
 #include <set>
 #include <vector>
 
@@ -116,7 +115,7 @@ void Model::RunLayer(int layer, const Pass& pass, const KeyUse& keys, const floa
                        .top_k = config.index_top_k,
                        .cache = caches_[layer].latent,
                        .page_table = pass.page_table,
-                       .scale = 1 / std::sqrt(static_cast<float>(config.nope_dim + config.rope_dim)),
+                       .scale = SoftmaxScale(config.nope_dim + config.rope_dim, config.yarn),
                        .value_up = weights.value_up,
                        .out = activations_.attended});
   device_.Run(ProjectOp{.rows = pass.rows.count,

@@ -34,6 +34,7 @@ void CheckDeviceLimits(const Checkpoint& checkpoint) {
   at_most("index_n_heads", config.index_heads, kMaxIndexHeads);
   at_most("n_routed_experts", config.experts, kMaxExperts);
   at_most("num_experts_per_tok", config.experts_per_token, kMaxExpertsPerToken);
+  at_most("n_group", config.expert_groups, kMaxExpertGroups);
   whole_steps("hidden_size", config.hidden);
   whole_steps("q_lora_rank", config.q_rank);
   whole_steps("qk_nope_head_dim", config.nope_dim);

@@ -62,15 +62,16 @@ class WeightPlacer {
                       .bias = Vector(routed->bias),
                       .experts_per_token = config_.experts_per_token,
                       .normalize = config_.normalize_routing,
-                      .scale = config_.routing_scale};
+                      .scale = config_.routing_scale,
+                      .groups = config_.expert_groups,
+                      .groups_per_token = config_.groups_per_token};
       layer.experts = Mlps(routed->experts);
     }
     return layer;
   }
 
-  const double* RopeFrequencies() {
-    std::vector<double> values(kRopeDim / 2);
-    for (int i = 0; i < kRopeDim / 2; ++i) values[i] = std::pow(config_.rope_theta, -2.0 * i / kRopeDim);
+  const double* Frequencies() {
+    const std::vector<double> values = RopeFrequencies(kRopeDim, config_.rope_theta, config_.yarn);
     auto* const out = arena_.Take<double>(values.size());
     writers_.emplace_back([=](Device& device) { device.Upload(out, values.data(), values.size() * sizeof(double)); });
     return out;
@@ -189,7 +190,7 @@ WeightLayout LayOutWeights(const Checkpoint& checkpoint, const Stage& stage, con
   WeightPlacer place(checkpoint, device, arena, layout.writers);
   const OuterModules outer = DescribeOuter(stage.config);
 
-  weights.rope_frequencies = place.RopeFrequencies();
+  weights.rope_frequencies = place.Frequencies();
   if (stage.first || stage.drafts) weights.embedding = place.Embedding(outer.embedding);
   for (int layer = stage.layers.begin; layer < stage.HeldEnd(); ++layer) {
     weights.layers.push_back(place.Layer(DescribeLayer(stage.config, layer)));

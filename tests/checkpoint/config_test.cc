@@ -3,6 +3,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "checkpoint/checkpoint.h"
@@ -61,6 +63,58 @@ TEST(Config, ReadsEachSpellingOfRope) {
   EXPECT_TRUE(split.rope_interleaved && !split.index_rope_interleaved);
 }
 
+TEST(Config, DefaultsFollowTheModelType) {
+  const ModelConfig config = Patched(R"({"model_type": "deepseek_v32", "n_routed_experts": 16, "n_group": null,
+      "topk_group": null, "rope_interleave": null, "indexer_rope_interleave": null})");
+  EXPECT_TRUE(config.rope_interleaved && !config.index_rope_interleaved);
+  EXPECT_EQ(config.expert_groups, 8);
+  EXPECT_EQ(config.groups_per_token, 4);
+  EXPECT_TRUE(Patched(R"({"model_type": "deepseek_v32"})").index_rope_interleaved);
+}
+
+// How many times slower than without scaling each pair turns.
+std::vector<double> Slowing(const Architecture& config) {
+  std::vector<double> slowing = RopeFrequencies(64, config.rope_theta, std::nullopt);
+  const std::vector<double> scaled = RopeFrequencies(64, config.rope_theta, config.yarn);
+  for (size_t i = 0; i < slowing.size(); ++i) slowing[i] /= scaled[i];
+  return slowing;
+}
+
+TEST(Yarn, SlowsDeepSeeksPairsPastTheTenthAndSharpensItsSoftmax) {
+  const ModelConfig config = ReadModelConfig("bench/deepseek-v3.2");
+  const std::vector<double> slowing = Slowing(config);
+  for (int i = 0; i < 32; ++i) {
+    EXPECT_NEAR(1 / slowing[i], std::lerp(1, 1 / 40.0, std::clamp((i - 10) / 13.0, 0.0, 1.0)), 1e-12) << i;
+  }
+  EXPECT_FLOAT_EQ(SoftmaxScale(192, config.yarn), 0.13523378F);
+  EXPECT_EQ(SoftmaxScale(256, std::nullopt), 0.0625F);
+}
+
+// The figures are transformers'.
+TEST(Yarn, HonoursItsOtherSettings) {
+  const ModelConfig config = Patched(R"({"rope_parameters": {"rope_type": "yarn", "rope_theta": 10000, "factor": 4,
+      "original_max_position_embeddings": 8192, "beta_fast": 16, "beta_slow": 2, "truncate": false,
+      "attention_factor": 1}})");
+  const std::vector<double> slowing = Slowing(config);
+  EXPECT_EQ(slowing[15], 1);
+  EXPECT_NEAR(slowing[16], 1.079725, 1e-5);
+  EXPECT_NEAR(slowing[22], 3.297060, 1e-5);
+  EXPECT_DOUBLE_EQ(slowing[23], 4);
+  EXPECT_EQ(SoftmaxScale(256, config.yarn), 0.0625F);  // Only mscale_all_dim changes it.
+}
+
+TEST(Yarn, IsRefusedWhereItWouldScaleCosAndSin) {
+  const auto error = [](const std::string& settings) {
+    const std::string yarn = R"("rope_type": "yarn", "factor": 40, "original_max_position_embeddings": 4096, )";
+    return ErrorOf([&] { Patched(R"({"rope_parameters": {)" + yarn + settings + "}}"); });
+  };
+  EXPECT_THAT(error(R"("mscale_all_dim": 1)"), HasSubstr("mscale is missing; YaRN would scale cos and sin by 1.369"));
+  EXPECT_THAT(error(R"("mscale": 1)"), HasSubstr("rope_parameters.mscale is 1; YaRN would scale"));
+  EXPECT_THAT(error(R"("mscale": 2, "mscale_all_dim": 1)"), HasSubstr("cos and sin by 1.269"));
+  EXPECT_THAT(error(R"("mscale": 1, "mscale_all_dim": 1, "attention_factor": 2)"), HasSubstr("attention_factor is 2"));
+  EXPECT_EQ(error(R"("mscale": 0.707, "mscale_all_dim": 0.707)"), "no error");
+}
+
 TEST(Config, IgnoresKeysThatPlayNoPart) {
   EXPECT_TRUE(Patched(R"({"head_dim": 7, "num_key_value_heads": 1, "layer_types": [], "moe_router_dtype": null})") ==
               ReadModelConfig(kTinyModel));
@@ -68,16 +122,21 @@ TEST(Config, IgnoresKeysThatPlayNoPart) {
 
 TEST(Config, RefusesByName) {
   const std::map<std::string, std::string> cases{
-      {R"({"model_type": "glm5_next"})", R"(model_type is "glm5_next"; only glm_moe_dsa)"},
+      {R"({"model_type": "glm5_next"})", R"(model_type is "glm5_next"; only glm_moe_dsa and deepseek_v32)"},
       {R"({"model_type": null})", "model_type is missing"},
       {R"({"hidden_act": "gelu"})", "hidden_act is"},
       {R"({"scoring_func": "softmax"})", "scoring_func is"},
       {R"({"topk_method": "greedy"})", "topk_method is"},
-      {R"({"n_group": 8})", "n_group is 8"},
+      {R"({"n_group": 8})", "n_group is 8; 8 groups cannot share n_routed_experts = 8 equally, with at least two"},
+      {R"({"n_group": 3})", "n_group is 3"},
+      {R"({"n_group": 2, "topk_group": 3})", "topk_group is 3; it must be from 1 to 2"},
+      {R"({"n_group": 4, "num_experts_per_tok": 3})", "num_experts_per_tok is 3; it must be from 1 to 2"},
       {R"({"attention_bias": true})", "attention_bias is true"},
       {R"({"tie_word_embeddings": true})", "tie_word_embeddings is true"},
-      {R"({"rope_parameters": {"rope_type": "yarn"}})", R"(rope_parameters.rope_type is "yarn")"},
-      {R"({"rope_scaling": {"type": "linear", "factor": 2}})", R"(rope_scaling.type is "linear")"},
+      {R"({"rope_parameters": {"rope_type": "yarn"}})", "rope_parameters.factor is missing"},
+      {R"({"rope_parameters": {"rope_type": "llama3"}})", R"(rope_parameters.rope_type is "llama3")"},
+      {R"({"rope_parameters": {"rope_theta": 1}})", "rope_parameters.rope_theta is 1"},
+      {R"({"rope_scaling": {"type": "linear", "rope_theta": 2}})", R"(rope_scaling.type is "linear")"},
       {R"({"rope_parameters": {"rope_theta": null}})", "rope_theta is missing"},
       {R"({"hidden_size": "256"})", R"(hidden_size is "256"; it must be a whole number)"},
       {R"({"hidden_size": 0})", "hidden_size is 0"},
@@ -91,6 +150,7 @@ TEST(Config, RefusesByName) {
       {R"({"indexer_types": ["shared", "full", "full", "full"]})", "layer 0 is shared"},
       {R"({"quantization_config": {"quant_method": "awq"}})", R"(quantization_config.quant_method is "awq")"},
       {R"({"quantization_config": {"fmt": "e5m2"}})", "quantization_config.fmt is"},
+      {R"({"quantization_config": {"scale_fmt": "ue4m3"}})", "quantization_config.scale_fmt is"},
       {R"({"quantization_config": {"activation_scheme": "static"}})", "activation_scheme is"},
       {R"({"quantization_config": {"weight_block_size": null}})", "weight_block_size is missing; only block FP8"},
   };
@@ -164,9 +224,10 @@ struct Totals {
   std::map<std::string, size_t> elements;  // By type.
 };
 
-Totals CountTensors(const Checkpoint& checkpoint) {
+Totals CountTensors(const Checkpoint& checkpoint, std::vector<Module> modules = {}) {
+  for (const Module& module : AllModules(checkpoint.config())) modules.push_back(module);
   Totals totals;
-  for (const Module& module : AllModules(checkpoint.config())) {
+  for (const Module& module : modules) {
     for (const TensorInfo& tensor : checkpoint.Tensors(module)) {
       ++totals.tensors;
       totals.bytes += tensor.Bytes();
@@ -191,9 +252,18 @@ TEST(ShapeFiles, GiveThePublishedTotals) {
             (decltype(fp8.elements){{"F8_E4M3", 751'226'191'872}, {"BF16", 2'103'729'152}, {"F32", 45'872'560}}));
 }
 
+// As published with deepseek-ai/DeepSeek-V3.2.
+TEST(ShapeFiles, GiveDeepSeeksPublishedTotals) {
+  const Checkpoint checkpoint("bench/deepseek-v3.2", LoadFormat::kDummy);
+  const Totals totals = CountTensors(checkpoint, ListDraftCopies(checkpoint.config()));
+  EXPECT_EQ(totals.tensors, 92'425);
+  EXPECT_EQ(totals.elements.at("F8_E4M3") + totals.elements.at("BF16") + totals.elements.at("F32"), 685'396'921'376);
+  EXPECT_EQ(checkpoint.Tensors(DescribeOuter(checkpoint.config()).final_norm).at(0).dtype, "F32");
+}
+
 TEST(ShapeFiles, DescribeThePublishedModels) {
   if (!exists(kPublished)) GTEST_SKIP() << kPublished << " is absent";
-  for (const char* name : {"glm-5.2", "glm-5.2-fp8"}) {
+  for (const char* name : {"glm-5.2", "glm-5.2-fp8", "deepseek-v3.2"}) {
     const Checkpoint ours(fs::path("bench") / name, LoadFormat::kDummy);
     const Checkpoint published(kPublished / name, LoadFormat::kDummy);
     ASSERT_TRUE(ours.config() == published.config()) << name;
@@ -208,9 +278,10 @@ TEST(PublishedConfigs, LoadOrAreRefusedByName) {
   const ModelConfig older = ReadModelConfig(kPublished / "glm-5.1");
   EXPECT_EQ(Layers(older), "fff" + std::string(75, 'F'));
   EXPECT_FALSE(older.drafts_share_selection);
+  EXPECT_EQ(older.rope_dim, 64);
+  EXPECT_EQ(older.rope_theta, 1e6);
 
   const auto error = [](const char* name) { return ErrorOf([&] { ReadModelConfig(kPublished / name); }); };
-  EXPECT_THAT(error("deepseek-v3.2"), HasSubstr("model_type is"));
   EXPECT_THAT(error("mimo-7b"), HasSubstr("model_type is"));
   EXPECT_THAT(error("glm-5.2-nvfp4"), HasSubstr("quant_method is"));
   EXPECT_THAT(error("glm-5.2-int4-int8mix"), HasSubstr("quant_method is"));

@@ -39,11 +39,21 @@ TEST_P(PlanTest, CountsGlmFromItsConfig) {
   EXPECT_EQ(split - whole.weights, size_t{154880} * 6144 * 2 + 256);
 }
 
+TEST_P(PlanTest, CountsDeepSeekFromItsConfig) {
+  const auto device = OpenDevice({.kind = GetParam()});
+  const ModelMemory whole =
+      PlanModel(Checkpoint("bench/deepseek-v3.2", LoadFormat::kDummy), Options(std::nullopt, true), *device);
+  EXPECT_EQ(whole.page, kPageTokens * 62 * (1152 + 132));
+  // The files take 689.5 GB, of which 3.7 are the MTP layer's copies of the embedding and head.
+  EXPECT_NEAR(static_cast<double>(whole.weights), 685.8e9, 0.01 * 685.8e9);
+}
+
 TEST(Stage, RefusesSizesBeyondTheDevicesByName) {
   for (const std::string setting :
        {R"("kv_lora_rank": 256)", R"("qk_rope_head_dim": 32)", R"("index_head_dim": 64)", R"("index_n_heads": 65)",
-        R"("n_routed_experts": 513)", R"("num_experts_per_tok": 16, "n_routed_experts": 32)", R"("hidden_size": 200)",
-        R"("q_lora_rank": 96)", R"("qk_nope_head_dim": 96)", R"("v_head_dim": 96)", R"("intermediate_size": 96)",
+        R"("n_routed_experts": 513)", R"("num_experts_per_tok": 16, "n_routed_experts": 32)",
+        R"("n_group": 64, "n_routed_experts": 128)", R"("hidden_size": 200)", R"("q_lora_rank": 96)",
+        R"("qk_nope_head_dim": 96)", R"("v_head_dim": 96)", R"("intermediate_size": 96)",
         R"("moe_intermediate_size": 96)", R"("quantization_config": {"weight_block_size": [128, 32]})"}) {
     const Checkpoint checkpoint(EditedCheckpoint("{" + setting + "}").path(), LoadFormat::kDummy);
     const std::string key = setting.substr(1, setting.find('"', 1) - 1);
