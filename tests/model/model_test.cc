@@ -13,11 +13,6 @@
 namespace winnow::test {
 namespace {
 
-// The mean absolute difference from float32 allowed in a sequence. Simulated BF16 rounding with FP8 indexer keys gives
-// up to 0.06 and 0.09.
-constexpr double kTargetLimit = 0.10;
-constexpr double kDraftLimit = 0.15;
-
 // Twice index_topk long, so half of its rows select.
 const ScoredCase& ShortSparseCase() { return ScoredCases()[1]; }
 
@@ -33,16 +28,7 @@ class ModelTest : public OnEachDevice {
   }
 
   void ExpectReferenceValues(const std::filesystem::path& folder, const ScoredCase& scored) {
-    const Scores scores = Score(*device_, folder, scored.ids);
-    const double target = MeanDifference(scores.target, scored.expected.target);
-    EXPECT_LE(target, kTargetLimit);
-    std::string drafts;
-    for (int step = 0; step < kDraftSteps; ++step) {
-      const double draft = MeanDifference(scores.drafts[step], scored.expected.drafts[step]);
-      EXPECT_LE(draft, kDraftLimit) << "step " << step;
-      drafts += fmt::format(" {:.3f}", draft);
-    }
-    fmt::print("{:5} tokens: logprobs differ by {:.3f}, drafts by{}\n", scored.ids.size(), target, drafts);
+    ExpectWithinLimits(Score(*device_, folder, scored.ids), scored.expected);
   }
 
   struct Drafting {

@@ -1,5 +1,8 @@
 #include "model/runner.h"
 
+#include <fmt/core.h>
+#include <gtest/gtest.h>
+
 #include <algorithm>
 #include <cmath>
 #include <deque>
@@ -30,18 +33,19 @@ void AppendLogprobs(const std::vector<float>& logits, size_t vocabulary, std::sp
 
 }  // namespace
 
+std::vector<ScoredCase> ReadScoredCases(const nlohmann::json& list) {
+  std::vector<ScoredCase> cases;
+  for (const auto& entry : list) {
+    ScoredCase& added = cases.emplace_back();
+    entry.at("ids").get_to(added.ids);
+    entry.at("logprobs").get_to(added.expected.target);
+    entry.at("draft_logprobs").get_to(added.expected.drafts);
+  }
+  return cases;
+}
+
 const std::vector<ScoredCase>& ScoredCases() {
-  static const std::vector<ScoredCase> kCases = [] {
-    const auto json = nlohmann::json::parse(ReadTextFile(kExpectedValues));
-    std::vector<ScoredCase> cases;
-    for (const auto& entry : json.at("scored")) {
-      ScoredCase& added = cases.emplace_back();
-      entry.at("ids").get_to(added.ids);
-      entry.at("logprobs").get_to(added.expected.target);
-      entry.at("draft_logprobs").get_to(added.expected.drafts);
-    }
-    return cases;
-  }();
+  static const auto kCases = ReadScoredCases(nlohmann::json::parse(ReadTextFile(kExpectedValues)).at("scored"));
   return kCases;
 }
 
@@ -81,6 +85,7 @@ Scores Score(Device& device, const std::filesystem::path& folder, const std::vec
   const size_t vocabulary = checkpoint.config().vocabulary;
   const int length = static_cast<int>(ids.size()) - 1;
   const int chunk = std::min(options.chunk, length);
+  WINNOW_CHECK(chunk == 1 || options.draft_steps <= 1 || checkpoint.config().drafts_share_selection);
   const int context = length + options.draft_steps;
   const int pages = CeilDiv(context, kPageTokens);
 
@@ -138,6 +143,18 @@ Scores Score(Device& device, const std::filesystem::path& folder, const std::vec
     }
   }
   return scores;
+}
+
+void ExpectWithinLimits(const Scores& actual, const Scores& expected) {
+  const double target = MeanDifference(actual.target, expected.target);
+  EXPECT_LE(target, kTargetLimit);
+  std::string drafts;
+  for (int step = 0; step < kDraftSteps; ++step) {
+    const double draft = MeanDifference(actual.drafts.at(step), expected.drafts.at(step));
+    EXPECT_LE(draft, kDraftLimit) << "step " << step;
+    drafts += fmt::format(" {:.3f}", draft);
+  }
+  fmt::print("{:5} tokens: logprobs differ by {:.3f}, drafts by{}\n", actual.target.size() + 1, target, drafts);
 }
 
 }  // namespace winnow::test

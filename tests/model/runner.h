@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <nlohmann/json_fwd.hpp>
 #include <span>
 #include <vector>
 
@@ -10,6 +11,11 @@
 namespace winnow::test {
 
 inline constexpr int kDraftSteps = 3;
+
+// The mean absolute difference from float32 allowed in a sequence. Simulated BF16 rounding with FP8 indexer keys gives
+// up to 0.06 and 0.09.
+inline constexpr double kTargetLimit = 0.10;
+inline constexpr double kDraftLimit = 0.15;
 
 // Entry i of the target's scores ids[i + 1]. Entry t of draft step s scores ids[t + s + 2].
 struct Scores {
@@ -24,7 +30,9 @@ struct ScoredCase {
   Scores expected;
 };
 
-// From transformers in float32, shortest first.
+std::vector<ScoredCase> ReadScoredCases(const nlohmann::json& list);
+
+// The bundled model's, from transformers in float32, shortest first.
 const std::vector<ScoredCase>& ScoredCases();
 
 // Not a number if either holds one.
@@ -54,7 +62,11 @@ struct RunOptions {
 };
 
 // Feeds a sequence its own tokens, as drafts too. Its pages are out of order, and start full of random data.
+// Where later draft steps write the cache, each row's would overwrite its neighbours': the chunk must then be 1.
 Scores Score(Device& device, const std::filesystem::path& folder, const std::vector<int32_t>& ids,
              const RunOptions& options = {});
+
+// Also prints the differences.
+void ExpectWithinLimits(const Scores& actual, const Scores& expected);
 
 }  // namespace winnow::test
