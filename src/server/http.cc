@@ -89,7 +89,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void Close() {
     error_code ignored;
-    socket_.close(ignored);
+    socket_.close(ignored);  // NOLINT(bugprone-unused-return-value): it returns `ignored`.
     alarm_.cancel();
   }
 
