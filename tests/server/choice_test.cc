@@ -43,7 +43,7 @@ TEST(ChoiceDecoder, EndsAtTheSameTokenAndTextHoweverStepsDivideTheTokens) {
     const std::string text = RandomText(random, 30);
     const std::string stop = RandomText(random, 2);
     const bool include = trial % 2 == 0;
-    SCOPED_TRACE(text + " | " + stop);
+    SCOPED_TRACE(testing::Message() << text << " | " << stop);
     std::vector<int32_t> tokens = tokenizer.Encode(text, false);
     tokens.push_back(kEos);
 
