@@ -23,10 +23,13 @@ constexpr int UnitBytes(WeightFormat format) { return kTileRows * kUnitCols * Bi
 
 // Narrow products: each warp streams its weights through a ring of its own.
 inline constexpr int kNarrowWarps = 8;
-inline constexpr int kRingCodeBytes = 6 * 1024;  // For each tile that a warp holds.
+inline constexpr int kRingCodeBytes = 4 * 1024;  // For each tile that a warp holds.
 inline constexpr int kRingBytes = kRingCodeBytes + 128;
+inline constexpr int kMaxRingStages = 4;
 
-constexpr size_t NarrowSharedBytes(int tiles) { return size_t{kRingBytes} * kNarrowWarps * tiles; }
+WINNOW_PORTABLE constexpr size_t NarrowWarpBytes(int tiles, int staged_rows) {
+  return size_t{kRingBytes} * tiles + sizeof(Bf16) * kUnitCols * kMaxRingStages * staged_rows;
+}
 
 // Wide products: a block makes 128 outputs for 64 rows.
 inline constexpr int kWideWarps = 4;
@@ -41,8 +44,8 @@ inline constexpr int kMaxRouterSlices = 8;
 inline constexpr int kMaxDownWarps = 9;
 inline constexpr int kMaxNarrowExpertRows = 64;
 
-constexpr size_t DownSharedBytes(int warps, int pairs) {
-  return size_t{kRingBytes} * warps + sizeof(Bf16) * kTileRows * pairs;
+constexpr size_t DownSharedBytes(int warps, int staged_rows, int pairs) {
+  return NarrowWarpBytes(1, staged_rows) * warps + sizeof(Bf16) * kTileRows * pairs;
 }
 
 // Attention takes the selection in splits, which it folds together in order, and a split in tiles.
@@ -51,22 +54,23 @@ inline constexpr int kTileKeys = 32;
 inline constexpr int kSplitKeys = 128;
 inline constexpr int kKeyQuarters = 4;  // Warps that share one query-key product.
 
-// Keys are swizzled and other rows padded, so that the tensor cores' loads and stores meet no bank conflict.
+inline constexpr int kMaxKeyStages = 4;
+
+// A tile's 128-byte lines are swizzled, and the rows below are padded, against bank conflicts.
+using KeyTile = Bf16[kTileKeys][kKeyDim];
+
+// It follows a ring of KeyTiles, and is followed by the cache index of each key that the block attends to.
 template <int kHeads>
 struct AttentionShared {
-  Bf16 keys[2][kTileKeys][kKeyDim];
   float scores[kKeyQuarters][kHeads][kTileKeys + 4];
   Bf16 probabilities[kHeads][kTileKeys + 8];
   float decay[kHeads];    // Of the split's sum so far, at this tile.
   float fold[3][kHeads];  // At a split's end: the factors of the earlier splits and of this one, and 1 / the total.
-  // Followed by the cache index of each key that the block attends to.
 };
 
-constexpr size_t AttentionSharedBytes(int head_tiles, int keys) {
-  const size_t fixed = head_tiles == 1   ? sizeof(AttentionShared<8>)
-                       : head_tiles == 2 ? sizeof(AttentionShared<16>)
-                                         : sizeof(AttentionShared<32>);
-  return fixed + sizeof(int32_t) * RoundUp(keys, kSplitKeys);
+constexpr size_t AttentionSharedBytes(int head_tiles, int stages, int keys) {
+  return sizeof(KeyTile) * stages + sizeof(AttentionShared<kMmaRows>) * head_tiles +
+         sizeof(int32_t) * RoundUp(keys, kSplitKeys);
 }
 
 // Top-k cuts long rows of scores into chunks, unless there are rows enough to fill the GPU.
@@ -80,9 +84,10 @@ inline constexpr int kSamplerPartTokens = 2048;
 inline constexpr size_t kStaticSharedBytes = 1024;
 inline constexpr size_t kPortableDynamicBytes = kPortableSharedBytes - kStaticSharedBytes;
 
-static_assert(NarrowSharedBytes(2) <= kPortableDynamicBytes);
+static_assert(NarrowWarpBytes(2, 0) * kNarrowWarps <= kPortableDynamicBytes);
 static_assert(kWideSharedBytes <= kPortableDynamicBytes);
-static_assert(DownSharedBytes(kMaxDownWarps, kMaxNarrowExpertRows*(kMaxExpertsPerToken + 1)) <= kPortableDynamicBytes);
-static_assert(AttentionSharedBytes(2, 2048) <= kPortableDynamicBytes);
+static_assert(DownSharedBytes(kMaxDownWarps - 1, kMmaRows, kMaxNarrowExpertRows*(kMaxExpertsPerToken + 1)) <=
+              kPortableDynamicBytes);
+static_assert(AttentionSharedBytes(2, 2, 2048) <= kPortableDynamicBytes);
 
 }  // namespace winnow::cuda

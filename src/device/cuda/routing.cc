@@ -58,11 +58,12 @@ AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k) 
   // More heads in a block gather the keys fewer times, as long as enough blocks are left.
   for (const int head_tiles : {4, 2, 1}) {
     const int block_heads = head_tiles * kMmaRows;
-    const size_t shared_bytes = AttentionSharedBytes(head_tiles, split ? kSplitKeys : top_k);
     const int blocks = blocks_per_group * CeilDiv(heads, block_heads);
-    const bool worthwhile = heads > block_heads / 2 && blocks * 5 >= gpu.multiprocessors * 2;
-    if (shared_bytes + kStaticSharedBytes <= gpu.shared_bytes && (worthwhile || head_tiles == 1)) {
-      return {head_tiles, split, shared_bytes};
+    if (head_tiles > 1 && (heads <= block_heads / 2 || blocks * 5 < gpu.multiprocessors * 2)) continue;
+    // A split's block leaves room for the kernel before it, so that it can start early.
+    for (int stages = split ? 3 : kMaxKeyStages; stages >= 2; --stages) {
+      const size_t shared_bytes = AttentionSharedBytes(head_tiles, stages, split ? kSplitKeys : top_k);
+      if (shared_bytes + kStaticSharedBytes <= gpu.shared_bytes) return {head_tiles, split, stages, shared_bytes};
     }
   }
   throw Error("index_topk {} needs more shared memory than this GPU has", top_k);

@@ -41,6 +41,7 @@ ProductKernel ChooseGroupedProduct(int rows);
 struct AttentionKernel {
   int head_tiles = 1;  // Of kMmaRows heads, in one block.
   bool split = false;  // Each split has its own block, and the value product folds them.
+  int stages = 2;      // Tiles of keys in shared memory.
   size_t shared_bytes = 0;
 };
 

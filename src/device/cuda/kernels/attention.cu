@@ -28,7 +28,7 @@ struct Fold {
   // Takes in a split, and returns the factors of the sums so far and of the split's.
   __device__ float2 Add(float2 norm) {
     const float new_peak = fmaxf(peak, norm.x);
-    const float2 factors = {exp2f(peak - new_peak), exp2f(norm.x - new_peak)};
+    const float2 factors = {Exp2(peak - new_peak), Exp2(norm.x - new_peak)};
     peak = new_peak;
     total = Apply(factors, total, norm.y);
     return factors;
@@ -45,6 +45,19 @@ __device__ const Bf16* CachedKey(const AttendOp& op, int token) {
   return reinterpret_cast<const Bf16*>(op.cache) + int64_t{token} * kKeyDim;
 }
 
+// Sums stay in the order in which threads hold them. The four at a column are 16 latent dimensions apart, from this
+// one.
+__device__ int LatentDim(int column) { return column / kWarpDims * kWarpDims + column % kWarpDims / 4; }
+
+__device__ void StoreAttended(const AttentionParams& params, int64_t row_head, int column, float4 values) {
+  Bf16* to = params.attended + row_head * kLatentDim + LatentDim(column);
+  const uint2 pairs = PackBf16(values);
+  to[0] = {static_cast<uint16_t>(pairs.x)};
+  to[16] = {static_cast<uint16_t>(pairs.x >> 16)};
+  to[32] = {static_cast<uint16_t>(pairs.y)};
+  to[48] = {static_cast<uint16_t>(pairs.y >> 16)};
+}
+
 // One block's work on kHeadTiles * 8 heads of a row. In the softmax, a warp has one head of each head tile.
 template <int kHeadTiles>
 class AttentionBlock {
@@ -52,19 +65,25 @@ class AttentionBlock {
   static constexpr int kHeads = kHeadTiles * kMmaRows;
   using Sums = float[kDimTiles][kHeadTiles][4];
 
-  __device__ AttentionBlock(const AttendOp& op, int row, int first_head)
-      : op_(op),
-        shared_(*reinterpret_cast<AttentionShared<kHeads>*>(DynamicShared())),
+  __device__ AttentionBlock(const AttentionParams& params, int row, int first_head)
+      : op_(params.op),
+        stages_(params.stages),
+        keys_(reinterpret_cast<KeyTile*>(DynamicShared())),
+        shared_(*reinterpret_cast<AttentionShared<kHeads>*>(keys_ + stages_)),
         tokens_(reinterpret_cast<int32_t*>(&shared_ + 1)),
         row_(row),
         first_head_(first_head) {}
 
   __device__ AttentionShared<kHeads>& shared() { return shared_; }
+  __device__ int tiles() const { return tiles_; }
 
-  // Finds `count` keys of the selection in the cache, and returns how many tiles hold any.
-  __device__ int Locate(int first, int count, bool prefetch) {
+  // Finds `count` keys of the selection in the cache. Returns whether those that StartFetching takes are older than any
+  // row of this pass.
+  __device__ bool Locate(int first, int count, bool prefetch) {
     const int slot = __ldcg(op_.rows.slot + row_);
+    const int newest_old = __ldcg(op_.rows.position + row_) - op_.rows.count;
     int present = 0;
+    bool is_new = false;
     for (int base = 0; base < count; base += kThreads) {
       const int i = base + threadIdx.x;
       const bool listed = i < count && first + i < op_.top_k;
@@ -75,20 +94,15 @@ class AttentionBlock {
 #pragma unroll
         for (int line = 0; line < kKeyLines; ++line) PrefetchToL2(CachedKey(op_, token) + line * 64);
       }
+      is_new |= i < (stages_ - 1) * kTileKeys && position > newest_old;
       present += __syncthreads_count(token >= 0);
     }
-    return CeilDiv(present, int{kTileKeys});
+    tiles_ = CeilDiv(present, int{kTileKeys});
+    return !__syncthreads_or(is_new);
   }
 
-  __device__ void FetchKeys(int tile) {
-    const int key = threadIdx.x / 8;
-    const int token = tokens_[tile * kTileKeys + key];
-#pragma unroll
-    for (int line = 0; line < kKeyLines; ++line) {
-      const int col = line * 64 + threadIdx.x % 8 * 8;
-      CopyAsync(StagedKey(tile, key, col), CachedKey(op_, max(token, 0)) + col, token >= 0);
-    }
-    CommitCopies();
+  __device__ void StartFetching() {
+    for (int tile = 0; tile < stages_ - 1; ++tile) FetchKeys(tile, tile);
   }
 
   __device__ void LoadQueries() {
@@ -105,71 +119,102 @@ class AttentionBlock {
     }
   }
 
-  // Attends to the split that starts at tile `begin`, whose keys have been fetched, and fetches the next one's.
-  __device__ void RunSplit(int begin, int tiles, Sums& sums, float2 (&norms)[kHeadTiles]) {
+  // Attends to the split that starts at tile `begin`. Splits must be taken in order.
+  __device__ void RunSplit(int begin, Sums& sums, float2 (&norms)[kHeadTiles]) {
 #pragma unroll
     for (float2& norm : norms) norm = {-INFINITY, 0};
-    for (int tile = begin; tile < min(begin + kSplitTiles, tiles); ++tile) {
-      AwaitCopies<0>();
+    for (int tile = begin; tile < min(begin + kSplitTiles, tiles_); ++tile) {
+      static_assert(kMaxKeyStages == 4);
+      stages_ == 4 ? AwaitCopies<2>() : stages_ == 3 ? AwaitCopies<1>() : AwaitCopies<0>();
       __syncthreads();
-      if (tile + 1 < tiles) FetchKeys(tile + 1);
-      Score(tile);
+      FetchKeys(tile + stages_ - 1, (stage_ == 0 ? stages_ : stage_) - 1);
+      Score();
       __syncthreads();
       Softmax(tile, norms);
       __syncthreads();
-      Accumulate(tile, sums);
+      Accumulate(sums);
+      stage_ = stage_ + 1 == stages_ ? 0 : stage_ + 1;
     }
 #pragma unroll
     for (float2& norm : norms) norm.y = WarpReduce(norm.y, Add{});
   }
 
-  // Calls visit(sum, head within the block, latent dimension) for each of this thread's sums.
+  // Calls visit(head within the block, column, values) with four of this thread's sums. See LatentDim for the column.
   template <typename Visit>
-  __device__ static void ForEachSum(Visit visit) {
+  __device__ static void ForEachQuad(const Sums& sums, Visit visit) {
+    static_assert(kDimTiles == 4);
+#pragma unroll
+    for (int h = 0; h < kHeadTiles; ++h) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        visit(SumHead(h, i), Warp() * kWarpDims + i / 2 * 32 + Lane() / 4 * 4,
+              float4{sums[0][h][i], sums[1][h][i], sums[2][h][i], sums[3][h][i]});
+      }
+    }
+  }
+
+  // Calls update(d, h, i, head within the block) for each sums[d][h][i].
+  template <typename Update>
+  __device__ static void ForEachSum(Update update) {
 #pragma unroll
     for (int i = 0; i < kDimTiles * kHeadTiles * 4; ++i) {
-      const int head = i / 4 % kHeadTiles * kMmaRows + Lane() % 4 * 2 + i % 2;
-      visit(i, head, Warp() * kWarpDims + i / (4 * kHeadTiles) * 16 + Lane() / 4 + i % 4 / 2 * 8);
+      update(i / (4 * kHeadTiles), i / 4 % kHeadTiles, i % 4, SumHead(i / 4 % kHeadTiles, i % 4));
     }
   }
 
  private:
+  __device__ static int SumHead(int head_tile, int i) { return head_tile * kMmaRows + Lane() % 4 * 2 + i % 2; }
+
   // Eight values of a key. Each key orders the eighths of a 128-byte line in its own way.
-  __device__ Bf16* StagedKey(int tile, int key, int col) { return &shared_.keys[tile & 1][key][col ^ (key & 7) * 8]; }
+  __device__ Bf16* StagedKey(int stage, int key, int col) { return &keys_[stage][key][col ^ (key & 7) * 8]; }
+
+  __device__ void FetchKeys(int tile, int stage) {
+    if (tile < tiles_) {
+      const int key = threadIdx.x / 8;
+      const int col = threadIdx.x % 8 * 8;
+      const int token = tokens_[tile * kTileKeys + key];
+      const Bf16* from = CachedKey(op_, max(token, 0)) + col;
+      Bf16* to = StagedKey(stage, key, col);
+#pragma unroll
+      for (int line = 0; line < kKeyLines; ++line) CopyAsync(to + line * 64, from + line * 64, token >= 0);
+    }
+    CommitCopies();
+  }
 
   __device__ static int QuarterStart() { return Warp() / 2 * (kKeyDim / kKeyQuarters); }
 
   // A warp multiplies 16 keys by every head, over a quarter of their length.
-  __device__ void Score(int tile) {
+  __device__ void Score() {
     const int first_key = Warp() % 2 * 16;
     float dots[kHeadTiles][4] = {};
 #pragma unroll
     for (int step = 0; step < kQuarterSteps; ++step) {
       const uint4 operand =
-          LoadMatrices(StagedKey(tile, first_key + Lane() % 16, QuarterStart() + step * 16 + Lane() / 16 * 8));
+          LoadMatrices(StagedKey(stage_, first_key + Lane() % 16, QuarterStart() + step * 16 + Lane() / 16 * 8));
 #pragma unroll
       for (int h = 0; h < kHeadTiles; ++h) Mma(dots[h], operand, queries_[h][step].x, queries_[h][step].y);
     }
 #pragma unroll
     for (int i = 0; i < kHeadTiles * 4; ++i) {
-      const int head = i / 4 * kMmaRows + Lane() % 4 * 2 + i % 2;
-      shared_.scores[Warp() / 2][head][first_key + Lane() / 4 + i % 4 / 2 * 8] = dots[i / 4][i % 4];
+      shared_.scores[Warp() / 2][SumHead(i / 4, i % 4)][first_key + Lane() / 4 + i % 4 / 2 * 8] = dots[i / 4][i % 4];
     }
   }
 
   // A lane has one key. Its norm.y counts only that lane's keys until the split ends.
   __device__ void Softmax(int tile, float2 (&norms)[kHeadTiles]) {
     const bool present = tokens_[tile * kTileKeys + Lane()] >= 0;
+    float dots[kHeadTiles] = {};
+#pragma unroll
+    for (int i = 0; i < kHeadTiles * kKeyQuarters; ++i) {
+      dots[i % kHeadTiles] += shared_.scores[i / kHeadTiles][i % kHeadTiles * kMmaRows + Warp()][Lane()];
+    }
 #pragma unroll
     for (int h = 0; h < kHeadTiles; ++h) {
       const int head = h * kMmaRows + Warp();
-      float dot = 0;
-#pragma unroll
-      for (int quarter = 0; quarter < kKeyQuarters; ++quarter) dot += shared_.scores[quarter][head][Lane()];
-      const float score = present ? dot * (op_.scale * static_cast<float>(M_LOG2E)) : -INFINITY;
-      const float peak = fmaxf(norms[h].x, WarpReduce(score, Max{}));
-      const float decay = exp2f(norms[h].x - peak);
-      const Bf16 probability = {static_cast<uint16_t>(PackBf16(exp2f(score - peak), 0))};
+      const float score = present ? dots[h] * (op_.scale * static_cast<float>(M_LOG2E)) : -INFINITY;
+      const float peak = fmaxf(norms[h].x, WarpMax(score));
+      const float decay = Exp2(norms[h].x - peak);
+      const Bf16 probability = {static_cast<uint16_t>(PackBf16(Exp2(score - peak), 0))};
       norms[h] = {peak, fmaf(norms[h].y, decay, ToFloat(probability))};
       shared_.probabilities[head][Lane()] = probability;
       if (Lane() == 0) shared_.decay[head] = decay;
@@ -177,8 +222,8 @@ class AttentionBlock {
   }
 
   // A warp sums its own 64 latent dimensions for every head.
-  __device__ void Accumulate(int tile, Sums& sums) {
-    ForEachSum([&](int i, int head, int) { (&sums[0][0][0])[i] *= shared_.decay[head]; });
+  __device__ void Accumulate(Sums& sums) {
+    ForEachSum([&](int d, int h, int i, int head) { sums[d][h][i] *= shared_.decay[head]; });
 #pragma unroll
     for (int step = 0; step < kTileKeys / 16; ++step) {
       uint2 probabilities[kHeadTiles];
@@ -191,7 +236,7 @@ class AttentionBlock {
 #pragma unroll
       for (int d = 0; d < kDimTiles; ++d) {
         const uint4 operand =
-            LoadMatricesTransposed(StagedKey(tile, key, Warp() * kWarpDims + d * 16 + Lane() / 8 % 2 * 8));
+            LoadMatricesTransposed(StagedKey(stage_, key, Warp() * kWarpDims + d * 16 + Lane() / 8 % 2 * 8));
 #pragma unroll
         for (int h = 0; h < kHeadTiles; ++h) Mma(sums[d][h], operand, probabilities[h].x, probabilities[h].y);
       }
@@ -199,10 +244,14 @@ class AttentionBlock {
   }
 
   const AttendOp& op_;
+  int stages_;
+  KeyTile* keys_;
   AttentionShared<kHeads>& shared_;
   int32_t* tokens_;
   int row_;
   int first_head_;
+  int tiles_ = 0;
+  int stage_ = 0;  // Of the tile that is next.
   uint2 queries_[kHeadTiles][kQuarterSteps];
 };
 
@@ -213,27 +262,27 @@ __global__ __launch_bounds__(kThreads, kHeadTiles < 4 ? 2 : 1) void AttendToSpli
   using Block = AttentionBlock<kHeadTiles>;
   const int heads = params.op.value_up.shape.count;
   const int first_head = blockIdx.x * Block::kHeads;
-  Block block(params.op, blockIdx.z, first_head);
+  Block block(params, blockIdx.z, first_head);
 
   if (params.selection_is_fresh) AwaitPredecessor();
-  const int tiles = block.Locate(blockIdx.y * kSplitKeys, kSplitKeys, /*prefetch=*/blockIdx.x == 0);
+  const bool starts_early = block.Locate(blockIdx.y * kSplitKeys, kSplitKeys, /*prefetch=*/blockIdx.x == 0);
+  if (!starts_early) AwaitPredecessor();
+  block.StartFetching();
   AwaitPredecessor();
-  if (tiles > 0) block.FetchKeys(0);
   block.LoadQueries();
   typename Block::Sums sums = {};
   float2 norms[kHeadTiles];
-  block.RunSplit(0, tiles, sums, norms);
+  block.RunSplit(0, sums, norms);
 
-  const auto split_of = [&](int head) {
-    return (int64_t{blockIdx.z} * heads + first_head + head) * gridDim.y + blockIdx.y;
-  };
+  const int first_split = (blockIdx.z * heads + first_head) * gridDim.y + blockIdx.y;
 #pragma unroll
   for (int h = 0; h < kHeadTiles; ++h) {
     const int head = h * kMmaRows + Warp();
-    if (Lane() == 0 && first_head + head < heads) params.split_norms[split_of(head)] = norms[h];
+    if (Lane() == 0 && first_head + head < heads) params.split_norms[first_split + head * gridDim.y] = norms[h];
   }
-  Block::ForEachSum([&](int i, int head, int dim) {
-    if (first_head + head < heads) params.split_sums[split_of(head) * kLatentDim + dim] = (&sums[0][0][0])[i];
+  Block::ForEachQuad(sums, [&](int head, int column, float4 values) {
+    float* to = params.split_sums + (first_split + head * gridDim.y) * kLatentDim + column;
+    if (first_head + head < heads) *reinterpret_cast<float4*>(to) = values;
   });
 }
 
@@ -247,19 +296,19 @@ __global__ __launch_bounds__(kThreads, kHeadTiles == 1
   const int groups = CeilDiv(heads, int{Block::kHeads});
   const int row = blockIdx.x / groups;
   const int first_head = blockIdx.x % groups * Block::kHeads;
-  Block block(params.op, row, first_head);
+  Block block(params, row, first_head);
   auto& fold = block.shared().fold;
 
   AwaitPredecessor();
-  const int tiles = block.Locate(0, RoundUp(params.op.top_k, int{kSplitKeys}), /*prefetch=*/false);
-  if (tiles > 0) block.FetchKeys(0);
+  block.Locate(0, RoundUp(params.op.top_k, int{kSplitKeys}), /*prefetch=*/false);
+  block.StartFetching();
   block.LoadQueries();
   typename Block::Sums totals = {};
   Fold folds[kHeadTiles];
-  for (int begin = 0; begin < tiles; begin += kSplitTiles) {
+  for (int begin = 0; begin < block.tiles(); begin += kSplitTiles) {
     typename Block::Sums sums = {};
     float2 norms[kHeadTiles];
-    block.RunSplit(begin, tiles, sums, norms);
+    block.RunSplit(begin, sums, norms);
 #pragma unroll
     for (int h = 0; h < kHeadTiles; ++h) {
       const float2 factors = folds[h].Add(norms[h]);
@@ -270,39 +319,42 @@ __global__ __launch_bounds__(kThreads, kHeadTiles == 1
       fold[2][head] = folds[h].Inverse();
     }
     __syncthreads();
-    Block::ForEachSum([&](int i, int head, int) {
-      float& total = (&totals[0][0][0])[i];
-      total = Fold::Apply({fold[0][head], fold[1][head]}, total, (&sums[0][0][0])[i]);
+    Block::ForEachSum([&](int d, int h, int i, int head) {
+      totals[d][h][i] = Fold::Apply({fold[0][head], fold[1][head]}, totals[d][h][i], sums[d][h][i]);
     });
   }
 
-  Block::ForEachSum([&](int i, int head, int dim) {
+  Block::ForEachQuad(totals, [&](int head, int column, float4 values) {
     if (first_head + head >= heads) return;
-    const float value = tiles > 0 ? (&totals[0][0][0])[i] * fold[2][head] : 0;
-    params.attended[(int64_t{row} * heads + first_head + head) * kLatentDim + dim] = ToBf16(value);
+    StoreAttended(params, int64_t{row} * heads + first_head + head, column,
+                  values * (block.tiles() > 0 ? fold[2][head] : 0));
   });
 }
 
-// Folds four dimensions of one head.
-__device__ void FoldSplits(const AttentionParams& params, int64_t row_head, int dim) {
-  struct Split {
-    float2 norm;
-    float4 sums;
-  };
+// Folds four columns of one head. A whole warp calls it for the same head.
+__device__ void FoldSplits(const AttentionParams& params, int row_head, int column) {
+  constexpr int kInFlight = 16;
   const int splits = CeilDiv(params.op.top_k, int{kSplitKeys});
-  const auto load = [&](int split) {
-    const int64_t at = row_head * splits + split;
-    return Split{params.split_norms[at], Load4(params.split_sums + at * kLatentDim + dim)};
-  };
   Fold fold;
   float4 total = {};
-  Sweep(0, splits, 1, load, [&](int, const Split& split) {
-    if (split.norm.y == 0) return;  // It has no keys.
-    const float2 factors = fold.Add(split.norm);
-    total = {Fold::Apply(factors, total.x, split.sums.x), Fold::Apply(factors, total.y, split.sums.y),
-             Fold::Apply(factors, total.z, split.sums.z), Fold::Apply(factors, total.w, split.sums.w)};
-  });
-  Store4(params.attended + row_head * kLatentDim + dim, total * fold.Inverse());
+  for (int base = 0; base < splits; base += kInFlight) {
+    const int first = row_head * splits + base;
+    const float2 lane_norm = base + Lane() < splits ? params.split_norms[first + Lane()] : float2{};
+    float4 sums[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      sums[i] = base + i < splits ? Load4(params.split_sums + first * kLatentDim + column + i * kLatentDim) : float4{};
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const float2 norm = {__shfl_sync(kAllLanes, lane_norm.x, i), __shfl_sync(kAllLanes, lane_norm.y, i)};
+      if (norm.y == 0) continue;  // It has no keys.
+      const float2 factors = fold.Add(norm);
+      total = {Fold::Apply(factors, total.x, sums[i].x), Fold::Apply(factors, total.y, sums[i].y),
+               Fold::Apply(factors, total.z, sums[i].z), Fold::Apply(factors, total.w, sums[i].w)};
+    }
+  }
+  StoreAttended(params, row_head, column, total * fold.Inverse());
 }
 
 struct FoldParams {
@@ -317,7 +369,7 @@ __global__ __launch_bounds__(kNarrowWarps* kWarpSize,
     constexpr int kRowThreads = kLatentDim / 4;
     const int end = min((block.group + 1) * kMmaRows, block.product.rows);
     for (int row = block.group * kMmaRows + threadIdx.x / kRowThreads; row < end; row += blockDim.x / kRowThreads) {
-      FoldSplits(params.attention, int64_t{row} * block.product.batches + block.batch, threadIdx.x % kRowThreads * 4);
+      FoldSplits(params.attention, row * block.product.batches + block.batch, threadIdx.x % kRowThreads * 4);
     }
     __syncthreads();
   });
@@ -343,7 +395,7 @@ void LaunchAttention(Queue& queue, const AttentionKernel& kernel, const Attentio
 }
 
 void LaunchFoldAndProject(Queue& queue, const AttentionParams& params, const ProductList& value_up) {
-  queue.Launch(FoldAndProjectKernel, {dim3(value_up.blocks), kNarrowWarps * kWarpSize, NarrowSharedBytes(1)},
+  queue.Launch(FoldAndProjectKernel, {dim3(value_up.blocks), kNarrowWarps * kWarpSize, value_up.shared_bytes},
                FoldParams{params, value_up});
 }
 

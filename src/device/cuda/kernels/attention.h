@@ -27,8 +27,9 @@ struct AttentionParams {
   AttendOp op;
   Bf16* attended = nullptr;  // [rows, heads, kLatentDim]
   // Where attention is split:
-  float* split_sums = nullptr;     // [rows, heads, splits, kLatentDim]
-  float2* split_norms = nullptr;   // [rows, heads, splits] The largest score, in bits, and the sum of probabilities.
+  float* split_sums = nullptr;    // [rows, heads, splits, kLatentDim]
+  float2* split_norms = nullptr;  // [rows, heads, splits] The largest score, in bits, and the sum of probabilities.
+  int stages = 0;
   bool selection_is_fresh = true;  // The kernel just before may have written it.
 };
 

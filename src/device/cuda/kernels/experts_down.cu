@@ -20,42 +20,58 @@ __device__ void Mix(const MixParams& params, int row, int col, const Bf16* outpu
   StoreHidden(params.hidden, params.next_norm, /*add=*/true, row, col, sum);
 }
 
-// A block makes one tile of outputs. Its warps take the shared expert's groups of rows and the routed ones in turn.
-// Routing is two kernels back, so they know their first weights before they wait.
+// One expert's product for up to kMmaRows rows: first the shared expert's, then the routed groups.
+struct Job {
+  bool shared = false;
+  int matrix = -1;  // -1 after the last job.
+  int pair = -1;    // Of row lane / 4.
+};
+
+__device__ Job FindJob(const ExpertsDownParams& params, int index) {
+  const MixParams& mix = params.mix;
+  const int group = index - (mix.shared ? CeilDiv(mix.rows, int{kMmaRows}) : 0);
+  if (group >= params.groups.capacity) return {};
+  if (group >= 0) {
+    return {false, __ldcg(params.groups.expert + group), __ldcg(params.groups.pairs + group * kMmaRows + Lane() / 4)};
+  }
+  const int row = index * kMmaRows + Lane() / 4;
+  return {true, 0, row < mix.rows ? (row + 1) * (mix.experts_per_token + 1) - 1 : -1};
+}
+
+// A block makes one tile of outputs, and its warps take the jobs in turn. Routing is two kernels back, so they know
+// their first weights before they wait.
 __global__ __launch_bounds__(kMaxDownWarps* kWarpSize,
-                             3) void ExpertsDownKernel(const __grid_constant__ ExpertsDownParams params) {
+                             4) void ExpertsDownKernel(const __grid_constant__ ExpertsDownParams params) {
   const MixParams& mix = params.mix;
   const int tile = blockIdx.x;
   const int warp = UniformWarp();
   const int warps = static_cast<int>(blockDim.x) / kWarpSize;
   const int pairs_per_row = mix.experts_per_token + 1;
-  const int shared_groups = mix.shared ? CeilDiv(mix.rows, int{kMmaRows}) : 0;
-  auto* outputs = reinterpret_cast<Bf16(*)[kTileRows]>(DynamicShared() + warps * kRingBytes);  // [pairs]
+  const int staged_rows = min(mix.rows, kMmaRows);
+  const int warp_bytes = static_cast<int>(NarrowWarpBytes(1, staged_rows));
+  auto* outputs = reinterpret_cast<Bf16(*)[kTileRows]>(DynamicShared() + warps * warp_bytes);  // [pairs]
   if (threadIdx.x == 0) PrefetchToL2(mix.next_norm + tile * kTileRows);
 
-  for (int job = warp; job < shared_groups + params.groups.capacity; job += warps) {
-    const int group = job - shared_groups;
-    const PackedMatrix& weights = group < 0 ? params.shared : params.experts;
-    const int row = job * kMmaRows + Lane() / 4;
-    const int shared_pair = row < mix.rows ? (row + 1) * pairs_per_row - 1 : -1;
-    const int pair = group < 0 ? shared_pair : __ldcg(params.groups.pairs + group * kMmaRows + Lane() / 4);
-    const int matrix = group < 0 ? 0 : __ldcg(params.groups.expert + group);
-    if (matrix < 0) break;
-
+  Job next = FindJob(params, warp);
+  for (int index = warp; __all_sync(kAllLanes, next.matrix >= 0); index += warps) {
+    const Job job = next;
+    next = FindJob(params, index + warps);
+    const PackedMatrix& weights = __all_sync(kAllLanes, job.shared) ? params.shared : params.experts;
     float sums[1][1][4] = {};
     WithDecoder(weights.format, [&]<typename Decoder>(Decoder) {
-      WarpProduct<Decoder, 1, 1> stream(DynamicShared() + warp * kRingBytes, weights, matrix, tile, 0, weights.units);
+      WarpProduct<Decoder, 1, 1> stream(DynamicShared() + warp * warp_bytes, staged_rows, weights, job.matrix, tile, 0,
+                                        weights.units);
       AwaitPredecessor();
-      stream.SetInput(0, pair >= 0 ? params.inner + int64_t{pair} * params.inner_stride : nullptr);
+      stream.SetInputs({job.pair >= 0 ? params.inner + int64_t{job.pair} * params.inner_stride : nullptr});
       stream.Run(sums);
     });
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int owner = __shfl_sync(kAllLanes, pair, (Lane() % 4 * 2 + i % 2) * 4);
+      const int owner = __shfl_sync(kAllLanes, job.pair, (Lane() % 4 * 2 + i % 2) * 4);
       if (owner >= 0) outputs[owner][Lane() / 4 + i / 2 * 8] = ToBf16(sums[0][0][i]);
     }
   }
-  AwaitPredecessor();  // For the warps that had no group.
+  AwaitPredecessor();  // For the warps that had no job.
   __syncthreads();
 
   for (int first = warp * kMmaRows; first < mix.rows; first += warps * kMmaRows) {
@@ -85,9 +101,11 @@ __global__ __launch_bounds__(kMixThreads) void MixKernel(const __grid_constant__
 
 void LaunchExpertsDown(Queue& queue, const ExpertsDownParams& params) {
   const int pairs = params.mix.rows * (params.mix.experts_per_token + 1);
-  const int warps = std::min(pairs, kMaxDownWarps);
-  queue.Launch(ExpertsDownKernel, {dim3(params.experts.tiles), warps * kWarpSize, DownSharedBytes(warps, pairs)},
-               params);
+  const int staged_rows = std::min(params.mix.rows, kMmaRows);
+  int warps = std::min(pairs, kMaxDownWarps);
+  while (DownSharedBytes(warps, staged_rows, pairs) > kPortableDynamicBytes) --warps;
+  const Grid grid = {dim3(params.experts.tiles), warps * kWarpSize, DownSharedBytes(warps, staged_rows, pairs)};
+  queue.Launch(ExpertsDownKernel, grid, params);
 }
 
 void LaunchMix(Queue& queue, const MixParams& params, const Bf16* outputs) {

@@ -49,7 +49,7 @@ struct Turn {
   __device__ float StoreIndexVector(Fp8* to, float4 values) const {
     const float2 turned = (*this)(values.x, values.y);
     const float peak = fmaxf(fmaxf(fabsf(turned.x), fabsf(turned.y)), fmaxf(fabsf(values.z), fabsf(values.w)));
-    const float scale = IndexScale(WarpReduce(peak, Max{}));
+    const float scale = IndexScale(WarpMax(peak));
     const float inverse = 1 / scale;
     to[first] = ToFp8(turned.x * inverse);
     to[second] = ToFp8(turned.y * inverse);
@@ -155,8 +155,7 @@ void LaunchFinishProjections(Queue& queue, const PrepareAttentionOp& op, const P
   const int query_jobs = op.queries != nullptr ? CeilDiv(op.attention.heads, kJobHeads) : 0;
   const int row_jobs = 2 + query_jobs + (op.index_queries.values != nullptr ? op.index_queries.heads : 0);
   const int job_blocks = CeilDiv(op.rows.count * row_jobs, kNarrowWarps);
-  const Grid grid = {dim3(job_blocks + products.blocks), kNarrowWarps * kWarpSize,
-                     products.blocks > 0 ? NarrowSharedBytes(1) : 0};
+  const Grid grid = {dim3(job_blocks + products.blocks), kNarrowWarps * kWarpSize, products.shared_bytes};
   queue.Launch(FinishProjectionsKernel, grid, Params{op, projections, products, query_jobs, row_jobs, job_blocks});
 }
 

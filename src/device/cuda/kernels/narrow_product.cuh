@@ -1,5 +1,7 @@
 #pragma once
 
+#include <type_traits>
+
 #include "device/cuda/kernels/product.cuh"
 
 // Products of few rows, which memory bandwidth bounds. Weights are the tensor cores' wide operand and rows the narrow
@@ -7,89 +9,146 @@
 // and the ring fills while the kernel before this one still runs.
 namespace winnow::cuda {
 
+// The activations of one row tile, which travel through the ring with their weights. A multiprocessor answers loads in
+// order, so one that was issued only when needed would wait for all the weights on their way from memory.
+class StagedInputs {
+ public:
+  // `memory` has room for `rows` rows in each stage.
+  __device__ StagedInputs(std::byte* memory, int rows)
+      : half_(rows * 4), staged_(reinterpret_cast<uint4*>(memory) + min(Lane(), half_ - 1)) {}
+
+  __device__ void Point(int /*row_tile*/, const uint4* row, int units) {
+    next_ = row;
+    units_ = units;
+  }
+
+  __device__ void Fetch(int unit, int stage) {
+    CopyAsyncIf(unit < units_, staged_ + 2 * stage * half_, next_);
+    CopyAsyncIf(unit < units_, staged_ + (2 * stage + 1) * half_, next_ + 4);
+    next_ += 8;
+  }
+
+  __device__ UnitInput Read(int /*row_tile*/, int stage) const {
+    return {staged_[2 * stage * half_], staged_[(2 * stage + 1) * half_]};
+  }
+
+ private:
+  int half_;
+  uint4* staged_;
+  const uint4* next_;
+  int units_;
+};
+
+// The activations of several row tiles, for which the ring has no room. They are loaded a unit at a time.
+template <int kRowTiles>
+class DirectInputs {
+ public:
+  __device__ DirectInputs(std::byte* /*memory*/, int /*rows*/) {}
+
+  __device__ void Point(int row_tile, const uint4* row, int units) {
+    next_[row_tile] = row;
+    present_[row_tile] = units > 0;
+  }
+
+  __device__ void Fetch(int /*unit*/, int /*stage*/) {}
+
+  __device__ UnitInput Read(int row_tile, int /*stage*/) {
+    const uint4* row = next_[row_tile];
+    next_[row_tile] += 8;
+    return present_[row_tile] ? UnitInput{row[0], row[4]} : UnitInput{};
+  }
+
+ private:
+  const uint4* next_[kRowTiles];
+  bool present_[kRowTiles];
+};
+
 template <typename Decoder, int kTiles, int kRowTiles>
 class WarpProduct {
  public:
-  // Starts to fetch weights. `ring` is kTiles * kRingBytes long.
-  __device__ WarpProduct(std::byte* ring, const PackedMatrix& weights, int matrix, int first_tile, int first_unit,
-                         int units)
-      : cursor_(weights, matrix, first_tile, first_unit), ring_(*reinterpret_cast<Ring*>(ring)), units_(units) {
+  // Starts to fetch weights. `memory` is NarrowWarpBytes(kTiles, staged_rows) long.
+  __device__ WarpProduct(std::byte* memory, int staged_rows, const PackedMatrix& weights, int matrix, int first_tile,
+                         int first_unit, int units)
+      : cursor_(weights, matrix, first_tile, first_unit),
+        ring_(*reinterpret_cast<Ring*>(memory)),
+        inputs_(memory + kTiles * kRingBytes, staged_rows),
+        units_(units) {
 #pragma unroll
-    for (int unit = 0; unit < kStages; ++unit) FetchWeights(unit, unit);
+    for (int unit = 0; unit < kStages; ++unit) {
+      cursor_.Fetch(unit < units_, ring_, unit);
+      CommitCopies();
+    }
   }
 
-  // Starts to fetch activations. `row` is row lane / 4 of that row tile, at the first unit; null if there is none.
-  __device__ void SetInput(int row_tile, const Bf16* row) {
-    rows_[row_tile] = reinterpret_cast<const uint4*>(row) + Lane() % 4;
-    input_units_[row_tile] = row != nullptr ? units_ : 0;
+  // Asks L2 for up to `bytes` of what follows in each tile.
+  __device__ void Prefetch(int bytes) const { cursor_.Prefetch(min(bytes, (units_ - kStages) * kUnitBytes)); }
+
+  // Starts to fetch activations. Each is row lane / 4 of its row tile, at the first unit; null if there is none.
+  __device__ void SetInputs(const Bf16* const (&rows)[kRowTiles]) {
 #pragma unroll
-    for (int unit = 0; unit < kAhead; ++unit) FetchInput(row_tile, unit, inputs_[unit][row_tile]);
+    for (int r = 0; r < kRowTiles; ++r) {
+      inputs_.Point(r, reinterpret_cast<const uint4*>(rows[r]) + Lane() % 4, rows[r] != nullptr ? units_ : 0);
+    }
+#pragma unroll
+    for (int unit = 0; unit < kStages; ++unit) {
+      inputs_.Fetch(unit, unit);
+      CommitCopies();
+    }
   }
 
-  // Afterwards the ring is free.
+  // Afterwards the memory is free.
   __device__ void Run(float (&sums)[kTiles][kRowTiles][4]) {
-    int stage = 0;
-    for (int base = 0; base < units_; base += kAhead) {
+#pragma unroll(kTiles == 1 ? 2 : 1)
+    for (int unit = 0; unit < units_; ++unit) {
+      const int stage = unit & (kStages - 1);
+      AwaitCopies<kStages - 1>();
+      __syncwarp();
+      UnitInput x[kRowTiles];
 #pragma unroll
-      for (int ahead = 0; ahead < kAhead; ++ahead) {
-        const int unit = base + ahead;
-        if (unit >= units_) break;
-        AwaitCopies<kStages - 1>();
-        __syncwarp();
-        DecodedUnit<Decoder> weights[kTiles];
+      for (int r = 0; r < kRowTiles; ++r) x[r] = inputs_.Read(r, stage);
+      DecodedUnit<Decoder> weights[kTiles];
 #pragma unroll
-        for (int tile = 0; tile < kTiles; ++tile) weights[tile].Read(ring_, stage, tile);
-        __syncwarp();
-        FetchWeights(unit + kStages, stage);
-        stage = stage + 1 == kStages ? 0 : stage + 1;
+      for (int tile = 0; tile < kTiles; ++tile) weights[tile].Read(ring_, stage, tile);
+      __syncwarp();
+
+      cursor_.Fetch(unit + kStages < units_, ring_, stage);
+      inputs_.Fetch(unit + kStages, stage);
+      CommitCopies();
 #pragma unroll
-        for (int r = 0; r < kRowTiles; ++r) {
-#pragma unroll
-          for (int tile = 0; tile < kTiles; ++tile) weights[tile].MultiplyAdd(inputs_[ahead][r], sums[tile][r]);
-          FetchInput(r, unit + kAhead, inputs_[ahead][r]);
-        }
+      for (int i = 0; i < kTiles * kRowTiles; ++i) {
+        weights[i / kRowTiles].MultiplyAdd(x[i % kRowTiles], sums[i / kRowTiles][i % kRowTiles]);
       }
     }
   }
 
  private:
-  static constexpr int kStages = kRingCodeBytes / (Decoder::kPieces * kWarpSize * sizeof(uint4));
+  static constexpr int kUnitBytes = Decoder::kPieces * kWarpSize * sizeof(uint4);
+  static constexpr int kStages = kRingCodeBytes / kUnitBytes;
   using Ring = WeightRing<Decoder, kTiles, kStages>;
-  static_assert(sizeof(Ring) <= kTiles * kRingBytes);
-  static constexpr int kAhead = kRowTiles < 4 ? 2 : 1;  // Units of activations in registers.
-
-  __device__ void FetchWeights(int unit, int stage) {
-    cursor_.Fetch(unit < units_, ring_, stage);
-    CommitCopies();
-  }
-
-  __device__ void FetchInput(int row_tile, int unit, UnitInput& input) {
-    if (unit < input_units_[row_tile]) input = {rows_[row_tile][0], rows_[row_tile][4]};
-    rows_[row_tile] += 8;
-  }
+  static_assert(sizeof(Ring) <= kTiles * kRingBytes && kStages <= kMaxRingStages &&
+                std::has_single_bit(unsigned{kStages}));
 
   WeightCursor<Decoder, kTiles> cursor_;
   Ring& ring_;
+  std::conditional_t<kRowTiles == 1, StagedInputs, DirectInputs<kRowTiles>> inputs_;
   int units_;
-  const uint4* rows_[kRowTiles];
-  int input_units_[kRowTiles];
-  UnitInput inputs_[kAhead][kRowTiles] = {};
 };
 
 // One block of kNarrowWarps warps: `splits` of them share each set of tiles. `make_input(block)` is called by the whole
 // block once the kernel before has finished, and before activations are read.
 template <int kTiles, int kRowTiles, typename MakeInput>
 __device__ inline void RunNarrowBlock(const ProductList& list, int block_index, MakeInput make_input) {
-  constexpr int kRows = kRowTiles * kMmaRows;
-  constexpr int kWarpBytes = kTiles * kRingBytes;
-  static_assert(kTiles * kRowTiles * sizeof(SumTile) <= kWarpBytes);
-  __shared__ RowEnding endings[kRows];
+  static_assert(kRowTiles * sizeof(SumTile) <= kRingBytes && kNarrowWarps == kMmaRows);
+  __shared__ RowEnding endings[kRowTiles * kMmaRows];
 
   const ProductBlock block = FindBlock(list, block_index, /*rows_first=*/true);
   const Product& product = block.product;
   const bool routed = product.groups.expert != nullptr;
   if (routed) AwaitPredecessor();
   const int matrix = block.MatrixIndex();
+  int outputs[kRowTiles];  // Of row lane / 4 in each row tile.
+#pragma unroll
+  for (int r = 0; r < kRowTiles; ++r) outputs[r] = block.OutputRow(kRowTiles * kMmaRows, r * kMmaRows + Lane() / 4);
   if (matrix < 0) return;
 
   const int warp = UniformWarp();
@@ -97,44 +156,54 @@ __device__ inline void RunNarrowBlock(const ProductList& list, int block_index, 
   const int block_tiles = (kNarrowWarps >> split_bits) * kTiles;
   const int first_tile = block.tile_block * block_tiles;
   const int warp_tile = first_tile + (warp >> split_bits) * kTiles;
-  const int first_unit = (warp & (product.splits - 1)) * UnitsPerSplit(product);
-  const int units =
-      warp_tile < product.weights.tiles ? min(UnitsPerSplit(product), product.weights.units - first_unit) : 0;
+  const int run = (product.weights.units + product.splits - 1) >> split_bits;
+  const int first_unit = (warp & (product.splits - 1)) * run;
+  const int units = warp_tile < product.weights.tiles ? min(run, product.weights.units - first_unit) : 0;
   if (product.output.norm != nullptr && Lane() < kTiles && warp_tile + Lane() < product.weights.tiles) {
     PrefetchToL2(product.output.norm + (warp_tile + Lane()) * kTileRows);
   }
 
-  std::byte* ring = DynamicShared() + warp * kWarpBytes;
+  const int warp_bytes = static_cast<int>(NarrowWarpBytes(kTiles, list.staged_rows));
+  std::byte* memory = DynamicShared() + warp * warp_bytes;
   float sums[kTiles][kRowTiles][4] = {};
   WithDecoder(product.weights.format, [&]<typename Decoder>(Decoder) {
-    WarpProduct<Decoder, kTiles, kRowTiles> stream(ring, product.weights, matrix, warp_tile, first_unit, units);
+    WarpProduct<Decoder, kTiles, kRowTiles> stream(memory, list.staged_rows, product.weights, matrix, warp_tile,
+                                                   first_unit, units);
+    stream.Prefetch(list.prefetch_bytes);
     if (product.independent) {
       ReleaseSuccessor();
     } else if (!routed) {
       AwaitPredecessor();
     }
     make_input(block);
+
+    const Bf16* rows[kRowTiles];
+    int warp_outputs[kRowTiles];
 #pragma unroll
     for (int r = 0; r < kRowTiles; ++r) {
-      const Bf16* row = block.Input(block.InputRow(block.OutputRow(kRows, r * kMmaRows + Lane() / 4)));
-      stream.SetInput(r, row != nullptr ? row + first_unit * kUnitCols : nullptr);
+      rows[r] = block.Input(block.InputRow(outputs[r]), first_unit * kUnitCols);
+      warp_outputs[r] = __shfl_sync(kAllLanes, outputs[r], warp * 4);
     }
-    PrepareEndings<kNarrowWarps, kRows>(block, endings);
+    stream.SetInputs(rows);
+    PrepareEndings(block, warp_outputs, endings + warp, kMmaRows);
     stream.Run(sums);
   });
 
 #pragma unroll
-  for (int i = 0; i < kTiles * kRowTiles; ++i)
-    reinterpret_cast<SumTile*>(ring)[i].Write(sums[i / kRowTiles][i % kRowTiles]);
+  for (int i = 0; i < kTiles * kRowTiles; ++i) {
+    reinterpret_cast<SumTile*>(memory)[i].Write(sums[i / kRowTiles][i % kRowTiles]);
+  }
   __syncthreads();
 
   for (int job = warp; job < block_tiles * kRowTiles; job += kNarrowWarps) {
     const int tile = first_tile + job / kRowTiles;
     if (tile >= product.weights.tiles) break;
-    const std::byte* rings = DynamicShared() + (job / (kTiles * kRowTiles) << split_bits) * kWarpBytes;
+    const std::byte* first = DynamicShared() + (job / (kTiles * kRowTiles) << split_bits) * warp_bytes;
     float4 total = {};
-    for (int split = 0; split < product.splits; ++split) {
-      total = total + reinterpret_cast<const SumTile*>(rings + split * kWarpBytes)[job % (kTiles * kRowTiles)].Read();
+#pragma unroll
+    for (int split = 0; split < kNarrowWarps; ++split) {
+      if (split >= product.splits) continue;
+      total = total + reinterpret_cast<const SumTile*>(first + split * warp_bytes)[job % (kTiles * kRowTiles)].Read();
     }
     StoreTile(block, tile, endings[job % kRowTiles * kMmaRows + Lane() / 4], total);
   }

@@ -1,11 +1,15 @@
+#include <algorithm>
+
 #include "device/cuda/kernels/narrow_product.cuh"
 
 namespace winnow::cuda {
 namespace {
 
+constexpr int kPrefetchBytes = 16 << 20;  // Of one launch.
+
 template <int kTiles, int kRowTiles>
 __global__ __launch_bounds__(kNarrowWarps* kWarpSize,
-                             4 / kTiles) void NarrowProductKernel(const __grid_constant__ ProductList list) {
+                             kTiles == 1 ? 5 : 2) void NarrowProductKernel(const __grid_constant__ ProductList list) {
   RunNarrowBlock<kTiles, kRowTiles>(list, blockIdx.x);
 }
 
@@ -19,7 +23,10 @@ ProductList ListProducts(const ProductKernel& kernel, std::span<const Product> p
     const int groups = product.groups.expert != nullptr ? product.groups.capacity : CeilDiv(product.rows, kernel.rows);
     list.entries[list.count++] = {product, list.blocks, tile_blocks, groups};
     list.blocks += tile_blocks * product.batches * groups;
+    if (kernel.rows == kMmaRows) list.staged_rows = std::clamp(product.rows, list.staged_rows, kMmaRows);
   }
+  list.prefetch_bytes = kPrefetchBytes / std::max(list.blocks * kNarrowWarps * kernel.tiles, 1) / 1024 * 1024;
+  list.shared_bytes = list.count > 0 ? NarrowWarpBytes(kernel.tiles, list.staged_rows) * kNarrowWarps : 0;
   return list;
 }
 
@@ -29,7 +36,7 @@ void LaunchProducts(Queue& queue, const ProductKernel& kernel, std::span<const P
   const auto narrow = kernel.rows == 8    ? NarrowProductKernel<1, 1>
                       : kernel.rows == 16 ? NarrowProductKernel<2, 2>
                                           : NarrowProductKernel<2, 4>;
-  queue.Launch(narrow, {dim3(list.blocks), kNarrowWarps * kWarpSize, NarrowSharedBytes(kernel.tiles)}, list);
+  queue.Launch(narrow, {dim3(list.blocks), kNarrowWarps * kWarpSize, list.shared_bytes}, list);
 }
 
 }  // namespace winnow::cuda

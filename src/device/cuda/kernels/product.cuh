@@ -124,12 +124,18 @@ class WeightCursor {
     }
   }
 
+  // Asks L2 for the next `bytes` of each tile.
+  __device__ void Prefetch(int bytes) const {
+    for (int at = Lane() * 128; at < bytes; at += kWarpSize * 128) {
+#pragma unroll
+      for (const uint4* codes : codes_) PrefetchToL2(codes - Lane() + at / sizeof(uint4));
+    }
+  }
+
  private:
   const uint4* codes_[kTiles];
   const float2* scales_[kTiles];
 };
-
-__device__ inline int UnitsPerSplit(const Product& product) { return CeilDiv(product.weights.units, product.splits); }
 
 // One block's part of a ProductList.
 struct ProductBlock {
@@ -151,9 +157,10 @@ struct ProductBlock {
     return product.input.index != nullptr ? product.input.index[output_row] : output_row;
   }
 
-  __device__ const Bf16* Input(int input_row) const {
+  __device__ const Bf16* Input(int input_row, int col) const {
     if (input_row < 0) return nullptr;
-    return product.input.x.values + int64_t{input_row} * product.input.row_stride + batch * product.input.batch_stride;
+    return product.input.x.values + int64_t{input_row} * product.input.row_stride + batch * product.input.batch_stride +
+           col;
   }
 
   // -1 for a group that routing left empty.
@@ -182,23 +189,23 @@ struct RowEnding {
   float scale;
 };
 
-// Fills `endings` for a block of kWarps warps and kRows rows.
-template <int kWarps, int kRows>
-__device__ inline void PrepareEndings(const ProductBlock& block, RowEnding* endings) {
-  constexpr int kWarpRows = kRows / kWarps;
-  int outputs[kWarpRows];
-  int inputs[kWarpRows];
-  float scales[kWarpRows];
+// A whole warp calls this for some output rows, whose endings lie `stride` apart.
+template <int kRows>
+__device__ inline void PrepareEndings(const ProductBlock& block, const int (&outputs)[kRows], RowEnding* endings,
+                                      int stride) {
+  int inputs[kRows];
+  float scales[kRows];
+  bool any = false;
 #pragma unroll
-  for (int i = 0; i < kWarpRows; ++i) {
-    outputs[i] = block.OutputRow(kRows, i * kWarps + Warp());
+  for (int i = 0; i < kRows; ++i) {
     inputs[i] = block.InputRow(outputs[i]);
     scales[i] = 1;
+    any |= inputs[i] >= 0;
   }
-  if (block.product.input.x.squares != nullptr) InverseRms(block.product.input.x, inputs, scales);
+  if (any && block.product.input.x.squares != nullptr) InverseRms(block.product.input.x, inputs, scales);
 #pragma unroll
-  for (int i = 0; i < kWarpRows; ++i) {
-    if (Lane() == 0) endings[i * kWarps + Warp()] = {outputs[i], scales[i]};
+  for (int i = 0; i < kRows; ++i) {
+    if (Lane() == 0) endings[i * stride] = {outputs[i], scales[i]};
   }
 }
 

@@ -76,6 +76,11 @@ struct ProductList {
   Entry entries[kCapacity];
   int count = 0;
   int blocks = 0;
+
+  // For narrow products.
+  int staged_rows = 0;     // In each warp's ring.
+  int prefetch_bytes = 0;  // How far past its ring a warp asks L2 for each tile's weights, before it waits.
+  size_t shared_bytes = 0;
 };
 
 ProductList ListProducts(const ProductKernel& kernel, std::span<const Product> products);

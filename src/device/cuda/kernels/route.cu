@@ -8,11 +8,11 @@ namespace {
 
 constexpr int kThreads = kMaxExperts;
 constexpr int kBlockRows = 8;
-constexpr int kLaneExperts = kMaxExperts / kWarpSize;
 
 struct Scores {
   float score[kBlockRows][kMaxExperts];
   uint32_t key[kBlockRows][kMaxExperts];  // Of score + bias. 0 is below every expert.
+  int32_t chosen[kBlockRows * kMaxExpertsPerToken];
 };
 
 // A thread for each expert.
@@ -20,22 +20,54 @@ __device__ void Score(const RouteParams& params, int first_row, int rows, float 
   const int experts = params.router.gate.shape.rows;
   const int expert = threadIdx.x;
   if (expert >= experts) return;
-#pragma unroll 4
-  for (int r = 0; r < rows; ++r) {
-    const float* slices = params.logits + int64_t{first_row + r} * params.slices * experts + expert;
-    float logit = 0;
+  float logits[kBlockRows] = {};
 #pragma unroll
-    for (int slice = 0; slice < kMaxRouterSlices; ++slice) logit += slice < params.slices ? slices[slice * experts] : 0;
-    const float score = 1 / (1 + expf(-logit));
+  for (int r = 0; r < kBlockRows; ++r) {
+    const float* slices = params.logits + int64_t{first_row + r} * params.slices * experts + expert;
+#pragma unroll
+    for (int slice = 0; slice < kMaxRouterSlices; ++slice) {
+      logits[r] += r < rows && slice < params.slices ? slices[slice * experts] : 0;
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < kBlockRows; ++r) {
+    if (r >= rows) break;
+    const float score = 1 / (1 + expf(-logits[r]));
     scores.score[r][expert] = score;
     scores.key[r][expert] = max(OrderedKey(score + bias), 1U);
   }
 }
 
+// Rules out the experts of all but the best groups. Lane g has group g.
+__device__ void DropGroups(const Router& router, uint32_t* keys) {
+  static_assert(kMaxExpertGroups <= kWarpSize);
+  const int size = Lane() < router.groups ? router.gate.shape.rows / router.groups : 0;
+  uint32_t* members = keys + Lane() * size;
+  uint32_t first = 0;
+  uint32_t second = 0;
+  for (int i = 0; i < size; ++i) {
+    second = max(second, min(first, members[i]));
+    first = max(first, members[i]);
+  }
+  const auto value = [](uint32_t key) { return __uint_as_float(key >> 31 != 0 ? key & 0x7FFFFFFFU : ~key); };
+  const uint32_t mine = OrderedKey(value(first) + value(second));
+
+  int better = 0;
+  for (int group = 0; group < router.groups; ++group) {
+    const uint32_t other = __shfl_sync(kAllLanes, mine, group);
+    better += other > mine || (other == mine && group < Lane());
+  }
+  for (int i = 0; better >= router.groups_per_token && i < size; ++i) members[i] = 0;
+  __syncwarp();
+}
+
 // Lane j ends up with the row's j-th choice.
-__device__ void Choose(const RouteParams& params, int row, const float* score, const uint32_t* key) {
+template <int kLaneExperts>
+__device__ void Choose(const RouteParams& params, int row, bool live, Scores& scores) {
+  const float* score = scores.score[Warp()];
+  uint32_t* key = scores.key[Warp()];
   const Router& router = params.router;
-  const bool live = params.rows.slot[row] >= 0;
+  if (router.groups > 1) DropGroups(router, key);
   uint32_t keys[kLaneExperts];
 #pragma unroll
   for (int i = 0; i < kLaneExperts; ++i) {
@@ -62,35 +94,35 @@ __device__ void Choose(const RouteParams& params, int row, const float* score, c
 
   if (Lane() >= router.experts_per_token) return;
   const int at = row * router.experts_per_token + Lane();
-  params.chosen[at] = live ? mine : -1;
+  params.chosen[at] = scores.chosen[Warp() * router.experts_per_token + Lane()] = live ? mine : -1;
   params.weights[at] = (router.normalize ? score[mine] / (total + 1e-20F) : score[mine]) * router.scale;
 }
 
 // A counting sort. The order within an expert varies from run to run, which changes no row's arithmetic.
-__device__ void Group(const RouteParams& params) {
+__device__ void Group(const RouteParams& params, const Scores& scores) {
   __shared__ int cursor[kMaxExperts];
   const ExpertGroups& groups = params.groups;
   const int per_row = params.router.experts_per_token;
   const int choices = params.rows.count * per_row;
-  const auto chosen = [&](int i) { return __ldcg(params.chosen + i); };
+  const auto chosen = [&](int i) { return gridDim.x == 1 ? scores.chosen[i] : __ldcg(params.chosen + i); };
 
   cursor[threadIdx.x] = 0;
   for (int i = threadIdx.x; i < groups.capacity; i += kThreads) groups.expert[i] = -1;
   for (int i = threadIdx.x; i < groups.capacity * params.group_size; i += kThreads) groups.pairs[i] = -1;
   __syncthreads();
-  Sweep(threadIdx.x, choices, kThreads, chosen, [&](int, int expert) {
-    if (expert >= 0) atomicAdd(&cursor[expert], 1);
-  });
+  for (int i = threadIdx.x; i < choices; i += kThreads) {
+    if (const int expert = chosen(i); expert >= 0) atomicAdd(&cursor[expert], 1);
+  }
   __syncthreads();
 
   const int count = CeilDiv(cursor[threadIdx.x], params.group_size);
-  const int first = BlockPrefixSum(count);
+  const int first = BlockPrefixSum(count).before;
   for (int i = 0; i < count; ++i) groups.expert[first + i] = threadIdx.x;
   cursor[threadIdx.x] = first * params.group_size;
   __syncthreads();
-  Sweep(threadIdx.x, choices, kThreads, chosen, [&](int i, int expert) {
-    if (expert >= 0) groups.pairs[atomicAdd(&cursor[expert], 1)] = i + i / per_row;
-  });
+  for (int i = threadIdx.x; i < choices; i += kThreads) {
+    if (const int expert = chosen(i); expert >= 0) groups.pairs[atomicAdd(&cursor[expert], 1)] = i + i / per_row;
+  }
 }
 
 __device__ bool FinishesLast(unsigned* finished_blocks) {
@@ -100,23 +132,27 @@ __device__ bool FinishesLast(unsigned* finished_blocks) {
   return __syncthreads_or(threadIdx.x == 0 && atomicInc(finished_blocks, gridDim.x - 1) == gridDim.x - 1);
 }
 
+template <int kLaneExperts>
 __global__ __launch_bounds__(kThreads, 2) void RouteKernel(const __grid_constant__ RouteParams params) {
   Scores& scores = *reinterpret_cast<Scores*>(DynamicShared());
   const float bias = threadIdx.x < params.router.gate.shape.rows ? params.router.bias[threadIdx.x] : 0;
-  AwaitPredecessor();
-
   const int first_row = blockIdx.x * kBlockRows;
   const int rows = min(kBlockRows, params.rows.count - first_row);
+  const bool live = Warp() < rows && __ldcg(params.rows.slot + first_row + Warp()) >= 0;
+  AwaitPredecessor();  // The router's product.
+
   Score(params, first_row, rows, bias, scores);
   __syncthreads();
-  if (Warp() < rows) Choose(params, first_row + Warp(), scores.score[Warp()], scores.key[Warp()]);
-  if (FinishesLast(params.finished_blocks)) Group(params);
+  if (Warp() < rows) Choose<kLaneExperts>(params, first_row + Warp(), live, scores);
+  if (FinishesLast(params.finished_blocks)) Group(params, scores);
 }
 
 }  // namespace
 
 void LaunchRoute(Queue& queue, const RouteParams& params) {
-  queue.Launch(RouteKernel, {dim3(CeilDiv(params.rows.count, kBlockRows)), kThreads, sizeof(Scores)}, params);
+  const auto kernel =
+      params.router.gate.shape.rows <= 8 * kWarpSize ? RouteKernel<8> : RouteKernel<kMaxExperts / kWarpSize>;
+  queue.Launch(kernel, {dim3(CeilDiv(params.rows.count, kBlockRows)), kThreads, sizeof(Scores)}, params);
 }
 
 }  // namespace winnow::cuda

@@ -21,12 +21,14 @@ constexpr int kJoinThreads = 1024;
 
 // The grid is [rows, the two halves].
 __global__ __launch_bounds__(kJoinThreads) void JoinDraftInputKernel(const __grid_constant__ JoinDraftInputOp op) {
-  AwaitPredecessor();
   const int width = op.state.width;
+  const bool is_state = blockIdx.y == 1;
+  const float* weights = is_state ? op.state_norm : op.embedding_norm;
+  if (threadIdx.x * 32 < width) PrefetchToL2(weights + threadIdx.x * 32);
+  AwaitPredecessor();
   const int row = blockIdx.x;
   if (op.rows.slot[row] < 0) return;
 
-  const bool is_state = blockIdx.y == 1;
   const Bf16* from =
       is_state ? op.state.values + int64_t{row} * width : op.embedding + int64_t{op.rows.token[row]} * width;
   float first_scale[1] = {1};
@@ -38,7 +40,6 @@ __global__ __launch_bounds__(kJoinThreads) void JoinDraftInputKernel(const __gri
     squares += Sum(values * values);
   }
   const float scale = rsqrtf(BlockReduce(squares, 0.0F, Add{}) / static_cast<float>(width) + op.state.epsilon);
-  const float* weights = is_state ? op.state_norm : op.embedding_norm;
   Bf16* to = op.out + (int64_t{row} * 2 + blockIdx.y) * width;
   for (int col = threadIdx.x * 4; col < width; col += kJoinThreads * 4) {
     Store4(to + col, Load4(from + col) * first_scale[0] * scale * Load4(weights + col));

@@ -110,7 +110,8 @@ __device__ int Truncate(const Line& line, int vocabulary, const Draw& draw) {
 
   uint32_t floor = sampling.min_p > 0 ? OrderedKey(draw.peak + logf(sampling.min_p)) : 0;
   if (sampling.top_k > 0 && sampling.top_k < vocabulary) {
-    floor = max(floor, FindThreshold(vocabulary, sampling.top_k, [&](int i) { return OrderedKey(line.Z(i)); }).key);
+    const auto keys = KeysOf(vocabulary, [&](int i) { return line.Z(i); });
+    floor = max(floor, SelectAmong(vocabulary, keys).FindThreshold(sampling.top_k).key);
   }
   if (OrderedKey(line.Z(token)) < floor) token = line.DrawFrom(0, vocabulary, floor).token;
 
@@ -169,9 +170,9 @@ __global__ __launch_bounds__(kSelectThreads) void LogprobsKernel(const __grid_co
   const auto entry = [&](int i) { return TokenLogprob{i, logits[i] - peak - log_total}; };
   if (threadIdx.x == 0) out[0] = entry(token);
   if (listed == 0) return;
-  SelectLargest(
-      vocabulary, listed, [&](int i) { return OrderedKey(logits[i]); },
-      [&](int rank, int i) { out[1 + rank] = entry(i); });
+  SelectAmong(vocabulary, KeysOf(vocabulary, logit)).SelectLargest(listed, [&](int rank, int i) {
+    out[1 + rank] = entry(i);
+  });
 }
 
 }  // namespace

@@ -7,84 +7,134 @@
 namespace winnow::cuda {
 
 inline constexpr int kSelectThreads = 1024;
+inline constexpr int kSelectBins = 2 * kSelectThreads;
 
-struct Threshold {
-  uint32_t key;
-  int ties;  // How many keys equal to it are among the largest.
-};
+__device__ inline uint4 OrderedKeys(float4 values) {
+  return {OrderedKey(values.x), OrderedKey(values.y), OrderedKey(values.z), OrderedKey(values.w)};
+}
 
-inline constexpr int kBins = 2 * kSelectThreads;
+// Makes four keys at a time out of value(0) to value(count - 1).
+template <typename Value>
+__device__ inline auto KeysOf(int count, Value value) {
+  return [=](int i) {
+    return OrderedKeys(
+        {value(i), value(min(i + 1, count - 1)), value(min(i + 2, count - 1)), value(min(i + 3, count - 1))});
+  };
+}
 
-__device__ inline int* Histogram() {
-  __shared__ int bins[kBins];
+__device__ inline int* SelectionHistogram() {
+  __shared__ int bins[kSelectBins];
   return bins;
 }
 
-// The k-th largest of key(0) to key(count - 1), for k from 1 to count, found a digit at a time.
-template <typename Key>
-__device__ inline Threshold FindThreshold(int count, int k, Key key) {
-  __shared__ Threshold found;
-  int* histogram = Histogram();
+// Selects among `count` keys. For a multiple of 4 below `count`, load(i) gives keys i to i + 3.
+template <typename Load>
+class Selector {
+ public:
+  struct Threshold {
+    uint32_t key;
+    int ties;  // How many keys equal to it are among the largest.
+  };
 
-  Threshold threshold = {0, k};
-  uint32_t known_bits = 0;
-#pragma unroll 1
-  for (int pass = 0; pass < 3; ++pass) {
-    const int shift = pass == 0 ? 21 : pass == 1 ? 10 : 0;
-    const int high_bin = kBins - 1 - 2 * static_cast<int>(threadIdx.x);
+  __device__ Selector(int count, Load load) : count_(count), load_(load), first_(LoadRun(threadIdx.x * kRun)) {}
+
+  // The k-th largest key, for k from 1 to the count, found a digit at a time.
+  __device__ Threshold FindThreshold(int k) const {
+    __shared__ Threshold found;
+    int* histogram = SelectionHistogram();
+    const int high_bin = kSelectBins - 1 - 2 * static_cast<int>(threadIdx.x);
     histogram[high_bin] = histogram[high_bin - 1] = 0;
     __syncthreads();
-    Sweep(threadIdx.x, count, kSelectThreads, key, [&](int, uint32_t value) {
-      if ((value & known_bits) == threshold.key) atomicAdd(&histogram[(value >> shift) % kBins], 1);
-    });
-    __syncthreads();
 
-    const int high = histogram[high_bin];
-    const int low = histogram[high_bin - 1];
-    const int wanted = threshold.ties - BlockPrefixSum(high + low);
-    if (wanted > 0 && wanted <= high + low) {
-      const uint32_t bin = wanted <= high ? high_bin : high_bin - 1;
-      found = {threshold.key | bin << shift, wanted <= high ? wanted : wanted - high};
+    Threshold threshold = {0, k};
+    uint32_t known_bits = 0;
+#pragma unroll 1
+    for (int pass = 0; pass < 3; ++pass) {
+      const int shift = pass == 0 ? 21 : pass == 1 ? 10 : 0;
+      ForEachRun([&](int first, const Run& run) {
+        if (first >= count_) return;
+#pragma unroll
+        for (const uint32_t key : run.keys) {
+          if ((key & known_bits) == threshold.key) atomicAdd(&histogram[(key >> shift) % kSelectBins], 1);
+        }
+      });
+      __syncthreads();
+
+      const int high = histogram[high_bin];
+      const int low = histogram[high_bin - 1];
+      histogram[high_bin] = histogram[high_bin - 1] = 0;
+      const int wanted = threshold.ties - BlockPrefixSum(high + low).before;
+      if (wanted > 0 && wanted <= high + low) {
+        const uint32_t bin = wanted <= high ? high_bin : high_bin - 1;
+        found = {threshold.key | bin << shift, wanted <= high ? wanted : wanted - high};
+      }
+      __syncthreads();
+      threshold = found;
+      known_bits = ~0U << shift;
     }
-    __syncthreads();
-    threshold = found;
-    known_bits = ~0U << shift;
+    return threshold;
   }
-  return threshold;
-}
 
-// Calls emit(rank, index) for the k largest keys, ranked by index. The lower index wins a tie.
-template <typename Key, typename Emit>
-__device__ inline void SelectLargest(int count, int k, Key key, Emit emit) {
-  const Threshold threshold = FindThreshold(count, k, key);
+  // Calls emit(rank, index) for the k largest keys, ranked by index. The lower index wins a tie.
+  template <typename Emit>
+  __device__ void SelectLargest(int k, Emit emit) const {
+    const Threshold threshold = FindThreshold(k);
+    int larger_so_far = 0;
+    int equal_so_far = 0;
+    ForEachRun([&](int first, const Run& run) {
+      int counts = 0;  // Of larger keys in the low half, and of equal ones in the high.
+#pragma unroll
+      for (const uint32_t key : run.keys) counts += key > threshold.key ? 1 : key == threshold.key ? 1 << 16 : 0;
+      const PrefixSum sums = BlockPrefixSum(counts);
+      int equal = equal_so_far + (sums.before >> 16);
+      int rank = larger_so_far + (sums.before & 0xFFFF) + min(equal, threshold.ties);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        const uint32_t key = run.keys[i];
+        if (key > threshold.key || (key == threshold.key && equal++ < threshold.ties)) emit(rank++, first + i);
+      }
+      larger_so_far += sums.total & 0xFFFF;
+      equal_so_far += sums.total >> 16;
+    });
+  }
 
-  // Each warp takes a run of indices: once to count, so that it knows its first rank, and once to emit.
-  const int share = RoundUp(CeilDiv(count, kSelectThreads / kWarpSize), int{kWarpSize});
-  const int begin = Warp() * share + Lane();
-  const int end = min((Warp() + 1) * share, RoundUp(count, int{kWarpSize}));
-  const auto clamped = [&](int i) { return key(min(i, count - 1)); };
-  int larger = 0;
-  int equal = 0;
-  Sweep(begin, end, kWarpSize, clamped, [&](int i, uint32_t value) {
-    larger += i < count && value > threshold.key;
-    equal += i < count && value == threshold.key;
-  });
-  larger = __shfl_sync(kAllLanes, BlockPrefixSum(larger), 0);
-  equal = __shfl_sync(kAllLanes, BlockPrefixSum(equal), 0);
+ private:
+  // A thread takes runs of neighbouring keys, and keeps its first in registers. Past the end keys are 0, and lose.
+  static constexpr int kRun = 8;
+  struct Run {
+    uint32_t keys[kRun];
+  };
 
-  const unsigned earlier_lanes = (1U << Lane()) - 1;
-  Sweep(begin, end, kWarpSize, clamped, [&](int i, uint32_t value) {
-    const bool is_larger = i < count && value > threshold.key;
-    const bool is_equal = i < count && value == threshold.key;
-    const unsigned larger_lanes = __ballot_sync(kAllLanes, is_larger);
-    const unsigned equal_lanes = __ballot_sync(kAllLanes, is_equal);
-    const int earlier_ties = equal + __popc(equal_lanes & earlier_lanes);
-    if (is_larger || (is_equal && earlier_ties < threshold.ties)) {
-      emit(larger + __popc(larger_lanes & earlier_lanes) + min(earlier_ties, threshold.ties), i);
+  __device__ Run LoadRun(int first) const {
+    const uint4 low = first < count_ ? load_(first) : uint4{};
+    const uint4 high = first + 4 < count_ ? load_(first + 4) : uint4{};
+    Run run = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) run.keys[i] = first + i < count_ ? run.keys[i] : 0;
+    return run;
+  }
+
+  // Every thread makes the same number of calls.
+  template <typename Use>
+  __device__ void ForEachRun(Use use) const {
+    constexpr int kStep = kRun * kSelectThreads;
+    Run next = first_;
+    for (int base = 0; base < count_; base += kStep) {
+      const int first = base + threadIdx.x * kRun;
+      const Run run = next;
+      if (base + kStep < count_) next = LoadRun(first + kStep);
+      use(first, run);
     }
-    larger += __popc(larger_lanes);
-    equal += __popc(equal_lanes);
-  });
+  }
+
+  int count_;
+  Load load_;
+  Run first_;
+};
+
+template <typename Load>
+__device__ inline Selector<Load> SelectAmong(int count, Load load) {
+  return {count, load};
 }
 
 }  // namespace winnow::cuda

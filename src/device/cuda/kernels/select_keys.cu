@@ -65,19 +65,22 @@ __global__ __launch_bounds__(kSelectThreads) void SelectKeysKernel(const __grid_
   }
   const int bits = params.ChunkBits(count);
   if (bits == 0) {
-    return SelectLargest(
-        count, top_k, [&](int i) { return OrderedKey(scores[i]); }, [&](int rank, int i) { selection[rank] = i; });
+    SelectAmong(count, [=](int i) {
+      return OrderedKeys(Load4(scores + i));
+    }).SelectLargest(top_k, [&](int rank, int i) { selection[rank] = i; });
+    return;
   }
 
   auto* chunks = reinterpret_cast<int32_t*>(DynamicShared());  // [top_k]
-  SelectLargest(
-      CeilDiv(count, 1 << bits), top_k, [&](int i) { return params.maxima[row * kMaxScoreChunks + i]; },
-      [&](int rank, int i) { chunks[rank] = i; });
+  const auto maxima = [&](int i) { return *reinterpret_cast<const uint4*>(params.maxima + row * kMaxScoreChunks + i); };
+  SelectAmong(CeilDiv(count, 1 << bits), maxima).SelectLargest(top_k, [&](int rank, int i) { chunks[rank] = i; });
   __syncthreads();
   const auto position = [&](int i) { return (chunks[i >> bits] << bits) + (i & ((1 << bits) - 1)); };
+  const auto keys = [&](int i) { return OrderedKeys(Load4(scores + position(i))); };
   const int overhang = max(((chunks[top_k - 1] + 1) << bits) - count, 0);
-  SelectLargest((top_k << bits) - overhang, top_k, [&](int i) { return OrderedKey(scores[position(i)]); },
-                [&](int rank, int i) { selection[rank] = position(i); });
+  SelectAmong((top_k << bits) - overhang, keys).SelectLargest(top_k, [&](int rank, int i) {
+    selection[rank] = position(i);
+  });
 }
 
 }  // namespace

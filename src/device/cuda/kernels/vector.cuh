@@ -50,6 +50,12 @@ __device__ inline T WarpReduce(T value, Combine combine) {
   return value;
 }
 
+// The same as WarpReduce with Max, in one instruction, but a NaN may win.
+__device__ inline float WarpMax(float value) {
+  const auto order = [](int bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };
+  return __int_as_float(order(__reduce_max_sync(kAllLanes, order(__float_as_int(value)))));
+}
+
 // Every thread gets the result.
 template <typename T, typename Combine>
 __device__ inline T BlockReduce(T value, T identity, Combine combine) {
@@ -61,8 +67,12 @@ __device__ inline T BlockReduce(T value, T identity, Combine combine) {
   return WarpReduce(Lane() < blockDim.x / kWarpSize ? by_warp[Lane()] : identity, combine);
 }
 
-// The sum of the values of the threads before this one.
-__device__ inline int BlockPrefixSum(int value) {
+struct PrefixSum {
+  int before;  // Of the threads before this one.
+  int total;
+};
+
+__device__ inline PrefixSum BlockPrefixSum(int value) {
   __shared__ int by_warp[kWarpSize];
   int sum = value;
 #pragma unroll
@@ -73,7 +83,9 @@ __device__ inline int BlockPrefixSum(int value) {
   __syncthreads();  // An earlier call may still be reading.
   if (Lane() == kWarpSize - 1) by_warp[Warp()] = sum;
   __syncthreads();
-  return sum - value + __reduce_add_sync(kAllLanes, Lane() < Warp() ? by_warp[Lane()] : 0);
+  const int of_warp = Lane() < blockDim.x / kWarpSize ? by_warp[Lane()] : 0;
+  return {sum - value + __reduce_add_sync(kAllLanes, Lane() < Warp() ? of_warp : 0),
+          __reduce_add_sync(kAllLanes, of_warp)};
 }
 
 // Calls use(i, load(i)) for i = first, first + step... below `end`, with several loads in flight.

@@ -52,7 +52,8 @@ __device__ void Multiply(const ProductBlock& block, int first_tile, int row_tile
   const auto row_of = [](int i) { return static_cast<int>(i * kThreads + threadIdx.x) / kRowChunks; };
   const Bf16* rows[kThreadChunks];
 #pragma unroll
-  for (int i = 0; i < kThreadChunks; ++i) rows[i] = block.Input(block.InputRow(block.OutputRow(kWideRows, row_of(i))));
+  for (int i = 0; i < kThreadChunks; ++i)
+    rows[i] = block.Input(block.InputRow(block.OutputRow(kWideRows, row_of(i))), 0);
 
   WeightCursor<Decoder, kWideWarpTiles> cursor(product.weights, block.MatrixIndex(), first_tile, 0);
   const auto fetch = [&](int unit) {
@@ -69,7 +70,7 @@ __device__ void Multiply(const ProductBlock& block, int first_tile, int row_tile
   for (int unit = 0; unit < kStages - 1; ++unit) fetch(unit);
   for (int unit = 0; unit < units;) {
     Sums sums = {};
-    for (const int end = min(unit + UnitsPerSplit(product), units); unit < end; ++unit) {
+    for (const int end = min(unit + CeilDiv(units, product.splits), units); unit < end; ++unit) {
       AwaitCopies<kStages - 2>();
       __syncthreads();
       fetch(unit + kStages - 1);
@@ -86,7 +87,10 @@ __global__ __launch_bounds__(kThreads, 2) void WideProductKernel(const __grid_co
   const ProductBlock block = FindBlock(list, blockIdx.x, /*rows_first=*/false);
   if (block.MatrixIndex() < 0) return;
 
-  PrepareEndings<kWideWarps, kWideRows>(block, endings);
+  int outputs[kWideRows / kWideWarps];
+#pragma unroll
+  for (int i = 0; i < kWideRows / kWideWarps; ++i) outputs[i] = block.OutputRow(kWideRows, i * kWideWarps + Warp());
+  PrepareEndings(block, outputs, endings + Warp(), kWideWarps);
   const int rows = __syncthreads_count(threadIdx.x < kWideRows && block.OutputRow(kWideRows, threadIdx.x) >= 0);
   const int row_tiles = CeilDiv(rows, int{kMmaRows});
   const int first_tile = block.tile_block * kWideTiles + Warp() * kWideWarpTiles;
