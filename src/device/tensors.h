@@ -42,7 +42,7 @@ struct Matrix {
 };
 
 // The tokens of one pass. A row whose slot is negative is dead: it writes no cache and reaches no routed expert, and
-// its other inputs and outputs may hold anything, NaN included.
+// its other inputs and outputs may hold anything, NaN included. A sequence's rows have consecutive positions.
 struct Rows {
   int count = 0;
   int32_t* slot = nullptr;      // [count] The sequence.

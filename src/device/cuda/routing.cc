@@ -18,6 +18,13 @@ Gpu RouteAs(const Gpu& real, std::optional<int> capability) {
   return {*capability, real.multiprocessors, std::min(shared_bytes, real.shared_bytes)};
 }
 
+size_t SpreadSharedBytes(const Gpu& gpu, int blocks, size_t needed) {
+  if (!gpu.HasDependentLaunch()) return needed;
+  // With a share of one, the neighbouring kernels would have no room.
+  const int share = std::max(CeilDiv(blocks, gpu.multiprocessors), 2);
+  return std::max(needed, gpu.shared_bytes / (share + 1));
+}
+
 int ChooseSplits(const MatrixShape& shape, int matrices) {
   constexpr int kEnoughWarps = 3000;  // To fill a large GPU once.
   constexpr int kLongestRun = 16;     // In units. Longer runs leave a long tail.
@@ -59,7 +66,7 @@ AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k) 
   for (const int head_tiles : {4, 2, 1}) {
     const int block_heads = head_tiles * kMmaRows;
     const int blocks = blocks_per_group * CeilDiv(heads, block_heads);
-    if (head_tiles > 1 && (heads <= block_heads / 2 || blocks * 5 < gpu.multiprocessors * 2)) continue;
+    if (head_tiles > 1 && (heads <= block_heads / 2 || blocks * 4 < gpu.multiprocessors * 3)) continue;
     // A split's block leaves room for the kernel before it, so that it can start early.
     for (int stages = split ? 3 : kMaxKeyStages; stages >= 2; --stages) {
       const size_t shared_bytes = AttentionSharedBytes(head_tiles, stages, split ? kSplitKeys : top_k);

@@ -22,6 +22,10 @@ struct Gpu {
 // The GPU as the kernels are to see it, which may be as an older one. Throws Error for a capability that it lacks.
 Gpu RouteAs(const Gpu& real, std::optional<int> capability);
 
+// A kernel that starts early gets whichever multiprocessors come free first, and its blocks would crowd onto those. So
+// it asks for more shared memory than is `needed`: enough that none can hold more than its share of them.
+size_t SpreadSharedBytes(const Gpu& gpu, int blocks, size_t needed);
+
 // Into how many runs of columns a matrix's sums are split: 1, 2, 4 or 8. `matrices` of them are read at a time.
 int ChooseSplits(const MatrixShape& shape, int matrices);
 

@@ -44,6 +44,18 @@ TEST(Routing, OneRowsAttentionIsSpreadOverTheGpu) {
   EXPECT_LT(kernel.head_tiles, ChooseAttention(kHopper, 4096, 64, 2048).head_tiles);
 }
 
+TEST(Routing, AMultiprocessorHoldsJustItsShareOfAnEarlyKernel) {
+  const auto resident = [](int blocks) {
+    constexpr size_t kReserved = 1024;  // By the driver, for each block.
+    return (kHopper.shared_bytes + kReserved) / (SpreadSharedBytes(kHopper, blocks, 37'000) + kReserved);
+  };
+  EXPECT_EQ(resident(164), 2U);
+  EXPECT_EQ(resident(384), 3U);
+  EXPECT_EQ(resident(512), 4U);
+  EXPECT_EQ(SpreadSharedBytes(kHopper, 2304, 37'000), 37'000U);
+  EXPECT_EQ(SpreadSharedBytes(RouteAs(kHopper, 80), 164, 37'000), 37'000U);
+}
+
 TEST(Routing, RefusesASelectionThatNoKernelHolds) {
   EXPECT_THROW(ChooseAttention(RouteAs(kHopper, 86), 4096, 64, 16384), Error);
 }

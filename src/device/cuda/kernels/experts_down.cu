@@ -104,7 +104,9 @@ void LaunchExpertsDown(Queue& queue, const ExpertsDownParams& params) {
   const int staged_rows = std::min(params.mix.rows, kMmaRows);
   int warps = std::min(pairs, kMaxDownWarps);
   while (DownSharedBytes(warps, staged_rows, pairs) > kPortableDynamicBytes) --warps;
-  const Grid grid = {dim3(params.experts.tiles), warps * kWarpSize, DownSharedBytes(warps, staged_rows, pairs)};
+  const int blocks = params.experts.tiles;
+  const Grid grid = {dim3(blocks), warps * kWarpSize,
+                     SpreadSharedBytes(queue.gpu(), blocks, DownSharedBytes(warps, staged_rows, pairs))};
   queue.Launch(ExpertsDownKernel, grid, params);
 }
 

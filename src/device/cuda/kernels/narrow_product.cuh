@@ -80,9 +80,6 @@ class WarpProduct {
     }
   }
 
-  // Asks L2 for up to `bytes` of what follows in each tile.
-  __device__ void Prefetch(int bytes) const { cursor_.Prefetch(min(bytes, (units_ - kStages) * kUnitBytes)); }
-
   // Starts to fetch activations. Each is row lane / 4 of its row tile, at the first unit; null if there is none.
   __device__ void SetInputs(const Bf16* const (&rows)[kRowTiles]) {
 #pragma unroll
@@ -169,7 +166,6 @@ __device__ inline void RunNarrowBlock(const ProductList& list, int block_index, 
   WithDecoder(product.weights.format, [&]<typename Decoder>(Decoder) {
     WarpProduct<Decoder, kTiles, kRowTiles> stream(memory, list.staged_rows, product.weights, matrix, warp_tile,
                                                    first_unit, units);
-    stream.Prefetch(list.prefetch_bytes);
     if (product.independent) {
       ReleaseSuccessor();
     } else if (!routed) {

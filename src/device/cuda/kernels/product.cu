@@ -5,11 +5,9 @@
 namespace winnow::cuda {
 namespace {
 
-constexpr int kPrefetchBytes = 16 << 20;  // Of one launch.
-
 template <int kTiles, int kRowTiles>
 __global__ __launch_bounds__(kNarrowWarps* kWarpSize,
-                             kTiles == 1 ? 5 : 2) void NarrowProductKernel(const __grid_constant__ ProductList list) {
+                             4 / kTiles) void NarrowProductKernel(const __grid_constant__ ProductList list) {
   RunNarrowBlock<kTiles, kRowTiles>(list, blockIdx.x);
 }
 
@@ -25,7 +23,6 @@ ProductList ListProducts(const ProductKernel& kernel, std::span<const Product> p
     list.blocks += tile_blocks * product.batches * groups;
     if (kernel.rows == kMmaRows) list.staged_rows = std::clamp(product.rows, list.staged_rows, kMmaRows);
   }
-  list.prefetch_bytes = kPrefetchBytes / std::max(list.blocks * kNarrowWarps * kernel.tiles, 1) / 1024 * 1024;
   list.shared_bytes = list.count > 0 ? NarrowWarpBytes(kernel.tiles, list.staged_rows) * kNarrowWarps : 0;
   return list;
 }
@@ -36,7 +33,10 @@ void LaunchProducts(Queue& queue, const ProductKernel& kernel, std::span<const P
   const auto narrow = kernel.rows == 8    ? NarrowProductKernel<1, 1>
                       : kernel.rows == 16 ? NarrowProductKernel<2, 2>
                                           : NarrowProductKernel<2, 4>;
-  queue.Launch(narrow, {dim3(list.blocks), kNarrowWarps * kWarpSize, list.shared_bytes}, list);
+  queue.Launch(
+      narrow,
+      {dim3(list.blocks), kNarrowWarps * kWarpSize, SpreadSharedBytes(queue.gpu(), list.blocks, list.shared_bytes)},
+      list);
 }
 
 }  // namespace winnow::cuda

@@ -124,14 +124,6 @@ class WeightCursor {
     }
   }
 
-  // Asks L2 for the next `bytes` of each tile.
-  __device__ void Prefetch(int bytes) const {
-    for (int at = Lane() * 128; at < bytes; at += kWarpSize * 128) {
-#pragma unroll
-      for (const uint4* codes : codes_) PrefetchToL2(codes - Lane() + at / sizeof(uint4));
-    }
-  }
-
  private:
   const uint4* codes_[kTiles];
   const float2* scales_[kTiles];

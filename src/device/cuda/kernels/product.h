@@ -78,8 +78,7 @@ struct ProductList {
   int blocks = 0;
 
   // For narrow products.
-  int staged_rows = 0;     // In each warp's ring.
-  int prefetch_bytes = 0;  // How far past its ring a warp asks L2 for each tile's weights, before it waits.
+  int staged_rows = 0;  // In each warp's ring.
   size_t shared_bytes = 0;
 };
 
