@@ -30,7 +30,7 @@ class Console {
  private:
   std::string Generate(std::vector<int32_t> prompt);
 
-  ModelOptions options_;
+  ServingOptions options_;
   std::optional<std::string> system_;
   std::optional<int> max_tokens_;
   std::vector<std::pair<std::string, double>> sampling_;  // Fields of a request.

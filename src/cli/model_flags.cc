@@ -87,7 +87,7 @@ void DeclareCapacity(const Flags& flags, EngineOptions& options) {
               [&](Text value) { options.max_logprobs = ParseInt(value, 0); });
 }
 
-void DeclareText(const Flags& flags, ModelOptions& options) {
+void DeclareText(const Flags& flags, ServingOptions& options) {
   flags.Value("--tokenizer", "FOLDER", "Take the tokenizer and chat template from here",
               [&](Text value) { options.tokenizer = value; });
   flags.Switch("--skip-tokenizer-init", "Take token ids alone, and return no text", options.skip_tokenizer_init);
@@ -120,7 +120,7 @@ void DeclareStepFlags(const Flags& flags, EngineOptions& options) {
   DeclareStep(flags.Under("Engine"), options);
 }
 
-void DeclareModelFlags(const Flags& flags, ModelOptions& options) {
+void DeclareModelFlags(const Flags& flags, ServingOptions& options) {
   DeclareStepFlags(flags, options.engine);
   DeclareCapacity(flags.Under("Engine"), options.engine);
   DeclareText(flags.Under("Text"), options);

@@ -11,7 +11,7 @@ namespace winnow {
 void DeclareStepFlags(const Flags& flags, EngineOptions& options);
 
 // Those, and the cache, the queue and the text around the engine.
-void DeclareModelFlags(const Flags& flags, ModelOptions& options);
+void DeclareModelFlags(const Flags& flags, ServingOptions& options);
 
 // Throws Error unless the flags have named a model's folder.
 void RequireModel(const EngineOptions& options);

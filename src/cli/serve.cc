@@ -37,7 +37,7 @@ class Serve : public Command {
   }
 
  private:
-  ModelOptions options_;
+  ServingOptions options_;
   std::string host_ = DefaultHost();
   int port_ = 8000;
 };

@@ -11,11 +11,11 @@
 namespace winnow {
 namespace {
 
-std::filesystem::path TokenizerFolder(const ModelOptions& options) {
+std::filesystem::path TokenizerFolder(const ServingOptions& options) {
   return options.tokenizer.value_or(options.engine.model);
 }
 
-GenerationConfig LoadDefaults(const ModelOptions& options) {
+GenerationConfig LoadDefaults(const ServingOptions& options) {
   if (options.generation_config == "vllm") return {};
   if (options.generation_config == "auto") return ReadGenerationConfig(options.engine.model);
   const std::filesystem::path folder = options.generation_config;
@@ -26,7 +26,7 @@ GenerationConfig LoadDefaults(const ModelOptions& options) {
   return ReadGenerationConfig(folder);
 }
 
-std::optional<Tokenizer> LoadTokenizer(const ModelOptions& options) {
+std::optional<Tokenizer> LoadTokenizer(const ServingOptions& options) {
   if (options.skip_tokenizer_init) return std::nullopt;
   return Tokenizer(TokenizerFolder(options));
 }
@@ -38,7 +38,7 @@ std::string ReadTemplateSource(const std::string& file_or_source) {
   throw Error("--chat-template '{}' is neither a file nor a Jinja template", file_or_source);
 }
 
-std::optional<ChatPrompter> LoadPrompter(const ModelOptions& options) {
+std::optional<ChatPrompter> LoadPrompter(const ServingOptions& options) {
   const Json kwargs = ParseJsonObject(options.default_chat_template_kwargs, "--default-chat-template-kwargs");
   if (options.skip_tokenizer_init) return std::nullopt;
   const std::filesystem::path folder = TokenizerFolder(options);
@@ -51,7 +51,7 @@ std::optional<ChatPrompter> LoadPrompter(const ModelOptions& options) {
 
 }  // namespace
 
-ServedModel::ServedModel(const ModelOptions& options)
+ServedModel::ServedModel(const ServingOptions& options)
     : folder_(options.engine.model),
       names_(options.served_model_names.empty() ? std::vector{folder_.string()} : options.served_model_names),
       defaults_(LoadDefaults(options)),

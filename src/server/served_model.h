@@ -17,7 +17,7 @@
 namespace winnow {
 
 // The flags that make up a ServedModel, under vLLM's names.
-struct ModelOptions {
+struct ServingOptions {
   EngineOptions engine;
   std::vector<std::string> served_model_names;      // By default, the model's path as given.
   std::optional<std::filesystem::path> tokenizer;   // A folder. By default, the model's.
@@ -31,7 +31,7 @@ struct ModelOptions {
 class ServedModel {
  public:
   // Throws Error. The weights load last, so that a mistake elsewhere is reported at once.
-  explicit ServedModel(const ModelOptions& options);
+  explicit ServedModel(const ServingOptions& options);
 
   const std::vector<std::string>& names() const { return names_; }  // Replies use the first.
   const std::filesystem::path& folder() const { return folder_; }
