@@ -1,5 +1,6 @@
 #include "base/file.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <fstream>
 #include <sstream>
@@ -26,6 +27,11 @@ std::string ReadTextFile(const std::filesystem::path& path) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
   return text;
+}
+
+bool StaysInFolder(const std::filesystem::path& name) {
+  return name.is_relative() && name.has_filename() && name.native().find('\0') == std::string::npos &&
+         std::ranges::none_of(name, [](const std::filesystem::path& part) { return part == ".."; });
 }
 
 }  // namespace winnow

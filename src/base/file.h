@@ -12,4 +12,8 @@ void RefuseLfsPointer(std::string_view contents, const std::filesystem::path& pa
 // A text file's contents, without a byte-order mark. Throws Error naming the file and the cause.
 std::string ReadTextFile(const std::filesystem::path& path);
 
+// Whether `name` is a path to something within a folder. It is judged by the name alone, because the hub's cache links
+// each file to a blob elsewhere.
+bool StaysInFolder(const std::filesystem::path& name);
+
 }  // namespace winnow

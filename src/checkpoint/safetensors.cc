@@ -85,9 +85,15 @@ std::vector<Tensor> ReadHeader(std::span<const std::byte> file, const fs::path& 
   return tensors;
 }
 
-// Judged by the name alone, because the hub's cache links each file to a blob elsewhere.
-bool StaysInFolder(const fs::path& name) {
-  return name.is_relative() && std::ranges::none_of(name, [](const fs::path& part) { return part == ".."; });
+JsonObject ReadWeightMap(const fs::path& index) { return JsonObject::Read(index).Get<JsonObject>("weight_map"); }
+
+std::set<std::string> ShardsOf(const JsonObject& weight_map) {
+  std::set<std::string> shards;
+  for (const std::string& name : weight_map.Keys()) {
+    const auto [shard, added] = shards.insert(weight_map.Get<std::string>(name));
+    if (added && !StaysInFolder(*shard)) throw weight_map.Refusal(name, "a shard must be inside the model's folder");
+  }
+  return shards;
 }
 
 }  // namespace
@@ -120,10 +126,15 @@ std::vector<float> Tensor::ToFloats() const {
   return values;
 }
 
+std::vector<std::string> ListShards(const fs::path& index) {
+  const std::set<std::string> shards = ShardsOf(ReadWeightMap(index));
+  return {shards.begin(), shards.end()};
+}
+
 TensorFiles::TensorFiles(const fs::path& folder) {
-  if (const fs::path index = folder / "model.safetensors.index.json"; exists(index)) {
+  if (const fs::path index = folder / kWeightIndex; exists(index)) {
     OpenShards(index);
-  } else if (const fs::path single = folder / "model.safetensors"; exists(single)) {
+  } else if (const fs::path single = folder / kSingleWeightFile; exists(single)) {
     for (const Tensor& tensor : ReadHeader(Map(single), single)) tensors_.emplace(tensor.name, tensor);
   } else {
     throw Error(
@@ -138,21 +149,15 @@ const Tensor* TensorFiles::Find(const std::string& name) const {
 }
 
 void TensorFiles::OpenShards(const fs::path& index) {
-  const auto weight_map = JsonObject::Read(index).Get<JsonObject>("weight_map");
-  const std::vector<std::string> names = weight_map.Keys();
-  std::set<std::string> shards;
-  for (const std::string& name : names) {
-    const auto [shard, added] = shards.insert(weight_map.Get<std::string>(name));
-    if (added && !StaysInFolder(*shard)) throw weight_map.Refusal(name, "a shard must be inside the model's folder");
-  }
-  for (const std::string& shard : shards) {
+  const JsonObject weight_map = ReadWeightMap(index);
+  for (const std::string& shard : ShardsOf(weight_map)) {
     const fs::path path = index.parent_path() / shard;
     for (const Tensor& tensor : ReadHeader(Map(path), path)) {
       // Where several shards hold a tensor, the index says which copy counts.
       if (weight_map.Find<std::string>(tensor.name).value_or(shard) == shard) tensors_.emplace(tensor.name, tensor);
     }
   }
-  for (const std::string& name : names) {
+  for (const std::string& name : weight_map.Keys()) {
     if (!tensors_.contains(name)) throw weight_map.Refusal(name, "that shard has no such tensor");
   }
 }

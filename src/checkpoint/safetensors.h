@@ -27,6 +27,12 @@ struct Tensor : TensorInfo {
   std::vector<float> ToFloats() const;  // Exact. Only if WidensToFloat().
 };
 
+inline constexpr const char* kWeightIndex = "model.safetensors.index.json";
+inline constexpr const char* kSingleWeightFile = "model.safetensors";  // Read only if there is no index.
+
+// The files that an index names, each once. Throws Error if one would be outside the index's folder.
+std::vector<std::string> ListShards(const std::filesystem::path& index);
+
 // The tensors of model.safetensors, or of the shards that model.safetensors.index.json lists. The files are mapped, and
 // only their headers are read. Throws Error naming the file and what is wrong with it.
 class TensorFiles {

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/units.h"
 #include "engine/worker.h"
 #include "model/stage.h"
 
@@ -16,11 +17,6 @@ namespace {
 constexpr size_t kDriverReserve = size_t{512} << 20;
 // Enough rows at once for the head's product to be efficient.
 constexpr int kScoredRows = 128;
-
-std::string Bytes(size_t bytes) {
-  const auto mebibytes = static_cast<double>(bytes) / (1 << 20);
-  return mebibytes < 1024 ? fmt::format("{:.1f} MiB", mebibytes) : fmt::format("{:.1f} GiB", mebibytes / 1024);
-}
 
 void RequireCount(const char* flag, std::optional<int> value, int least) {
   if (value && (*value < least || *value > Capacity::kMaxSize)) {
