@@ -5,7 +5,7 @@
 root=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
 build_dir=$(cd "$root" && realpath -m "${WINNOW_BUILD_DIR:-build}")
 venv=$build_dir/venv
-include_dirs=(/usr/include /usr/local/include)
+include_dirs=(/usr/include /usr/include/*-linux-gnu /usr/local/include)
 
 # shellcheck source=/dev/null
 system=$(. /etc/os-release 2>/dev/null && echo "$ID-${VERSION_ID:-}") || system=unknown
@@ -17,7 +17,7 @@ build_needs=(
   "$boost=boost/url.hpp" # New in Boost 1.81.
   libcli11-dev=CLI/CLI.hpp libfmt-dev=fmt/core.h libhwy-dev=hwy/highway.h libpcre2-dev=pcre2.h
   libspdlog-dev=spdlog/spdlog.h libutf8proc-dev=utf8proc.h nlohmann-json3-dev=nlohmann/json.hpp
-  prometheus-cpp-dev=prometheus/registry.h
+  prometheus-cpp-dev=prometheus/registry.h libcurl4-openssl-dev=curl/curl.h libssl-dev=openssl/evp.h
 )
 test_needs=(libgtest-dev=gtest/gtest.h libgmock-dev=gmock/gmock.h python3-venv=python:ensurepip)
 lint_needs=(clang-format-19=clang-format-19 clang-tidy-19=clang-tidy-19)

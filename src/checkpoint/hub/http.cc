@@ -1,0 +1,183 @@
+#include "checkpoint/hub/http.h"
+
+#include <curl/curl.h>
+
+#include <algorithm>
+#include <cctype>
+#include <exception>
+#include <utility>
+
+namespace winnow::hub {
+namespace {
+
+constexpr int kMostRedirects = 10;
+
+// The scheme, host and port. Messages show no more of a URL, which may hold a password or a signature.
+std::string Origin(const std::string& url) {
+  const std::unique_ptr<CURLU, decltype(&curl_url_cleanup)> parsed(curl_url(), curl_url_cleanup);
+  if (curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0) != CURLUE_OK) {
+    throw Error("HF_ENDPOINT, or a redirect from it, is not a valid URL");
+  }
+  const auto part = [&](CURLUPart which) {
+    char* text = nullptr;
+    curl_url_get(parsed.get(), which, &text, CURLU_NO_DEFAULT_PORT);
+    const std::unique_ptr<char, decltype(&curl_free)> owner(text, curl_free);
+    return std::string(text != nullptr ? text : "");
+  };
+  const std::string port = part(CURLUPART_PORT);
+  return part(CURLUPART_SCHEME) + "://" + part(CURLUPART_HOST) + (port.empty() ? "" : ":" + port);
+}
+
+Reply ReadReply(CURL* curl) {
+  long status = 0;
+  curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
+  Reply reply{.status = static_cast<int>(status)};
+  for (curl_header* header = nullptr; (header = curl_easy_nextheader(curl, CURLH_HEADER, -1, header)) != nullptr;) {
+    std::string name = header->name;
+    std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
+    reply.headers[name] = header->value;
+  }
+  return reply;
+}
+
+// Passes a body to a sink, and carries the sink's exception past libcurl.
+struct Receiver {
+  CURL* curl;
+  const HttpClient::Sink* sink;
+  size_t offset;
+  int status = 0;
+  std::exception_ptr failure;
+
+  void Take(std::string_view bytes) {
+    if (status == 0) {
+      const Reply reply = ReadReply(curl);
+      status = reply.status;
+      if (status == 200) offset = 0;
+      if (status == 206 && !reply.Header("content-range").starts_with(fmt::format("bytes {}-", offset))) {
+        throw Error("the server sent another range than the one from byte {}", offset);
+      }
+    }
+    if (status != 200 && status != 206) return;
+    (*sink)(offset, bytes);
+    offset += bytes.size();
+  }
+
+  static size_t Write(char* data, size_t /*one*/, size_t size, void* self) {
+    auto& receiver = *static_cast<Receiver*>(self);
+    try {
+      receiver.Take({data, size});
+      return size;
+    } catch (...) {
+      receiver.failure = std::current_exception();
+      return 0;
+    }
+  }
+};
+
+int AbortIfStopped(void* stop, curl_off_t /*unused*/, curl_off_t /*unused*/, curl_off_t /*unused*/,
+                   curl_off_t /*unused*/) {
+  return static_cast<std::stop_token*>(stop)->stop_requested() ? 1 : 0;
+}
+
+bool IsPermanent(CURLcode code) {
+  return code == CURLE_UNSUPPORTED_PROTOCOL || code == CURLE_URL_MALFORMAT || code == CURLE_PEER_FAILED_VERIFICATION ||
+         code == CURLE_SSL_CACERT_BADFILE;
+}
+
+void ThrowIfBusy(CURL* curl, int status, const std::string& origin) {
+  if (status != 408 && status != 429 && status < 500) return;
+  curl_off_t seconds = 0;
+  curl_easy_getinfo(curl, CURLINFO_RETRY_AFTER, &seconds);
+  TransientError error("{} answered HTTP {}", origin, status);
+  error.retry_after = std::chrono::seconds(seconds);
+  throw TransientError(error);
+}
+
+}  // namespace
+
+std::string Reply::Header(const std::string& name) const {
+  const auto found = headers.find(name);
+  return found == headers.end() ? "" : found->second;
+}
+
+HttpClient::HttpClient(const Settings& settings, std::stop_token stop) : settings_(settings), stop_(std::move(stop)) {
+  static const CURLcode started = curl_global_init(CURL_GLOBAL_DEFAULT);
+  curl_.reset(curl_easy_init(), curl_easy_cleanup);
+  if (started != CURLE_OK || !curl_) throw Error("libcurl failed to start");
+}
+
+Reply HttpClient::Head(const std::string& path) { return Follow(path, 0, nullptr); }
+
+Reply HttpClient::Get(const std::string& path, size_t offset, const Sink& sink) { return Follow(path, offset, &sink); }
+
+Reply HttpClient::Follow(const std::string& path, size_t offset, const Sink* sink) {
+  std::string url = settings_.endpoint + path;
+  std::map<std::string, std::string> carried;
+  for (int redirects = 0; redirects <= kMostRedirects; ++redirects) {
+    Reply reply = Request(url, offset, sink);
+    reply.headers.merge(carried);
+    const char* target = nullptr;
+    curl_easy_getinfo(curl_.get(), CURLINFO_REDIRECT_URL, &target);
+    if (target == nullptr || (sink == nullptr && reply.headers.contains("x-linked-size"))) return reply;
+    url = target;
+    carried = std::move(reply.headers);
+    std::erase_if(carried, [](const auto& header) { return !header.first.starts_with("x-"); });
+  }
+  throw Error("{} redirects in a loop", Origin(url));
+}
+
+Reply HttpClient::Request(const std::string& url, size_t offset, const Sink* sink) {
+  CURL* const curl = curl_.get();
+  const std::string origin = Origin(url);
+  const long timeout = (sink != nullptr ? settings_.download_timeout : settings_.metadata_timeout).count();
+  Receiver receiver{.curl = curl, .sink = sink, .offset = offset};
+
+  curl_easy_reset(curl);
+  curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
+  curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
+  curl_easy_setopt(curl, CURLOPT_USERAGENT, "winnow");
+  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
+  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, AbortIfStopped);
+  curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &stop_);
+  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, timeout);
+  if (settings_.ca_file) curl_easy_setopt(curl, CURLOPT_CAINFO, settings_.ca_file->c_str());
+  if (settings_.ca_folder) curl_easy_setopt(curl, CURLOPT_CAPATH, settings_.ca_folder->c_str());
+  if (!settings_.token.empty() && origin == Origin(settings_.endpoint)) {
+    curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+    curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, settings_.token.c_str());
+  }
+  if (sink == nullptr) {
+    curl_easy_setopt(curl, CURLOPT_NOBODY, 1L);
+    curl_easy_setopt(curl, CURLOPT_TIMEOUT, timeout);
+  } else {
+    curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, Receiver::Write);
+    curl_easy_setopt(curl, CURLOPT_WRITEDATA, &receiver);
+    curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L << 10);
+    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, timeout);
+    if (offset > 0) curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-", offset).c_str());
+  }
+
+  const CURLcode code = curl_easy_perform(curl);
+  if (receiver.failure) std::rethrow_exception(receiver.failure);
+  if (IsPermanent(code)) throw Error("{}: {}", origin, curl_easy_strerror(code));
+  if (code != CURLE_OK) throw TransientError("{}: {}", origin, curl_easy_strerror(code));
+  Reply reply = ReadReply(curl);
+  ThrowIfBusy(curl, reply.status, origin);
+  return reply;
+}
+
+std::string EscapeUrl(std::string_view text, std::string_view kept) {
+  std::string escaped;
+  for (const char letter : text) {
+    const auto byte = static_cast<unsigned char>(letter);
+    const bool plain = (byte < 128 && std::isalnum(byte) != 0) ||
+                       std::string_view("-._~").find(letter) != std::string_view::npos ||
+                       kept.find(letter) != std::string_view::npos;
+    escaped += plain ? std::string(1, letter) : fmt::format("%{:02X}", byte);
+  }
+  return escaped;
+}
+
+}  // namespace winnow::hub

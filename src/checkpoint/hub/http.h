@@ -1,0 +1,58 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <memory>
+#include <stop_token>
+#include <string>
+#include <string_view>
+
+#include "base/error.h"
+#include "checkpoint/hub/settings.h"
+
+// Requests to the hub, and to wherever it redirects them. Only http.cc sees libcurl.
+namespace winnow::hub {
+
+// A failure that may pass: a broken or silent connection, or a busy server.
+class TransientError : public Error {
+ public:
+  using Error::Error;
+  std::chrono::seconds retry_after{0};  // What the server asked for.
+};
+
+struct Reply {
+  int status = 0;
+  std::map<std::string, std::string> headers;  // By lower-case name. Those that start with "x-" outlast a redirect.
+
+  std::string Header(const std::string& name) const;  // Empty if it is absent.
+};
+
+// For one thread. It keeps its connections open, and shows the token to the endpoint's origin alone. A request throws
+// TransientError for the statuses that ask for another try, and also once `stop` is requested.
+class HttpClient {
+ public:
+  // Takes the next bytes of a body, which start at `offset` in the whole file.
+  using Sink = std::function<void(size_t offset, std::string_view bytes)>;
+
+  explicit HttpClient(const Settings& settings, std::stop_token stop = {});
+
+  // Ends at a redirect that describes its target, since storage need not answer HEAD.
+  Reply Head(const std::string& path);
+  // Asks for the bytes from `offset` on, though a server may send them all. Only a successful body reaches `sink`.
+  Reply Get(const std::string& path, size_t offset, const Sink& sink);
+
+ private:
+  Reply Follow(const std::string& path, size_t offset, const Sink* sink);
+  Reply Request(const std::string& url, size_t offset, const Sink* sink);
+
+  const Settings& settings_;
+  std::stop_token stop_;
+  std::shared_ptr<void> curl_;
+};
+
+// Percent-encodes all but unreserved characters and those of `kept`.
+std::string EscapeUrl(std::string_view text, std::string_view kept = "");
+
+}  // namespace winnow::hub

@@ -1,0 +1,129 @@
+#include "checkpoint/locate.h"
+
+#include <system_error>
+#include <vector>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/log.h"
+#include "checkpoint/hub/cache.h"
+#include "checkpoint/hub/download.h"
+#include "checkpoint/hub/names.h"
+#include "checkpoint/hub/remote.h"
+#include "checkpoint/hub/retry.h"
+#include "checkpoint/hub/settings.h"
+#include "checkpoint/safetensors.h"
+
+namespace winnow {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Small files that are read together. The required one is fetched last, so that it vouches for the others.
+struct Part {
+  std::vector<std::string> optional;
+  std::string required;
+};
+
+std::vector<Part> SmallParts(const LocateOptions& options) {
+  std::vector<Part> parts;
+  if (options.config) parts.push_back({{"generation_config.json", "hf_quant_config.json"}, "config.json"});
+  if (options.tokenizer) parts.push_back({{"tokenizer_config.json", "chat_template.jinja"}, "tokenizer.json"});
+  return parts;
+}
+
+// Finds or makes the snapshot of one hub id. Its errors call the model "it".
+class Locator {
+ public:
+  Locator(const std::string& id, const LocateOptions& options)
+      : id_(id), options_(options), cache_(options.download_dir.value_or(settings_.cache), id) {
+    WINNOW_CHECK(!parts_.empty());
+    if (!StaysInFolder(revision_)) throw Error("'{}' is not a branch, a tag or a commit", revision_);
+  }
+
+  fs::path Run() const {
+    const std::optional<std::string> cached = cache_.Commit(revision_);
+    const std::optional<std::string> missing = cached ? FirstMissing(*cached) : "revision " + revision_;
+    if (settings_.offline) {
+      if (missing)
+        throw Error("HF_HUB_OFFLINE is set, and the cache {} lacks its {}", cache_.root().string(), *missing);
+      return cache_.Snapshot(*cached);
+    }
+    std::string commit;
+    try {
+      commit = AskForCommit(/*retries=*/missing ? 2 : 0);  // Few, since the name may be a mistyped folder.
+    } catch (const Error& error) {
+      if (missing) throw;
+      LogWarning("Using the cached {}, which could not be checked for updates: {}", id_, error.what());
+      return cache_.Snapshot(*cached);
+    }
+    Fetch(commit);
+    cache_.SetCommit(revision_, commit);  // Last, so that an update that fails leaves the old snapshot in use.
+    return cache_.Snapshot(commit);
+  }
+
+ private:
+  std::string AskForCommit(int retries) const {
+    hub::Remote remote(settings_, id_);
+    return hub::Retry(id_, retries, {}, [&] { return remote.Require(revision_, parts_.front().required).commit; });
+  }
+
+  std::vector<std::string> WeightFiles(const std::string& commit) const {
+    if (!cache_.Has(commit, kWeightIndex)) return {kSingleWeightFile};
+    return ListShards(cache_.Snapshot(commit) / kWeightIndex);
+  }
+
+  std::optional<std::string> FirstMissing(const std::string& commit) const {
+    for (const Part& part : parts_) {
+      if (!cache_.Has(commit, part.required)) return part.required;
+    }
+    if (!options_.weights) return std::nullopt;
+    for (const std::string& name : WeightFiles(commit)) {
+      if (!cache_.Has(commit, name)) return name == kSingleWeightFile ? "weights" : name;
+    }
+    return std::nullopt;
+  }
+
+  void Fetch(const std::string& commit) const {
+    hub::Download download(settings_, cache_, id_, commit);
+    for (const Part& part : parts_) {
+      for (const std::string& name : part.optional) download.IfPresent(name);
+      download.All({part.required});
+    }
+    if (!options_.weights || !FirstMissing(commit)) return;
+    if (options_.check) options_.check(cache_.Snapshot(commit));
+    download.IfPresent(kWeightIndex);
+    download.All(WeightFiles(commit));
+  }
+
+  const std::string& id_;
+  const LocateOptions& options_;
+  const std::string revision_ = options_.revision.value_or("main");
+  const std::vector<Part> parts_ = SmallParts(options_);
+  const hub::Settings settings_ = hub::ReadSettings();
+  const hub::Cache cache_;
+};
+
+}  // namespace
+
+fs::path Locate(const std::string& name, const LocateOptions& options) {
+  std::error_code error;
+  const fs::file_status status = fs::status(name, error);
+  if (is_directory(status)) {
+    if (options.revision) LogInfo("The revision has no effect, since {} is a local folder", name);
+    return name;
+  }
+  if (exists(status)) throw Error("'{}' is a file; give the folder that holds the model", name);
+  if (!hub::IsRepositoryId(name)) {
+    throw Error("'{}' is neither a folder ({}) nor a hub id such as zai-org/GLM-5.2", name, error.message());
+  }
+  try {
+    fs::path snapshot = Locator(name, options).Run();
+    LogInfo("{} is in {}", name, snapshot.string());
+    return snapshot;
+  } catch (const std::runtime_error& failure) {
+    throw Error("'{}' is not a local folder, and cannot be used as a hub id: {}", name, failure.what());
+  }
+}
+
+}  // namespace winnow
