@@ -9,6 +9,7 @@ import os
 import re
 import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -24,17 +25,21 @@ THREE_DRAFTS = ("--speculative-config", '{"method":"mtp","num_speculative_tokens
 DEVICE = ("--device", os.environ.get("WINNOW_TEST_DEVICE", "auto"), "--threads", "1")
 SMALL = ("--kv-cache-memory-bytes", "1G", "--max-num-seqs", "8")  # So that several servers fit on one GPU.
 PATIENCE = 300  # Seconds after which something has hung. No test measures time.
+_EMPTY_HF_HOME = tempfile.TemporaryDirectory(prefix="winnow-hf-")
 
 
 def environment(**extra: str) -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name != "WINNOW_HOST"} | extra
+    """Without the user's hub, cache, token or proxy, so that no test can reach or change them."""
+    theirs = re.compile(r"WINNOW_HOST|HF_.*|HUGGING_?FACE_.*|TRANSFORMERS_OFFLINE|.*_proxy", re.IGNORECASE)
+    kept = {name: value for name, value in os.environ.items() if not theirs.fullmatch(name)}
+    return kept | {"HF_HUB_OFFLINE": "1", "HF_HOME": _EMPTY_HF_HOME.name} | extra
 
 
-def winnow(*arguments: str | Path, stdin: str = "") -> subprocess.CompletedProcess[str]:
+def winnow(*arguments: str | Path, stdin: str = "", **variables: str) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         [WINNOW, *arguments],
         cwd=ROOT,
-        env=environment(),
+        env=environment(**variables),
         input=stdin,
         capture_output=True,
         encoding="utf-8",

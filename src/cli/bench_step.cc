@@ -58,15 +58,16 @@ class BenchStep : public Command {
     flags.Value("--rows", "N", "Rows a sequence (1)", [this](Text value) { step_.rows = ParseCount(value); });
     flags.Switch("--prefill", "Time the prefill of --context tokens instead", step_.prefill);
     flags.Switch("--json", "Print one line of JSON", json_);
-    DeclareStepFlags(flags, options_);
+    DeclareStepFlags(flags, source_, options_);
   }
 
   void Run() override {
-    RequireModel(options_);
+    source_.Locate(options_);
     (json_ ? PrintJson : PrintSummary)(BenchmarkStep(options_, step_));
   }
 
  private:
+  ModelSource source_;
   EngineOptions options_;
   TimedStep step_;
   bool json_ = false;

@@ -69,11 +69,11 @@ void Console::Declare(const Flags& flags) {
   declare_sampling("--temperature", "temperature", "0 is greedy (the model's default)");
   declare_sampling("--top-p", "top_p", "Sample within this much probability (the model's default)");
   declare_sampling("--top-k", "top_k", "Sample among this many tokens (the model's default)");
-  DeclareModelFlags(flags, options_);
+  DeclareModelFlags(flags, source_, options_);
 }
 
 void Console::LoadModel() {
-  RequireModel(options_.engine);
+  source_.Locate(options_);
   // With one answer at a time, room for more would only cost memory, and time to record graphs.
   if (!options_.engine.max_num_seqs) options_.engine.max_num_seqs = 1;
   model_ = std::make_unique<ServedModel>(options_);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cli/command.h"
+#include "cli/model_source.h"
 #include "server/served_model.h"
 
 // What `generate` and `chat` share: they send the requests that the server would get, and print the answers.
@@ -30,6 +31,7 @@ class Console {
  private:
   std::string Generate(std::vector<int32_t> prompt);
 
+  ModelSource source_;
   ServingOptions options_;
   std::optional<std::string> system_;
   std::optional<int> max_tokens_;

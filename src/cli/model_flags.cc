@@ -1,7 +1,6 @@
 #include "cli/model_flags.h"
 
 #include <array>
-#include <filesystem>
 #include <string>
 
 #include "base/error.h"
@@ -24,13 +23,20 @@ void RequireOneRank(Text size) {
   if (ParseInt(size, 1) > 1) throw Error("{} is not supported: winnow runs on one device", size);
 }
 
-void DeclareWeights(const Flags& flags, EngineOptions& options) {
-  const auto set_model = [&options](Text folder) {
-    if (!options.model.empty()) throw Error("is given twice: '{}' and '{}'", options.model.string(), folder);
-    options.model = folder;
+void DeclareSource(const Flags& flags, ModelSource& source) {
+  const auto set_model = [&source](Text name) {
+    if (!source.model.empty()) throw Error("is given twice: '{}' and '{}'", source.model, name);
+    source.model = name;
   };
-  flags.Positional("MODEL", "A folder in Hugging Face's layout", set_model);
-  flags.Value("--model", "FOLDER", "Another way to give MODEL", set_model);
+  flags.Positional("MODEL", "A folder in Hugging Face's layout, or a hub id", set_model);
+  flags.Value("--model", "MODEL", "Another way to give MODEL", set_model);
+  flags.Value("--revision", "REVISION", "A hub id's branch, tag or commit (main)",
+              [&](Text value) { source.revision = value; });
+  flags.Value("--download-dir", "FOLDER", "Keep hub models here (Hugging Face's cache)",
+              [&](Text value) { source.download_dir = value; });
+}
+
+void DeclareWeights(const Flags& flags, EngineOptions& options) {
   flags.Value("--load-format", "FORMAT", "auto, safetensors, or dummy for random weights from config.json alone",
               [&](Text value) { options.dummy_weights = ParseChoice(value, {"dummy", "auto", "safetensors"}) == 0; });
   flags.Value("--dtype", "TYPE", "Of activations: auto or bfloat16",
@@ -87,9 +93,11 @@ void DeclareCapacity(const Flags& flags, EngineOptions& options) {
               [&](Text value) { options.max_logprobs = ParseInt(value, 0); });
 }
 
-void DeclareText(const Flags& flags, ServingOptions& options) {
-  flags.Value("--tokenizer", "FOLDER", "Take the tokenizer and chat template from here",
-              [&](Text value) { options.tokenizer = value; });
+void DeclareText(const Flags& flags, ModelSource& source, ServingOptions& options) {
+  flags.Value("--tokenizer", "MODEL", "Take the tokenizer and chat template from this folder or hub id",
+              [&](Text value) { source.tokenizer = value; });
+  flags.Value("--tokenizer-revision", "REVISION", "Their branch, tag or commit (MODEL's, or main of another id)",
+              [&](Text value) { source.tokenizer_revision = value; });
   flags.Switch("--skip-tokenizer-init", "Take token ids alone, and return no text", options.skip_tokenizer_init);
   flags.Value("--chat-template", "JINJA", "A file or a template, in place of the model's",
               [&](Text value) { options.chat_template = value; });
@@ -114,24 +122,18 @@ void DeclareIdle(const Flags& flags) {
 
 }  // namespace
 
-void DeclareStepFlags(const Flags& flags, EngineOptions& options) {
+void DeclareStepFlags(const Flags& flags, ModelSource& source, EngineOptions& options) {
+  DeclareSource(flags.Under("Model"), source);
   DeclareWeights(flags.Under("Model"), options);
   DeclareDevice(flags.Under("Device"), options.device);
   DeclareStep(flags.Under("Engine"), options);
 }
 
-void DeclareModelFlags(const Flags& flags, ServingOptions& options) {
-  DeclareStepFlags(flags, options.engine);
+void DeclareModelFlags(const Flags& flags, ModelSource& source, ServingOptions& options) {
+  DeclareStepFlags(flags, source, options.engine);
   DeclareCapacity(flags.Under("Engine"), options.engine);
-  DeclareText(flags.Under("Text"), options);
+  DeclareText(flags.Under("Text"), source, options);
   DeclareIdle(flags.Under("Accepted, with no effect"));
-}
-
-void RequireModel(const EngineOptions& options) {
-  if (options.model.empty()) throw Error("MODEL is required: a model's folder, such as models/tiny-glm-dsa");
-  if (!std::filesystem::exists(options.model / "config.json")) {
-    throw Error("MODEL must be a local folder with a config.json, and '{}' is not", options.model.string());
-  }
 }
 
 }  // namespace winnow

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cli/command.h"
+#include "cli/model_source.h"
 #include "engine/options.h"
 #include "server/served_model.h"
 
@@ -8,12 +9,9 @@
 namespace winnow {
 
 // The model, the device and all else that shapes one step.
-void DeclareStepFlags(const Flags& flags, EngineOptions& options);
+void DeclareStepFlags(const Flags& flags, ModelSource& source, EngineOptions& options);
 
 // Those, and the cache, the queue and the text around the engine.
-void DeclareModelFlags(const Flags& flags, ServingOptions& options);
-
-// Throws Error unless the flags have named a model's folder.
-void RequireModel(const EngineOptions& options);
+void DeclareModelFlags(const Flags& flags, ModelSource& source, ServingOptions& options);
 
 }  // namespace winnow

@@ -1,7 +1,7 @@
-#include <cstdlib>
 #include <memory>
 #include <string>
 
+#include "base/environment.h"
 #include "cli/commands.h"
 #include "cli/model_flags.h"
 #include "cli/values.h"
@@ -10,11 +10,6 @@
 
 namespace winnow {
 namespace {
-
-std::string DefaultHost() {
-  const char* host = std::getenv("WINNOW_HOST");  // NOLINT(concurrency-mt-unsafe): nothing writes the environment.
-  return host != nullptr && *host != '\0' ? host : "127.0.0.1";
-}
 
 class Serve : public Command {
  public:
@@ -25,20 +20,21 @@ class Serve : public Command {
                 [this](const std::string& value) { port_ = ParseInt(value, 0, 65535); });
     flags.List("--served-model-name", "NAME", "Names that requests may use; replies use the first (MODEL)",
                options_.served_model_names);
-    DeclareModelFlags(flags, options_);
+    DeclareModelFlags(flags, source_, options_);
   }
 
   void Run() override {
-    RequireModel(options_.engine);
     HttpServer server(host_, port_);  // First, so that a busy port does not waste the wait for the weights.
+    source_.Locate(options_);
     ServedModel model(options_);
     Api api(model);
     server.Run(api);
   }
 
  private:
+  ModelSource source_;
   ServingOptions options_;
-  std::string host_ = DefaultHost();
+  std::string host_ = Variable("WINNOW_HOST").value_or("127.0.0.1");
   int port_ = 8000;
 };
 

@@ -45,7 +45,7 @@ HttpReply ListModels(const Call& call) {
                       {"object", "model"},
                       {"created", std::time(nullptr)},
                       {"owned_by", "winnow"},
-                      {"root", call.model.folder().string()},
+                      {"root", call.model.root()},
                       {"parent", nullptr},
                       {"max_model_len", call.model.info().max_model_len}});
   }

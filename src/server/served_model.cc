@@ -52,8 +52,8 @@ std::optional<ChatPrompter> LoadPrompter(const ServingOptions& options) {
 }  // namespace
 
 ServedModel::ServedModel(const ServingOptions& options)
-    : folder_(options.engine.model),
-      names_(options.served_model_names.empty() ? std::vector{folder_.string()} : options.served_model_names),
+    : root_(options.root),
+      names_(options.served_model_names.empty() ? std::vector{root_} : options.served_model_names),
       defaults_(LoadDefaults(options)),
       tokenizer_(LoadTokenizer(options)),
       prompter_(LoadPrompter(options)),

@@ -19,7 +19,8 @@ namespace winnow {
 // The flags that make up a ServedModel, under vLLM's names.
 struct ServingOptions {
   EngineOptions engine;
-  std::vector<std::string> served_model_names;      // By default, the model's path as given.
+  std::string root;                                 // The model as the user named it: a folder or a hub id.
+  std::vector<std::string> served_model_names;      // By default, `root`.
   std::optional<std::filesystem::path> tokenizer;   // A folder. By default, the model's.
   bool skip_tokenizer_init = false;                 // Token ids in, and no text out.
   std::optional<std::string> chat_template;         // A file, or the template itself.
@@ -34,7 +35,7 @@ class ServedModel {
   explicit ServedModel(const ServingOptions& options);
 
   const std::vector<std::string>& names() const { return names_; }  // Replies use the first.
-  const std::filesystem::path& folder() const { return folder_; }
+  const std::string& root() const { return root_; }
   const GenerationConfig& defaults() const { return defaults_; }
   const Tokenizer* tokenizer() const { return tokenizer_ ? &*tokenizer_ : nullptr; }
   Metrics& metrics() { return metrics_; }
@@ -49,7 +50,7 @@ class ServedModel {
   std::string TokenText(int32_t token) const;
 
  private:
-  std::filesystem::path folder_;
+  std::string root_;
   std::vector<std::string> names_;
   GenerationConfig defaults_;
   std::optional<Tokenizer> tokenizer_;

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "engine/options.h"
+#include "server/served_model.h"
+
+namespace winnow {
+
+// Where the flags say that a model is. `model` and `tokenizer` are each a folder or a hub id.
+struct ModelSource {
+  std::string model;
+  std::optional<std::string> revision;
+  std::optional<std::string> tokenizer;
+  std::optional<std::string> tokenizer_revision;
+  std::optional<std::filesystem::path> download_dir;
+
+  // These fill in the options' folders, and download what those options will read. They throw Error.
+  void Locate(EngineOptions& options) const;
+  void Locate(ServingOptions& options) const;
+};
+
+}  // namespace winnow
