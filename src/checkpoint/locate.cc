@@ -1,5 +1,6 @@
 #include "checkpoint/locate.h"
 
+#include <string_view>
 #include <system_error>
 #include <vector>
 
@@ -32,37 +33,47 @@ std::vector<Part> SmallParts(const LocateOptions& options) {
   return parts;
 }
 
-// Finds or makes the snapshot of one hub id. Its errors call the model "it".
+// Finds or makes the snapshot of one hub id.
 class Locator {
  public:
   Locator(const std::string& id, const LocateOptions& options)
       : id_(id), options_(options), cache_(options.download_dir.value_or(settings_.cache), id) {
     WINNOW_CHECK(!parts_.empty());
-    if (!StaysInFolder(revision_)) throw Error("'{}' is not a branch, a tag or a commit", revision_);
+    if (!StaysInFolder(revision_)) throw Error("the revision '{}' is not a branch, a tag or a commit", revision_);
   }
 
   fs::path Run() const {
     const std::optional<std::string> cached = cache_.Commit(revision_);
     const std::optional<std::string> missing = cached ? FirstMissing(*cached) : "revision " + revision_;
     if (settings_.offline) {
-      if (missing)
-        throw Error("HF_HUB_OFFLINE is set, and the cache {} lacks its {}", cache_.root().string(), *missing);
+      if (missing) {
+        throw NotFound(
+            fmt::format("HF_HUB_OFFLINE is set, and the cache {} lacks its {}", cache_.root().string(), *missing));
+      }
       return cache_.Snapshot(*cached);
     }
     std::string commit;
     try {
       commit = AskForCommit(/*retries=*/missing ? 2 : 0);  // Few, since the name may be a mistyped folder.
     } catch (const Error& error) {
-      if (missing) throw;
+      if (missing) throw NotFound(error.what());
       LogWarning("Using the cached {}, which could not be checked for updates: {}", id_, error.what());
       return cache_.Snapshot(*cached);
     }
-    Fetch(commit);
+    try {
+      Fetch(commit);
+    } catch (const std::runtime_error& error) {
+      throw Error("cannot fetch {}: {}", id_, error.what());
+    }
     cache_.SetCommit(revision_, commit);  // Last, so that an update that fails leaves the old snapshot in use.
     return cache_.Snapshot(commit);
   }
 
  private:
+  Error NotFound(std::string_view why) const {
+    return Error("'{}' is not a local folder, and cannot be had from the hub: {}", id_, why);
+  }
+
   std::string AskForCommit(int retries) const {
     hub::Remote remote(settings_, id_);
     return hub::Retry(id_, retries, {}, [&] { return remote.Require(revision_, parts_.front().required).commit; });
@@ -117,13 +128,9 @@ fs::path Locate(const std::string& name, const LocateOptions& options) {
   if (!hub::IsRepositoryId(name)) {
     throw Error("'{}' is neither a folder ({}) nor a hub id such as zai-org/GLM-5.2", name, error.message());
   }
-  try {
-    fs::path snapshot = Locator(name, options).Run();
-    LogInfo("{} is in {}", name, snapshot.string());
-    return snapshot;
-  } catch (const std::runtime_error& failure) {
-    throw Error("'{}' is not a local folder, and cannot be used as a hub id: {}", name, failure.what());
-  }
+  fs::path snapshot = Locator(name, options).Run();
+  LogInfo("{} is in {}", name, snapshot.string());
+  return snapshot;
 }
 
 }  // namespace winnow

@@ -10,15 +10,15 @@ import sys
 
 import pytest
 
-from harness import DEVICE, EXPECTED, MODEL, PATIENCE, ROOT, SMALL, WINNOW, environment, wait_until, winnow
+from harness import DEVICE, MODEL, PATIENCE, ROOT, SMALL, WINNOW, environment, wait_until, winnow
 from mock_hub import ID, Fault, MockHub, etag
 
 FILES = {path.name: path.read_bytes() for path in (ROOT / MODEL).iterdir()}
 FIRST, SECOND = sorted(name for name in FILES if name.endswith(".safetensors"))
 INDEX = "model.safetensors.index.json"
 UNNEEDED = {"README.md": b"Read me", "pytorch_model.bin": b"Pickles", "model.safetensors": b"Not in the index"}
-ANSWER = EXPECTED["chats"][0]["text"] + "\n"
-GENERATE = ("generate", "--prompt", "Hello", "--temperature", "0", *DEVICE, *SMALL)
+ANSWER = "I should say\n"
+GENERATE = ("generate", "--prompt", "Hello", "--temperature", "0", "--max-tokens", "3", *DEVICE, *SMALL)
 TOKEN = "hf_made_up_for_this_test"
 
 
@@ -167,6 +167,7 @@ def test_a_mirror_with_shards_in_a_subfolder(hub, user):
     hub.faults[SECOND] = [Fault(body=FILES[SECOND][:1000])]
     user.answers()
     assert hub.offsets(SECOND) == [0, 1000]
+    assert not (user.repository / ".no_exist").exists(), "the hub may have files that the mirror lacks"
 
 
 def test_a_model_without_an_index(hub, user):

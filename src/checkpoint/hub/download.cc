@@ -5,7 +5,6 @@
 #include <exception>
 #include <filesystem>
 #include <functional>
-#include <optional>
 #include <stop_token>
 #include <thread>
 #include <utility>
@@ -21,6 +20,7 @@ namespace winnow::hub {
 namespace {
 
 constexpr size_t kConnections = 4;
+constexpr size_t kBytesWorthALine = size_t{1} << 20;
 
 using Job = std::function<void(size_t index, Remote& remote, const std::stop_token& stop)>;
 
@@ -57,16 +57,11 @@ void RequireSpace(const std::filesystem::path& folder, size_t bytes) {
 Download::Download(const Settings& settings, const Cache& cache, std::string id, std::string commit)
     : settings_(settings), cache_(cache), id_(std::move(id)), commit_(std::move(commit)), remote_(settings, id_) {}
 
-bool Download::IfPresent(const std::string& name) {
-  if (cache_.Has(commit_, name)) return true;
-  if (cache_.IsAbsent(commit_, name)) return false;
-  const std::optional<RemoteFile> file = Retry(name, kRetries, {}, [&] { return remote_.Find(commit_, name); });
-  if (file) {
-    Store({*file});
-  } else {
-    cache_.MarkAbsent(commit_, name);
-  }
-  return file.has_value();
+void Download::IfPresent(const std::string& name) {
+  if (cache_.Has(commit_, name) || cache_.IsAbsent(commit_, name)) return;
+  const Lookup found = Retry(name, kRetries, {}, [&] { return remote_.Find(commit_, name); });
+  if (found.file) Store({*found.file});
+  if (found.surely_absent) cache_.MarkAbsent(commit_, name);
 }
 
 void Download::All(const std::vector<std::string>& names) const {
@@ -96,8 +91,10 @@ void Download::Store(const std::vector<RemoteFile>& files) const {
 
   Progress progress(std::move(parts));
   RequireSpace(cache_.Blobs(), progress.Left());
-  LogInfo("Downloading {} of {} ({})", wanted.size() == 1 ? wanted[0].name : fmt::format("{} files", wanted.size()),
-          id_, Bytes(progress.Left()));
+  if (progress.Left() >= kBytesWorthALine) {
+    const std::string what = wanted.size() == 1 ? wanted[0].name : fmt::format("{} files", wanted.size());
+    LogInfo("Downloading {} of {} ({})", what, id_, Bytes(progress.Left()));
+  }
   InParallel(settings_, id_, wanted.size(), [&](size_t index, Remote& remote, const std::stop_token& stop) {
     const RemoteFile& file = wanted[index];
     try {

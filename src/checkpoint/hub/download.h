@@ -14,8 +14,8 @@ class Download {
  public:
   Download(const Settings& settings, const Cache& cache, std::string id, std::string commit);
 
-  // Makes sure of a file that the commit may lack. Returns whether it has it.
-  bool IfPresent(const std::string& name);
+  // Makes sure of a file that the commit may lack.
+  void IfPresent(const std::string& name);
   // Makes sure of files that the commit must have. It starts on none unless the disk has room for all.
   void All(const std::vector<std::string>& names) const;
 

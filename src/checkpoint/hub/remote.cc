@@ -30,20 +30,20 @@ RemoteFile Describe(const Reply& reply, const std::string& name) {
 Remote::Remote(const Settings& settings, std::string id, std::stop_token stop)
     : http_(settings, std::move(stop)), id_(std::move(id)), has_token_(!settings.token.empty()) {}
 
-std::optional<RemoteFile> Remote::Find(const std::string& revision, const std::string& name) {
+Lookup Remote::Find(const std::string& revision, const std::string& name) {
   const Reply reply = http_.Head(Path(revision, name));
   if (reply.status < 400) {
     RemoteFile file = Describe(reply, name);
     if (IsCommit(revision)) file.commit = revision;  // The files of a snapshot stay together, whatever a mirror says.
-    return file;
+    return {.file = std::move(file)};
   }
-  const std::string code = reply.Header("x-error-code");  // A mirror may give none.
-  if (reply.status == 404 && (code == "EntryNotFound" || code.empty())) return std::nullopt;
+  const std::string code = reply.Header("x-error-code");
+  if (reply.status == 404 && (code == "EntryNotFound" || code.empty())) return {.surely_absent = !code.empty()};
   throw Refusal(reply, revision);
 }
 
 RemoteFile Remote::Require(const std::string& revision, const std::string& name) {
-  std::optional<RemoteFile> file = Find(revision, name);
+  std::optional<RemoteFile> file = Find(revision, name).file;
   if (!file) throw Error("the hub has no {} for it at revision {}", name, revision);
   return *std::move(file);
 }

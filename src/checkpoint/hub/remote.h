@@ -17,14 +17,18 @@ struct RemoteFile {
   size_t size = 0;
 };
 
+struct Lookup {
+  std::optional<RemoteFile> file;
+  bool surely_absent = false;  // The hub said so. A mirror's bare 404 may mean only that it has no copy yet.
+};
+
 // A model's repository on the hub, for one thread. It uses only the "resolve" route, which every mirror has.
 // Throws Error saying why the hub refuses, or TransientError.
 class Remote {
  public:
   Remote(const Settings& settings, std::string id, std::stop_token stop = {});
 
-  // Nothing if the revision has no such file.
-  std::optional<RemoteFile> Find(const std::string& revision, const std::string& name);
+  Lookup Find(const std::string& revision, const std::string& name);
   RemoteFile Require(const std::string& revision, const std::string& name);
 
   void Read(const RemoteFile& file, size_t offset, const HttpClient::Sink& sink);
