@@ -92,7 +92,7 @@ bool MatchesEtag(const File& contents, const RemoteFile& file) {
     EVP_DigestUpdate(hash.get(), header.c_str(), header.size() + 1);
   }
   std::vector<char> buffer(size_t{1} << 20);
-  for (size_t offset = 0; const size_t count = contents.Read(offset, buffer); offset += count) {
+  for (size_t offset = 0, count = 0; (count = contents.Read(offset, buffer)) > 0; offset += count) {
     EVP_DigestUpdate(hash.get(), buffer.data(), count);
   }
   std::vector<unsigned char> digest(file.etag.size() / 2);
