@@ -14,18 +14,6 @@ namespace {
 
 constexpr const char* kFp8Type = "F8_E4M3";
 
-// Tensors that some exports carry, and that play no part.
-bool IsHarmless(std::string_view name, const Architecture& config) {
-  if (name.ends_with("rotary_emb.inv_freq")) return true;
-  for (const Module& copy : ListDraftCopies(config)) {
-    if (name.starts_with(copy.name + ".")) return true;
-  }
-  for (int layer = 0; layer < config.LayerCount(); ++layer) {
-    if (!config.layers[layer].indexer && name.starts_with(LayerPrefix(layer) + "self_attn.indexer.")) return true;
-  }
-  return false;
-}
-
 // A matrix stays in its stored type. Vectors and scales are widened to FP32.
 void CheckTensor(const Tensor& tensor, const TensorInfo& expected, bool widened) {
   if (widened && !tensor.WidensToFloat()) {
@@ -58,7 +46,7 @@ void Checkpoint::RequireDraftLayer() const {
   try {
     if (!config_.declares_draft_layer) throw Error("num_nextn_predict_layers in its config.json is 0 or absent");
     if (!files_) return;
-    const std::string prefix = LayerPrefix(config_.LayerCount());
+    const std::string prefix = DraftPrefix(config_);
     if (std::ranges::none_of(files_->tensors(), [&](const auto& entry) { return entry.first.starts_with(prefix); })) {
       throw Error("it has no {}* tensors, which exports made through transformers drop", prefix);
     }
@@ -145,7 +133,7 @@ void Checkpoint::CheckTensors(const std::vector<Module>& modules, bool draft_lay
       widened = true;
     }
   }
-  const std::string draft_prefix = LayerPrefix(config_.LayerCount());
+  const std::string draft_prefix = DraftPrefix(config_);
   for (const auto& [name, tensor] : files.tensors()) {
     if (name.starts_with(draft_prefix) == draft_layer && !known.contains(&tensor) && !IsHarmless(name, config_)) {
       throw Error("tensor {} is no part of the model that config.json describes", name);

@@ -7,6 +7,8 @@
 namespace winnow {
 namespace {
 
+std::string LayerPrefix(int layer) { return fmt::format("model.layers.{}.", layer); }
+
 Module Linear(std::string name, int rows, int cols) { return {std::move(name), ModuleKind::kLinear, rows, cols}; }
 Module Plain(std::string name, int rows, int cols) { return {std::move(name), ModuleKind::kPlain, rows, cols}; }
 Module Norm(const std::string& name, int width) { return {name + ".weight", ModuleKind::kNorm, width}; }
@@ -52,7 +54,18 @@ void Append(const LayerModules& layer, std::vector<Module>& list) {
 
 }  // namespace
 
-std::string LayerPrefix(int layer) { return fmt::format("model.layers.{}.", layer); }
+std::string DraftPrefix(const Architecture& config) { return LayerPrefix(config.LayerCount()); }
+
+bool IsHarmless(std::string_view name, const Architecture& config) {
+  if (name.ends_with("rotary_emb.inv_freq")) return true;
+  for (const Module& copy : ListDraftCopies(config)) {
+    if (name.starts_with(copy.name + ".")) return true;
+  }
+  for (int layer = 0; layer < config.LayerCount(); ++layer) {
+    if (!config.layers[layer].indexer && name.starts_with(LayerPrefix(layer) + "self_attn.indexer.")) return true;
+  }
+  return false;
+}
 
 OuterModules DescribeOuter(const Architecture& config) {
   return {.embedding = Plain("model.embed_tokens", config.vocabulary, config.hidden),

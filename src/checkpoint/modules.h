@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/config.h"
@@ -60,8 +61,11 @@ OuterModules DescribeOuter(const Architecture& config);
 LayerModules DescribeLayer(const Architecture& config, int layer);
 DraftModules DescribeDraft(const Architecture& config);
 
-// "model.layers.N."
-std::string LayerPrefix(int layer);
+// How the names of the MTP layer's tensors start.
+std::string DraftPrefix(const Architecture& config);
+
+// Whether it is a tensor that some exports carry, and that plays no part.
+bool IsHarmless(std::string_view name, const Architecture& config);
 
 // The same, as flat lists: all that the target model has, and all that the MTP layer has.
 std::vector<Module> ListTargetModules(const Architecture& config);
