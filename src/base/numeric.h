@@ -27,6 +27,19 @@ struct Bf16 {
   uint16_t bits;
 };
 
+// IEEE half precision.
+struct F16 {
+  uint16_t bits;
+};
+
+// FP4 E2M1, in the low nibble: a sign, then 0, 0.5, 1, 1.5, 2, 3, 4 or 6.
+struct Fp4 {
+  uint8_t bits;
+};
+
+// Nibble i is twice the magnitude of FP4 code i.
+inline constexpr uint32_t kDoubledFp4 = 0xC8643210;
+
 // FP8 E4M3: no infinity, largest value 448, and NaN at 0x7F and 0xFF.
 struct Fp8 {
   uint8_t bits;
@@ -35,6 +48,18 @@ struct Fp8 {
 inline constexpr float kFp8Max = 448.0F;
 
 WINNOW_PORTABLE float ToFloat(Bf16 value) { return std::bit_cast<float>(uint32_t{value.bits} << 16); }
+
+WINNOW_PORTABLE float ToFloat(F16 value) {
+  const uint32_t magnitude = value.bits & 0x7FFFU;
+  const uint32_t rebias = magnitude < 0x7C00 ? 112U << 23 : 224U << 23;
+  const float result =
+      magnitude < 0x400 ? static_cast<float>(magnitude) * 0x1p-24F : std::bit_cast<float>((magnitude << 13) + rebias);
+  return (value.bits & 0x8000) != 0 ? -result : result;
+}
+
+WINNOW_PORTABLE float ToFloat(Fp4 value) {
+  return static_cast<float>(kDoubledFp4 >> 4 * (value.bits & 7) & 0xF) * ((value.bits & 8) != 0 ? -0.5F : 0.5F);
+}
 
 WINNOW_PORTABLE float ToFloat(Fp8 value) {
   const uint32_t magnitude = value.bits & 0x7FU;
@@ -49,6 +74,17 @@ WINNOW_PORTABLE Bf16 ToBf16(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
   if ((bits & 0x7FFFFFFFU) > 0x7F800000U) return {0x7FFF};
   return {static_cast<uint16_t>((bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16)};
+}
+
+// Rounds a finite value of at most 65504 to nearest even.
+WINNOW_PORTABLE F16 ToF16(float value) {
+  const uint32_t sign = (std::bit_cast<uint32_t>(value) >> 16) & 0x8000U;
+  const uint32_t bits = std::bit_cast<uint32_t>(value) & 0x7FFFFFFFU;
+  const auto magnitude = std::bit_cast<float>(bits);
+  const uint32_t code =
+      magnitude < 0x1p-14F ? std::bit_cast<uint32_t>(magnitude + 0.5F) & 0x7FFU  // The sum's last place is worth 2^-24.
+                           : (bits - (112U << 23) + 0xFFFU + ((bits >> 13) & 1U)) >> 13;
+  return {static_cast<uint16_t>(sign | code)};
 }
 
 // Clamps to +-448, then rounds to nearest even.

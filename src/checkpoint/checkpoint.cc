@@ -57,13 +57,14 @@ void Checkpoint::RequireDraftLayer() const {
   }
 }
 
-WeightFormat Checkpoint::Format(const Module& module) const {
-  if (module.kind != ModuleKind::kLinear) return WeightFormat::kBf16;
-  if (!files_) {
-    return config_.quantization && !config_.quantization->Skips(module.name) ? WeightFormat::kFp8 : WeightFormat::kBf16;
-  }
-  const Tensor* weight = files_->Find(module.name + ".weight");
-  return weight != nullptr && weight->dtype == kFp8Type ? WeightFormat::kFp8 : WeightFormat::kBf16;
+Encoding Checkpoint::Format(const Module& module) const {
+  if (module.kind != ModuleKind::kLinear) return {};
+  const auto& blocks = config_.quantization;
+  const Tensor* weight = files_ ? files_->Find(module.name + ".weight") : nullptr;
+  const bool is_fp8 = files_ ? weight != nullptr && weight->dtype == kFp8Type : blocks && !blocks->Skips(module.name);
+  if (!is_fp8) return {};
+  if (!blocks) throw Error("tensor {} is FP8, but config.json has no quantization_config", weight->name);
+  return {.format = WeightFormat::kFp8, .group_rows = blocks->block_rows, .group_cols = blocks->block_cols};
 }
 
 std::vector<TensorInfo> Checkpoint::Tensors(const Module& module) const {
@@ -84,16 +85,15 @@ StoredMatrix Checkpoint::ReadMatrix(const Module& module) const {
   WINNOW_CHECK(module.IsMatrix());
   const std::vector<TensorInfo> tensors = ExpectedTensors(module);
   const auto& stored = files_.value().tensors();
-  StoredMatrix matrix{.view = {.format = Format(module),
+  StoredMatrix matrix{.view = {.encoding = Format(module),
                                .rows = module.rows,
                                .cols = module.cols,
-                               .codes = stored.at(tensors[0].name).data,
-                               .stored_cols = module.cols}};
-  if (matrix.view.format == WeightFormat::kFp8) {
+                               .codes = stored.at(tensors[0].name).data}};
+  matrix.view.code_stride = matrix.view.RowBytes();
+  if (matrix.view.encoding.IsQuantized()) {
     matrix.scales = std::make_shared<const std::vector<float>>(stored.at(tensors[1].name).ToFloats());
-    matrix.view.scales = matrix.scales->data();
-    matrix.view.block_rows = config_.quantization.value().block_rows;
-    matrix.view.block_cols = config_.quantization.value().block_cols;
+    matrix.view.scales = reinterpret_cast<const std::byte*>(matrix.scales->data());
+    matrix.view.group_stride = CeilDiv(module.cols, matrix.view.encoding.group_cols);
   }
   return matrix;
 }
@@ -109,9 +109,8 @@ std::vector<TensorInfo> Checkpoint::ExpectedTensors(const Module& module) const 
   }
 
   const std::string weight = module.name + ".weight";
-  if (Format(module) == WeightFormat::kBf16) return {{weight, "BF16", {module.rows, module.cols}}};
+  if (!Format(module).IsQuantized()) return {{weight, "BF16", {module.rows, module.cols}}};
   const auto& blocks = config_.quantization;
-  if (!blocks) throw Error("tensor {} is FP8, but config.json has no quantization_config", weight);
   // The scales multiply, despite their name.
   return {{weight, kFp8Type, {module.rows, module.cols}},
           {weight + "_scale_inv",

@@ -25,6 +25,12 @@ struct StoredMatrix {
   std::shared_ptr<const std::vector<float>> scales;
 };
 
+// What a layer's keys and values are divided by in an FP8 cache. A latent cache uses the key's.
+struct CacheScales {
+  float key = 1;
+  float value = 1;
+};
+
 // A Hugging Face model folder. Opening it reads the config and checks every tensor's header against it, but reads no
 // weight. Throws Error naming the file, key or tensor at fault.
 class Checkpoint {
@@ -39,12 +45,15 @@ class Checkpoint {
   void RequireDraftLayer() const;
 
   // A matrix's format. Its tensors decide; for dummy weights, `quantization_config` does.
-  WeightFormat Format(const Module& module) const;
+  Encoding Format(const Module& module) const;
   // A module's values, then its scales if it has any. With dummy weights, they are typed as in the official releases.
   std::vector<TensorInfo> Tensors(const Module& module) const;
   size_t StoredBytes(const Module& module) const;
 
-  // Not for dummy weights.
+  bool DeclaresFp8Cache() const { return false; }
+  CacheScales CacheScale(int /*layer*/) const { return {}; }
+
+  // Not for dummy weights. Several threads may read at once.
   StoredMatrix ReadMatrix(const Module& module) const;
   std::vector<float> ReadVector(const Module& module) const;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <set>
 
 #include "base/error.h"
 #include "checkpoint/json_object.h"
@@ -16,14 +17,6 @@ constexpr int kMaxWidth = 1 << 22;
 constexpr int kMaxHeadDim = 4096;
 constexpr int kMaxCount = 4096;
 constexpr int kMaxPositions = 1 << 30;
-
-// A key that may be absent, but has only one value that we run.
-template <typename T>
-void Expect(const JsonObject& json, const std::string& key, const T& supported) {
-  if (json.Find<T>(key).value_or(supported) != supported) {
-    throw json.Refusal(key, fmt::format("only {} is supported", supported));
-  }
-}
 
 double Positive(const JsonObject& json, const std::string& key, std::optional<double> fallback = std::nullopt) {
   const double value = fallback ? json.Find<double>(key).value_or(*fallback) : json.Get<double>(key);
@@ -224,24 +217,6 @@ Architecture ReadArchitecture(const JsonObject& json, const Family& family) {
   };
 }
 
-Quantization ReadQuantization(const JsonObject& json) {
-  if (json.Get<std::string>("quant_method") != "fp8") throw json.Refusal("quant_method", "only fp8 is supported");
-  Expect<std::string>(json, "fmt", "e4m3");
-  Expect<std::string>(json, "activation_scheme", "dynamic");
-  // This rounds the scales of FP8 activations, and ours are BF16. The weights' scales are used as they are stored.
-  Expect<std::string>(json, "scale_fmt", "ue8m0");
-
-  const auto block = json.Find<std::vector<int64_t>>("weight_block_size").value_or(std::vector<int64_t>{});
-  if (block.size() != 2 || std::ranges::min(block) < 1 || std::ranges::max(block) > kMaxWidth) {
-    throw json.Refusal("weight_block_size", "only block FP8 is supported, which gives a block's two sides here");
-  }
-  Quantization result{.block_rows = static_cast<int>(block[0]), .block_cols = static_cast<int>(block[1])};
-  for (const char* key : {"modules_to_not_convert", "ignored_layers"}) {
-    if (const auto names = json.Find<Strings>(key)) result.skipped.insert(names->begin(), names->end());
-  }
-  return result;
-}
-
 void AddEosTokens(const JsonObject& json, int vocabulary, std::set<int32_t>& tokens) {
   const std::string key = "eos_token_id";
   std::vector<int64_t> ids;
@@ -273,13 +248,6 @@ JsonObject ReadConfigJson(const std::filesystem::path& folder) {
 
 }  // namespace
 
-bool Quantization::Skips(std::string_view module) const {
-  for (size_t dot = module.find('.'); dot != std::string_view::npos; dot = module.find('.', dot + 1)) {
-    if (skipped.contains(module.substr(0, dot)) || skipped.contains(module.substr(dot + 1))) return true;
-  }
-  return skipped.contains(module);
-}
-
 ModelConfig ReadModelConfig(const std::filesystem::path& folder) {
   const JsonObject json = ReadConfigJson(folder);
   const Family& family = ReadFamily(json);
@@ -287,11 +255,7 @@ ModelConfig ReadModelConfig(const std::filesystem::path& folder) {
   if (!config.layers[0].indexer) {
     throw Error("{}: layer 0 is shared, but no layer before it has an indexer", (folder / "config.json").string());
   }
-  if (const auto quantization = json.Find<JsonObject>("quantization_config")) {
-    config.quantization = ReadQuantization(*quantization);
-  } else if (const auto modelopt = folder / "hf_quant_config.json"; exists(modelopt)) {
-    throw Error("{} describes a ModelOpt checkpoint; only BF16 and block FP8 are supported", modelopt.string());
-  }
+  config.quantization = ReadQuantization(folder, json);
   return config;
 }
 

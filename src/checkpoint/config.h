@@ -2,13 +2,10 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <optional>
-#include <set>
-#include <string>
-#include <string_view>
 #include <vector>
 
+#include "checkpoint/quantization.h"
 #include "checkpoint/rope.h"
 
 namespace winnow {
@@ -18,16 +15,6 @@ struct LayerKind {
   bool sparse = false;  // Has routed experts.
 
   bool operator==(const LayerKind&) const = default;
-};
-
-// `quantization_config`, for block FP8.
-struct Quantization {
-  int block_rows = 0;
-  int block_cols = 0;
-  std::set<std::string, std::less<>> skipped;
-
-  // Whether a module stays unquantised: its name starts or ends with an entry of `skipped`, in whole dotted parts.
-  bool Skips(std::string_view module) const;
 };
 
 // The architecture, from config.json.

@@ -48,4 +48,12 @@ class JsonObject {
   std::string prefix_;
 };
 
+// A key that may be absent, but has only one value that we run.
+template <typename T>
+void Expect(const JsonObject& json, const std::string& key, const T& supported) {
+  if (json.Find<T>(key).value_or(supported) != supported) {
+    throw json.Refusal(key, fmt::format("only {} is supported", supported));
+  }
+}
+
 }  // namespace winnow

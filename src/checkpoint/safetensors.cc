@@ -8,7 +8,6 @@
 #include <array>
 #include <bit>
 #include <cerrno>
-#include <cmath>
 #include <cstring>
 #include <set>
 #include <string_view>
@@ -35,14 +34,6 @@ T LoadUnaligned(const std::byte* bytes, size_t index) {
   T value;
   std::memcpy(&value, bytes + index * sizeof(T), sizeof(T));
   return value;
-}
-
-float HalfToFloat(uint16_t bits) {
-  const int exponent = (bits >> 10) & 0x1F;
-  const auto fraction = static_cast<float>(bits & 0x3FF);
-  float magnitude = exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(fraction + 1024, exponent - 25);
-  if (exponent == 0x1F) magnitude = fraction == 0 ? INFINITY : NAN;
-  return (bits & 0x8000) != 0 ? -magnitude : magnitude;
 }
 
 Error CutShort(const fs::path& path, size_t size, uint64_t needed) {
@@ -121,7 +112,7 @@ std::vector<float> Tensor::ToFloats() const {
   } else if (dtype == "BF16") {
     for (size_t i = 0; i < values.size(); ++i) values[i] = ToFloat(LoadUnaligned<Bf16>(data, i));
   } else {
-    for (size_t i = 0; i < values.size(); ++i) values[i] = HalfToFloat(LoadUnaligned<uint16_t>(data, i));
+    for (size_t i = 0; i < values.size(); ++i) values[i] = ToFloat(LoadUnaligned<F16>(data, i));
   }
   return values;
 }

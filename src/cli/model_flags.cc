@@ -71,8 +71,11 @@ void DeclareStep(const Flags& flags, EngineOptions& options) {
   });
   flags.Value("--max-num-batched-tokens", "SIZE", "Tokens in one step (by device)",
               [&](Text value) { options.max_num_batched_tokens = ParseCount(value); });
-  flags.Value("--kv-cache-dtype", "TYPE", "auto or bfloat16",
-              [](Text value) { ParseChoice(value, {"auto", "bfloat16"}); });
+  flags.Value("--kv-cache-dtype", "TYPE", "auto, bfloat16, fp8 (also fp8_e4m3) or fp8_ds_mla (auto)", [&](Text value) {
+    using enum CacheFormat;
+    constexpr std::optional<CacheFormat> kFormats[] = {std::nullopt, kBf16, kFp8, kFp8, kScaledFp8};
+    options.kv_cache_dtype = kFormats[ParseChoice(value, {"auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla"})];
+  });
   flags.Switch("--enforce-eager", "Launch kernels one by one, without CUDA graphs", options.enforce_eager);
 }
 

@@ -53,7 +53,16 @@ struct Workload {
 };
 
 // Which part of a Matrix a HostMatrix supplies.
-enum class Placement : uint8_t { kWhole, kTransposed, kGate, kUp };
+enum class Placement : uint8_t { kWhole, kGate, kUp };
+
+// Whether WriteMatrix's arguments suit one another.
+inline bool SourceFits(const MatrixShape& shape, int index, const HostMatrix& source, Placement placement) {
+  const int outputs = shape.gated ? shape.rows / 2 : shape.rows;
+  return shape.gated == (placement != Placement::kWhole) && !(shape.gated && shape.transposed) &&
+         source.encoding == shape.encoding && index >= 0 && index < shape.count &&
+         source.rows == (shape.transposed ? shape.cols : outputs) &&
+         source.cols == (shape.transposed ? outputs : shape.cols);
+}
 
 struct DeviceMemory {
   size_t total = 0;
@@ -82,14 +91,17 @@ class Device {
   virtual void Download(void* to, const void* from, size_t bytes) = 0;
   virtual void Fill(void* to, uint8_t byte, size_t bytes) = 0;
 
-  // Weights. A source's scales must be constant over aligned blocks of 64 x 64 values of its window.
+  // Weights. A source's window starts at a multiple of 64 rows and columns. Its first column is also a group's first,
+  // unless it has only one group, or is FP8 in blocks whose sides are multiples of 64.
   virtual size_t MatrixBytes(const MatrixShape& shape) const = 0;
   virtual void WriteMatrix(const Matrix& matrix, int index, const HostMatrix& source, Placement placement) = 0;
 
-  // Dummy data: RandomNormal(key, ..) * deviation, in the destination's format.
+  // Dummy data: RandomNormal(key, ..) * deviation, in the destination's format. See device/dummy.h.
   virtual void Randomize(const Matrix& matrix, float deviation, uint64_t key) = 0;
   virtual void Randomize(Bf16* values, size_t count, float deviation, uint64_t key) = 0;
-  virtual void Randomize(IndexPage* pages, size_t count, uint64_t key) = 0;  // Keys of deviation 1.
+  // Keys of deviation 1.
+  virtual void Randomize(const LatentCache& cache, size_t pages, uint64_t key) = 0;
+  virtual void Randomize(IndexPage* pages, size_t count, uint64_t key) = 0;
 
   virtual void Run(const GatherOp& op) = 0;
   virtual void Run(const JoinDraftInputOp& op) = 0;

@@ -70,7 +70,7 @@ struct PrepareAttentionOp {
 
   Bf16* queries = nullptr;     // [rows, heads, kKeyDim] Absorbed: key_up q_nope, then the rotated q_rope.
   IndexQueries index_queries;  // Only with `queries`.
-  LatentPage* latent_cache = nullptr;
+  LatentCache latent_cache;
   IndexPage* index_cache = nullptr;
 };
 
@@ -103,7 +103,7 @@ struct AttendOp {
   const Bf16* queries = nullptr;       // [rows, heads, kKeyDim]
   const int32_t* selection = nullptr;  // [rows, top_k] As SelectKeysOp writes it.
   int top_k = 0;
-  const LatentPage* cache = nullptr;
+  LatentCache cache;
   PageTable page_table;
   float scale = 0;
   Matrix value_up;      // heads x [value_dim, kLatentDim] The value half of kv_b_proj.

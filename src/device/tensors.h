@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "base/numeric.h"
-#include "checkpoint/host_matrix.h"
+#include "checkpoint/encoding.h"
 
 // What operations read and write. These are views: pointers are device addresses, aligned to 16 bytes where they point
 // to activations or caches, and arrays are dense and row-major.
@@ -28,11 +28,12 @@ inline constexpr int kNormTile = 16;
 
 // `count` matrices of one shape: one for each head or expert, or just one.
 struct MatrixShape {
-  WeightFormat format = WeightFormat::kBf16;
+  Encoding encoding;
   int rows = 0;  // Outputs. A gated matrix counts its gate rows and its up rows.
   int cols = 0;  // Inputs.
   int count = 1;
   bool gated = false;
+  bool transposed = false;  // Its source is W[input, output], and the encoding describes that.
 };
 
 // Weights in the layout of the device that wrote them. `data` is null where a module is absent.
@@ -76,8 +77,36 @@ struct PageTable {
   }
 };
 
-struct LatentPage {
-  Bf16 keys[kPageTokens][kKeyDim];  // The normed latent, then the rotated key.
+// How a cache holds its values. Readers take an FP8 value as code * scale, rounded to BF16.
+enum class CacheFormat : uint8_t {
+  kBf16,
+  kFp8,        // With one fixed scale for the layer.
+  kScaledFp8,  // As ScaledFp8Key.
+};
+
+inline constexpr int kKeyScaleDims = 128;
+
+struct ScaledFp8Key {
+  Fp8 latent[kLatentDim];
+  float scales[kLatentDim / kKeyScaleDims];
+  Bf16 rope[kRopeDim];
+};
+
+// The scale of a part of such a key whose largest magnitude is `peak`.
+WINNOW_PORTABLE float KeyScale(float peak) { return peak / kFp8Max > 0x1p-126F ? peak / kFp8Max : 0x1p-126F; }
+
+WINNOW_PORTABLE constexpr size_t LatentKeyBytes(CacheFormat format) {
+  if (format == CacheFormat::kScaledFp8) return sizeof(ScaledFp8Key);
+  return kKeyDim * (format == CacheFormat::kBf16 ? sizeof(Bf16) : sizeof(Fp8));
+}
+
+// For each token, the normed latent and then the rotated key.
+struct LatentCache {
+  std::byte* keys = nullptr;  // [pages * kPageTokens, LatentKeyBytes(format)]
+  CacheFormat format = CacheFormat::kBf16;
+  float scale = 1;  // For kFp8.
+
+  WINNOW_PORTABLE std::byte* Key(int64_t token) const { return keys + token * LatentKeyBytes(format); }
 };
 
 struct IndexPage {

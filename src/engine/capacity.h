@@ -23,6 +23,7 @@ struct Capacity {
   int top_logprobs = 0;
   int scored_rows = 0;  // Prompt rows whose logits are held at once, if that is more than the samples need.
   std::optional<LayerRange> layers;
+  std::optional<CacheFormat> cache_format;
 
   int Samples() const { return slots * chain; }
   int LogitRows() const { return std::max(Samples(), scored_rows); }
@@ -30,7 +31,12 @@ struct Capacity {
   int Lookahead() const { return std::max(drafts - 1, 0); }
 
   ModelOptions ForModel() const {
-    return {.layers = layers, .drafts = drafts > 0, .rows = rows, .logit_rows = LogitRows(), .context = context};
+    return {.layers = layers,
+            .drafts = drafts > 0,
+            .rows = rows,
+            .logit_rows = LogitRows(),
+            .context = context,
+            .cache_format = cache_format};
   }
 };
 

@@ -28,6 +28,7 @@ void RequireCount(const char* flag, std::optional<int> value, int least) {
 Capacity ChooseCapacity(const EngineOptions& options, const ModelConfig& config, const Device& device) {
   const EngineOptions::Batch defaults = DefaultBatch(device);
   Capacity capacity;
+  capacity.cache_format = options.kv_cache_dtype;
   capacity.drafts = options.num_speculative_tokens;
   capacity.chain = 1 + capacity.drafts;
   capacity.top_logprobs = std::min(options.max_logprobs, config.vocabulary);

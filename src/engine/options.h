@@ -35,6 +35,8 @@ struct EngineOptions {
   std::optional<size_t> kv_cache_memory_bytes;
   std::optional<int> num_gpu_blocks_override;  // In pages of kPageTokens.
 
+  std::optional<CacheFormat> kv_cache_dtype;  // By default, what the checkpoint asks for.
+
   bool enforce_eager = false;
   int num_speculative_tokens = 0;
   int max_logprobs = 20;

@@ -53,6 +53,7 @@ int Limit(const TimedStep& step, const Capacity& capacity) {
 Capacity CapacityFor(const EngineOptions& options, const TimedStep& step, const Device& device) {
   Capacity capacity;
   capacity.slots = step.batch;
+  capacity.cache_format = options.kv_cache_dtype;
   capacity.drafts = options.num_speculative_tokens;
   capacity.chain = std::max(step.rows, 1 + capacity.drafts);
   capacity.rows = capacity.Samples();

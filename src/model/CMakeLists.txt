@@ -1,1 +1,6 @@
-winnow_library(model SOURCES buffers.cc floor.cc model.cc stage.cc weights.cc PUBLIC winnow_checkpoint winnow_device)
+find_package(Threads REQUIRED)
+
+winnow_library(model
+  SOURCES buffers.cc floor.cc loading.cc model.cc stage.cc weight_placer.cc weights.cc
+  PUBLIC winnow_checkpoint winnow_device
+  PRIVATE Threads::Threads)

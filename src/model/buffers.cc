@@ -6,7 +6,9 @@ namespace winnow {
 namespace {
 
 // So that a cache's size is proportional to its pages.
-static_assert(sizeof(LatentPage) % Arena::kAlignment == 0 && sizeof(IndexPage) % Arena::kAlignment == 0);
+static_assert(kPageTokens * kKeyDim % Arena::kAlignment == 0 &&
+              kPageTokens * sizeof(ScaledFp8Key) % Arena::kAlignment == 0 &&
+              sizeof(IndexPage) % Arena::kAlignment == 0);
 
 Hidden TakeHidden(const Stage& stage, Arena& arena) {
   const size_t count = static_cast<size_t>(stage.rows) * stage.config.hidden;
@@ -52,9 +54,10 @@ Activations LayOutActivations(const Stage& stage, Arena& arena) {
 }
 
 std::vector<LayerCache> LayOutCaches(const Stage& stage, int pages, Arena& arena) {
+  const size_t page_bytes = kPageTokens * LatentKeyBytes(stage.cache_format);
   std::vector<LayerCache> caches;
   for (int layer = stage.layers.begin; layer < stage.HeldEnd(); ++layer) {
-    caches.push_back({.latent = arena.Take<LatentPage>(pages),
+    caches.push_back({.latent = {arena.Take<std::byte>(pages * page_bytes), stage.cache_format},
                       .index = stage.config.Kind(layer).indexer ? arena.Take<IndexPage>(pages) : nullptr});
   }
   return caches;

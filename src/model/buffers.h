@@ -28,7 +28,7 @@ struct Activations {
 };
 
 struct LayerCache {
-  LatentPage* latent = nullptr;
+  LatentCache latent;
   IndexPage* index = nullptr;  // Null for a layer without an indexer.
 };
 

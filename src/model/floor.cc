@@ -10,8 +10,8 @@ namespace {
 // Counts in doubles, since a mean number of experts is no whole number.
 class FloorCounter {
  public:
-  FloorCounter(const Checkpoint& checkpoint, const StepShape& step)
-      : checkpoint_(checkpoint), config_(checkpoint.config()), step_(step) {}
+  FloorCounter(const Checkpoint& checkpoint, const StepShape& step, CacheFormat cache_format)
+      : checkpoint_(checkpoint), config_(checkpoint.config()), step_(step), cache_format_(cache_format) {}
 
   double Bytes(std::initializer_list<Module> modules) const {
     size_t bytes = 0;
@@ -27,7 +27,7 @@ class FloorCounter {
     const double attended = std::min(keys, 1.0 * rows * config_.index_top_k);
     double bytes = Bytes({layer.input_norm, layer.q_a, layer.q_a_norm, layer.q_b, layer.kv_a, layer.kv_a_norm,
                           layer.kv_b, layer.o, layer.post_attention_norm}) +
-                   step_.sequences * attended * sizeof(LatentPage) / kPageTokens;
+                   step_.sequences * attended * static_cast<double>(LatentKeyBytes(cache_format_));
     if (const auto& indexer = layer.indexer) {
       bytes += Bytes({indexer->wk, indexer->k_norm, indexer->k_norm_bias});
       if (keys > config_.index_top_k) {
@@ -63,13 +63,14 @@ class FloorCounter {
   const Checkpoint& checkpoint_;
   const Architecture& config_;
   const StepShape& step_;
+  CacheFormat cache_format_;
 };
 
 }  // namespace
 
 size_t FloorBytes(const Checkpoint& checkpoint, const ModelOptions& options, const StepShape& step) {
   const Stage stage(checkpoint, options);
-  const FloorCounter count(checkpoint, step);
+  const FloorCounter count(checkpoint, step, stage.cache_format);
   const OuterModules outer = DescribeOuter(stage.config);
 
   double bytes = stage.first ? count.Embedding(step.rows) : 0;

@@ -32,8 +32,9 @@ Model::Model(const Checkpoint& checkpoint, const ModelOptions& options, int page
   device.ReserveWorkspace(stage_.DeviceWorkload());
 
   weights_ = layout.weights;
-  for (const WeightWriter& write : layout.writers) write(device);
-  device.Synchronize();
+  LoadWeights(checkpoint, layout.writers, device, options.progress);
+  for (int layer = stage_.layers.begin; LayerCache & cache : caches_)
+    cache.latent.scale = checkpoint.CacheScale(layer++).key;
 }
 
 Handoff Model::Forward(const Pass& pass, const Handoff& input) {
@@ -103,7 +104,7 @@ void Model::RunLayer(int layer, const Pass& pass, const KeyUse& keys, const floa
   prepare.queries = activations_.queries;
   if (keys.selects && MustRankKeys(pass)) prepare.index_queries = activations_.index_queries;
   if (!keys.writes_cache) {
-    prepare.latent_cache = nullptr;
+    prepare.latent_cache = {};
     prepare.index_cache = nullptr;
   }
   device_.Run(prepare);
@@ -187,11 +188,10 @@ void Model::JoinDraftInput(const Rows& rows, const Hidden& out) {
 }
 
 void Model::RandomizeCaches(uint64_t key) {
-  const size_t latent_values = static_cast<size_t>(pages_) * kPageTokens * kKeyDim;
   int layer = stage_.layers.begin;
   for (const LayerCache& cache : caches_) {
     const uint64_t layer_key = DeriveKey(key, layer++);
-    device_.Randomize(&cache.latent->keys[0][0], latent_values, 1, DeriveKey(layer_key, 0));
+    device_.Randomize(cache.latent, pages_, DeriveKey(layer_key, 0));
     if (cache.index != nullptr) device_.Randomize(cache.index, pages_, DeriveKey(layer_key, 1));
   }
 }

@@ -10,7 +10,7 @@
 namespace winnow {
 namespace {
 
-// The limits of device/tensors.h and Device::WriteMatrix, under config.json's names.
+// The limits of device/tensors.h, under config.json's names.
 void CheckDeviceLimits(const Checkpoint& checkpoint) {
   const auto require = [&](bool holds, std::string_view key, int value, std::string_view rule, int limit) {
     if (holds) return;
@@ -41,10 +41,6 @@ void CheckDeviceLimits(const Checkpoint& checkpoint) {
   whole_steps("v_head_dim", config.value_dim);
   whole_steps("intermediate_size", config.dense_width);
   whole_steps("moe_intermediate_size", config.expert_width);
-  if (config.quantization) {
-    whole_steps("quantization_config.weight_block_size[0]", config.quantization->block_rows);
-    whole_steps("quantization_config.weight_block_size[1]", config.quantization->block_cols);
-  }
 }
 
 }  // namespace
@@ -58,7 +54,9 @@ Stage::Stage(const Checkpoint& checkpoint, const ModelOptions& options)
       rows(options.rows),
       logit_rows(options.logit_rows),
       context(options.context),
-      score_bytes(options.score_bytes) {
+      score_bytes(options.score_bytes),
+      cache_format(
+          options.cache_format.value_or(checkpoint.DeclaresFp8Cache() ? CacheFormat::kFp8 : CacheFormat::kBf16)) {
   CheckDeviceLimits(checkpoint);
   if (layers.begin < 0 || layers.begin >= layers.end || layers.end > config.LayerCount()) {
     throw Error("layers {}:{} are not a range within the model's 0:{}", layers.begin, layers.end, config.LayerCount());

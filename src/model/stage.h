@@ -5,6 +5,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "device/device.h"
+#include "model/loading.h"
 
 // What one device holds of a model, and what that costs.
 namespace winnow {
@@ -27,6 +28,8 @@ struct ModelOptions {
   int context = 0;      // Above every position.
   // The indexer scores as many rows at once as fit in this, and at least kScoreRowStep.
   size_t score_bytes = size_t{256} << 20;
+  std::optional<CacheFormat> cache_format;  // If absent, BF16, or FP8 where the checkpoint declares it.
+  LoadProgress progress;
 };
 
 // Options, resolved against a checkpoint.
@@ -43,6 +46,7 @@ struct Stage {
   int logit_rows;
   int context;
   size_t score_bytes;
+  CacheFormat cache_format;
 
   int HeldEnd() const { return layers.end + (drafts ? 1 : 0); }
   Workload DeviceWorkload() const;

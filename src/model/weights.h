@@ -1,11 +1,11 @@
 #pragma once
 
-#include <functional>
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
 #include "device/device.h"
 #include "model/arena.h"
+#include "model/loading.h"
 #include "model/stage.h"
 
 namespace winnow {
@@ -38,9 +38,6 @@ struct Weights {
   Matrix head;
   DraftWeights draft;
 };
-
-// Writes one weight from the checkpoint, which must still be open, or makes it up.
-using WeightWriter = std::function<void(Device&)>;
 
 struct WeightLayout {
   Weights weights;

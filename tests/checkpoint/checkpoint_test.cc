@@ -105,10 +105,13 @@ TEST(Checkpoint, FindsScalesInAnotherShardAndOfAnotherType) {
   const StoredMatrix matrix = checkpoint.ReadMatrix(module);
   const std::string& codes = edited.tensors().at(module.name + ".weight").bytes;
   EXPECT_EQ(std::memcmp(matrix.view.Row(0), codes.data(), codes.size()), 0);
+  const auto scale = [&view = matrix.view](int row, int col) {
+    return ScaleValue(view.encoding.scale_type, view.ScaleBits(row, view.Group(col)));
+  };
   // 576 rows make four and a half blocks.
-  EXPECT_EQ(matrix.view.Scale(127, 128), 2);
-  EXPECT_EQ(matrix.view.Scale(511, 127), 7);
-  EXPECT_EQ(matrix.view.Scale(512, 255), 10);
+  EXPECT_EQ(scale(127, 128), 2);
+  EXPECT_EQ(scale(511, 127), 7);
+  EXPECT_EQ(scale(512, 255), 10);
   EXPECT_EQ(checkpoint.StoredBytes(module), 576 * 256 + 10 * 2);
 }
 
@@ -119,11 +122,11 @@ TEST(Checkpoint, TensorsDecideTheFormatAndWithoutThemTheConfigDoes) {
   edited.WriteTensors();
 
   const Checkpoint real(edited.path());
-  EXPECT_EQ(real.Format(layer.o), WeightFormat::kBf16);
-  EXPECT_EQ(real.Format(layer.q_b), WeightFormat::kFp8);
+  EXPECT_EQ(real.Format(layer.o).format, WeightFormat::kBf16);
+  EXPECT_EQ(real.Format(layer.q_b).format, WeightFormat::kFp8);
   const Checkpoint dummy(edited.path(), LoadFormat::kDummy);
-  EXPECT_EQ(dummy.Format(layer.o), WeightFormat::kFp8);
-  EXPECT_EQ(dummy.Format(layer.q_b), WeightFormat::kBf16);
+  EXPECT_EQ(dummy.Format(layer.o).format, WeightFormat::kFp8);
+  EXPECT_EQ(dummy.Format(layer.q_b).format, WeightFormat::kBf16);
 }
 
 TEST(Checkpoint, NamesTheTensorAtFault) {

@@ -38,7 +38,7 @@ def test_a_missing_command(arguments, named):
         (["--port", "70000"], "--port"),
         (["--port"], "--port"),
         (["--model", MODEL], "--model"),
-        (["--kv-cache-dtype", "fp8"], "--kv-cache-dtype"),
+        (["--kv-cache-dtype", "fp8_e5m2"], "--kv-cache-dtype"),
         (["--load-format", "gguf"], "--load-format"),
         (["--device", "tpu"], "--device"),
         (["--device-ids", "0,1"], "--device-ids"),

@@ -51,23 +51,23 @@ TestMatrix LayerCase::Weights(Weight weight) const {
       {Weight::kQueryA, {format, q_rank, hidden}},
       {Weight::kQueryB, {format, heads * (nope_dim + kRopeDim), q_rank}},
       {Weight::kKeyValueA, {format, kKeyDim, hidden}},
-      {Weight::kKeyUp, {format, kLatentDim, nope_dim, heads}},
+      {Weight::kKeyUp, {format, kLatentDim, nope_dim, heads, /*gated=*/false, /*transposed=*/true}},
       {Weight::kValueUp, {format, value_dim, kLatentDim, heads}},
       {Weight::kIndexQuery, {format, index_heads * kIndexDim, q_rank}},
       {Weight::kIndexKey, {format, kIndexDim, hidden}},
-      {Weight::kIndexWeights, {WeightFormat::kBf16, index_heads, hidden}},
+      {Weight::kIndexWeights, {kBf16, index_heads, hidden}},
       {Weight::kDenseGateUp, {format, 2 * dense_width, hidden, 1, true}},
       {Weight::kDenseDown, {format, hidden, dense_width}},
       {Weight::kSharedGateUp, {shared_format, 2 * shared_width, hidden, 1, true}},
       {Weight::kSharedDown, {shared_format, hidden, shared_width}},
       {Weight::kExpertGateUp, {format, 2 * expert_width, hidden, experts, true}},
       {Weight::kExpertDown, {format, hidden, expert_width, experts}},
-      {Weight::kRouter, {WeightFormat::kBf16, experts, hidden}},
+      {Weight::kRouter, {kBf16, experts, hidden}},
       {Weight::kHead, {head_format, vocabulary, hidden}},
   };
   using Source = TestMatrix::Source;
-  const Source written = weight == Weight::kKeyUp ? Source::kTransposedWindows : Source::kWindows;
-  return {shapes.at(weight), DeriveKey(7, static_cast<uint64_t>(weight)), randomize ? Source::kRandomize : written};
+  return {shapes.at(weight), DeriveKey(7, static_cast<uint64_t>(weight)),
+          randomize ? Source::kRandomize : Source::kWindows};
 }
 
 Floats LayerCase::Values(Vector vector) const {
@@ -171,8 +171,46 @@ Ints LayerCase::Selection(int id) const {
   return selection;
 }
 
-std::vector<Bf16> LayerCase::CachedKey(int slot, int position) {
-  return Bf16Normals(Key(Stream::kKey, position * kSlots + slot), kKeyDim);
+std::vector<std::byte> LayerCase::CachedKey(int slot, int position) const {
+  return EncodeKey(ToDoubles(Bf16Normals(Key(Stream::kKey, position * kSlots + slot), kKeyDim)));
+}
+
+// The offsets are spelt out, as vLLM and FlashMLA have them.
+std::vector<std::byte> LayerCase::EncodeKey(const Doubles& key) const {
+  std::vector<std::byte> bytes;
+  const auto append = [&](auto value) {
+    bytes.resize(bytes.size() + sizeof value);
+    std::memcpy(&bytes[bytes.size() - sizeof value], &value, sizeof value);
+  };
+  Floats scales(5, kCacheScale);
+  const int fp8_values = cache == CacheFormat::kBf16 ? 0 : cache == CacheFormat::kFp8 ? 576 : 512;
+  if (cache == CacheFormat::kScaledFp8) {
+    scales.assign(4, 0);
+    for (int i = 0; i < 512; ++i) scales[i / 128] = std::max<float>(scales[i / 128], std::abs(key[i]) / 448);
+  }
+  for (int i = 0; i < fp8_values; ++i) append(ToFp8(static_cast<float>(key[i] / scales[i / 128])));
+  if (cache == CacheFormat::kScaledFp8) std::ranges::for_each(scales, append);
+  for (int i = fp8_values; i < 576; ++i) append(ToBf16(static_cast<float>(key[i])));
+  return bytes;
+}
+
+Doubles LayerCase::DecodeKey(const std::byte* bytes) const {
+  const auto at = [&]<typename T>(T value, int offset) {
+    std::memcpy(&value, bytes + offset, sizeof value);
+    return value;
+  };
+  Doubles key(576);
+  for (int i = 0; i < 576; ++i) {
+    if (cache == CacheFormat::kBf16) {
+      key[i] = ToFloat(at(Bf16{}, 2 * i));
+    } else if (cache == CacheFormat::kScaledFp8 && i >= 512) {
+      key[i] = ToFloat(at(Bf16{}, 528 + 2 * (i - 512)));
+    } else {
+      const float scale = cache == CacheFormat::kFp8 ? kCacheScale : at(0.0F, 512 + i / 128 * 4);
+      key[i] = ToFloat(ToBf16(ToFloat(at(Fp8{}, i)) * scale));
+    }
+  }
+  return key;
 }
 
 std::vector<Fp8> LayerCase::CachedIndexKey(int slot, int position) {

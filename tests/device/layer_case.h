@@ -67,10 +67,12 @@ struct LayerCase {
   static constexpr int kTokens = 11;
   static constexpr float kEpsilon = 0.01F;  // Large enough for its absence to show.
   static constexpr float kAttentionScale = 0.0625F;
+  static constexpr float kCacheScale = 0.03F;
   static constexpr float kRoutedScale = 2.5F;
 
   const char* name = "";
-  WeightFormat format = WeightFormat::kFp8;
+  Encoding format = kFp8;
+  CacheFormat cache = CacheFormat::kBf16;
   bool randomize = false;  // See TestMatrix::Source.
   int hidden = 192;
   int heads = 4;
@@ -88,8 +90,8 @@ struct LayerCase {
   float router_bias = 6.94F;  // The mean. As in GLM-5.2, whose biases BF16 cannot tell apart.
   int expert_width = 64;
   int shared_width = 64;  // 0 for no shared expert.
-  WeightFormat shared_format = format;
-  WeightFormat head_format = format;
+  Encoding shared_format = format;
+  Encoding head_format = format;
   bool normalize = true;
   int vocabulary = 1001;
   bool interleaved = true;
@@ -114,9 +116,13 @@ struct LayerCase {
   Floats IndexQueryWeights(int id) const;
   Floats Scores(int id) const;   // With many ties.
   Ints Selection(int id) const;  // Not padded, and sometimes empty.
-  static std::vector<Bf16> CachedKey(int slot, int position);
+  std::vector<std::byte> CachedKey(int slot, int position) const;
   static std::vector<Fp8> CachedIndexKey(int slot, int position);
   static float CachedIndexScale(int slot, int position);
+
+  // A key as the cache holds it, and as attention then reads it.
+  std::vector<std::byte> EncodeKey(const Doubles& key) const;
+  Doubles DecodeKey(const std::byte* bytes) const;
 };
 
 // How an output is held, and so how far two right answers can differ.

@@ -139,8 +139,9 @@ class Oracle {
     }
     if (MakesKey(op)) {
       const Doubles key = Apply(Weight::kKeyValueA, x);
-      out["key"].values = Rounded(Rms(Slice(key, 0, kLatentDim), layer_.Values(Vector::kKeyNorm)));
-      Append(out["key"].values, Rounded(Turned(Slice(key, kLatentDim, kRopeDim), position, false, layer_.interleaved)));
+      Doubles cached = Rms(Slice(key, 0, kLatentDim), layer_.Values(Vector::kKeyNorm));
+      Append(cached, Turned(Slice(key, kLatentDim, kRopeDim), position, false, layer_.interleaved));
+      out["key"].values = layer_.DecodeKey(layer_.EncodeKey(cached).data());
     }
     if (MakesIndexKey(op)) {
       Doubles key = Apply(Weight::kIndexKey, x);
@@ -175,7 +176,9 @@ class Oracle {
 
   RowOutputs Attend(int id) {
     std::vector<Doubles> keys;
-    for (const int s : layer_.Selection(id)) keys.push_back(ToDoubles(LayerCase::CachedKey(LayerCase::Slot(id), s)));
+    for (const int s : layer_.Selection(id)) {
+      keys.push_back(layer_.DecodeKey(layer_.CachedKey(LayerCase::Slot(id), s).data()));
+    }
     const Doubles queries = ToDoubles(layer_.Queries(id));
     Doubles out;
     for (int h = 0; h < layer_.heads; ++h) {

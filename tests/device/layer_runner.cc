@@ -250,6 +250,11 @@ class LayerRunner::Batch {
 
   Place WritePlace(int row) const { return {LayerCase::Slot(ids_[row]), LayerCase::WritePosition(ids_[row])}; }
 
+  // Of a page and a token in it.
+  size_t KeyOffset(std::pair<size_t, size_t> at) const {
+    return (at.first * kPageTokens + at.second) * LatentKeyBytes(layer_.cache);
+  }
+
   void Prepare(LayerOp kind) {
     std::set<Place> places;
     for (const int row : live_) places.insert(WritePlace(row));
@@ -261,7 +266,7 @@ class LayerRunner::Batch {
     const Array<Bf16> queries(device_, Size(layer_.heads * kKeyDim), "the queries");
     const Array<Fp8> index_queries(device_, Size(layer_.index_heads * kIndexDim), "the index queries");
     const Array<float> index_weights(device_, Size(layer_.index_heads), "the index weights");
-    const Array<LatentPage> latent_cache(device_, paging.pages(), "the latent cache");
+    const Array<std::byte> latent_cache(device_, KeyOffset({paging.pages(), 0}), "the latent cache");
     const Array<IndexPage> index_cache(device_, paging.pages(), "the index cache");
 
     PrepareAttentionOp op{
@@ -274,7 +279,7 @@ class LayerRunner::Batch {
         .page_table = paging.view()};
     if (MakesQueries(kind)) op.queries = queries.data();
     if (MakesIndexQueries(kind)) op.index_queries = {layer_.index_heads, index_queries.data(), index_weights.data()};
-    if (MakesKey(kind)) op.latent_cache = latent_cache.data();
+    if (MakesKey(kind)) op.latent_cache = {latent_cache.data(), layer_.cache, LayerCase::kCacheScale};
     if (MakesIndexKey(kind)) {
       op.indexer = {weights_[Weight::kIndexQuery], weights_[Weight::kIndexKey], weights_[Vector::kIndexNorm],
                     weights_[Vector::kIndexBias], weights_[Weight::kIndexWeights]};
@@ -303,13 +308,19 @@ class LayerRunner::Batch {
     }
   }
 
-  void EmitKeys(std::vector<LatentPage> cache, const Paging& paging) {
+  void EmitKeys(std::vector<std::byte> cache, const Paging& paging) {
     for (const int row : live_) {
-      const auto [page, offset] = paging.Locate(WritePlace(row));
-      outputs_[row]["key"] = {ToDoubles(cache[page].keys[offset], kKeyDim), Precision::kBf16};
-      std::ranges::fill(cache[page].keys[offset], Bf16{0xFFFF});
+      std::byte* key = &cache[KeyOffset(paging.Locate(WritePlace(row)))];
+      outputs_[row]["key"] = {layer_.DecodeKey(key),
+                              layer_.cache == CacheFormat::kBf16 ? Precision::kBf16 : Precision::kFp8};
+      for (int i = 0; i < kLatentDim && layer_.cache == CacheFormat::kScaledFp8; i += kKeyScaleDims) {
+        const Doubles codes = ToDoubles(reinterpret_cast<const Fp8*>(key) + i, kKeyScaleDims);
+        Check(std::ranges::max(codes) == kFp8Max || std::ranges::min(codes) == -kFp8Max, row,
+              "a key's scale is too large", i);
+      }
+      std::memset(key, 0xFF, LatentKeyBytes(layer_.cache));
     }
-    Check(IsPoison(cache.data(), cache.size() * sizeof(LatentPage)), -1, "a stray write to the latent cache");
+    Check(IsPoison(cache.data(), cache.size()), -1, "a stray write to the latent cache");
   }
 
   void EmitIndexKeys(std::vector<IndexPage> cache, const Paging& paging) {
@@ -384,19 +395,24 @@ class LayerRunner::Batch {
       for (const int s : layer_.Selection(ids_[row])) places.emplace(LayerCase::Slot(ids_[row]), s);
     }
     const Paging paging(device_, places);
-    auto pages = Poisoned<LatentPage>(paging.pages());
-    for (const auto& [slot, s] : places) {
-      const auto [page, offset] = paging.Locate({slot, s});
-      std::ranges::copy(LayerCase::CachedKey(slot, s), pages[page].keys[offset]);
-    }
-    const Array<LatentPage> cache(device_, pages);
+    auto keys = Poisoned<std::byte>(KeyOffset({paging.pages(), 0}));
+    for (const auto& [slot, s] : places)
+      std::ranges::copy(layer_.CachedKey(slot, s), &keys[KeyOffset(paging.Locate({slot, s}))]);
+    const Array cache(device_, keys);
     // Some rows are ahead of their selection, as drafts are.
     const RowArrays rows = MakeRows([&](int id) { return layer_.ReadPosition(id) + id % 4; });
     const auto queries = Stack(layer_.heads * kKeyDim, [&](int id) { return layer_.Queries(id); });
     const auto selection = Stack(layer_.top_k, [&](int id) { return layer_.Selection(id); });
     const Array<Bf16> out(device_, Size(layer_.heads * layer_.value_dim), "the attention's output");
-    device_.Run(AttendOp{rows.view(), queries.data(), selection.data(), layer_.top_k, cache.data(), paging.view(),
-                         LayerCase::kAttentionScale, weights_[Weight::kValueUp], out.data()});
+    device_.Run(AttendOp{rows.view(),
+                         queries.data(),
+                         selection.data(),
+                         layer_.top_k,
+                         {cache.data(), layer_.cache, LayerCase::kCacheScale},
+                         paging.view(),
+                         LayerCase::kAttentionScale,
+                         weights_[Weight::kValueUp],
+                         out.data()});
     // The sum is rounded, and on a GPU so are the probabilities.
     Emit("attention", out, layer_.heads * layer_.value_dim, Precision::kBf16, 2);
   }

@@ -10,9 +10,6 @@
 namespace winnow::test {
 namespace {
 
-constexpr WeightFormat kBf16 = WeightFormat::kBf16;
-constexpr WeightFormat kFp8 = WeightFormat::kFp8;
-
 constexpr const char* kOpNames[] = {"Gather",        "Join",           "Project",       "ProjectFresh", "Prepare",
                                     "PrepareShared", "PrepareQueries", "PrepareCaches", "Score",        "Select",
                                     "Attend",        "Dense",          "Sparse",        "Logits"};
@@ -79,6 +76,15 @@ constexpr LayerCase kLimits{.name = "128 heads and 512 experts, dummy FP8",
                             .experts = kMaxExperts,
                             .experts_per_token = kMaxExpertsPerToken};
 
+// Every decoder and cache format, in each kernel that multiplies, and beside another in the same launch. The hidden
+// size is split among warps within a group of 128.
+constexpr LayerCase kQuantized[] = {
+    {.name = "int4 and int8", .format = kInt4, .cache = CacheFormat::kScaledFp8, .hidden = 576, .shared_format = kInt8},
+    {.name = "int8 and asymmetric int4", .format = kInt8ByRow, .shared_format = kInt4By32, .head_format = kAwq},
+    {.name = "NVFP4 and F16", .format = kNvfp4, .cache = CacheFormat::kFp8, .top_k = 200, .shared_format = kF16},
+    {.name = "int4 in order of activation", .format = kActOrder, .heads = 2, .index_heads = 3, .shared_format = kNvfp4},
+};
+
 // Neither the groups nor their size suit a warp, and every score + bias is negative.
 constexpr LayerCase kOddGroups{.name = "2 of 7 groups of 5 experts, negative biases",
                                .experts = 35,
@@ -95,8 +101,8 @@ constexpr LayerCase kMostGroups{.name = "3 of 32 groups of 16 experts, dummy FP8
                                 .groups = kMaxExpertGroups,
                                 .groups_per_token = 3};
 
-// With BF16 weights there are fewer experts, which would otherwise take 19 GB on each device.
-constexpr LayerCase Glm(WeightFormat format) {
+// Only FP8 has all the experts, which are slow to make, and in BF16 take 19 GB on each device.
+constexpr LayerCase Glm(const Encoding& format) {
   return {.name = format == kFp8 ? "GLM-5.2 FP8" : "GLM-5.2 BF16",
           .format = format,
           .randomize = true,
@@ -115,6 +121,19 @@ constexpr LayerCase Glm(WeightFormat format) {
           .shared_width = 2048,
           .vocabulary = 154880};
 }
+
+// The weights of the Int4-Int8Mix recipe and of NVFP4, each with one of the FP8 caches.
+constexpr LayerCase QuantizedGlm(const char* name, const Encoding& format, const Encoding& shared, CacheFormat cache) {
+  LayerCase layer = Glm(format);
+  layer.name = name;
+  layer.shared_format = layer.head_format = shared;
+  layer.cache = cache;
+  layer.vocabulary = 20'000;
+  return layer;
+}
+
+constexpr LayerCase kGlmInt4 = QuantizedGlm("GLM-5.2 int4", kInt4, kInt8, CacheFormat::kScaledFp8);
+constexpr LayerCase kGlmNvfp4 = QuantizedGlm("GLM-5.2 NVFP4", kNvfp4, kBf16, CacheFormat::kFp8);
 
 constexpr LayerCase kDeepSeek{.name = "DeepSeek-V3.2",
                               .randomize = true,
@@ -152,8 +171,12 @@ class LayerTest : public testing::TestWithParam<std::tuple<DeviceKind, int>> {
   static DeviceKind kind() { return std::get<0>(GetParam()); }
   static LayerOp op() { return static_cast<LayerOp>(std::get<1>(GetParam())); }
 
-  // Groups matter to one operation only.
-  static std::vector<LayerCase> WithGroups(std::vector<LayerCase> layers) {
+  // Groups matter to one operation only, and formats to those that multiply.
+  static std::vector<LayerCase> WithVariants(std::vector<LayerCase> layers) {
+    using enum LayerOp;
+    for (const LayerOp multiplies : {kProject, kPrepare, kAttend, kDense, kSparse, kLogits}) {
+      if (op() == multiplies) layers.insert(layers.end(), std::begin(kQuantized), std::end(kQuantized));
+    }
     if (op() == LayerOp::kSparse) layers.insert(layers.end(), {kOddGroups, kMostGroups});
     return layers;
   }
@@ -199,7 +222,7 @@ using LayerOnGpu = LayerTest;
 using LayerRealShapes = LayerTest;
 
 TEST_P(Layer, MatchesTheReference) {
-  for (const LayerCase& layer : WithGroups({kPlain, kOneHead, kMixed, kFortyHeads, kLimits})) {
+  for (const LayerCase& layer : WithVariants({kPlain, kOneHead, kMixed, kFortyHeads, kLimits})) {
     if (FailedEnough()) return;
     SCOPED_TRACE(layer.name);
     const Ints ids = Ids(13);
@@ -214,7 +237,7 @@ TEST_P(Layer, MatchesTheReference) {
 }
 
 TEST_P(Layer, RowsAreIndependent) {
-  for (const LayerCase& layer : WithGroups({kPlain, kOneHead, kMixed})) ExpectIndependentRows(layer, 300);
+  for (const LayerCase& layer : WithVariants({kPlain, kOneHead, kMixed})) ExpectIndependentRows(layer, 300);
 }
 
 TEST_P(LayerOnCpu, ThreadsChangeNoBit) {
@@ -224,14 +247,14 @@ TEST_P(LayerOnCpu, ThreadsChangeNoBit) {
 }
 
 TEST_P(LayerOnGpu, MatchesTheCpu) {
-  for (const LayerCase& layer : WithGroups({kPlain, kOneHead, kMixed, kFortyHeads, kLimits})) {
+  for (const LayerCase& layer : WithVariants({kPlain, kOneHead, kMixed, kFortyHeads, kLimits})) {
     ExpectAgreement(SharedDevice(kind()), SharedDevice(DeviceKind::kCpu), layer, {1, 7, 9, 17, 33, 65, 130},
                     DifferencesBeyondRounding);
   }
 }
 
 TEST_P(LayerRealShapes, MatchesTheCpu) {
-  for (const LayerCase& layer : {Glm(kFp8), Glm(kBf16), kDeepSeek}) {
+  for (const LayerCase& layer : {Glm(kFp8), Glm(kBf16), kGlmInt4, kGlmNvfp4, kDeepSeek}) {
     ExpectAgreement(SharedDevice(kind()), SharedDevice(DeviceKind::kCpu), layer, {1, 6, 70}, DifferencesBeyondRounding);
   }
 }

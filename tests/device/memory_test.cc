@@ -1,53 +1,14 @@
-// Copies, events, and the values that weights and dummy data hold.
-
-#include <fmt/core.h>
+// Copies, events and dummy data.
 
 #include <algorithm>
-#include <numeric>
 
 #include "base/error.h"
-#include "device/test_matrix.h"
+#include "device/layer_case.h"
 
 namespace winnow::test {
 namespace {
 
-class Memory : public DeviceTest {
- protected:
-  // Reads a matrix back through a product with the identity, `batch` rows at a time.
-  static void ExpectValues(const Matrix& matrix, const Floats& expected, int batch) {
-    const int cols = matrix.shape.cols;
-    const int rows = matrix.shape.rows;
-    Workload workload = kSmallWorkload;
-    workload.rows = workload.logit_rows = workload.hidden = cols;
-    workload.vocabulary = rows;
-    device().ReserveWorkspace(workload);
-
-    std::vector<Bf16> identity(static_cast<size_t>(cols) * cols);
-    for (int c = 0; c < cols; ++c) identity[c * cols + c] = ToBf16(1);
-    Ints order(cols);
-    std::iota(order.begin(), order.end(), 0);
-    const Array values(device(), identity);
-    const Array squares(device(), Floats(identity.size() / kNormTile, kNormTile));  // An RMS of 1.
-    const Array index(device(), order);
-    const Array<float> logits(device(), expected.size(), "the logits");
-    for (int first = 0; first < cols; first += batch) {
-      device().Run(LogitsOp{std::min(batch, cols - first),
-                            {values.data(), squares.data(), cols, 0},
-                            index.data() + first,
-                            matrix,
-                            logits.data() + ptrdiff_t{first} * rows});
-    }
-
-    const Floats actual = logits.Read();
-    for (int at = 0; at < rows * cols; ++at) {
-      const float value = actual[at % cols * rows + at / cols];
-      if (std::abs(value - expected[at]) <= 0x1p-21F * std::abs(expected[at])) continue;  // A reciprocal root's error.
-      ADD_FAILURE() << fmt::format("in batches of {}, weight [{},{}] is {} for {}", batch, at / cols, at % cols, value,
-                                   expected[at]);
-      return;
-    }
-  }
-};
+using Memory = DeviceTest;
 WINNOW_TEST_ON_EACH_DEVICE(Memory);
 
 TEST_P(Memory, CopiesInOrderAndLetsTheSourceBeReused) {
@@ -77,45 +38,6 @@ TEST_P(Memory, AlignsAllocationsAndRefusesImpossibleOnes) {
   EXPECT_LE(memory.free, memory.total);
 }
 
-TEST_P(Memory, EveryFiniteFp8CodeKeepsItsValue) {
-  constexpr MatrixShape kShape{WeightFormat::kFp8, 64, 256};
-  std::vector<std::byte> codes;
-  Floats expected;
-  for (int at = 0; at < kShape.rows * kShape.cols; ++at) {
-    const int code = (at + at / kShape.cols) % 256;
-    codes.push_back(static_cast<std::byte>(code % 128 == 127 ? 0 : code));
-    expected.push_back(ToFloat(std::bit_cast<Fp8>(codes.back())) * (at % kShape.cols < 128 ? 3e-5F : 7));
-  }
-  const Floats scales = {3e-5F, 7};
-  const GuardedMemory memory(device(), device().MatrixBytes(kShape), "the matrix");
-  const Matrix matrix{kShape, memory.data()};
-  device().WriteMatrix(matrix, 0,
-                       {.format = WeightFormat::kFp8,
-                        .rows = kShape.rows,
-                        .cols = kShape.cols,
-                        .codes = codes.data(),
-                        .stored_cols = kShape.cols,
-                        .scales = scales.data(),
-                        .block_rows = 128,
-                        .block_cols = 128},
-                       Placement::kWhole);
-  for (const int batch : {1, 256}) ExpectValues(matrix, expected, batch);
-}
-
-TEST_P(Memory, MatricesHoldWhatWasWrittenOrRandomized) {
-  using Source = TestMatrix::Source;
-  for (const WeightFormat format : {WeightFormat::kBf16, WeightFormat::kFp8}) {
-    for (const Source source : {Source::kWindows, Source::kTransposedWindows, Source::kRandomize}) {
-      for (uint64_t key = 0; key < 4; ++key) {  // The key also places the window.
-        SCOPED_TRACE(fmt::format("{} bits, source {}, key {}", BitsPerWeight(format), static_cast<int>(source), key));
-        const TestMatrix matrix{{format, source == Source::kTransposedWindows ? 320 : 201, 192}, key, source};
-        ExpectValues(LoadedMatrix(device(), matrix).view(), matrix.Values(0), 48);
-        if (HasFailure()) return;
-      }
-    }
-  }
-}
-
 TEST_P(Memory, RandomArraysFollowTheirFormula) {
   const Array<Bf16> values(device(), 10'001, "the values");
   device().Randomize(values.data(), 10'001, 0.3F, 5);
@@ -135,6 +57,22 @@ TEST_P(Memory, RandomArraysFollowTheirFormula) {
     EXPECT_EQ(std::ranges::count(page.scales, 1.0F / 128), kPageTokens);
   }
   EXPECT_EQ(wrong, 0);
+}
+
+TEST_P(Memory, RandomKeysHaveDeviationOneInEveryFormat) {
+  for (const CacheFormat format : {CacheFormat::kBf16, CacheFormat::kFp8, CacheFormat::kScaledFp8}) {
+    constexpr size_t kTokens = size_t{2} * kPageTokens;
+    const Array<std::byte> cache(device(), kTokens * LatentKeyBytes(format), "the cache");
+    device().Randomize(LatentCache{cache.data(), format, LayerCase::kCacheScale}, 2, 7);
+    const std::vector<std::byte> bytes = cache.Read();
+    double squares = 0;
+    for (size_t token = 0; token < kTokens; ++token) {
+      for (const double value : LayerCase{.cache = format}.DecodeKey(&bytes[token * LatentKeyBytes(format)])) {
+        squares += value * value;
+      }
+    }
+    EXPECT_NEAR(squares / kTokens / kKeyDim, 1, 0.03);
+  }
 }
 
 TEST_P(Memory, GatherWithoutAnIndexCopiesRowsInOrder) {

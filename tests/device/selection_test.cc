@@ -125,9 +125,9 @@ class ExpertChoice : public DeviceTest {
     const auto matrix = [](const MatrixShape& shape) {
       return LoadedMatrix(device(), {shape, 1, TestMatrix::Source::kRandomize});
     };
-    const LoadedMatrix gate = matrix({WeightFormat::kBf16, experts, kWidth});
-    const LoadedMatrix gate_up = matrix({WeightFormat::kFp8, 2 * kWidth, kWidth, experts, true});
-    const LoadedMatrix down = matrix({WeightFormat::kFp8, kWidth, kWidth, experts});
+    const LoadedMatrix gate = matrix({kBf16, experts, kWidth});
+    const LoadedMatrix gate_up = matrix({kFp8, 2 * kWidth, kWidth, experts, true});
+    const LoadedMatrix down = matrix({kFp8, kWidth, kWidth, experts});
     const Array bias_array(device(), bias);
     const Array norm(device(), Floats(kWidth, 1));
     const Array residual(device(), std::vector<Bf16>(kWidth));

@@ -1,104 +1,149 @@
 #include "device/test_matrix.h"
 
+#include <fmt/core.h>
+
 #include <cmath>
 
 #include "base/random.h"
+#include "device/dummy.h"
 
 namespace winnow::test {
 namespace {
 
-constexpr int kScaleBlock = 128;
-
 float Deviation(const TestMatrix& matrix) { return 1 / std::sqrt(static_cast<float>(matrix.shape.cols)); }
 
-float Normal(const TestMatrix& matrix, int index, int row, int col) {
-  return RandomNormal(matrix.key, (int64_t{index} * matrix.shape.rows + row) * matrix.shape.cols + col);
-}
-
-// Where a matrix, or the gate or up half of one, lies in the stored matrix that it is loaded from.
-struct Window {
+// A matrix, or the gate or up half of one, as a checkpoint holds it. Rows and columns are those of the source.
+class Window {
+ public:
   Window(const TestMatrix& matrix, int index, int half)
-      : transposed(matrix.source == TestMatrix::Source::kTransposedWindows),
-        outputs(matrix.shape.gated ? matrix.shape.rows / 2 : matrix.shape.rows),
-        first_row(static_cast<int>((matrix.key + index + half) % 2) * 64),
-        first_col(static_cast<int>((matrix.key + index) / 2 % 2) * 64),
-        key(DeriveKey(matrix.key, 2 * index + half)),
-        varied(matrix.source != TestMatrix::Source::kRandomize),
-        unit(Deviation(matrix) / 128) {}
+      : matrix_(matrix),
+        shape_(matrix.shape),
+        encoding_(shape_.encoding),
+        dummy_{encoding_, Deviation(matrix)},
+        outputs_(shape_.gated ? shape_.rows / 2 : shape_.rows),
+        first_output_(int64_t{index} * shape_.rows + int64_t{half} * outputs_),
+        rows_(shape_.transposed ? shape_.cols : outputs_),
+        cols_(shape_.transposed ? outputs_ : shape_.cols),
+        first_row_(encoding_.HasFp8Blocks(128) ? static_cast<int>((matrix.key + index + half) % 2) * 64 : 0),
+        first_col_(encoding_.HasFp8Blocks(128) ? static_cast<int>((matrix.key + index) / 2 % 2) * 64 : 0),
+        groups_(CeilDiv(first_col_ + cols_, encoding_.group_cols)),
+        key_(DeriveKey(matrix.key, 2 * index + half)),
+        varied_(matrix.source != TestMatrix::Source::kRandomize) {}
 
-  int StoredRow(int output, int input) const { return first_row + (transposed ? input : output); }
-  int StoredCol(int output, int input) const { return first_col + (transposed ? output : input); }
-
-  float BlockScale(int block_row, int block_col) const {
-    return varied ? unit * (1 + 0.2F * RandomNormal(key, block_row * 1000 + block_col)) : unit;
-  }
-
-  bool transposed;
-  int outputs;
-  int first_row;
-  int first_col;
-  uint64_t key;
-  bool varied;
-  float unit;
-};
-
-void WriteWindow(Device& device, const TestMatrix& matrix, std::byte* to, int index, int half) {
-  const MatrixShape& shape = matrix.shape;
-  const Window window(matrix, index, half);
-  HostMatrix source{.format = shape.format,
-                    .rows = window.transposed ? shape.cols : window.outputs,
-                    .cols = window.transposed ? window.outputs : shape.cols,
-                    .first_row = window.first_row,
-                    .first_col = window.first_col,
-                    .block_rows = kScaleBlock,
-                    .block_cols = kScaleBlock};
-  source.stored_cols = source.cols + 2 * source.first_col;
-  const int stored_rows = source.first_row + source.rows;
-
-  auto codes = Poisoned<std::byte>(1 + stored_rows * source.StoredRowBytes());
-  source.codes = &codes[1];
-  const float deviation = Deviation(matrix);
-  for (int r = 0; r < window.outputs; ++r) {
-    for (int c = 0; c < shape.cols; ++c) {
-      const float normal = Normal(matrix, index, half * window.outputs + r, c);
-      const size_t at = static_cast<size_t>(window.StoredRow(r, c)) * source.stored_cols + window.StoredCol(r, c);
-      if (shape.format == WeightFormat::kFp8) {
-        codes[1 + at] = std::byte{ToFp8(normal * 128).bits};
-      } else {
-        const Bf16 value = ToBf16(normal * deviation);
-        std::memcpy(&codes[1 + 2 * at], &value, sizeof value);
+  void AppendValues(Floats& values) const {
+    for (int output = 0; output < outputs_; ++output) {
+      for (int input = 0; input < shape_.cols; ++input) {
+        values.push_back(shape_.transposed ? Value(input, output) : Value(output, input));
       }
     }
   }
 
-  Floats scales;
-  for (int r = 0; r < CeilDiv(stored_rows, kScaleBlock); ++r) {
-    for (int c = 0; c < CeilDiv(source.stored_cols, kScaleBlock); ++c) scales.push_back(window.BlockScale(r, c));
-  }
-  if (shape.format == WeightFormat::kFp8) source.scales = scales.data();
+  // The arrays start at odd addresses, and their lines are followed by poison.
+  void Write(Device& device, std::byte* to, int index, Placement placement) const {
+    const size_t bits = BitsPerWeight(encoding_.format);
+    const size_t stride = cols_ * bits / 8 + 3;
+    auto codes = Poisoned<uint8_t>(1 + rows_ * stride);
+    for (int row = 0; row < rows_; ++row) {
+      for (int col = 0; col < cols_; col += bits == 4 ? 2 : 1) {
+        const uint32_t word = Code(row, col) | (bits == 4 ? Code(row, col + 1) << 4 : 0);
+        std::memcpy(&codes[1 + row * stride + col * bits / 8], &word, bits == 16 ? 2 : 1);
+      }
+    }
 
-  Placement placement = window.transposed ? Placement::kTransposed : Placement::kWhole;
-  if (shape.gated) placement = half == 0 ? Placement::kGate : Placement::kUp;
-  device.WriteMatrix({shape, to}, index, source, placement);
-}
+    const size_t scale_bytes = ScaleBytes(encoding_.scale_type);
+    const size_t lines = encoding_.IsQuantized() ? CeilDiv(first_row_ + rows_, encoding_.group_rows) : 0;
+    auto scales = Poisoned<uint8_t>(1 + lines * (groups_ + 1) * scale_bytes);
+    auto zero_points = Poisoned<uint8_t>(lines * (groups_ + 1));
+    for (size_t i = 0; i < lines * groups_; ++i) {
+      const size_t at = i + i / groups_;
+      const uint32_t scale = ScaleBits(i);
+      std::memcpy(&scales[1 + at * scale_bytes], &scale, scale_bytes);
+      if (encoding_.zero_points) zero_points[at] = ZeroPoint(i);
+    }
+    Ints group_of(cols_);
+    for (int col = 0; col < cols_; ++col) group_of[col] = Group(col);
+
+    const auto odd = [](const auto& bytes) { return reinterpret_cast<const std::byte*>(bytes.data()) + 1; };
+    device.WriteMatrix({shape_, to}, index,
+                       {encoding_, rows_, cols_, odd(codes), stride, odd(scales), zero_points.data(), group_of.data(),
+                        groups_ + 1, Factor(), first_row_, first_col_},
+                       placement);
+  }
+
+ private:
+  uint32_t Code(int row, int col) const {
+    const int64_t output = first_output_ + (shape_.transposed ? col : row);
+    return dummy_.Code(RandomNormal(matrix_.key, output * shape_.cols + (shape_.transposed ? row : col)));
+  }
+
+  int Group(int col) const {
+    return encoding_.scattered ? static_cast<int>(RandomBits(key_, col) % groups_)
+                               : (first_col_ + col) / encoding_.group_cols;
+  }
+
+  // F16 scales are negative now and then, as AutoRound's are.
+  uint32_t ScaleBits(size_t entry) const {
+    if (!varied_) return dummy_.ScaleBits();
+    const float scale = ScaleValue(encoding_.scale_type, dummy_.ScaleBits()) * (1 + 0.2F * RandomNormal(key_, entry));
+    if (encoding_.scale_type == ScaleType::kF32) return std::bit_cast<uint32_t>(scale);
+    if (encoding_.scale_type == ScaleType::kF16) return ToF16(entry % 3 == 0 ? -scale : scale).bits;
+    return encoding_.scale_type == ScaleType::kBf16 ? ToBf16(scale).bits : ToFp8(scale).bits;
+  }
+
+  int ZeroPoint(size_t entry) const {
+    const int shift = varied_ && encoding_.zero_points ? static_cast<int>(RandomBits(key_ + 1, entry) % 5) - 2 : 0;
+    return encoding_.DefaultZeroPoint() + shift;
+  }
+
+  float Factor() const {
+    const bool varies = varied_ && encoding_.scale_type == ScaleType::kFp8;
+    return dummy_.Factor() * (varies ? 1 + 0.2F * RandomNormal(key_ + 2, 0) : 1);
+  }
+
+  float Value(int row, int col) const {
+    const uint32_t code = Code(row, col);
+    if (encoding_.format == WeightFormat::kBf16) return ToFloat(Bf16{static_cast<uint16_t>(code)});
+    if (encoding_.format == WeightFormat::kF16) return ToFloat(F16{static_cast<uint16_t>(code)});
+    const size_t entry = (first_row_ + row) / encoding_.group_rows * groups_ + Group(col);
+    return CodeValue(encoding_.format, code, ZeroPoint(entry)) * ScaleValue(encoding_.scale_type, ScaleBits(entry)) *
+           Factor();
+  }
+
+  const TestMatrix& matrix_;
+  const MatrixShape& shape_;
+  const Encoding& encoding_;
+  DummyWeights dummy_;
+  int outputs_;
+  int64_t first_output_;
+  int rows_;
+  int cols_;
+  int first_row_;
+  int first_col_;
+  int groups_;
+  uint64_t key_;
+  bool varied_;
+};
 
 }  // namespace
 
+std::string Describe(const Encoding& encoding) {
+  constexpr const char* kFormats[] = {"BF16", "F16", "FP8", "int8", "int4", "FP4"};
+  constexpr const char* kScales[] = {"F32", "BF16", "F16", "FP8"};
+  return fmt::format("{} with {} scales for {} x {}{}{}", kFormats[static_cast<int>(encoding.format)],
+                     kScales[static_cast<int>(encoding.scale_type)], encoding.group_rows, encoding.group_cols,
+                     encoding.zero_points ? ", zero points" : "", encoding.scattered ? ", scattered" : "");
+}
+
+float CodeValue(WeightFormat format, uint32_t code, int zero_point) {
+  constexpr float kFp4[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+  if (format == WeightFormat::kFp4) return code < 8 ? kFp4[code] : -kFp4[code - 8];
+  if (format == WeightFormat::kFp8) return ToFloat(Fp8{static_cast<uint8_t>(code)});
+  return static_cast<float>(static_cast<int>(code) - zero_point);
+}
+
 Floats TestMatrix::Values(int index) const {
   Floats values;
-  const float deviation = Deviation(*this);
-  for (int half = 0; half < (shape.gated ? 2 : 1); ++half) {
-    const Window window(*this, index, half);
-    for (int r = 0; r < window.outputs; ++r) {
-      for (int c = 0; c < shape.cols; ++c) {
-        const float normal = Normal(*this, index, half * window.outputs + r, c);
-        values.push_back(shape.format == WeightFormat::kBf16
-                             ? ToFloat(ToBf16(normal * deviation))
-                             : ToFloat(ToFp8(normal * 128)) * window.BlockScale(window.StoredRow(r, c) / kScaleBlock,
-                                                                                window.StoredCol(r, c) / kScaleBlock));
-      }
-    }
-  }
+  for (int half = 0; half < (shape.gated ? 2 : 1); ++half) Window(*this, index, half).AppendValues(values);
   return values;
 }
 
@@ -109,7 +154,8 @@ void TestMatrix::Load(Device& device, std::byte* to) const {
   }
   device.Fill(to, 0xFF, device.MatrixBytes(shape));
   for (int index = 0; index < shape.count; ++index) {
-    for (int half = 0; half < (shape.gated ? 2 : 1); ++half) WriteWindow(device, *this, to, index, half);
+    Window(*this, index, 0).Write(device, to, index, shape.gated ? Placement::kGate : Placement::kWhole);
+    if (shape.gated) Window(*this, index, 1).Write(device, to, index, Placement::kUp);
   }
 }
 

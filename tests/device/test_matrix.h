@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "device/harness.h"
@@ -9,11 +10,51 @@ namespace winnow::test {
 
 using Doubles = std::vector<double>;
 
+inline constexpr int kWholeRow = 1 << 20;
+
+// The encodings of published checkpoints...
+inline constexpr Encoding kBf16{};
+inline constexpr Encoding kF16{WeightFormat::kF16};
+inline constexpr Encoding kFp8{WeightFormat::kFp8, ScaleType::kF32, 128, 128};
+inline constexpr Encoding kNvfp4{WeightFormat::kFp4, ScaleType::kFp8, 1, 16};
+inline constexpr Encoding kInt8{WeightFormat::kInt8, ScaleType::kBf16, 1, 128};
+inline constexpr Encoding kInt8ByRow{WeightFormat::kInt8, ScaleType::kBf16, 1, kWholeRow};
+inline constexpr Encoding kInt4{WeightFormat::kInt4, ScaleType::kBf16, 1, 128};
+inline constexpr Encoding kInt4By32{WeightFormat::kInt4, ScaleType::kBf16, 1, 32, /*zero_points=*/true};
+inline constexpr Encoding kAwq{WeightFormat::kInt4, ScaleType::kF16, 1, 64, /*zero_points=*/true};
+inline constexpr Encoding kActOrder{WeightFormat::kInt4,  ScaleType::kF16,   1, 32,
+                                    /*zero_points=*/true, /*scattered=*/true};
+
+// ...and some that are only possible.
+inline constexpr Encoding kEncodings[] = {
+    kBf16,
+    kF16,
+    kFp8,
+    kNvfp4,
+    kInt8,
+    kInt8ByRow,
+    kInt4,
+    kInt4By32,
+    kAwq,
+    kActOrder,
+    {WeightFormat::kInt4, ScaleType::kF16, 1, 32},
+    {WeightFormat::kInt4, ScaleType::kF32, 1, 96},
+    {WeightFormat::kInt8, ScaleType::kF16, 1, 64, /*zero_points=*/true},
+    {WeightFormat::kInt8, ScaleType::kF32, 1, 4, /*zero_points=*/true},
+    {WeightFormat::kFp8, ScaleType::kBf16, 64, 256},
+    {WeightFormat::kFp8, ScaleType::kF32, 32, 32},
+    {WeightFormat::kFp8, ScaleType::kBf16, 1, kWholeRow},
+};
+
+std::string Describe(const Encoding& encoding);
+
+// Of a quantised format, before it is scaled.
+float CodeValue(WeightFormat format, uint32_t code, int zero_point);
+
 // Random weights of deviation about cols^-0.5, defined by a formula so that no copy need be kept.
 struct TestMatrix {
   enum class Source : uint8_t {
-    kWindows,            // WriteMatrix from unaligned windows that straddle blocks of 128, each with its own scale.
-    kTransposedWindows,  // The same with Placement::kTransposed.
+    kWindows,  // WriteMatrix from unaligned windows. Each group has its own scale, and blocks of 128 are straddled.
     kRandomize,
   };
 

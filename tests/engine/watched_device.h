@@ -61,6 +61,7 @@ class WatchedDevice : public Device {
   void Randomize(Bf16* values, size_t count, float deviation, uint64_t key) override {
     real_->Randomize(values, count, deviation, key);
   }
+  void Randomize(const LatentCache& cache, size_t pages, uint64_t key) override { real_->Randomize(cache, pages, key); }
   void Randomize(IndexPage* pages, size_t count, uint64_t key) override { real_->Randomize(pages, count, key); }
 
   void Run(const GatherOp& op) override { Pass(op); }

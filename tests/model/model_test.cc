@@ -82,7 +82,7 @@ TEST_P(ModelTest, MatchesTransformersFromBf16) {
   const Checkpoint original(kTinyModel);
   for (const auto& modules : {ListTargetModules(original.config()), ListDraftModules(original.config())}) {
     for (const Module& module : modules) {
-      if (original.Format(module) == WeightFormat::kFp8) edited.Dequantize(module.name);
+      if (original.Format(module).IsQuantized()) edited.Dequantize(module.name);
     }
   }
   edited.WriteTensors();

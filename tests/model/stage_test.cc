@@ -54,7 +54,7 @@ TEST(Stage, RefusesSizesBeyondTheDevicesByName) {
         R"("n_routed_experts": 513)", R"("num_experts_per_tok": 16, "n_routed_experts": 32)",
         R"("n_group": 64, "n_routed_experts": 128)", R"("hidden_size": 200)", R"("q_lora_rank": 96)",
         R"("qk_nope_head_dim": 96)", R"("v_head_dim": 96)", R"("intermediate_size": 96)",
-        R"("moe_intermediate_size": 96)", R"("quantization_config": {"weight_block_size": [128, 32]})"}) {
+        R"("moe_intermediate_size": 96)"}) {
     const Checkpoint checkpoint(EditedCheckpoint("{" + setting + "}").path(), LoadFormat::kDummy);
     const std::string key = setting.substr(1, setting.find('"', 1) - 1);
     EXPECT_TRUE(Mentions(ErrorOf([&] { Stage(checkpoint, Options()); }), "config.json: " + key));

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "device/cpu/latent_cache.h"
 #include "device/cpu/ops.h"
 #include "device/cpu/products.h"
 #include "device/cpu/search_kernels.h"
@@ -34,7 +35,7 @@ class AttentionInputs {
   void Run() {
     const NormedRows x(op_.x, live_, workspace_.inverse_rms);
     if (op_.queries != nullptr) ProjectQueries(x);
-    if (op_.latent_cache != nullptr) {
+    if (op_.latent_cache.keys != nullptr) {
       keys_ = workspace_.keys.Take(op_.rows.count, kKeyDim);
       x.MultiplyInto(pool_, op_.attention.kv_a, keys_);
     }
@@ -105,12 +106,11 @@ class AttentionInputs {
 
   void CacheKey(int row, const Rotation& rotation, int64_t token) const {
     float* key = Line(keys_, row, kKeyDim);
-    Bf16* cached = op_.latent_cache[token / kPageTokens].keys[token % kPageTokens];
     const float inverse_rms = InverseRms(SumOfSquares(key, kLatentDim), kLatentDim, op_.x.epsilon);
     Multiply(key, op_.attention.kv_a_norm, kLatentDim, key);
-    Narrow(key, inverse_rms, kLatentDim, cached);
+    Affine(key, inverse_rms, 0, kLatentDim, key);
     Rotate(rotation, key + kLatentDim);
-    Narrow(key + kLatentDim, 1, kRopeDim, cached + kLatentDim);
+    WriteKey(op_.latent_cache, token, key);
   }
 
   void QuantizeIndexQueries(int row, const Rotation& rotation) const {
@@ -148,43 +148,51 @@ class AttentionInputs {
 };
 
 // Lists the cache rows that a row selects, and repeats the last to fill its group. Returns how many it selects.
-int ListKeys(const AttendOp& op, int row, const Bf16** keys) {
+int ListKeys(const AttendOp& op, int row, const std::byte** keys) {
   const int32_t* selection = Line(op.selection, row, op.top_k);
   int count = 0;
   for (; count < op.top_k && selection[count] >= 0; ++count) {
-    const int64_t token = op.page_table.Locate(op.rows.slot[row], selection[count]);
-    keys[count] = op.cache[token / kPageTokens].keys[token % kPageTokens];
+    keys[count] = op.cache.Key(op.page_table.Locate(op.rows.slot[row], selection[count]));
   }
   for (int s = count; s % kKeyGroup != 0; ++s) keys[s] = keys[count - 1];
   return count;
 }
 
 // Attends with up to kHeadsPerTask consecutive heads of one row, and writes their sums of latents.
-void AttendHeads(const Bf16* queries, int heads, const Bf16* const* keys, int count, float scale, float* scores,
-                 Bf16* out) {
+void AttendHeads(const AttendOp& op, const Bf16* queries, int heads, const std::byte* const* cached, int count,
+                 float* scores, Bf16* out) {
   constexpr int kKeysAtOnce = 16;  // They stay in the first-level cache while the groups of heads take turns.
   const int stride = RoundUp(count, kKeyGroup);
   const int padded_heads = RoundUp(heads, kHeadGroup);
+
+  alignas(64) Bf16 spare[kKeysAtOnce][kKeyDim];
+  const Bf16* keys[kKeysAtOnce];
+  const auto read_keys = [&](int first) {
+    for (int s = 0; s < std::min(kKeysAtOnce, stride - first); ++s)
+      keys[s] = ReadKey(op.cache, cached[first + s], spare[s]);
+  };
 
   alignas(64) float wide[kHeadsPerTask * kKeyDim];
   Widen(queries, 1, heads * kKeyDim, wide);
   std::fill(Line(wide, heads, kKeyDim), Line(wide, padded_heads, kKeyDim), 0.0F);
   for (int s = 0; s < count; s += kKeysAtOnce) {
+    read_keys(s);
     for (int h = 0; h < heads; h += kHeadGroup) {
-      DotKeys(Line(wide, h, kKeyDim), keys + s, std::min(kKeysAtOnce, stride - s), Line(scores, h, stride) + s, stride);
+      DotKeys(Line(wide, h, kKeyDim), keys, std::min(kKeysAtOnce, stride - s), Line(scores, h, stride) + s, stride);
     }
   }
 
   for (int h = 0; h < heads; ++h) {
     float* line = Line(scores, h, stride);
-    Exponentiate(line, line[ArgMax(line, count)], scale, count, line);
+    Exponentiate(line, line[ArgMax(line, count)], op.scale, count, line);
   }
 
   float* sums = wide;
   std::fill_n(sums, padded_heads * kLatentDim, 0.0F);
   for (int s = 0; s < count; s += kKeysAtOnce) {
+    read_keys(s);
     for (int h = 0; h < heads; h += kHeadGroup) {
-      MixLatents(Line(scores, h, stride) + s, stride, keys + s, std::min(kKeysAtOnce, count - s),
+      MixLatents(Line(scores, h, stride) + s, stride, keys, std::min(kKeysAtOnce, count - s),
                  Line(sums, h, kLatentDim));
     }
   }
@@ -204,7 +212,7 @@ void Execute(Context& context, const AttendOp& op) {
   const std::span<const int32_t> live = context.LiveRows(op.rows);
   const int rows = static_cast<int>(live.size());
   const int64_t selected = RoundUp(op.top_k, kKeyGroup);
-  const Bf16** all_keys = context.workspace.selected_keys.Take(pool.threads(), selected);
+  const std::byte** all_keys = context.workspace.selected_keys.Take(pool.threads(), selected);
   float* all_scores = context.workspace.attention_scores.Take(pool.threads(), kHeadsPerTask * selected);
   Bf16* attended = context.workspace.attended.Take(int64_t{op.rows.count} * heads, kLatentDim);
 
@@ -216,9 +224,9 @@ void Execute(Context& context, const AttendOp& op) {
     const int head = task % parts * step;
     const int64_t at = int64_t{row} * heads + head;
     const int task_heads = std::min(step, heads - head);
-    const Bf16** keys = Line(all_keys, thread, selected);
+    const std::byte** keys = Line(all_keys, thread, selected);
     if (const int count = ListKeys(op, row, keys); count > 0) {
-      AttendHeads(Line(op.queries, at, kKeyDim), task_heads, keys, count, op.scale,
+      AttendHeads(op, Line(op.queries, at, kKeyDim), task_heads, keys, count,
                   Line(all_scores, thread, kHeadsPerTask * selected), Line(attended, at, kLatentDim));
     } else {
       std::fill_n(Line(attended, at, kLatentDim), task_heads * kLatentDim, Bf16{});

@@ -61,7 +61,7 @@ struct Workspace {
   Scratch<Bf16> expert_inner;
 
   // For each thread.
-  Scratch<const Bf16*> selected_keys;
+  Scratch<const std::byte*> selected_keys;
   Scratch<float> attention_scores;
   Scratch<float> candidate_values;
   Scratch<int32_t> candidate_ids;

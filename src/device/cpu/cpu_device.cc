@@ -9,10 +9,12 @@
 
 #include "base/error.h"
 #include "device/cpu/host.h"
+#include "device/cpu/latent_cache.h"
 #include "device/cpu/ops.h"
 #include "device/cpu/packed_matrix.h"
 #include "device/cpu/product_kernels.h"
 #include "device/cpu/vector_kernels.h"
+#include "device/dummy.h"
 
 namespace winnow::cpu {
 namespace {
@@ -112,13 +114,23 @@ class CpuDevice final : public Device {
     });
   }
 
+  void Randomize(const LatentCache& cache, size_t pages, uint64_t key) override {
+    context_.pool.For(static_cast<int>(pages), kPageTokens * kKeyDim, [&](int page, int /*thread*/) {
+      for (int64_t token = int64_t{page} * kPageTokens; token < (page + 1L) * kPageTokens; ++token) {
+        float normals[kKeyDim];
+        RandomNormals(key, token * kKeyDim, 1, kKeyDim, normals);
+        WriteKey(cache, token, normals);
+      }
+    });
+  }
+
   void Randomize(IndexPage* pages, size_t count, uint64_t key) override {
     constexpr int kValues = kPageTokens * kIndexDim;
     context_.pool.For(static_cast<int>(count), kValues, [&](int page, int /*thread*/) {
       float normals[kValues];
       RandomNormals(key, uint64_t{kValues} * page, 1, kValues, normals);
-      Quantize(normals, kRandomFp8Deviation, kValues, &pages[page].keys[0][0]);
-      std::fill_n(pages[page].scales, kPageTokens, 1 / kRandomFp8Deviation);
+      Quantize(normals, kDummyFp8Deviation, kValues, &pages[page].keys[0][0]);
+      std::fill_n(pages[page].scales, kPageTokens, 1 / kDummyFp8Deviation);
     });
   }
 

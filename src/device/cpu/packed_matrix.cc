@@ -2,101 +2,162 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
+#include <type_traits>
 
 #include "base/error.h"
 #include "device/cpu/vector_kernels.h"
+#include "device/dummy.h"
 
 namespace winnow::cpu {
 namespace {
 
 constexpr size_t kCacheLine = 64;
+constexpr int kLeastRepeat = 16;  // The most lanes in a vector.
 
-size_t CodeBytes(const MatrixShape& shape) {
-  return static_cast<size_t>(shape.cols) * kPanelRows * BitsPerWeight(shape.format) / 8;
-}
+// A panel's arrays, one after the other from `start`, which is null to learn only their size.
+struct PanelLayout {
+  PanelLayout(const MatrixShape& shape, std::byte* start) : panel{shape.encoding.format, shape.cols} {
+    const auto take = [&]<typename T>(T*& array, size_t count) {
+      array = start == nullptr ? nullptr : reinterpret_cast<T*>(start + bytes);
+      bytes += RoundUp(count * sizeof(T), kCacheLine);
+    };
+    const Encoding& encoding = shape.encoding;
+    take(panel.codes, static_cast<size_t>(shape.cols) * kPanelRows * BitsPerWeight(encoding.format) / 8);
+    if (!encoding.IsQuantized()) return;
 
-bool HasScales(const MatrixShape& shape) { return shape.format != WeightFormat::kBf16; }
-
-size_t PanelBytes(const MatrixShape& shape) {
-  return CodeBytes(shape) + (HasScales(shape) ? RoundUp(shape.cols / kBlockCols * sizeof(float), kCacheLine) : 0);
-}
-
-// Fills a panel with the `rows` outputs of the source from `first_row` on, and zeros after them.
-template <typename Code>
-void PackPanel(const Panel& panel, const HostMatrix& source, bool transposed, int first_row, int rows) {
-  auto* codes = reinterpret_cast<Code*>(panel.codes);
-  if (rows < kPanelRows) std::fill_n(codes, panel.cols * kPanelRows, Code{});
-  for (int col = 0; col < panel.cols; col += kBlockCols) {
-    Code* block = codes + ptrdiff_t{col} * kPanelRows;
-    if (transposed) {
-      for (ptrdiff_t c = 0; c < kBlockCols; ++c) {
-        const std::byte* from = source.Row(col + static_cast<int>(c)) + first_row * sizeof(Code);
-        std::memcpy(block + c * kPanelRows, from, rows * sizeof(Code));
-      }
+    PanelTable& table = panel.table;
+    panel.block_scaled = encoding.HasFp8Blocks(kBlockCols);
+    if (panel.block_scaled) {
+      table = {.run = kBlockCols, .repeat = kPanelRows};
+    } else if (shape.transposed) {
+      const int repeat = encoding.scattered ? 1 : std::gcd(encoding.group_cols, kPanelRows);
+      table = {std::gcd(encoding.group_rows, kBlockCols), repeat < kLeastRepeat ? 1 : repeat, encoding.scale_type};
     } else {
-      for (int r = 0; r < rows; ++r) {
-        Code line[kBlockCols];
-        std::memcpy(line, source.Row(first_row + r) + col * sizeof(Code), sizeof line);
-        for (int c = 0; c < kBlockCols; ++c) block[c * kPanelRows + r] = line[c];
-      }
+      table = {encoding.group_cols, 1, encoding.scale_type};
     }
-    if (panel.scales != nullptr) {
-      panel.scales[col / kBlockCols] = transposed ? source.Scale(col, first_row) : source.Scale(first_row, col);
+    const size_t entries = static_cast<size_t>(CeilDiv(shape.cols, table.run)) * table.Entries();
+    take(table.scales, entries * ScaleBytes(table.scale_type));
+    if (encoding.zero_points) take(table.zero_points, entries);
+    if (encoding.scattered && !shape.transposed) take(table.line_of, shape.cols);
+    if (!panel.block_scaled) take(table.factor, 1);
+  }
+
+  Panel panel;
+  size_t bytes = 0;
+};
+
+// Fills kBlockCols inputs from `col` on with code(output, input within the block, bits).
+template <int kBits, typename Code>
+void FillBlock(const Panel& panel, int col, Code code) {
+  constexpr int kWords = kBits == 4 ? kPanelRows / 2 : kPanelRows;
+  using Word = std::conditional_t<kBits == 16, uint16_t, uint8_t>;
+  Word* block = reinterpret_cast<Word*>(panel.codes) + ptrdiff_t{col} * kWords;
+  for (int r = 0; r < kWords; ++r) {
+    for (int c = 0; c < kBlockCols; ++c) {
+      block[c * kWords + r] = code(r, c, kBits) | (kBits == 4 ? code(r + kWords, c, kBits) << 4 : 0);
     }
   }
+}
+
+template <typename Code>
+void FillBlock(const Panel& panel, int col, const Code& code) {
+  const int bits = BitsPerWeight(panel.format);
+  if (bits == 16) return FillBlock<16>(panel, col, code);
+  bits == 8 ? FillBlock<8>(panel, col, code) : FillBlock<4>(panel, col, code);
+}
+
+struct Entry {
+  uint32_t scale_bits;
+  int zero_point;
+};
+
+// Fills the table with entry(line, output), whose scale is of the encoding's type.
+template <typename MakeEntry>
+void FillTable(const Panel& panel, const Encoding& encoding, float factor, const MakeEntry& make_entry) {
+  const PanelTable& table = panel.table;
+  const size_t scale_bytes = ScaleBytes(table.scale_type);
+  for (int at = 0; at < CeilDiv(panel.cols, table.run) * table.Entries(); ++at) {
+    auto [bits, zero_point] = make_entry(at / table.Entries(), at % table.Entries() * table.repeat);
+    if (panel.block_scaled) bits = std::bit_cast<uint32_t>(ScaleValue(encoding.scale_type, bits) * factor);
+    std::memcpy(table.scales + at * scale_bytes, &bits, scale_bytes);
+    if (table.zero_points != nullptr) table.zero_points[at] = zero_point;
+  }
+  if (table.factor != nullptr) *table.factor = factor;
+}
+
+// Fills a panel with the source's outputs from `first` on. Past the last, it repeats that one.
+void PackPanel(const Panel& panel, const HostMatrix& source, bool transposed, int first) {
+  const int last = (transposed ? source.cols : source.rows) - 1;
+  const auto output = [=](int r) { return std::min(first + r, last); };
+  for (int col = 0; col < panel.cols; col += kBlockCols) {
+    if (transposed) {
+      FillBlock(panel, col, [=](int r, int c, int bits) { return source.Code(col + c, output(r), bits); });
+    } else {
+      FillBlock(panel, col, [=](int r, int c, int bits) { return source.Code(output(r), col + c, bits); });
+    }
+  }
+  if (!source.encoding.IsQuantized()) return;
+
+  const PanelTable& table = panel.table;
+  if (table.line_of != nullptr) std::copy_n(source.group_of, panel.cols, table.line_of);
+  FillTable(panel, source.encoding, source.factor, [&](int line, int r) {
+    const int row = transposed ? line * table.run : output(r);
+    const int group = table.line_of != nullptr ? line : source.Group(transposed ? output(r) : line * table.run);
+    return Entry{source.ScaleBits(row, group), source.ZeroPoint(row, group)};
+  });
 }
 
 }  // namespace
 
 Panel PanelOf(const Matrix& matrix, int index, int panel) {
-  const MatrixShape& shape = matrix.shape;
-  std::byte* codes = matrix.data + (static_cast<size_t>(index) * PanelCount(shape) + panel) * PanelBytes(shape);
-  return {shape.format, shape.cols, codes,
-          HasScales(shape) ? reinterpret_cast<float*>(codes + CodeBytes(shape)) : nullptr};
+  const size_t before = static_cast<size_t>(index) * PanelCount(matrix.shape) + panel;
+  return PanelLayout(matrix.shape, matrix.data + before * PanelLayout(matrix.shape, nullptr).bytes).panel;
 }
 
 size_t PackedBytes(const MatrixShape& shape) {
   WINNOW_CHECK(shape.cols % kBlockCols == 0 && (!shape.gated || shape.rows % (2 * kPanelRows) == 0));
-  return RoundUp(PanelBytes(shape) * PanelCount(shape) * shape.count, size_t{256});
+  return RoundUp(PanelLayout(shape, nullptr).bytes * PanelCount(shape) * shape.count, size_t{256});
 }
 
 void Pack(ThreadPool& pool, const Matrix& matrix, int index, const HostMatrix& source, Placement placement) {
   const MatrixShape& shape = matrix.shape;
-  const bool transposed = placement == Placement::kTransposed;
-  const int rows = shape.gated ? shape.rows / 2 : shape.rows;
-  WINNOW_CHECK(shape.gated == (placement == Placement::kGate || placement == Placement::kUp));
-  WINNOW_CHECK(source.format == shape.format && index >= 0 && index < shape.count);
-  WINNOW_CHECK(source.rows == (transposed ? shape.cols : rows) && source.cols == (transposed ? rows : shape.cols));
-
-  const int panels = CeilDiv(rows, kPanelRows);
+  WINNOW_CHECK(SourceFits(shape, index, source, placement));
+  const int panels = PanelCount(shape) / (shape.gated ? 2 : 1);
   const int first_panel = placement == Placement::kUp ? panels : 0;
-  const auto pack = shape.format == WeightFormat::kBf16 ? PackPanel<Bf16> : PackPanel<Fp8>;
   pool.For(panels, int64_t{shape.cols} * kPanelRows, [&](int panel, int /*thread*/) {
-    const int first_row = panel * kPanelRows;
-    pack(PanelOf(matrix, index, first_panel + panel), source, transposed, first_row,
-         std::min(kPanelRows, rows - first_row));
+    PackPanel(PanelOf(matrix, index, first_panel + panel), source, shape.transposed, panel * kPanelRows);
   });
 }
 
 void PackRandom(ThreadPool& pool, const Matrix& matrix, float deviation, uint64_t key) {
   const MatrixShape& shape = matrix.shape;
+  const DummyWeights dummy{shape.encoding, deviation};
   const int panels = PanelCount(shape);
   pool.For(shape.count * panels, int64_t{shape.cols} * kPanelRows, [&](int task, int /*thread*/) {
     const Panel panel = PanelOf(matrix, task / panels, task % panels);
     const int64_t first_row = int64_t{task / panels} * shape.rows + int64_t{task % panels} * kPanelRows;
-    for (int64_t col = 0; col < shape.cols; col += kBlockCols) {
+    for (int col = 0; col < shape.cols; col += kBlockCols) {
       constexpr int kCount = kBlockCols * kPanelRows;
-      float block[kCount];
-      for (int64_t c = 0; c < kBlockCols; ++c) {
-        RandomNormals(key, first_row * shape.cols + col + c, shape.cols, kPanelRows, block + c * kPanelRows);
+      float block[kBlockCols][kPanelRows];
+      for (int c = 0; c < kBlockCols; ++c) {
+        RandomNormals(key, first_row * shape.cols + col + c, shape.cols, kPanelRows, block[c]);
       }
-      if (shape.format == WeightFormat::kBf16) {
-        Narrow(block, deviation, kCount, reinterpret_cast<Bf16*>(panel.codes) + col * kPanelRows);
+      const ptrdiff_t at = ptrdiff_t{col} * kPanelRows;
+      if (panel.format == WeightFormat::kBf16) {
+        Narrow(block[0], dummy.CodeDeviation(), kCount, reinterpret_cast<Bf16*>(panel.codes) + at);
+      } else if (panel.format == WeightFormat::kFp8) {
+        Quantize(block[0], dummy.CodeDeviation(), kCount, reinterpret_cast<Fp8*>(panel.codes) + at);
       } else {
-        Quantize(block, kRandomFp8Deviation, kCount, reinterpret_cast<Fp8*>(panel.codes) + col * kPanelRows);
-        panel.scales[col / kBlockCols] = deviation / kRandomFp8Deviation;
+        FillBlock(panel, col, [&block, dummy](int r, int c, int /*bits*/) { return dummy.Code(block[c][r]); });
       }
     }
+    if (!shape.encoding.IsQuantized()) return;
+
+    const PanelTable& table = panel.table;
+    for (int col = 0; table.line_of != nullptr && col < shape.cols; ++col) table.line_of[col] = col / table.run;
+    const Entry entry{dummy.ScaleBits(), shape.encoding.DefaultZeroPoint()};
+    FillTable(panel, shape.encoding, dummy.Factor(), [&](int /*line*/, int /*output*/) { return entry; });
   });
 }
 

@@ -14,11 +14,25 @@ namespace winnow::cpu {
 inline constexpr int kPanelRows = 64;
 inline constexpr int kBlockCols = kColumnStep;
 
+// A panel's scales and zero points. A line of the table serves `run` inputs, and an entry of it `repeat` outputs.
+struct PanelTable {
+  int run = 0;
+  int repeat = 1;  // 1, or from 16 to kPanelRows.
+  ScaleType scale_type = ScaleType::kF32;
+  std::byte* scales = nullptr;     // [lines, kPanelRows / repeat]
+  uint8_t* zero_points = nullptr;  // The same, if the encoding has them.
+  int32_t* line_of = nullptr;      // [cols] If its inputs are scattered among the lines.
+  float* factor = nullptr;
+
+  int Entries() const { return kPanelRows / repeat; }
+};
+
 struct Panel {
   WeightFormat format = WeightFormat::kBf16;
   int cols = 0;
-  std::byte* codes = nullptr;  // [cols, kPanelRows]
-  float* scales = nullptr;     // [cols / kBlockCols] Null for BF16.
+  std::byte* codes = nullptr;  // [cols, kPanelRows] With 4 bits, a byte holds outputs i and i + 32.
+  PanelTable table;
+  bool block_scaled = false;  // It is FP8 with one FP32 scale for each kBlockCols inputs.
 };
 
 inline int PanelCount(const MatrixShape& shape) { return CeilDiv(shape.rows, kPanelRows); }
@@ -29,8 +43,5 @@ Panel PanelOf(const Matrix& matrix, int index, int panel);
 size_t PackedBytes(const MatrixShape& shape);
 void Pack(ThreadPool& pool, const Matrix& matrix, int index, const HostMatrix& source, Placement placement);
 void PackRandom(ThreadPool& pool, const Matrix& matrix, float deviation, uint64_t key);
-
-// Random FP8 codes have this deviation, which keeps RandomNormal's bound of 3.5 within their range.
-inline constexpr float kRandomFp8Deviation = 128;
 
 }  // namespace winnow::cpu

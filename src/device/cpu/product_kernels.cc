@@ -66,17 +66,6 @@ HWY_INLINE void Decode(const T* from, int count, float* to) {
   for (int i = 0; i < count; i += kLanes) Write(Read(from + i), to + i);
 }
 
-// A decoder names the codes of a WeightFormat, which Read turns into floats, and gives the factor of a block's sums.
-struct Bf16Decoder {
-  using Code = Bf16;
-  static float Scale(const Panel& /*panel*/, int /*block*/) { return 1; }
-};
-
-struct Fp8Decoder {
-  using Code = Fp8;
-  static float Scale(const Panel& panel, int block) { return panel.scales[block] * kFp8ReadFactor; }
-};
-
 // Asks for the line that is one block ahead, since the hardware's prefetcher stops at the end of each page.
 template <typename Code>
 HWY_INLINE void PrefetchNextBlock(const Code* line) {
@@ -107,13 +96,21 @@ void MultiplyBlock(const Code* block, float scale, const Bf16* const* x, int col
   }
 }
 
-// Few inputs decode the weights in registers, and many share a decoded block. Decoding is exact, so the sums agree.
-template <typename Decoder>
-void MultiplyWith(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
-  std::memset(sums, 0, count * sizeof(PanelSums));
+// The same for any number of inputs, which share a decoded block.
+void MultiplyDecoded(const float* block, float scale, const Bf16* const* x, int col, int count, PanelSums* sums) {
+  for (int i = 0; i < count; i += kTileInputs) {
+    MultiplyBlock<kTileInputs>(block, scale, x + i, col, count - i, sums + i);
+  }
+}
+
+// For codes that Read turns into weights, but for one scale to a block. Few inputs decode them in registers. Decoding
+// is exact, so the sums agree.
+template <typename Code>
+void MultiplyPlain(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
+  const auto* scales = reinterpret_cast<const float*>(panel.table.scales);
   for (int col = 0; col < panel.cols; col += kBlockCols) {
-    const auto* block = reinterpret_cast<const typename Decoder::Code*>(panel.codes) + ptrdiff_t{col} * kPanelRows;
-    const float scale = Decoder::Scale(panel, col / kBlockCols);
+    const auto* block = reinterpret_cast<const Code*>(panel.codes) + ptrdiff_t{col} * kPanelRows;
+    const float scale = std::is_same_v<Code, Fp8> ? scales[col / kBlockCols] * kFp8ReadFactor : 1;
     if (count <= kTileInputs) {
       MultiplyBlock<kTileInputs>(block, scale, x, col, count, sums);
       continue;
@@ -123,20 +120,114 @@ void MultiplyWith(const Panel& panel, const Bf16* const* x, int count, PanelSums
       PrefetchNextBlock(block + at);
       Decode(block + at, kPanelRows, decoded + at);
     }
-    for (int i = 0; i < count; i += kTileInputs) {
-      MultiplyBlock<kTileInputs>(decoded, scale, x + i, col, count - i, sums + i);
+    MultiplyDecoded(decoded, scale, x, col, count, sums);
+  }
+}
+
+// Quantised codes. At(line, row) reads one input's codes from an output on, as their values divided by kFactor.
+template <typename Code>
+struct ByteCodes {
+  static constexpr int kLineBytes = kPanelRows;
+  static constexpr float kFactor = std::is_same_v<Code, Fp8> ? kFp8ReadFactor : 1;
+  static HWY_INLINE Floats At(const uint8_t* line, int row) { return Read(reinterpret_cast<const Code*>(line) + row); }
+};
+
+template <bool kFloat>
+struct NibbleCodes {
+  static constexpr int kLineBytes = kPanelRows / 2;
+  static constexpr float kFactor = kFloat ? 0.5F : 1;
+
+  static HWY_INLINE Floats At(const uint8_t* line, int row) {
+    const Ints bytes = ReadBytes(line + row % kLineBytes);
+    const Ints codes = row < kLineBytes ? bytes & hn::Set(kI, 0xF) : hn::ShiftRight<4>(bytes);
+    if constexpr (!kFloat) return hn::ConvertTo(kF, codes);
+    const Words words = hn::BitCast(kW, codes);
+    const Words doubled = (SplatWord(kDoubledFp4) >> hn::ShiftLeft<2>(words & SplatWord(7))) & SplatWord(0xF);
+    return hn::CopySignToAbs(hn::ConvertTo(kF, hn::BitCast(kI, doubled)), hn::BitCast(kF, hn::ShiftLeft<28>(words)));
+  }
+};
+
+// One line of a PanelTable, with an entry for every output.
+struct TableLine {
+  static constexpr int kVectors = kPanelRows / kLanes;
+
+  HWY_INLINE TableLine(const Panel& panel, int line, float factor) {
+    const PanelTable& table = panel.table;
+    const ptrdiff_t first = ptrdiff_t{line} * table.Entries();
+    const auto read = [&]<typename T>(const T* entries, float by, Floats* to) HWY_ATTR {
+      for (int row = 0; row < kPanelRows && table.repeat == 1; row += kLanes) {
+        *to++ = Read(entries + first + row) * Splat(std::is_same_v<T, Fp8> ? by * kFp8ReadFactor : by);
+      }
+      for (int entry = 0; entry < table.Entries() && table.repeat > 1; ++entry) {
+        const Floats value = Splat(Value(entries[first + entry]) * by);
+        for (int row = 0; row < table.repeat; row += kLanes) *to++ = value;
+      }
+    };
+    factor *= *table.factor;
+    if (table.scale_type == ScaleType::kF32) read(reinterpret_cast<const float*>(table.scales), factor, scales);
+    if (table.scale_type == ScaleType::kBf16) read(reinterpret_cast<const Bf16*>(table.scales), factor, scales);
+    if (table.scale_type == ScaleType::kF16) read(reinterpret_cast<const F16*>(table.scales), factor, scales);
+    if (table.scale_type == ScaleType::kFp8) read(reinterpret_cast<const Fp8*>(table.scales), factor, scales);
+    if (table.zero_points != nullptr) {
+      read(table.zero_points, 1, zero_points);
+    } else {
+      for (Floats& zero_point : zero_points) zero_point = Splat(Encoding{panel.format}.DefaultZeroPoint());
     }
+  }
+
+  template <typename T>
+  static HWY_INLINE float Value(T entry) {
+    if constexpr (std::is_arithmetic_v<T>) {
+      return entry;
+    } else {
+      return ToFloat(entry);
+    }
+  }
+
+  Floats scales[kVectors];
+  Floats zero_points[kVectors];
+};
+
+// For codes whose scales vary within a block.
+template <typename Codes>
+void MultiplyTabled(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
+  constexpr int kPrefetchBytes = 4096;
+  const PanelTable& table = panel.table;
+  const auto* codes = reinterpret_cast<const uint8_t*>(panel.codes);
+  for (int col = 0; col < panel.cols; col += kBlockCols) {
+    HWY_ALIGN float decoded[kBlockCols][kPanelRows];
+    for (int c = 0; c < kBlockCols;) {
+      const int index = table.line_of != nullptr ? table.line_of[col + c] : (col + c) / table.run;
+      const int end = table.line_of != nullptr ? c + 1 : std::min((index + 1) * table.run - col, kBlockCols);
+      const TableLine line(panel, index, Codes::kFactor);
+      for (; c < end; ++c, codes += Codes::kLineBytes) {
+        hwy::Prefetch(codes + kPrefetchBytes);
+        WINNOW_UNROLL for (int v = 0; v < TableLine::kVectors; ++v) {
+          Write((Codes::At(codes, v * kLanes) - line.zero_points[v]) * line.scales[v], &decoded[c][v * kLanes]);
+        }
+      }
+    }
+    MultiplyDecoded(decoded[0], 1, x, col, count, sums);
   }
 }
 
 }  // namespace
 
 void MultiplyPanel(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
+  std::memset(sums, 0, count * sizeof(PanelSums));
   switch (panel.format) {
     case WeightFormat::kBf16:
-      return MultiplyWith<Bf16Decoder>(panel, x, count, sums);
+      return MultiplyPlain<Bf16>(panel, x, count, sums);
+    case WeightFormat::kF16:
+      return MultiplyPlain<F16>(panel, x, count, sums);
     case WeightFormat::kFp8:
-      return MultiplyWith<Fp8Decoder>(panel, x, count, sums);
+      return (panel.block_scaled ? MultiplyPlain<Fp8> : MultiplyTabled<ByteCodes<Fp8>>)(panel, x, count, sums);
+    case WeightFormat::kInt8:
+      return MultiplyTabled<ByteCodes<uint8_t>>(panel, x, count, sums);
+    case WeightFormat::kInt4:
+      return MultiplyTabled<NibbleCodes<false>>(panel, x, count, sums);
+    case WeightFormat::kFp4:
+      return MultiplyTabled<NibbleCodes<true>>(panel, x, count, sums);
   }
 }
 

@@ -43,6 +43,14 @@ HWY_INLINE Floats Read(const Bf16* from) {
   return hn::BitCast(kF, hn::ShiftLeft<16>(hn::PromoteTo(kW, bits)));
 }
 
+HWY_INLINE Floats Read(const F16* from) {
+  const auto bits = hn::LoadU(Tag<uint16_t>(), reinterpret_cast<const uint16_t*>(from));
+  return hn::PromoteTo(kF, hn::BitCast(Tag<hwy::float16_t>(), bits));
+}
+
+HWY_INLINE Ints ReadBytes(const uint8_t* from) { return hn::PromoteTo(kI, hn::LoadU(Tag<uint8_t>(), from)); }
+HWY_INLINE Floats Read(const uint8_t* from) { return hn::ConvertTo(kF, ReadBytes(from)); }
+
 // Reads FP8 codes as their values divided by kFp8ReadFactor. They pass through half precision, whose conversion is
 // exact and has no penalty for subnormals. The two NaN codes come out finite.
 inline constexpr float kFp8ReadFactor = 256;

@@ -42,6 +42,10 @@ void Quantize(const float* x, float scale, int count, Fp8* out) {
   }
 }
 
+void Dequantize(const Fp8* x, float scale, int count, Bf16* out) {
+  for (int i = 0; i < count; i += kLanes) Write(Read(x + i) * Splat(scale * kFp8ReadFactor), out + i);
+}
+
 void AddScaled(const float* x, float scale, int count, float* sums) {
   for (int i = 0; i < count; i += kLanes) Write(hn::MulAdd(Read(x + i), Splat(scale), Read(sums + i)), sums + i);
 }
@@ -150,6 +154,11 @@ void Narrow(const float* x, float scale, int count, Bf16* out) { HWY_DYNAMIC_DIS
 HWY_EXPORT(Quantize);
 void Quantize(const float* x, float scale, int count, Fp8* out) {
   HWY_DYNAMIC_DISPATCH(Quantize)(x, scale, count, out);
+}
+
+HWY_EXPORT(Dequantize);
+void Dequantize(const Fp8* x, float scale, int count, Bf16* out) {
+  HWY_DYNAMIC_DISPATCH(Dequantize)(x, scale, count, out);
 }
 
 HWY_EXPORT(AddScaled);

@@ -8,9 +8,10 @@
 namespace winnow::cpu {
 
 // These take a multiple of 16 values.
-void Widen(const Bf16* x, float scale, int count, float* out);    // out = x * scale
-void Narrow(const float* x, float scale, int count, Bf16* out);   // out = ToBf16(x * scale)
-void Quantize(const float* x, float scale, int count, Fp8* out);  // out = ToFp8(x * scale)
+void Widen(const Bf16* x, float scale, int count, float* out);     // out = x * scale
+void Narrow(const float* x, float scale, int count, Bf16* out);    // out = ToBf16(x * scale)
+void Quantize(const float* x, float scale, int count, Fp8* out);   // out = ToFp8(x * scale)
+void Dequantize(const Fp8* x, float scale, int count, Bf16* out);  // out = ToBf16(x * scale)
 void AddScaled(const float* x, float scale, int count, float* sums);
 void Multiply(const float* x, const float* y, int count, float* out);
 float MaxMagnitude(const float* x, int count);

@@ -1,5 +1,5 @@
 # Routing needs no toolkit, so that every build can test it.
-winnow_library(cuda_routing SOURCES routing.cc PUBLIC winnow_base)
+winnow_library(cuda_routing SOURCES matrix_layout.cc routing.cc PUBLIC winnow_base)
 
 if(NOT WINNOW_CUDA)
   winnow_library(cuda SOURCES absent.cc PUBLIC winnow_base)

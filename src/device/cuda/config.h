@@ -16,15 +16,17 @@ inline constexpr size_t kPortableSharedBytes = size_t{99} * 1024;
 inline constexpr int kTileRows = 16;
 inline constexpr int kUnitCols = kColumnStep;
 inline constexpr int kMmaRows = 8;  // The activation rows in one tensor-core product.
-inline constexpr int kUnitScaleBytes = 8;
+inline constexpr int kFp4Group = 16;
 static_assert(kTileRows == kNormTile);
 
-constexpr int UnitBytes(WeightFormat format) { return kTileRows * kUnitCols * BitsPerWeight(format) / 8; }
+WINNOW_PORTABLE constexpr int UnitBytes(WeightFormat format) {
+  return kTileRows * kUnitCols * BitsPerWeight(format) / 8;
+}
 
 // Narrow products: each warp streams its weights through a ring of its own.
 inline constexpr int kNarrowWarps = 8;
 inline constexpr int kRingCodeBytes = 4 * 1024;  // For each tile that a warp holds.
-inline constexpr int kRingBytes = kRingCodeBytes + 128;
+inline constexpr int kRingBytes = kRingCodeBytes + 256;
 inline constexpr int kMaxRingStages = 4;
 
 WINNOW_PORTABLE constexpr size_t NarrowWarpBytes(int tiles, int staged_rows) {

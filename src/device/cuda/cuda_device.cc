@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "device/cuda/kernels/attention.h"
+#include "device/cuda/kernels/pack.h"
 #include "device/cuda/kernels/probe.h"
 #include "device/cuda/kernels/rowwise.h"
 #include "device/cuda/kernels/sampler.h"
@@ -113,6 +114,9 @@ class CudaDevice final : public Device {
   }
   void Randomize(Bf16* values, size_t count, float deviation, uint64_t key) override {
     LaunchRandomize(queue(), values, count, deviation, key);
+  }
+  void Randomize(const LatentCache& cache, size_t pages, uint64_t key) override {
+    LaunchRandomize(queue(), cache, pages, key);
   }
   void Randomize(IndexPage* pages, size_t count, uint64_t key) override { LaunchRandomize(queue(), pages, count, key); }
 

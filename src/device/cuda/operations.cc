@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/error.h"
 #include "device/cuda/kernels/attention.h"
 #include "device/cuda/kernels/experts.h"
 #include "device/cuda/kernels/product.h"
@@ -52,6 +53,7 @@ void Launch(Queue& queue, const Product& product) { LaunchProducts(queue, Choose
 // Each slice of columns is a batch, with logits of its own.
 Product RouterLogits(const Workspace& space, const FeedForwardOp& op) {
   const MatrixShape& shape = op.router.gate.shape;
+  WINNOW_CHECK(!shape.encoding.IsQuantized());  // Records cannot be sliced so.
   const int slices = ChooseRouterSlices(shape.cols);
   Product product = Unsplit(op.router.gate, op.rows.count, From(op.hidden.normed),
                             To(space.router_logits, slices * shape.rows, shape.rows));
@@ -136,7 +138,7 @@ void PrepareAttention(Queue& queue, const Workspace& space, const PrepareAttenti
   // The longest blocks start first, and this matrix is the one that checkpoints leave in BF16.
   if (has_index_queries) add(indexer.weights_proj, op.x, space.index_weights);
   if (op.index_cache != nullptr) add(indexer.wk, op.x, space.index_key);
-  if (op.latent_cache != nullptr) add(attention.kv_a, op.x, space.latent);
+  if (op.latent_cache.keys != nullptr) add(attention.kv_a, op.x, space.latent);
   if (has_queries) {
     products.push_back(
         Linear(attention.q_a, rows, From(op.x), To({.normed = query_latent}, attention.q_a_norm, false)));

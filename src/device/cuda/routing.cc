@@ -1,6 +1,7 @@
 #include "device/cuda/routing.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/error.h"
 #include "device/cuda/config.h"
@@ -23,6 +24,31 @@ size_t SpreadSharedBytes(const Gpu& gpu, int blocks, size_t needed) {
   // With a share of one, the neighbouring kernels would have no room.
   const int share = std::max(CeilDiv(blocks, gpu.multiprocessors), 2);
   return std::max(needed, gpu.shared_bytes / (share + 1));
+}
+
+Decoder ChooseDecoder(const MatrixShape& shape) {
+  const Encoding& encoding = shape.encoding;
+  if (!encoding.IsQuantized()) return encoding.format == WeightFormat::kBf16 ? Decoder::kBf16 : Decoder::kF16;
+  if (encoding.HasFp8Blocks(kUnitCols)) return Decoder::kFp8;
+  // The others scale sums over runs of inputs, so a scale must be constant along one.
+  if (shape.transposed || encoding.scattered) return Decoder::kTabled;
+
+  const int group = encoding.group_cols;
+  const bool whole_units =
+      group >= shape.cols || (group >= kUnitCols && std::has_single_bit(static_cast<unsigned>(group)));
+  if (ScaleBytes(encoding.scale_type) == 2) {
+    if (encoding.format == WeightFormat::kInt8 && whole_units) return Decoder::kInt8;
+    if (encoding.format == WeightFormat::kInt4 && whole_units) return Decoder::kInt4;
+    if (encoding.format == WeightFormat::kInt4 && group == kUnitCols / 2) return Decoder::kInt4By32;
+  }
+  const bool is_nvfp4 =
+      encoding.format == WeightFormat::kFp4 && encoding.scale_type == ScaleType::kFp8 && group == kFp4Group;
+  return is_nvfp4 ? Decoder::kFp4 : Decoder::kTabled;
+}
+
+const char* DecoderName(Decoder decoder) {
+  constexpr const char* kNames[] = {"bf16", "f16", "fp8", "fp4", "int8", "int4", "int4-g32", "tabled"};
+  return kNames[static_cast<int>(decoder)];
 }
 
 int ChooseSplits(const MatrixShape& shape, int matrices) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 
 #include "device/tensors.h"
@@ -25,6 +26,21 @@ Gpu RouteAs(const Gpu& real, std::optional<int> capability);
 // A kernel that starts early gets whichever multiprocessors come free first, and its blocks would crowd onto those. So
 // it asks for more shared memory than is `needed`: enough that none can hold more than its share of them.
 size_t SpreadSharedBytes(const Gpu& gpu, int blocks, size_t needed);
+
+// How a product turns a matrix's codes into BF16 operands. All use only what Ampere has, and so serve every GPU.
+enum class Decoder : uint8_t {
+  kBf16,
+  kF16,
+  kFp8,       // In blocks whose sides are multiples of 64.
+  kFp4,       // With an FP8 scale for 16 inputs.
+  kInt8,      // With a 16-bit scale for a whole row, or for 64 inputs times a power of two.
+  kInt4,      // The same.
+  kInt4By32,  // With a 16-bit scale for 32 inputs.
+  kTabled,    // Anything else, at several times the arithmetic: it looks up each weight's scale.
+};
+
+Decoder ChooseDecoder(const MatrixShape& shape);
+const char* DecoderName(Decoder decoder);
 
 // Into how many runs of columns a matrix's sums are split: 1, 2, 4 or 8. `matrices` of them are read at a time.
 int ChooseSplits(const MatrixShape& shape, int matrices);

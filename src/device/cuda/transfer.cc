@@ -4,9 +4,11 @@
 #include <chrono>
 #include <cstring>
 #include <thread>
+#include <utility>
 
 #include "base/error.h"
-#include "device/cuda/kernels/packed_matrix.h"
+#include "device/cuda/config.h"
+#include "device/cuda/kernels/pack.h"
 
 namespace winnow::cuda {
 
@@ -84,29 +86,45 @@ void Uploader::Upload(void* to, const void* from, size_t bytes) {
 }
 
 void Uploader::WriteMatrix(const Matrix& matrix, int index, const HostMatrix& source, Placement placement) {
-  WINNOW_CHECK(source.format == matrix.shape.format);
-  // A part is some bands of kStagedBlock rows, followed by their scales.
-  const size_t row_bytes = static_cast<size_t>(source.cols) * BitsPerWeight(source.format) / 8;
-  const int band_scales = source.scales != nullptr ? CeilDiv(source.cols, kStagedBlock) : 0;
-  const auto part_rows =
-      static_cast<int>(kChunkBytes / (kStagedBlock * row_bytes + band_scales * sizeof(float))) * kStagedBlock;
-  if (part_rows == 0) throw Error("a matrix of {} columns is too wide to load", source.cols);
+  WINNOW_CHECK(SourceFits(matrix.shape, index, source, placement));
+  // A part is some bands of rows, with the lines of the tables that they use.
+  const Encoding& encoding = source.encoding;
+  const size_t table_bytes =
+      encoding.IsQuantized() ? source.group_stride * (ScaleBytes(encoding.scale_type) + size_t{1}) : 0;
+  const size_t band_bytes = kUnitCols * (source.RowBytes() + table_bytes);
+  const size_t map_bytes = encoding.scattered ? source.cols * sizeof(int32_t) : 0;
+  if (band_bytes + map_bytes > kChunkBytes) throw Error("a matrix of {} columns is too wide to load", source.cols);
+  const int part_rows = static_cast<int>((kChunkBytes - map_bytes) / band_bytes) * kUnitCols;
 
   for (int first = 0; first < source.rows; first += part_rows) {
-    const int rows = std::min(part_rows, source.rows - first);
-    const int scale_count = CeilDiv(rows, kStagedBlock) * band_scales;
-    const size_t code_bytes = rows * row_bytes;
-    const size_t bytes = code_bytes + scale_count * sizeof(float);
-    std::byte* pinned = Reserve(bytes);
-    for (int row = 0; row < rows; ++row) std::memcpy(pinned + row * row_bytes, source.Row(first + row), row_bytes);
-    auto* scales = reinterpret_cast<float*>(pinned + code_bytes);
-    for (int i = 0; i < scale_count; ++i) {
-      scales[i] = source.Scale(first + i / band_scales * kStagedBlock, i % band_scales * kStagedBlock);
-    }
-    Send(staged_.get(), pinned, bytes);
-    const auto* staged_scales = reinterpret_cast<const float*>(staged_.get() + code_bytes);
-    LaunchPack(queue_, matrix, index, {staged_.get(), staged_scales, first, rows, source.cols}, placement);
+    const HostMatrix part = source.SliceRows(first, std::min(part_rows, source.rows - first));
+    LaunchPack(queue_, matrix, index, Stage(part), first, placement);
   }
+}
+
+HostMatrix Uploader::Stage(const HostMatrix& part) {
+  const Encoding& encoding = part.encoding;
+  const int last_group = (part.first_col + part.cols - 1) / encoding.group_cols;
+  const size_t entries = encoding.IsQuantized() ? part.Entry(part.rows - 1, last_group) + 1 : 0;
+  const size_t map_bytes = encoding.scattered ? part.cols * sizeof(int32_t) : 0;
+  const size_t scale_bytes = entries * ScaleBytes(encoding.scale_type);
+  const size_t zero_bytes = encoding.zero_points ? entries : 0;
+  std::byte* const pinned = Reserve(map_bytes + part.rows * part.RowBytes() + scale_bytes + zero_bytes);
+
+  size_t used = 0;
+  const auto append = [&]<typename T>(const T* from, size_t bytes) {
+    std::copy_n(reinterpret_cast<const std::byte*>(from), bytes, pinned + used);
+    return reinterpret_cast<const T*>(staged_.get() + std::exchange(used, used + bytes));
+  };
+  HostMatrix staged = part;
+  staged.group_of = append(part.group_of, map_bytes);  // First, since it alone must be aligned.
+  staged.codes = staged_.get() + used;
+  staged.code_stride = part.RowBytes();
+  for (int row = 0; row < part.rows; ++row) append(part.Row(row), part.RowBytes());
+  staged.scales = append(part.scales, scale_bytes);
+  staged.zero_points = append(part.zero_points, zero_bytes);
+  Send(staged_.get(), pinned, used);
+  return staged;
 }
 
 }  // namespace winnow::cuda

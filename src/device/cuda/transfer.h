@@ -38,6 +38,8 @@ class Uploader {
   // Pinned memory that no copy is reading. At most kChunkBytes.
   std::byte* Reserve(size_t bytes);
   void Send(void* to, const std::byte* pinned, size_t bytes);
+  // Returns a copy in `staged_`.
+  HostMatrix Stage(const HostMatrix& part);
 
   Queue& queue_;
   std::array<StreamEvent, 2> drained_;  // By chunk.

@@ -6,6 +6,7 @@
 // same.
 
 #include "device/cuda/kernels/attention.h"
+#include "device/cuda/kernels/key_tile.cuh"
 #include "device/cuda/kernels/narrow_product.cuh"
 
 namespace winnow::cuda {
@@ -16,7 +17,6 @@ constexpr int kSplitTiles = kSplitKeys / kTileKeys;
 constexpr int kQuarterSteps = kKeyDim / kKeyQuarters / 16;
 constexpr int kWarpDims = kLatentDim / kAttentionWarps;
 constexpr int kDimTiles = kWarpDims / 16;
-constexpr int kKeyLines = kKeyDim * sizeof(Bf16) / 128;
 static_assert(kAttentionWarps == kKeyQuarters * kTileKeys / 16 && kAttentionWarps == kMmaRows &&
               kTileKeys == kWarpSize);
 
@@ -40,10 +40,6 @@ struct Fold {
 
   __device__ float Inverse() const { return total == 0 ? 0 : 1 / total; }
 };
-
-__device__ const Bf16* CachedKey(const AttendOp& op, int token) {
-  return reinterpret_cast<const Bf16*>(op.cache) + int64_t{token} * kKeyDim;
-}
 
 // Sums stay in the order in which threads hold them. The four at a column are 16 latent dimensions apart, from this
 // one.
@@ -90,10 +86,7 @@ class AttentionBlock {
       const int position = listed ? __ldcg(op_.selection + int64_t{row_} * op_.top_k + first + i) : -1;
       const int token = slot >= 0 && position >= 0 ? static_cast<int>(op_.page_table.Locate(slot, position)) : -1;
       if (i < count) tokens_[i] = token;
-      if (prefetch && token >= 0) {
-#pragma unroll
-        for (int line = 0; line < kKeyLines; ++line) PrefetchToL2(CachedKey(op_, token) + line * 64);
-      }
+      if (prefetch && token >= 0) PrefetchKey(op_.cache, token);
       is_new |= i < (stages_ - 1) * kTileKeys && position > newest_old;
       present += __syncthreads_count(token >= 0);
     }
@@ -102,7 +95,7 @@ class AttentionBlock {
   }
 
   __device__ void StartFetching() {
-    for (int tile = 0; tile < stages_ - 1; ++tile) FetchKeys(tile, tile);
+    for (int tile = 0; tile < stages_ - 1; ++tile) FetchTile(tile, tile);
   }
 
   __device__ void LoadQueries() {
@@ -126,8 +119,9 @@ class AttentionBlock {
     for (int tile = begin; tile < min(begin + kSplitTiles, tiles_); ++tile) {
       static_assert(kMaxKeyStages == 4);
       stages_ == 4 ? AwaitCopies<2>() : stages_ == 3 ? AwaitCopies<1>() : AwaitCopies<0>();
+      WidenKeys(op_.cache, keys_[stage_]);
       __syncthreads();
-      FetchKeys(tile + stages_ - 1, (stage_ == 0 ? stages_ : stage_) - 1);
+      FetchTile(tile + stages_ - 1, (stage_ == 0 ? stages_ : stage_) - 1);
       Score();
       __syncthreads();
       Softmax(tile, norms);
@@ -165,19 +159,8 @@ class AttentionBlock {
  private:
   __device__ static int SumHead(int head_tile, int i) { return head_tile * kMmaRows + Lane() % 4 * 2 + i % 2; }
 
-  // Eight values of a key. Each key orders the eighths of a 128-byte line in its own way.
-  __device__ Bf16* StagedKey(int stage, int key, int col) { return &keys_[stage][key][col ^ (key & 7) * 8]; }
-
-  __device__ void FetchKeys(int tile, int stage) {
-    if (tile < tiles_) {
-      const int key = threadIdx.x / 8;
-      const int col = threadIdx.x % 8 * 8;
-      const int token = tokens_[tile * kTileKeys + key];
-      const Bf16* from = CachedKey(op_, max(token, 0)) + col;
-      Bf16* to = StagedKey(stage, key, col);
-#pragma unroll
-      for (int line = 0; line < kKeyLines; ++line) CopyAsync(to + line * 64, from + line * 64, token >= 0);
-    }
+  __device__ void FetchTile(int tile, int stage) {
+    if (tile < tiles_) FetchKeys(op_.cache, tokens_ + tile * kTileKeys, keys_[stage]);
     CommitCopies();
   }
 
@@ -190,7 +173,7 @@ class AttentionBlock {
 #pragma unroll
     for (int step = 0; step < kQuarterSteps; ++step) {
       const uint4 operand =
-          LoadMatrices(StagedKey(stage_, first_key + Lane() % 16, QuarterStart() + step * 16 + Lane() / 16 * 8));
+          LoadMatrices(StagedKey(keys_[stage_], first_key + Lane() % 16, QuarterStart() + step * 16 + Lane() / 16 * 8));
 #pragma unroll
       for (int h = 0; h < kHeadTiles; ++h) Mma(dots[h], operand, queries_[h][step].x, queries_[h][step].y);
     }
@@ -236,7 +219,7 @@ class AttentionBlock {
 #pragma unroll
       for (int d = 0; d < kDimTiles; ++d) {
         const uint4 operand =
-            LoadMatricesTransposed(StagedKey(stage_, key, Warp() * kWarpDims + d * 16 + Lane() / 8 % 2 * 8));
+            LoadMatricesTransposed(StagedKey(keys_[stage_], key, Warp() * kWarpDims + d * 16 + Lane() / 8 % 2 * 8));
 #pragma unroll
         for (int h = 0; h < kHeadTiles; ++h) Mma(sums[d][h], operand, probabilities[h].x, probabilities[h].y);
       }

@@ -58,9 +58,9 @@ __global__ __launch_bounds__(kMaxDownWarps* kWarpSize,
     next = FindJob(params, index + warps);
     const PackedMatrix& weights = __all_sync(kAllLanes, job.shared) ? params.shared : params.experts;
     float sums[1][1][4] = {};
-    WithDecoder(weights.format, [&]<typename Decoder>(Decoder) {
-      WarpProduct<Decoder, 1, 1> stream(DynamicShared() + warp * warp_bytes, staged_rows, weights, job.matrix, tile, 0,
-                                        weights.units);
+    WithDecoder(weights.decoder, [&]<typename Format>(std::type_identity<Format>) {
+      WarpProduct<Format, 1, 1> stream(DynamicShared() + warp * warp_bytes, staged_rows, weights, job.matrix, tile, 0,
+                                       weights.units);
       AwaitPredecessor();
       stream.SetInputs({job.pair >= 0 ? params.inner + int64_t{job.pair} * params.inner_stride : nullptr});
       stream.Run(sums);

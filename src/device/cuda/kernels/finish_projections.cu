@@ -48,8 +48,7 @@ struct Turn {
   // Turns and quantises such a vector, and returns its scale.
   __device__ float StoreIndexVector(Fp8* to, float4 values) const {
     const float2 turned = (*this)(values.x, values.y);
-    const float peak = fmaxf(fmaxf(fabsf(turned.x), fabsf(turned.y)), fmaxf(fabsf(values.z), fabsf(values.w)));
-    const float scale = IndexScale(WarpMax(peak));
+    const float scale = IndexScale(WarpMax(MaxMagnitude({turned.x, turned.y, values.z, values.w})));
     const float inverse = 1 / scale;
     to[first] = ToFp8(turned.x * inverse);
     to[second] = ToFp8(turned.y * inverse);
@@ -78,10 +77,30 @@ __device__ void CacheLatent(const Params& params, int row, int position, int64_t
   }
   const float scale = rsqrtf(WarpReduce(squares, Add{}) / kLatentDim + op.x.epsilon);
 
-  Bf16* to = op.latent_cache[token / kPageTokens].keys[token % kPageTokens];
 #pragma unroll
-  for (int i = 0; i < kSteps; ++i) Store4(to + (i * kWarpSize + Lane()) * 4, values[i] * scale * weights[i]);
-  turn.Store(to + kLatentDim, pair.x, pair.y);
+  for (int i = 0; i < kSteps; ++i) values[i] = values[i] * scale * weights[i];
+
+  const LatentCache& cache = op.latent_cache;
+  if (cache.format == CacheFormat::kBf16) {
+    auto* to = reinterpret_cast<Bf16*>(cache.Key(token));
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) Store4(to + (i * kWarpSize + Lane()) * 4, values[i]);
+    return turn.Store(to + kLatentDim, pair.x, pair.y);
+  }
+  static_assert(kKeyScaleDims == 4 * kWarpSize);
+  const bool own_scales = cache.format == CacheFormat::kScaledFp8;
+  auto* codes = reinterpret_cast<Fp8*>(cache.Key(token));
+  auto* scaled = reinterpret_cast<ScaledFp8Key*>(codes);
+#pragma unroll
+  for (int i = 0; i < kSteps; ++i) {
+    const float key_scale = own_scales ? KeyScale(WarpMax(MaxMagnitude(values[i]))) : cache.scale;
+    Store4(codes + (i * kWarpSize + Lane()) * 4, values[i] * (1 / key_scale));
+    if (own_scales && Lane() == 0) scaled->scales[i] = key_scale;
+  }
+  if (own_scales) return turn.Store(scaled->rope, pair.x, pair.y);
+  const float2 turned = turn(pair.x, pair.y);
+  codes[kLatentDim + turn.first] = ToFp8(turned.x * (1 / cache.scale));
+  codes[kLatentDim + turn.second] = ToFp8(turned.y * (1 / cache.scale));
 }
 
 __device__ void CacheIndexKey(const Params& params, int row, int position, int64_t token) {
@@ -134,7 +153,7 @@ __global__ __launch_bounds__(kNarrowWarps* kWarpSize,
   // The kernel before this one is a projection, which writes none of what is read before the wait.
   const int slot = row < op.rows.count ? __ldcg(op.rows.slot + row) : -1;
   const int position = slot >= 0 ? __ldcg(op.rows.position + row) : 0;
-  const bool caches = (job == 0 && op.latent_cache != nullptr) || (job == 1 && op.index_cache != nullptr);
+  const bool caches = (job == 0 && op.latent_cache.keys != nullptr) || (job == 1 && op.index_cache != nullptr);
   const int64_t token = slot >= 0 && caches ? op.page_table.Locate(slot, position) : 0;
   if (caches && job == 0) PrefetchToL2(op.attention.kv_a_norm + Lane() * (kLatentDim / kWarpSize));
   if (caches && job == 1) PrefetchToL2(op.indexer.k_norm + Lane() * 4);

@@ -63,7 +63,7 @@ class DirectInputs {
   bool present_[kRowTiles];
 };
 
-template <typename Decoder, int kTiles, int kRowTiles>
+template <typename Format, int kTiles, int kRowTiles>
 class WarpProduct {
  public:
   // Starts to fetch weights. `memory` is NarrowWarpBytes(kTiles, staged_rows) long.
@@ -75,7 +75,7 @@ class WarpProduct {
         units_(units) {
 #pragma unroll
     for (int unit = 0; unit < kStages; ++unit) {
-      cursor_.Fetch(unit < units_, ring_, unit);
+      cursor_.Fetch(unit, unit < units_, ring_, unit);
       CommitCopies();
     }
   }
@@ -95,7 +95,7 @@ class WarpProduct {
 
   // Afterwards the memory is free.
   __device__ void Run(float (&sums)[kTiles][kRowTiles][4]) {
-#pragma unroll(kTiles == 1 ? 2 : 1)
+#pragma unroll(kTiles == 1 && !Format::kLong ? 2 : 1)
     for (int unit = 0; unit < units_; ++unit) {
       const int stage = unit & (kStages - 1);
       AwaitCopies<kStages - 1>();
@@ -103,12 +103,12 @@ class WarpProduct {
       UnitInput x[kRowTiles];
 #pragma unroll
       for (int r = 0; r < kRowTiles; ++r) x[r] = inputs_.Read(r, stage);
-      DecodedUnit<Decoder> weights[kTiles];
+      decltype(cursor_.Read(0, ring_, 0, 0)) weights[kTiles];
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) weights[tile].Read(ring_, stage, tile);
+      for (int tile = 0; tile < kTiles; ++tile) weights[tile] = cursor_.Read(unit, ring_, stage, tile);
       __syncwarp();
 
-      cursor_.Fetch(unit + kStages < units_, ring_, stage);
+      cursor_.Fetch(unit + kStages, unit + kStages < units_, ring_, stage);
       inputs_.Fetch(unit + kStages, stage);
       CommitCopies();
 #pragma unroll
@@ -119,13 +119,12 @@ class WarpProduct {
   }
 
  private:
-  static constexpr int kUnitBytes = Decoder::kPieces * kWarpSize * sizeof(uint4);
-  static constexpr int kStages = kRingCodeBytes / kUnitBytes;
-  using Ring = WeightRing<Decoder, kTiles, kStages>;
-  static_assert(sizeof(Ring) <= kTiles * kRingBytes && kStages <= kMaxRingStages &&
-                std::has_single_bit(unsigned{kStages}));
+  static constexpr int kUnitBytes = Format::kPieces * kWarpSize * sizeof(uint4);
+  static constexpr int kStages = std::min(kRingCodeBytes / kUnitBytes, kMaxRingStages);
+  using Ring = WeightRing<Format, kTiles, kStages>;
+  static_assert(sizeof(Ring) <= kTiles * kRingBytes && std::has_single_bit(unsigned{kStages}));
 
-  WeightCursor<Decoder, kTiles> cursor_;
+  WeightCursor<Format, kTiles> cursor_;
   Ring& ring_;
   std::conditional_t<kRowTiles == 1, StagedInputs, DirectInputs<kRowTiles>> inputs_;
   int units_;
@@ -163,9 +162,9 @@ __device__ inline void RunNarrowBlock(const ProductList& list, int block_index, 
   const int warp_bytes = static_cast<int>(NarrowWarpBytes(kTiles, list.staged_rows));
   std::byte* memory = DynamicShared() + warp * warp_bytes;
   float sums[kTiles][kRowTiles][4] = {};
-  WithDecoder(product.weights.format, [&]<typename Decoder>(Decoder) {
-    WarpProduct<Decoder, kTiles, kRowTiles> stream(memory, list.staged_rows, product.weights, matrix, warp_tile,
-                                                   first_unit, units);
+  WithDecoder(product.weights.decoder, [&]<typename Format>(std::type_identity<Format>) {
+    WarpProduct<Format, kTiles, kRowTiles> stream(memory, list.staged_rows, product.weights, matrix, warp_tile,
+                                                  first_unit, units);
     if (product.independent) {
       ReleaseSuccessor();
     } else if (!routed) {

@@ -3,13 +3,13 @@
 #include <algorithm>
 
 #include "base/random.h"
-#include "device/cuda/kernels/packed_matrix.h"
+#include "device/cuda/kernels/octets.cuh"
+#include "device/cuda/kernels/pack.h"
+#include "device/cuda/matrix_layout.h"
+#include "device/dummy.h"
 
 namespace winnow::cuda {
 namespace {
-
-constexpr int kOctet = 8;  // A lane's run of columns.
-constexpr float kFp8Deviation = 128;
 
 template <typename Body>
 struct Loop {
@@ -34,58 +34,112 @@ void LaunchLoop(Queue& queue, int64_t count, const Body& body) {
 }
 
 __device__ int PackedRow(int row, Placement placement) {
-  if (placement != Placement::kGate && placement != Placement::kUp) return row;
+  if (placement == Placement::kWhole) return row;
   return row / kOctet * kTileRows + row % kOctet + (placement == Placement::kUp ? kOctet : 0);
 }
 
-// Stores code(0) to code(7) at `col` of a packed row.
-template <typename Code>
-__device__ void StoreOctet(const PackedMatrix& to, int matrix, int row, int col, float scale, Code code) {
-  const int64_t unit = to.UnitIndex(matrix, row / kTileRows, col / kUnitCols);
-  const int lower = row % kTileRows / kOctet;
-  const int half = col % kUnitCols / 32;
-  const int lane = row % kOctet * 4 + col % 32 / kOctet;
-  auto* pieces = reinterpret_cast<uint4*>(to.codes + unit * UnitBytes(to.format)) + lane;
-  if (to.format == WeightFormat::kBf16) {
-    const auto word = [&](int i) { return code(i) | code(i + 1) << 16; };
-    pieces[(2 * half + lower) * kWarpSize] = {word(0), word(2), word(4), word(6)};
-    return;
+// What a weight's group gives it.
+struct Scaling {
+  int group;
+  uint32_t scale_bits;
+  int zero_point;
+  float factor;
+};
+
+// Eight weights at `col` of a packed row.
+struct OctetPlace {
+  const PackedMatrix& to;
+  int matrix;
+  int row;
+  int col;
+
+  __device__ int Lower() const { return row % kTileRows / kOctet; }
+  __device__ int Half() const { return col % kUnitCols / 32; }
+
+  __device__ void StoreCodes(const uint32_t (&codes)[kOctet]) const {
+    auto* pieces = reinterpret_cast<uint4*>(to.Codes(matrix, row / kTileRows, col / kUnitCols));
+    const int lane = row % kOctet * 4 + col % 32 / kOctet;
+    const int words = BitsPerWeight(to.format) / 4;
+    const int first = (2 * Half() + Lower()) * words;
+    auto* octet = reinterpret_cast<uint32_t*>(pieces + first / 4 * kWarpSize + lane) + first % 4;
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      if (word < words) octet[word] = PackWord(to.format, codes, word);
+    }
   }
-  const auto word = [&](int i) { return code(i) | code(i + 1) << 8 | code(i + 2) << 16 | code(i + 3) << 24; };
-  reinterpret_cast<uint2*>(pieces + half * kWarpSize)[lower] = {word(0), word(4)};
-  if (lane == 0 && half == 0) reinterpret_cast<float*>(to.scales + unit)[lower] = scale;
-}
+
+  // The first octet of each group stores its scaling, which is scaling(0).
+  template <typename ScalingOf>
+  __device__ void StoreScaling(ScalingOf scaling_of) const {
+    if (to.decoder == Decoder::kTabled) {
+      for (int j = 0; j < kOctet; ++j) StoreInTable(col + j, scaling_of(j));
+      return;
+    }
+    const int span = to.decoder == Decoder::kFp4        ? kFp4Group
+                     : to.decoder == Decoder::kInt4By32 ? 32
+                                                        : kUnitCols << to.record_shift;
+    if (to.record_bytes == 0 || col % span != 0) return;
+    const Scaling scaling = scaling_of(0);
+    std::byte* record = to.Record(matrix, row / kTileRows, col / kUnitCols);
+    if (to.decoder == Decoder::kFp8) {
+      if (row % kOctet == 0) reinterpret_cast<Fp8Record*>(record)->scales[Lower()] = Scale(scaling);
+    } else if (to.decoder == Decoder::kFp4) {
+      reinterpret_cast<Fp4Record*>(record)->scales[row % kOctet][col % 32 / kFp4Group][2 * Half() + Lower()] = {
+          static_cast<uint8_t>(scaling.scale_bits)};
+      if (StartsAHalf() && col == 0) to.factors[matrix].scales[Lower()] = scaling.factor;
+    } else {
+      auto& group = *reinterpret_cast<IntegerRecord*>(record + Half() * to.record_bytes / 2);
+      group.scales[row % kOctet][Lower()] = scaling.scale_bits;
+      if (to.zero_points) group.zero_points[row % kOctet][Lower()] = scaling.zero_point;
+    }
+  }
+
+  // Every weight of a group writes the same entry.
+  __device__ void StoreInTable(int input, const Scaling& scaling) const {
+    const ScaleTable& table = to.table;
+    const int64_t entry = table.Entry(matrix, scaling.group, to.transposed ? input : row);
+    table.scales[entry] = Scale(scaling);
+    if (to.zero_points) table.zero_points[entry] = scaling.zero_point;
+    if (to.transposed && input == 0) table.GroupsOf(matrix, false)[row] = scaling.group;
+    if (!to.transposed && StartsAHalf()) table.GroupsOf(matrix, Lower())[input] = scaling.group;
+  }
+
+  __device__ bool StartsAHalf() const { return row == 0 || row == kOctet; }
+  __device__ float Scale(const Scaling& scaling) const {
+    return ScaleValue(to.scale_type, scaling.scale_bits) * scaling.factor;
+  }
+};
 
 struct PackOctet {
   PackedMatrix to;
   int matrix;
-  StagedRows from;
+  HostMatrix from;
+  int first_row;
   Placement placement;
 
   __device__ void operator()(int64_t i) const {
-    const bool transposed = placement == Placement::kTransposed;
-    const int per_row = transposed ? from.cols : from.cols / kOctet;
-    const auto row = static_cast<int>(i / per_row * (transposed ? kOctet : 1));
-    const auto col = static_cast<int>(i % per_row * (transposed ? 1 : kOctet));
-    const auto code = [&](int j) -> uint32_t {
-      const int64_t at = int64_t{row} * from.cols + col + j * (transposed ? from.cols : 1);
-      return to.format == WeightFormat::kBf16 ? reinterpret_cast<const uint16_t*>(from.codes)[at]
-                                              : reinterpret_cast<const uint8_t*>(from.codes)[at];
-    };
-    const int block = row / kStagedBlock * CeilDiv(from.cols, int{kStagedBlock}) + col / kStagedBlock;
-    const float scale = to.format == WeightFormat::kBf16 ? 1 : from.scales[block];
-    if (transposed) {
-      StoreOctet(to, matrix, col, from.first_row + row, scale, code);
-    } else {
-      StoreOctet(to, matrix, PackedRow(from.first_row + row, placement), col, scale, code);
-    }
+    // The octet's first weight in the source, and the step to the next.
+    const int down = to.transposed ? 1 : 0;
+    const int across = 1 - down;
+    const int per_row = to.transposed ? from.cols : from.cols / kOctet;
+    const auto row = static_cast<int>(i / per_row * (to.transposed ? kOctet : 1));
+    const auto col = static_cast<int>(i % per_row * (to.transposed ? 1 : kOctet));
+    const OctetPlace place = {to, matrix, to.transposed ? col : PackedRow(first_row + row, placement),
+                              to.transposed ? first_row + row : col};
+    uint32_t codes[kOctet];
+#pragma unroll
+    for (int j = 0; j < kOctet; ++j) codes[j] = from.Code(row + j * down, col + j * across);
+    place.StoreCodes(codes);
+    place.StoreScaling([&](int j) {
+      const int group = from.Group(col + j * across);
+      return Scaling{group, from.ScaleBits(row + j * down, group), from.ZeroPoint(row + j * down, group), from.factor};
+    });
   }
 };
 
 struct RandomOctet {
   PackedMatrix to;
-  bool gated;
-  float deviation;
+  DummyWeights dummy;
   uint64_t key;
 
   __device__ void operator()(int64_t i) const {
@@ -93,13 +147,38 @@ struct RandomOctet {
     const int64_t line = i / per_row;
     int row = static_cast<int>(line % to.rows);
     const int width = to.rows / 2;
-    if (gated) row = PackedRow(row % width, row < width ? Placement::kGate : Placement::kUp);
-    const auto code = [&](int j) -> uint32_t {
-      const float normal = RandomNormal(key, i * kOctet + j);
-      return to.format == WeightFormat::kBf16 ? ToBf16(normal * deviation).bits : ToFp8(normal * kFp8Deviation).bits;
-    };
-    StoreOctet(to, static_cast<int>(line / to.rows), row, static_cast<int>(i % per_row) * kOctet,
-               deviation / kFp8Deviation, code);
+    if (to.gated) row = PackedRow(row % width, row < width ? Placement::kGate : Placement::kUp);
+    const OctetPlace place = {to, static_cast<int>(line / to.rows), row, static_cast<int>(i % per_row) * kOctet};
+    uint32_t codes[kOctet];
+#pragma unroll
+    for (int j = 0; j < kOctet; ++j) codes[j] = dummy.Code(RandomNormal(key, i * kOctet + j));
+    place.StoreCodes(codes);
+    place.StoreScaling([&](int j) {
+      return Scaling{(to.transposed ? row : place.col + j) / dummy.encoding.group_cols, dummy.ScaleBits(),
+                     dummy.encoding.DefaultZeroPoint(), dummy.Factor()};
+    });
+  }
+};
+
+struct RandomKeyValue {
+  LatentCache cache;
+  uint64_t key;
+
+  __device__ void operator()(int64_t i) const {
+    std::byte* to = cache.Key(i / kKeyDim);
+    const auto dim = static_cast<int>(i % kKeyDim);
+    const float normal = RandomNormal(key, i);
+    auto* scaled = reinterpret_cast<ScaledFp8Key*>(to);
+    if (cache.format == CacheFormat::kBf16) {
+      reinterpret_cast<Bf16*>(to)[dim] = ToBf16(normal);
+    } else if (cache.format == CacheFormat::kFp8) {
+      reinterpret_cast<Fp8*>(to)[dim] = ToFp8(normal / cache.scale);
+    } else if (dim < kLatentDim) {
+      scaled->latent[dim] = ToFp8(normal * kDummyFp8Deviation);
+      if (dim % kKeyScaleDims == 0) scaled->scales[dim / kKeyScaleDims] = 1 / kDummyFp8Deviation;
+    } else {
+      scaled->rope[dim - kLatentDim] = ToBf16(normal);
+    }
   }
 };
 
@@ -118,25 +197,31 @@ struct RandomIndexValue {
   __device__ void operator()(int64_t i) const {
     IndexPage& page = pages[i / (kPageTokens * kIndexDim)];
     const int64_t token = i / kIndexDim % kPageTokens;
-    page.keys[token][i % kIndexDim] = ToFp8(RandomNormal(key, i) * kFp8Deviation);
-    if (i % kIndexDim == 0) page.scales[token] = 1 / kFp8Deviation;
+    page.keys[token][i % kIndexDim] = ToFp8(RandomNormal(key, i) * kDummyFp8Deviation);
+    if (i % kIndexDim == 0) page.scales[token] = 1 / kDummyFp8Deviation;
   }
 };
 
 }  // namespace
 
-void LaunchPack(Queue& queue, const Matrix& matrix, int index, const StagedRows& source, Placement placement) {
-  LaunchLoop(queue, int64_t{source.rows} * source.cols / kOctet, PackOctet{Packed(matrix), index, source, placement});
+void LaunchPack(Queue& queue, const Matrix& matrix, int index, const HostMatrix& rows, int first_row,
+                Placement placement) {
+  LaunchLoop(queue, int64_t{rows.rows} * rows.cols / kOctet,
+             PackOctet{Packed(matrix), index, rows, first_row, placement});
 }
 
 void LaunchRandomize(Queue& queue, const Matrix& matrix, float deviation, uint64_t key) {
   const MatrixShape& shape = matrix.shape;
   LaunchLoop(queue, int64_t{shape.count} * shape.rows * shape.cols / kOctet,
-             RandomOctet{Packed(matrix), shape.gated, deviation, key});
+             RandomOctet{Packed(matrix), {shape.encoding, deviation}, key});
 }
 
 void LaunchRandomize(Queue& queue, Bf16* values, size_t count, float deviation, uint64_t key) {
   LaunchLoop(queue, static_cast<int64_t>(count), RandomValue{values, deviation, key});
+}
+
+void LaunchRandomize(Queue& queue, const LatentCache& cache, size_t pages, uint64_t key) {
+  LaunchLoop(queue, static_cast<int64_t>(pages) * kPageTokens * kKeyDim, RandomKeyValue{cache, key});
 }
 
 void LaunchRandomize(Queue& queue, IndexPage* pages, size_t count, uint64_t key) {

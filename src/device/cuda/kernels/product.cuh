@@ -1,132 +1,82 @@
 #pragma once
 
+#include <algorithm>
+
+#include "device/cuda/kernels/decoders.cuh"
 #include "device/cuda/kernels/product.h"
-#include "device/cuda/kernels/vector.cuh"
 
 // The arithmetic of a product. The narrow and the wide kernel both do theirs through this file, and so agree bit for
 // bit: each split's units are summed in order, and then the splits in order.
 namespace winnow::cuda {
 
-inline constexpr int kUnitSteps = kUnitCols / 16;
-
-// A decoder turns a lane's pieces of a unit into its tensor-core operands.
-struct Bf16Decoder {
-  static constexpr int kPieces = 4;
-  static constexpr bool kScaled = false;
-
-  __device__ static void Decode(const uint4 (&pieces)[kPieces], uint4 (&operands)[kUnitSteps]) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint4& upper = pieces[2 * half];
-      const uint4& lower = pieces[2 * half + 1];
-      operands[2 * half] = {upper.x, lower.x, upper.y, lower.y};
-      operands[2 * half + 1] = {upper.z, lower.z, upper.w, lower.w};
-    }
-  }
-};
-
-struct Fp8Decoder {
-  static constexpr int kPieces = 2;
-  static constexpr bool kScaled = true;
-
-  __device__ static void Decode(const uint4 (&pieces)[kPieces], uint4 (&operands)[kUnitSteps]) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint4& codes = pieces[half];
-      operands[2 * half] = {WidenFp8<0>(codes.x), WidenFp8<0>(codes.z), WidenFp8<1>(codes.x), WidenFp8<1>(codes.z)};
-      operands[2 * half + 1] = {WidenFp8<0>(codes.y), WidenFp8<0>(codes.w), WidenFp8<1>(codes.y), WidenFp8<1>(codes.w)};
-    }
-  }
-};
-
-template <typename Body>
-__device__ inline void WithDecoder(WeightFormat format, Body body) {
-  switch (format) {
-    case WeightFormat::kBf16:
-      return body(Bf16Decoder{});
-    case WeightFormat::kFp8:
-      return body(Fp8Decoder{});
-  }
-}
-
 // Units of kTiles tiles on their way through shared memory. One warp fetches them and reads them.
-template <typename Decoder, int kTiles, int kStages>
+template <typename Format, int kTiles, int kStages>
 struct alignas(128) WeightRing {
-  uint4 pieces[kStages][kTiles][Decoder::kPieces][kWarpSize];
-  float2 scales[kStages][kTiles];
+  uint4 pieces[kStages][kTiles][Format::kPieces][kWarpSize];
+  std::byte records[kStages][kTiles][std::max(Format::kRecordBytes, 1)];
 };
 
-// A lane's share of a row's activations for one unit.
-struct UnitInput {
-  uint4 halves[2];
-};
-
-template <typename Decoder>
-struct DecodedUnit {
-  uint4 operands[kUnitSteps];
-  float2 scales;
-
-  template <typename Ring>
-  __device__ void Read(const Ring& ring, int stage, int tile) {
-    uint4 pieces[Decoder::kPieces];
-#pragma unroll
-    for (int i = 0; i < Decoder::kPieces; ++i) pieces[i] = ring.pieces[stage][tile][i][Lane()];
-    if constexpr (Decoder::kScaled) scales = ring.scales[stage][tile];
-    Decoder::Decode(pieces, operands);
-  }
-
-  __device__ void MultiplyAdd(const UnitInput& x, float (&sums)[4]) const {
-    if constexpr (Decoder::kScaled) {
-      float unscaled[4] = {};
-      Chain(x, unscaled);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[i] = fmaf(unscaled[i], i < 2 ? scales.x : scales.y, sums[i]);
-    } else {
-      Chain(x, sums);
-    }
-  }
-
- private:
-  __device__ void Chain(const UnitInput& x, float (&sums)[4]) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      Mma(sums, operands[2 * half], x.halves[half].x, x.halves[half].y);
-      Mma(sums, operands[2 * half + 1], x.halves[half].z, x.halves[half].w);
-    }
-  }
-};
-
-// Walks along kTiles neighbouring tiles. Past the matrix's last tile it repeats that one, whose sums go unused.
-template <typename Decoder, int kTiles>
+// Walks along kTiles neighbouring tiles with the decoder `Format`. Past the matrix's last tile it repeats that one,
+// whose sums go unused.
+template <typename Format, int kTiles>
 class WeightCursor {
  public:
-  __device__ WeightCursor(const PackedMatrix& weights, int matrix, int first_tile, int first_unit) {
+  __device__ WeightCursor(const PackedMatrix& weights, int matrix, int first_tile, int first_unit)
+      : decoder_(weights, matrix), first_unit_(first_unit), record_mask_((1 << weights.record_shift) - 1) {
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      const int64_t unit = weights.UnitIndex(matrix, min(first_tile + tile, weights.tiles - 1), first_unit);
-      codes_[tile] = reinterpret_cast<const uint4*>(weights.codes) + unit * Decoder::kPieces * kWarpSize + Lane();
-      scales_[tile] = weights.scales + unit;
+    for (int i = 0; i < kTiles; ++i) {
+      tiles_[i] = min(first_tile + i, weights.tiles - 1);
+      codes_[i] = reinterpret_cast<const uint4*>(weights.Codes(matrix, tiles_[i], first_unit)) + Lane();
+      records_[i] = weights.Record(matrix, tiles_[i], first_unit) + RecordOffset();
     }
   }
 
-  // Starts to copy the next unit, if it `exists`.
+  // Starts to copy a unit, if it `exists`. They are counted from the first, and must be taken in order.
   template <typename Ring>
-  __device__ void Fetch(bool exists, Ring& ring, int stage) {
+  __device__ void Fetch(int unit, bool exists, Ring& ring, int stage) {
+    const bool ends_record = !Format::kSharesRecords || ((first_unit_ + unit + 1) & record_mask_) == 0;
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
-      for (int i = 0; i < Decoder::kPieces; ++i) {
-        CopyAsyncIf(exists, &ring.pieces[stage][tile][i][Lane()], codes_[tile] + i * kWarpSize);
+      for (int i = 0; i < Format::kPieces; ++i) {
+        CopyAsyncIf(exists && i < decoder_.Pieces(), &ring.pieces[stage][tile][i][Lane()],
+                    codes_[tile] + i * kWarpSize);
       }
-      if (Decoder::kScaled) CopyAsyncIf(exists && Lane() == 0, &ring.scales[stage][tile], scales_[tile]);
-      codes_[tile] += Decoder::kPieces * kWarpSize;
-      ++scales_[tile];
+      codes_[tile] += decoder_.Pieces() * kWarpSize;
+      if constexpr (Format::kRecordBytes > 0) {
+        CopyAsyncIf(exists && Lane() * sizeof(RecordPart) < decoder_.RecordBytes(),
+                    reinterpret_cast<RecordPart*>(ring.records[stage][tile] + RecordOffset()),
+                    reinterpret_cast<const RecordPart*>(records_[tile]));
+        records_[tile] += ends_record ? decoder_.RecordBytes() : 0;
+      }
     }
+  }
+
+  template <typename Ring>
+  __device__ auto Read(int unit, const Ring& ring, int stage, int tile) const {
+    typename Format::Staged staged = {
+        .record = ring.records[stage][tile], .tile = tiles_[tile], .unit = first_unit_ + unit};
+#pragma unroll
+    for (int i = 0; i < Format::kPieces; ++i) {
+      const uint4 piece = ring.pieces[stage][tile][i][Lane()];
+      memcpy(&staged.words[4 * i], &piece, sizeof piece);
+    }
+    return decoder_.Decode(staged);
   }
 
  private:
+  // What one lane copies of a record.
+  using RecordPart = std::conditional_t<Format::kRecordBytes == sizeof(uint2), uint2, uint4>;
+  __device__ static int RecordOffset() {
+    return Format::kRecordBytes > sizeof(RecordPart) ? Lane() * sizeof(RecordPart) : 0;
+  }
+
+  Format decoder_;
+  int first_unit_;
+  int record_mask_;
+  int tiles_[kTiles];
   const uint4* codes_[kTiles];
-  const float2* scales_[kTiles];
+  const std::byte* records_[kTiles];
 };
 
 // One block's part of a ProductList.

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <span>
 
-#include "device/cuda/kernels/packed_matrix.h"
+#include "device/cuda/matrix_layout.h"
 #include "device/cuda/queue.h"
 #include "device/cuda/routing.h"
 #include "device/tensors.h"

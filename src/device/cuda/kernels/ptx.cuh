@@ -4,18 +4,9 @@
 #include <cstdint>
 
 #include "base/numeric.h"
-#include "device/cuda/config.h"
 
 // Single instructions, by name. All of them exist from Ampere on, or fall away there.
 namespace winnow::cuda {
-
-inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
-
-__device__ inline int Lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
-__device__ inline int Warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
-
-// The same, for a whole warp to call. The compiler then knows that all lanes agree, and that they branch together.
-__device__ inline int UniformWarp() { return __shfl_sync(kAllLanes, Warp(), 0); }
 
 __device__ inline std::byte* DynamicShared() {
   extern __shared__ __align__(128) uint4 memory[];
@@ -59,7 +50,7 @@ __device__ inline void CopyAsyncIf(bool wanted, uint4* to, const uint4* from) {
       : "memory");
 }
 
-__device__ inline void CopyAsyncIf(bool wanted, float2* to, const float2* from) {
+__device__ inline void CopyAsyncIf(bool wanted, uint2* to, const uint2* from) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 8; }" ::"r"(SharedAddress(to)),
       "l"(from), "r"(int{wanted})
@@ -103,15 +94,31 @@ __device__ inline uint4 LoadMatricesTransposed(const Bf16* row) {
   return a;
 }
 
-// Two of a word's four FP8 codes as BF16, exactly. Each byte is sign-extended and shifted into place, which leaves its
-// exponent 120 too low; one multiplication mends that, subnormals included.
-template <int kPair>
-__device__ inline uint32_t WidenFp8(uint32_t codes) {
-  uint32_t pair;
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(codes), "n"(kPair == 0 ? 0x9180 : 0xB3A2));
-  pair = (pair << 4) & 0x87F087F0U;
-  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7B807B80U), "r"(0x80008000U));
-  return pair;
+// Picks four of the eight bytes by the selector's nibbles. One with its top bit set gives that byte's sign in every
+// bit.
+__device__ inline uint32_t PermuteBytes(uint32_t low, uint32_t high, uint32_t selector) {
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(low) : "r"(low), "r"(high), "r"(selector));
+  return low;
+}
+
+// (value & mask) | bits. The compiler would take two instructions, since one has room for only one constant.
+__device__ inline uint32_t MaskAndSet(uint32_t value, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(value) : "r"(value), "r"(mask), "r"(bits));
+  return value;
+}
+
+// a * b + c on pairs of BF16, subnormals included.
+__device__ inline uint32_t FmaBf16(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+  return a;
+}
+
+__device__ inline float2 UnpackF16(uint32_t pair) {
+  float2 values;
+  asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(pair));
+  return values;
 }
 
 __device__ inline float Exp2(float x) {
@@ -123,13 +130,6 @@ __device__ inline uint32_t PackBf16(float low, float high) {
   uint32_t pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
-}
-
-__device__ inline uint2 PackBf16(float4 values) { return {PackBf16(values.x, values.y), PackBf16(values.z, values.w)}; }
-
-__device__ inline float4 UnpackBf16(uint2 pairs) {
-  return {__uint_as_float(pairs.x << 16), __uint_as_float(pairs.x & 0xFFFF0000U), __uint_as_float(pairs.y << 16),
-          __uint_as_float(pairs.y & 0xFFFF0000U)};
 }
 
 }  // namespace winnow::cuda

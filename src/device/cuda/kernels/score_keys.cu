@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "device/cuda/kernels/attention.h"
-#include "device/cuda/kernels/vector.cuh"
+#include "device/cuda/kernels/octets.cuh"
 
 namespace winnow::cuda {
 namespace {

@@ -1,15 +1,39 @@
 #pragma once
 
+#include "device/cuda/config.h"
 #include "device/cuda/kernels/ptx.cuh"
 #include "device/tensors.h"
 
 // Arithmetic on four values at a time, and across warps and blocks. Every sum has a fixed order.
 namespace winnow::cuda {
 
+inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+
+__device__ inline int Lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+__device__ inline int Warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
+
+// The same, for a whole warp to call. The compiler then knows that all lanes agree, and that they branch together.
+__device__ inline int UniformWarp() { return __shfl_sync(kAllLanes, Warp(), 0); }
+
+__device__ inline uint2 PackBf16(float4 values) { return {PackBf16(values.x, values.y), PackBf16(values.z, values.w)}; }
+
+__device__ inline float2 UnpackBf16(uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
+}
+
+__device__ inline float4 UnpackBf16(uint2 pairs) {
+  const float2 low = UnpackBf16(pairs.x);
+  const float2 high = UnpackBf16(pairs.y);
+  return {low.x, low.y, high.x, high.y};
+}
+
 __device__ inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 __device__ inline float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 __device__ inline float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
 __device__ inline float Sum(float4 a) { return (a.x + a.y) + (a.z + a.w); }
+__device__ inline float MaxMagnitude(float4 a) {
+  return fmaxf(fmaxf(fabsf(a.x), fabsf(a.y)), fmaxf(fabsf(a.z), fabsf(a.w)));
+}
 
 __device__ inline float4 Fma(float4 a, float b, float4 c) {
   return {fmaf(a.x, b, c.x), fmaf(a.y, b, c.y), fmaf(a.z, b, c.z), fmaf(a.w, b, c.w)};
@@ -18,6 +42,11 @@ __device__ inline float4 Fma(float4 a, float b, float4 c) {
 __device__ inline float4 Load4(const float* from) { return *reinterpret_cast<const float4*>(from); }
 __device__ inline float4 Load4(const Bf16* from) { return UnpackBf16(*reinterpret_cast<const uint2*>(from)); }
 __device__ inline void Store4(Bf16* to, float4 values) { *reinterpret_cast<uint2*>(to) = PackBf16(values); }
+
+__device__ inline void Store4(Fp8* to, float4 values) {
+  *reinterpret_cast<uchar4*>(to) = {ToFp8(values.x).bits, ToFp8(values.y).bits, ToFp8(values.z).bits,
+                                    ToFp8(values.w).bits};
+}
 
 // The same value from the lane whose number differs by `mask`, for any plain type.
 template <typename T>

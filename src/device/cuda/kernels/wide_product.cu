@@ -13,23 +13,28 @@ constexpr int kThreadChunks = kWideRows * kRowChunks / kThreads;
 
 using Sums = float[kWideWarpTiles][kRowTiles][4];
 
-template <typename Decoder>
+template <typename Format>
 struct Stages {
-  static constexpr int kCount =
-      kWideSharedBytes / (sizeof(uint4) * (kWideRows * kRowChunks + kWideTiles * Decoder::kPieces * kWarpSize));
+  static constexpr size_t kStageBytes =
+      sizeof(uint4) * kWideRows * kRowChunks +
+      kWideTiles * (sizeof(uint4) * Format::kPieces * kWarpSize + Format::kRecordBytes);
+  static constexpr int kCount = std::min<int>(kWideSharedBytes / kStageBytes, 6);
 
   uint4 inputs[kCount][kWideRows][kRowChunks];
-  WeightRing<Decoder, kWideWarpTiles, kCount> weights[kWideWarps];
+  WeightRing<Format, kWideWarpTiles, kCount> weights[kWideWarps];
 
   // Odd rows swap their halves, so that the two rows which eight lanes read together use different banks.
   __device__ uint4& Input(int stage, int row, int chunk) { return inputs[stage][row][chunk ^ (row % 2 * 4)]; }
 };
 
-template <typename Decoder>
-__device__ void MultiplyUnit(Stages<Decoder>& stages, int stage, int row_tiles, Sums& sums) {
-  DecodedUnit<Decoder> weights[kWideWarpTiles];
+template <typename Format>
+__device__ void MultiplyUnit(const WeightCursor<Format, kWideWarpTiles>& cursor, int unit, Stages<Format>& stages,
+                             int row_tiles, Sums& sums) {
+  const int stage = unit % Stages<Format>::kCount;
+  decltype(cursor.Read(0, stages.weights[0], 0, 0)) weights[kWideWarpTiles];
 #pragma unroll
-  for (int tile = 0; tile < kWideWarpTiles; ++tile) weights[tile].Read(stages.weights[Warp()], stage, tile);
+  for (int tile = 0; tile < kWideWarpTiles; ++tile)
+    weights[tile] = cursor.Read(unit, stages.weights[Warp()], stage, tile);
 #pragma unroll
   for (int r = 0; r < kRowTiles; ++r) {
     if (r % 4 == 0 && r >= row_tiles) break;  // Coarsely, so that the products in between can overlap.
@@ -40,11 +45,11 @@ __device__ void MultiplyUnit(Stages<Decoder>& stages, int stage, int row_tiles, 
   }
 }
 
-template <typename Decoder>
+template <typename Format>
 __device__ void Multiply(const ProductBlock& block, int first_tile, int row_tiles, Sums& totals) {
-  constexpr int kStages = Stages<Decoder>::kCount;
-  static_assert(sizeof(Stages<Decoder>) <= kWideSharedBytes);
-  auto& stages = *reinterpret_cast<Stages<Decoder>*>(DynamicShared());
+  constexpr int kStages = Stages<Format>::kCount;
+  static_assert(sizeof(Stages<Format>) <= kWideSharedBytes);
+  auto& stages = *reinterpret_cast<Stages<Format>*>(DynamicShared());
   const Product& product = block.product;
   const int units = product.weights.units;
 
@@ -55,10 +60,10 @@ __device__ void Multiply(const ProductBlock& block, int first_tile, int row_tile
   for (int i = 0; i < kThreadChunks; ++i)
     rows[i] = block.Input(block.InputRow(block.OutputRow(kWideRows, row_of(i))), 0);
 
-  WeightCursor<Decoder, kWideWarpTiles> cursor(product.weights, block.MatrixIndex(), first_tile, 0);
+  WeightCursor<Format, kWideWarpTiles> cursor(product.weights, block.MatrixIndex(), first_tile, 0);
   const auto fetch = [&](int unit) {
     const int stage = unit % kStages;
-    cursor.Fetch(unit < units, stages.weights[Warp()], stage);
+    cursor.Fetch(unit, unit < units, stages.weights[Warp()], stage);
 #pragma unroll
     for (int i = 0; i < kThreadChunks; ++i) {
       CopyAsyncIf(unit < units && rows[i] != nullptr, &stages.Input(stage, row_of(i), chunk),
@@ -74,7 +79,7 @@ __device__ void Multiply(const ProductBlock& block, int first_tile, int row_tile
       AwaitCopies<kStages - 2>();
       __syncthreads();
       fetch(unit + kStages - 1);
-      MultiplyUnit(stages, unit % kStages, row_tiles, sums);
+      MultiplyUnit(cursor, unit, stages, row_tiles, sums);
     }
 #pragma unroll
     for (int i = 0; i < kWideWarpTiles * kRowTiles * 4; ++i) (&totals[0][0][0])[i] += (&sums[0][0][0])[i];
@@ -95,8 +100,9 @@ __global__ __launch_bounds__(kThreads, 2) void WideProductKernel(const __grid_co
   const int row_tiles = CeilDiv(rows, int{kMmaRows});
   const int first_tile = block.tile_block * kWideTiles + Warp() * kWideWarpTiles;
   Sums totals = {};
-  WithDecoder(block.product.weights.format,
-              [&]<typename Decoder>(Decoder) { Multiply<Decoder>(block, first_tile, row_tiles, totals); });
+  WithDecoder(block.product.weights.decoder, [&]<typename Format>(std::type_identity<Format>) {
+    Multiply<Format>(block, first_tile, row_tiles, totals);
+  });
   __syncthreads();
 
   SumTile* turned = reinterpret_cast<SumTile*>(DynamicShared()) + Warp() * kWideWarpTiles * kRowTiles;

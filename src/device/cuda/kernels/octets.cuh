@@ -1,0 +1,75 @@
+#pragma once
+
+#include "device/cuda/kernels/vector.cuh"
+#include "device/cuda/matrix_layout.h"
+
+// Eight codes in one, two or four words, and their exact values as four pairs of BF16. Their bits are placed so that
+// widening them takes the fewest instructions, none of which Ampere lacks.
+namespace winnow::cuda {
+
+// A BF16 number in both halves of a word.
+constexpr uint32_t Twice(uint32_t bits) { return bits * 0x10001U; }
+constexpr uint32_t PowerOfTwo(int exponent) { return Twice((127 + exponent) << 7); }
+
+__device__ inline uint32_t MultiplyBf16(uint32_t a, uint32_t b) { return FmaBf16(a, b, Twice(0x8000)); }
+__device__ inline uint32_t SubtractBf16(uint32_t a, uint32_t b) { return FmaBf16(b, Twice(0xBF80), a); }
+
+// Two of a word's four FP8 codes. Each byte is sign-extended and shifted into place, which leaves its exponent 120 too
+// low; one multiplication mends that, subnormals included.
+template <int kPair>
+__device__ inline uint32_t WidenFp8(uint32_t codes) {
+  const uint32_t extended = PermuteBytes(codes, 0, kPair == 0 ? 0x9180 : 0xB3A2);
+  return MultiplyBf16((extended << 4) & Twice(0x87F0), PowerOfTwo(120));
+}
+
+__device__ inline uint4 WidenFp8(uint32_t first, uint32_t second) {
+  return {WidenFp8<0>(first), WidenFp8<1>(first), WidenFp8<0>(second), WidenFp8<1>(second)};
+}
+
+// Seven bits under the exponent of 128 make the number 128 + bits.
+inline constexpr uint32_t kIntegerBase = PowerOfTwo(7);
+
+// The low byte of each half, in two's complement. Its top bit, under the same exponent, makes 128 or 256.
+__device__ inline uint32_t WidenInt8(uint32_t pair) {
+  return SubtractBf16(MaskAndSet(pair, Twice(0x7F), kIntegerBase), MaskAndSet(pair, Twice(0x80), kIntegerBase));
+}
+
+__device__ inline uint4 WidenInt8(uint32_t first, uint32_t second) {
+  return {WidenInt8(first), WidenInt8(first >> 8), WidenInt8(second), WidenInt8(second >> 8)};
+}
+
+// `offset` is kIntegerBase with the zero point in each half.
+__device__ inline uint4 WidenInt4(uint32_t codes, uint32_t offset) {
+  const auto pair = [&](int i) { return SubtractBf16(MaskAndSet(codes >> 4 * i, Twice(0xF), kIntegerBase), offset); };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+// An FP4 code is a BF16 number times 2^126 if its sign is at bit 15 and the rest at bits 8 to 6. The first three codes
+// of each half are one shift away from there, and the fourth fills the gaps. This gives them times `factor` / 2^126.
+__device__ inline uint4 WidenFp4(uint32_t codes, uint32_t factor) {
+  constexpr uint32_t kInPlace = Twice(0x81C0);
+  const uint32_t last =
+      MaskAndSet(codes << 1, Twice(0x8000), MaskAndSet(codes >> 5, Twice(0x100), codes >> 4 & Twice(0xC0)));
+  return {MultiplyBf16(codes & kInPlace, factor), MultiplyBf16(codes << 3 & kInPlace, factor),
+          MultiplyBf16(codes << 6 & kInPlace, factor), MultiplyBf16(last, factor)};
+}
+
+// One word of the octet that the functions above take apart, from its codes as an Encoding has them.
+__device__ inline uint32_t PackWord(WeightFormat format, const uint32_t (&codes)[kOctet], int word) {
+  if (BitsPerWeight(format) == 16) return codes[2 * word] | codes[2 * word + 1] << 16;
+  const uint32_t* four = codes + word % 2 * 4;
+  if (format == WeightFormat::kFp8) return four[0] | four[1] << 8 | four[2] << 16 | four[3] << 24;
+  if (format == WeightFormat::kInt8) return (four[0] | four[2] << 8 | four[1] << 16 | four[3] << 24) ^ 0x80808080U;
+  uint32_t packed = 0;
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) {
+    const uint32_t code = codes[i];
+    const int pair = i / 2;
+    const uint32_t fp4 =
+        pair < 3 ? ((code & 8) << 12 | (code & 7) << 6) >> 3 * pair : (code & 12) << 11 | (code & 3) << 10;
+    packed |= (format == WeightFormat::kFp4 ? fp4 : code << 4 * pair) << 16 * (i % 2);
+  }
+  return packed;
+}
+
+}  // namespace winnow::cuda

@@ -1,0 +1,76 @@
+#include "device/cuda/matrix_layout.h"
+
+#include <bit>
+#include <limits>
+
+#include "base/error.h"
+
+namespace winnow::cuda {
+namespace {
+
+int RecordBytes(Decoder decoder, bool zero_points) {
+  const int group_bytes = zero_points ? sizeof(IntegerRecord) : offsetof(IntegerRecord, zero_points);
+  if (decoder == Decoder::kInt8 || decoder == Decoder::kInt4) return group_bytes;
+  if (decoder == Decoder::kInt4By32) return 2 * group_bytes;
+  if (decoder == Decoder::kFp4) return sizeof(Fp4Record);
+  return decoder == Decoder::kFp8 ? sizeof(Fp8Record) : 0;
+}
+
+// With a null `start`, only `bytes` means anything.
+PackedMatrix LayOut(const MatrixShape& shape, std::byte* start, size_t& bytes) {
+  const auto take = [&]<typename T>(T*& array, size_t per_matrix) {
+    array = start != nullptr ? reinterpret_cast<T*>(start + bytes) : nullptr;
+    bytes += RoundUp<size_t>(shape.count * per_matrix * sizeof(T), 256);
+  };
+  const Encoding& encoding = shape.encoding;
+  const Decoder decoder = ChooseDecoder(shape);
+  const int tiles = CeilDiv(shape.rows, kTileRows);
+  const int units = shape.cols / kUnitCols;
+  PackedMatrix packed{.decoder = decoder,
+                      .format = encoding.format,
+                      .scale_type = encoding.scale_type,
+                      .zero_points = encoding.zero_points,
+                      .gated = shape.gated,
+                      .transposed = shape.transposed,
+                      .rows = shape.rows,
+                      .tiles = tiles,
+                      .units = units,
+                      .tile_stride = units,
+                      .matrix_stride = int64_t{tiles} * units,
+                      .record_bytes = RecordBytes(decoder, encoding.zero_points)};
+  take(packed.codes, packed.matrix_stride * UnitBytes(encoding.format));
+
+  if (decoder == Decoder::kInt8 || decoder == Decoder::kInt4) {
+    packed.record_shift = std::bit_width(static_cast<unsigned>(encoding.group_cols - 1) / kUnitCols);
+  }
+  packed.tile_records = CeilDiv(units, 1 << packed.record_shift);
+  take(packed.records, static_cast<size_t>(tiles) * packed.tile_records * packed.record_bytes);
+  if (decoder == Decoder::kFp4) take(packed.factors, 1);
+  if (decoder != Decoder::kTabled) return packed;
+
+  ScaleTable& table = packed.table;
+  table.lines = shape.transposed ? shape.cols : tiles * kTileRows;
+  table.places = shape.transposed ? shape.rows : shape.cols;
+  table.groups = CeilDiv(table.places, encoding.group_cols);
+  WINNOW_CHECK(table.groups <= std::numeric_limits<uint16_t>::max());
+  const size_t entries = static_cast<size_t>(table.groups) * table.lines;
+  take(table.scales, entries);
+  if (encoding.zero_points) take(table.zero_points, entries);
+  take(table.group_of, size_t{2} * table.places);
+  return packed;
+}
+
+}  // namespace
+
+size_t PackedBytes(const MatrixShape& shape) {
+  size_t bytes = 0;
+  LayOut(shape, nullptr, bytes);
+  return bytes;
+}
+
+PackedMatrix Packed(const Matrix& matrix) {
+  size_t bytes = 0;
+  return LayOut(matrix.shape, matrix.data, bytes);
+}
+
+}  // namespace winnow::cuda

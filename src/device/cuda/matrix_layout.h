@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "device/cuda/config.h"
+#include "device/cuda/routing.h"
+
+// How weights lie in GPU memory. The codes come first, as [matrix][tile][unit]. A gated matrix has gate rows in the
+// upper half of each tile, and their up rows in the lower.
+//
+// A unit is a few pieces of 512 bytes, of which each lane of a warp takes 16, already in the order of its tensor-core
+// operands. Lane (g, t) gets four octets: rows g and g + 8 at columns 8t to 8t + 7, then the same 32 columns further
+// on. That is not the hardware's order of columns, but a sum does not mind, and it lets a lane read activations 16
+// bytes at a time.
+namespace winnow::cuda {
+
+inline constexpr int kOctet = 8;
+inline constexpr int kLaneOctets = 4;
+
+// The scales that travel with a unit's codes are its record. A pair is for the tile's upper half and for its lower.
+struct alignas(8) Fp8Record {
+  float scales[2];
+};
+
+struct alignas(16) Fp4Record {
+  Fp8 scales[kOctet][2][kLaneOctets];  // By g, t / 2 and the lane's octet.
+};
+
+// For one group of inputs, so a unit may have two, or share one. Without zero points it ends where they would start.
+struct alignas(16) IntegerRecord {
+  uint16_t scales[kOctet][2];
+  uint8_t zero_points[kOctet][2];
+};
+
+// In place of records, for Decoder::kTabled. A line is a row of the source, and a place one of its columns.
+struct ScaleTable {
+  float* scales = nullptr;         // [matrix, groups, lines]
+  uint8_t* zero_points = nullptr;  // The same, or null.
+  uint16_t* group_of = nullptr;    // [matrix, 2, places] The second is for a gated matrix's up rows.
+  int groups = 0;
+  int lines = 0;
+  int places = 0;
+
+  WINNOW_PORTABLE uint16_t* GroupsOf(int matrix, bool up) const { return group_of + (2LL * matrix + up) * places; }
+  WINNOW_PORTABLE int64_t Entry(int matrix, int group, int line) const {
+    return (int64_t{matrix} * groups + group) * lines + line;
+  }
+};
+
+struct PackedMatrix {
+  Decoder decoder = Decoder::kBf16;
+  WeightFormat format = WeightFormat::kBf16;
+  ScaleType scale_type = ScaleType::kF32;
+  bool zero_points = false;
+  bool gated = false;
+  bool transposed = false;
+
+  std::byte* codes = nullptr;
+  int rows = 0;
+  int tiles = 0;
+  int units = 0;              // That one output sums over.
+  int tile_stride = 0;        // In units.
+  int64_t matrix_stride = 0;  // In units.
+
+  std::byte* records = nullptr;  // [matrix][tile][tile_records]
+  int record_bytes = 0;
+  int record_shift = 0;  // 2 to this power units share a record.
+  int tile_records = 0;
+  Fp8Record* factors = nullptr;  // [matrix] For Decoder::kFp4.
+  ScaleTable table;
+
+  WINNOW_PORTABLE std::byte* Codes(int matrix, int tile, int unit) const {
+    return codes + (matrix * matrix_stride + int64_t{tile} * tile_stride + unit) * UnitBytes(format);
+  }
+
+  WINNOW_PORTABLE std::byte* Record(int matrix, int tile, int unit) const {
+    return records + ((int64_t{matrix} * tiles + tile) * tile_records + (unit >> record_shift)) * record_bytes;
+  }
+};
+
+size_t PackedBytes(const MatrixShape& shape);
+PackedMatrix Packed(const Matrix& matrix);
+
+}  // namespace winnow::cuda

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "device/device.h"
+#include "model/arena.h"
+#include "model/loading.h"
+
+namespace winnow {
+
+// Gives each weight its place in an arena, and notes how to write it there. A dummy matrix's outputs get `dummy_gain`
+// times the deviation of its inputs.
+class WeightPlacer {
+ public:
+  WeightPlacer(const Checkpoint& checkpoint, const Device& device, Arena& arena, std::vector<WeightWriter>& writers)
+      : checkpoint_(checkpoint), device_(device), arena_(arena), writers_(writers) {}
+
+  const double* Constants(std::vector<double> values);
+  // Always FP32: a router bias is a small spread on a large offset, which BF16 would erase.
+  const float* Vector(const Module& module);
+  // Always BF16, as the residual stream that it starts is.
+  const Bf16* Embedding(const Module& module);
+
+  Matrix Linear(const Module& module, float dummy_gain = 1);
+  // A matrix for each head: `rows` of the head's rows of the module, from `first_row` on.
+  Matrix HeadParts(const Module& module, int heads, int first_row, int rows, bool transposed);
+  // Throws Error if their gate and up matrices differ in format, or their down matrices do.
+  MlpWeights Mlps(std::span<const MlpModules> mlps, float dummy_gain);
+
+ private:
+  struct Part {
+    const Module* module;
+    int index;
+    Placement placement;
+  };
+
+  // Holds whole modules as one Matrix, in their format.
+  Matrix Stack(const std::vector<Part>& parts, MatrixShape shape, float dummy_gain);
+  Matrix Place(const MatrixShape& shape);
+  Matrix Randomized(const Matrix& matrix, const Module& module, float gain, int part = 0);
+
+  const Checkpoint& checkpoint_;
+  const Device& device_;
+  Arena& arena_;
+  std::vector<WeightWriter>& writers_;
+};
+
+}  // namespace winnow
