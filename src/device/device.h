@@ -5,9 +5,9 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <string>
 
 #include "checkpoint/host_matrix.h"
+#include "device/device_spec.h"
 #include "device/layer_ops.h"
 #include "device/sequence_ops.h"
 
@@ -35,23 +35,6 @@ class Graph {
   virtual int KernelCount() const = 0;
 };
 
-// The largest operations that a device will be given. It sizes its private workspace from these.
-struct Workload {
-  int rows = 0;
-  int logit_rows = 0;
-  int vocabulary = 0;
-  int hidden = 0;
-  int heads = 0;
-  int q_rank = 0;
-  int nope_dim = 0;
-  int index_heads = 0;
-  int index_top_k = 0;
-  int dense_width = 0;   // Of a dense layer's MLP.
-  int expert_width = 0;  // Of a routed or shared expert, whichever is wider.
-  int experts = 0;
-  int experts_per_token = 0;
-};
-
 // Which part of a Matrix a HostMatrix supplies.
 enum class Placement : uint8_t { kWhole, kGate, kUp };
 
@@ -64,25 +47,13 @@ inline bool SourceFits(const MatrixShape& shape, int index, const HostMatrix& so
          source.cols == (shape.transposed ? outputs : shape.cols);
 }
 
-struct DeviceMemory {
-  size_t total = 0;
-  size_t free = 0;
-};
-
 // A processor with one queue, which runs copies and operations in the order of the calls. A call may return before its
 // work is done. One thread uses a device at a time, though not always the one that opened it.
-class Device {
+class Device : public DeviceSpec {
  public:
-  virtual ~Device() = default;
-
-  virtual std::string Name() const = 0;
-  virtual bool IsGpu() const = 0;
-
   // Memory. Allocation throws Error if there is too little; the CPU commits pages only when they are touched.
-  virtual DeviceMemory Memory() const = 0;
   virtual Buffer Allocate(size_t bytes) = 0;
-  virtual Buffer AllocatePinned(size_t bytes) = 0;  // Host memory for Download.
-  virtual size_t WorkspaceBytes(const Workload& workload) const = 0;
+  virtual Buffer AllocatePinned(size_t bytes) = 0;              // Host memory for Download.
   virtual void ReserveWorkspace(const Workload& workload) = 0;  // Before any operation. Voids earlier graphs.
 
   // `from` is any host memory, and may be reused as soon as the call returns.
@@ -93,7 +64,6 @@ class Device {
 
   // Weights. A source's window starts at a multiple of 64 rows and columns. Its first column is also a group's first,
   // unless it has only one group, or is FP8 in blocks whose sides are multiples of 64.
-  virtual size_t MatrixBytes(const MatrixShape& shape) const = 0;
   virtual void WriteMatrix(const Matrix& matrix, int index, const HostMatrix& source, Placement placement) = 0;
 
   // Dummy data: RandomNormal(key, ..) * deviation, in the destination's format. See device/dummy.h.

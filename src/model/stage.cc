@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <string_view>
+#include <utility>
 
 #include "base/error.h"
 #include "model/buffers.h"
@@ -80,12 +81,21 @@ Workload Stage::DeviceWorkload() const {
           .experts_per_token = config.experts_per_token};
 }
 
-ModelMemory PlanModel(const Checkpoint& checkpoint, const ModelOptions& options, const Device& device) {
-  const Stage stage(checkpoint, options);
-  return {.weights = Arena::Measure([&](Arena& arena) { LayOutWeights(checkpoint, stage, device, arena); }),
-          .activations = Arena::Measure([&](Arena& arena) { LayOutActivations(stage, arena); }),
+WeightMemory PlanWeights(const Checkpoint& checkpoint, const Stage& stage, const DeviceSpec& device) {
+  Arena counter;
+  WeightLayout layout = LayOutWeights(checkpoint, stage, device, counter);
+  return {.bytes = counter.used(), .matrices = std::move(layout.matrices)};
+}
+
+BufferMemory PlanBuffers(const Stage& stage, const DeviceSpec& device) {
+  return {.activations = Arena::Measure([&](Arena& arena) { LayOutActivations(stage, arena); }),
           .workspace = device.WorkspaceBytes(stage.DeviceWorkload()),
           .page = Arena::Measure([&](Arena& arena) { LayOutCaches(stage, 1, arena); })};
+}
+
+ModelMemory PlanModel(const Checkpoint& checkpoint, const ModelOptions& options, const DeviceSpec& device) {
+  const Stage stage(checkpoint, options);
+  return {PlanBuffers(stage, device), PlanWeights(checkpoint, stage, device).bytes};
 }
 
 }  // namespace winnow

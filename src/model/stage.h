@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <vector>
 
 #include "checkpoint/checkpoint.h"
 #include "device/device.h"
@@ -52,18 +53,30 @@ struct Stage {
   Workload DeviceWorkload() const;
 };
 
-// In bytes of device memory.
-struct ModelMemory {
-  size_t weights = 0;
+// Exactly what a Model will allocate, in bytes of device memory. No weight is read.
+struct WeightMemory {
+  size_t bytes = 0;
+  std::vector<MatrixShape> matrices;
+};
+
+struct BufferMemory {
   size_t activations = 0;
   size_t workspace = 0;  // The device's own.
   size_t page = 0;       // kPageTokens tokens in every cache of the stage.
+};
+
+// This visits every module, and so is by far the slower. It throws Error if the device cannot hold one of them.
+WeightMemory PlanWeights(const Checkpoint& checkpoint, const Stage& stage, const DeviceSpec& device);
+BufferMemory PlanBuffers(const Stage& stage, const DeviceSpec& device);
+
+struct ModelMemory : BufferMemory {
+  size_t weights = 0;
 
   size_t Total(size_t pages) const { return weights + activations + workspace + pages * page; }
 };
 
-// Exactly what a Model will allocate, without reading a weight. Throws Error if the device cannot run the model.
-ModelMemory PlanModel(const Checkpoint& checkpoint, const ModelOptions& options, const Device& device);
+// Both together.
+ModelMemory PlanModel(const Checkpoint& checkpoint, const ModelOptions& options, const DeviceSpec& device);
 
 struct StepShape {
   int sequences = 1;

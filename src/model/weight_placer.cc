@@ -126,6 +126,7 @@ Matrix WeightPlacer::Stack(const std::vector<Part>& parts, MatrixShape shape, fl
 }
 
 Matrix WeightPlacer::Place(const MatrixShape& shape) {
+  matrices_.push_back(shape);
   return {shape, arena_.Take<std::byte>(device_.MatrixBytes(shape))};
 }
 

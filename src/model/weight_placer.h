@@ -14,7 +14,7 @@ namespace winnow {
 // times the deviation of its inputs.
 class WeightPlacer {
  public:
-  WeightPlacer(const Checkpoint& checkpoint, const Device& device, Arena& arena, std::vector<WeightWriter>& writers)
+  WeightPlacer(const Checkpoint& checkpoint, const DeviceSpec& device, Arena& arena, std::vector<WeightWriter>& writers)
       : checkpoint_(checkpoint), device_(device), arena_(arena), writers_(writers) {}
 
   const double* Constants(std::vector<double> values);
@@ -29,6 +29,8 @@ class WeightPlacer {
   // Throws Error if their gate and up matrices differ in format, or their down matrices do.
   MlpWeights Mlps(std::span<const MlpModules> mlps, float dummy_gain);
 
+  const std::vector<MatrixShape>& matrices() const { return matrices_; }  // Those placed so far.
+
  private:
   struct Part {
     const Module* module;
@@ -42,9 +44,10 @@ class WeightPlacer {
   Matrix Randomized(const Matrix& matrix, const Module& module, float gain, int part = 0);
 
   const Checkpoint& checkpoint_;
-  const Device& device_;
+  const DeviceSpec& device_;
   Arena& arena_;
   std::vector<WeightWriter>& writers_;
+  std::vector<MatrixShape> matrices_;
 };
 
 }  // namespace winnow

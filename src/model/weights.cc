@@ -50,7 +50,7 @@ LayerWeights PlaceLayer(WeightPlacer& place, const Architecture& config, const L
 
 }  // namespace
 
-WeightLayout LayOutWeights(const Checkpoint& checkpoint, const Stage& stage, const Device& device, Arena& arena) {
+WeightLayout LayOutWeights(const Checkpoint& checkpoint, const Stage& stage, const DeviceSpec& device, Arena& arena) {
   WeightLayout layout;
   Weights& weights = layout.weights;
   WeightPlacer place(checkpoint, device, arena, layout.writers);
@@ -72,6 +72,7 @@ WeightLayout LayOutWeights(const Checkpoint& checkpoint, const Stage& stage, con
                      .join = place.Linear(draft.join),
                      .final_norm = place.Vector(draft.final_norm)};
   }
+  layout.matrices = place.matrices();
   return layout;
 }
 

@@ -42,9 +42,10 @@ struct Weights {
 struct WeightLayout {
   Weights weights;
   std::vector<WeightWriter> writers;  // Until these have run, the weights are undefined.
+  std::vector<MatrixShape> matrices;
 };
 
 // Reads no weight. Throws Error if matrices that are held as one differ in format.
-WeightLayout LayOutWeights(const Checkpoint& checkpoint, const Stage& stage, const Device& device, Arena& arena);
+WeightLayout LayOutWeights(const Checkpoint& checkpoint, const Stage& stage, const DeviceSpec& device, Arena& arena);
 
 }  // namespace winnow

@@ -26,6 +26,9 @@ class WatchedDevice : public Device {
   std::string Name() const override { return real_->Name(); }
   bool IsGpu() const override { return gpu_memory || real_->IsGpu(); }
   DeviceMemory Memory() const override { return gpu_memory.value_or(real_->Memory()); }
+  size_t GraphBytes(int64_t count) const override { return real_->GraphBytes(count); }
+  std::string KernelTier() const override { return real_->KernelTier(); }
+  std::string MatrixKernel(const MatrixShape& shape) const override { return real_->MatrixKernel(shape); }
   Buffer Allocate(size_t bytes) override {
     allocated += bytes;
     return real_->Allocate(bytes);

@@ -3,6 +3,7 @@
 #include <hwy/targets.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <utility>
 #include <vector>
@@ -64,11 +65,20 @@ class CpuDevice final : public Device {
   explicit CpuDevice(int threads) : context_(threads) {}
 
   std::string Name() const override {
-    const int64_t targets = hwy::SupportedTargets() & HWY_TARGETS;  // The lowest bit is the best.
     const int threads = context_.pool.threads();
-    return fmt::format("CPU ({} thread{}, {})", threads, threads == 1 ? "" : "s", hwy::TargetName(targets & -targets));
+    return fmt::format("CPU ({} thread{}, {})", threads, threads == 1 ? "" : "s", KernelTier());
   }
   bool IsGpu() const override { return false; }
+
+  std::string KernelTier() const override {
+    const int64_t targets = hwy::SupportedTargets() & HWY_TARGETS;  // The lowest bit is the best.
+    return hwy::TargetName(targets & -targets);
+  }
+
+  std::string MatrixKernel(const MatrixShape& shape) const override {
+    constexpr std::array kNames = {"bf16", "f16", "fp8", "int8", "int4", "fp4"};
+    return kNames.at(static_cast<size_t>(shape.encoding.format));
+  }
 
   DeviceMemory Memory() const override { return HostMemory(); }
   Buffer Allocate(size_t bytes) override { return MapMemory(bytes); }
@@ -77,6 +87,8 @@ class CpuDevice final : public Device {
   size_t WorkspaceBytes(const Workload& workload) const override {
     return Workspace(workload, context_.pool.threads(), nullptr).bytes;
   }
+
+  size_t GraphBytes(int64_t /*kernels*/) const override { return 0; }
 
   void ReserveWorkspace(const Workload& workload) override {
     workspace_memory_ = MapMemory(WorkspaceBytes(workload));

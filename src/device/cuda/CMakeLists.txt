@@ -1,5 +1,5 @@
-# Routing needs no toolkit, so that every build can test it.
-winnow_library(cuda_routing SOURCES matrix_layout.cc routing.cc PUBLIC winnow_base)
+# Routing and sizing need no toolkit, so that every build can test them and plan for a GPU.
+winnow_library(cuda_routing SOURCES gpu_spec.cc matrix_layout.cc routing.cc workspace.cc PUBLIC winnow_base)
 
 if(NOT WINNOW_CUDA)
   winnow_library(cuda SOURCES absent.cc PUBLIC winnow_base)
@@ -9,10 +9,10 @@ endif()
 winnow_library(cuda
   SOURCES
     cuda_device.cc
+    modules.cc
     operations.cc
     queue.cc
     transfer.cc
-    workspace.cc
     kernels/attention.cu
     kernels/experts_down.cu
     kernels/finish_projections.cu

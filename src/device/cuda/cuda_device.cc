@@ -3,11 +3,13 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "device/cuda/gpu_spec.h"
 #include "device/cuda/kernels/attention.h"
 #include "device/cuda/kernels/pack.h"
 #include "device/cuda/kernels/probe.h"
 #include "device/cuda/kernels/rowwise.h"
 #include "device/cuda/kernels/sampler.h"
+#include "device/cuda/modules.h"
 #include "device/cuda/operations.h"
 #include "device/cuda/transfer.h"
 
@@ -52,17 +54,21 @@ class StreamGraph final : public Graph {
   int kernels_ = 0;
 };
 
-class CudaDevice final : public Device {
+class CudaDevice final : public GpuSpec<Device> {
  public:
-  CudaDevice(int index, std::string name, const Gpu& gpu)
-      : index_(index), name_(std::move(name)), queue_(gpu), uploader_(queue_) {}
-
-  std::string Name() const override { return name_; }
-  bool IsGpu() const override { return true; }
+  CudaDevice(int index, std::string name, const Gpu& real, const Gpu& routed)
+      : GpuSpec(std::move(name), routed), index_(index), queue_(routed), uploader_(queue_) {
+    LoadModules();
+    // On a GPU that other programs use too, our part of what is taken can only be estimated.
+    const DeviceMemory memory = Memory();
+    const size_t taken = memory.total - memory.free;
+    const size_t estimate = EstimateDriverBytes(real);
+    driver_bytes_ = taken <= estimate * 3 / 2 ? taken : estimate;
+  }
 
   DeviceMemory Memory() const override {
     Select();
-    DeviceMemory memory;
+    DeviceMemory memory{.driver = driver_bytes_};
     Check(cudaMemGetInfo(&memory.free, &memory.total), "asking for the free memory");
     return memory;
   }
@@ -76,8 +82,6 @@ class CudaDevice final : public Device {
     Select();
     return AllocatePinnedOnHost(bytes);
   }
-
-  size_t WorkspaceBytes(const Workload& workload) const override { return LayOutWorkspace(workload, nullptr).bytes; }
 
   void ReserveWorkspace(const Workload& workload) override {
     workspace_memory_.reset();
@@ -101,8 +105,6 @@ class CudaDevice final : public Device {
     Check(cudaMemsetAsync(to, byte, bytes, queue().stream()), "filling memory");
     queue_.Fence();
   }
-
-  size_t MatrixBytes(const MatrixShape& shape) const override { return PackedBytes(shape); }
 
   void WriteMatrix(const Matrix& matrix, int index, const HostMatrix& source, Placement placement) override {
     Select();
@@ -177,7 +179,7 @@ class CudaDevice final : public Device {
   }
 
   int index_;
-  std::string name_;
+  size_t driver_bytes_ = 0;
   Queue queue_;
   Uploader uploader_;
   Buffer workspace_memory_{nullptr, nullptr};
@@ -213,7 +215,8 @@ std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options) {
   cuda::Check(cudaGetDeviceProperties(&properties, options.gpu), "describing the GPU");
   const cuda::Gpu real = {properties.major * 10 + properties.minor, properties.multiProcessorCount,
                           properties.sharedMemPerBlockOptin};
-  return std::make_unique<cuda::CudaDevice>(options.gpu, properties.name, cuda::RouteAs(real, options.cuda_capability));
+  return std::make_unique<cuda::CudaDevice>(options.gpu, properties.name, real,
+                                            cuda::RouteAs(real, options.cuda_capability));
 }
 
 }  // namespace winnow

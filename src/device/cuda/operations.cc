@@ -168,8 +168,12 @@ void Attend(Queue& queue, const Workspace& space, const AttendOp& op, bool selec
   const int heads = op.value_up.shape.count;
   const int value_dim = op.value_up.shape.rows;
   const AttentionKernel kernel = ChooseAttention(queue.gpu(), rows, heads, op.top_k);
-  const AttentionParams params = {
-      op, space.attended, space.split_sums, space.split_norms, kernel.stages, selection_is_fresh};
+  const AttentionParams params = {op,
+                                  space.attended,
+                                  space.split_sums,
+                                  reinterpret_cast<float2*>(space.split_norms),
+                                  kernel.stages,
+                                  selection_is_fresh};
   LaunchAttention(queue, kernel, params);
 
   const Product value_up = PerHead(op.value_up, rows, From(space.attended, heads * kLatentDim, kLatentDim),

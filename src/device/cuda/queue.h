@@ -7,6 +7,7 @@
 #include <memory>
 #include <unordered_map>
 
+#include "device/cuda/modules.h"  // Included here to register every file that launches a kernel.
 #include "device/cuda/routing.h"
 
 namespace winnow::cuda {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "device/cuda/config.h"
 #include "device/cuda/routing.h"
 
 namespace winnow::cuda {
@@ -40,7 +39,7 @@ Workspace LayOutWorkspace(const Workload& workload, std::byte* memory) {
   const size_t splits = split_rows * workload.heads * CeilDiv(workload.index_top_k, kSplitKeys);
   take(space.attended, rows * workload.heads * kLatentDim);
   take(space.split_sums, splits * kLatentDim);
-  take(space.split_norms, splits);
+  take(space.split_norms, splits * 2);
 
   next = start;
   const int choices = workload.rows * workload.experts_per_token;

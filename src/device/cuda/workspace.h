@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "device/cuda/kernels/sampler.h"
-#include "device/device.h"
+#include "device/cuda/config.h"
+#include "device/device_spec.h"
 
 namespace winnow::cuda {
 
@@ -26,7 +26,7 @@ struct Workspace {
   // AttendOp. See AttentionParams.
   Bf16* attended = nullptr;
   float* split_sums = nullptr;
-  float2* split_norms = nullptr;
+  float* split_norms = nullptr;  // In pairs.
 
   // FeedForwardOp. See RouteParams and ExpertsDownParams.
   float* router_logits = nullptr;

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <utility>
+
+#include "device/cuda/matrix_layout.h"
+#include "device/cuda/routing.h"
+#include "device/cuda/workspace.h"
+#include "device/device_spec.h"
+
+// A GPU's sizes and kernels. They need no GPU or CUDA toolkit.
+namespace winnow::cuda {
+
+// Estimates of what the driver allocates by itself. `memory_test` prints the real figures.
+size_t EstimateDriverBytes(const Gpu& gpu);
+inline constexpr size_t kGraphKernelBytes = size_t{10} << 10;
+
+std::string TierName(const Gpu& gpu);
+
+// The real device and a described one both derive from this, so a plan cannot differ from what is allocated.
+template <typename Interface>
+class GpuSpec : public Interface {
+ public:
+  GpuSpec(std::string name, const Gpu& gpu) : name_(std::move(name)), gpu_(gpu) {}
+
+  std::string Name() const final { return name_; }
+  bool IsGpu() const final { return true; }
+
+  size_t MatrixBytes(const MatrixShape& shape) const final { return PackedBytes(shape); }
+  size_t WorkspaceBytes(const Workload& workload) const final { return LayOutWorkspace(workload, nullptr).bytes; }
+  size_t GraphBytes(int64_t kernels) const final { return kGraphKernelBytes * kernels; }
+
+  std::string KernelTier() const final { return TierName(gpu_); }
+  std::string MatrixKernel(const MatrixShape& shape) const final { return DecoderName(ChooseDecoder(shape)); }
+
+ private:
+  std::string name_;
+  Gpu gpu_;
+};
+
+}  // namespace winnow::cuda

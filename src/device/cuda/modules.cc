@@ -1,0 +1,66 @@
+#include "device/cuda/modules.h"
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "base/log.h"
+
+namespace winnow::cuda {
+namespace {
+
+std::vector<const void*>& Markers() {
+  static std::vector<const void*> markers;
+  return markers;
+}
+
+#if CUDART_VERSION >= 12050
+
+// Calls the driver through the runtime, so that the program also starts where there is no driver to link with.
+template <typename Function, typename... Args>
+bool CallDriver(const char* name, Args... args) {
+  void* function = nullptr;
+  return cudaGetDriverEntryPointByVersion(name, &function, 12040, cudaEnableDefault) == cudaSuccess &&
+         function != nullptr && reinterpret_cast<Function*>(function)(args...) == CUDA_SUCCESS;
+}
+
+bool LoadModule(const void* marker) {
+  cudaFunction_t known = nullptr;
+  CUmodule module = nullptr;
+  unsigned count = 0;
+  if (cudaGetFuncBySymbol(&known, marker) != cudaSuccess ||
+      !CallDriver<decltype(cuFuncGetModule)>("cuFuncGetModule", &module, known) ||
+      !CallDriver<decltype(cuModuleGetFunctionCount)>("cuModuleGetFunctionCount", &count, module)) {
+    return false;
+  }
+  std::vector<CUfunction> kernels(count);
+  const auto load = [](CUfunction kernel) { return CallDriver<decltype(cuFuncLoad)>("cuFuncLoad", kernel); };
+  return CallDriver<decltype(cuModuleEnumerateFunctions)>("cuModuleEnumerateFunctions", kernels.data(), count,
+                                                          module) &&
+         std::ranges::all_of(kernels, load);
+}
+
+#else
+
+bool LoadModule(const void* /*marker*/) { return false; }
+
+#endif
+
+}  // namespace
+
+bool RegisterModule(void (*kernel)()) {
+  Markers().push_back(reinterpret_cast<const void*>(kernel));
+  return true;
+}
+
+void LoadModules() {
+  if (std::ranges::all_of(Markers(), LoadModule)) return;
+  cudaGetLastError();  // Clears it.
+  LogWarning(
+      "This CUDA loads kernels at their first use, so memory use may grow by a few MiB. "
+      "CUDA_MODULE_LOADING=EAGER prevents that");
+}
+
+}  // namespace winnow::cuda
