@@ -1,7 +1,7 @@
 # Routing and sizing need no toolkit, so that every build can test them and plan for a GPU.
 winnow_library(cuda_routing SOURCES gpu_spec.cc matrix_layout.cc routing.cc workspace.cc PUBLIC winnow_base)
 
-if(NOT WINNOW_CUDA)
+if(NOT WINNOW_CUDA AND NOT WINNOW_EMULATE_CUDA)
   winnow_library(cuda SOURCES absent.cc PUBLIC winnow_base)
   return()
 endif()
@@ -26,4 +26,10 @@ winnow_library(cuda
     kernels/select_keys.cu
     kernels/wide_product.cu
   PUBLIC winnow_base
-  PRIVATE winnow_cuda_routing CUDA::cudart_static)
+  PRIVATE winnow_cuda_routing)
+
+if(WINNOW_EMULATE_CUDA)
+  emulate_cuda(winnow_cuda)
+else()
+  target_link_libraries(winnow_cuda PRIVATE CUDA::cudart_static)
+endif()

@@ -16,24 +16,20 @@ Queue::Queue(const Gpu& gpu) : gpu_(gpu) {
   cudaStream_t stream = nullptr;
   Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
   stream_.reset(stream);
+  early_start_.val.programmaticStreamSerializationAllowed = 1;
 }
 
-void Queue::Launch(const void* kernel, const Grid& grid, void* params) {
-  if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
+cudaLaunchConfig_t Queue::Configure(const void* kernel, const Grid& grid) {
   auto known = may_start_early_.find(kernel);
   if (known == may_start_early_.end()) known = may_start_early_.emplace(kernel, Load(kernel)).first;
 
-  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
   const bool fenced = std::exchange(fenced_, false);
-  const cudaLaunchConfig_t config{.gridDim = grid.blocks,
-                                  .blockDim = dim3(grid.threads),
-                                  .dynamicSmemBytes = grid.shared_bytes,
-                                  .stream = stream(),
-                                  .attrs = &early,
-                                  .numAttrs = known->second && !fenced ? 1U : 0U};
-  Check(cudaLaunchKernelExC(&config, kernel, &params), "launching a kernel");
-  ++launches_;
+  return {.gridDim = grid.blocks,
+          .blockDim = dim3(grid.threads),
+          .dynamicSmemBytes = grid.shared_bytes,
+          .stream = stream(),
+          .attrs = &early_start_,
+          .numAttrs = known->second && !fenced ? 1U : 0U};
 }
 
 bool Queue::Load(const void* kernel) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <cuda_runtime_api.h>
+#include <cuda_runtime.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -45,20 +45,24 @@ class Queue {
   int64_t launches() const { return launches_; }
 
   template <typename Params>
-  void Launch(void (*kernel)(Params), const Grid& grid, Params params) {
-    Launch(reinterpret_cast<const void*>(kernel), grid, &params);
+  void Launch(void (*kernel)(Params), const Grid& grid, const Params& params) {
+    if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
+    const cudaLaunchConfig_t config = Configure(reinterpret_cast<const void*>(kernel), grid);
+    Check(cudaLaunchKernelEx(&config, kernel, params), "launching a kernel");
+    ++launches_;
   }
 
   // The next kernel starts only when all before it have finished.
   void Fence() { fenced_ = true; }
 
  private:
-  void Launch(const void* kernel, const Grid& grid, void* params);
+  cudaLaunchConfig_t Configure(const void* kernel, const Grid& grid);
   bool Load(const void* kernel);
 
   Gpu gpu_;
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
   std::unordered_map<const void*, bool> may_start_early_;  // By kernel.
+  cudaLaunchAttribute early_start_{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   int64_t launches_ = 0;
   bool fenced_ = true;
 };
