@@ -1,76 +1,54 @@
 #include "checkpoint/checkpoint.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <string_view>
 #include <unordered_set>
 
 #include "base/error.h"
-#include "base/numeric.h"
+#include "base/log.h"
 
 namespace winnow {
-namespace {
-
-constexpr const char* kFp8Type = "F8_E4M3";
-
-// A matrix stays in its stored type. Vectors and scales are widened to FP32.
-void CheckTensor(const Tensor& tensor, const TensorInfo& expected, bool widened) {
-  if (widened && !tensor.WidensToFloat()) {
-    throw Error("tensor {} is {}; it must be F32, BF16 or F16", tensor.name, tensor.dtype);
-  }
-  if (!widened && tensor.dtype != expected.dtype) {
-    throw Error("tensor {} is {}; only BF16 is supported, or block FP8 in attention and MLP projections", tensor.name,
-                tensor.dtype);
-  }
-  if (tensor.shape != expected.shape) {
-    throw Error("tensor {} has shape [{}], but config.json implies [{}]", tensor.name, fmt::join(tensor.shape, ", "),
-                fmt::join(expected.shape, ", "));
-  }
-}
-
-}  // namespace
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder, LoadFormat format)
     : folder_(folder), config_(ReadModelConfig(folder)) {
-  if (format == LoadFormat::kDummy) return;
-  files_.emplace(folder);
+  if (format != LoadFormat::kDummy) files_.emplace(folder);
+  OpenQuantization();
   try {
-    CheckTensors(ListTargetModules(config_), /*draft_layer=*/false);
+    if (files_) OpenModules(ListTargetModules(config_), /*draft_layer=*/false);
   } catch (const Error& error) {
     throw Error("{}: {}", folder.string(), error.what());
   }
+  try {
+    OpenDraftLayer();
+  } catch (const Error& error) {
+    draft_obstacle_ = error.what();
+  }
+  const auto rounded =
+      std::ranges::count_if(matrices_, [](const auto& entry) { return entry.second[Role::kCodes]->dtype == "F32"; });
+  if (rounded > 0) LogWarning("{} has F32 matrices, {} in all. They are rounded to BF16", folder.string(), rounded);
 }
 
 void Checkpoint::RequireDraftLayer() const {
-  try {
-    if (!config_.declares_draft_layer) throw Error("num_nextn_predict_layers in its config.json is 0 or absent");
-    if (!files_) return;
-    const std::string prefix = DraftPrefix(config_);
-    if (std::ranges::none_of(files_->tensors(), [&](const auto& entry) { return entry.first.starts_with(prefix); })) {
-      throw Error("it has no {}* tensors, which exports made through transformers drop", prefix);
-    }
-    CheckTensors(ListDraftModules(config_), /*draft_layer=*/true);
-  } catch (const Error& error) {
-    throw Error("{} cannot draft with MTP: {}. It can be served without speculative decoding", folder_.string(),
-                error.what());
-  }
+  if (!draft_obstacle_) return;
+  throw Error("{} cannot draft with MTP: {}. It can be served without speculative decoding", folder_.string(),
+              *draft_obstacle_);
 }
 
 Encoding Checkpoint::Format(const Module& module) const {
-  if (module.kind != ModuleKind::kLinear) return {};
-  const auto& blocks = config_.quantization;
-  const Tensor* weight = files_ ? files_->Find(module.name + ".weight") : nullptr;
-  const bool is_fp8 = files_ ? weight != nullptr && weight->dtype == kFp8Type : blocks && !blocks->Skips(module.name);
-  if (!is_fp8) return {};
-  if (!blocks) throw Error("tensor {} is FP8, but config.json has no quantization_config", weight->name);
-  return {.format = WeightFormat::kFp8, .group_rows = blocks->block_rows, .group_cols = blocks->block_cols};
+  const auto stored = matrices_.find(module.name);
+  return (stored != matrices_.end() ? stored->second.scheme : DeclaredScheme(module, quantization_)).encoding;
 }
 
 std::vector<TensorInfo> Checkpoint::Tensors(const Module& module) const {
-  std::vector<TensorInfo> tensors = ExpectedTensors(module);
-  if (files_) {
-    for (TensorInfo& tensor : tensors) tensor.dtype = files_->tensors().at(tensor.name).dtype;
+  if (!module.IsMatrix()) {
+    const Tensor* const stored = files_ ? files_->Find(module.name) : nullptr;
+    return {stored != nullptr ? TensorInfo(*stored) : DescribeVector(module)};
+  }
+  const auto stored = matrices_.find(module.name);
+  if (stored == matrices_.end()) return ListTensors(module, DeclaredScheme(module, quantization_));
+  std::vector<TensorInfo> tensors;
+  for (const Tensor* tensor : stored->second.tensors) {
+    if (tensor != nullptr) tensors.push_back(*tensor);
   }
   return tensors;
 }
@@ -81,63 +59,83 @@ size_t Checkpoint::StoredBytes(const Module& module) const {
   return bytes;
 }
 
+CacheScales Checkpoint::CacheScale(int layer) const {
+  const auto found = cache_scales_.find(layer);
+  return found == cache_scales_.end() ? CacheScales{} : found->second;
+}
+
 StoredMatrix Checkpoint::ReadMatrix(const Module& module) const {
-  WINNOW_CHECK(module.IsMatrix());
-  const std::vector<TensorInfo> tensors = ExpectedTensors(module);
-  const auto& stored = files_.value().tensors();
-  StoredMatrix matrix{.view = {.encoding = Format(module),
-                               .rows = module.rows,
-                               .cols = module.cols,
-                               .codes = stored.at(tensors[0].name).data}};
-  matrix.view.code_stride = matrix.view.RowBytes();
-  if (matrix.view.encoding.IsQuantized()) {
-    matrix.scales = std::make_shared<const std::vector<float>>(stored.at(tensors[1].name).ToFloats());
-    matrix.view.scales = reinterpret_cast<const std::byte*>(matrix.scales->data());
-    matrix.view.group_stride = CeilDiv(module.cols, matrix.view.encoding.group_cols);
+  try {
+    return ReadStoredMatrix(module, matrices_.at(module.name));
+  } catch (const Error& error) {
+    throw Error("{}: {}", folder_.string(), error.what());
   }
-  return matrix;
 }
 
 std::vector<float> Checkpoint::ReadVector(const Module& module) const {
   return files_.value().tensors().at(module.name).ToFloats();
 }
 
-std::vector<TensorInfo> Checkpoint::ExpectedTensors(const Module& module) const {
-  if (!module.IsMatrix()) {
-    const bool is_float = module.kind == ModuleKind::kRouterBias || config_.float_norms;
-    return {{module.name, is_float ? "F32" : "BF16", {module.rows}}};
+void Checkpoint::OpenQuantization() {
+  try {
+    quantization_ = ReadQuantization(folder_);
+  } catch (const Error& error) {
+    if (!files_) throw;
+    for (const auto& [name, tensor] : files_->tensors()) {
+      if (!tensor.WidensToFloat()) throw Error("cannot load tensor {} ({}): {}", name, tensor.dtype, error.what());
+    }
+    throw;
   }
+}
 
-  const std::string weight = module.name + ".weight";
-  if (!Format(module).IsQuantized()) return {{weight, "BF16", {module.rows, module.cols}}};
-  const auto& blocks = config_.quantization;
-  // The scales multiply, despite their name.
-  return {{weight, kFp8Type, {module.rows, module.cols}},
-          {weight + "_scale_inv",
-           "F32",
-           {CeilDiv(module.rows, blocks->block_rows), CeilDiv(module.cols, blocks->block_cols)}}};
+void Checkpoint::OpenDraftLayer() {
+  if (!config_.declares_draft_layer) throw Error("num_nextn_predict_layers in its config.json is 0 or absent");
+  if (!files_) return;
+  const std::string prefix = DraftPrefix(config_);
+  const auto first = files_->tensors().lower_bound(prefix);
+  if (first == files_->tensors().end() || !first->first.starts_with(prefix)) {
+    throw Error("it has no {}* tensors, which exports made through transformers drop", prefix);
+  }
+  OpenModules(ListDraftModules(config_), /*draft_layer=*/true);
 }
 
 // The files must hold these modules and nothing else, either inside the MTP layer or outside it.
-void Checkpoint::CheckTensors(const std::vector<Module>& modules, bool draft_layer) const {
+void Checkpoint::OpenModules(const std::vector<Module>& modules, bool draft_layer) {
   const TensorFiles& files = files_.value();
   std::unordered_set<const Tensor*> known;
   for (const Module& module : modules) {
-    bool widened = !module.IsMatrix();
-    for (const TensorInfo& expected : ExpectedTensors(module)) {
-      const Tensor* tensor = files.Find(expected.name);
-      if (tensor == nullptr) throw Error("tensor {} is missing", expected.name);
-      CheckTensor(*tensor, expected, widened);
-      known.insert(tensor);
-      widened = true;
+    if (module.IsMatrix()) {
+      const MatrixTensors& found = matrices_[module.name] = FindTensors(module, files, quantization_);
+      known.insert(found.tensors.begin(), found.tensors.end());
+    } else if (const Tensor* const vector = files.Find(module.name)) {
+      CheckTensor(*vector, DescribeVector(module));
+      known.insert(vector);
+    } else {
+      throw Error("tensor {} is missing", module.name);
     }
   }
   const std::string draft_prefix = DraftPrefix(config_);
   for (const auto& [name, tensor] : files.tensors()) {
-    if (name.starts_with(draft_prefix) == draft_layer && !known.contains(&tensor) && !IsHarmless(name, config_)) {
+    if (name.starts_with(draft_prefix) != draft_layer || known.contains(&tensor)) continue;
+    if (!ReadCacheScale(tensor, config_, cache_scales_) && !IsUnused(tensor) && !IsHarmless(name, config_)) {
       throw Error("tensor {} is no part of the model that config.json describes", name);
     }
   }
+}
+
+// What a format adds beside a matrix's own tensors: W4AFP8's activation scales, and AutoGPTQ's biases of zero.
+bool Checkpoint::IsUnused(const Tensor& tensor) const {
+  const auto named = [&](std::string_view suffix) { return tensor.name.ends_with(suffix); };
+  if (named(".w1.input_scale") || named(".w2.input_scale") || named(".w3.input_scale")) {
+    return quantization_.FindScheme(Packing::kW4Afp8) != nullptr;
+  }
+  return named(".bias") && quantization_.FindScheme(Packing::kGptq) != nullptr && tensor.WidensToFloat() &&
+         std::ranges::all_of(tensor.ToFloats(), [](float value) { return value == 0; });
+}
+
+TensorInfo Checkpoint::DescribeVector(const Module& module) const {
+  const bool is_float = module.kind == ModuleKind::kRouterBias || config_.float_norms;
+  return {module.name, is_float ? "F32" : "BF16", {module.rows}};
 }
 
 }  // namespace winnow

@@ -3,32 +3,25 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
-#include <memory>
+#include <map>
 #include <optional>
+#include <string>
+#include <unordered_map>
 #include <vector>
 
+#include "checkpoint/cache_scales.h"
 #include "checkpoint/config.h"
-#include "checkpoint/host_matrix.h"
+#include "checkpoint/layout.h"
 #include "checkpoint/modules.h"
+#include "checkpoint/quantization.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/stored_matrix.h"
 
 namespace winnow {
 
 enum class LoadFormat : uint8_t {
   kSafetensors,
   kDummy,  // Needs only config.json. The model makes up random weights.
-};
-
-// A matrix in a mapped file, with whatever had to be converted to read it. It must not outlive its Checkpoint.
-struct StoredMatrix {
-  HostMatrix view;
-  std::shared_ptr<const std::vector<float>> scales;
-};
-
-// What a layer's keys and values are divided by in an FP8 cache. A latent cache uses the key's.
-struct CacheScales {
-  float key = 1;
-  float value = 1;
 };
 
 // A Hugging Face model folder. Opening it reads the config and checks every tensor's header against it, but reads no
@@ -44,26 +37,33 @@ class Checkpoint {
   // Throws Error if the MTP layer is absent or unusable. Opening does not, since a checkpoint serves without it.
   void RequireDraftLayer() const;
 
-  // A matrix's format. Its tensors decide; for dummy weights, `quantization_config` does.
+  // A matrix's format. Its tensors decide; where there are none, `quantization_config` does.
   Encoding Format(const Module& module) const;
-  // A module's values, then its scales if it has any. With dummy weights, they are typed as in the official releases.
+  // A module's values, then any others. Where there are none, they are typed as in the published checkpoints.
   std::vector<TensorInfo> Tensors(const Module& module) const;
   size_t StoredBytes(const Module& module) const;
 
-  bool DeclaresFp8Cache() const { return false; }
-  CacheScales CacheScale(int /*layer*/) const { return {}; }
+  bool DeclaresFp8Cache() const { return quantization_.fp8_cache; }
+  CacheScales CacheScale(int layer) const;
 
   // Not for dummy weights. Several threads may read at once.
   StoredMatrix ReadMatrix(const Module& module) const;
   std::vector<float> ReadVector(const Module& module) const;
 
  private:
-  std::vector<TensorInfo> ExpectedTensors(const Module& module) const;
-  void CheckTensors(const std::vector<Module>& modules, bool draft_layer) const;
+  void OpenQuantization();
+  void OpenDraftLayer();
+  void OpenModules(const std::vector<Module>& modules, bool draft_layer);
+  bool IsUnused(const Tensor& tensor) const;
+  TensorInfo DescribeVector(const Module& module) const;
 
   std::filesystem::path folder_;
   ModelConfig config_;
+  Quantization quantization_;
   std::optional<TensorFiles> files_;
+  std::unordered_map<std::string, MatrixTensors> matrices_;  // By module. They point into `files_`.
+  std::map<int, CacheScales> cache_scales_;
+  std::optional<std::string> draft_obstacle_;
 };
 
 }  // namespace winnow

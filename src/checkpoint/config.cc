@@ -251,11 +251,10 @@ JsonObject ReadConfigJson(const std::filesystem::path& folder) {
 ModelConfig ReadModelConfig(const std::filesystem::path& folder) {
   const JsonObject json = ReadConfigJson(folder);
   const Family& family = ReadFamily(json);
-  ModelConfig config{ReadArchitecture(json, family), std::nullopt, family.float_norms};
+  ModelConfig config{ReadArchitecture(json, family), family.float_norms};
   if (!config.layers[0].indexer) {
     throw Error("{}: layer 0 is shared, but no layer before it has an indexer", (folder / "config.json").string());
   }
-  config.quantization = ReadQuantization(folder, json);
   return config;
 }
 

@@ -5,7 +5,6 @@
 #include <optional>
 #include <vector>
 
-#include "checkpoint/quantization.h"
 #include "checkpoint/rope.h"
 
 namespace winnow {
@@ -61,7 +60,6 @@ struct Architecture {
 };
 
 struct ModelConfig : Architecture {
-  std::optional<Quantization> quantization;
   bool float_norms = false;  // The official release stores its norms as F32 rather than BF16.
 };
 

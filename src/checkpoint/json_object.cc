@@ -95,6 +95,16 @@ int JsonObject::Int(const std::string& key, int min, int max, std::optional<int>
   return static_cast<int>(value);
 }
 
+template <typename T>
+bool JsonObject::Is(const std::string& key) const {
+  return json_->contains(key) && Holds<T>(json_->at(key));
+}
+
+template bool JsonObject::Is<bool>(const std::string&) const;
+template bool JsonObject::Is<int64_t>(const std::string&) const;
+template bool JsonObject::Is<std::string>(const std::string&) const;
+template bool JsonObject::Is<JsonObject>(const std::string&) const;
+
 bool JsonObject::IsList(const std::string& key) const { return json_->contains(key) && json_->at(key).is_array(); }
 
 std::vector<std::string> JsonObject::Keys() const {

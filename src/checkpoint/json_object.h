@@ -34,6 +34,8 @@ class JsonObject {
   // A whole number from `min` to `max`. It is required unless there is a fallback.
   int Int(const std::string& key, int min, int max, std::optional<int> fallback = std::nullopt) const;
 
+  template <typename T>  // bool, int64_t, std::string or JsonObject.
+  bool Is(const std::string& key) const;
   bool IsList(const std::string& key) const;
   std::vector<std::string> Keys() const;
 

@@ -1,47 +1,308 @@
 #include "checkpoint/quantization.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
-#include <vector>
+#include <functional>
+#include <initializer_list>
+#include <map>
+#include <optional>
+#include <ranges>
+#include <string>
+
+#include "base/error.h"
+#include "checkpoint/json_object.h"
 
 namespace winnow {
 namespace {
 
-constexpr int kMaxBlockSide = 1 << 22;
+using Strings = std::vector<std::string>;
 
-Quantization ReadBlockFp8(const JsonObject& json) {
-  if (json.Get<std::string>("quant_method") != "fp8") throw json.Refusal("quant_method", "only fp8 is supported");
-  Expect<std::string>(json, "fmt", "e4m3");
-  Expect<std::string>(json, "activation_scheme", "dynamic");
-  // This rounds the scales of FP8 activations, and ours are BF16. The weights' scales are used as they are stored.
-  Expect<std::string>(json, "scale_fmt", "ue8m0");
+constexpr int kMaxGroup = 1 << 22;
 
-  const auto block = json.Find<std::vector<int64_t>>("weight_block_size").value_or(std::vector<int64_t>{});
-  if (block.size() != 2 || std::ranges::min(block) < 1 || std::ranges::max(block) > kMaxBlockSide) {
-    throw json.Refusal("weight_block_size", "only block FP8 is supported, which gives a block's two sides here");
+// A key's value, which must be one of `choices`. It is required unless there is a fallback.
+std::string Choice(const JsonObject& json, const std::string& key, std::initializer_list<std::string_view> choices,
+                   const char* fallback = nullptr) {
+  std::string value = fallback ? json.Find<std::string>(key).value_or(fallback) : json.Get<std::string>(key);
+  if (std::ranges::find(choices, value) == choices.end()) {
+    throw json.Refusal(key, fmt::format("winnow supports only {}", fmt::join(choices, ", ")));
   }
-  Quantization result{.block_rows = static_cast<int>(block[0]), .block_cols = static_cast<int>(block[1])};
+  return value;
+}
+
+Strings List(const JsonObject& json, const std::string& key) { return json.Find<Strings>(key).value_or(Strings{}); }
+
+WeightFormat IntegerFormat(const JsonObject& json, const std::string& key, std::optional<int64_t> fallback = {}) {
+  const int64_t bits = fallback ? json.Find<int64_t>(key).value_or(*fallback) : json.Get<int64_t>(key);
+  if (bits != 4 && bits != 8) throw json.Refusal(key, "only integers of 4 and 8 bits are supported");
+  return bits == 4 ? WeightFormat::kInt4 : WeightFormat::kInt8;
+}
+
+// -1 means a scale for each channel.
+int GroupSize(const JsonObject& json, const std::string& key, std::optional<int> fallback = {}) {
+  return std::max(json.Int(key, -1, kMaxGroup, fallback), Scheme::kWhole);
+}
+
+void ReadBlock(const JsonObject& json, const std::string& key, Encoding& encoding) {
+  const auto block = json.Find<std::vector<int64_t>>(key).value_or(std::vector<int64_t>{});
+  if (block.size() != 2 || std::ranges::min(block) < 1 || std::ranges::max(block) > kMaxGroup) {
+    throw json.Refusal(key, "only block FP8 is supported, which gives a block's two sides here");
+  }
+  encoding.group_rows = static_cast<int>(block[0]);
+  encoding.group_cols = static_cast<int>(block[1]);
+}
+
+// Adds a rule, which yields to those before it.
+ModuleSet& AddRule(Quantization& quantization, const Scheme& scheme) {
+  return quantization.rules.emplace_back(Quantization::Rule{.scheme = scheme}).modules;
+}
+
+void AddSkippedModules(const JsonObject& json, Quantization& quantization) {
+  ModuleSet& skipped = AddRule(quantization, {});
   for (const char* key : {"modules_to_not_convert", "ignored_layers"}) {
-    if (const auto names = json.Find<std::vector<std::string>>(key))
-      result.skipped.insert(names->begin(), names->end());
+    for (const std::string& parts : List(json, key)) skipped.AddParts(parts);
   }
+}
+
+bool DeclaresFp8Cache(const JsonObject& json) {
+  if (json.Is<JsonObject>("kv_cache_scheme")) {
+    const auto scheme = json.Get<JsonObject>("kv_cache_scheme");
+    return scheme.Find<std::string>("type") == "float" && scheme.Find<int64_t>("num_bits") == 8;
+  }
+  return json.Find<std::string>("kv_cache_scheme") == "FP8" || json.Find<std::string>("kv_cache_quant_algo") == "FP8";
+}
+
+Quantization ReadFp8(const JsonObject& json) {
+  Choice(json, "fmt", {"e4m3"}, "e4m3");
+  Choice(json, "activation_scheme", {"dynamic"}, "dynamic");
+  // This rounds the scales of FP8 activations, and ours are BF16. The weights' scales are used as they are stored.
+  Choice(json, "scale_fmt", {"ue8m0"}, "ue8m0");
+  Quantization result{.otherwise = kOfficialFp8};
+  ReadBlock(json, "weight_block_size", result.otherwise.encoding);
+  AddSkippedModules(json, result);
+  return result;
+}
+
+Quantization ReadW4Afp8(const JsonObject& json) {
+  Quantization result{.otherwise = kOfficialFp8};
+  if (json.IsList("weight_block_size")) ReadBlock(json, "weight_block_size", result.otherwise.encoding);
+  AddSkippedModules(json, result);
+  const Encoding experts{
+      .format = WeightFormat::kInt4, .scale_type = ScaleType::kBf16, .group_cols = GroupSize(json, "group_size", 128)};
+  AddRule(result, {.packing = Packing::kW4Afp8, .encoding = experts}).AddParts("mlp.experts");
+  return result;
+}
+
+Quantization ReadModelOpt(const JsonObject& outer) {
+  const JsonObject json = outer.Find<JsonObject>("quantization").value_or(outer);
+  const bool fp4_inputs = Choice(json, "quant_algo", {"NVFP4", "W4A16_NVFP4"}) == "NVFP4";
+  json.Int("group_size", kNvfp4.group_cols, kNvfp4.group_cols, kNvfp4.group_cols);
+  Quantization result{.otherwise = {.packing = Packing::kModelOptFp4, .encoding = kNvfp4, .input_scale = fp4_inputs},
+                      .fp8_cache = DeclaresFp8Cache(json)};
+  for (const char* key : {"ignore", "exclude_modules"}) AddRule(result, {}).AddGlobs(List(json, key));
+  return result;
+}
+
+// One entry of compressed-tensors' `config_groups`. The tensors show how it is packed, whatever `format` says.
+Scheme ReadCompressedGroup(const JsonObject& group, const JsonObject& config) {
+  const auto weights = group.Find<JsonObject>("weights");
+  if (!weights) return {};
+  const std::string format = Choice(group.Is<std::string>("format") ? group : config, "format",
+                                    {"pack-quantized", "int-quantized", "float-quantized", "naive-quantized",
+                                     "nvfp4-pack-quantized", "mixed-precision"},
+                                    "mixed-precision");
+  const auto inputs = group.Find<JsonObject>("input_activations");
+  Scheme scheme{.encoding = {.scale_type = ScaleType::kBf16},
+                .input_scale = inputs && !(inputs->Is<bool>("dynamic") && inputs->Get<bool>("dynamic"))};
+  Encoding& encoding = scheme.encoding;
+
+  const int group_size = GroupSize(*weights, "group_size", Scheme::kWhole);
+  const char* const implied = group_size > 0 ? "group" : weights->Is<int64_t>("group_size") ? "channel" : "tensor";
+  const std::string strategy =
+      Choice(*weights, "strategy", {"tensor", "channel", "group", "tensor_group", "block"}, implied);
+  encoding.group_rows = strategy == "tensor" ? Scheme::kWhole : 1;
+  encoding.group_cols = strategy.ends_with("group") ? weights->Int("group_size", 1, kMaxGroup) : Scheme::kWhole;
+  if (strategy == "block") ReadBlock(*weights, "block_structure", encoding);
+  encoding.zero_points = !weights->Find<bool>("symmetric").value_or(true);
+  if (weights->Is<std::string>("actorder")) {
+    const std::string order = Choice(*weights, "actorder", {"group", "dynamic", "weight", "static"});
+    encoding.scattered = order == "group" || order == "dynamic";
+  } else {
+    encoding.scattered = weights->Find<bool>("actorder").value_or(false);
+  }
+
+  if (Choice(*weights, "type", {"int", "float"}, "int") == "int") {
+    encoding.format = IntegerFormat(*weights, "num_bits");
+    const bool packed = format != "int-quantized" && format != "naive-quantized";
+    scheme.packing = packed ? Packing::kCompressedInt : Packing::kCompressedSignedInt8;
+    if (!packed) weights->Int("num_bits", 8, 8);
+  } else if (weights->Get<int64_t>("num_bits") == 8) {
+    scheme.packing = Packing::kCompressedFp8;
+    encoding.format = WeightFormat::kFp8;
+  } else if (weights->Get<int64_t>("num_bits") == 4 && group_size == kNvfp4.group_cols) {
+    scheme.packing = Packing::kCompressedFp4;
+    encoding = kNvfp4;
+  } else {
+    throw weights->Refusal("num_bits", "the only floats supported are FP8, and NVFP4 in groups of 16");
+  }
+  if (encoding.zero_points && (scheme.packing != Packing::kCompressedInt || encoding.group_rows != 1)) {
+    throw weights->Refusal("symmetric", "only pack-quantized integers, by group or channel, may be asymmetric");
+  }
+  return scheme;
+}
+
+Quantization ReadCompressedTensors(const JsonObject& json) {
+  constexpr std::string_view kRegex = "re:";
+  for (const char* key : {"transform_config", "sparsity_config"}) {
+    if (const auto extra = json.Find<JsonObject>(key); extra && !extra->Keys().empty()) {
+      throw json.Refusal(key, "transformed and sparse weights are not supported");
+    }
+  }
+  Quantization result{.fp8_cache = DeclaresFp8Cache(json)};
+  ModuleSet& ignored = AddRule(result, {});
+  for (const std::string& entry : List(json, "ignore")) {
+    entry.starts_with(kRegex) ? ignored.AddRegexAtStart(entry.substr(kRegex.size())) : ignored.AddName(entry);
+  }
+  const auto groups = json.Find<JsonObject>("config_groups");
+  if (!groups) return result;
+
+  // Names outrank regexes, which the library tries in alphabetical order, and those outrank the class.
+  std::map<std::string, Scheme> regexes;
+  for (const std::string& key : groups->Keys()) {
+    const auto group = groups->Get<JsonObject>(key);
+    const Scheme scheme = ReadCompressedGroup(group, json);
+    ModuleSet& named = AddRule(result, scheme);
+    for (const std::string& target : group.Get<Strings>("targets")) {
+      if (target == "Linear") {
+        result.otherwise = scheme;
+      } else if (target.starts_with(kRegex)) {
+        regexes[target.substr(kRegex.size())] = scheme;
+      } else {
+        named.AddName(target);
+      }
+    }
+  }
+  for (const auto& [regex, scheme] : regexes) AddRule(result, scheme).AddRegexAtStart(regex);
+  return result;
+}
+
+// The keys that GPTQ and AutoRound give for the whole model, and again for the modules that differ.
+Scheme Overridden(Scheme scheme, const JsonObject& json) {
+  if (json.Find<int64_t>("bits").value_or(0) >= 16) return {};
+  Choice(json, "data_type", {"int", "int_sym", "int_asym"}, "int");
+  Encoding& encoding = scheme.encoding;
+  encoding.format = IntegerFormat(json, "bits", BitsPerWeight(encoding.format));
+  if (scheme.packing == Packing::kAwq && encoding.format != WeightFormat::kInt4) {
+    throw json.Refusal("bits", "AWQ packs only 4 bits");
+  }
+  encoding.group_cols = GroupSize(json, "group_size", encoding.group_cols);
+  encoding.zero_points = !json.Find<bool>("sym").value_or(!encoding.zero_points);
+  encoding.scattered = json.Find<bool>("desc_act").value_or(encoding.scattered);
+  return scheme;
+}
+
+Scheme ReadGptqFamily(const JsonObject& json, Packing packing, bool zero_points_less_one) {
+  const Encoding defaults{.format = IntegerFormat(json, "bits"),
+                          .scale_type = ScaleType::kF16,
+                          .group_cols = GroupSize(json, "group_size")};
+  return Overridden({.packing = packing, .encoding = defaults, .zero_points_less_one = zero_points_less_one}, json);
+}
+
+Quantization ReadGptq(const JsonObject& json) {
+  const char* const key = json.Is<std::string>("checkpoint_format") ? "checkpoint_format" : "format";
+  const bool classic = Choice(json, key, {"gptq", "gptq_v2"}, "gptq") == "gptq";
+  Quantization result{.otherwise = ReadGptqFamily(json, Packing::kGptq, classic)};
+  const auto dynamic = json.Find<JsonObject>("dynamic");
+  if (!dynamic) return result;
+
+  const Strings patterns = dynamic->Keys();
+  for (const std::string& pattern : patterns) {
+    if (pattern.starts_with("-:")) AddRule(result, {}).AddRegexAtStart(pattern.substr(2));
+  }
+  for (const std::string& pattern : patterns) {
+    if (pattern.starts_with("-:")) continue;
+    AddRule(result, Overridden(result.otherwise, dynamic->Get<JsonObject>(pattern)))
+        .AddRegexAtStart(pattern.substr(pattern.starts_with("+:") ? 2 : 0));
+  }
+  return result;
+}
+
+// `extra_config` may name every module, so names with equal settings share a rule. They outrank its regexes.
+void AddAutoRoundExceptions(const JsonObject& extra, const Scheme& usual, Quantization& quantization) {
+  const auto is_regex = [](const std::string& key) { return key.find_first_of("*+?^$()[]{}|\\") != key.npos; };
+  const Strings keys = extra.Keys();
+  for (const std::string& name : keys | std::views::filter(std::not_fn(is_regex))) {
+    const Scheme scheme = Overridden(usual, extra.Get<JsonObject>(name));
+    const auto rule = std::ranges::find(quantization.rules, scheme, &Quantization::Rule::scheme);
+    (rule == quantization.rules.end() ? AddRule(quantization, scheme) : rule->modules).AddParts(name);
+  }
+  for (const std::string& regex : keys | std::views::filter(is_regex)) {
+    AddRule(quantization, Overridden(usual, extra.Get<JsonObject>(regex))).AddRegexAnywhere(regex);
+  }
+}
+
+Quantization ReadAutoRound(const JsonObject& json) {
+  const std::string format = Choice(
+      json, "packing_format", {"auto_round", "auto_round:auto_gptq", "auto_round:gptqmodel", "auto_round:auto_awq"},
+      "auto_round:auto_gptq");
+  const Scheme usual =
+      ReadGptqFamily(json, format.ends_with("awq") ? Packing::kAwq : Packing::kGptq, format.ends_with("auto_gptq"));
+  Quantization result;
+  if (const auto extra = json.Find<JsonObject>("extra_config")) AddAutoRoundExceptions(*extra, usual, result);
+
+  const std::string key = "block_name_to_quantize";
+  const Strings entries = json.Is<std::string>(key) ? Strings{json.Get<std::string>(key)} : List(json, key);
+  if (entries.empty()) result.otherwise = usual;
+  ModuleSet& blocks = AddRule(result, usual);
+  for (const std::string& entry : entries) {
+    for (const auto block : std::views::split(entry, ',')) blocks.AddParts({block.begin(), block.end()});
+  }
+  return result;
+}
+
+Quantization ReadAwq(const JsonObject& json) {
+  Choice(json, "version", {"gemm", "GEMM"}, "gemm");
+  Quantization result{.otherwise = ReadGptqFamily(json, Packing::kAwq, /*zero_points_less_one=*/false)};
+  result.otherwise.encoding.zero_points = json.Find<bool>("zero_point").value_or(true);
+  AddSkippedModules(json, result);
   return result;
 }
 
 }  // namespace
 
-bool Quantization::Skips(std::string_view module) const {
-  for (size_t dot = module.find('.'); dot != std::string_view::npos; dot = module.find('.', dot + 1)) {
-    if (skipped.contains(module.substr(0, dot)) || skipped.contains(module.substr(dot + 1))) return true;
-  }
-  return skipped.contains(module);
+const Scheme& Quantization::Select(std::string_view module) const {
+  const auto rule = std::ranges::find_if(rules, [&](const Rule& each) { return each.modules.Contains(module); });
+  return rule == rules.end() ? otherwise : rule->scheme;
 }
 
-std::optional<Quantization> ReadQuantization(const std::filesystem::path& folder, const JsonObject& config) {
-  if (const auto json = config.Find<JsonObject>("quantization_config")) return ReadBlockFp8(*json);
-  if (const auto modelopt = folder / "hf_quant_config.json"; exists(modelopt)) {
-    throw Error("{} describes a ModelOpt checkpoint; only BF16 and block FP8 are supported", modelopt.string());
+const Scheme* Quantization::FindScheme(Packing packing) const {
+  if (otherwise.packing == packing) return &otherwise;
+  const auto rule = std::ranges::find_if(rules, [&](const Rule& each) { return each.scheme.packing == packing; });
+  return rule == rules.end() ? nullptr : &rule->scheme;
+}
+
+bool Quantization::QuantizesAnything() const {
+  return otherwise.packing != Packing::kPlain ||
+         std::ranges::any_of(rules, [](const Rule& rule) { return rule.scheme.packing != Packing::kPlain; });
+}
+
+Quantization ReadQuantization(const std::filesystem::path& folder) {
+  const auto json = JsonObject::Read(folder / "config.json").Find<JsonObject>("quantization_config");
+  if (!json) {
+    const std::filesystem::path modelopt = folder / "hf_quant_config.json";
+    return exists(modelopt) ? ReadModelOpt(JsonObject::Read(modelopt)) : Quantization{};
   }
-  return std::nullopt;
+  const std::string method =
+      Choice(*json, "quant_method",
+             {"fp8", "modelopt", "modelopt_fp4", "compressed-tensors", "gptq", "auto-round", "awq", "w4afp8"},
+             json->Is<std::string>("quant_algo") ? "modelopt" : nullptr);
+  if (method == "fp8") return ReadFp8(*json);
+  if (method == "compressed-tensors") return ReadCompressedTensors(*json);
+  if (method == "gptq") return ReadGptq(*json);
+  if (method == "auto-round") return ReadAutoRound(*json);
+  if (method == "awq") return ReadAwq(*json);
+  if (method == "w4afp8") return ReadW4Afp8(*json);
+  return ReadModelOpt(*json);
 }
 
 }  // namespace winnow

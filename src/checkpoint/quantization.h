@@ -1,27 +1,33 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
-#include <optional>
-#include <set>
-#include <string>
 #include <string_view>
+#include <vector>
 
-#include "checkpoint/json_object.h"
+#include "checkpoint/module_set.h"
+#include "checkpoint/scheme.h"
 
 namespace winnow {
 
-// `quantization_config`, for block FP8.
+// What a checkpoint says of its quantisation, whichever tool wrote it. Real configs disagree with their own tensors, so
+// this decides a format only where there are none.
 struct Quantization {
-  int block_rows = 0;
-  int block_cols = 0;
-  std::set<std::string, std::less<>> skipped;
+  struct Rule {
+    Scheme scheme;
+    ModuleSet modules;
+  };
 
-  // Whether a module stays unquantised: its name starts or ends with an entry of `skipped`, in whole dotted parts.
-  bool Skips(std::string_view module) const;
+  std::vector<Rule> rules;  // The first that contains a module applies.
+  Scheme otherwise;
+  bool fp8_cache = false;
+
+  const Scheme& Select(std::string_view module) const;
+  // One that uses this packing, for whichever modules. Null if none does.
+  const Scheme* FindScheme(Packing packing) const;
+  bool QuantizesAnything() const;
 };
 
-// `config` is the folder's config.json. Throws Error naming the key, for a scheme that we cannot run.
-std::optional<Quantization> ReadQuantization(const std::filesystem::path& folder, const JsonObject& config);
+// From `quantization_config` in config.json, or else from hf_quant_config.json. Throws Error naming the file and key.
+Quantization ReadQuantization(const std::filesystem::path& folder);
 
 }  // namespace winnow

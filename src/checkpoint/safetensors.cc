@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cerrno>
 #include <cstring>
@@ -28,13 +27,6 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 constexpr double kMaxElements = 0x1p48;
-
-template <typename T>
-T LoadUnaligned(const std::byte* bytes, size_t index) {
-  T value;
-  std::memcpy(&value, bytes + index * sizeof(T), sizeof(T));
-  return value;
-}
 
 Error CutShort(const fs::path& path, size_t size, uint64_t needed) {
   return Error("{} is cut short: it has {} bytes and needs at least {}; download it again", path.string(), size,
@@ -96,8 +88,8 @@ size_t TensorInfo::Elements() const {
 }
 
 size_t TensorInfo::Bytes() const {
-  static constexpr std::array<std::pair<std::string_view, size_t>, 4> kSizes{
-      {{"F8_E4M3", 1}, {"BF16", 2}, {"F16", 2}, {"F32", 4}}};
+  static constexpr std::pair<std::string_view, size_t> kSizes[] = {{"F8_E4M3", 1}, {"U8", 1},  {"I8", 1},  {"BF16", 2},
+                                                                   {"F16", 2},     {"F32", 4}, {"I32", 4}, {"I64", 8}};
   for (const auto& [type, size] : kSizes) {
     if (dtype == type) return Elements() * size;
   }

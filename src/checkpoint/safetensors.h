@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <filesystem>
 #include <map>
 #include <memory>
@@ -10,6 +11,13 @@
 #include <vector>
 
 namespace winnow {
+
+template <typename T>
+T LoadUnaligned(const std::byte* bytes, size_t index) {
+  T value;
+  std::memcpy(&value, bytes + index * sizeof(T), sizeof(T));
+  return value;
+}
 
 struct TensorInfo {
   std::string name;
@@ -23,6 +31,11 @@ struct TensorInfo {
 
 struct Tensor : TensorInfo {
   const std::byte* data = nullptr;  // In a mapped file, at any alignment.
+
+  template <typename T>
+  T At(size_t index) const {
+    return LoadUnaligned<T>(data, index);
+  }
 
   std::vector<float> ToFloats() const;  // Exact. Only if WidensToFloat().
 };

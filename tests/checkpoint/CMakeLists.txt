@@ -5,4 +5,6 @@ winnow_library(edited_checkpoint
   PUBLIC winnow_checkpoint winnow_test_support
   PRIVATE nlohmann_json::nlohmann_json)
 
-winnow_test(checkpoint SOURCES checkpoint_test.cc config_test.cc LIBRARIES winnow_edited_checkpoint)
+winnow_test(checkpoint
+  SOURCES checkpoint_test.cc config_test.cc format_test.cc quantization_test.cc
+  LIBRARIES winnow_edited_checkpoint nlohmann_json::nlohmann_json)

@@ -136,15 +136,15 @@ TEST(Checkpoint, NamesTheTensorAtFault) {
   EXPECT_THAT(ErrorAfter([&](auto& all) { all.erase(up + "_scale_inv"); }), HasSubstr(up + "_scale_inv is missing"));
   EXPECT_THAT(ErrorAfter([&](auto& all) { all.at(wk).shape = {256, 128}; }),
               HasSubstr(wk + " has shape [256, 128], but config.json implies [128, 256]"));
-  EXPECT_THAT(ErrorAfter([&](auto& all) { all.at(up).dtype = "U8"; }), HasSubstr(up + " is U8"));
-  EXPECT_THAT(ErrorAfter([](auto& all) { all.at("lm_head.weight").dtype = "F16"; }),
-              HasSubstr("lm_head.weight is F16"));
+  EXPECT_THAT(ErrorAfter([&](auto& all) { all.at(up).dtype = "F8_E5M2"; }), HasSubstr(up + " is F8_E5M2"));
+  EXPECT_THAT(ErrorAfter([](auto& all) { all.at("lm_head.weight").dtype = "I16"; }),
+              HasSubstr("lm_head.weight is I16"));
   EXPECT_THAT(ErrorAfter([](auto& all) { all.at("model.norm.weight").dtype = "I16"; }),
               HasSubstr("model.norm.weight is I16"));
   EXPECT_THAT(ErrorAfter([](auto& all) { all["lm_head.bias"] = kOneFloat; }), HasSubstr("lm_head.bias is no part"));
 
   EXPECT_THAT(OpenError(EditedCheckpoint(R"({"quantization_config": null})")),
-              HasSubstr("is FP8, but config.json has no quantization_config"));
+              HasSubstr("is F8_E4M3, but config.json has no quantization_config"));
   EXPECT_THAT(OpenError(EditedCheckpoint(R"({"quantization_config": {"weight_block_size": [64, 64]}})")),
               HasSubstr("q_a_proj.weight_scale_inv has shape [1, 2], but config.json implies [2, 4]"));
 }

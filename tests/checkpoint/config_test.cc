@@ -148,11 +148,6 @@ TEST(Config, RefusesByName) {
       {R"({"num_hidden_layers": 3})", "an entry for each of num_hidden_layers = 3"},
       {R"({"indexer_types": ["full", "full", "full", "none"]})", R"("none" is neither full nor shared)"},
       {R"({"indexer_types": ["shared", "full", "full", "full"]})", "layer 0 is shared"},
-      {R"({"quantization_config": {"quant_method": "awq"}})", R"(quantization_config.quant_method is "awq")"},
-      {R"({"quantization_config": {"fmt": "e5m2"}})", "quantization_config.fmt is"},
-      {R"({"quantization_config": {"scale_fmt": "ue4m3"}})", "quantization_config.scale_fmt is"},
-      {R"({"quantization_config": {"activation_scheme": "static"}})", "activation_scheme is"},
-      {R"({"quantization_config": {"weight_block_size": null}})", "weight_block_size is missing; only block FP8"},
   };
   for (const auto& entry : cases) {
     const std::string message = ErrorOf([&] { Patched(entry.first); });
@@ -170,19 +165,6 @@ TEST(Config, NamesTheFileThatItCannotUse) {
   EXPECT_THAT(error(), HasSubstr("config.json is not valid JSON"));
   folder.Write("config.json", "[]");
   EXPECT_THAT(error(), HasSubstr("config.json must hold a JSON object"));
-
-  const EditedCheckpoint modelopt(R"({"quantization_config": null})");
-  modelopt.Write("hf_quant_config.json", "{}");
-  EXPECT_THAT(ErrorOf([&] { ReadModelConfig(modelopt.path()); }), HasSubstr("hf_quant_config.json describes"));
-}
-
-TEST(Config, SkippedModulesMatchInWholeParts) {
-  const Quantization quantization{.skipped = {"model.layers.1", "mlp.gate", "model.layers.2.self_attn.o_proj"}};
-  EXPECT_TRUE(quantization.Skips("model.layers.1.mlp.up_proj"));
-  EXPECT_TRUE(quantization.Skips("model.layers.2.mlp.gate"));
-  EXPECT_TRUE(quantization.Skips("model.layers.2.self_attn.o_proj"));
-  EXPECT_FALSE(quantization.Skips("model.layers.10.mlp.up_proj"));
-  EXPECT_FALSE(quantization.Skips("model.layers.2.mlp.gate_proj"));
 }
 
 TEST(GenerationConfig, GivesOnlyWhatTheCheckpointSays) {
@@ -261,12 +243,26 @@ TEST(ShapeFiles, GiveDeepSeeksPublishedTotals) {
   EXPECT_EQ(checkpoint.Tensors(DescribeOuter(checkpoint.config()).final_norm).at(0).dtype, "F32");
 }
 
+// As published with nvidia/GLM-5.2-NVFP4, and with a build by QuantTrio's Int4-Int8Mix recipe.
+TEST(ShapeFiles, GiveThePublishedTotalsOfFourBitCheckpoints) {
+  const Checkpoint nvidia("bench/glm-5.2-nvfp4", LoadFormat::kDummy);
+  const Totals nvfp4 = CountTensors(nvidia);
+  EXPECT_EQ(nvfp4.tensors, 232'385);
+  EXPECT_NEAR(nvfp4.bytes / 1e9, 464.8, 0.05);
+  EXPECT_TRUE(nvidia.DeclaresFp8Cache());
+
+  const Totals mix = CountTensors(Checkpoint("bench/glm-5.2-int4-int8mix", LoadFormat::kDummy));
+  EXPECT_EQ(mix.tensors, 177'569);
+  EXPECT_NEAR(mix.bytes / 0x1p30, 377.4, 0.05);
+}
+
 TEST(ShapeFiles, DescribeThePublishedModels) {
   if (!exists(kPublished)) GTEST_SKIP() << kPublished << " is absent";
-  for (const char* name : {"glm-5.2", "glm-5.2-fp8", "deepseek-v3.2"}) {
+  for (const char* name : {"glm-5.2", "glm-5.2-fp8", "glm-5.2-nvfp4", "glm-5.2-int4-int8mix", "deepseek-v3.2"}) {
     const Checkpoint ours(fs::path("bench") / name, LoadFormat::kDummy);
     const Checkpoint published(kPublished / name, LoadFormat::kDummy);
     ASSERT_TRUE(ours.config() == published.config()) << name;
+    ASSERT_EQ(ours.DeclaresFp8Cache(), published.DeclaresFp8Cache()) << name;
     for (const Module& module : AllModules(ours.config())) {
       ASSERT_EQ(ours.StoredBytes(module), published.StoredBytes(module)) << module.name;
     }
@@ -283,8 +279,6 @@ TEST(PublishedConfigs, LoadOrAreRefusedByName) {
 
   const auto error = [](const char* name) { return ErrorOf([&] { ReadModelConfig(kPublished / name); }); };
   EXPECT_THAT(error("mimo-7b"), HasSubstr("model_type is"));
-  EXPECT_THAT(error("glm-5.2-nvfp4"), HasSubstr("quant_method is"));
-  EXPECT_THAT(error("glm-5.2-int4-int8mix"), HasSubstr("quant_method is"));
 }
 
 }  // namespace
