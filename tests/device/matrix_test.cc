@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "device/cuda/routing.h"
+#include "device/cuda/matrix_layout.h"
 #include "device/test_matrix.h"
 
 namespace winnow::test {
@@ -45,7 +45,7 @@ class Matrices : public DeviceTest {
     }
 
     // A reciprocal root's error; and a GPU holds 17 bits of a weight whose scale it looks up.
-    const bool tabled = device().IsGpu() && cuda::ChooseDecoder(matrix.shape) == cuda::Decoder::kTabled;
+    const bool tabled = device().IsGpu() && cuda::Packed(matrix).HasTable();
     const float tolerance = 0x1p-21F + (tabled ? 0x1p-17F : 0);
     const Floats actual = logits.Read();
     for (int at = 0; at < rows * cols; ++at) {

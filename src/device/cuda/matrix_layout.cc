@@ -46,14 +46,14 @@ PackedMatrix LayOut(const MatrixShape& shape, std::byte* start, size_t& bytes) {
   packed.tile_records = CeilDiv(units, 1 << packed.record_shift);
   take(packed.records, static_cast<size_t>(tiles) * packed.tile_records * packed.record_bytes);
   if (decoder == Decoder::kFp4) take(packed.factors, 1);
-  if (decoder != Decoder::kTabled) return packed;
+  if (!packed.HasTable()) return packed;
 
   ScaleTable& table = packed.table;
   table.lines = shape.transposed ? shape.cols : tiles * kTileRows;
   table.places = shape.transposed ? shape.rows : shape.cols;
   table.groups = CeilDiv(table.places, encoding.group_cols);
-  WINNOW_CHECK(table.groups <= std::numeric_limits<uint16_t>::max());
   const size_t entries = static_cast<size_t>(table.groups) * table.lines;
+  WINNOW_CHECK(table.groups <= std::numeric_limits<uint16_t>::max() && entries <= std::numeric_limits<int>::max());
   take(table.scales, entries);
   if (encoding.zero_points) take(table.zero_points, entries);
   take(table.group_of, size_t{2} * table.places);

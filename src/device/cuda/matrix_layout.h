@@ -33,7 +33,8 @@ struct alignas(16) IntegerRecord {
   uint8_t zero_points[kOctet][2];
 };
 
-// In place of records, for Decoder::kTabled. A line is a row of the source, and a place one of its columns.
+// In place of records, for the decoders that look up each weight's scale. A line is a row of the source, and a place
+// one of its columns.
 struct ScaleTable {
   float* scales = nullptr;         // [matrix, groups, lines]
   uint8_t* zero_points = nullptr;  // The same, or null.
@@ -69,6 +70,8 @@ struct PackedMatrix {
   int tile_records = 0;
   Fp8Record* factors = nullptr;  // [matrix] For Decoder::kFp4.
   ScaleTable table;
+
+  WINNOW_PORTABLE bool HasTable() const { return decoder == Decoder::kTabled || decoder == Decoder::kTransposed; }
 
   WINNOW_PORTABLE std::byte* Codes(int matrix, int tile, int unit) const {
     return codes + (matrix * matrix_stride + int64_t{tile} * tile_stride + unit) * UnitBytes(format);

@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "base/error.h"
-#include "device/cuda/config.h"
 
 namespace winnow::cuda {
 
@@ -31,7 +30,8 @@ Decoder ChooseDecoder(const MatrixShape& shape) {
   if (!encoding.IsQuantized()) return encoding.format == WeightFormat::kBf16 ? Decoder::kBf16 : Decoder::kF16;
   if (encoding.HasFp8Blocks(kUnitCols)) return Decoder::kFp8;
   // The others scale sums over runs of inputs, so a scale must be constant along one.
-  if (shape.transposed || encoding.scattered) return Decoder::kTabled;
+  if (shape.transposed) return Decoder::kTransposed;
+  if (encoding.scattered) return Decoder::kTabled;
 
   const int group = encoding.group_cols;
   const bool whole_units =
@@ -47,7 +47,7 @@ Decoder ChooseDecoder(const MatrixShape& shape) {
 }
 
 const char* DecoderName(Decoder decoder) {
-  constexpr const char* kNames[] = {"bf16", "f16", "fp8", "fp4", "int8", "int4", "int4-g32", "tabled"};
+  constexpr const char* kNames[] = {"bf16", "f16", "fp8", "fp4", "int8", "int4", "int4-g32", "tabled", "transposed"};
   return kNames[static_cast<int>(decoder)];
 }
 
@@ -72,14 +72,14 @@ int ChooseRouterSlices(int cols) {
 }
 
 ProductKernel ChooseProduct(int rows) {
-  if (rows <= 8) return {.tiles = 1, .rows = 8};
+  if (rows <= 8) return kNarrowest;
   if (rows <= 16) return {.tiles = 2, .rows = 16};
   if (rows <= 128) return {.tiles = 2, .rows = 32};
   return {.wide = true, .tiles = kWideWarpTiles, .rows = kWideRows};
 }
 
 ProductKernel ChooseGroupedProduct(int rows) {
-  if (rows <= kMaxNarrowExpertRows) return {.tiles = 1, .rows = kMmaRows};
+  if (rows <= kMaxNarrowExpertRows) return kNarrowest;
   return {.wide = true, .tiles = kWideWarpTiles, .rows = kWideRows};
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "device/cuda/config.h"
 #include "device/tensors.h"
 
 // Which kernel serves which shape on which GPU. These are pure functions, and need no GPU or CUDA toolkit.
@@ -36,11 +37,19 @@ enum class Decoder : uint8_t {
   kInt8,      // With a 16-bit scale for a whole row, or for 64 inputs times a power of two.
   kInt4,      // The same.
   kInt4By32,  // With a 16-bit scale for 32 inputs.
-  kTabled,    // Anything else, at several times the arithmetic: it looks up each weight's scale.
+  // Anything else. These look up each weight's scale, at several times the arithmetic.
+  kTabled,
+  kTransposed,  // Where scales vary from input to input because the source is transposed.
 };
 
 Decoder ChooseDecoder(const MatrixShape& shape);
 const char* DecoderName(Decoder decoder);
+
+// Some decoders split a weight into two terms. That takes more registers than the others have at full occupancy, so the
+// narrow kernels have a variant for them.
+WINNOW_PORTABLE constexpr bool SplitsWeights(Decoder decoder) {
+  return decoder == Decoder::kF16 || decoder == Decoder::kTabled || decoder == Decoder::kTransposed;
+}
 
 // Into how many runs of columns a matrix's sums are split: 1, 2, 4 or 8. `matrices` of them are read at a time.
 int ChooseSplits(const MatrixShape& shape, int matrices);
@@ -53,6 +62,8 @@ struct ProductKernel {
   int tiles = 1;  // Of weights, in one warp.
   int rows = 0;   // That one block multiplies.
 };
+
+inline constexpr ProductKernel kNarrowest = {.tiles = 1, .rows = kMmaRows};
 
 ProductKernel ChooseProduct(int rows);
 // For matrices that come one to a head or an expert. Few rows always take the narrowest kernel.

@@ -348,7 +348,7 @@ struct FoldParams {
 // Blocks that share a head each fold it, and write the same values.
 __global__ __launch_bounds__(kNarrowWarps* kWarpSize,
                              2) void FoldAndProjectKernel(const __grid_constant__ FoldParams params) {
-  RunNarrowBlock<1, 1>(params.value_up, blockIdx.x, [&](const ProductBlock& block) {
+  RunNarrowBlock<Decoders::kAll, 1, 1>(params.value_up, blockIdx.x, [&](const ProductBlock& block) {
     constexpr int kRowThreads = kLatentDim / 4;
     const int end = min((block.group + 1) * kMmaRows, block.product.rows);
     for (int row = block.group * kMmaRows + threadIdx.x / kRowThreads; row < end; row += blockDim.x / kRowThreads) {

@@ -90,13 +90,12 @@ template <int kMostPieces, int kMostRecordBytes = 0>
 struct DecoderBase {
   static constexpr int kPieces = kMostPieces;
   static constexpr int kRecordBytes = kMostRecordBytes;
-  static constexpr bool kSharesRecords = false;  // Between units.
-  static constexpr bool kLong = false;           // Its code is not worth unrolling.
   using Staged = StagedUnit<kPieces>;
 
   __device__ DecoderBase(const PackedMatrix& /*weights*/, int /*matrix*/) {}
   __device__ int Pieces() const { return kPieces; }
   __device__ int RecordBytes() const { return kRecordBytes; }
+  __device__ int RecordShift() const { return 0; }
 };
 
 struct Bf16Decoder : DecoderBase<4> {
@@ -112,7 +111,6 @@ struct Bf16Decoder : DecoderBase<4> {
 };
 
 struct F16Decoder : DecoderBase<4> {
-  static constexpr bool kLong = true;
   using DecoderBase::DecoderBase;
 
   __device__ SplitOperands Decode(const Staged& in) const {
@@ -167,14 +165,14 @@ class Fp4Decoder : public DecoderBase<1, sizeof(Fp4Record)> {
 template <int kBits, int kGroups>
 class IntegerDecoder : public DecoderBase<kBits / 4, kGroups * sizeof(IntegerRecord)> {
  public:
-  static constexpr bool kSharesRecords = kGroups == 1;
-
   __device__ IntegerDecoder(const PackedMatrix& weights, int matrix)
       : IntegerDecoder::DecoderBase(weights, matrix),
         record_bytes_(weights.record_bytes),
+        record_shift_(kGroups == 1 ? weights.record_shift : 0),
         f16_scales_(weights.scale_type == ScaleType::kF16) {}
 
   __device__ int RecordBytes() const { return record_bytes_; }
+  __device__ int RecordShift() const { return record_shift_; }
 
   __device__ ScaledOperands<kGroups> Decode(const StagedUnit<kBits / 4>& in) const {
     const bool has_zero_points = record_bytes_ == IntegerDecoder::kRecordBytes;
@@ -201,8 +199,7 @@ class IntegerDecoder : public DecoderBase<kBits / 4, kGroups * sizeof(IntegerRec
 #pragma unroll
       for (int i = 0; i < kLaneOctets; ++i) {
         const uint32_t offset = WidenInt8(zero_point(i) ^ Twice(0x80));
-        octets[i] = {SubtractBf16(octets[i].x, offset), SubtractBf16(octets[i].y, offset),
-                     SubtractBf16(octets[i].z, offset), SubtractBf16(octets[i].w, offset)};
+        octets[i] = SubtractBf16(octets[i], {offset, offset, offset, offset});
       }
     }
 #pragma unroll
@@ -212,107 +209,135 @@ class IntegerDecoder : public DecoderBase<kBits / 4, kGroups * sizeof(IntegerRec
 
  private:
   int record_bytes_;
+  int record_shift_;
   bool f16_scales_;
 };
 
+// Looks each weight's scale and zero point up in a ScaleTable.
+template <bool kTransposed>
 class TabledDecoder : public DecoderBase<2> {
  public:
-  static constexpr bool kLong = true;
-
   __device__ TabledDecoder(const PackedMatrix& weights, int matrix)
       : DecoderBase(weights, matrix), weights_(weights), matrix_(matrix) {}
 
   __device__ int Pieces() const { return BitsPerWeight(weights_.format) / 4; }
 
   __device__ SplitOperands Decode(const Staged& in) const {
+    uint4 codes[kLaneOctets];
+    Widen(in, codes);
     SplitOperands out;
 #pragma unroll
     for (int i = 0; i < kLaneOctets; ++i) {
-      const int row = min(in.tile * kTileRows + i % 2 * kOctet + Lane() / 4, weights_.rows - 1);
-      const int col = in.unit * kUnitCols + i / 2 * 32 + Lane() % 4 * kOctet;
-      const Entries entries =
-          weights_.transposed ? Neighbouring(row, col) : Scattered(row, col, weights_.gated && i % 2 == 1);
-      const uint4 codes = Widen(in, i);
+      int entries[kOctet];
+      float scales[kOctet];
+      Locate(in, i, entries);
+      Gather(weights_.table.scales, entries, scales);
+      if (weights_.zero_points) codes[i] = SubtractBf16(codes[i], Offsets(entries));
       const auto pair = [&](uint32_t values, int j) {
-        const float2 code = UnpackBf16(values);
-        return float2{(code.x - entries.offsets[j]) * entries.scales[j],
-                      (code.y - entries.offsets[j + 1]) * entries.scales[j + 1]};
+        return float2{UnpackBf16(values).x * scales[j], UnpackBf16(values).y * scales[j + 1]};
       };
-      out.Set(i, {pair(codes.x, 0), pair(codes.y, 2), pair(codes.z, 4), pair(codes.w, 6)});
+      out.Set(i, {pair(codes[i].x, 0), pair(codes[i].y, 2), pair(codes[i].z, 4), pair(codes[i].w, 6)});
     }
     return out;
   }
 
  private:
-  struct Entries {
-    float scales[kOctet];
-    float offsets[kOctet] = {};  // From the default zero point.
-  };
-
-  __device__ uint4 Widen(const Staged& in, int i) const {
-    if (weights_.format == WeightFormat::kInt8) return WidenInt8(in.words[2 * i], in.words[2 * i + 1]);
-    if (weights_.format == WeightFormat::kInt4) return WidenInt4(in.words[i], kIntegerBase | Twice(8));
-    if (weights_.format == WeightFormat::kFp4) return WidenFp4(in.words[i], PowerOfTwo(126));
-    return WidenFp8(in.words[2 * i], in.words[2 * i + 1]);
-  }
-
-  __device__ float Offset(int zero_point) const {
-    return static_cast<float>(zero_point - Encoding{weights_.format}.DefaultZeroPoint());
-  }
-
-  // Transposed, an octet's weights are in one group of eight consecutive lines.
-  __device__ Entries Neighbouring(int row, int col) const {
+  // Finds the entries of an octet's weights within the matrix's table. Transposed, they follow the first.
+  __device__ void Locate(const Staged& in, int octet, int (&entries)[kOctet]) const {
     const ScaleTable& table = weights_.table;
-    const int64_t first = table.Entry(matrix_, table.GroupsOf(matrix_, false)[row], col);
-    const float4 low = Load4(table.scales + first);
-    const float4 high = Load4(table.scales + first + 4);
-    Entries entries = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
-    if (!weights_.zero_points) return entries;
-    const uint64_t zero_points = *reinterpret_cast<const uint64_t*>(table.zero_points + first);
+    const int row = min(in.tile * kTileRows + octet % 2 * kOctet + Lane() / 4, weights_.rows - 1);
+    const int col = in.unit * kUnitCols + octet / 2 * 32 + Lane() % 4 * kOctet;
+    if constexpr (kTransposed) {
+      entries[0] = table.GroupsOf(matrix_, false)[row] * table.lines + col;
+    } else {
+      uint16_t groups[kOctet];
+      LoadOctet(table.GroupsOf(matrix_, weights_.gated && octet % 2 == 1) + col, groups);
 #pragma unroll
-    for (int j = 0; j < kOctet; ++j) entries.offsets[j] = Offset(zero_points >> 8 * j & 0xFF);
-    return entries;
-  }
-
-  __device__ Entries Scattered(int row, int col, bool up) const {
-    const ScaleTable& table = weights_.table;
-    const uint4 pairs = *reinterpret_cast<const uint4*>(table.GroupsOf(matrix_, up) + col);
-    const uint32_t groups[4] = {pairs.x, pairs.y, pairs.z, pairs.w};
-    Entries entries;
-#pragma unroll
-    for (int j = 0; j < kOctet; ++j) {
-      const int64_t entry = table.Entry(matrix_, groups[j / 2] >> 16 * (j % 2) & 0xFFFF, row);
-      entries.scales[j] = table.scales[entry];
-      if (weights_.zero_points) entries.offsets[j] = Offset(table.zero_points[entry]);
+      for (int j = 0; j < kOctet; ++j) entries[j] = groups[j] * table.lines + row;
     }
-    return entries;
+  }
+
+  template <typename T>
+  __device__ static void LoadOctet(const T* from, T (&to)[kOctet]) {
+    struct alignas(std::min(sizeof to, sizeof(uint4))) Octet {
+      T values[kOctet];
+    };
+    const Octet octet = *reinterpret_cast<const Octet*>(from);
+#pragma unroll
+    for (int j = 0; j < kOctet; ++j) to[j] = octet.values[j];
+  }
+
+  template <typename T>
+  __device__ void Gather(const T* table, const int (&entries)[kOctet], T (&to)[kOctet]) const {
+    table += weights_.table.Entry(matrix_, 0, 0);
+    if constexpr (kTransposed) {
+      LoadOctet(table + entries[0], to);
+    } else {
+#pragma unroll
+      for (int j = 0; j < kOctet; ++j) to[j] = table[entries[j]];
+    }
+  }
+
+  // Each zero point less the default. A difference of two bytes is exact in BF16.
+  __device__ uint4 Offsets(const int (&entries)[kOctet]) const {
+    uint8_t zero_points[kOctet];
+    Gather(weights_.table.zero_points, entries, zero_points);
+    const int usual = Encoding{weights_.format}.DefaultZeroPoint();
+    const auto pair = [&](int j) { return PackBf16(zero_points[j] - usual, zero_points[j + 1] - usual); };
+    return {pair(0), pair(2), pair(4), pair(6)};
+  }
+
+  // Gives each code less the default zero point.
+  __device__ void Widen(const Staged& in, uint4 (&codes)[kLaneOctets]) const {
+    const auto each = [&](auto widen) {
+#pragma unroll
+      for (int i = 0; i < kLaneOctets; ++i) codes[i] = widen(i);
+    };
+    if (weights_.format == WeightFormat::kInt8)
+      return each([&](int i) { return WidenInt8(in.words[2 * i], in.words[2 * i + 1]); });
+    if (weights_.format == WeightFormat::kInt4)
+      return each([&](int i) { return WidenInt4(in.words[i], kIntegerBase | Twice(8)); });
+    if (weights_.format == WeightFormat::kFp4)
+      return each([&](int i) { return WidenFp4(in.words[i], PowerOfTwo(126)); });
+    each([&](int i) { return WidenFp8(in.words[2 * i], in.words[2 * i + 1]); });
   }
 
   const PackedMatrix& weights_;
   int matrix_;
 };
 
+// Which decoders a kernel is compiled with.
+enum class Decoders : uint8_t {
+  kLean,   // Those that do not split weights.
+  kKeyUp,  // Those of transposed matrices.
+  kAll,
+};
+
+constexpr bool Includes(Decoders set, Decoder decoder) {
+  if (set != Decoders::kKeyUp) return set == Decoders::kAll || !SplitsWeights(decoder);
+  return decoder == Decoder::kBf16 || decoder == Decoder::kF16 || decoder == Decoder::kFp8 ||
+         decoder == Decoder::kTransposed;
+}
+
 // Calls body(std::type_identity<the decoder's class>).
-template <typename Body>
+template <Decoders kSet, typename Body>
 __device__ inline void WithDecoder(Decoder decoder, Body body) {
+#define WINNOW_DECODER(name, ...)                                                         \
+  case Decoder::name:                                                                     \
+    if constexpr (Includes(kSet, Decoder::name)) body(std::type_identity<__VA_ARGS__>{}); \
+    return
   switch (decoder) {
-    case Decoder::kBf16:
-      return body(std::type_identity<Bf16Decoder>{});
-    case Decoder::kF16:
-      return body(std::type_identity<F16Decoder>{});
-    case Decoder::kFp8:
-      return body(std::type_identity<Fp8Decoder>{});
-    case Decoder::kFp4:
-      return body(std::type_identity<Fp4Decoder>{});
-    case Decoder::kInt8:
-      return body(std::type_identity<IntegerDecoder<8, 1>>{});
-    case Decoder::kInt4:
-      return body(std::type_identity<IntegerDecoder<4, 1>>{});
-    case Decoder::kInt4By32:
-      return body(std::type_identity<IntegerDecoder<4, 2>>{});
-    case Decoder::kTabled:
-      return body(std::type_identity<TabledDecoder>{});
+    WINNOW_DECODER(kBf16, Bf16Decoder);
+    WINNOW_DECODER(kF16, F16Decoder);
+    WINNOW_DECODER(kFp8, Fp8Decoder);
+    WINNOW_DECODER(kFp4, Fp4Decoder);
+    WINNOW_DECODER(kInt8, IntegerDecoder<8, 1>);
+    WINNOW_DECODER(kInt4, IntegerDecoder<4, 1>);
+    WINNOW_DECODER(kInt4By32, IntegerDecoder<4, 2>);
+    WINNOW_DECODER(kTabled, TabledDecoder<false>);
+    WINNOW_DECODER(kTransposed, TabledDecoder<true>);
   }
+#undef WINNOW_DECODER
 }
 
 }  // namespace winnow::cuda

@@ -40,8 +40,9 @@ __device__ Job FindJob(const ExpertsDownParams& params, int index) {
 
 // A block makes one tile of outputs, and its warps take the jobs in turn. Routing is two kernels back, so they know
 // their first weights before they wait.
-__global__ __launch_bounds__(kMaxDownWarps* kWarpSize,
-                             4) void ExpertsDownKernel(const __grid_constant__ ExpertsDownParams params) {
+template <Decoders kSet>
+__global__ __launch_bounds__(kMaxDownWarps* kWarpSize, kSet == Decoders::kLean ? 4 : 1) void ExpertsDownKernel(
+    const __grid_constant__ ExpertsDownParams params) {
   const MixParams& mix = params.mix;
   const int tile = blockIdx.x;
   const int warp = UniformWarp();
@@ -58,7 +59,7 @@ __global__ __launch_bounds__(kMaxDownWarps* kWarpSize,
     next = FindJob(params, index + warps);
     const PackedMatrix& weights = __all_sync(kAllLanes, job.shared) ? params.shared : params.experts;
     float sums[1][1][4] = {};
-    WithDecoder(weights.decoder, [&]<typename Format>(std::type_identity<Format>) {
+    WithDecoder<kSet>(weights.decoder, [&]<typename Format>(std::type_identity<Format>) {
       WarpProduct<Format, 1, 1> stream(DynamicShared() + warp * warp_bytes, staged_rows, weights, job.matrix, tile, 0,
                                        weights.units);
       AwaitPredecessor();
@@ -107,7 +108,8 @@ void LaunchExpertsDown(Queue& queue, const ExpertsDownParams& params) {
   const int blocks = params.experts.tiles;
   const Grid grid = {dim3(blocks), warps * kWarpSize,
                      SpreadSharedBytes(queue.gpu(), blocks, DownSharedBytes(warps, staged_rows, pairs))};
-  queue.Launch(ExpertsDownKernel, grid, params);
+  const bool lean = !SplitsWeights(params.experts.decoder) && !SplitsWeights(params.shared.decoder);
+  queue.Launch(lean ? ExpertsDownKernel<Decoders::kLean> : ExpertsDownKernel<Decoders::kAll>, grid, params);
 }
 
 void LaunchMix(Queue& queue, const MixParams& params, const Bf16* outputs) {

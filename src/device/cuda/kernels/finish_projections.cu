@@ -145,7 +145,8 @@ __device__ void QuantizeIndexQuery(const Params& params, int row, int position, 
 
 __global__ __launch_bounds__(kNarrowWarps* kWarpSize,
                              4) void FinishProjectionsKernel(const __grid_constant__ Params params) {
-  if (blockIdx.x >= params.job_blocks) return RunNarrowBlock<1, 1>(params.products, blockIdx.x - params.job_blocks);
+  if (blockIdx.x >= params.job_blocks)
+    return RunNarrowBlock<Decoders::kKeyUp, 1, 1>(params.products, blockIdx.x - params.job_blocks);
 
   const PrepareAttentionOp& op = params.op;
   const int row = (blockIdx.x * kNarrowWarps + Warp()) / params.row_jobs;

@@ -13,9 +13,14 @@ namespace winnow::cuda {
 // order, so one that was issued only when needed would wait for all the weights on their way from memory.
 class StagedInputs {
  public:
-  // `memory` has room for `rows` rows in each stage.
-  __device__ StagedInputs(std::byte* memory, int rows)
-      : half_(rows * 4), staged_(reinterpret_cast<uint4*>(memory) + min(Lane(), half_ - 1)) {}
+  // `memory` is [rows][stage][unit]. Odd rows swap a unit's halves, so that the two rows which eight lanes read
+  // together use different banks.
+  __device__ StagedInputs(std::byte* memory, int rows) {
+    const int row = min(Lane() / 4, rows - 1);
+    for (int half = 0; half < 2; ++half) {
+      halves_[half] = reinterpret_cast<uint4*>(memory) + row * kMaxRingStages * 8 + (half ^ row % 2) * 4 + Lane() % 4;
+    }
+  }
 
   __device__ void Point(int /*row_tile*/, const uint4* row, int units) {
     next_ = row;
@@ -23,18 +28,17 @@ class StagedInputs {
   }
 
   __device__ void Fetch(int unit, int stage) {
-    CopyAsyncIf(unit < units_, staged_ + 2 * stage * half_, next_);
-    CopyAsyncIf(unit < units_, staged_ + (2 * stage + 1) * half_, next_ + 4);
+    CopyAsyncIf(unit < units_, halves_[0] + stage * 8, next_);
+    CopyAsyncIf(unit < units_, halves_[1] + stage * 8, next_ + 4);
     next_ += 8;
   }
 
   __device__ UnitInput Read(int /*row_tile*/, int stage) const {
-    return {staged_[2 * stage * half_], staged_[(2 * stage + 1) * half_]};
+    return {halves_[0][stage * 8], halves_[1][stage * 8]};
   }
 
  private:
-  int half_;
-  uint4* staged_;
+  uint4* halves_[2];
   const uint4* next_;
   int units_;
 };
@@ -95,25 +99,14 @@ class WarpProduct {
 
   // Afterwards the memory is free.
   __device__ void Run(float (&sums)[kTiles][kRowTiles][4]) {
-#pragma unroll(kTiles == 1 && !Format::kLong ? 2 : 1)
-    for (int unit = 0; unit < units_; ++unit) {
-      const int stage = unit & (kStages - 1);
-      AwaitCopies<kStages - 1>();
-      __syncwarp();
-      UnitInput x[kRowTiles];
+    // A turn of the ring is unrolled where that makes its addresses constants and the rest of a unit's work is short.
+    constexpr int kTurn = kTiles == 1 && !std::is_same_v<Weights, SplitOperands> ? kStages : 1;
+#pragma unroll 1
+    for (int first = 0; first < units_; first += kTurn) {
 #pragma unroll
-      for (int r = 0; r < kRowTiles; ++r) x[r] = inputs_.Read(r, stage);
-      decltype(cursor_.Read(0, ring_, 0, 0)) weights[kTiles];
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) weights[tile] = cursor_.Read(unit, ring_, stage, tile);
-      __syncwarp();
-
-      cursor_.Fetch(unit + kStages, unit + kStages < units_, ring_, stage);
-      inputs_.Fetch(unit + kStages, stage);
-      CommitCopies();
-#pragma unroll
-      for (int i = 0; i < kTiles * kRowTiles; ++i) {
-        weights[i / kRowTiles].MultiplyAdd(x[i % kRowTiles], sums[i / kRowTiles][i % kRowTiles]);
+      for (int i = 0; i < kTurn; ++i) {
+        if (i > 0 && first + i >= units_) return;
+        RunUnit(first + i, kTurn > 1 ? i : first & (kStages - 1), sums);
       }
     }
   }
@@ -124,6 +117,28 @@ class WarpProduct {
   using Ring = WeightRing<Format, kTiles, kStages>;
   static_assert(sizeof(Ring) <= kTiles * kRingBytes && std::has_single_bit(unsigned{kStages}));
 
+  using Weights = typename WeightCursor<Format, kTiles>::Weights;
+
+  __device__ void RunUnit(int unit, int stage, float (&sums)[kTiles][kRowTiles][4]) {
+    AwaitCopies<kStages - 1>();
+    __syncwarp();
+    UnitInput x[kRowTiles];
+#pragma unroll
+    for (int r = 0; r < kRowTiles; ++r) x[r] = inputs_.Read(r, stage);
+    Weights weights[kTiles];
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) weights[tile] = cursor_.Read(unit, ring_, stage, tile);
+    __syncwarp();
+
+    cursor_.Fetch(unit + kStages, unit + kStages < units_, ring_, stage);
+    inputs_.Fetch(unit + kStages, stage);
+    CommitCopies();
+#pragma unroll
+    for (int i = 0; i < kTiles * kRowTiles; ++i) {
+      weights[i / kRowTiles].MultiplyAdd(x[i % kRowTiles], sums[i / kRowTiles][i % kRowTiles]);
+    }
+  }
+
   WeightCursor<Format, kTiles> cursor_;
   Ring& ring_;
   std::conditional_t<kRowTiles == 1, StagedInputs, DirectInputs<kRowTiles>> inputs_;
@@ -132,7 +147,7 @@ class WarpProduct {
 
 // One block of kNarrowWarps warps: `splits` of them share each set of tiles. `make_input(block)` is called by the whole
 // block once the kernel before has finished, and before activations are read.
-template <int kTiles, int kRowTiles, typename MakeInput>
+template <Decoders kSet, int kTiles, int kRowTiles, typename MakeInput>
 __device__ inline void RunNarrowBlock(const ProductList& list, int block_index, MakeInput make_input) {
   static_assert(kRowTiles * sizeof(SumTile) <= kRingBytes && kNarrowWarps == kMmaRows);
   __shared__ RowEnding endings[kRowTiles * kMmaRows];
@@ -162,7 +177,7 @@ __device__ inline void RunNarrowBlock(const ProductList& list, int block_index, 
   const int warp_bytes = static_cast<int>(NarrowWarpBytes(kTiles, list.staged_rows));
   std::byte* memory = DynamicShared() + warp * warp_bytes;
   float sums[kTiles][kRowTiles][4] = {};
-  WithDecoder(product.weights.decoder, [&]<typename Format>(std::type_identity<Format>) {
+  WithDecoder<kSet>(product.weights.decoder, [&]<typename Format>(std::type_identity<Format>) {
     WarpProduct<Format, kTiles, kRowTiles> stream(memory, list.staged_rows, product.weights, matrix, warp_tile,
                                                   first_unit, units);
     if (product.independent) {
@@ -204,9 +219,9 @@ __device__ inline void RunNarrowBlock(const ProductList& list, int block_index, 
   }
 }
 
-template <int kTiles, int kRowTiles>
+template <Decoders kSet, int kTiles, int kRowTiles>
 __device__ inline void RunNarrowBlock(const ProductList& list, int block_index) {
-  RunNarrowBlock<kTiles, kRowTiles>(list, block_index, [](const ProductBlock&) {});
+  RunNarrowBlock<kSet, kTiles, kRowTiles>(list, block_index, [](const ProductBlock&) {});
 }
 
 }  // namespace winnow::cuda

@@ -14,6 +14,10 @@ constexpr uint32_t PowerOfTwo(int exponent) { return Twice((127 + exponent) << 7
 __device__ inline uint32_t MultiplyBf16(uint32_t a, uint32_t b) { return FmaBf16(a, b, Twice(0x8000)); }
 __device__ inline uint32_t SubtractBf16(uint32_t a, uint32_t b) { return FmaBf16(b, Twice(0xBF80), a); }
 
+__device__ inline uint4 SubtractBf16(uint4 a, uint4 b) {
+  return {SubtractBf16(a.x, b.x), SubtractBf16(a.y, b.y), SubtractBf16(a.z, b.z), SubtractBf16(a.w, b.w)};
+}
+
 // Two of a word's four FP8 codes. Each byte is sign-extended and shifted into place, which leaves its exponent 120 too
 // low; one multiplication mends that, subnormals included.
 template <int kPair>

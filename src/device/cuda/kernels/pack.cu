@@ -71,7 +71,7 @@ struct OctetPlace {
   // The first octet of each group stores its scaling, which is scaling(0).
   template <typename ScalingOf>
   __device__ void StoreScaling(ScalingOf scaling_of) const {
-    if (to.decoder == Decoder::kTabled) {
+    if (to.HasTable()) {
       for (int j = 0; j < kOctet; ++j) StoreInTable(col + j, scaling_of(j));
       return;
     }

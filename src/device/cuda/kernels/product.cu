@@ -5,10 +5,12 @@
 namespace winnow::cuda {
 namespace {
 
-template <int kTiles, int kRowTiles>
+template <Decoders kSet, int kTiles, int kRowTiles>
 __global__ __launch_bounds__(kNarrowWarps* kWarpSize,
-                             4 / kTiles) void NarrowProductKernel(const __grid_constant__ ProductList list) {
-  RunNarrowBlock<kTiles, kRowTiles>(list, blockIdx.x);
+                             kSet == Decoders::kLean
+                                 ? 4 / kTiles
+                                 : 2) void NarrowProductKernel(const __grid_constant__ ProductList list) {
+  RunNarrowBlock<kSet, kTiles, kRowTiles>(list, blockIdx.x);
 }
 
 }  // namespace
@@ -28,11 +30,14 @@ ProductList ListProducts(const ProductKernel& kernel, std::span<const Product> p
 }
 
 void LaunchProducts(Queue& queue, const ProductKernel& kernel, std::span<const Product> products) {
-  const ProductList list = ListProducts(kernel, products);
-  if (kernel.wide) return LaunchWideProducts(queue, list);
-  const auto narrow = kernel.rows == 8    ? NarrowProductKernel<1, 1>
-                      : kernel.rows == 16 ? NarrowProductKernel<2, 2>
-                                          : NarrowProductKernel<2, 4>;
+  if (kernel.wide) return LaunchWideProducts(queue, ListProducts(kernel, products));
+  const bool lean =
+      std::ranges::none_of(products, [](const Product& product) { return SplitsWeights(product.weights.decoder); });
+  const ProductList list = ListProducts(lean ? kernel : kNarrowest, products);
+  const auto narrow = !lean               ? NarrowProductKernel<Decoders::kAll, 1, 1>
+                      : kernel.rows == 8  ? NarrowProductKernel<Decoders::kLean, 1, 1>
+                      : kernel.rows == 16 ? NarrowProductKernel<Decoders::kLean, 2, 2>
+                                          : NarrowProductKernel<Decoders::kLean, 2, 4>;
   queue.Launch(
       narrow,
       {dim3(list.blocks), kNarrowWarps * kWarpSize, SpreadSharedBytes(queue.gpu(), list.blocks, list.shared_bytes)},

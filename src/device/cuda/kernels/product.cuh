@@ -21,20 +21,22 @@ struct alignas(128) WeightRing {
 template <typename Format, int kTiles>
 class WeightCursor {
  public:
+  using Weights = decltype(std::declval<Format>().Decode({}));
+
   __device__ WeightCursor(const PackedMatrix& weights, int matrix, int first_tile, int first_unit)
-      : decoder_(weights, matrix), first_unit_(first_unit), record_mask_((1 << weights.record_shift) - 1) {
+      : decoder_(weights, matrix), first_unit_(first_unit) {
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
       tiles_[i] = min(first_tile + i, weights.tiles - 1);
       codes_[i] = reinterpret_cast<const uint4*>(weights.Codes(matrix, tiles_[i], first_unit)) + Lane();
-      records_[i] = weights.Record(matrix, tiles_[i], first_unit) + RecordOffset();
+      records_[i] = weights.Record(matrix, tiles_[i], 0) + RecordOffset();
     }
   }
 
   // Starts to copy a unit, if it `exists`. They are counted from the first, and must be taken in order.
   template <typename Ring>
   __device__ void Fetch(int unit, bool exists, Ring& ring, int stage) {
-    const bool ends_record = !Format::kSharesRecords || ((first_unit_ + unit + 1) & record_mask_) == 0;
+    const int record = ((first_unit_ + unit) >> decoder_.RecordShift()) * decoder_.RecordBytes();
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
@@ -44,16 +46,15 @@ class WeightCursor {
       }
       codes_[tile] += decoder_.Pieces() * kWarpSize;
       if constexpr (Format::kRecordBytes > 0) {
-        CopyAsyncIf(exists && Lane() * sizeof(RecordPart) < decoder_.RecordBytes(),
+        CopyAsyncIf(exists && Lane() * kPartBytes < decoder_.RecordBytes(),
                     reinterpret_cast<RecordPart*>(ring.records[stage][tile] + RecordOffset()),
-                    reinterpret_cast<const RecordPart*>(records_[tile]));
-        records_[tile] += ends_record ? decoder_.RecordBytes() : 0;
+                    reinterpret_cast<const RecordPart*>(records_[tile] + static_cast<unsigned>(record)));
       }
     }
   }
 
   template <typename Ring>
-  __device__ auto Read(int unit, const Ring& ring, int stage, int tile) const {
+  __device__ Weights Read(int unit, const Ring& ring, int stage, int tile) const {
     typename Format::Staged staged = {
         .record = ring.records[stage][tile], .tile = tiles_[tile], .unit = first_unit_ + unit};
 #pragma unroll
@@ -67,13 +68,11 @@ class WeightCursor {
  private:
   // What one lane copies of a record.
   using RecordPart = std::conditional_t<Format::kRecordBytes == sizeof(uint2), uint2, uint4>;
-  __device__ static int RecordOffset() {
-    return Format::kRecordBytes > sizeof(RecordPart) ? Lane() * sizeof(RecordPart) : 0;
-  }
+  static constexpr int kPartBytes = sizeof(RecordPart);
+  __device__ static int RecordOffset() { return Format::kRecordBytes > kPartBytes ? Lane() * kPartBytes : 0; }
 
   Format decoder_;
   int first_unit_;
-  int record_mask_;
   int tiles_[kTiles];
   const uint4* codes_[kTiles];
   const std::byte* records_[kTiles];

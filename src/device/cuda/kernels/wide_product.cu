@@ -31,7 +31,7 @@ template <typename Format>
 __device__ void MultiplyUnit(const WeightCursor<Format, kWideWarpTiles>& cursor, int unit, Stages<Format>& stages,
                              int row_tiles, Sums& sums) {
   const int stage = unit % Stages<Format>::kCount;
-  decltype(cursor.Read(0, stages.weights[0], 0, 0)) weights[kWideWarpTiles];
+  typename WeightCursor<Format, kWideWarpTiles>::Weights weights[kWideWarpTiles];
 #pragma unroll
   for (int tile = 0; tile < kWideWarpTiles; ++tile)
     weights[tile] = cursor.Read(unit, stages.weights[Warp()], stage, tile);
@@ -100,7 +100,7 @@ __global__ __launch_bounds__(kThreads, 2) void WideProductKernel(const __grid_co
   const int row_tiles = CeilDiv(rows, int{kMmaRows});
   const int first_tile = block.tile_block * kWideTiles + Warp() * kWideWarpTiles;
   Sums totals = {};
-  WithDecoder(block.product.weights.decoder, [&]<typename Format>(std::type_identity<Format>) {
+  WithDecoder<Decoders::kAll>(block.product.weights.decoder, [&]<typename Format>(std::type_identity<Format>) {
     Multiply<Format>(block, first_tile, row_tiles, totals);
   });
   __syncthreads();
