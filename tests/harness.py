@@ -30,7 +30,7 @@ _EMPTY_HF_HOME = tempfile.TemporaryDirectory(prefix="winnow-hf-")
 
 def environment(**extra: str) -> dict[str, str]:
     """Without the user's hub, cache, token or proxy, so that no test can reach or change them."""
-    theirs = re.compile(r"WINNOW_HOST|HF_.*|HUGGING_?FACE_.*|TRANSFORMERS_OFFLINE|.*_proxy", re.IGNORECASE)
+    theirs = re.compile(r"WINNOW_HOST|VLLM_.*|HF_.*|HUGGING_?FACE_.*|TRANSFORMERS_OFFLINE|.*_proxy", re.IGNORECASE)
     kept = {name: value for name, value in os.environ.items() if not theirs.fullmatch(name)}
     return kept | {"HF_HUB_OFFLINE": "1", "HF_HOME": _EMPTY_HF_HOME.name} | extra
 

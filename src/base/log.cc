@@ -2,12 +2,17 @@
 
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
+#include <unistd.h>
 
 #include <array>
+#include <atomic>
+#include <cstdio>
 #include <memory>
 
 namespace winnow {
 namespace {
+
+std::atomic<bool> status_is_shown = false;
 
 spdlog::logger& Logger() {
   static spdlog::logger logger = [] {
@@ -27,6 +32,19 @@ spdlog::level::level_enum ToSpdlog(LogLevel level) {
 
 void SetLogLevel(LogLevel level) { Logger().set_level(ToSpdlog(level)); }
 
-void WriteLog(LogLevel level, std::string_view message) { Logger().log(ToSpdlog(level), message); }
+void WriteLog(LogLevel level, std::string_view message) {
+  ShowStatus("");
+  Logger().log(ToSpdlog(level), message);
+}
+
+bool LogIsTerminal() {
+  static const bool terminal = isatty(STDERR_FILENO) != 0;
+  return terminal;
+}
+
+void ShowStatus(std::string_view status) {
+  const bool was_shown = status_is_shown.exchange(!status.empty());
+  if (was_shown || !status.empty()) std::fputs(fmt::format("\r{}\x1B[K", status).c_str(), stderr);
+}
 
 }  // namespace winnow

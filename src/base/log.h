@@ -14,6 +14,10 @@ enum class LogLevel : uint8_t { kDebug, kInfo, kWarning, kError };
 void SetLogLevel(LogLevel level);
 void WriteLog(LogLevel level, std::string_view message);
 
+bool LogIsTerminal();
+// For a terminal: one line, which the next status or log line replaces. An empty one only erases.
+void ShowStatus(std::string_view status);
+
 template <typename... Args>
 void LogInfo(fmt::format_string<Args...> format, Args&&... args) {
   WriteLog(LogLevel::kInfo, fmt::format(format, std::forward<Args>(args)...));

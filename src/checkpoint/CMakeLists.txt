@@ -17,5 +17,5 @@ find_package(Threads REQUIRED)
 
 # Apart, so that only the command line depends on the network's libraries.
 winnow_library(locate
-  SOURCES locate.cc hub/blob.cc hub/cache.cc hub/download.cc hub/http.cc hub/progress.cc hub/remote.cc hub/settings.cc
+  SOURCES locate.cc hub/blob.cc hub/cache.cc hub/download.cc hub/http.cc hub/remote.cc hub/settings.cc
   PRIVATE winnow_checkpoint CURL::libcurl OpenSSL::Crypto Threads::Threads)

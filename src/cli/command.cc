@@ -151,7 +151,10 @@ int RunCommandLine(const CommandEntry& program, std::span<char* const> arguments
     return RefuseCommandLine(app, fmt::format("'{}' was not expected", first.substr(0, first.find('='))));
   } catch (const CLI::ParseError& error) {
     return RefuseCommandLine(app, error.what());
+  } catch (const ReportedFailure&) {
+    return kFailed;
   } catch (const std::exception& error) {
+    ShowStatus("");
     fmt::print(stderr, "error: {}\n", error.what());
     return kFailed;
   }

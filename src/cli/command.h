@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <functional>
 #include <memory>
 #include <span>
@@ -41,11 +42,14 @@ class Flags {
   std::string heading_;
 };
 
+// Ends a command with status 1, when its output has already said why.
+struct ReportedFailure : std::exception {};
+
 class Command {
  public:
   virtual ~Command() = default;
   virtual void Declare(const Flags& flags) = 0;
-  // Throws Error.
+  // Throws Error or ReportedFailure.
   virtual void Run() = 0;
 };
 

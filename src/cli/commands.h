@@ -8,6 +8,7 @@ namespace winnow {
 CommandEntry ServeCommand();
 CommandEntry GenerateCommand();
 CommandEntry ChatCommand();
+CommandEntry PlanCommand();
 CommandEntry BenchStepCommand();
 
 }  // namespace winnow

@@ -10,6 +10,7 @@ int main(int argc, char** argv) {
           winnow::ServeCommand(),
           winnow::GenerateCommand(),
           winnow::ChatCommand(),
+          winnow::PlanCommand(),
           {.name = "bench", .summary = "Measure speed", .subcommands = {winnow::BenchStepCommand()}},
       }};
   return winnow::RunCommandLine(program, std::span(argv, argc).subspan(1));

@@ -3,7 +3,9 @@
 #include <array>
 #include <string>
 
+#include "base/environment.h"
 #include "base/error.h"
+#include "base/log.h"
 #include "cli/speculative_config.h"
 #include "cli/values.h"
 
@@ -50,17 +52,28 @@ void DeclareDevice(const Flags& flags, DeviceOptions& options) {
     constexpr std::array kKinds = {DeviceKind::kAuto, DeviceKind::kCpu, DeviceKind::kCuda};
     options.kind = kKinds.at(ParseChoice(value, {"auto", "cpu", "cuda"}));
   });
-  flags.Value("--device-ids", "ID", "The GPU to use (0)", [&](Text value) {
-    if (value.find(',') != std::string::npos) throw Error("{} is not supported: winnow runs on one device", value);
-    options.gpu = ParseInt(value, 0);
-  });
   flags.Value("--cuda-capability", "X.Y", "Choose kernels as on that older GPU",
               [&](Text value) { options.cuda_capability = ParseCapability(value); });
   flags.Value("--threads", "N", "CPU threads (one a core)",
               [&](Text value) { options.threads = ParseInt(value, 1, 1024); });
   flags.Value("--tensor-parallel-size", "1", "Also -tp. Only 1 is supported", RequireOneRank);
-  flags.Value("--pipeline-parallel-size", "1", "Also -pp. Only 1 is supported", RequireOneRank);
   flags.Value("--data-parallel-size", "1", "Also -dp. Only 1 is supported", RequireOneRank);
+}
+
+void DeclareOneStage(const Flags& flags, DeviceOptions& options) {
+  flags.Value("--pipeline-parallel-size", "1", "Also -pp. Only 1 is supported", RequireOneRank);
+  flags.Value("--device-ids", "ID", "The GPU to use (0)", [&](Text value) {
+    if (value.find(',') != std::string::npos) throw Error("{} is not supported: winnow runs on one device", value);
+    options.gpu = ParseInt(value, 0);
+  });
+}
+
+void DeclarePipeline(const Flags& flags, Pipeline& pipeline) {
+  flags.Value("--pipeline-parallel-size", "N", "Also -pp. Stages, each on a GPU of its own (1)",
+              [&](Text value) { pipeline.stages = ParseInt(value, 1, 1024); });
+  flags.Value("--device-ids", "ID,...", "The GPU of each rank, which may repeat (0,1,...)", [&](Text value) {
+    for (const std::string_view id : SplitList(value)) pipeline.device_ids.push_back(ParseInt(id, 0));
+  });
 }
 
 void DeclareStep(const Flags& flags, EngineOptions& options) {
@@ -90,8 +103,15 @@ void DeclareCapacity(const Flags& flags, EngineOptions& options) {
               });
   flags.Value("--kv-cache-memory-bytes", "SIZE", "The cache's size, in place of that share",
               [&](Text value) { options.kv_cache_memory_bytes = ParseBytes(value); });
-  flags.Value("--num-gpu-blocks-override", "N", fmt::format("The cache's size in pages of {} tokens", kPageTokens),
+  flags.Value("--num-gpu-blocks-override", "N", "The cache's size in blocks, in place of both",
               [&](Text value) { options.num_gpu_blocks_override = ParseCount(value); });
+  flags.Value("--block-size", "N", fmt::format("Tokens in one of those blocks ({})", options.block_size),
+              [&](Text value) {
+                options.block_size = ParseCount(value);
+                if (options.block_size == kPageTokens) return;
+                LogInfo("--block-size is only the unit of --num-gpu-blocks-override. A page always holds {} tokens",
+                        kPageTokens);
+              });
   flags.Value("--max-logprobs", "N", fmt::format("Alternatives that a request may ask for ({})", options.max_logprobs),
               [&](Text value) { options.max_logprobs = ParseInt(value, 0); });
 }
@@ -117,7 +137,6 @@ void DeclareIdle(const Flags& flags) {
   flags.IdleSwitch("--enable-prefix-caching", "There is no prefix cache");
   flags.IdleSwitch("--disable-log-requests", "Requests are not logged");
   flags.IdleSwitch("--disable-log-stats", "Statistics are only in /metrics");
-  flags.IdleValue("--block-size", fmt::format("A page always holds {} tokens", kPageTokens));
   for (const char* name : {"--kernel-config", "--attention-backend", "--moe-backend", "--linear-backend"}) {
     flags.IdleValue(name, "It chooses among vLLM's kernels");
   }
@@ -125,18 +144,34 @@ void DeclareIdle(const Flags& flags) {
 
 }  // namespace
 
-void DeclareStepFlags(const Flags& flags, ModelSource& source, EngineOptions& options) {
+void DeclareStepFlags(const Flags& flags, ModelSource& source, EngineOptions& options, Pipeline* pipeline) {
   DeclareSource(flags.Under("Model"), source);
   DeclareWeights(flags.Under("Model"), options);
   DeclareDevice(flags.Under("Device"), options.device);
+  if (pipeline != nullptr) {
+    DeclarePipeline(flags.Under("Device"), *pipeline);
+  } else {
+    DeclareOneStage(flags.Under("Device"), options.device);
+  }
   DeclareStep(flags.Under("Engine"), options);
 }
 
-void DeclareModelFlags(const Flags& flags, ModelSource& source, ServingOptions& options) {
-  DeclareStepFlags(flags, source, options.engine);
+void DeclareModelFlags(const Flags& flags, ModelSource& source, ServingOptions& options, Pipeline* pipeline) {
+  options.engine.layer_partition = Variable("VLLM_PP_LAYER_PARTITION");
+  DeclareStepFlags(flags, source, options.engine, pipeline);
   DeclareCapacity(flags.Under("Engine"), options.engine);
   DeclareText(flags.Under("Text"), source, options);
   DeclareIdle(flags.Under("Accepted, with no effect"));
+}
+
+void DeclareServerFlags(const Flags& flags, Address& address, ServingOptions& options) {
+  address.host = Variable("WINNOW_HOST").value_or("127.0.0.1");
+  flags.Value("--host", "ADDRESS", "Where to listen: 0.0.0.0 is everywhere ($WINNOW_HOST, or 127.0.0.1)",
+              [&](Text value) { address.host = value; });
+  flags.Value("--port", "N", fmt::format("0 takes any free one ({})", address.port),
+              [&](Text value) { address.port = ParseInt(value, 0, 65535); });
+  flags.List("--served-model-name", "NAME", "Names that requests may use; replies use the first (MODEL)",
+             options.served_model_names);
 }
 
 }  // namespace winnow

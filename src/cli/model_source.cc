@@ -42,6 +42,12 @@ void ModelSource::Locate(EngineOptions& options) const {
   options.model = LocateModel(*this, options, /*with_tokenizer=*/false, nullptr);
 }
 
+fs::path ModelSource::LocateConfig() const {
+  EngineOptions options{.dummy_weights = true};
+  Locate(options);
+  return options.model;
+}
+
 void ModelSource::Locate(ServingOptions& options) const {
   RequireModel(*this);
   options.root = model;

@@ -20,6 +20,8 @@ struct ModelSource {
   // These fill in the options' folders, and download what those options will read. They throw Error.
   void Locate(EngineOptions& options) const;
   void Locate(ServingOptions& options) const;
+  // The model's folder, for which no weight is downloaded.
+  std::filesystem::path LocateConfig() const;
 };
 
 }  // namespace winnow

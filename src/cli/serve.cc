@@ -1,31 +1,38 @@
-#include <memory>
-#include <string>
+#include <unistd.h>
 
-#include "base/environment.h"
+#include <csignal>
+#include <memory>
+#include <string_view>
+
 #include "cli/commands.h"
 #include "cli/model_flags.h"
-#include "cli/values.h"
 #include "server/api.h"
 #include "server/http.h"
 
 namespace winnow {
 namespace {
 
+// Until the server listens and takes the signals over, there is nothing to finish: a download resumes where it was
+// cut, and the driver frees the GPU.
+void StopAtOnce(int /*signal*/) {
+  constexpr std::string_view kMessage = "\nStopped before the server was ready\n";
+  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kMessage.data(), kMessage.size());
+  _exit(0);
+}
+
 class Serve : public Command {
  public:
   void Declare(const Flags& flags) override {
-    flags.Value("--host", "ADDRESS", "Where to listen: 0.0.0.0 is everywhere ($WINNOW_HOST, or 127.0.0.1)",
-                [this](const std::string& value) { host_ = value; });
-    flags.Value("--port", "N", "0 takes any free one (8000)",
-                [this](const std::string& value) { port_ = ParseInt(value, 0, 65535); });
-    flags.List("--served-model-name", "NAME", "Names that requests may use; replies use the first (MODEL)",
-               options_.served_model_names);
+    DeclareServerFlags(flags, address_, options_);
     DeclareModelFlags(flags, source_, options_);
   }
 
   void Run() override {
-    HttpServer server(host_, port_);  // First, so that a busy port does not waste the wait for the weights.
+    for (const int number : {SIGINT, SIGTERM}) std::signal(number, StopAtOnce);
+    HttpServer server(address_.host,
+                      address_.port);  // First, so that a busy port does not waste the wait for the weights.
     source_.Locate(options_);
+    options_.engine.log_plan = true;
     ServedModel model(options_);
     Api api(model);
     server.Run(api);
@@ -34,8 +41,7 @@ class Serve : public Command {
  private:
   ModelSource source_;
   ServingOptions options_;
-  std::string host_ = Variable("WINNOW_HOST").value_or("127.0.0.1");
-  int port_ = 8000;
+  Address address_;
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <charconv>
 #include <cmath>
 #include <optional>
+#include <utility>
 
 #include "base/error.h"
 
@@ -59,6 +60,25 @@ double ParseNumber(std::string_view text) {
 int ParseCount(std::string_view text) { return static_cast<int>(ParseSize(text, std::numeric_limits<int>::max())); }
 
 size_t ParseBytes(std::string_view text) { return ParseSize(text, 0x1p53); }
+
+size_t ParseMemory(std::string_view text) {
+  constexpr std::pair<std::string_view, double> kUnits[] = {{"GiB", 0x1p30}, {"GB", 1e9}, {"G", 0x1p30}, {"g", 1e9},
+                                                            {"MiB", 0x1p20}, {"MB", 1e6}, {"M", 0x1p20}, {"m", 1e6}};
+  for (const auto& [unit, unit_bytes] : kUnits) {
+    if (!text.ends_with(unit)) continue;
+    const double bytes = Parse<double>(text.substr(0, text.size() - unit.size())).value_or(0) * unit_bytes;
+    if (bytes >= 1 && bytes <= 0x1p48) return static_cast<size_t>(bytes);
+  }
+  throw Error("must give memory with its unit, such as 80GiB, 85GB or 81559MiB, not '{}'", text);
+}
+
+std::vector<std::string_view> SplitList(std::string_view text) {
+  std::vector<std::string_view> items;
+  for (size_t start = 0; start <= text.size(); start += items.back().size() + 1) {
+    items.push_back(text.substr(start, text.find(',', start) - start));
+  }
+  return items;
+}
 
 size_t ParseChoice(std::string_view text, std::initializer_list<std::string_view> choices) {
   const auto* found = std::ranges::find(choices, text);

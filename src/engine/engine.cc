@@ -1,5 +1,7 @@
 #include "engine/engine.h"
 
+#include <algorithm>
+#include <array>
 #include <condition_variable>
 #include <exception>
 #include <map>
@@ -10,7 +12,9 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/progress.h"
 #include "base/random.h"
+#include "base/units.h"
 #include "checkpoint/checkpoint.h"
 #include "engine/memory_plan.h"
 #include "engine/scheduler.h"
@@ -23,6 +27,32 @@ namespace {
 uint64_t RandomSeed() {
   std::random_device source;
   return std::uniform_int_distribution<uint64_t>()(source);
+}
+
+void LogPlan(const EngineOptions& options, const MemoryPlan& plan) {
+  if (options.log_plan) {
+    for (const std::string& line : plan.Report()) LogInfo("{}", line);
+  }
+  for (const std::string& warning : plan.warnings) LogWarning("{}", warning);
+  if (!plan.Fits()) return;
+  const RankPlan& rank = plan.ranks.front();
+  LogInfo("Loading {} on {}: {} of weights, and {} of cache for {} tokens", options.model.string(), rank.device,
+          Bytes(rank.weights), Bytes(rank.cache), plan.CacheTokens());
+}
+
+// A GPU reports only what is free, so what other programs took or gave back meanwhile counts too.
+void LogUse(const RankPlan& plan, const DeviceMemory& before, const DeviceMemory& after) {
+  const size_t available = before.free + before.driver;
+  const size_t used = available - std::min(available, after.free);
+  LogInfo("Using {} of GPU memory, {:.1f}% of the {} planned", Bytes(used),
+          100 * static_cast<double>(used) / static_cast<double>(plan.Total()), Bytes(plan.Total()));
+}
+
+LoadProgress ShowLoading() {
+  return [progress = std::shared_ptr<Progress>()](size_t done, size_t total) mutable {
+    if (!progress) progress = std::make_shared<Progress>("Loaded", std::vector<Progress::Part>{{done, total}});
+    progress->Set(0, done);
+  };
 }
 
 }  // namespace
@@ -40,7 +70,7 @@ class Engine::Loop {
               .cache_pages = capacity.pages},
         seed_(options.seed ? *options.seed : RandomSeed()),
         device_(std::move(device)),
-        worker_(*device_, checkpoint, capacity, options.enforce_eager),
+        worker_(*device_, checkpoint, capacity, options.enforce_eager, {}, ShowLoading()),
         scheduler_(capacity),
         stats_(scheduler_.Stats()),
         thread_([this] { Main(); }) {}
@@ -194,9 +224,15 @@ Engine::Engine(const EngineOptions& options) : Engine(options, OpenDevice(option
 
 Engine::Engine(const EngineOptions& options, std::unique_ptr<Device> device) {
   const Checkpoint checkpoint(options.model, options.dummy_weights ? LoadFormat::kDummy : LoadFormat::kSafetensors);
-  const MemoryPlan plan = PlanMemory(options, checkpoint, *device);
-  LogInfo("Loading {} on {}: {}", options.model.string(), device->Name(), plan.Summary());
+  const DeviceSpec& spec = *device;
+  const DeviceMemory before = spec.Memory();
+  const MemoryPlan plan = PlanMemory(options, checkpoint, std::array{&spec});
+  LogPlan(options, plan);
+  if (!plan.Fits()) throw Error("{}", plan.Verdict());
+
   loop_ = std::make_unique<Loop>(options, std::move(device), checkpoint, plan.capacity);
+  // The loop's thread leaves the device alone until a request comes.
+  if (spec.IsGpu()) LogUse(plan.ranks.front(), before, spec.Memory());
 }
 
 Engine::~Engine() { loop_->Stop(); }

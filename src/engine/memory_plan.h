@@ -1,37 +1,69 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "checkpoint/checkpoint.h"
-#include "device/device.h"
+#include "device/device_spec.h"
 #include "engine/capacity.h"
 #include "engine/options.h"
 
 namespace winnow {
 
-// Everything that a worker will take on its device, in bytes.
-struct MemoryPlan {
-  Capacity capacity;
-  size_t weights = 0;
-  size_t scratch = 0;  // Activations, workspace, the worker's tables, and a reserve for graphs.
-  size_t page = 0;
+// What one pipeline stage will take on its device, in bytes.
+struct RankPlan {
+  std::string device;
+  LayerRange layers;
 
-  size_t Cache() const { return page * capacity.pages; }
-  size_t Total() const { return weights + scratch + Cache(); }
-  std::string Summary() const;
+  size_t weights = 0;
+  size_t draft_weights = 0;  // The part of `weights` that only drafts need.
+  size_t cache = 0;
+  size_t workspace = 0;  // Activations, the device's workspace, the worker's tables and the stage's input.
+  size_t graphs = 0;     // An estimate.
+  size_t driver = 0;     // The GPU's context, the kernels' code, and what allocations are rounded up by.
+
+  size_t page = 0;    // Of its cache.
+  size_t budget = 0;  // The most that it may take.
+
+  std::string kernel_tier;
+  std::map<std::string, size_t> matrix_kernels;  // The bytes of weights that each multiplies.
+
+  size_t Total() const { return weights + cache + workspace + graphs + driver; }
 };
 
-// The defaults of max_num_seqs and max_num_batched_tokens on this device.
-EngineOptions::Batch DefaultBatch(const Device& device);
+// A change with which a plan was made, and fitted.
+struct Remedy {
+  std::string change;
+  int64_t cache_tokens = 0;
+};
 
-// Throws Error if an option is out of range.
-void ValidateOptions(const EngineOptions& options);
+struct MemoryPlan {
+  Capacity capacity;  // Of every rank, but for its layers. If they do not fit, the pages are those that are needed.
+  std::vector<RankPlan> ranks;
+  std::vector<std::string> warnings;
 
-// What a given capacity costs. It reads no weight and allocates nothing, and neither does PlanMemory.
-MemoryPlan MeasureMemory(const Capacity& capacity, const Checkpoint& checkpoint, const Device& device);
+  std::optional<std::string> shortfall;  // Why it does not fit.
+  std::vector<Remedy> remedies;
 
-// Settles the options' sizes, and gives the cache what is left. Throws Error, naming what would fit, if they do not.
-MemoryPlan PlanMemory(const EngineOptions& options, const Checkpoint& checkpoint, const Device& device);
+  bool Fits() const { return !shortfall; }
+  int64_t CacheTokens() const { return int64_t{capacity.pages} * kPageTokens; }
+  size_t TokenBytes() const;      // In all ranks' caches together.
+  const char* CacheType() const;  // As --kv-cache-dtype names it.
+
+  // For people to read. The report is a table with the sizes and kernels, and the verdict says what would fit.
+  std::vector<std::string> Report() const;
+  std::string Verdict() const;
+};
+
+// Settles the options' sizes, splits the layers among `devices`, and gives the cache what is left. A device may be
+// named more than once, and its ranks then divide its memory. It reads no weight and allocates nothing. Throws Error if
+// an option is out of range, but not if the model does not fit.
+MemoryPlan PlanMemory(const EngineOptions& options, const Checkpoint& checkpoint,
+                      std::span<const DeviceSpec* const> devices);
 
 }  // namespace winnow

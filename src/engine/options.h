@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string>
 
 #include "device/device.h"
 
@@ -33,7 +34,8 @@ struct EngineOptions {
   // The cache's size. Each of these overrides those before it.
   double gpu_memory_utilization = 0.92;
   std::optional<size_t> kv_cache_memory_bytes;
-  std::optional<int> num_gpu_blocks_override;  // In pages of kPageTokens.
+  std::optional<int> num_gpu_blocks_override;
+  int block_size = kPageTokens;  // Tokens in one of those blocks. A page always holds kPageTokens.
 
   std::optional<CacheFormat> kv_cache_dtype;  // By default, what the checkpoint asks for.
 
@@ -41,6 +43,11 @@ struct EngineOptions {
   int num_speculative_tokens = 0;
   int max_logprobs = 20;
   std::optional<uint64_t> seed;  // Makes the seeds of requests that have none repeat from run to run.
+
+  std::optional<std::string> layer_partition;  // VLLM_PP_LAYER_PARTITION. By default the stages are balanced.
+  bool log_plan = false;                       // In full, where otherwise one line sums it up.
+
+  bool SetsCacheSize() const { return kv_cache_memory_bytes || num_gpu_blocks_override; }
 };
 
 }  // namespace winnow

@@ -8,9 +8,10 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/units.h"
 #include "checkpoint/checkpoint.h"
-#include "engine/memory_plan.h"
 #include "engine/page_pool.h"
+#include "engine/planner.h"
 #include "engine/worker.h"
 
 namespace winnow {
@@ -58,7 +59,8 @@ Capacity CapacityFor(const EngineOptions& options, const TimedStep& step, const 
   capacity.chain = std::max(step.rows, 1 + capacity.drafts);
   capacity.rows = capacity.Samples();
   if (step.prefill) {
-    const int chunk = options.max_num_batched_tokens.value_or(DefaultBatch(device).max_num_batched_tokens);
+    const int chunk =
+        options.max_num_batched_tokens.value_or(DefaultBatch(device, device.Memory().total).max_num_batched_tokens);
     capacity.rows = static_cast<int>(std::min<int64_t>(chunk, int64_t{step.batch} * step.context));
   }
   capacity.context = std::max(Limit(step, capacity), options.max_model_len.value_or(0));
@@ -75,8 +77,9 @@ class Bench {
         config_(checkpoint.config()),
         capacity_(capacity),
         timed_(timed),
-        input_memory_(Arena::Build(device, [this](Arena& arena) { LayOutInput(arena); })),
-        worker_(device, checkpoint, capacity, eager || timed.prefill, {.hidden = hidden_, .selection = selection_}) {
+        input_memory_(Arena::Build(device, [this](Arena& arena) { input_.Layout(arena, config_, capacity_.rows); })),
+        worker_(device, checkpoint, capacity, eager || timed.prefill,
+                {.hidden = input_.hidden, .selection = input_.selection}) {
     worker_.model().RandomizeCaches(random_());
     PagePool pool(capacity.pages);
     SlotChanges changes;
@@ -120,11 +123,6 @@ class Bench {
   std::optional<int> KernelCount() { return worker_.KernelCount(MakeSteps().back()); }
 
  private:
-  void LayOutInput(Arena& arena) {
-    hidden_ = arena.Take<Bf16>(static_cast<size_t>(capacity_.rows) * config_.hidden);
-    selection_ = arena.Take<int32_t>(static_cast<size_t>(capacity_.rows) * config_.index_top_k);
-  }
-
   std::vector<int32_t> RandomTokens(int count) {
     std::vector<int32_t> tokens(count);
     for (int32_t& token : tokens) token = static_cast<int32_t>(random_() % config_.vocabulary);
@@ -175,14 +173,14 @@ class Bench {
 
   void FeedStage(const Step& step) {
     if (worker_.model().IsFirstStage()) return;
-    device_.Randomize(hidden_, static_cast<size_t>(StepSize::Of(step).rows) * config_.hidden, 1, random_());
+    device_.Randomize(input_.hidden, static_cast<size_t>(StepSize::Of(step).rows) * config_.hidden, 1, random_());
     if (!worker_.model().NeedsSelection()) return;
     std::vector<int32_t> selection;
     for (const Entry& entry : step.entries) {
       const int first = entry.IsChain() ? timed_.context : entry.position;
       for (int row = 0; row < entry.rows; ++row) AppendSelection(first + row + 1, selection);
     }
-    device_.Upload(selection_, selection.data(), selection.size() * sizeof(int32_t));
+    device_.Upload(input_.selection, selection.data(), selection.size() * sizeof(int32_t));
   }
 
   // One key from each of index_top_k equal stretches, or all the keys.
@@ -200,8 +198,7 @@ class Bench {
   Capacity capacity_;
   TimedStep timed_;
   std::mt19937_64 random_;
-  Bf16* hidden_ = nullptr;        // [rows, hidden]
-  int32_t* selection_ = nullptr;  // [rows, index_top_k]
+  StageInput input_;
   Arena input_memory_;
   Worker worker_;
 };
@@ -213,9 +210,13 @@ StepTiming BenchmarkStep(const EngineOptions& options, const TimedStep& step) {
   Validate(options, step, checkpoint.config());
   const std::unique_ptr<Device> device = OpenDevice(options.device);
   const Capacity capacity = CapacityFor(options, step, *device);
-  if (const MemoryPlan plan = MeasureMemory(capacity, checkpoint, *device); plan.Total() > device->Memory().free) {
-    throw Error("The step does not fit on {}: it takes {}. Use fewer --layers, or a smaller --batch or --context.",
-                device->Name(), plan.Summary());
+  const DeviceMemory memory = device->Memory();
+  const RankPlan plan = Planner(checkpoint).Measure(capacity, options.enforce_eager, {device.get(), memory});
+  if (plan.Total() > memory.free + memory.driver) {
+    throw Error(
+        "The step does not fit on {}: it takes {}, of which weights take {} and the cache {}. Use fewer --layers, or a "
+        "smaller --batch or --context.",
+        device->Name(), Bytes(plan.Total()), Bytes(plan.weights), Bytes(plan.cache));
   }
 
   const Schedule schedule = step.prefill ? kPrefillSchedule : kDecodeSchedule;

@@ -9,8 +9,18 @@ namespace winnow {
 namespace {
 
 // Every number of sequences up to 8 has graphs, and then four numbers to each doubling: under a fifth is padding.
-int NextBucket(int sequences) {
-  return sequences + std::max(static_cast<int>(std::bit_floor(static_cast<unsigned>(sequences))) / 4, 1);
+std::vector<int> GraphSizes(int slots) {
+  std::vector<int> sizes;
+  for (int sequences = 0; sequences < slots;) {
+    sequences += std::max(static_cast<int>(std::bit_floor(static_cast<unsigned>(sequences))) / 4, 1);
+    sizes.push_back(std::min(sequences, slots));
+  }
+  return sizes;
+}
+
+ModelOptions WithProgress(ModelOptions options, const LoadProgress& progress) {
+  options.progress = progress;
+  return options;
 }
 
 std::vector<uint16_t> CountTokens(const Admission& admission, int vocabulary) {
@@ -32,6 +42,11 @@ void Upload(Device& device, T* to, const std::vector<T>& from) {
 }
 
 }  // namespace
+
+void StageInput::Layout(Arena& arena, const Architecture& config, int rows) {
+  hidden = arena.Take<Bf16>(static_cast<size_t>(rows) * config.hidden);
+  selection = arena.Take<int32_t>(static_cast<size_t>(rows) * config.index_top_k);
+}
 
 void Worker::Arrays::Layout(Arena& arena, const Capacity& capacity, int vocabulary) {
   const auto slots = static_cast<size_t>(capacity.slots);
@@ -55,11 +70,34 @@ size_t Worker::DeviceBytes(const Capacity& capacity, int vocabulary) {
   return Arena::Measure([&](Arena& arena) { Arrays().Layout(arena, capacity, vocabulary); });
 }
 
-Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, bool eager, const Handoff& input)
+int64_t Worker::EstimateGraphKernels(const Capacity& capacity, const Stage& stage) {
+  constexpr int kLayerKernels = 10;
+  constexpr int kSelectionKernels = 3;  // For each chunk of rows that the indexer scores.
+  constexpr int kSamplingKernels = 7;   // With the head, and for a draft with its input.
+  int indexers = 0;
+  for (int layer = stage.layers.begin; layer < stage.layers.end; ++layer) {
+    indexers += stage.config.Kind(layer).indexer ? 1 : 0;
+  }
+  const auto selection = [&](int rows) {
+    return kSelectionKernels * CeilDiv(sizeof(float) * rows * stage.context, stage.score_bytes);
+  };
+
+  size_t kernels = 0;
+  for (const int sequences : GraphSizes(capacity.slots)) {
+    kernels +=
+        kLayerKernels * (stage.layers.end - stage.layers.begin) + indexers * selection(sequences * capacity.chain);
+    if (stage.last)
+      kernels += kSamplingKernels + capacity.drafts * (kLayerKernels + selection(sequences) + kSamplingKernels);
+  }
+  return static_cast<int64_t>(kernels) * (stage.last ? 2 : 1);  // The last stage also records each step in halves.
+}
+
+Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, bool eager, const Handoff& input,
+               const LoadProgress& progress)
     : device_(device),
       capacity_(capacity),
       input_(input),
-      model_(checkpoint, capacity.ForModel(), capacity.pages, device),
+      model_(checkpoint, WithProgress(capacity.ForModel(), progress), capacity.pages, device),
       arena_(Arena::Build(device,
                           [&](Arena& arena) { arrays_.Layout(arena, capacity, checkpoint.config().vocabulary); })) {
   // Parts of these are read before they are written, though to no effect.
@@ -74,8 +112,7 @@ Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& cap
 
 void Worker::RecordGraphs() {
   const int bound = capacity_.context;
-  for (int sequences = 0; sequences < capacity_.slots;) {
-    sequences = std::min(NextBucket(sequences), capacity_.slots);
+  for (const int sequences : GraphSizes(capacity_.slots)) {
     const StepSize size = StepSize::OfChains(sequences, capacity_.chain);
     Graphs& graphs = graphs_[sequences];
     graphs.size = size;

@@ -18,6 +18,14 @@
 
 namespace winnow {
 
+// Where a stage other than the first receives its Handoff.
+struct StageInput {
+  void Layout(Arena& arena, const Architecture& config, int rows);
+
+  Bf16* hidden = nullptr;        // [rows, hidden]
+  int32_t* selection = nullptr;  // [rows, index_top_k]
+};
+
 // Turns steps into calls on one device. It allocates nothing there after its constructor.
 class Worker {
  public:
@@ -25,9 +33,12 @@ class Worker {
 
   // What a worker allocates on the device besides its Model.
   static size_t DeviceBytes(const Capacity& capacity, int vocabulary);
+  // About how many kernels all of its graphs hold on a GPU.
+  static int64_t EstimateGraphKernels(const Capacity& capacity, const Stage& stage);
 
   // Loads the model and, unless `eager`, records the graphs. A stage that is not the first reads `input` in each step.
-  Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, bool eager, const Handoff& input = {});
+  Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, bool eager, const Handoff& input = {},
+         const LoadProgress& progress = {});
 
   // Queues a step. A masked one stops after its forward pass, and must be resumed before another is launched.
   void Launch(const Step& step);

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -42,12 +43,12 @@ class User:
         assert (result.returncode, result.stdout) == (1, ""), result.stderr
         return result.stderr
 
-    def start(self):
+    def start(self, command=GENERATE):
         """Returns the process, and the file that gets its log."""
         log = self.folder / f"{len(self.processes)}.log"
         with log.open("wb") as file:
             options = dict(env=environment(**self.variables), stdout=subprocess.PIPE, stderr=file, text=True)
-            self.processes.append(subprocess.Popen([WINNOW, *GENERATE, ID], **options))
+            self.processes.append(subprocess.Popen([WINNOW, *command, ID], **options))
         return self.processes[-1], log
 
     def python(self, code, **variables):
@@ -220,6 +221,22 @@ def test_a_killed_download_is_not_complete_and_resumes(hub, user):
     user.answers()
     assert (hub.offsets(FIRST), hub.offsets(SECOND)) == ([0, 100_000], [0])
     assert user.partial_size(FIRST) is None
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_a_server_that_is_not_ready(hub, user, number):
+    hub.faults[FIRST] = [Fault(hold=100_000)]
+    process, log = user.start(("serve", "--port", "0", *DEVICE, *SMALL))
+    wait_until(lambda: user.partial_size(FIRST) == 100_000)
+    process.send_signal(number)
+    assert process.wait(PATIENCE) == 0
+    assert "Stopped before the server was ready" in log.read_text()
+
+
+def test_a_plan_downloads_no_weights(hub, user):
+    result = winnow("plan", ID, "--gpus", "8GiB", **user.variables)
+    assert result.returncode == 0, result.stderr
+    assert hub.downloaded() == ["config.json", "generation_config.json"]
 
 
 def test_a_tokenizer_without_its_template_is_not_complete(hub, user):

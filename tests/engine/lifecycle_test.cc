@@ -11,7 +11,6 @@
 
 #include "base/error.h"
 #include "engine/harness.h"
-#include "engine/memory_plan.h"
 #include "engine/watched_device.h"
 #include "support/devices.h"
 
@@ -20,9 +19,6 @@ namespace {
 
 using testing::HasSubstr;
 using testing::ThrowsMessage;
-
-constexpr size_t kMiB = 1 << 20;
-constexpr size_t kGiB = 1 << 30;
 
 Request Endless() { return {.prompt = StoryPrompt(0), .ignore_eos = true}; }
 
@@ -172,104 +168,6 @@ TEST(Validation, NamesTheField) {
       [&] { engine.Submit({.prompt = {1, 2, 3}, .max_tokens = 98}, {}); },
       ThrowsMessage<FieldError>(AllOf(HasSubstr("maximum context length is 100 tokens"),
                                       HasSubstr("requested 98 output tokens"), HasSubstr("at least 3 input tokens"))));
-}
-
-class Planning : public testing::Test {
- protected:
-  MemoryPlan Plan() { return PlanMemory(options_, checkpoint_, device_); }
-  void ExpectRefusal(const std::string& words) {
-    EXPECT_THAT([&] { Plan(); }, ThrowsMessage<Error>(HasSubstr(words)));
-    EXPECT_EQ(device_.allocated, 0);
-  }
-
-  Checkpoint checkpoint_{kTinyModel};
-  WatchedDevice device_{DeviceKind::kCpu};
-  EngineOptions options_{.model = kTinyModel};
-};
-
-TEST_F(Planning, IsExactlyWhatTheEngineAllocates) {
-  options_ = TinyOptions(DeviceKind::kCpu, 3);
-  auto owned = std::make_unique<WatchedDevice>(DeviceKind::kCpu);
-  const WatchedDevice& device = *owned;
-  const Engine engine(options_, std::move(owned));
-  EXPECT_EQ(device.allocated, Plan().Total());
-  EXPECT_EQ(engine.info().cache_pages, 12 * 1536 / kPageTokens);  // More could never be used.
-}
-
-TEST_F(Planning, KeepsTheCpusCacheModest) {
-  const MemoryPlan plan = Plan();
-  EXPECT_EQ(plan.capacity.slots, EngineOptions::kCpuBatch.max_num_seqs);
-  EXPECT_LE(plan.Cache(), EngineOptions::kCpuCacheBytes);
-  options_.kv_cache_memory_bytes = 10 * plan.page + 1;
-  EXPECT_EQ(Plan().capacity.pages, 10);
-  EXPECT_EQ(Plan().capacity.context, 640);
-  options_.num_gpu_blocks_override = 3;
-  EXPECT_EQ(Plan().capacity.pages, 3);
-}
-
-TEST_F(Planning, FillsItsShareOfAGpu) {
-  device_.gpu_memory = {.total = 80 * kGiB, .free = 79 * kGiB};
-  options_.gpu_memory_utilization = 0.5;
-  const MemoryPlan plan = Plan();
-  EXPECT_EQ(plan.capacity.slots, 1024);
-  EXPECT_EQ(plan.capacity.rows, 8192);
-  EXPECT_EQ(plan.capacity.context, 32768);
-  EXPECT_LE(plan.Total(), 40 * kGiB);
-  EXPECT_GT(plan.Total() + plan.page, 40 * kGiB);
-
-  device_.gpu_memory = {.total = 24 * kGiB, .free = 5 * kGiB};
-  EXPECT_EQ(Plan().capacity.rows, 2048);
-  EXPECT_LE(Plan().Total(), 5 * kGiB);
-}
-
-TEST_F(Planning, FitsEveryChainInAStep) {
-  options_.num_speculative_tokens = 5;
-  options_.max_num_seqs = 100;
-  EXPECT_EQ(Plan().capacity.rows, 600);
-  options_.max_num_batched_tokens = 64;
-  EXPECT_EQ(Plan().capacity.slots, 10);
-  options_.max_num_batched_tokens = 5;
-  ExpectRefusal("a token and its 5 drafts need 6");
-}
-
-TEST_F(Planning, NamesWhatWouldFit) {
-  options_.max_num_seqs = 2;
-  options_.max_model_len = 32768;
-  device_.gpu_memory = {.total = 80 * kGiB, .free = 80 * kGiB};
-  const MemoryPlan roomy = Plan();
-  device_.gpu_memory->free = roomy.weights + roomy.scratch + 100 * roomy.page;
-  ExpectRefusal("Pass --max-model-len 6400");
-  options_.max_model_len = 6400;
-  EXPECT_EQ(Plan().capacity.context, 6400);
-
-  options_.max_model_len = std::nullopt;
-  options_.num_gpu_blocks_override = 101;
-  ExpectRefusal("There is room for 100");
-  options_.num_gpu_blocks_override = std::nullopt;
-  options_.gpu_memory_utilization = 0.001;
-  ExpectRefusal("Raise --gpu-memory-utilization");
-  device_.gpu_memory->free = roomy.weights + kMiB;
-  ExpectRefusal("Lower --max-num-batched-tokens");
-  device_.gpu_memory->free = kMiB;
-  ExpectRefusal("It needs a device with more than");
-}
-
-TEST_F(Planning, RefusesOptionsOutOfRange) {
-  const std::vector<std::pair<EngineOptions, std::string>> cases{
-      {{.max_model_len = 32769}, "only 32768 positions"},
-      {{.max_model_len = 0}, "--max-model-len"},
-      {{.max_num_seqs = 0}, "--max-num-seqs"},
-      {{.max_num_batched_tokens = -1}, "--max-num-batched-tokens"},
-      {{.gpu_memory_utilization = 1.1}, "--gpu-memory-utilization"},
-      {{.kv_cache_memory_bytes = 1}, "--kv-cache-memory-bytes"},
-      {{.num_gpu_blocks_override = 0}, "--num-gpu-blocks-override"},
-      {{.num_speculative_tokens = -1}, "num_speculative_tokens"},
-      {{.max_logprobs = -1}, "--max-logprobs"},
-  };
-  for (const auto& [options, words] : cases) {
-    options_ = options;
-    ExpectRefusal(words);
-  }
 }
 
 }  // namespace

@@ -22,6 +22,8 @@ class WatchedDevice : public Device {
   std::atomic<int> uploads = 0;
   std::atomic<int> downloads = 0;
   std::atomic<int> operations = 0;  // Run or recorded.
+  std::atomic<int> graphs = 0;
+  std::atomic<int> graph_kernels = 0;
 
   std::string Name() const override { return real_->Name(); }
   bool IsGpu() const override { return gpu_memory || real_->IsGpu(); }
@@ -82,7 +84,12 @@ class WatchedDevice : public Device {
   void Run(const AcceptOp& op) override { Pass(op); }
   void Run(const ExtendChainsOp& op) override { Pass(op); }
 
-  std::unique_ptr<Graph> Record(const std::function<void()>& record) override { return real_->Record(record); }
+  std::unique_ptr<Graph> Record(const std::function<void()>& record) override {
+    std::unique_ptr<Graph> graph = real_->Record(record);
+    ++graphs;
+    graph_kernels += graph->KernelCount();
+    return graph;
+  }
   std::unique_ptr<Event> CreateEvent() override { return real_->CreateEvent(); }
   void Synchronize() override { real_->Synchronize(); }
   double MeasureReadBandwidth() override { return real_->MeasureReadBandwidth(); }

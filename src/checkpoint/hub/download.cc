@@ -11,9 +11,9 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/progress.h"
 #include "base/units.h"
 #include "checkpoint/hub/blob.h"
-#include "checkpoint/hub/progress.h"
 #include "checkpoint/hub/retry.h"
 
 namespace winnow::hub {
@@ -89,7 +89,7 @@ void Download::Store(const std::vector<RemoteFile>& files) const {
   }
   if (wanted.empty()) return;
 
-  Progress progress(std::move(parts));
+  Progress progress("Downloaded", std::move(parts));
   RequireSpace(cache_.Blobs(), progress.Left());
   if (progress.Left() >= kBytesWorthALine) {
     const std::string what = wanted.size() == 1 ? wanted[0].name : fmt::format("{} files", wanted.size());

@@ -13,7 +13,7 @@
 // A GPU's sizes and kernels. They need no GPU or CUDA toolkit.
 namespace winnow::cuda {
 
-// Estimates of what the driver allocates by itself. `memory_test` prints the real figures.
+// Estimates of what the driver allocates by itself. The engine's GpuMemory test prints the real figures.
 size_t EstimateDriverBytes(const Gpu& gpu);
 inline constexpr size_t kGraphKernelBytes = size_t{10} << 10;
 

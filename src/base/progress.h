@@ -3,12 +3,13 @@
 #include <chrono>
 #include <cstddef>
 #include <mutex>
+#include <string>
 #include <vector>
 
-namespace winnow::hub {
+namespace winnow {
 
-// Logs how far a set of files has come: after a second, then less often. It writes whole lines, since a server's log
-// is seldom a terminal. Any thread may call it.
+// Shows how far some parts have come, once they have taken a second. A terminal gets a bar, and any other log whole
+// lines, less and less often. Any thread may call it.
 class Progress {
  public:
   struct Part {
@@ -16,7 +17,8 @@ class Progress {
     size_t size;
   };
 
-  explicit Progress(std::vector<Part> parts);
+  // `verb` starts each line: "Loaded".
+  Progress(std::string verb, std::vector<Part> parts);
 
   size_t Left() const;
   void Set(size_t part, size_t done);
@@ -25,6 +27,7 @@ class Progress {
   using Clock = std::chrono::steady_clock;
 
   mutable std::mutex mutex_;
+  std::string verb_;
   std::vector<Part> parts_;
   size_t size_ = 0;
   size_t done_ = 0;
@@ -33,4 +36,4 @@ class Progress {
   Clock::time_point next_line_ = start_ + std::chrono::seconds(1);
 };
 
-}  // namespace winnow::hub
+}  // namespace winnow

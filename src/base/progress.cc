@@ -1,0 +1,57 @@
+#include "base/progress.h"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "base/log.h"
+#include "base/units.h"
+
+namespace winnow {
+namespace {
+
+constexpr std::chrono::milliseconds kLongestSilence{10000};
+constexpr std::chrono::milliseconds kBarPeriod{100};
+constexpr size_t kBarWidth = 12;  // With its text, it fits in 80 columns.
+
+std::string Duration(double seconds) {
+  return seconds < 120 ? fmt::format("{:.0f} s", seconds) : fmt::format("{:.0f} min", seconds / 60);
+}
+
+}  // namespace
+
+Progress::Progress(std::string verb, std::vector<Part> parts) : verb_(std::move(verb)), parts_(std::move(parts)) {
+  for (const Part& part : parts_) {
+    size_ += part.size;
+    done_ += part.done;
+  }
+  done_at_start_ = done_;
+}
+
+size_t Progress::Left() const {
+  const std::lock_guard lock(mutex_);
+  return size_ - done_;
+}
+
+void Progress::Set(size_t part, size_t done) {
+  const std::lock_guard lock(mutex_);
+  done_ = done_ - std::exchange(parts_[part].done, done) + done;
+  done_at_start_ = std::min(done_at_start_, done_);  // A file may have to start again.
+  const Clock::time_point now = Clock::now();
+  const bool as_bar = LogIsTerminal();
+  if (as_bar && done_ == size_) return ShowStatus("");
+  if (now < next_line_ || done_ == done_at_start_) return;
+  next_line_ = now + std::min<Clock::duration>(now - start_, as_bar ? kBarPeriod : kLongestSilence);
+
+  const double rate = static_cast<double>(done_ - done_at_start_) / std::chrono::duration<double>(now - start_).count();
+  const std::string line =
+      fmt::format("{} {} of {} ({}%) at {}/s, {} left", verb_, Bytes(done_), Bytes(size_), 100 * done_ / size_,
+                  Bytes(static_cast<size_t>(rate)), Duration(static_cast<double>(size_ - done_) / rate));
+  if (as_bar) {
+    ShowStatus(fmt::format("[{:<{}}] {}", std::string(kBarWidth * done_ / size_, '#'), kBarWidth, line));
+  } else {
+    LogInfo("{}", line);
+  }
+}
+
+}  // namespace winnow

@@ -1,0 +1,207 @@
+"""`winnow plan`, and the plan that `serve` makes."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from harness import MODEL, ROOT, THREE_DRAFTS, winnow
+
+GIB = 1 << 30
+AMPERE_RIG = "-pp 8 --gpus 8x64GiB --cuda-capability 8.0 --gpu-memory-utilization 0.90 --max-model-len 32768".split()
+
+
+def plan(*arguments, **variables):
+    result = winnow("plan", *arguments, "--json", **variables)
+    assert result.stdout, result.stderr
+    report = json.loads(result.stdout)
+    assert result.returncode == (0 if report["fits"] else 1)
+    assert report["fits"] == all(rank["total_bytes"] <= rank["budget_bytes"] for rank in report["ranks"])
+    return report
+
+
+def column(report, name):
+    return [rank[name] for rank in report["ranks"]]
+
+
+def changed(arguments, change):
+    """The command line that a user would make of a remedy."""
+    arguments = list(arguments)
+    for part in change.split(" and "):
+        count, size = arguments[arguments.index("--gpus") + 1].split("x")
+        if found := re.fullmatch(r"-pp (\d+) on \1 GPUs", part):
+            arguments += ["-pp", found[1], "--gpus", f"{found[1]}x{size}"]
+        elif found := re.match(r"(\d+) GiB of free GPU memory", part):
+            arguments += ["--gpus", f"{count}x{found[1]}GiB"]
+        elif part.startswith("no "):
+            at = arguments.index(part.removeprefix("no "))
+            del arguments[at : at + 2]
+        else:
+            arguments += part.split()
+    return arguments
+
+
+def check_remedies(*arguments):
+    """Returns their changes."""
+    report = plan(*arguments)
+    assert not report["fits"]
+    for remedy in report["remedies"]:
+        remedied = plan(*changed(arguments, remedy["change"]))
+        assert (remedied["fits"], remedied["cache_tokens"]) == (True, remedy["cache_tokens"]), remedy
+    return [remedy["change"] for remedy in report["remedies"]]
+
+
+def test_int4_fits_eight_ampere_cards_with_drafts_and_graphs():
+    report = plan("bench/glm-5.2-int4-int8mix", *AMPERE_RIG, *THREE_DRAFTS)
+    assert report["fits"]
+    counts = column(report, "layer_count")
+    assert column(report, "first_layer") == [sum(counts[:i]) for i in range(8)]
+    assert sum(counts) == 78
+    assert counts[-1] == min(counts) < 9, "the last stage has the head and the draft layer"
+    assert max(column(report, "total_bytes")) <= 0.9 * 64 * GIB
+    assert min(column(report, "graph_bytes")) > 0
+    assert [size > 0 for size in column(report, "draft_weight_bytes")] == [False] * 7 + [True]
+    embedding = 154880 * 6144 * 2  # The last stage has a copy, for drafts.
+    assert sum(column(report, "weight_bytes")) - embedding == pytest.approx(377.4 * GIB, rel=0.002)
+    for rank in report["ranks"]:
+        parts = ("weight", "cache", "workspace", "graph", "driver")
+        assert rank["total_bytes"] == sum(rank[f"{part}_bytes"] for part in parts)
+        assert "8.0" in rank["kernel_tier"]
+        assert "int4" in max(rank["matrix_kernels"], key=rank["matrix_kernels"].get).lower()
+    assert any("serve runs only -pp 1" in warning for warning in report["warnings"])
+
+
+def test_fp8_does_not_and_the_plan_says_what_would():
+    arguments = ("bench/glm-5.2-fp8", *AMPERE_RIG, *THREE_DRAFTS)
+    more_gpus, more_memory = check_remedies(*arguments)
+    gpus, gibibytes = int(more_gpus.split()[1]), int(more_memory.split()[0])
+    assert not plan(*changed(arguments, f"-pp {gpus - 1} on {gpus - 1} GPUs"))["fits"]
+    assert not plan(*changed(arguments, f"{gibibytes - 1} GiB of free GPU memory"))["fits"]
+
+    result = winnow("plan", *arguments)
+    assert result.returncode == 1
+    assert "does not fit" in result.stdout
+    assert more_gpus in result.stdout
+
+
+def test_every_kind_of_remedy_holds():
+    flags = ("--gpu-memory-utilization", "0.5", "--max-model-len", "32K", *THREE_DRAFTS)
+    (rank,) = plan(MODEL, "--gpus", "1x8GiB", "--num-gpu-blocks-override", "512", *flags)["ranks"]
+    just_too_small = 2 * (rank["total_bytes"] - (1 << 20))
+    changes = check_remedies(MODEL, "--gpus", f"1x{just_too_small / (1 << 20)}MiB", *flags)
+    assert [re.sub(r"\d+", "N", change) for change in changes] == [
+        "--max-model-len N",
+        "no --speculative-config",
+        "--enforce-eager",
+        "--max-num-seqs N",
+        "--max-num-batched-tokens N",
+        "--kv-cache-dtype fpN",
+        "--gpu-memory-utilization N.N",
+        "-pp N on N GPUs",
+        "N GiB of free GPU memory",
+    ]
+    assert "--gpu-memory-utilization 0.51" in changes
+
+
+def test_flags_are_combined_where_none_is_enough():
+    changes = check_remedies(MODEL, "--gpus", "1x700MiB", "--max-model-len", "32K", *THREE_DRAFTS)
+    assert " and " in changes[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype", "target", "draft"),
+    [
+        ("glm-5.2", "auto", 92_628, 1_284),
+        ("glm-5.2", "fp8_ds_mla", 53_940, 788),
+        ("glm-5.2", "fp8", 47_700, 708),
+        ("deepseek-v3.2", "bfloat16", 78_324, 1_284),
+        ("deepseek-v3.2", "fp8_ds_mla", 48_068, 788),
+        ("deepseek-v3.2", "fp8_e4m3", 43_188, 708),
+    ],
+)
+def test_a_token_takes_as_much_cache_as_in_vllm(model, dtype, target, draft):
+    arguments = (f"bench/{model}", "--gpus", "2000GiB", "--kv-cache-dtype", dtype)
+    assert plan(*arguments)["cache_bytes_per_token"] == target
+    report = plan(*arguments, *THREE_DRAFTS)
+    assert report["cache_bytes_per_token"] == target + draft
+    assert column(report, "cache_bytes") == [report["cache_tokens"] * (target + draft)]
+    assert report["kv_cache_dtype"] == {"auto": "bfloat16", "fp8": "fp8_e4m3"}.get(dtype, dtype)
+
+
+def test_auto_is_the_longest_context_that_fits():
+    arguments = ("bench/glm-5.2-fp8", "--gpus", "8x108GiB", "-pp", "8", "--max-model-len")
+    longest = plan(*arguments, "auto")["max_model_len"]
+    assert 8192 < longest < 1 << 20
+    assert plan(*arguments, str(longest))["fits"]
+    assert not plan(*arguments, str(longest + 1))["fits"]
+
+
+def test_the_partition_follows_the_gpus_unless_the_environment_sets_it():
+    arguments = ("bench/glm-5.2-fp8", "--gpus", "600GiB,300GiB", "-pp", "2", "--max-model-len", "8K")
+    first, second = column(plan(*arguments), "layer_count")
+    assert first > 1.7 * second
+    report = plan(*arguments, VLLM_PP_LAYER_PARTITION="39,39")
+    assert column(report, "layer_count") == [39, 39]
+    assert "rank 1" in report["shortfall"]
+    assert report["remedies"][0]["change"] == "no VLLM_PP_LAYER_PARTITION"
+
+
+def test_ranks_on_one_device_divide_it():
+    report = plan(MODEL, "--gpus", "2x10GiB", "-pp", "3", "--device-ids", "0,0,1", "--gpu-memory-utilization", "0.5")
+    assert column(report, "budget_bytes") == [2.5 * GIB, 2.5 * GIB, 5 * GIB]
+    assert column(plan(MODEL, "--device", "cpu", "-pp", "4"), "layer_count") == [1, 1, 1, 1]
+
+
+def test_a_config_alone_plans_as_the_weights_do(tmp_path):
+    for name in ("config.json", "model.safetensors.index.json"):
+        shutil.copy(ROOT / MODEL / name, tmp_path)
+    assert plan(tmp_path, "--gpus", "8GiB", *THREE_DRAFTS) == plan(MODEL, "--gpus", "8GiB", *THREE_DRAFTS)
+    assert "config.json alone" in winnow("plan", tmp_path, "--gpus", "8GiB").stderr
+    assert "config.json alone" not in winnow("plan", MODEL, "--gpus", "8GiB").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "named"),
+    [
+        *((["--gpus", gpus], 2, "--gpus") for gpus in ("8", "8x64", "0x64GiB", "x64GiB", "8x-1GiB", "8GiB,", "nanG")),
+        (["-tp", "2"], 2, "--tensor-parallel-size"),
+        (["--block-size", "0"], 2, "--block-size"),
+        (["--gpus", "8GiB", "--cuda-capability", "7.5"], 1, "at least 8.0"),
+        (["--gpus", "8GiB", "--device", "cpu"], 1, "--device cpu"),
+        (["--gpus", "2x8GiB", "-pp", "3"], 1, "--gpus describes 2"),
+        (["--gpus", "8x8GiB", "-pp", "5"], 1, "only 4 layers"),
+        (["--gpus", "2x8GiB", "-pp", "2", "--device-ids", "1"], 1, "--device-ids"),
+    ],
+)
+def test_a_bad_machine_is_refused(arguments, status, named):
+    result = winnow("plan", MODEL, *arguments)
+    assert (result.returncode, result.stdout) == (status, "")
+    assert named in result.stderr
+
+
+@pytest.mark.parametrize(("block_size", "blocks"), [(1, 640), (16, 40), (48, 13), (128, 5)])
+def test_blocks_of_any_size_hold_their_tokens(block_size, blocks):
+    flags = ("--block-size", str(block_size), "--num-gpu-blocks-override", str(blocks))
+    report = plan(MODEL, "--device", "cpu", *flags, "--max-model-len", str(block_size * blocks))
+    assert report["cache_tokens"] == 640
+
+
+def test_serve_logs_the_same_plan_before_it_loads(serve):
+    flags = ("--device", "cpu", "--threads", "1", "--kv-cache-memory-bytes", "20M", "--max-num-seqs", "4")
+    *table, _, verdict = winnow("plan", MODEL, *flags, "--port", "1", *THREE_DRAFTS).stdout.splitlines()
+    assert verdict == "The model fits."
+    server = serve(MODEL, *flags, *THREE_DRAFTS)
+    logged = server.log().partition("Loading")[0]
+    assert len(table) == 7
+    for line in table:
+        cells = re.split(r"  +", line.strip())
+        assert " ".join(cells[:9]) in re.sub(r"  +", " ", logged), "the CPU's budget comes next, and varies"
+    assert f"context of {server.client.models.list().data[0].max_model_len}" in logged
+
+
+def test_serve_refuses_what_does_not_fit():
+    result = winnow("serve", MODEL, "--port", "0", "--num-gpu-blocks-override", "2", "--max-model-len", "1K")
+    assert result.returncode == 1
+    assert "--max-model-len 128 " in result.stderr
+    assert "Loading" not in result.stderr
