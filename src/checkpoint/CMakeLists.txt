@@ -1,5 +1,6 @@
 find_package(nlohmann_json REQUIRED)
 find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
 pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8>=10.40)
 
 winnow_library(checkpoint
@@ -7,13 +8,12 @@ winnow_library(checkpoint
     cache_scales.cc checkpoint.cc config.cc json_object.cc layout.cc module_set.cc modules.cc quantization.cc rope.cc
     safetensors.cc stored_matrix.cc transpose.cc
   PUBLIC winnow_base
-  PRIVATE nlohmann_json::nlohmann_json PkgConfig::PCRE2)
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::PCRE2 Threads::Threads)
 # At -O2, GCC vectorises no loop of unknown length.
 set_source_files_properties(stored_matrix.cc transpose.cc PROPERTIES COMPILE_OPTIONS -O3)
 
 find_package(CURL 7.85 REQUIRED)
 find_package(OpenSSL REQUIRED)
-find_package(Threads REQUIRED)
 
 # Apart, so that only the command line depends on the network's libraries.
 winnow_library(locate

@@ -1,6 +1,7 @@
 #include "checkpoint/checkpoint.h"
 
 #include <algorithm>
+#include <iterator>
 #include <string_view>
 #include <unordered_set>
 
@@ -8,6 +9,24 @@
 #include "base/log.h"
 
 namespace winnow {
+namespace {
+
+// An MLP's matrices, and all the routed experts of a layer, are multiplied together and so need one encoding. But an
+// expert that no calibration token reached keeps its columns in order, beside others that do not.
+void ScatterTogether(std::unordered_map<std::string, MatrixTensors>& matrices) {
+  const auto mlp_of = [](std::string_view module) {
+    return module.substr(0, std::min(module.find(".experts."), module.rfind('.') + 1));
+  };
+  std::unordered_set<std::string_view> scattered;
+  for (const auto& [module, matrix] : matrices) {
+    if (matrix.scheme.encoding.scattered && module.find(".mlp.") != module.npos) scattered.insert(mlp_of(module));
+  }
+  for (auto& [module, matrix] : matrices) {
+    if (matrix[Role::kGroupIndex] && scattered.contains(mlp_of(module))) matrix.scheme.encoding.scattered = true;
+  }
+}
+
+}  // namespace
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder, LoadFormat format)
     : folder_(folder), config_(ReadModelConfig(folder)) {
@@ -23,6 +42,7 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, LoadFormat format)
   } catch (const Error& error) {
     draft_obstacle_ = error.what();
   }
+  ScatterTogether(matrices_);
   const auto rounded =
       std::ranges::count_if(matrices_, [](const auto& entry) { return entry.second[Role::kCodes]->dtype == "F32"; });
   if (rounded > 0) LogWarning("{} has F32 matrices, {} in all. They are rounded to BF16", folder.string(), rounded);
@@ -102,21 +122,22 @@ void Checkpoint::OpenDraftLayer() {
 // The files must hold these modules and nothing else, either inside the MTP layer or outside it.
 void Checkpoint::OpenModules(const std::vector<Module>& modules, bool draft_layer) {
   const TensorFiles& files = files_.value();
-  std::unordered_set<const Tensor*> known;
+  std::vector<const Tensor*> known;
   for (const Module& module : modules) {
     if (module.IsMatrix()) {
       const MatrixTensors& found = matrices_[module.name] = FindTensors(module, files, quantization_);
-      known.insert(found.tensors.begin(), found.tensors.end());
+      std::ranges::remove_copy(found.tensors, std::back_inserter(known), nullptr);
     } else if (const Tensor* const vector = files.Find(module.name)) {
       CheckTensor(*vector, DescribeVector(module));
-      known.insert(vector);
+      known.push_back(vector);
     } else {
       throw Error("tensor {} is missing", module.name);
     }
   }
+  std::ranges::sort(known);
   const std::string draft_prefix = DraftPrefix(config_);
   for (const auto& [name, tensor] : files.tensors()) {
-    if (name.starts_with(draft_prefix) != draft_layer || known.contains(&tensor)) continue;
+    if (name.starts_with(draft_prefix) != draft_layer || std::ranges::binary_search(known, &tensor)) continue;
     if (!ReadCacheScale(tensor, config_, cache_scales_) && !IsUnused(tensor) && !IsHarmless(name, config_)) {
       throw Error("tensor {} is no part of the model that config.json describes", name);
     }
@@ -125,12 +146,17 @@ void Checkpoint::OpenModules(const std::vector<Module>& modules, bool draft_laye
 
 // What a format adds beside a matrix's own tensors: W4AFP8's activation scales, and AutoGPTQ's biases of zero.
 bool Checkpoint::IsUnused(const Tensor& tensor) const {
-  const auto named = [&](std::string_view suffix) { return tensor.name.ends_with(suffix); };
-  if (named(".w1.input_scale") || named(".w2.input_scale") || named(".w3.input_scale")) {
-    return quantization_.FindScheme(Packing::kW4Afp8) != nullptr;
+  const auto beside = [&](std::string_view suffix, const char* sibling, Packing packing) {
+    if (!tensor.name.ends_with(suffix)) return false;
+    const auto matrix = matrices_.find(tensor.name.substr(0, tensor.name.size() - suffix.size()) + sibling);
+    return matrix != matrices_.end() && matrix->second.scheme.packing == packing;
+  };
+  if (beside(".bias", "", Packing::kGptq) && tensor.WidensToFloat()) {
+    return std::ranges::all_of(tensor.ToFloats(), [](float value) { return value == 0; });
   }
-  return named(".bias") && quantization_.FindScheme(Packing::kGptq) != nullptr && tensor.WidensToFloat() &&
-         std::ranges::all_of(tensor.ToFloats(), [](float value) { return value == 0; });
+  return beside("w1.input_scale", "gate_proj", Packing::kW4Afp8) ||
+         beside("w2.input_scale", "down_proj", Packing::kW4Afp8) ||
+         beside("w3.input_scale", "up_proj", Packing::kW4Afp8);
 }
 
 TensorInfo Checkpoint::DescribeVector(const Module& module) const {

@@ -37,7 +37,7 @@ class JsonObject {
   template <typename T>  // bool, int64_t, std::string or JsonObject.
   bool Is(const std::string& key) const;
   bool IsList(const std::string& key) const;
-  std::vector<std::string> Keys() const;
+  std::vector<std::string> Keys() const;  // Sorted.
 
   // "FILE: KEY is VALUE; `rule`"
   Error Refusal(const std::string& key, std::string_view rule) const;

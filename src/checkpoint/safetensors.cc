@@ -8,6 +8,8 @@
 #include <bit>
 #include <cerrno>
 #include <cstring>
+#include <deque>
+#include <future>
 #include <set>
 #include <string_view>
 #include <system_error>
@@ -27,6 +29,7 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 constexpr double kMaxElements = 0x1p48;
+constexpr size_t kParsingThreads = 8;
 
 Error CutShort(const fs::path& path, size_t size, uint64_t needed) {
   return Error("{} is cut short: it has {} bytes and needs at least {}; download it again", path.string(), size,
@@ -49,7 +52,7 @@ std::vector<Tensor> ReadHeader(std::span<const std::byte> file, const fs::path& 
   for (const std::string& name : header.Keys()) {
     if (name == "__metadata__") continue;
     const auto entry = header.Get<JsonObject>(name);
-    const TensorInfo info{name, entry.Get<std::string>("dtype"), entry.Get<std::vector<int64_t>>("shape")};
+    TensorInfo info{name, entry.Get<std::string>("dtype"), entry.Get<std::vector<int64_t>>("shape")};
     double elements = 1;
     for (const int64_t side : info.shape) {
       elements *= static_cast<double>(side);
@@ -63,7 +66,7 @@ std::vector<Tensor> ReadHeader(std::span<const std::byte> file, const fs::path& 
       throw entry.Refusal("data_offsets", fmt::format("its type and shape take {} bytes", info.Bytes()));
     }
     if (data_start + offsets[1] > file.size()) throw CutShort(path, file.size(), data_start + offsets[1]);
-    tensors.push_back({info, file.data() + data_start + offsets[0]});
+    tensors.push_back({std::move(info), file.data() + data_start + offsets[0]});
   }
   return tensors;
 }
@@ -131,17 +134,33 @@ const Tensor* TensorFiles::Find(const std::string& name) const {
   return found == tensors_.end() ? nullptr : &found->second;
 }
 
+// Headers may list a quarter of a million tensors, so several are parsed at once.
 void TensorFiles::OpenShards(const fs::path& index) {
   const JsonObject weight_map = ReadWeightMap(index);
+  std::deque<std::future<std::vector<Tensor>>> parsing;
+  const auto take_oldest = [&] {
+    for (Tensor& tensor : parsing.front().get()) tensors_.try_emplace(tensor.name, std::move(tensor));
+    parsing.pop_front();
+  };
   for (const std::string& shard : ShardsOf(weight_map)) {
+    if (parsing.size() == kParsingThreads) take_oldest();
     const fs::path path = index.parent_path() / shard;
-    for (const Tensor& tensor : ReadHeader(Map(path), path)) {
+    parsing.push_back(std::async(std::launch::async, [&weight_map, shard, path, file = Map(path)] {
+      std::vector<Tensor> tensors = ReadHeader(file, path);
       // Where several shards hold a tensor, the index says which copy counts.
-      if (weight_map.Find<std::string>(tensor.name).value_or(shard) == shard) tensors_.emplace(tensor.name, tensor);
-    }
+      std::erase_if(tensors, [&](const Tensor& tensor) {
+        return weight_map.Find<std::string>(tensor.name).value_or(shard) != shard;
+      });
+      return tensors;
+    }));
   }
-  for (const std::string& name : weight_map.Keys()) {
-    if (!tensors_.contains(name)) throw weight_map.Refusal(name, "that shard has no such tensor");
+  while (!parsing.empty()) take_oldest();
+
+  auto tensor = tensors_.begin();
+  for (const std::string& name : weight_map.Keys()) {  // Both are sorted.
+    while (tensor != tensors_.end() && tensor->first < name) ++tensor;
+    if (tensor == tensors_.end() || tensor->first != name)
+      throw weight_map.Refusal(name, "that shard has no such tensor");
   }
 }
 

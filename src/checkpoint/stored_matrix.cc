@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <cstring>
 #include <utility>
 
 #include "base/error.h"
@@ -139,12 +138,14 @@ class MatrixReader {
 
   const int32_t* GroupOf() {
     const Tensor* const table = tensors_[Role::kGroupIndex];
-    if (encoding_.scattered)
-      return static_cast<int32_t*>(std::memcpy(Allocate(table->Bytes()), table->data, table->Bytes()));
-    if (table != nullptr && Scatters(*table, encoding_.group_cols)) {
-      throw Error("tensor {} reorders the groups, but config.json does not set desc_act", table->name);
+    const bool scatters = table != nullptr && Scatters(*table, encoding_.group_cols);
+    if (!encoding_.scattered) {
+      if (scatters) throw Error("tensor {} reorders the groups, but config.json does not set desc_act", table->name);
+      return nullptr;
     }
-    return nullptr;
+    auto* const out = Allocate<int32_t>(cols_);
+    for (int col = 0; col < cols_; ++col) out[col] = scatters ? table->At<int32_t>(col) : col / encoding_.group_cols;
+    return out;
   }
 
   float Factor() const {

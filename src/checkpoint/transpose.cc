@@ -1,53 +1,71 @@
 #include "checkpoint/transpose.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstring>
-
-#include "checkpoint/safetensors.h"
 
 namespace winnow {
 namespace {
 
-// Rows lie a power of two apart, so a column's elements would evict each other from the cache. Each tile therefore
-// passes through a small buffer, and both matrices are touched only in runs of whole cache lines.
-constexpr int kTile = 64;
+// Four words, in the compiler's own vectors. Memory bounds these loops, so wider ones would gain little.
+using Lanes = uint32_t __attribute__((vector_size(16)));
+using Square = std::array<Lanes, 4>;
 
-// `read(row, col, count, out)` gives a run of one of the input's rows.
-template <typename T>
-void TransposeTiles(int rows, int cols, std::byte* out, const auto& read) {
-  T tile[kTile][kTile]{};
-  for (int col = 0; col < cols; col += kTile) {
-    const int width = std::min(kTile, cols - col);
-    for (int row = 0; row < rows; row += kTile) {
-      const int height = std::min(kTile, rows - row);
-      for (int i = 0; i < height; ++i) read(row + i, col, width, tile[i]);
-      for (int j = 0; j < width; ++j) {
-        T run[kTile];
-        for (int i = 0; i < kTile; ++i) run[i] = tile[i][j];
-        std::memcpy(out + (static_cast<size_t>(col + j) * rows + row) * sizeof(T), run, height * sizeof(T));
-      }
-    }
-  }
+// A strip of rows is read from left to right, and fills whole cache lines of
+// the output at each step.
+constexpr int kStrip = 64;
+
+// The first `count` words there, and zeros.
+Lanes Load(const std::byte* in, size_t word, int count) {
+  Lanes lanes{};
+  count >= 4 ? std::memcpy(&lanes, in + 4 * word, sizeof(Lanes)) : std::memcpy(&lanes, in + 4 * word, 4 * count);
+  return lanes;
 }
 
-template <typename T>
-void TransposeAs(const std::byte* in, int rows, int cols, std::byte* out) {
-  TransposeTiles<T>(rows, cols, out, [&](int row, int col, int count, T* run) {
-    std::memcpy(run, in + (static_cast<size_t>(row) * cols + col) * sizeof(T), count * sizeof(T));
-  });
+void Store(Lanes lanes, std::byte* out, size_t word, int count) {
+  count >= 4 ? std::memcpy(out + 4 * word, &lanes, sizeof(Lanes)) : std::memcpy(out + 4 * word, &lanes, 4 * count);
 }
 
-// Exchanges the off-diagonal blocks of kSide nibbles, a step in transposing the 8 x 8 nibbles of each column of
-// `words`.
-template <int kSide, uint32_t kMask, int kWords>
-void SwapBlocks(uint32_t (&words)[8][kWords]) {
+Square Transposed(const Square& rows) {
+  const Lanes a = __builtin_shufflevector(rows[0], rows[1], 0, 4, 1, 5);
+  const Lanes b = __builtin_shufflevector(rows[2], rows[3], 0, 4, 1, 5);
+  const Lanes c = __builtin_shufflevector(rows[0], rows[1], 2, 6, 3, 7);
+  const Lanes d = __builtin_shufflevector(rows[2], rows[3], 2, 6, 3, 7);
+  return {__builtin_shufflevector(a, b, 0, 1, 4, 5), __builtin_shufflevector(a, b, 2, 3, 6, 7),
+          __builtin_shufflevector(c, d, 0, 1, 4, 5), __builtin_shufflevector(c, d, 2, 3, 6, 7)};
+}
+
+// Transposes the 8 x 8 nibbles in each lane, by exchanging ever smaller off-diagonal blocks.
+template <int kSide = 4>
+void TransposeNibbles(std::array<Lanes, 8>& words) {
+  constexpr uint32_t kMask = kSide == 4 ? 0x0000FFFF : kSide == 2 ? 0x00FF00FF : 0x0F0F0F0F;
   for (int i = 0; i < 8; ++i) {
     if ((i & kSide) != 0) continue;
-    for (int j = 0; j < kWords; ++j) {
-      const uint32_t difference = ((words[i][j] >> 4 * kSide) ^ words[i + kSide][j]) & kMask;
-      words[i][j] ^= difference << 4 * kSide;
-      words[i + kSide][j] ^= difference;
+    const Lanes difference = ((words[i] >> 4 * kSide) ^ words[i + kSide]) & kMask;
+    words[i] ^= difference << 4 * kSide;
+    words[i + kSide] ^= difference;
+  }
+  if constexpr (kSide > 1) TransposeNibbles<kSide / 2>(words);
+}
+
+// Each of the input's columns becomes kFan rows of the output. `read(row, col)` gives their words for four columns.
+template <int kFan>
+void TransposeWords(int rows, int cols, std::byte* out, const auto& read) {
+  for (int strip = 0; strip < rows; strip += kStrip) {
+    const int height = std::min(kStrip, rows - strip);
+    for (int col = 0; col < cols; col += 4) {
+      std::array<Lanes, kFan> words[kStrip];
+      for (int i = 0; i < kStrip; ++i) words[i] = read(strip + std::min(i, height - 1), col);
+      for (int part = 0; part < kFan; ++part) {
+        for (int i = 0; i < height; i += 4) {
+          const Square square =
+              Transposed({words[i][part], words[i + 1][part], words[i + 2][part], words[i + 3][part]});
+          for (int j = 0; j < 4 && col + j < cols; ++j) {
+            Store(square[j], out, (static_cast<size_t>(col + j) * kFan + part) * rows + strip + i, height - i);
+          }
+        }
+      }
     }
   }
 }
@@ -55,26 +73,26 @@ void SwapBlocks(uint32_t (&words)[8][kWords]) {
 }  // namespace
 
 void Transpose(const std::byte* in, int rows, int cols, int element_bytes, std::byte* out) {
-  if (element_bytes == 2) return TransposeAs<uint16_t>(in, rows, cols, out);
-  TransposeAs<uint32_t>(in, rows, cols, out);
+  if (element_bytes == 4) {
+    return TransposeWords<1>(rows, cols, out,
+                             [=](size_t row, int col) { return std::array{Load(in, row * cols + col, cols - col)}; });
+  }
+  for (size_t col = 0; col < static_cast<size_t>(cols); ++col) {  // Only scales, which are few.
+    for (size_t row = 0; row < static_cast<size_t>(rows); ++row) {
+      std::memcpy(out + 2 * (col * rows + row), in + 2 * (row * cols + col), 2);
+    }
+  }
 }
 
-// Eight inputs' words become eight outputs' words, which is GPTQ's layout, as each run is read.
 void TransposeAwq(const std::byte* in, int inputs, int outputs, std::byte* out) {
-  constexpr int kWords = kTile / 8;
-  const size_t stride = outputs / 8;
-  TransposeTiles<uint32_t>(inputs / 8, outputs, out, [&](int row, int col, int count, uint32_t* run) {
-    uint32_t words[8][kWords]{};
-    for (int i = 0; i < 8; ++i) {
-      for (int j = 0; j < count / 8; ++j)
-        words[i][j] = LoadUnaligned<uint32_t>(in, (8 * row + i) * stride + col / 8 + j);
-    }
-    SwapBlocks<4, 0x0000FFFF>(words);
-    SwapBlocks<2, 0x00FF00FF>(words);
-    SwapBlocks<1, 0x0F0F0F0F>(words);
-    for (int j = 0; j < kWords; ++j) {
-      for (int i = 0; i < 8; ++i) run[8 * j + i] = words[kAwqNibble[i]][j];
-    }
+  const int cols = outputs / 8;
+  TransposeWords<8>(inputs / 8, cols, out, [=](size_t row, int col) {
+    std::array<Lanes, 8> words;
+    for (int i = 0; i < 8; ++i) words[i] = Load(in, (8 * row + i) * cols + col, cols - col);
+    TransposeNibbles(words);
+    std::array<Lanes, 8> in_order;
+    for (int i = 0; i < 8; ++i) in_order[i] = words[kAwqNibble[i]];
+    return in_order;
   });
 }
 
