@@ -3,6 +3,7 @@
 WINNOW_BUILD_DIR names the folder that holds it (`build`), and WINNOW_TEST_DEVICE its --device (`auto`).
 """
 
+import functools
 import http.client
 import json
 import os
@@ -14,8 +15,6 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-
-import openai
 
 ROOT = Path(__file__).resolve().parent.parent
 WINNOW = ROOT / os.environ.get("WINNOW_BUILD_DIR", "build") / "winnow"
@@ -82,7 +81,12 @@ class Server:
         found = address.search(self.log())
         assert found, self.log()
         self.host, self.port = found[1], int(found[2])
-        self.client = openai.OpenAI(
+
+    @functools.cached_property
+    def client(self) -> Any:
+        import openai  # Only here, so that compare_formats.py runs where it is not installed.
+
+        return openai.OpenAI(
             base_url=f"http://{self.host}:{self.port}/v1",
             api_key="none",
             max_retries=0,
@@ -94,7 +98,8 @@ class Server:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.client.close()
+        if "client" in vars(self):
+            self.client.close()
         self.process.terminate()
         try:
             assert self.process.wait(PATIENCE) == 0, self.log()

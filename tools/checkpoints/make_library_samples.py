@@ -2,7 +2,7 @@
 
 Usage: python tools/checkpoints/make_library_samples.py tests/data/library-samples
 
-It needs PyTorch, compressed-tensors 0.16 (later ones dropped g_idx), auto-round, autoawq and nvidia-modelopt.
+It needs PyTorch, compressed-tensors 0.16 (0.21 has no g_idx), auto-round, autoawq and nvidia-modelopt.
 """
 
 import importlib.util
@@ -90,8 +90,9 @@ def auto_round(packing: str, bits: int, symmetric: bool, act_order: bool = False
 
 
 def awq(packer: str) -> Sample:
-    # The package's own __init__ imports all its models, which no longer load with transformers.
-    sys.modules.setdefault("awq", importlib.util.module_from_spec(importlib.util.find_spec("awq")))  # type: ignore[arg-type]
+    # The package's own __init__ would import every model that it knows, and all that those need.
+    if "awq" not in sys.modules and (package := importlib.util.find_spec("awq")):
+        sys.modules["awq"] = importlib.util.module_from_spec(package)
     from auto_round.export.export_to_awq.utils import WQLinear_GEMM as AutoRoundLinear
     from awq.modules.linear.gemm import WQLinear_GEMM
     from awq.utils.packing_utils import dequantize_gemm
@@ -104,7 +105,11 @@ def awq(packer: str) -> Sample:
     else:
         packed = AutoRoundLinear.from_linear(layer, 4, GROUP, scales=scale.T, zeros=zero, device="cpu")
         config |= {"packing_format": "auto_round:auto_awq", "sym": True}
-    return config, packed.state_dict(), dequantize_gemm(packed.qweight, packed.qzeros, packed.scales.float(), 4, GROUP).T
+    return (
+        config,
+        packed.state_dict(),
+        dequantize_gemm(packed.qweight, packed.qzeros, packed.scales.float(), 4, GROUP).T,
+    )
 
 
 def modelopt() -> Sample:
@@ -127,8 +132,9 @@ def samples() -> Iterator[tuple[str, Sample]]:
     yield "compressed-actorder", compressed_tensors(packed, torch.float, num_bits=4, actorder="group", **group)
     yield "compressed-signed", compressed_tensors("int-quantized", num_bits=8, strategy="channel")
     for strategy, block in (("tensor", None), ("channel", None), ("block", [16, 32])):
-        yield f"compressed-fp8-{strategy}", compressed_tensors(
-            floats, type="float", num_bits=8, strategy=strategy, block_structure=block
+        yield (
+            f"compressed-fp8-{strategy}",
+            compressed_tensors(floats, type="float", num_bits=8, strategy=strategy, block_structure=block),
         )
     fp4 = dict(type="float", num_bits=4, strategy="tensor_group", group_size=16, scale_dtype=torch.float8_e4m3fn)
     yield "compressed-nvfp4", compressed_tensors("nvfp4-pack-quantized", torch.float, **fp4)
@@ -143,7 +149,8 @@ def samples() -> Iterator[tuple[str, Sample]]:
 def main() -> None:
     torch.manual_seed(1)
     torch.set_grad_enabled(False)
-    folder, configs, tensors = Path(sys.argv[1]), {}, {}
+    folder, configs = Path(sys.argv[1]), {}
+    tensors: dict[str, Tensor] = {}
     for name, (config, stored, values) in samples():
         configs[name] = {"quantization_config": config}
         parts = stored | {"values": values.float()}

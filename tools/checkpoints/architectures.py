@@ -1,0 +1,169 @@
+"""Tiny configs of each architecture, and the tensors that a config implies, under their published names."""
+
+from tensors import Json
+
+Shapes = dict[str, tuple[int, ...]]
+
+_COMMON = dict(
+    vocab_size=1024,
+    hidden_size=256,
+    intermediate_size=512,
+    num_hidden_layers=4,
+    num_attention_heads=4,
+    hidden_act="silu",
+    rms_norm_eps=1e-5,
+    max_position_embeddings=32768,
+    tie_word_embeddings=False,
+    eos_token_id=[1000, 1004, 1006],
+)
+_SPARSE = _COMMON | dict(
+    num_key_value_heads=4,
+    q_lora_rank=128,
+    kv_lora_rank=512,
+    qk_rope_head_dim=64,
+    index_head_dim=128,
+    index_topk=32,
+    first_k_dense_replace=1,
+    moe_intermediate_size=128,
+    n_routed_experts=8,
+    n_shared_experts=1,
+    num_experts_per_tok=2,
+    norm_topk_prob=True,
+    routed_scaling_factor=2.5,
+    num_nextn_predict_layers=1,
+)
+_GLM = _SPARSE | dict(
+    architectures=["GlmMoeDsaForCausalLM"],
+    model_type="glm_moe_dsa",
+    qk_nope_head_dim=192,
+    v_head_dim=256,
+    index_n_heads=32,
+    n_group=1,
+    topk_group=1,
+)
+_DENSE = _COMMON | dict(num_key_value_heads=2, head_dim=128)
+
+CONFIGS: dict[str, Json] = {
+    "glm-5.2": _GLM
+    | dict(rope_theta=8e6, indexer_types=["full", "full", "full", "shared"], index_share_for_mtp_iteration=True),
+    "glm-5": _GLM | dict(rope_theta=1e6),
+    "deepseek-v3.2": _SPARSE
+    | dict(
+        architectures=["DeepseekV32ForCausalLM"],
+        model_type="deepseek_v32",
+        qk_nope_head_dim=128,
+        v_head_dim=128,
+        index_n_heads=64,
+        n_group=2,
+        topk_group=1,
+        rope_theta=1e4,
+        rope_scaling=dict(type="yarn", factor=8, original_max_position_embeddings=4096, mscale=1, mscale_all_dim=1),
+    ),
+    "mimo": _DENSE
+    | dict(architectures=["MiMoForCausalLM"], model_type="mimo", rope_theta=64e4, num_nextn_predict_layers=1),
+    "qwen2": _DENSE | dict(architectures=["Qwen2ForCausalLM"], model_type="qwen2", rope_theta=1e6),
+    "llama": _DENSE | dict(architectures=["LlamaForCausalLM"], model_type="llama", rope_theta=1e4),
+}
+
+
+def draft_prefix(config: Json) -> str:
+    return "model.mtp_layers.0." if config["model_type"] == "mimo" else f"model.layers.{config['num_hidden_layers']}."
+
+
+def is_projection(tensor: str) -> bool:
+    """Whether it is a matrix that may be quantised."""
+    module, _, last = tensor.rpartition(".")
+    kept = ("norm", ".mlp.gate", ".weights_proj")
+    return last == "weight" and (".self_attn." in module or ".mlp." in module) and not module.endswith(kept)
+
+
+def _under(prefix: str, shapes: Shapes) -> Shapes:
+    return {prefix + name: shape for name, shape in shapes.items()}
+
+
+def _weights(**shapes: tuple[int, ...]) -> Shapes:
+    return {f"{module}.weight": shape for module, shape in shapes.items()}
+
+
+def _mlp(hidden: int, width: int) -> Shapes:
+    return _weights(gate_proj=(width, hidden), up_proj=(width, hidden), down_proj=(hidden, width))
+
+
+def _experts(config: Json) -> Shapes:
+    hidden, count, width = config["hidden_size"], config["n_routed_experts"], config["moe_intermediate_size"]
+    shapes = _weights(gate=(count, hidden)) | {"gate.e_score_correction_bias": (count,)}
+    for expert in range(count):
+        shapes |= _under(f"experts.{expert}.", _mlp(hidden, width))
+    if shared := config["n_shared_experts"]:
+        shapes |= _under("shared_experts.", _mlp(hidden, shared * width))
+    return shapes
+
+
+def _latent_attention(config: Json, indexer: bool) -> Shapes:
+    hidden, heads, rank = config["hidden_size"], config["num_attention_heads"], config["q_lora_rank"]
+    latent, value = config["kv_lora_rank"], config["v_head_dim"]
+    nope, rope = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
+    shapes = _weights(
+        q_a_proj=(rank, hidden),
+        q_a_layernorm=(rank,),
+        q_b_proj=(heads * (nope + rope), rank),
+        kv_a_proj_with_mqa=(latent + rope, hidden),
+        kv_a_layernorm=(latent,),
+        kv_b_proj=(heads * (nope + value), latent),
+        o_proj=(hidden, heads * value),
+    )
+    if indexer:
+        count, dim = config["index_n_heads"], config["index_head_dim"]
+        parts = _weights(wq_b=(count * dim, rank), wk=(dim, hidden), k_norm=(dim,), weights_proj=(count, hidden))
+        shapes |= _under("indexer.", parts | {"k_norm.bias": (dim,)})
+    return shapes
+
+
+def _grouped_attention(config: Json) -> Shapes:
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    dim = config.get("head_dim") or hidden // heads
+    queries, keys = heads * dim, config.get("num_key_value_heads", heads) * dim
+    shapes = _weights(q_proj=(queries, hidden), k_proj=(keys, hidden), v_proj=(keys, hidden), o_proj=(hidden, queries))
+    if config["model_type"] != "llama":
+        shapes |= {"q_proj.bias": (queries,), "k_proj.bias": (keys,), "v_proj.bias": (keys,)}
+    return shapes
+
+
+def _has_indexer(config: Json, layer: int) -> bool:
+    if types := config.get("indexer_types"):
+        return bool(types[layer] == "full")
+    return bool(max(layer - config.get("index_skip_topk_offset", 2) + 1, 0) % config.get("index_topk_freq", 1) == 0)
+
+
+def _layer(config: Json, layer: int) -> Shapes:
+    hidden, draft = config["hidden_size"], layer == config["num_hidden_layers"]
+    attention, mlp = {}, _mlp(hidden, config["intermediate_size"])
+    if "kv_lora_rank" in config:
+        attention = _latent_attention(config, draft or _has_indexer(config, layer))
+        if draft or layer >= config["first_k_dense_replace"]:
+            mlp = _experts(config)
+    norms = _weights(input_layernorm=(hidden,), post_attention_layernorm=(hidden,))
+    return norms | _under("self_attn.", attention or _grouped_attention(config)) | _under("mlp.", mlp)
+
+
+def _draft_extras(config: Json) -> Shapes:
+    hidden = config["hidden_size"]
+    norm, join, table = (hidden,), (hidden, 2 * hidden), (config["vocab_size"], hidden)
+    if config["model_type"] == "mimo":
+        return _weights(token_layernorm=norm, hidden_layernorm=norm, final_layernorm=norm, input_proj=join)
+    shapes = _weights(enorm=norm, hnorm=norm, eh_proj=join) | {"shared_head.norm.weight": norm}
+    if config["model_type"] == "deepseek_v32":
+        shapes |= {"embed_tokens.weight": table, "shared_head.head.weight": table}
+    return shapes
+
+
+def list_tensors(config: Json) -> Shapes:
+    layers, table = config["num_hidden_layers"], (config["vocab_size"], config["hidden_size"])
+    shapes = _under("model.", _weights(embed_tokens=table, norm=table[1:]))
+    if not config.get("tie_word_embeddings"):
+        shapes |= _weights(lm_head=table)
+    for layer in range(layers):
+        shapes |= _under(f"model.layers.{layer}.", _layer(config, layer))
+    if config.get("num_nextn_predict_layers"):
+        shapes |= _under(draft_prefix(config), _layer(config, layers) | _draft_extras(config))
+    return shapes
