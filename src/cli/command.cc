@@ -3,13 +3,12 @@
 #include <CLI/CLI.hpp>
 
 #include <algorithm>
-#include <array>
 #include <cstdio>
-#include <map>
 #include <string_view>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "cli/arguments.h"
 
 namespace winnow {
 namespace {
@@ -17,35 +16,14 @@ namespace {
 constexpr int kFailed = 1;
 constexpr int kBadCommandLine = 2;
 
-// vLLM's spellings as plain long options, so that one parser checks them all.
-std::string Respell(std::string_view argument) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kShortNames = {
-      {{"-tp", "--tensor-parallel-size"}, {"-pp", "--pipeline-parallel-size"}, {"-dp", "--data-parallel-size"}}};
-  const size_t end = std::min(argument.find('='), argument.size());
-  std::string name(argument.substr(0, end));
-  for (const auto& [short_name, long_name] : kShortNames) {
-    if (name == short_name) name = long_name;
+FlagTable ListFlags(const CLI::App& app) {
+  FlagTable flags;
+  for (const CLI::Option* option : app.get_options()) {
+    const int most = option->get_items_expected_max();
+    const Arity arity = most == 0 ? Arity::kSwitch : most == 1 ? Arity::kValue : Arity::kList;
+    for (const std::string& name : option->get_lnames()) flags["--" + name] = arity;
   }
-  if (name.starts_with("--")) std::ranges::replace(name, '_', '-');
-  return name.append(argument.substr(end));
-}
-
-bool TakesValue(const CLI::App& app, const std::string& argument) {
-  const CLI::Option* option = argument.starts_with("--") ? app.get_option_no_throw(argument) : nullptr;
-  if (option != nullptr) return option->get_items_expected_min() > 0;
-  return std::ranges::any_of(app.get_subcommands({}), [&](const CLI::App* sub) { return TakesValue(*sub, argument); });
-}
-
-// Last first, as the parser wants them. A value that looks like a flag, as a prompt may, is left as it is.
-std::vector<std::string> RespellFlags(const CLI::App& app, std::span<char* const> arguments) {
-  std::vector<std::string> words;
-  bool is_value = false;
-  for (const char* argument : arguments) {
-    words.push_back(is_value ? argument : Respell(argument));
-    is_value = !is_value && TakesValue(app, words.back());
-  }
-  std::ranges::reverse(words);
-  return words;
+  return flags;
 }
 
 std::string WithNegation(const std::string& name) { return fmt::format("{},!--no-{}", name, name.substr(2)); }
@@ -76,28 +54,52 @@ CLI::Option* AddValue(CLI::App& app, const std::string& name, const std::string&
   return app.add_option(name, CLI::callback_t(callback), help);
 }
 
-void Declare(CLI::App& app, const CommandEntry& entry, std::map<const CLI::App*, Command*>& commands) {
-  commands[&app] = entry.command.get();
-  if (entry.command) return entry.command->Declare(Flags(app));
+void Declare(CLI::App& app, const CommandEntry& entry) {
+  if (entry.command) {
+    Flags(app).Value("--config", "FILE", "YAML with more flags, which those given here override",
+                     [](const std::string& /*path*/) {});  // PlainArguments has read it.
+    return entry.command->Declare(Flags(app));
+  }
   app.require_subcommand(0, 1);
   for (const CommandEntry& subcommand : entry.subcommands) {
-    Declare(*app.add_subcommand(subcommand.name, subcommand.summary), subcommand, commands);
+    Declare(*app.add_subcommand(subcommand.name, subcommand.summary), subcommand);
   }
 }
 
-// The innermost command or group that has been named, and the words that name it.
-std::pair<const CLI::App*, std::string> Chosen(const CLI::App& program) {
+// The innermost command or group that the first arguments name.
+struct Choice {
+  Choice(const CommandEntry& program, std::span<char* const> arguments) : entry(&program) {
+    for (const std::string_view word : arguments) {
+      const auto found = std::ranges::find(entry->subcommands, word, &CommandEntry::name);
+      if (found == entry->subcommands.end()) break;
+      entry = &*found;
+      words.emplace_back(word);
+    }
+  }
+
+  const CommandEntry* entry;
+  std::vector<std::string> words;
+};
+
+// Throws CLI::ParseError.
+void Parse(CLI::App& program, const Choice& choice, std::span<char* const> arguments) {
   const CLI::App* app = &program;
-  std::string words = program.get_name();
-  while (!app->get_subcommands().empty()) {
-    app = app->get_subcommands().front();
-    words += " " + app->get_name();
+  for (const std::string& word : choice.words) app = app->get_subcommand(word);
+  std::vector<std::string> words;
+  try {
+    words = PlainArguments(arguments.subspan(choice.words.size()), ListFlags(*app));
+  } catch (const Error& error) {
+    throw CLI::ValidationError(error.what());
   }
-  return {app, words};
+  words.insert(words.begin(), choice.words.begin(), choice.words.end());
+  std::ranges::reverse(words);  // As the parser wants them.
+  program.parse(words);
 }
 
-int RefuseCommandLine(const CLI::App& program, std::string_view why) {
-  fmt::print(stderr, "error: {}\nSee `{} --help`.\n", why, Chosen(program).second);
+int RefuseCommandLine(const CommandEntry& program, const Choice& choice, std::string_view why) {
+  std::string command = program.name;
+  for (const std::string& word : choice.words) command += " " + word;
+  fmt::print(stderr, "error: {}\nSee `{} --help`.\n", why, command);
   return kBadCommandLine;
 }
 
@@ -133,24 +135,23 @@ int RunCommandLine(const CommandEntry& program, std::span<char* const> arguments
   CLI::App app(program.summary, program.name);
   app.set_version_flag("--version", program.name + " " WINNOW_VERSION);
   app.formatter(std::make_shared<HelpFormatter>());
-  std::map<const CLI::App*, Command*> commands;
+  const Choice choice(program, arguments);
   try {
-    Declare(app, program, commands);
-    app.parse(RespellFlags(app, arguments));
-    Command* command = commands.at(Chosen(app).first);
-    if (command == nullptr) {
+    Declare(app, program);
+    Parse(app, choice, arguments);
+    if (!choice.entry->command) {
       fmt::print(stderr, "{}", app.help());
       return kBadCommandLine;
     }
-    command->Run();
+    choice.entry->command->Run();
     return 0;
   } catch (const CLI::Success& help_or_version) {
     return app.exit(help_or_version);
-  } catch (const CLI::ExtrasError&) {  // Its own message goes on to print the flag's value, which may be a key.
+  } catch (const CLI::ExtrasError&) {  // Its own message prints all that follows, which may hold a key.
     const std::string first = app.remaining(/*recurse=*/true).front();
-    return RefuseCommandLine(app, fmt::format("'{}' was not expected", first.substr(0, first.find('='))));
+    return RefuseCommandLine(program, choice, fmt::format("'{}' was not expected", first));
   } catch (const CLI::ParseError& error) {
-    return RefuseCommandLine(app, error.what());
+    return RefuseCommandLine(program, choice, error.what());
   } catch (const ReportedFailure&) {
     return kFailed;
   } catch (const std::exception& error) {

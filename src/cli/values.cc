@@ -72,10 +72,10 @@ size_t ParseMemory(std::string_view text) {
   throw Error("must give memory with its unit, such as 80GiB, 85GB or 81559MiB, not '{}'", text);
 }
 
-std::vector<std::string_view> SplitList(std::string_view text) {
+std::vector<std::string_view> SplitList(std::string_view text, char separator) {
   std::vector<std::string_view> items;
   for (size_t start = 0; start <= text.size(); start += items.back().size() + 1) {
-    items.push_back(text.substr(start, text.find(',', start) - start));
+    items.push_back(text.substr(start, text.find(separator, start) - start));
   }
   return items;
 }

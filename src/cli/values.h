@@ -20,8 +20,8 @@ size_t ParseBytes(std::string_view text);
 // With a unit: 80GiB is 80G, and 80GB is 80g.
 size_t ParseMemory(std::string_view text);
 
-// At commas. Empty items are kept, for their parser to refuse.
-std::vector<std::string_view> SplitList(std::string_view text);
+// Empty items are kept, for their parser to refuse.
+std::vector<std::string_view> SplitList(std::string_view text, char separator = ',');
 
 // Returns the index of `text`.
 size_t ParseChoice(std::string_view text, std::initializer_list<std::string_view> choices);

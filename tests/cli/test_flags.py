@@ -32,7 +32,14 @@ def test_a_missing_command(arguments, named):
     [
         (["--api-key", "secret"], "--api-key"),
         (["--api-key=secret"], "--api-key"),
-        (["--enforce-eagre"], "--enforce-eagre"),
+        (["--enforce-eagre"], "'--enforce-eagre' was not expected. Did you mean --enforce-eager?"),
+        (["--max_modle_len=secret"], "Did you mean --max-model-len?"),
+        (["--max-num", "4"], "could be --max-num-batched-tokens or --max-num-seqs"),
+        (["--enforce-eager.now", "secret"], "--enforce-eager.now"),
+        (["--speculative-config.methods", "mtp"], "methods"),
+        (["--speculative-config" + ".a" * 40, "1"], "dotted parts"),
+        (["--config", "missing.yaml"], "missing.yaml"),
+        (["--config", "a.yaml", "--config", "b.yaml"], "more than once"),
         (["-tp", "2"], "--tensor-parallel-size"),
         (["-pp=8"], "--pipeline-parallel-size"),
         (["--port", "70000"], "--port"),
@@ -120,6 +127,61 @@ def test_a_pasted_vllm_command_line(serve):
     assert metrics["spec_decode_num_draft_tokens_total"] == 2 * metrics["spec_decode_num_drafts_total"] > 0
     assert "--trust-remote-code has no effect" in server.log()
     assert "--max-model-len is given more than once" in server.log()
+
+
+def settled(*arguments):
+    result = winnow("plan", "--gpus", "8GiB", "--json", *arguments)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    has_graphs = report["ranks"][0]["graph_bytes"] > 0
+    return report["max_model_len"], report["max_num_seqs"], report["num_speculative_tokens"], has_graphs
+
+
+def test_prefixes_and_dotted_json():
+    parts = "--speculative_config.num_speculative_tokens=2 --speculative-config.method mtp --spec.adaptive=False"
+    rest = (MODEL, *THREE_DRAFTS, "--max-model", "1K", "--no-enf")
+    assert settled("--served-model-name", "a", *parts.split(), *rest) == (1024, 256, 2, True)
+
+
+def test_dotted_values_have_their_types(serve):
+    kwargs = "--default-chat-template-kwargs"
+    parts = f"{kwargs}.a.flag=False {kwargs}.a.size 2k {kwargs}.a.my_text x.y=z {kwargs}.a.list+ 1,b {kwargs}.a.list+ 2"
+    expected = "{'flag': false, 'size': 2000, 'my_text': 'x.y=z', 'list': [1, 'b', 2]}"
+    template = "{% if a != " + expected + " %}{{ raise_exception(a | tojson) }}{% endif %}Hello"
+    serve(MODEL, *parts.split(), "--chat-template", template).chat("Hi", max_tokens=1)
+
+
+def test_the_command_line_beats_the_config_file(tmp_path):
+    path = tmp_path / "serve.yaml"
+    path.write_text(
+        f"model: {MODEL}\nmax_model_len: 2K\nmax-num-seqs: 4\nenforce-eager: true\ntrust-remote-code: false\n"
+        "seed:\nserved-model-name: [a, b]\nspeculative-config:\n  method: mtp\n  num_speculative_tokens: 2\n"
+    )
+    assert settled("--config", path) == (2048, 4, 2, False)
+    assert settled(MODEL, "--max-num-seqs", "5", "--no-enforce-eager", "--config", path) == (2048, 5, 2, True)
+    assert settled("--config", path, "--speculative-config.method", "mtp")[2] == 1
+
+
+@pytest.mark.parametrize(
+    ("contents", "named"),
+    [
+        ("- a", "must be a YAML map"),
+        ("port: [", "line 1"),
+        ("max-modle-len: secret", "Did you mean --max-model-len?"),
+        ("enforce-eager: 3", "true or false"),
+        ("config: other.yaml", "another"),
+        ("port: 70000", "--port"),
+        ("served-model-name: []", "served-model-name"),
+        ("kernel-config: &a {b: *a}", "nested"),
+        ("speculative-config: {num_speculative_tokens: '3'}", "num_speculative_tokens"),
+    ],
+)
+def test_a_bad_config_file_is_refused(tmp_path, contents, named):
+    (tmp_path / "serve.yaml").write_text(contents)
+    result = winnow("plan", MODEL, "--config", tmp_path / "serve.yaml")
+    assert result.returncode == 2
+    assert named in result.stderr
+    assert "secret" not in result.stderr
 
 
 def test_the_host_comes_from_the_flag_or_else_the_environment(serve):
