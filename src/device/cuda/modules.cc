@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "base/log.h"
@@ -26,6 +27,18 @@ bool CallDriver(const char* name, Args... args) {
          function != nullptr && reinterpret_cast<Function*>(function)(args...) == CUDA_SUCCESS;
 }
 
+// Every thread's stack grows at the first launch of a kernel that needs more, unless that is done beforehand.
+bool LoadKernel(CUfunction kernel) {
+  int local_bytes = 0;
+  size_t stack_bytes = 0;
+  return CallDriver<decltype(cuFuncLoad)>("cuFuncLoad", kernel) &&
+         CallDriver<decltype(cuFuncGetAttribute)>("cuFuncGetAttribute", &local_bytes,
+                                                  CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, kernel) &&
+         cudaDeviceGetLimit(&stack_bytes, cudaLimitStackSize) == cudaSuccess &&
+         (std::cmp_less_equal(local_bytes, stack_bytes) ||
+          cudaDeviceSetLimit(cudaLimitStackSize, local_bytes) == cudaSuccess);
+}
+
 bool LoadModule(const void* marker) {
   cudaFunction_t known = nullptr;
   CUmodule module = nullptr;
@@ -36,10 +49,9 @@ bool LoadModule(const void* marker) {
     return false;
   }
   std::vector<CUfunction> kernels(count);
-  const auto load = [](CUfunction kernel) { return CallDriver<decltype(cuFuncLoad)>("cuFuncLoad", kernel); };
   return CallDriver<decltype(cuModuleEnumerateFunctions)>("cuModuleEnumerateFunctions", kernels.data(), count,
                                                           module) &&
-         std::ranges::all_of(kernels, load);
+         std::ranges::all_of(kernels, LoadKernel);
 }
 
 #else
@@ -59,7 +71,7 @@ void LoadModules() {
   if (std::ranges::all_of(Markers(), LoadModule)) return;
   cudaGetLastError();  // Clears it.
   LogWarning(
-      "This CUDA loads kernels at their first use, so memory use may grow by a few MiB. "
+      "This CUDA loads kernels at their first use, so memory use may grow after start-up. "
       "CUDA_MODULE_LOADING=EAGER prevents that");
 }
 
