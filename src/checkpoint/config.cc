@@ -28,40 +28,42 @@ double Positive(const JsonObject& json, const std::string& key, std::optional<do
 // What goes without saying in the configs of one model_type.
 struct Family {
   std::string_view model_type;
-  bool index_rope_interleaved;
-  int expert_groups;
-  int groups_per_token;
-  bool float_norms;
+  bool float_norms = false;
+  std::optional<DraftRecipe> draft;  // If it may have an MTP layer.
+
+  bool dense = false;
+  bool biased = false;
+
+  bool index_rope_interleaved = true;
+  int expert_groups = 1;
+  int groups_per_token = 1;
 };
 
+// As in vLLM, whose code for it is Xiaomi's.
+constexpr DraftRecipe kMimoDraft{
+    .state_first = true, .normed_target_state = false, .normed_draft_state = true, .zero_first_embedding = true};
+
 constexpr Family kFamilies[] = {
-    {.model_type = "glm_moe_dsa",
-     .index_rope_interleaved = true,
-     .expert_groups = 1,
-     .groups_per_token = 1,
-     .float_norms = false},
+    {.model_type = "glm_moe_dsa", .draft = DraftRecipe{}},
     {.model_type = "deepseek_v32",
+     .float_norms = true,
+     .draft = DraftRecipe{},
      .index_rope_interleaved = false,
      .expert_groups = 8,
-     .groups_per_token = 4,
-     .float_norms = true},
+     .groups_per_token = 4},
+    {.model_type = "mimo", .draft = kMimoDraft, .dense = true, .biased = true},
+    {.model_type = "qwen2", .dense = true, .biased = true},
+    {.model_type = "llama", .dense = true},
 };
 
 const Family& ReadFamily(const JsonObject& json) {
   const auto type = json.Get<std::string>("model_type");
+  std::string known;
   for (const Family& family : kFamilies) {
     if (family.model_type == type) return family;
+    known += fmt::format("{}{}", known.empty() ? "" : ", ", family.model_type);
   }
-  throw json.Refusal("model_type", "only glm_moe_dsa and deepseek_v32 are supported");
-}
-
-void RefuseOtherArchitectures(const JsonObject& json) {
-  Expect<std::string>(json, "hidden_act", "silu");
-  Expect<std::string>(json, "scoring_func", "sigmoid");
-  Expect<std::string>(json, "topk_method", "noaux_tc");
-  Expect(json, "attention_bias", false);
-  Expect(json, "mlp_bias", false);
-  Expect(json, "tie_word_embeddings", false);
+  throw json.Refusal("model_type", "it must be one of " + known);
 }
 
 // As in transformers, rope_scaling replaces rope_parameters, and a theta inside either beats the outer one.
@@ -70,44 +72,63 @@ std::optional<JsonObject> FindRope(const JsonObject& json) {
   return scaling ? scaling : json.Find<JsonObject>("rope_parameters");
 }
 
-double ReadRopeTheta(const JsonObject& json) {
+double ReadRopeTheta(const JsonObject& json, std::optional<double> fallback = std::nullopt) {
   const auto rope = FindRope(json);
   const JsonObject& holder = rope && rope->Find<double>("rope_theta") ? *rope : json;
-  const double theta = Positive(holder, "rope_theta");
+  const double theta = Positive(holder, "rope_theta", fallback);
   if (theta <= 1) throw holder.Refusal("rope_theta", "it must be above 1");
   return theta;
 }
 
-// YaRN may also scale the cosines and sines. DeepSeek's settings leave them alone, and so do the kernels.
-void RefuseScaledRotations(const JsonObject& rope, const Yarn& yarn) {
+Yarn ReadYarn(const JsonObject& rope, int original_positions) {
+  const Yarn defaults;
+  Yarn yarn{.factor = Positive(rope, "factor"),
+            .original_positions = original_positions,
+            .beta_fast = Positive(rope, "beta_fast", defaults.beta_fast),
+            .beta_slow = Positive(rope, "beta_slow", defaults.beta_slow),
+            .truncate = rope.Find<bool>("truncate").value_or(defaults.truncate),
+            .mscale_all_dim = rope.Find<double>("mscale_all_dim").value_or(defaults.mscale_all_dim)};
   const double mscale = rope.Find<double>("mscale").value_or(0);
   const bool has_both = mscale != 0 && yarn.mscale_all_dim != 0;
-  const auto given = rope.Find<double>("attention_factor");
-  const double scale =
-      given.value_or(has_both ? yarn.Magnitude(mscale) / yarn.Magnitude(yarn.mscale_all_dim) : yarn.Magnitude(1));
-  if (scale == 1) return;
-  throw rope.Refusal(given ? "attention_factor" : "mscale",
-                     fmt::format("YaRN would scale cos and sin by {:.4g}, and only 1 is supported: an attention_factor "
-                                 "of 1, or mscale equal to mscale_all_dim",
-                                 scale));
+  yarn.rotation_scale =
+      Positive(rope, "attention_factor",
+               has_both ? yarn.Magnitude(mscale) / yarn.Magnitude(yarn.mscale_all_dim) : yarn.Magnitude(1));
+  return yarn;
 }
 
-std::optional<Yarn> ReadYarn(const JsonObject& json) {
+// DeepSeek's settings leave the cosines and sines alone, and so does latent attention.
+void RefuseScaledRotations(const JsonObject& rope, const Yarn& yarn) {
+  if (yarn.rotation_scale == 1) return;
+  throw rope.Refusal(rope.Find<double>("attention_factor") ? "attention_factor" : "mscale",
+                     fmt::format("YaRN would scale cos and sin by {:.4g}, and only 1 is supported: an attention_factor "
+                                 "of 1, or mscale equal to mscale_all_dim",
+                                 yarn.rotation_scale));
+}
+
+Llama3Scaling ReadLlama3(const JsonObject& rope, int original_positions) {
+  const Llama3Scaling llama{.factor = Positive(rope, "factor"),
+                            .original_positions = original_positions,
+                            .low_turns = Positive(rope, "low_freq_factor"),
+                            .high_turns = Positive(rope, "high_freq_factor")};
+  if (llama.high_turns <= llama.low_turns) throw rope.Refusal("high_freq_factor", "it must be above low_freq_factor");
+  return llama;
+}
+
+RopeScaling ReadRopeScaling(const JsonObject& json, const Family& family, int positions) {
   const auto rope = FindRope(json);
-  if (!rope) return std::nullopt;
+  if (!rope) return {};
+  if (family.dense) Expect(*rope, "partial_rotary_factor", 1.0);
   const std::string key = rope->Find<std::string>("rope_type") ? "rope_type" : "type";
   const std::string type = rope->Find<std::string>(key).value_or("default");
-  if (type == "default") return std::nullopt;
-  if (type != "yarn") throw rope->Refusal(key, "only default and yarn are supported");
+  if (type == "default") return {};
 
-  const Yarn defaults;
-  const Yarn yarn{.factor = Positive(*rope, "factor"),
-                  .original_positions = rope->Int("original_max_position_embeddings", 1, kMaxPositions),
-                  .beta_fast = Positive(*rope, "beta_fast", defaults.beta_fast),
-                  .beta_slow = Positive(*rope, "beta_slow", defaults.beta_slow),
-                  .truncate = rope->Find<bool>("truncate").value_or(defaults.truncate),
-                  .mscale_all_dim = rope->Find<double>("mscale_all_dim").value_or(defaults.mscale_all_dim)};
-  RefuseScaledRotations(*rope, yarn);
+  const int original_positions = rope->Int("original_max_position_embeddings", 1, kMaxPositions, positions);
+  if (!family.dense && type != "yarn") throw rope->Refusal(key, "only default and yarn are supported");
+  if (type == "linear") return LinearScaling{Positive(*rope, "factor")};
+  if (type == "llama3") return ReadLlama3(*rope, original_positions);
+  if (type != "yarn") throw rope->Refusal(key, "only default, linear, llama3 and yarn are supported");
+  const Yarn yarn = ReadYarn(*rope, original_positions);
+  if (!family.dense) RefuseScaledRotations(*rope, yarn);
   return yarn;
 }
 
@@ -175,46 +196,81 @@ int ReadExpertGroups(const JsonObject& json, const Family& family, int experts) 
   return groups;
 }
 
+void ReadSparseDecoder(const JsonObject& json, const Family& family, Architecture& config) {
+  Expect<std::string>(json, "scoring_func", "sigmoid");
+  Expect<std::string>(json, "topk_method", "noaux_tc");
+  Expect(json, "tie_word_embeddings", false);
+  config.layers = ReadLayers(json);
+
+  config.q_rank = json.Int("q_lora_rank", 1, kMaxWidth);
+  config.latent_dim = json.Int("kv_lora_rank", 1, kMaxHeadDim);
+  config.nope_dim = json.Int("qk_nope_head_dim", 1, kMaxHeadDim);
+  config.rope_dim = json.Int("qk_rope_head_dim", 1, kMaxHeadDim);  // Never head_dim, whose meaning varies by release.
+  config.value_dim = json.Int("v_head_dim", 1, kMaxHeadDim);
+  config.rope_theta = ReadRopeTheta(json);
+  config.rope_interleaved = json.Find<bool>("rope_interleave").value_or(true);
+
+  config.index_heads = json.Int("index_n_heads", 1, kMaxCount);
+  config.index_dim = json.Int("index_head_dim", 1, kMaxHeadDim);
+  config.index_top_k = json.Int("index_topk", 1, kMaxWidth);
+  config.index_rope_interleaved = json.Find<bool>("indexer_rope_interleave").value_or(family.index_rope_interleaved);
+  config.drafts_share_selection = json.Find<bool>("index_share_for_mtp_iteration").value_or(false);
+
+  config.expert_width = json.Int("moe_intermediate_size", 1, kMaxWidth);
+  config.experts = json.Int("n_routed_experts", 1, kMaxCount);
+  config.expert_groups = ReadExpertGroups(json, family, config.experts);
+  config.groups_per_token = json.Int("topk_group", 1, config.expert_groups, family.groups_per_token);
+  config.experts_per_token =
+      json.Int("num_experts_per_tok", 1, config.experts / config.expert_groups * config.groups_per_token);
+  config.shared_experts = json.Int("n_shared_experts", 0, 256);
+  config.normalize_routing = json.Get<bool>("norm_topk_prob");
+  config.routing_scale = static_cast<float>(Positive(json, "routed_scaling_factor"));
+}
+
+void ReadDenseDecoder(const JsonObject& json, const Family& family, Architecture& config) {
+  Expect(json, "use_sliding_window", false);
+  Expect(json, "use_mrope", false);
+  Expect(json, "partial_rotary_factor", 1.0);
+  config.layers.assign(json.Int("num_hidden_layers", 1, kMaxCount), {.indexer = false, .sparse = false});
+
+  const int kv_heads = json.Int("num_key_value_heads", 1, config.heads, config.heads);
+  if (config.heads % kv_heads != 0) {
+    throw json.Refusal("num_key_value_heads", fmt::format("it must divide num_attention_heads = {}", config.heads));
+  }
+  const int head_dim = json.Int("head_dim", 1, kMaxHeadDim, config.hidden / config.heads);
+  config.grouped = {.kv_heads = kv_heads, .head_dim = head_dim, .biased = family.biased};
+  config.rope_dim = config.value_dim = head_dim;
+  config.rope_theta = ReadRopeTheta(json, 10'000);
+  config.rope_interleaved = false;
+
+  // Qwen's users add YaRN to a config, and leave its max_position_embeddings as it was.
+  if (const auto* yarn = std::get_if<Yarn>(&config.rope_scaling)) {
+    const double stretched = std::min<double>(yarn->factor * yarn->original_positions, kMaxPositions);
+    config.max_positions = std::max(config.max_positions, static_cast<int>(stretched));
+  }
+}
+
 Architecture ReadArchitecture(const JsonObject& json, const Family& family) {
-  RefuseOtherArchitectures(json);
-  const int experts = json.Int("n_routed_experts", 1, kMaxCount);
-  const int groups = ReadExpertGroups(json, family, experts);
-  const int groups_per_token = json.Int("topk_group", 1, groups, family.groups_per_token);
-  return {
+  Expect<std::string>(json, "hidden_act", "silu");
+  Expect(json, "mlp_bias", false);
+  // It would give o_proj a bias too. Qwen2 and MiMo do not read it.
+  if (!family.biased) Expect(json, "attention_bias", false);
+
+  const int positions = json.Int("max_position_embeddings", 1, kMaxPositions);
+  Architecture config{
       .vocabulary = json.Int("vocab_size", 1, kMaxWidth),
       .hidden = json.Int("hidden_size", 1, kMaxWidth),
-      .max_positions = json.Int("max_position_embeddings", 1, kMaxPositions),
+      .max_positions = positions,
       .norm_epsilon = static_cast<float>(Positive(json, "rms_norm_eps")),
-      .layers = ReadLayers(json),
-
+      .tied_head = json.Find<bool>("tie_word_embeddings").value_or(false),
       .heads = json.Int("num_attention_heads", 1, kMaxCount),
-      .q_rank = json.Int("q_lora_rank", 1, kMaxWidth),
-      .latent_dim = json.Int("kv_lora_rank", 1, kMaxHeadDim),
-      .nope_dim = json.Int("qk_nope_head_dim", 1, kMaxHeadDim),
-      .rope_dim = json.Int("qk_rope_head_dim", 1, kMaxHeadDim),  // Never head_dim, whose meaning varies by release.
-      .value_dim = json.Int("v_head_dim", 1, kMaxHeadDim),
-      .rope_theta = ReadRopeTheta(json),
-      .yarn = ReadYarn(json),
-      .rope_interleaved = json.Find<bool>("rope_interleave").value_or(true),
-
-      .index_heads = json.Int("index_n_heads", 1, kMaxCount),
-      .index_dim = json.Int("index_head_dim", 1, kMaxHeadDim),
-      .index_top_k = json.Int("index_topk", 1, kMaxWidth),
-      .index_rope_interleaved = json.Find<bool>("indexer_rope_interleave").value_or(family.index_rope_interleaved),
-
+      .rope_scaling = ReadRopeScaling(json, family, positions),
       .dense_width = json.Int("intermediate_size", 1, kMaxWidth),
-      .expert_width = json.Int("moe_intermediate_size", 1, kMaxWidth),
-      .experts = experts,
-      .experts_per_token = json.Int("num_experts_per_tok", 1, experts / groups * groups_per_token),
-      .expert_groups = groups,
-      .groups_per_token = groups_per_token,
-      .shared_experts = json.Int("n_shared_experts", 0, 256),
-      .normalize_routing = json.Get<bool>("norm_topk_prob"),
-      .routing_scale = static_cast<float>(Positive(json, "routed_scaling_factor")),
-
-      .declares_draft_layer = json.Int("num_nextn_predict_layers", 0, 1, 0) == 1,
-      .drafts_share_selection = json.Find<bool>("index_share_for_mtp_iteration").value_or(false),
+      .declares_draft_layer = json.Int("num_nextn_predict_layers", 0, family.draft ? 1 : 0, 0) == 1,
+      .draft = family.draft.value_or(DraftRecipe{}),
   };
+  (family.dense ? ReadDenseDecoder : ReadSparseDecoder)(json, family, config);
+  return config;
 }
 
 void AddEosTokens(const JsonObject& json, int vocabulary, std::set<int32_t>& tokens) {
@@ -252,7 +308,7 @@ ModelConfig ReadModelConfig(const std::filesystem::path& folder) {
   const JsonObject json = ReadConfigJson(folder);
   const Family& family = ReadFamily(json);
   ModelConfig config{ReadArchitecture(json, family), family.float_norms};
-  if (!config.layers[0].indexer) {
+  if (!config.grouped && !config.layers[0].indexer) {
     throw Error("{}: layer 0 is shared, but no layer before it has an indexer", (folder / "config.json").string());
   }
   return config;

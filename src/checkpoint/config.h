@@ -16,22 +16,43 @@ struct LayerKind {
   bool operator==(const LayerKind&) const = default;
 };
 
-// The architecture, from config.json.
+// Attention over every earlier token, in which each run of heads / kv_heads query heads shares its keys and values.
+struct GroupedAttention {
+  int kv_heads = 0;
+  int head_dim = 0;
+  bool biased = false;  // The query, key and value projections are.
+
+  bool operator==(const GroupedAttention&) const = default;
+};
+
+// How the MTP layer's input is made from a token and a state. The defaults are DeepSeek's and GLM's.
+struct DraftRecipe {
+  bool state_first = false;           // In the concatenation.
+  bool normed_target_state = true;    // The first step's state is taken after model.norm, or else before it.
+  bool normed_draft_state = true;     // Later steps' is taken after the MTP layer's final norm, or else before it.
+  bool zero_first_embedding = false;  // At position 0.
+
+  bool operator==(const DraftRecipe&) const = default;
+};
+
+// The architecture, from config.json. A dense decoder has `grouped` attention, and no latents, indexers or experts.
 struct Architecture {
   int vocabulary = 0;
   int hidden = 0;
   int max_positions = 0;
   float norm_epsilon = 0;
   std::vector<LayerKind> layers;  // Without the MTP layer.
+  bool tied_head = false;         // The head is the embedding.
 
   int heads = 0;
+  std::optional<GroupedAttention> grouped;
   int q_rank = 0;
   int latent_dim = 0;
   int nope_dim = 0;
-  int rope_dim = 0;
+  int rope_dim = 0;  // The values of a head that turn.
   int value_dim = 0;
   double rope_theta = 0;
-  std::optional<Yarn> yarn;
+  RopeScaling rope_scaling;
   bool rope_interleaved = true;
 
   int index_heads = 0;
@@ -51,10 +72,11 @@ struct Architecture {
 
   bool declares_draft_layer = false;    // Which does not prove that its tensors exist: see Checkpoint.
   bool drafts_share_selection = false;  // Later draft steps reuse the first one's keys, and write no cache.
+  DraftRecipe draft;
 
   int LayerCount() const { return static_cast<int>(layers.size()); }
   // The MTP layer has the index LayerCount().
-  LayerKind Kind(int layer) const { return layer < LayerCount() ? layers[layer] : LayerKind{true, true}; }
+  LayerKind Kind(int layer) const { return layer < LayerCount() ? layers[layer] : LayerKind{!grouped, !grouped}; }
 
   bool operator==(const Architecture&) const = default;
 };

@@ -19,11 +19,31 @@ MlpModules DescribeMlp(const std::string& prefix, int width, int hidden) {
           .down = Linear(prefix + "down_proj", hidden, width)};
 }
 
+LatentModules DescribeLatent(const Architecture& config, const std::string& prefix) {
+  return {.q_a = Linear(prefix + "q_a_proj", config.q_rank, config.hidden),
+          .q_a_norm = Norm(prefix + "q_a_layernorm", config.q_rank),
+          .q_b = Linear(prefix + "q_b_proj", config.heads * (config.nope_dim + config.rope_dim), config.q_rank),
+          .kv_a = Linear(prefix + "kv_a_proj_with_mqa", config.latent_dim + config.rope_dim, config.hidden),
+          .kv_a_norm = Norm(prefix + "kv_a_layernorm", config.latent_dim),
+          .kv_b = Linear(prefix + "kv_b_proj", config.heads * (config.nope_dim + config.value_dim), config.latent_dim)};
+}
+
+GroupedModules DescribeGrouped(const Architecture& config, const GroupedAttention& grouped, const std::string& prefix) {
+  const auto projection = [&](const char* name, int heads) {
+    BiasedModule module{.matrix = Linear(prefix + name, heads * grouped.head_dim, config.hidden)};
+    if (grouped.biased) module.bias = {prefix + name + ".bias", ModuleKind::kBias, module.matrix.rows};
+    return module;
+  };
+  return {.q = projection("q_proj", config.heads),
+          .k = projection("k_proj", grouped.kv_heads),
+          .v = projection("v_proj", grouped.kv_heads)};
+}
+
 IndexerModules DescribeIndexer(const Architecture& config, const std::string& prefix) {
   return {.wq_b = Linear(prefix + "wq_b", config.index_heads * config.index_dim, config.q_rank),
           .wk = Linear(prefix + "wk", config.index_dim, config.hidden),
           .k_norm = Norm(prefix + "k_norm", config.index_dim),
-          .k_norm_bias = {prefix + "k_norm.bias", ModuleKind::kNormBias, config.index_dim},
+          .k_norm_bias = {prefix + "k_norm.bias", ModuleKind::kBias, config.index_dim},
           .weights_proj = Plain(prefix + "weights_proj", config.index_heads, config.hidden)};
 }
 
@@ -40,8 +60,18 @@ RoutedModules DescribeRouted(const Architecture& config, const std::string& pref
 void Append(const MlpModules& mlp, std::vector<Module>& list) { list.insert(list.end(), {mlp.gate, mlp.up, mlp.down}); }
 
 void Append(const LayerModules& layer, std::vector<Module>& list) {
-  list.insert(list.end(), {layer.input_norm, layer.q_a, layer.q_a_norm, layer.q_b, layer.kv_a, layer.kv_a_norm,
-                           layer.kv_b, layer.o, layer.post_attention_norm});
+  list.push_back(layer.input_norm);
+  if (const auto& latent = layer.latent) {
+    list.insert(list.end(),
+                {latent->q_a, latent->q_a_norm, latent->q_b, latent->kv_a, latent->kv_a_norm, latent->kv_b});
+  }
+  if (const auto& grouped = layer.grouped) {
+    for (const BiasedModule& projection : {grouped->q, grouped->k, grouped->v}) {
+      list.push_back(projection.matrix);
+      if (projection.bias) list.push_back(*projection.bias);
+    }
+  }
+  list.insert(list.end(), {layer.o, layer.post_attention_norm});
   if (const auto& indexer = layer.indexer) {
     list.insert(list.end(), {indexer->wq_b, indexer->wk, indexer->k_norm, indexer->k_norm_bias, indexer->weights_proj});
   }
@@ -54,10 +84,13 @@ void Append(const LayerModules& layer, std::vector<Module>& list) {
 
 }  // namespace
 
-std::string DraftPrefix(const Architecture& config) { return LayerPrefix(config.LayerCount()); }
+std::string DraftPrefix(const Architecture& config) {
+  return config.grouped ? "model.mtp_layers.0." : LayerPrefix(config.LayerCount());
+}
 
 bool IsHarmless(std::string_view name, const Architecture& config) {
   if (name.ends_with("rotary_emb.inv_freq")) return true;
+  if (config.grouped) return config.tied_head && name == "lm_head.weight";
   for (const Module& copy : ListDraftCopies(config)) {
     if (name.starts_with(copy.name + ".")) return true;
   }
@@ -70,24 +103,23 @@ bool IsHarmless(std::string_view name, const Architecture& config) {
 OuterModules DescribeOuter(const Architecture& config) {
   return {.embedding = Plain("model.embed_tokens", config.vocabulary, config.hidden),
           .final_norm = Norm("model.norm", config.hidden),
-          .head = Plain("lm_head", config.vocabulary, config.hidden)};
+          .head = Plain(config.tied_head ? "model.embed_tokens" : "lm_head", config.vocabulary, config.hidden)};
 }
 
 LayerModules DescribeLayer(const Architecture& config, int layer) {
-  const std::string prefix = LayerPrefix(layer);
+  const std::string prefix = layer < config.LayerCount() ? LayerPrefix(layer) : DraftPrefix(config);
   const std::string attention = prefix + "self_attn.";
   const std::string mlp = prefix + "mlp.";
   LayerModules modules{
       .input_norm = Norm(prefix + "input_layernorm", config.hidden),
-      .q_a = Linear(attention + "q_a_proj", config.q_rank, config.hidden),
-      .q_a_norm = Norm(attention + "q_a_layernorm", config.q_rank),
-      .q_b = Linear(attention + "q_b_proj", config.heads * (config.nope_dim + config.rope_dim), config.q_rank),
-      .kv_a = Linear(attention + "kv_a_proj_with_mqa", config.latent_dim + config.rope_dim, config.hidden),
-      .kv_a_norm = Norm(attention + "kv_a_layernorm", config.latent_dim),
-      .kv_b = Linear(attention + "kv_b_proj", config.heads * (config.nope_dim + config.value_dim), config.latent_dim),
       .o = Linear(attention + "o_proj", config.hidden, config.heads * config.value_dim),
       .post_attention_norm = Norm(prefix + "post_attention_layernorm", config.hidden),
   };
+  if (config.grouped) {
+    modules.grouped = DescribeGrouped(config, *config.grouped, attention);
+  } else {
+    modules.latent = DescribeLatent(config, attention);
+  }
   const LayerKind kind = config.Kind(layer);
   if (kind.indexer) modules.indexer = DescribeIndexer(config, attention + "indexer.");
   if (kind.sparse) modules.routed = DescribeRouted(config, mlp);
@@ -100,7 +132,13 @@ LayerModules DescribeLayer(const Architecture& config, int layer) {
 }
 
 DraftModules DescribeDraft(const Architecture& config) {
-  const std::string prefix = LayerPrefix(config.LayerCount());
+  const std::string prefix = DraftPrefix(config);
+  if (config.grouped) {
+    return {.embedding_norm = Norm(prefix + "token_layernorm", config.hidden),
+            .state_norm = Norm(prefix + "hidden_layernorm", config.hidden),
+            .join = Plain(prefix + "input_proj", config.hidden, 2 * config.hidden),
+            .final_norm = Norm(prefix + "final_layernorm", config.hidden)};
+  }
   return {.embedding_norm = Norm(prefix + "enorm", config.hidden),
           .state_norm = Norm(prefix + "hnorm", config.hidden),
           .join = Plain(prefix + "eh_proj", config.hidden, 2 * config.hidden),
@@ -109,7 +147,8 @@ DraftModules DescribeDraft(const Architecture& config) {
 
 std::vector<Module> ListTargetModules(const Architecture& config) {
   const OuterModules outer = DescribeOuter(config);
-  std::vector<Module> list{outer.embedding, outer.final_norm, outer.head};
+  std::vector<Module> list{outer.embedding, outer.final_norm};
+  if (!config.tied_head) list.push_back(outer.head);
   for (int layer = 0; layer < config.LayerCount(); ++layer) Append(DescribeLayer(config, layer), list);
   return list;
 }
@@ -122,7 +161,8 @@ std::vector<Module> ListDraftModules(const Architecture& config) {
 }
 
 std::vector<Module> ListDraftCopies(const Architecture& config) {
-  const std::string prefix = LayerPrefix(config.LayerCount());
+  if (config.grouped) return {};
+  const std::string prefix = DraftPrefix(config);
   return {Plain(prefix + "embed_tokens", config.vocabulary, config.hidden),
           Plain(prefix + "shared_head.head", config.vocabulary, config.hidden)};
 }

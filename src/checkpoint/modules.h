@@ -15,7 +15,7 @@ enum class ModuleKind : uint8_t {
   kLinear,  // A matrix that may be quantised.
   kPlain,   // A matrix that never is.
   kNorm,
-  kNormBias,
+  kBias,  // Of a norm or a projection.
   kRouterBias,
 };
 
@@ -41,8 +41,23 @@ struct RoutedModules {
   std::vector<MlpModules> experts;
 };
 
+struct LatentModules {
+  Module q_a, q_a_norm, q_b, kv_a, kv_a_norm, kv_b;
+};
+
+struct BiasedModule {
+  Module matrix;
+  std::optional<Module> bias;
+};
+
+struct GroupedModules {
+  BiasedModule q, k, v;
+};
+
 struct LayerModules {
-  Module input_norm, q_a, q_a_norm, q_b, kv_a, kv_a_norm, kv_b, o, post_attention_norm;
+  Module input_norm, o, post_attention_norm;
+  std::optional<LatentModules> latent;  // It has this or `grouped`.
+  std::optional<GroupedModules> grouped;
   std::optional<IndexerModules> indexer;
   std::optional<MlpModules> shared;  // A dense layer's MLP, or a sparse one's shared experts.
   std::optional<RoutedModules> routed;
@@ -54,7 +69,7 @@ struct DraftModules {
 };
 
 struct OuterModules {
-  Module embedding, final_norm, head;
+  Module embedding, final_norm, head;  // A tied head is the embedding's module.
 };
 
 OuterModules DescribeOuter(const Architecture& config);

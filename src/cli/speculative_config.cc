@@ -33,7 +33,7 @@ int ParseSpeculativeConfig(std::string_view json) {
     }
   }
   const Fields fields(config);
-  fields.OneOf("method", {"mtp", "deepseek_mtp"});
+  fields.OneOf("method", {"mtp", "deepseek_mtp", "mimo_mtp"});
   fields.OneOf("rejection_sample_method", {"standard"});
   fields.Refuse({{"draft_tensor_parallel_size", "1"}, {"adaptive", "false"}, {"waves", "false"}});
   return fields.Int("num_speculative_tokens", 1).value_or(1);

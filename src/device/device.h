@@ -8,6 +8,7 @@
 
 #include "checkpoint/host_matrix.h"
 #include "device/device_spec.h"
+#include "device/grouped_ops.h"
 #include "device/layer_ops.h"
 #include "device/sequence_ops.h"
 
@@ -80,6 +81,8 @@ class Device : public DeviceSpec {
   virtual void Run(const ScoreKeysOp& op) = 0;
   virtual void Run(const SelectKeysOp& op) = 0;
   virtual void Run(const AttendOp& op) = 0;
+  virtual void Run(const PrepareGroupedOp& op) = 0;
+  virtual void Run(const AttendGroupedOp& op) = 0;
   virtual void Run(const FeedForwardOp& op) = 0;
   virtual void Run(const LogitsOp& op) = 0;
 

@@ -10,13 +10,21 @@
 // What can be known of a device without running anything on it, and so also of one that is only described.
 namespace winnow {
 
+struct GroupedHeads {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+
+  int ProjectionWidth() const { return (heads + 2 * kv_heads) * head_dim; }
+};
+
 // The largest operations that a device will be given. It sizes its private workspace from these.
 struct Workload {
   int rows = 0;
   int logit_rows = 0;
   int vocabulary = 0;
   int hidden = 0;
-  int heads = 0;
+  int heads = 0;  // Of latent attention.
   int q_rank = 0;
   int nope_dim = 0;
   int index_heads = 0;
@@ -25,6 +33,7 @@ struct Workload {
   int expert_width = 0;  // Of a routed or shared expert, whichever is wider.
   int experts = 0;
   int experts_per_token = 0;
+  GroupedHeads grouped;
 };
 
 struct DeviceMemory {

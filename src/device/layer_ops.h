@@ -22,9 +22,11 @@ struct JoinDraftInputOp {
   Rows rows;
   const Bf16* embedding = nullptr;  // [vocabulary, width]
   const float* embedding_norm = nullptr;
-  Normed state;  // Its normed value is the state. Its epsilon serves both norms.
+  Normed state;  // Its normed value is the state, or without `squares` its values are. Its epsilon serves both norms.
   const float* state_norm = nullptr;
-  Bf16* out = nullptr;  // [rows, 2 * width]
+  Bf16* out = nullptr;                // [rows, 2 * width]
+  bool state_first = false;           // Swaps the halves.
+  bool zero_first_embedding = false;  // At position 0.
 };
 
 // out = W x, or out += W x.

@@ -20,9 +20,19 @@ Hidden TakeHidden(const Stage& stage, Arena& arena) {
 }
 
 size_t ScoreCount(const Stage& stage) {
+  if (stage.config.grouped) return 0;
   const size_t stride = RoundUp(stage.context, kPageTokens);
   return std::clamp(stage.score_bytes / sizeof(float), kScoreRowStep * stride,
                     RoundUp(stage.rows, kScoreRowStep) * stride);
+}
+
+LayerCache TakeCache(const Stage& stage, int layer, size_t pages, Arena& arena) {
+  auto* const keys = arena.Take<std::byte>(pages * kPageTokens * stage.TokenBytes());
+  if (const auto& grouped = stage.config.grouped) {
+    return {.grouped = {stage.cache_format, keys, grouped->kv_heads, grouped->head_dim}};
+  }
+  return {.latent = {keys, stage.cache_format},
+          .index = stage.config.Kind(layer).indexer ? arena.Take<IndexPage>(pages) : nullptr};
 }
 
 }  // namespace
@@ -33,7 +43,7 @@ Activations LayOutActivations(const Stage& stage, Arena& arena) {
   const size_t rows = stage.rows;
   Activations result{
       .hidden = TakeHidden(stage, arena),
-      .queries = arena.Take<Bf16>(rows * config.heads * kKeyDim),
+      .queries = arena.Take<Bf16>(rows * config.heads * (config.grouped ? config.grouped->head_dim : kKeyDim)),
       .index_queries = {.heads = config.index_heads,
                         .values = arena.Take<Fp8>(rows * config.index_heads * kIndexDim),
                         .weights = arena.Take<float>(rows * config.index_heads)},
@@ -54,11 +64,9 @@ Activations LayOutActivations(const Stage& stage, Arena& arena) {
 }
 
 std::vector<LayerCache> LayOutCaches(const Stage& stage, int pages, Arena& arena) {
-  const size_t page_bytes = kPageTokens * LatentKeyBytes(stage.cache_format);
   std::vector<LayerCache> caches;
   for (int layer = stage.layers.begin; layer < stage.HeldEnd(); ++layer) {
-    caches.push_back({.latent = {arena.Take<std::byte>(pages * page_bytes), stage.cache_format},
-                      .index = stage.config.Kind(layer).indexer ? arena.Take<IndexPage>(pages) : nullptr});
+    caches.push_back(TakeCache(stage, layer, pages, arena));
   }
   return caches;
 }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "device/grouped_ops.h"
 #include "device/tensors.h"
 #include "model/arena.h"
 #include "model/stage.h"
@@ -14,7 +15,7 @@ namespace winnow {
 // Sized for Stage::rows. Every layer uses the same arrays, apart from `chosen`.
 struct Activations {
   Hidden hidden;
-  Bf16* queries = nullptr;  // [rows, heads, kKeyDim]
+  Bf16* queries = nullptr;  // [rows, heads, kKeyDim or head_dim]
   IndexQueries index_queries;
   float* scores = nullptr;  // For one chunk of rows at a time.
   size_t score_count = 0;
@@ -23,11 +24,12 @@ struct Activations {
   std::vector<int32_t*> chosen;  // [rows, experts_per_token] Null for a dense layer.
 
   float* logits = nullptr;  // [logit_rows, vocabulary]
-  Bf16* joined = nullptr;   // [rows, 2 * hidden] The input of eh_proj.
+  Bf16* joined = nullptr;   // [rows, 2 * hidden] The input of eh_proj or input_proj.
   Hidden draft_input;       // Its output for all rows of a pass, from which drafting takes its first rows.
 };
 
 struct LayerCache {
+  KvCache grouped;  // A layer has this or `latent`.
   LatentCache latent;
   IndexPage* index = nullptr;  // Null for a layer without an indexer.
 };

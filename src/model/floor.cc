@@ -10,8 +10,8 @@ namespace {
 // Counts in doubles, since a mean number of experts is no whole number.
 class FloorCounter {
  public:
-  FloorCounter(const Checkpoint& checkpoint, const StepShape& step, CacheFormat cache_format)
-      : checkpoint_(checkpoint), config_(checkpoint.config()), step_(step), cache_format_(cache_format) {}
+  FloorCounter(const Checkpoint& checkpoint, const StepShape& step, size_t token_bytes)
+      : checkpoint_(checkpoint), config_(checkpoint.config()), step_(step), token_bytes_(token_bytes) {}
 
   double Bytes(std::initializer_list<Module> modules) const {
     size_t bytes = 0;
@@ -24,10 +24,13 @@ class FloorCounter {
   // `rows` are those of one sequence.
   double Layer(const LayerModules& layer, int rows, double experts) const {
     const double keys = step_.context + rows;
-    const double attended = std::min(keys, 1.0 * rows * config_.index_top_k);
-    double bytes = Bytes({layer.input_norm, layer.q_a, layer.q_a_norm, layer.q_b, layer.kv_a, layer.kv_a_norm,
-                          layer.kv_b, layer.o, layer.post_attention_norm}) +
-                   step_.sequences * attended * static_cast<double>(LatentKeyBytes(cache_format_));
+    const double attended = layer.grouped ? keys : std::min(keys, 1.0 * rows * config_.index_top_k);
+    double bytes = Bytes({layer.input_norm, layer.o, layer.post_attention_norm}) +
+                   step_.sequences * attended * static_cast<double>(token_bytes_);
+    if (const auto& grouped = layer.grouped) bytes += Biased(grouped->q) + Biased(grouped->k) + Biased(grouped->v);
+    if (const auto& latent = layer.latent) {
+      bytes += Bytes({latent->q_a, latent->q_a_norm, latent->q_b, latent->kv_a, latent->kv_a_norm, latent->kv_b});
+    }
     if (const auto& indexer = layer.indexer) {
       bytes += Bytes({indexer->wk, indexer->k_norm, indexer->k_norm_bias});
       if (keys > config_.index_top_k) {
@@ -44,7 +47,7 @@ class FloorCounter {
 
   // Without the head. Each step has one row of each sequence, and those are taken to route independently.
   double Drafts() const {
-    const double unchosen = 1 - 1.0 * config_.experts_per_token / config_.experts;
+    const double unchosen = 1 - 1.0 * config_.experts_per_token / std::max(config_.experts, 1);
     const double experts = config_.experts * (1 - std::pow(unchosen, step_.sequences));
     const DraftModules draft = DescribeDraft(config_);
     LayerModules layer = DescribeLayer(config_, config_.LayerCount());
@@ -58,19 +61,22 @@ class FloorCounter {
   }
 
  private:
+  double Biased(const BiasedModule& module) const {
+    return Bytes({module.matrix}) + (module.bias ? Bytes({*module.bias}) : 0);
+  }
   double Mlp(const MlpModules& mlp) const { return Bytes({mlp.gate, mlp.up, mlp.down}); }
 
   const Checkpoint& checkpoint_;
   const Architecture& config_;
   const StepShape& step_;
-  CacheFormat cache_format_;
+  size_t token_bytes_;
 };
 
 }  // namespace
 
 size_t FloorBytes(const Checkpoint& checkpoint, const ModelOptions& options, const StepShape& step) {
   const Stage stage(checkpoint, options);
-  const FloorCounter count(checkpoint, step, stage.cache_format);
+  const FloorCounter count(checkpoint, step, stage.TokenBytes());
   const OuterModules outer = DescribeOuter(stage.config);
 
   double bytes = stage.first ? count.Embedding(step.rows) : 0;

@@ -33,8 +33,12 @@ Model::Model(const Checkpoint& checkpoint, const ModelOptions& options, int page
 
   weights_ = layout.weights;
   LoadWeights(checkpoint, layout.writers, device, options.progress);
-  for (int layer = stage_.layers.begin; LayerCache & cache : caches_)
-    cache.latent.scale = checkpoint.CacheScale(layer++).key;
+  if (stage_.cache_format != CacheFormat::kFp8) return;
+  for (int layer = stage_.layers.begin; LayerCache & cache : caches_) {
+    const CacheScales scales = checkpoint.CacheScale(layer++);
+    cache.latent.scale = cache.grouped.key_scale = scales.key;
+    cache.grouped.value_scale = scales.value;
+  }
 }
 
 Handoff Model::Forward(const Pass& pass, const Handoff& input) {
@@ -73,8 +77,12 @@ const float* Model::Logits(int count, const int32_t* index) {
 
 void Model::CacheDraftRows(const Pass& pass) {
   WINNOW_CHECK(stage_.drafts && pass.rows.count <= stage_.rows);
-  JoinDraftInput(pass.rows, activations_.draft_input);
-  device_.Run(CacheRows(DraftLayer(), pass, activations_.draft_input.normed));
+  JoinDraftInput(pass.rows, stage_.config.draft.normed_target_state, activations_.draft_input);
+  if (stage_.config.grouped) {
+    device_.Run(CacheGroupedRows(DraftLayer(), pass, activations_.draft_input.normed));
+  } else {
+    device_.Run(CacheLatentRows(DraftLayer(), pass, activations_.draft_input.normed));
+  }
 }
 
 const float* Model::Draft(int step, const Pass& tips, const int32_t* tip_index) {
@@ -86,7 +94,7 @@ const float* Model::Draft(int step, const Pass& tips, const int32_t* tip_index) 
                          .out = activations_.hidden,
                          .next_norm = weights_.layers[DraftLayer()].input_norm});
   } else {
-    JoinDraftInput(tips.rows, activations_.hidden);
+    JoinDraftInput(tips.rows, stage_.config.draft.normed_draft_state, activations_.hidden);
   }
   // Step 0's rows are cached already. No row attends to a later one that shares their selection.
   const bool decodes = step > 0 && !stage_.config.drafts_share_selection;
@@ -97,10 +105,54 @@ const float* Model::Draft(int step, const Pass& tips, const int32_t* tip_index) 
 }
 
 void Model::RunLayer(int layer, const Pass& pass, const KeyUse& keys, const float* next_norm) {
+  const LayerWeights& weights = weights_.layers[layer];
+  if (stage_.config.grouped) {
+    AttendToAll(layer, pass, keys.writes_cache);
+  } else {
+    AttendToSelection(layer, pass, keys);
+  }
+  device_.Run(ProjectOp{.rows = pass.rows.count,
+                        .x = activations_.attended,
+                        .weights = weights.o,
+                        .out = activations_.hidden,
+                        .next_norm = weights.post_attention_norm});
+  device_.Run(FeedForwardOp{.rows = pass.rows,
+                            .shared = weights.shared,
+                            .router = weights.router,
+                            .experts = weights.experts,
+                            .hidden = activations_.hidden,
+                            .next_norm = next_norm,
+                            .chosen = activations_.chosen[layer]});
+}
+
+void Model::AttendToAll(int layer, const Pass& pass, bool writes_cache) {
+  PrepareGroupedOp prepare = CacheGroupedRows(layer, pass, activations_.hidden.normed);
+  prepare.writes_cache = writes_cache;
+  prepare.queries = activations_.queries;
+  device_.Run(prepare);
+  device_.Run(AttendGroupedOp{.rows = pass.rows,
+                              .queries = activations_.queries,
+                              .heads = stage_.config.heads,
+                              .cache = prepare.cache,
+                              .page_table = pass.page_table,
+                              .scale = GroupedSoftmaxScale(prepare.cache.head_dim, stage_.config.rope_scaling),
+                              .out = activations_.attended});
+}
+
+PrepareGroupedOp Model::CacheGroupedRows(int layer, const Pass& pass, const Normed& x) const {
+  return {.rows = pass.rows,
+          .x = x,
+          .weights = weights_.layers[layer].grouped,
+          .frequencies = weights_.rope_frequencies,
+          .page_table = pass.page_table,
+          .cache = caches_[layer].grouped};
+}
+
+void Model::AttendToSelection(int layer, const Pass& pass, const KeyUse& keys) {
   const Architecture& config = stage_.config;
   const LayerWeights& weights = weights_.layers[layer];
 
-  PrepareAttentionOp prepare = CacheRows(layer, pass, activations_.hidden.normed);
+  PrepareAttentionOp prepare = CacheLatentRows(layer, pass, activations_.hidden.normed);
   prepare.queries = activations_.queries;
   if (keys.selects && MustRankKeys(pass)) prepare.index_queries = activations_.index_queries;
   if (!keys.writes_cache) {
@@ -116,24 +168,12 @@ void Model::RunLayer(int layer, const Pass& pass, const KeyUse& keys, const floa
                        .top_k = config.index_top_k,
                        .cache = caches_[layer].latent,
                        .page_table = pass.page_table,
-                       .scale = SoftmaxScale(config.nope_dim + config.rope_dim, config.yarn),
+                       .scale = SoftmaxScale(config.nope_dim + config.rope_dim, config.rope_scaling),
                        .value_up = weights.value_up,
                        .out = activations_.attended});
-  device_.Run(ProjectOp{.rows = pass.rows.count,
-                        .x = activations_.attended,
-                        .weights = weights.o,
-                        .out = activations_.hidden,
-                        .next_norm = weights.post_attention_norm});
-  device_.Run(FeedForwardOp{.rows = pass.rows,
-                            .shared = weights.shared,
-                            .router = weights.router,
-                            .experts = weights.experts,
-                            .hidden = activations_.hidden,
-                            .next_norm = next_norm,
-                            .chosen = activations_.chosen[layer]});
 }
 
-PrepareAttentionOp Model::CacheRows(int layer, const Pass& pass, const Normed& x) const {
+PrepareAttentionOp Model::CacheLatentRows(int layer, const Pass& pass, const Normed& x) const {
   return {.rows = pass.rows,
           .x = x,
           .attention = weights_.layers[layer].attention,
@@ -171,14 +211,18 @@ void Model::SelectKeys(int layer, const Pass& pass) {
   }
 }
 
-// The state is whatever was normed last: the target's output after model.norm, or a draft's after shared_head.norm.
-void Model::JoinDraftInput(const Rows& rows, const Hidden& out) {
+// The state is the last output, the target's or a draft's, from after its final norm or from before it.
+void Model::JoinDraftInput(const Rows& rows, bool normed_state, const Hidden& out) {
+  const Hidden& last = activations_.hidden;
+  const Normed unnormed{.values = last.residual, .width = last.normed.width, .epsilon = last.normed.epsilon};
   device_.Run(JoinDraftInputOp{.rows = rows,
                                .embedding = weights_.embedding,
                                .embedding_norm = weights_.draft.embedding_norm,
-                               .state = activations_.hidden.normed,
+                               .state = normed_state ? last.normed : unnormed,
                                .state_norm = weights_.draft.state_norm,
-                               .out = activations_.joined});
+                               .out = activations_.joined,
+                               .state_first = stage_.config.draft.state_first,
+                               .zero_first_embedding = stage_.config.draft.zero_first_embedding});
   device_.Run(ProjectOp{.rows = rows.count,
                         .x = activations_.joined,
                         .weights = weights_.draft.join,
@@ -191,6 +235,11 @@ void Model::RandomizeCaches(uint64_t key) {
   int layer = stage_.layers.begin;
   for (const LayerCache& cache : caches_) {
     const uint64_t layer_key = DeriveKey(key, layer++);
+    if (stage_.config.grouped) {  // In FP8 this gives arbitrary codes, all of which attention reads as finite.
+      const size_t bytes = pages_ * cache.grouped.PageBytes();
+      device_.Randomize(reinterpret_cast<Bf16*>(cache.grouped.pages), bytes / sizeof(Bf16), 1, layer_key);
+      continue;
+    }
     device_.Randomize(cache.latent, pages_, DeriveKey(layer_key, 0));
     if (cache.index != nullptr) device_.Randomize(cache.index, pages_, DeriveKey(layer_key, 1));
   }

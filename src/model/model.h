@@ -26,7 +26,7 @@ struct Handoff {
   const int32_t* selection = nullptr;  // [rows, index_top_k] Read only by a stage that starts on a shared layer.
 };
 
-// The DSA decoder and its MTP layer, or one pipeline stage of them, with its weights, activations and caches.
+// A DSA or dense decoder and its MTP layer, or one pipeline stage of them, with its weights, activations and caches.
 //
 // A step calls Forward, Logits, then with drafts CacheDraftRows and Draft(0), Draft(1)... These four only call
 // Device::Run, on memory that never moves, so a graph can record them.
@@ -37,7 +37,8 @@ class Model {
 
   bool IsFirstStage() const { return stage_.first; }
   bool IsLastStage() const { return stage_.last; }
-  bool NeedsSelection() const { return !stage_.config.Kind(stage_.layers.begin).indexer; }  // In its Handoff.
+  // In its Handoff.
+  bool NeedsSelection() const { return !stage_.config.grouped && !stage_.config.Kind(stage_.layers.begin).indexer; }
 
   // Runs the stage's layers and writes the rows' caches. The first stage embeds the rows' tokens; the others need
   // `input`. The result lasts until the next Forward or Draft.
@@ -63,6 +64,7 @@ class Model {
   double DistinctExperts(int rows);
 
  private:
+  // Grouped attention reads only the first.
   struct KeyUse {
     bool writes_cache;
     bool selects;              // Runs the layer's indexer, into Activations::selection.
@@ -75,9 +77,14 @@ class Model {
   bool MustRankKeys(const Pass& pass) const { return pass.position_bound > stage_.config.index_top_k; }
 
   void RunLayer(int layer, const Pass& pass, const KeyUse& keys, const float* next_norm);
-  PrepareAttentionOp CacheRows(int layer, const Pass& pass, const Normed& x) const;  // It makes no queries.
+  // These two fill Activations::attended.
+  void AttendToAll(int layer, const Pass& pass, bool writes_cache);
+  void AttendToSelection(int layer, const Pass& pass, const KeyUse& keys);
+  // These two make no queries.
+  PrepareGroupedOp CacheGroupedRows(int layer, const Pass& pass, const Normed& x) const;
+  PrepareAttentionOp CacheLatentRows(int layer, const Pass& pass, const Normed& x) const;
   void SelectKeys(int layer, const Pass& pass);
-  void JoinDraftInput(const Rows& rows, const Hidden& out);
+  void JoinDraftInput(const Rows& rows, bool normed_state, const Hidden& out);
 
   Device& device_;
   Stage stage_;

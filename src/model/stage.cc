@@ -29,6 +29,14 @@ void CheckDeviceLimits(const Checkpoint& checkpoint) {
   };
 
   const ModelConfig& config = checkpoint.config();
+  whole_steps("hidden_size", config.hidden);
+  whole_steps("intermediate_size", config.dense_width);
+  if (const auto& grouped = config.grouped) {
+    const int dim = grouped->head_dim;
+    require(dim == kBlockSide || dim == kMaxGroupedHeadDim, "head_dim", dim, fmt::format("{} or ", kBlockSide),
+            kMaxGroupedHeadDim);
+    return;
+  }
   exactly("kv_lora_rank", config.latent_dim, kLatentDim);
   exactly("qk_rope_head_dim", config.rope_dim, kRopeDim);
   exactly("index_head_dim", config.index_dim, kIndexDim);
@@ -36,11 +44,9 @@ void CheckDeviceLimits(const Checkpoint& checkpoint) {
   at_most("n_routed_experts", config.experts, kMaxExperts);
   at_most("num_experts_per_tok", config.experts_per_token, kMaxExpertsPerToken);
   at_most("n_group", config.expert_groups, kMaxExpertGroups);
-  whole_steps("hidden_size", config.hidden);
   whole_steps("q_lora_rank", config.q_rank);
   whole_steps("qk_nope_head_dim", config.nope_dim);
   whole_steps("v_head_dim", config.value_dim);
-  whole_steps("intermediate_size", config.dense_width);
   whole_steps("moe_intermediate_size", config.expert_width);
 }
 
@@ -62,15 +68,25 @@ Stage::Stage(const Checkpoint& checkpoint, const ModelOptions& options)
   if (layers.begin < 0 || layers.begin >= layers.end || layers.end > config.LayerCount()) {
     throw Error("layers {}:{} are not a range within the model's 0:{}", layers.begin, layers.end, config.LayerCount());
   }
+  if (config.grouped && cache_format == CacheFormat::kScaledFp8) {
+    throw Error("--kv-cache-dtype fp8_ds_mla is a layout of latents, which this model has none of. Use fp8");
+  }
   if (options.drafts) checkpoint.RequireDraftLayer();
 }
 
+size_t Stage::TokenBytes() const {
+  if (!config.grouped) return LatentKeyBytes(cache_format);
+  const KvCache cache{.format = cache_format, .heads = config.grouped->kv_heads, .head_dim = config.grouped->head_dim};
+  return cache.PageBytes() / kPageTokens;
+}
+
 Workload Stage::DeviceWorkload() const {
+  const auto& grouped = config.grouped;
   return {.rows = rows,
           .logit_rows = logit_rows,
           .vocabulary = config.vocabulary,
           .hidden = config.hidden,
-          .heads = config.heads,
+          .heads = grouped ? 0 : config.heads,
           .q_rank = config.q_rank,
           .nope_dim = config.nope_dim,
           .index_heads = config.index_heads,
@@ -78,7 +94,8 @@ Workload Stage::DeviceWorkload() const {
           .dense_width = config.dense_width,
           .expert_width = config.expert_width * std::max(config.shared_experts, 1),
           .experts = config.experts,
-          .experts_per_token = config.experts_per_token};
+          .experts_per_token = config.experts_per_token,
+          .grouped = grouped ? GroupedHeads{config.heads, grouped->kv_heads, grouped->head_dim} : GroupedHeads{}};
 }
 
 WeightMemory PlanWeights(const Checkpoint& checkpoint, const Stage& stage, const DeviceSpec& device) {

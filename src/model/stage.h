@@ -50,6 +50,7 @@ struct Stage {
   CacheFormat cache_format;
 
   int HeldEnd() const { return layers.end + (drafts ? 1 : 0); }
+  size_t TokenBytes() const;  // In one layer's latent or grouped cache.
   Workload DeviceWorkload() const;
 };
 

@@ -11,22 +11,30 @@ namespace {
 // their tokens, and route as independent rows would, where full-strength attention would draw them together.
 float ResidualGain(const Architecture& config) { return 1 / std::sqrt(2 * static_cast<float>(config.LayerCount())); }
 
+BiasedMatrix PlaceBiased(WeightPlacer& place, const BiasedModule& module) {
+  return {.matrix = place.Linear(module.matrix), .bias = module.bias ? place.Vector(*module.bias) : nullptr};
+}
+
 LayerWeights PlaceLayer(WeightPlacer& place, const Architecture& config, const LayerModules& modules) {
   const float gain = ResidualGain(config);
-  // kv_b_proj has, for each head, the rows that make keys and then those that make values.
-  LayerWeights layer{
-      .input_norm = place.Vector(modules.input_norm),
-      .attention = {.heads = config.heads,
-                    .q_a = place.Linear(modules.q_a),
-                    .q_a_norm = place.Vector(modules.q_a_norm),
-                    .q_b = place.Linear(modules.q_b),
-                    .kv_a = place.Linear(modules.kv_a),
-                    .kv_a_norm = place.Vector(modules.kv_a_norm),
-                    .key_up = place.HeadParts(modules.kv_b, config.heads, 0, config.nope_dim, /*transposed=*/true)},
-      .value_up = place.HeadParts(modules.kv_b, config.heads, config.nope_dim, config.value_dim, /*transposed=*/false),
-      .o = place.Linear(modules.o, gain),
-      .post_attention_norm = place.Vector(modules.post_attention_norm),
-  };
+  LayerWeights layer{.input_norm = place.Vector(modules.input_norm)};
+  if (const auto& grouped = modules.grouped) {
+    layer.grouped = {PlaceBiased(place, grouped->q), PlaceBiased(place, grouped->k), PlaceBiased(place, grouped->v)};
+  }
+  if (const auto& latent = modules.latent) {
+    // kv_b_proj has, for each head, the rows that make keys and then those that make values.
+    layer.attention = {.heads = config.heads,
+                       .q_a = place.Linear(latent->q_a),
+                       .q_a_norm = place.Vector(latent->q_a_norm),
+                       .q_b = place.Linear(latent->q_b),
+                       .kv_a = place.Linear(latent->kv_a),
+                       .kv_a_norm = place.Vector(latent->kv_a_norm),
+                       .key_up = place.HeadParts(latent->kv_b, config.heads, 0, config.nope_dim, /*transposed=*/true)};
+    layer.value_up =
+        place.HeadParts(latent->kv_b, config.heads, config.nope_dim, config.value_dim, /*transposed=*/false);
+  }
+  layer.o = place.Linear(modules.o, gain);
+  layer.post_attention_norm = place.Vector(modules.post_attention_norm);
   if (const auto& indexer = modules.indexer) {
     layer.indexer = {.wq_b = place.Linear(indexer->wq_b),
                      .wk = place.Linear(indexer->wk),
@@ -56,7 +64,8 @@ WeightLayout LayOutWeights(const Checkpoint& checkpoint, const Stage& stage, con
   WeightPlacer place(checkpoint, device, arena, layout.writers);
   const OuterModules outer = DescribeOuter(stage.config);
 
-  weights.rope_frequencies = place.Constants(RopeFrequencies(kRopeDim, stage.config.rope_theta, stage.config.yarn));
+  weights.rope_frequencies =
+      place.Constants(RopeFrequencies(stage.config.rope_dim, stage.config.rope_theta, stage.config.rope_scaling));
   if (stage.first || stage.drafts) weights.embedding = place.Embedding(outer.embedding);
   for (int layer = stage.layers.begin; layer < stage.HeldEnd(); ++layer) {
     weights.layers.push_back(PlaceLayer(place, stage.config, DescribeLayer(stage.config, layer)));

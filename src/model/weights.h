@@ -13,6 +13,7 @@ namespace winnow {
 // What a layer lacks is null.
 struct LayerWeights {
   const float* input_norm = nullptr;
+  GroupedWeights grouped;
   AttentionWeights attention;
   IndexerWeights indexer;
   Matrix value_up;

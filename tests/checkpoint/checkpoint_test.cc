@@ -97,7 +97,7 @@ TEST(Safetensors, SaysWhatIsWrongWithAnIndex) {
 
 TEST(Checkpoint, FindsScalesInAnotherShardAndOfAnotherType) {
   EditedCheckpoint edited;
-  const Module module = DescribeLayer(ReadModelConfig(kTinyModel), 0).kv_a;
+  const Module module = DescribeLayer(ReadModelConfig(kTinyModel), 0).latent->kv_a;
   edited.tensors().at(module.name + ".weight_scale_inv").Assign({1, 2, 3, 4, 5, 6, 7, 8, 9, 10}, "BF16");
   edited.WriteTensors(2);
 
@@ -123,10 +123,10 @@ TEST(Checkpoint, TensorsDecideTheFormatAndWithoutThemTheConfigDoes) {
 
   const Checkpoint real(edited.path());
   EXPECT_EQ(real.Format(layer.o).format, WeightFormat::kBf16);
-  EXPECT_EQ(real.Format(layer.q_b).format, WeightFormat::kFp8);
+  EXPECT_EQ(real.Format(layer.latent->q_b).format, WeightFormat::kFp8);
   const Checkpoint dummy(edited.path(), LoadFormat::kDummy);
   EXPECT_EQ(dummy.Format(layer.o).format, WeightFormat::kFp8);
-  EXPECT_EQ(dummy.Format(layer.q_b).format, WeightFormat::kBf16);
+  EXPECT_EQ(dummy.Format(layer.latent->q_b).format, WeightFormat::kBf16);
 }
 
 TEST(Checkpoint, NamesTheTensorAtFault) {

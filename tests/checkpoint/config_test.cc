@@ -74,8 +74,8 @@ TEST(Config, DefaultsFollowTheModelType) {
 
 // How many times slower than without scaling each pair turns.
 std::vector<double> Slowing(const Architecture& config) {
-  std::vector<double> slowing = RopeFrequencies(64, config.rope_theta, std::nullopt);
-  const std::vector<double> scaled = RopeFrequencies(64, config.rope_theta, config.yarn);
+  std::vector<double> slowing = RopeFrequencies(64, config.rope_theta, {});
+  const std::vector<double> scaled = RopeFrequencies(64, config.rope_theta, config.rope_scaling);
   for (size_t i = 0; i < slowing.size(); ++i) slowing[i] /= scaled[i];
   return slowing;
 }
@@ -86,8 +86,8 @@ TEST(Yarn, SlowsDeepSeeksPairsPastTheTenthAndSharpensItsSoftmax) {
   for (int i = 0; i < 32; ++i) {
     EXPECT_NEAR(1 / slowing[i], std::lerp(1, 1 / 40.0, std::clamp((i - 10) / 13.0, 0.0, 1.0)), 1e-12) << i;
   }
-  EXPECT_FLOAT_EQ(SoftmaxScale(192, config.yarn), 0.13523378F);
-  EXPECT_EQ(SoftmaxScale(256, std::nullopt), 0.0625F);
+  EXPECT_FLOAT_EQ(SoftmaxScale(192, config.rope_scaling), 0.13523378F);
+  EXPECT_EQ(SoftmaxScale(256, {}), 0.0625F);
 }
 
 // The figures are transformers'.
@@ -100,7 +100,7 @@ TEST(Yarn, HonoursItsOtherSettings) {
   EXPECT_NEAR(slowing[16], 1.079725, 1e-5);
   EXPECT_NEAR(slowing[22], 3.297060, 1e-5);
   EXPECT_DOUBLE_EQ(slowing[23], 4);
-  EXPECT_EQ(SoftmaxScale(256, config.yarn), 0.0625F);  // Only mscale_all_dim changes it.
+  EXPECT_EQ(SoftmaxScale(256, config.rope_scaling), 0.0625F);  // Only mscale_all_dim changes it.
 }
 
 TEST(Yarn, IsRefusedWhereItWouldScaleCosAndSin) {
@@ -122,7 +122,8 @@ TEST(Config, IgnoresKeysThatPlayNoPart) {
 
 TEST(Config, RefusesByName) {
   const std::map<std::string, std::string> cases{
-      {R"({"model_type": "glm5_next"})", R"(model_type is "glm5_next"; only glm_moe_dsa and deepseek_v32)"},
+      {R"({"model_type": "glm5_next"})",
+       R"(model_type is "glm5_next"; it must be one of glm_moe_dsa, deepseek_v32, mimo,)"},
       {R"({"model_type": null})", "model_type is missing"},
       {R"({"hidden_act": "gelu"})", "hidden_act is"},
       {R"({"scoring_func": "softmax"})", "scoring_func is"},
@@ -153,6 +154,46 @@ TEST(Config, RefusesByName) {
     const std::string message = ErrorOf([&] { Patched(entry.first); });
     EXPECT_THAT(message, HasSubstr("config.json: "));
     EXPECT_THAT(message, HasSubstr(entry.second));
+  }
+}
+
+ModelConfig Dense(const std::string& settings) {
+  const TempFolder folder;
+  folder.Write("config.json", R"({"vocab_size": 100, "hidden_size": 768, "intermediate_size": 64, "rms_norm_eps": 1e-6,
+      "num_hidden_layers": 2, "num_attention_heads": 12, "max_position_embeddings": 1000, )" +
+                                  settings + "}");
+  return ReadModelConfig(folder.path());
+}
+
+TEST(DenseConfig, DefaultsFollowTheModelType) {
+  const ModelConfig llama = Dense(R"("model_type": "llama")");
+  EXPECT_EQ(llama.grouped, (GroupedAttention{.kv_heads = 12, .head_dim = 64, .biased = false}));
+  EXPECT_EQ(llama.rope_theta, 10'000);
+  EXPECT_FALSE(llama.tied_head);
+  EXPECT_EQ(Dense(R"("model_type": "qwen2", "attention_bias": false, "num_key_value_heads": 2)").grouped,
+            (GroupedAttention{.kv_heads = 2, .head_dim = 64, .biased = true}));
+}
+
+TEST(DenseConfig, YarnLengthensTheContext) {
+  EXPECT_EQ(Dense(R"("model_type": "qwen2", "rope_scaling": {"type": "yarn", "factor": 4})").max_positions, 4000);
+}
+
+TEST(DenseConfig, RefusesByName) {
+  const std::map<std::string, std::string> cases{
+      {R"("attention_bias": true)", "attention_bias is true"},
+      {R"("mlp_bias": true)", "mlp_bias is true"},
+      {R"("use_sliding_window": true)", "use_sliding_window is true"},
+      {R"("use_mrope": true)", "use_mrope is true"},
+      {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor is 0.5"},
+      {R"("rope_parameters": {"partial_rotary_factor": 0.5})", "rope_parameters.partial_rotary_factor is 0.5"},
+      {R"("num_key_value_heads": 5)", "num_key_value_heads is 5; it must divide num_attention_heads = 12"},
+      {R"("num_nextn_predict_layers": 1)", "num_nextn_predict_layers is 1"},
+      {R"("rope_scaling": {"type": "dynamic", "factor": 2})", R"(rope_scaling.type is "dynamic")"},
+      {R"("rope_scaling": {"type": "llama3", "factor": 8, "low_freq_factor": 4, "high_freq_factor": 4})",
+       "high_freq_factor is 4; it must be above low_freq_factor"},
+  };
+  for (const auto& entry : cases) {
+    EXPECT_THAT(ErrorOf([&] { Dense(R"("model_type": "llama", )" + entry.first); }), HasSubstr(entry.second));
   }
 }
 
@@ -256,9 +297,17 @@ TEST(ShapeFiles, GiveThePublishedTotalsOfFourBitCheckpoints) {
   EXPECT_NEAR(mix.bytes / 0x1p30, 377.4, 0.05);
 }
 
+// Worked out from the shapes of XiaomiMiMo/MiMo-7B-Base's modules.
+TEST(ShapeFiles, GiveMimosTotals) {
+  const Totals totals = CountTensors(Checkpoint("bench/mimo-7b", LoadFormat::kDummy));
+  EXPECT_EQ(totals.tensors, 451);
+  EXPECT_EQ(totals.elements, (decltype(totals.elements){{"BF16", 7'833'409'536}}));
+}
+
 TEST(ShapeFiles, DescribeThePublishedModels) {
   if (!exists(kPublished)) GTEST_SKIP() << kPublished << " is absent";
-  for (const char* name : {"glm-5.2", "glm-5.2-fp8", "glm-5.2-nvfp4", "glm-5.2-int4-int8mix", "deepseek-v3.2"}) {
+  for (const char* name :
+       {"glm-5.2", "glm-5.2-fp8", "glm-5.2-nvfp4", "glm-5.2-int4-int8mix", "deepseek-v3.2", "mimo-7b"}) {
     const Checkpoint ours(fs::path("bench") / name, LoadFormat::kDummy);
     const Checkpoint published(kPublished / name, LoadFormat::kDummy);
     ASSERT_TRUE(ours.config() == published.config()) << name;
@@ -269,16 +318,13 @@ TEST(ShapeFiles, DescribeThePublishedModels) {
   }
 }
 
-TEST(PublishedConfigs, LoadOrAreRefusedByName) {
+TEST(PublishedConfigs, DescribeGlm51) {
   if (!exists(kPublished)) GTEST_SKIP() << kPublished << " is absent";
   const ModelConfig older = ReadModelConfig(kPublished / "glm-5.1");
   EXPECT_EQ(Layers(older), "fff" + std::string(75, 'F'));
   EXPECT_FALSE(older.drafts_share_selection);
   EXPECT_EQ(older.rope_dim, 64);
   EXPECT_EQ(older.rope_theta, 1e6);
-
-  const auto error = [](const char* name) { return ErrorOf([&] { ReadModelConfig(kPublished / name); }); };
-  EXPECT_THAT(error("mimo-7b"), HasSubstr("model_type is"));
 }
 
 }  // namespace

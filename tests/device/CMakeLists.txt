@@ -2,7 +2,7 @@ find_package(hwy REQUIRED)
 
 # These hold the loops that make inputs and references, which are too slow unoptimised.
 set(optimized
-  comparison.cc largest.cc layer_case.cc layer_reference.cc layer_runner.cc matrix_test.cc sampling_reference.cc
+  comparison.cc grouped_test.cc largest.cc layer_case.cc layer_reference.cc layer_runner.cc matrix_test.cc sampling_reference.cc
   test_matrix.cc)
 set_source_files_properties(${optimized} PROPERTIES COMPILE_OPTIONS -O2)
 

@@ -76,6 +76,8 @@ class WatchedDevice : public Device {
   void Run(const ScoreKeysOp& op) override { Pass(op); }
   void Run(const SelectKeysOp& op) override { Pass(op); }
   void Run(const AttendOp& op) override { Pass(op); }
+  void Run(const PrepareGroupedOp& op) override { Pass(op); }
+  void Run(const AttendGroupedOp& op) override { Pass(op); }
   void Run(const FeedForwardOp& op) override { Pass(op); }
   void Run(const LogitsOp& op) override { Pass(op); }
   void Run(const OpenRowsOp& op) override { Pass(op); }

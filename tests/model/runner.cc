@@ -99,7 +99,8 @@ Scores Score(Device& device, const std::filesystem::path& folder, const std::vec
                              .rows = chunk,
                              .logit_rows = chunk,
                              .context = context,
-                             .score_bytes = options.score_bytes};
+                             .score_bytes = options.score_bytes,
+                             .cache_format = options.cache_format};
     stages.emplace_back(checkpoint, stage, pages, device).RandomizeCaches(chunk);
   }
   Model& last = stages.back();

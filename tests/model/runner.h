@@ -59,6 +59,7 @@ struct RunOptions {
   int draft_steps = kDraftSteps;
   size_t score_bytes = ModelOptions{}.score_bytes;
   bool graph = false;  // Records each pass, then launches it.
+  std::optional<CacheFormat> cache_format{};
 };
 
 // Feeds a sequence its own tokens, as drafts too. Its pages are out of order, and start full of random data.

@@ -7,6 +7,7 @@ from random import Random
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from public_hub import public_file
 from text_driver import ROOT, TINY_MODEL, Refused
 
 # fmt: off
@@ -84,10 +85,17 @@ def save(description, folder):
     return folder
 
 
-@pytest.fixture(scope="module", params=STYLES)
+# Whisper's has 1,600 added tokens, and a post-processor that adds some on each side.
+PUBLISHED = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "openai/whisper-tiny"]
+
+
+@pytest.fixture(scope="module", params=[*STYLES, *PUBLISHED])
 def pair(request, tmp_path_factory):
     """A folder, and the reference's reading of it."""
-    folder = save(STYLES[request.param](), tmp_path_factory.mktemp(request.param))
+    if request.param in PUBLISHED:
+        folder = public_file(request.param, "tokenizer.json").parent
+    else:
+        folder = save(STYLES[request.param](), tmp_path_factory.mktemp(request.param))
     return folder, Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 
@@ -96,6 +104,15 @@ def test_encodes_as_the_reference(driver, pair):
     for index, text in enumerate([*FRAGMENTS, *random_texts(1, 1000), (ROOT / "LICENSE").read_text()]):
         add = index % 2 == 0
         assert driver.encode(folder, text, add) == reference.encode(text, add_special_tokens=add).ids, ascii(text)
+
+
+def test_finds_every_added_token_as_the_reference(driver, pair):
+    folder, reference = pair
+    rng = Random(4)
+    for token in reference.get_added_tokens_decoder().values():
+        before, between, after = rng.choices(FRAGMENTS, k=3)
+        text = before + token.content + between + token.content[:-1] + token.content * 2 + after
+        assert driver.encode(folder, text) == reference.encode(text, add_special_tokens=False).ids, ascii(text)
 
 
 def test_decodes_any_ids_as_the_reference_whole_or_streamed(driver, pair):

@@ -153,6 +153,8 @@ class CpuDevice final : public Device {
   void Run(const ScoreKeysOp& op) override { Submit(op); }
   void Run(const SelectKeysOp& op) override { Submit(op); }
   void Run(const AttendOp& op) override { Submit(op); }
+  void Run(const PrepareGroupedOp& op) override { Submit(op); }
+  void Run(const AttendGroupedOp& op) override { Submit(op); }
   void Run(const FeedForwardOp& op) override { Submit(op); }
   void Run(const LogitsOp& op) override { Submit(op); }
   void Run(const OpenRowsOp& op) override { Submit(op); }

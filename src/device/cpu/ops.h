@@ -1,6 +1,7 @@
 #pragma once
 
 #include "device/cpu/context.h"
+#include "device/grouped_ops.h"
 #include "device/layer_ops.h"
 #include "device/sequence_ops.h"
 
@@ -16,6 +17,10 @@ void Execute(Context& context, const LogitsOp& op);
 // attention_ops.cc
 void Execute(Context& context, const PrepareAttentionOp& op);
 void Execute(Context& context, const AttendOp& op);
+
+// grouped_ops.cc
+void Execute(Context& context, const PrepareGroupedOp& op);
+void Execute(Context& context, const AttendGroupedOp& op);
 
 // indexer_ops.cc
 void Execute(Context& context, const ScoreKeysOp& op);

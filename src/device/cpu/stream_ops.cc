@@ -35,10 +35,11 @@ void Execute(Context& context, const JoinDraftInputOp& op) {
   context.pool.For(op.rows.count, width, [&](int row, int /*thread*/) {
     if (op.rows.slot[row] < 0) return;
     Bf16* out = Line(op.out, row, int64_t{2} * width);
-    NormRow(Line(op.embedding, op.rows.token[row], width), 1, op.embedding_norm, width, epsilon, Line(wide, row, width),
-            out);
-    NormRow(Line(op.state.values, row, width), InverseRms(op.state, row), op.state_norm, width, epsilon,
-            Line(wide, row, width), out + width);
+    const bool zeroed = op.zero_first_embedding && op.rows.position[row] == 0;
+    NormRow(Line(op.embedding, op.rows.token[row], width), zeroed ? 0 : 1, op.embedding_norm, width, epsilon,
+            Line(wide, row, width), out + (op.state_first ? width : 0));
+    NormRow(Line(op.state.values, row, width), op.state.squares != nullptr ? InverseRms(op.state, row) : 1,
+            op.state_norm, width, epsilon, Line(wide, row, width), out + (op.state_first ? 0 : width));
   });
 }
 

@@ -15,7 +15,9 @@ winnow_library(cuda
     transfer.cc
     kernels/attention.cu
     kernels/experts_down.cu
+    kernels/finish_grouped.cu
     kernels/finish_projections.cu
+    kernels/grouped_attention.cu
     kernels/pack.cu
     kernels/probe.cu
     kernels/product.cu

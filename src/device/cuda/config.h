@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "device/tensors.h"
 
@@ -74,6 +75,21 @@ constexpr size_t AttentionSharedBytes(int head_tiles, int stages, int keys) {
   return sizeof(KeyTile) * stages + sizeof(AttentionShared<kMmaRows>) * head_tiles +
          sizeof(int32_t) * RoundUp(keys, kSplitKeys);
 }
+
+// Grouped attention deals a sequence's pages out to splits. A block has two pages of one head in shared memory.
+inline constexpr int kPageSplits = 32;
+inline constexpr int kBlockQueries = 64;
+
+// Rows that grouped attention takes together. See BandRows.
+struct Band {
+  int32_t first_row;
+  int32_t rows;
+};
+
+struct BandCounters {
+  int32_t bands;
+  int32_t claimed_jobs;
+};
 
 // Top-k cuts long rows of scores into chunks, unless there are rows enough to fill the GPU.
 inline constexpr int kMaxScoreChunks = 32768;

@@ -132,6 +132,8 @@ class CudaDevice final : public GpuSpec<Device> {
   void Run(const ScoreKeysOp& op) override { LaunchScoreKeys(queue(), op); }
   void Run(const SelectKeysOp& op) override { LaunchSelectKeys(queue(), op, workspace_.chunk_maxima); }
   void Run(const AttendOp& op) override { Attend(queue(), workspace_, op, queue_.launches() != prepared_at_); }
+  void Run(const PrepareGroupedOp& op) override { PrepareGrouped(queue(), workspace_, op); }
+  void Run(const AttendGroupedOp& op) override { AttendGrouped(queue(), workspace_, op); }
   void Run(const FeedForwardOp& op) override { FeedForward(queue(), workspace_, op); }
   void Run(const LogitsOp& op) override { Logits(queue(), op); }
   void Run(const OpenRowsOp& op) override { LaunchRowwise(queue(), op); }

@@ -2,6 +2,7 @@
 
 #include "device/cuda/queue.h"
 #include "device/cuda/workspace.h"
+#include "device/grouped_ops.h"
 #include "device/layer_ops.h"
 
 // The operations that are made of products, as sequences of kernels.
@@ -10,6 +11,8 @@ namespace winnow::cuda {
 void Project(Queue& queue, const ProjectOp& op);
 void PrepareAttention(Queue& queue, const Workspace& space, const PrepareAttentionOp& op);
 void Attend(Queue& queue, const Workspace& space, const AttendOp& op, bool selection_is_fresh);
+void PrepareGrouped(Queue& queue, const Workspace& space, const PrepareGroupedOp& op);
+void AttendGrouped(Queue& queue, const Workspace& space, const AttendGroupedOp& op);
 void FeedForward(Queue& queue, const Workspace& space, const FeedForwardOp& op);
 void Logits(Queue& queue, const LogitsOp& op);
 

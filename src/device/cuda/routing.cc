@@ -102,4 +102,25 @@ AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k) 
   throw Error("index_topk {} needs more shared memory than this GPU has", top_k);
 }
 
+int MaxGroupedSplitRows(int heads) { return std::clamp(4096 / heads, 1, 128); }
+
+GroupedKernel ChooseGroupedAttention(const Gpu& gpu, int rows, int heads, const KvCache& cache) {
+  const int group = heads / cache.heads;
+  // One page in use, as BF16, and one on its way.
+  const size_t shared_bytes = (cache.PageValues() * sizeof(Bf16) + cache.PageBytes()) / cache.heads;
+  GroupedKernel kernel{.band_rows = std::max(kBlockQueries / group, 1),
+                       .group_parts = CeilDiv(group, kBlockQueries),
+                       .split = rows <= MaxGroupedSplitRows(heads),
+                       .shared_bytes = shared_bytes};
+  const int jobs = std::max(rows, 1) * cache.heads * kernel.group_parts;  // If every row were a band.
+  if (kernel.split) {
+    // Blocks enough to fill the GPU even if only one row in four starts a band, as with three drafts.
+    const auto wanted = static_cast<unsigned>(CeilDiv(8 * gpu.multiprocessors, jobs));
+    kernel.blocks = std::min(static_cast<int>(std::bit_ceil(wanted)), kPageSplits);
+  } else {
+    kernel.blocks = std::min(jobs, 3 * gpu.multiprocessors);
+  }
+  return kernel;
+}
+
 }  // namespace winnow::cuda

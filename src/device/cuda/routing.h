@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "device/cuda/config.h"
+#include "device/grouped_ops.h"
 #include "device/tensors.h"
 
 // Which kernel serves which shape on which GPU. These are pure functions, and need no GPU or CUDA toolkit.
@@ -81,5 +82,18 @@ int MaxSplitRows(int heads);
 
 // Throws Error if the selection is too long for this GPU.
 AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k);
+
+struct GroupedKernel {
+  int band_rows = 1;    // The most in one block.
+  int group_parts = 1;  // The blocks that it takes to hold a group of query heads.
+  bool split = false;   // Blocks share out a band's splits, and the next kernel folds them.
+  int blocks = 1;       // If split, those that share them. Otherwise, in all.
+  size_t shared_bytes = 0;
+};
+
+// The most rows that grouped attention will split. It bounds the workspace.
+int MaxGroupedSplitRows(int heads);
+
+GroupedKernel ChooseGroupedAttention(const Gpu& gpu, int rows, int heads, const KvCache& cache);
 
 }  // namespace winnow::cuda

@@ -42,6 +42,17 @@ Workspace LayOutWorkspace(const Workload& workload, std::byte* memory) {
   take(space.split_norms, splits * 2);
 
   next = start;
+  const GroupedHeads& grouped = workload.grouped;
+  take(space.grouped_projections, rows * grouped.ProjectionWidth());
+
+  next = start;
+  const size_t grouped_rows = std::min(workload.rows, MaxGroupedSplitRows(std::max(grouped.heads, 1)));
+  take(space.grouped_sums, grouped_rows * grouped.heads * kPageSplits * grouped.head_dim);
+  take(space.grouped_norms, 2 * grouped_rows * grouped.heads * kPageSplits);
+  take(space.bands, rows);
+  take(space.band_counters, 1);
+
+  next = start;
   const int choices = workload.rows * workload.experts_per_token;
   const size_t pairs = rows + choices;
   const size_t groups = MaxExpertGroups(choices, workload.experts, kMmaRows);

@@ -28,6 +28,14 @@ struct Workspace {
   float* split_sums = nullptr;
   float* split_norms = nullptr;  // In pairs.
 
+  float* grouped_projections = nullptr;  // PrepareGroupedOp.
+
+  // AttendGroupedOp. See GroupedAttentionParams.
+  float* grouped_sums = nullptr;
+  float* grouped_norms = nullptr;  // In pairs.
+  Band* bands = nullptr;
+  BandCounters* band_counters = nullptr;
+
   // FeedForwardOp. See RouteParams and ExpertsDownParams.
   float* router_logits = nullptr;
   float* expert_weights = nullptr;

@@ -21,6 +21,22 @@ TEST(Routing, AnOlderCapabilityBringsItsLimits) {
   EXPECT_THROW(RouteAs(kHopper, 100), Error);
 }
 
+TEST(Routing, GroupedAttentionFitsTheSmallestGpuAndItsWorkspace) {
+  for (const CacheFormat format : {CacheFormat::kBf16, CacheFormat::kFp8}) {
+    for (const int group : {1, 3, 4, 7, 16, 64, 71}) {
+      for (const int rows : {1, 4, 64, 128, 129, 8192}) {
+        const KvCache cache{.format = format, .heads = 2, .head_dim = kMaxGroupedHeadDim};
+        const GroupedKernel kernel = ChooseGroupedAttention(RouteAs(kNewest, 86), rows, 2 * group, cache);
+        EXPECT_LE(kernel.shared_bytes, kPortableDynamicBytes);
+        EXPECT_LE(kernel.band_rows * group, kernel.group_parts * kBlockQueries);
+        EXPECT_EQ(kernel.split, rows <= MaxGroupedSplitRows(2 * group));
+      }
+    }
+  }
+  // One sequence of MiMo-7B's, with three drafts, gets a block for every split.
+  EXPECT_EQ(ChooseGroupedAttention(kHopper, 4, 32, {.heads = 8, .head_dim = 128}).blocks, kPageSplits);
+}
+
 TEST(Routing, AttentionFitsEveryGpuAndItsWorkspace) {
   for (const int capability : {80, 86, 89, 90, 100, 120}) {
     const Gpu gpu = RouteAs(kNewest, capability);

@@ -6,6 +6,7 @@
 // same.
 
 #include "device/cuda/kernels/attention.h"
+#include "device/cuda/kernels/attention_math.cuh"
 #include "device/cuda/kernels/key_tile.cuh"
 #include "device/cuda/kernels/narrow_product.cuh"
 
@@ -19,27 +20,6 @@ constexpr int kWarpDims = kLatentDim / kAttentionWarps;
 constexpr int kDimTiles = kWarpDims / 16;
 static_assert(kAttentionWarps == kKeyQuarters * kTileKeys / 16 && kAttentionWarps == kMmaRows &&
               kTileKeys == kWarpSize);
-
-// The softmax of the splits so far.
-struct Fold {
-  float peak = -INFINITY;
-  float total = 0;
-
-  // Takes in a split, and returns the factors of the sums so far and of the split's.
-  __device__ float2 Add(float2 norm) {
-    const float new_peak = fmaxf(peak, norm.x);
-    const float2 factors = {Exp2(peak - new_peak), Exp2(norm.x - new_peak)};
-    peak = new_peak;
-    total = Apply(factors, total, norm.y);
-    return factors;
-  }
-
-  __device__ static float Apply(float2 factors, float so_far, float split) {
-    return fmaf(so_far, factors.x, split * factors.y);
-  }
-
-  __device__ float Inverse() const { return total == 0 ? 0 : 1 / total; }
-};
 
 // Sums stay in the order in which threads hold them. The four at a column are 16 latent dimensions apart, from this
 // one.
@@ -332,9 +312,7 @@ __device__ void FoldSplits(const AttentionParams& params, int row_head, int colu
     for (int i = 0; i < kInFlight; ++i) {
       const float2 norm = {__shfl_sync(kAllLanes, lane_norm.x, i), __shfl_sync(kAllLanes, lane_norm.y, i)};
       if (norm.y == 0) continue;  // It has no keys.
-      const float2 factors = fold.Add(norm);
-      total = {Fold::Apply(factors, total.x, sums[i].x), Fold::Apply(factors, total.y, sums[i].y),
-               Fold::Apply(factors, total.z, sums[i].z), Fold::Apply(factors, total.w, sums[i].w)};
+      total = Fold::Apply(fold.Add(norm), total, sums[i]);
     }
   }
   StoreAttended(params, row_head, column, total * fold.Inverse());

@@ -2,6 +2,7 @@
 // one row, in blocks that ride along with the product that absorbs the queries.
 
 #include "device/cuda/kernels/attention.h"
+#include "device/cuda/kernels/attention_math.cuh"
 #include "device/cuda/kernels/narrow_product.cuh"
 
 namespace winnow::cuda {
@@ -20,19 +21,14 @@ struct Params {
 };
 
 // The pair of values that this lane turns.
-struct Turn {
+struct Turn : Rotation {
   int first;
   int second;
-  float sine;
-  float cosine;
 
   __device__ Turn(const Rope& rope, int position)
-      : first(rope.interleaved ? 2 * Lane() : Lane()), second(first + (rope.interleaved ? 1 : kRopeDim / 2)) {
-    const double turns = position * rope.frequencies[Lane()] * (0.5 * M_1_PI);
-    sincospif(static_cast<float>(2 * (turns - rint(turns))), &sine, &cosine);
-  }
-
-  __device__ float2 operator()(float u, float v) const { return {u * cosine - v * sine, v * cosine + u * sine}; }
+      : Rotation(rope.frequencies[Lane()], position),
+        first(rope.interleaved ? 2 * Lane() : Lane()),
+        second(first + (rope.interleaved ? 1 : kRopeDim / 2)) {}
 
   __device__ void Store(Bf16* to, float u, float v) const {
     const float2 turned = (*this)(u, v);

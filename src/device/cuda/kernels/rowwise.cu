@@ -22,7 +22,7 @@ constexpr int kJoinThreads = 1024;
 // The grid is [rows, the two halves].
 __global__ __launch_bounds__(kJoinThreads) void JoinDraftInputKernel(const __grid_constant__ JoinDraftInputOp op) {
   const int width = op.state.width;
-  const bool is_state = blockIdx.y == 1;
+  const bool is_state = (blockIdx.y == 0) == op.state_first;
   const float* weights = is_state ? op.state_norm : op.embedding_norm;
   if (threadIdx.x * 32 < width) PrefetchToL2(weights + threadIdx.x * 32);
   AwaitPredecessor();
@@ -32,7 +32,8 @@ __global__ __launch_bounds__(kJoinThreads) void JoinDraftInputKernel(const __gri
   const Bf16* from =
       is_state ? op.state.values + int64_t{row} * width : op.embedding + int64_t{op.rows.token[row]} * width;
   float first_scale[1] = {1};
-  if (is_state) InverseRms(op.state, {row}, first_scale);
+  if (is_state && op.state.squares != nullptr) InverseRms(op.state, {row}, first_scale);
+  if (!is_state && op.zero_first_embedding && op.rows.position[row] == 0) first_scale[0] = 0;
 
   float squares = 0;
   for (int col = threadIdx.x * 4; col < width; col += kJoinThreads * 4) {

@@ -1,0 +1,37 @@
+"""SmolLM2-135M-Instruct, with its real weights, against what tools/tiny_model/make_smollm.py had from transformers."""
+
+import json
+import re
+import statistics
+
+import pytest
+
+from harness import DEVICE, ROOT, SMALL, winnow
+from public_hub import hub_variables, public_file
+
+EXPECTED = json.loads((ROOT / "tests/data/smollm.json").read_text(encoding="utf-8"))
+MODEL = EXPECTED["model"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def available():
+    public_file(MODEL, "config.json")
+
+
+def test_holds_a_chat():
+    turns = EXPECTED["turns"]
+    questions = "\n".join(turn["question"] for turn in turns)
+    result = winnow("chat", MODEL, "--temperature", "0", *DEVICE, *SMALL, stdin=questions, **hub_variables())
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines() == [turn["answer"] for turn in turns]
+    assert re.findall(r"(\d+) prompt tokens", result.stderr) == [str(turn["prompt_tokens"]) for turn in turns]
+
+
+@pytest.mark.parametrize(("cache", "limit"), [("bfloat16", 0.05), ("fp8", 0.25)])
+def test_scores_a_text_as_transformers_does(serve, cache, limit):
+    server = serve(MODEL, "--kv-cache-dtype", cache, **hub_variables())
+    choice = server.complete(EXPECTED["text"], echo=True, max_tokens=0, logprobs=0)["choices"][0]
+    ours = choice["logprobs"]["token_logprobs"][1:]
+    difference = statistics.fmean(abs(a - b) for a, b in zip(ours, EXPECTED["logprobs"], strict=True))
+    print(f"{len(ours)} logprobs differ by {difference:.4f}")
+    assert difference < limit
