@@ -9,7 +9,6 @@ endif()
 winnow_library(cuda
   SOURCES
     cuda_device.cc
-    modules.cc
     operations.cc
     queue.cc
     transfer.cc
@@ -33,5 +32,6 @@ winnow_library(cuda
 if(WINNOW_EMULATE_CUDA)
   emulate_cuda(winnow_cuda)
 else()
+  target_sources(winnow_cuda PRIVATE modules.cc)
   target_link_libraries(winnow_cuda PRIVATE CUDA::cudart_static)
 endif()

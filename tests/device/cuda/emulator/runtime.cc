@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/numeric.h"
+#include "device/cuda/modules.h"
 #include "threads.h"
 
 namespace {
@@ -153,3 +154,5 @@ cudaError_t cudaLaunchEmulated(const cudaLaunchConfig_t& config, std::function<v
   *config.stream != nullptr ? (*config.stream)->push_back(std::move(kernel)) : kernel();
   return cudaSuccess;
 }
+
+void winnow::cuda::LoadModules() {}  // The kernels are part of the program.
