@@ -118,6 +118,8 @@ def test_flags_are_combined_where_none_is_enough():
         ("deepseek-v3.2", "bfloat16", 78_324, 1_284),
         ("deepseek-v3.2", "fp8_ds_mla", 48_068, 788),
         ("deepseek-v3.2", "fp8_e4m3", 43_188, 708),
+        ("mimo-7b", "auto", 147_456, 4_096),
+        ("mimo-7b", "fp8", 73_728, 2_048),
     ],
 )
 def test_a_token_takes_as_much_cache_as_in_vllm(model, dtype, target, draft):

@@ -63,7 +63,7 @@ TEST_P(GpuMemory, IsAsPlannedAndDoesNotGrow) {
 
   Engine engine(options, std::move(owned));
   const size_t ready = used();
-  const double unseen = Mebibytes(ready - opened.driver - device.allocated);
+  const double unseen = Mebibytes(ready) - Mebibytes(opened.driver + device.allocated);
   fmt::print("{}: planned {:.0f} MiB, used {:.0f}\n", device.Name(), Mebibytes(plan.Total()), Mebibytes(ready));
   fmt::print("Opening took {:.0f} MiB and counts as {:.0f}; a described H100's takes {:.0f}\n",
              Mebibytes(opened.total - opened.free), Mebibytes(opened.driver),
