@@ -153,11 +153,6 @@ Scheme ReadCompressedGroup(const JsonObject& group, const JsonObject& config) {
 
 Quantization ReadCompressedTensors(const JsonObject& json) {
   constexpr std::string_view kRegex = "re:";
-  for (const char* key : {"transform_config", "sparsity_config"}) {
-    if (const auto extra = json.Find<JsonObject>(key); extra && !extra->Keys().empty()) {
-      throw json.Refusal(key, "transformed and sparse weights are not supported");
-    }
-  }
   Quantization result{.fp8_cache = DeclaresFp8Cache(json)};
   ModuleSet& ignored = AddRule(result, {});
   for (const std::string& entry : List(json, "ignore")) {
@@ -242,11 +237,13 @@ void AddAutoRoundExceptions(const JsonObject& extra, const Scheme& usual, Quanti
 }
 
 Quantization ReadAutoRound(const JsonObject& json) {
-  const std::string format = Choice(
-      json, "packing_format", {"auto_round", "auto_round:auto_gptq", "auto_round:gptqmodel", "auto_round:auto_awq"},
-      "auto_round:auto_gptq");
+  const bool is_early = !json.Is<std::string>("packing_format") && json.Is<std::string>("backend");
+  const std::string format = Choice(json, is_early ? "backend" : "packing_format",
+                                    {"auto_round", "auto_round:auto_gptq", "auto_round:gptq", "auto_round:gptqmodel",
+                                     "auto_round:auto_awq", "auto_round:awq"},
+                                    "auto_round:auto_gptq");
   const Scheme usual =
-      ReadGptqFamily(json, format.ends_with("awq") ? Packing::kAwq : Packing::kGptq, format.ends_with("auto_gptq"));
+      ReadGptqFamily(json, format.ends_with("awq") ? Packing::kAwq : Packing::kGptq, format.ends_with("gptq"));
   Quantization result;
   if (const auto extra = json.Find<JsonObject>("extra_config")) AddAutoRoundExceptions(*extra, usual, result);
 
@@ -291,6 +288,11 @@ Quantization ReadQuantization(const std::filesystem::path& folder) {
   if (!json) {
     const std::filesystem::path modelopt = folder / "hf_quant_config.json";
     return exists(modelopt) ? ReadModelOpt(JsonObject::Read(modelopt)) : Quantization{};
+  }
+  for (const char* key : {"transform_config", "sparsity_config", "rotation_config", "spinquant_config"}) {
+    if (const auto extra = json->Find<JsonObject>(key); extra && !extra->Keys().empty()) {
+      throw json->Refusal(key, "rotated and sparse weights are not supported");
+    }
   }
   const std::string method =
       Choice(*json, "quant_method",

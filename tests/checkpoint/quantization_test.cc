@@ -112,6 +112,8 @@ TEST(Quantization, RefusesOtherSchemesByKey) {
       {R"("quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemv")", "version is"},
       {R"("quant_method": "awq", "bits": 8, "group_size": 128)", "AWQ packs only 4 bits"},
       {R"("quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "mx_fp")", "data_type is"},
+      {R"("quant_method": "auto-round", "backend": "auto_round:exllamav2")", "backend is"},
+      {R"("quant_method": "auto-round", "rotation_config": {"block_size": 32})", "rotation_config is"},
       {compressed + R"("transform_config": {"config_groups": {}})", "transform_config is"},
       {compressed + R"("sparsity_config": {"format": "sparse-24-bitmask"})", "sparsity_config is"},
       {compressed + R"("ignore": ["re:(layers"])", "bad pattern '(layers'"},
