@@ -77,7 +77,7 @@ def test_gptq_may_carry_a_bias_only_of_zeros(tmp_path):
     assert f"tensor {bias} is no part" in winnow("generate", folder, *GENERATE).stderr
 
 
-@pytest.mark.parametrize("architecture", ["glm-5.2", "glm-5", "deepseek-v3.2"])
+@pytest.mark.parametrize("architecture", CONFIGS)
 def test_a_random_checkpoint_of_each_architecture_runs_every_format(architecture, tmp_path):
     config = CONFIGS[architecture]
     write_checkpoint(random_model(config), FORMATS["mixed"], tmp_path)
