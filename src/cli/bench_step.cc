@@ -42,7 +42,7 @@ void PrintSummary(const StepTiming& timing) {
              fmt::join(timing.repeats_ms, ", "));
   fmt::print("Floor     {:.3f} ms, {:.0f}% of the step: {:.1f} MB at {:.0f} GB/s\n", floor_ms,
              100 * floor_ms / timing.ms_per_step, floor_mb, timing.read_gb_per_s);
-  fmt::print("Experts   {:.1f} distinct a layer\n", timing.distinct_experts);
+  if (timing.distinct_experts > 0) fmt::print("Experts   {:.1f} distinct a layer\n", timing.distinct_experts);
   if (timing.kernels_per_layer) fmt::print("Kernels   {:.1f} a layer\n", *timing.kernels_per_layer);
 }
 

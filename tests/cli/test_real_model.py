@@ -15,7 +15,7 @@ MODEL = EXPECTED["model"]
 
 @pytest.fixture(scope="module", autouse=True)
 def available():
-    public_file(MODEL, "config.json")
+    public_file(MODEL, "model.safetensors")
 
 
 def test_holds_a_chat():
@@ -27,7 +27,8 @@ def test_holds_a_chat():
     assert re.findall(r"(\d+) prompt tokens", result.stderr) == [str(turn["prompt_tokens"]) for turn in turns]
 
 
-@pytest.mark.parametrize(("cache", "limit"), [("bfloat16", 0.05), ("fp8", 0.25)])
+# transformers in BF16 differs from itself in float32 by 0.038.
+@pytest.mark.parametrize(("cache", "limit"), [("bfloat16", 0.05), ("fp8", 0.15)])
 def test_scores_a_text_as_transformers_does(serve, cache, limit):
     server = serve(MODEL, "--kv-cache-dtype", cache, **hub_variables())
     choice = server.complete(EXPECTED["text"], echo=True, max_tokens=0, logprobs=0)["choices"][0]
