@@ -71,23 +71,24 @@ size_t Worker::DeviceBytes(const Capacity& capacity, int vocabulary) {
 }
 
 int64_t Worker::EstimateGraphKernels(const Capacity& capacity, const Stage& stage) {
-  constexpr int kLayerKernels = 10;
   constexpr int kSelectionKernels = 3;  // For each chunk of rows that the indexer scores.
   constexpr int kSamplingKernels = 7;   // With the head, and for a draft with its input.
+  const int layer_kernels = stage.config.grouped ? 7 : 10;
   int indexers = 0;
   for (int layer = stage.layers.begin; layer < stage.layers.end; ++layer) {
     indexers += stage.config.Kind(layer).indexer ? 1 : 0;
   }
   const auto selection = [&](int rows) {
-    return kSelectionKernels * CeilDiv(sizeof(float) * rows * stage.context, stage.score_bytes);
+    return stage.config.grouped ? 0
+                                : kSelectionKernels * CeilDiv(sizeof(float) * rows * stage.context, stage.score_bytes);
   };
 
   size_t kernels = 0;
   for (const int sequences : GraphSizes(capacity.slots)) {
     kernels +=
-        kLayerKernels * (stage.layers.end - stage.layers.begin) + indexers * selection(sequences * capacity.chain);
+        layer_kernels * (stage.layers.end - stage.layers.begin) + indexers * selection(sequences * capacity.chain);
     if (stage.last)
-      kernels += kSamplingKernels + capacity.drafts * (kLayerKernels + selection(sequences) + kSamplingKernels);
+      kernels += kSamplingKernels + capacity.drafts * (layer_kernels + selection(sequences) + kSamplingKernels);
   }
   return static_cast<int64_t>(kernels) * (stage.last ? 2 : 1);  // The last stage also records each step in halves.
 }
