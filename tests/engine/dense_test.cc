@@ -2,7 +2,6 @@
 #include <gtest/gtest.h>
 
 #include "engine/harness.h"
-#include "engine/step_benchmark.h"
 #include "support/devices.h"
 
 namespace winnow::test {
@@ -42,6 +41,7 @@ TEST_P(DenseEngine, DraftsGraphsAndNeighboursChangeNoBit) {
   EngineOptions plainest = Options(0);
   plainest.enforce_eager = true;
   std::vector<Completion> expected;
+  expected.reserve(requests.size());
   for (Engine plain(plainest); const Request& request : requests) expected.push_back(GenerateOne(plain, request));
 
   EngineOptions options = Options(3);
