@@ -22,6 +22,8 @@ MODEL = "models/tiny-glm-dsa"
 EXPECTED = json.loads((ROOT / "tests/data/expected.json").read_text(encoding="utf-8"))
 THREE_DRAFTS = ("--speculative-config", '{"method":"mtp","num_speculative_tokens":3}')
 DEVICE = ("--device", os.environ.get("WINNOW_TEST_DEVICE", "auto"), "--threads", "1")
+if _capability := os.environ.get("WINNOW_TEST_CAPABILITY"):
+    DEVICE += ("--cuda-capability", str(int(_capability) / 10))
 SMALL = ("--kv-cache-memory-bytes", "1G", "--max-num-seqs", "8")  # So that several servers fit on one GPU.
 PATIENCE = 300  # Seconds after which something has hung. No test measures time.
 _EMPTY_HF_HOME = tempfile.TemporaryDirectory(prefix="winnow-hf-")

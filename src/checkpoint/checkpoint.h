@@ -43,6 +43,10 @@ class Checkpoint {
   std::vector<TensorInfo> Tensors(const Module& module) const;
   size_t StoredBytes(const Module& module) const;
 
+  bool DeclaresFp4Weights() const {
+    return quantization_.FindScheme(Packing::kModelOptFp4) != nullptr ||
+           quantization_.FindScheme(Packing::kCompressedFp4) != nullptr;
+  }
   bool DeclaresFp8Cache() const { return quantization_.fp8_cache; }
   CacheScales CacheScale(int layer) const;
 

@@ -34,6 +34,7 @@ struct Workload {
   int experts = 0;
   int experts_per_token = 0;
   GroupedHeads grouped;
+  bool fp4_weights = false;  // Large products by them may then round their activations to FP4.
 };
 
 struct DeviceMemory {

@@ -63,7 +63,8 @@ Stage::Stage(const Checkpoint& checkpoint, const ModelOptions& options)
       context(options.context),
       score_bytes(options.score_bytes),
       cache_format(
-          options.cache_format.value_or(checkpoint.DeclaresFp8Cache() ? CacheFormat::kFp8 : CacheFormat::kBf16)) {
+          options.cache_format.value_or(checkpoint.DeclaresFp8Cache() ? CacheFormat::kFp8 : CacheFormat::kBf16)),
+      fp4_weights(checkpoint.DeclaresFp4Weights()) {
   CheckDeviceLimits(checkpoint);
   if (layers.begin < 0 || layers.begin >= layers.end || layers.end > config.LayerCount()) {
     throw Error("layers {}:{} are not a range within the model's 0:{}", layers.begin, layers.end, config.LayerCount());
@@ -95,7 +96,8 @@ Workload Stage::DeviceWorkload() const {
           .expert_width = config.expert_width * std::max(config.shared_experts, 1),
           .experts = config.experts,
           .experts_per_token = config.experts_per_token,
-          .grouped = grouped ? GroupedHeads{config.heads, grouped->kv_heads, grouped->head_dim} : GroupedHeads{}};
+          .grouped = grouped ? GroupedHeads{config.heads, grouped->kv_heads, grouped->head_dim} : GroupedHeads{},
+          .fp4_weights = fp4_weights};
 }
 
 WeightMemory PlanWeights(const Checkpoint& checkpoint, const Stage& stage, const DeviceSpec& device) {

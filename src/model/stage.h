@@ -48,6 +48,7 @@ struct Stage {
   int context;
   size_t score_bytes;
   CacheFormat cache_format;
+  bool fp4_weights;
 
   int HeldEnd() const { return layers.end + (drafts ? 1 : 0); }
   size_t TokenBytes() const;  // In one layer's latent or grouped cache.

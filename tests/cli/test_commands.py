@@ -34,6 +34,12 @@ def test_generate_prints_the_answer_and_reports_apart():
     assert 50 < float(report[1]) <= 100
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla"])
+def test_every_cache_type_gives_the_answer(dtype):
+    result = generate("--prompt", "Hello", "--temperature", "0", "--kv-cache-dtype", dtype, *THREE_DRAFTS)
+    assert result.stdout == HELLO["text"] + "\n"
+
+
 def test_generate_continues_raw_text():
     prompt = "[gMASK]<sop><|user|>Hello<|assistant|><think>"
     result = generate("--raw", "--prompt", prompt, "--temperature", "5", "--top-k", "1", "--max-tokens", "3")

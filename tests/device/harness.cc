@@ -30,7 +30,7 @@ Devices& devices = *static_cast<Devices*>(testing::AddGlobalTestEnvironment(new 
 
 Device& SharedDevice(DeviceKind kind) {
   std::unique_ptr<Device>& device = devices.open[kind];
-  if (device == nullptr) device = OpenDevice({.kind = kind});
+  if (device == nullptr) device = OpenTestDevice(kind);
   return *device;
 }
 

@@ -73,6 +73,7 @@ struct LayerCase {
   const char* name = "";
   Encoding format = kFp8;
   CacheFormat cache = CacheFormat::kBf16;
+  bool fp4_activations = false;
   bool randomize = false;  // See TestMatrix::Source.
   int hidden = 192;
   int heads = 4;

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/scheme.h"
 #include "device/harness.h"
 
 namespace winnow::test {
@@ -16,7 +17,6 @@ inline constexpr int kWholeRow = 1 << 20;
 inline constexpr Encoding kBf16{};
 inline constexpr Encoding kF16{WeightFormat::kF16};
 inline constexpr Encoding kFp8{WeightFormat::kFp8, ScaleType::kF32, 128, 128};
-inline constexpr Encoding kNvfp4{WeightFormat::kFp4, ScaleType::kFp8, 1, 16};
 inline constexpr Encoding kInt8{WeightFormat::kInt8, ScaleType::kBf16, 1, 128};
 inline constexpr Encoding kInt8ByRow{WeightFormat::kInt8, ScaleType::kBf16, 1, kWholeRow};
 inline constexpr Encoding kInt4{WeightFormat::kInt4, ScaleType::kBf16, 1, 128};

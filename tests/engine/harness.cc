@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "base/file.h"
+#include "support/devices.h"
 
 namespace winnow::test {
 namespace {
@@ -94,7 +95,7 @@ void ExpectSameResults(const std::vector<Completion>& actual, const std::vector<
 
 EngineOptions TinyOptions(DeviceKind kind, int drafts) {
   return {.model = kTinyModel,
-          .device = {.kind = kind},
+          .device = TestOptions(kind),
           .max_model_len = 1536,
           .max_num_seqs = 12,
           .max_num_batched_tokens = 512,

@@ -23,7 +23,7 @@ class StepBenchmark : public OnEachDevice {
   StepTiming Run(const TimedStep& step, int drafts = 0) {
     return BenchmarkStep({.model = folder_.path(),
                           .dummy_weights = true,
-                          .device = {.kind = GetParam()},
+                          .device = TestOptions(GetParam()),
                           .max_num_batched_tokens = 96,
                           .num_speculative_tokens = drafts},
                          step);

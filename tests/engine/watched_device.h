@@ -7,13 +7,14 @@
 
 #include "base/error.h"
 #include "device/device.h"
+#include "support/devices.h"
 
 namespace winnow::test {
 
 // Passes everything on to a real device and counts it. It can also pose as a GPU of any size, and fail on demand.
 class WatchedDevice : public Device {
  public:
-  explicit WatchedDevice(DeviceKind kind) : real_(OpenDevice({.kind = kind})) {}
+  explicit WatchedDevice(DeviceKind kind) : real_(OpenTestDevice(kind)) {}
 
   std::optional<DeviceMemory> gpu_memory;
   std::atomic<bool> failing = false;

@@ -20,7 +20,7 @@ class ModelTest : public OnEachDevice {
  protected:
   void SetUp() override {
     OnEachDevice::SetUp();
-    if (!IsSkipped() && !HasFatalFailure()) device_ = OpenDevice({.kind = GetParam()});
+    if (!IsSkipped() && !HasFatalFailure()) device_ = OpenTestDevice(GetParam());
   }
 
   Scores ScoreShort(const std::filesystem::path& folder, const RunOptions& options = {}) {
@@ -75,6 +75,18 @@ WINNOW_TEST_ON_EACH_DEVICE(ModelTest);
 TEST_P(ModelTest, MatchesTransformers) {
   ASSERT_EQ(ScoredCases().size(), 4);
   for (const ScoredCase& scored : ScoredCases()) ExpectReferenceValues(kTinyModel, scored);
+}
+
+TEST_P(ModelTest, MatchesTransformersWithFp8Caches) {
+  const Scores exact = ScoreShort(kTinyModel);
+  for (const CacheFormat cache : {CacheFormat::kFp8, CacheFormat::kScaledFp8}) {
+    for (const ScoredCase& scored : ScoredCases()) {
+      ExpectWithinLimits(Score(*device_, kTinyModel, scored.ids, {.cache_format = cache}), scored.expected, cache);
+    }
+    const Scores whole = ScoreShort(kTinyModel, {.cache_format = cache});
+    EXPECT_FALSE(whole == exact);
+    EXPECT_TRUE(ScoreShort(kTinyModel, {.chunk = 6, .cache_format = cache}) == whole);
+  }
 }
 
 TEST_P(ModelTest, MatchesTransformersFromBf16) {

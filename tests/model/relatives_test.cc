@@ -56,7 +56,7 @@ class RelativesTest : public OnEachDevice {
 
   // A row at a time, so each round of drafts finds the rows that the last one left in the cache.
   void ExpectReferenceValues() {
-    const auto device = OpenDevice({.kind = GetParam()});
+    const auto device = OpenTestDevice(GetParam());
     for (const ScoredCase& scored : cases_) {
       ExpectWithinLimits(Score(*device, model_.path(), scored.ids, {.chunk = 1}), scored.expected);
     }
@@ -67,7 +67,7 @@ class RelativesTest : public OnEachDevice {
     const std::string config = ReadTextFile(model_.path() / "config.json");
     model_.Patch("config.json", config_patch);
     Scores scores =
-        Score(*OpenDevice({.kind = GetParam()}), model_.path(), cases_.back().ids, {.draft_steps = draft_steps});
+        Score(*OpenTestDevice(GetParam()), model_.path(), cases_.back().ids, {.draft_steps = draft_steps});
     model_.Write("config.json", config);
     return scores;
   }

@@ -146,13 +146,13 @@ Scores Score(Device& device, const std::filesystem::path& folder, const std::vec
   return scores;
 }
 
-void ExpectWithinLimits(const Scores& actual, const Scores& expected) {
+void ExpectWithinLimits(const Scores& actual, const Scores& expected, CacheFormat cache) {
   const double target = MeanDifference(actual.target, expected.target);
-  EXPECT_LE(target, kTargetLimit);
+  EXPECT_LE(target, cache == CacheFormat::kBf16 ? kTargetLimit : kFp8TargetLimit);
   std::string drafts;
   for (int step = 0; step < kDraftSteps; ++step) {
     const double draft = MeanDifference(actual.drafts.at(step), expected.drafts.at(step));
-    EXPECT_LE(draft, kDraftLimit) << "step " << step;
+    EXPECT_LE(draft, cache == CacheFormat::kBf16 ? kDraftLimit : kFp8DraftLimit) << "step " << step;
     drafts += fmt::format(" {:.3f}", draft);
   }
   fmt::print("{:5} tokens: logprobs differ by {:.3f}, drafts by{}\n", actual.target.size() + 1, target, drafts);

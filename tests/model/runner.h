@@ -16,6 +16,9 @@ inline constexpr int kDraftSteps = 3;
 // up to 0.06 and 0.09.
 inline constexpr double kTargetLimit = 0.10;
 inline constexpr double kDraftLimit = 0.15;
+// With an FP8 cache too, it gives up to 0.07 and 0.20.
+inline constexpr double kFp8TargetLimit = 0.15;
+inline constexpr double kFp8DraftLimit = 0.30;
 
 // Entry i of the target's scores ids[i + 1]. Entry t of draft step s scores ids[t + s + 2].
 struct Scores {
@@ -58,6 +61,7 @@ struct RunOptions {
   std::vector<int> cuts{};  // The layers at which stages after the first begin.
   int draft_steps = kDraftSteps;
   size_t score_bytes = ModelOptions{}.score_bytes;
+  std::optional<CacheFormat> cache_format{};
   bool graph = false;  // Records each pass, then launches it.
   std::optional<CacheFormat> cache_format{};
 };
@@ -68,6 +72,6 @@ Scores Score(Device& device, const std::filesystem::path& folder, const std::vec
              const RunOptions& options = {});
 
 // Also prints the differences.
-void ExpectWithinLimits(const Scores& actual, const Scores& expected);
+void ExpectWithinLimits(const Scores& actual, const Scores& expected, CacheFormat cache = CacheFormat::kBf16);
 
 }  // namespace winnow::test

@@ -22,7 +22,7 @@ class PlanTest : public OnEachDevice {};
 WINNOW_TEST_ON_EACH_DEVICE(PlanTest);
 
 TEST_P(PlanTest, CountsGlmFromItsConfig) {
-  const auto device = OpenDevice({.kind = GetParam()});
+  const auto device = OpenTestDevice(GetParam());
   const Checkpoint glm(kGlm, LoadFormat::kDummy);
   const ModelMemory target = PlanModel(glm, Options(), *device);
   const ModelMemory whole = PlanModel(glm, Options(std::nullopt, true), *device);
@@ -40,7 +40,7 @@ TEST_P(PlanTest, CountsGlmFromItsConfig) {
 }
 
 TEST_P(PlanTest, CountsDeepSeekFromItsConfig) {
-  const auto device = OpenDevice({.kind = GetParam()});
+  const auto device = OpenTestDevice(GetParam());
   const ModelMemory whole =
       PlanModel(Checkpoint("bench/deepseek-v3.2", LoadFormat::kDummy), Options(std::nullopt, true), *device);
   EXPECT_EQ(whole.page, kPageTokens * 62 * (1152 + 132));

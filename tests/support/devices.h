@@ -18,6 +18,14 @@ inline void SkipWithoutGpu() {
   GTEST_SKIP() << *obstacle;
 }
 
+// With WINNOW_TEST_CAPABILITY=80, say, a GPU is routed as --cuda-capability 8.0 would.
+inline DeviceOptions TestOptions(DeviceKind kind) {
+  const char* capability = std::getenv("WINNOW_TEST_CAPABILITY");
+  return {.kind = kind, .cuda_capability = capability != nullptr ? std::optional(std::stoi(capability)) : std::nullopt};
+}
+
+inline std::unique_ptr<Device> OpenTestDevice(DeviceKind kind) { return OpenDevice(TestOptions(kind)); }
+
 // A suite that runs once on each device. Instantiate it with WINNOW_TEST_ON_EACH_DEVICE.
 class OnEachDevice : public testing::TestWithParam<DeviceKind> {
  protected:

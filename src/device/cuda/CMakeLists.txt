@@ -1,5 +1,5 @@
 # Routing and sizing need no toolkit, so that every build can test them and plan for a GPU.
-winnow_library(cuda_routing SOURCES gpu_spec.cc matrix_layout.cc routing.cc workspace.cc PUBLIC winnow_base)
+winnow_library(cuda_routing SOURCES gpu_spec.cc matrix_layout.cc routing.cc startup_check.cc workspace.cc PUBLIC winnow_base)
 
 if(NOT WINNOW_CUDA AND NOT WINNOW_EMULATE_CUDA)
   winnow_library(cuda SOURCES absent.cc PUBLIC winnow_base)
@@ -8,6 +8,7 @@ endif()
 
 winnow_library(cuda
   SOURCES
+    cublas_lt.cc
     cuda_device.cc
     operations.cc
     queue.cc
@@ -16,6 +17,7 @@ winnow_library(cuda
     kernels/experts_down.cu
     kernels/finish_grouped.cu
     kernels/finish_projections.cu
+    kernels/fp4_product.cu
     kernels/grouped_attention.cu
     kernels/pack.cu
     kernels/probe.cu
@@ -33,5 +35,5 @@ if(WINNOW_EMULATE_CUDA)
   emulate_cuda(winnow_cuda)
 else()
   target_sources(winnow_cuda PRIVATE modules.cc)
-  target_link_libraries(winnow_cuda PRIVATE CUDA::cudart_static)
+  target_link_libraries(winnow_cuda PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()

@@ -41,6 +41,11 @@ inline constexpr int kWideTiles = kWideWarps * kWideWarpTiles;
 inline constexpr int kWideRows = 64;
 inline constexpr size_t kWideSharedBytes = size_t{97} * 1024;
 
+// FP4 products take rows in groups, and as many groups at a time as there is room for.
+inline constexpr int kFp4Rows = 128;
+inline constexpr size_t kFp4StagingBytes = size_t{256} << 20;
+inline constexpr size_t kFp4ScratchBytes = size_t{32} << 20;
+
 inline constexpr int kMaxRouterSlices = 8;
 
 // The experts' down product for few rows: a warp for each of one row's experts, and BF16 results for every choice.

@@ -1,6 +1,7 @@
 #include "device/cuda/cuda_device.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "device/cuda/gpu_spec.h"
@@ -11,6 +12,7 @@
 #include "device/cuda/kernels/sampler.h"
 #include "device/cuda/modules.h"
 #include "device/cuda/operations.h"
+#include "device/cuda/startup_check.h"
 #include "device/cuda/transfer.h"
 
 namespace winnow {
@@ -56,8 +58,8 @@ class StreamGraph final : public Graph {
 
 class CudaDevice final : public GpuSpec<Device> {
  public:
-  CudaDevice(int index, std::string name, const Gpu& real, const Gpu& routed)
-      : GpuSpec(std::move(name), routed), index_(index), queue_(routed), uploader_(queue_) {
+  CudaDevice(int index, std::string name, const Gpu& real, const Gpu& routed, Fp4Library fp4_library)
+      : GpuSpec(std::move(name), routed), index_(index), queue_(routed), uploader_(queue_), fp4_library_(std::move(fp4_library)) {
     LoadModules();
     // On a GPU that other programs use too, our part of what is taken can only be estimated.
     const DeviceMemory memory = Memory();
@@ -84,9 +86,12 @@ class CudaDevice final : public GpuSpec<Device> {
   }
 
   void ReserveWorkspace(const Workload& workload) override {
+    const bool wants_fp4 = queue_.gpu().fp4_cores && workload.fp4_weights;
+    if (wants_fp4 && !std::exchange(fp4_checked_, true) && !PassesFp4Check(*this)) fp4_library_ = nullptr;
     workspace_memory_.reset();
     workspace_memory_ = Allocate(WorkspaceBytes(workload));
-    workspace_ = LayOutWorkspace(workload, workspace_memory_.get());
+    workspace_ = LayOutWorkspace(queue_.gpu(), workload, workspace_memory_.get());
+    if (wants_fp4 && fp4_library_) workspace_.fp4_library = &fp4_library_;
     Fill(workspace_memory_.get(), 0xFF, workspace_.bytes);  // NaN, so that a read of what was never written shows.
     Fill(workspace_.finished_blocks, 0, sizeof(unsigned));
   }
@@ -124,7 +129,7 @@ class CudaDevice final : public GpuSpec<Device> {
 
   void Run(const GatherOp& op) override { LaunchRowwise(queue(), op); }
   void Run(const JoinDraftInputOp& op) override { LaunchRowwise(queue(), op); }
-  void Run(const ProjectOp& op) override { Project(queue(), op); }
+  void Run(const ProjectOp& op) override { Project(queue(), workspace_, op); }
   void Run(const PrepareAttentionOp& op) override {
     PrepareAttention(queue(), workspace_, op);
     prepared_at_ = queue_.launches();
@@ -135,7 +140,7 @@ class CudaDevice final : public GpuSpec<Device> {
   void Run(const PrepareGroupedOp& op) override { PrepareGrouped(queue(), workspace_, op); }
   void Run(const AttendGroupedOp& op) override { AttendGrouped(queue(), workspace_, op); }
   void Run(const FeedForwardOp& op) override { FeedForward(queue(), workspace_, op); }
-  void Run(const LogitsOp& op) override { Logits(queue(), op); }
+  void Run(const LogitsOp& op) override { Logits(queue(), workspace_, op); }
   void Run(const OpenRowsOp& op) override { LaunchRowwise(queue(), op); }
   void Run(const SampleOp& op) override { LaunchSample(queue(), op, workspace_.draws); }
   void Run(const LogprobsOp& op) override { LaunchLogprobs(queue(), op); }
@@ -184,6 +189,8 @@ class CudaDevice final : public GpuSpec<Device> {
   size_t driver_bytes_ = 0;
   Queue queue_;
   Uploader uploader_;
+  Fp4Library fp4_library_;  // Empty if it failed its check.
+  bool fp4_checked_ = false;
   Buffer workspace_memory_{nullptr, nullptr};
   Workspace workspace_;
   int64_t prepared_at_ = -1;  // The launch count after the last PrepareAttentionOp, which writes no selection.
@@ -211,14 +218,19 @@ std::optional<std::string> WhyCudaIsUnusable(int gpu) {
   return std::nullopt;
 }
 
-std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options) {
+std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options, const cuda::Fp4Library& fp4_library) {
   cuda::Check(cudaSetDevice(options.gpu), "selecting the GPU");
   cudaDeviceProp properties{};
   cuda::Check(cudaGetDeviceProperties(&properties, options.gpu), "describing the GPU");
   const cuda::Gpu real = {properties.major * 10 + properties.minor, properties.multiProcessorCount,
                           properties.sharedMemPerBlockOptin};
-  return std::make_unique<cuda::CudaDevice>(options.gpu, properties.name, real,
-                                            cuda::RouteAs(real, options.cuda_capability));
+  const auto open = [&](const cuda::Gpu& routed) {
+    return std::make_unique<cuda::CudaDevice>(options.gpu, properties.name, real, routed, fp4_library ? fp4_library : cuda::CublasLt());
+  };
+  cuda::Gpu routed = cuda::RouteAs(real, options.cuda_capability);
+  if (fp4_library) routed.fp4_cores = true;
+  if (!routed.IsUntried()) return open(routed);
+  return cuda::TunedOrPortable(open(routed), open(cuda::RouteAs(real, cuda::kPortableCapability)));
 }
 
 }  // namespace winnow

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "device/cuda/fp4_library.h"
 #include "device/device.h"
 
 namespace winnow {
@@ -11,6 +12,7 @@ namespace winnow {
 // Nothing if this build can run on that GPU.
 std::optional<std::string> WhyCudaIsUnusable(int gpu);
 
-std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options);
+// Any GPU can be given a library to use in place of Blackwell's cuBLASLt, which is how the kernels around it are tested.
+std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options, const cuda::Fp4Library& fp4_library = {});
 
 }  // namespace winnow

@@ -29,7 +29,7 @@ class GpuSpec : public Interface {
   bool IsGpu() const final { return true; }
 
   size_t MatrixBytes(const MatrixShape& shape) const final { return PackedBytes(shape); }
-  size_t WorkspaceBytes(const Workload& workload) const final { return LayOutWorkspace(workload, nullptr).bytes; }
+  size_t WorkspaceBytes(const Workload& workload) const final { return LayOutWorkspace(gpu_, workload, nullptr).bytes; }
   size_t GraphBytes(int64_t kernels) const final { return kGraphKernelBytes * kernels; }
 
   std::string KernelTier() const final { return TierName(gpu_); }

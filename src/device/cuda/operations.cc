@@ -34,7 +34,8 @@ ProductOutput ToGated(Bf16* values, int row_stride) { return {Epilogue::kGated, 
 
 // Sums each output in one run, as kernels that give a whole tile to one warp need.
 Product Unsplit(const Matrix& matrix, int rows, const ProductInput& input, const ProductOutput& output) {
-  return {.weights = Packed(matrix), .rows = rows, .input = input, .output = output};
+  const bool on_fp4_cores = matrix.shape.count == 1 && SuitsFp4Cores(matrix.shape, rows);
+  return {.weights = Packed(matrix), .rows = rows, .input = input, .output = output, .on_fp4_cores = on_fp4_cores};
 }
 
 Product Linear(const Matrix& matrix, int rows, const ProductInput& input, const ProductOutput& output) {
@@ -49,7 +50,17 @@ Product PerHead(const Matrix& matrices, int rows, const ProductInput& input, con
   return product;
 }
 
-void Launch(Queue& queue, const Product& product) { LaunchProducts(queue, ChooseProduct(product.rows), {&product, 1}); }
+// Those that suit FP4 tensor cores go there, if there are any, and the rest to `kernel` together.
+void Launch(Queue& queue, const Workspace& space, const ProductKernel& kernel, std::vector<Product> products) {
+  const auto on_fp4_cores = [&](const Product& product) { return product.on_fp4_cores && space.fp4_library != nullptr; };
+  for (const Product& product : products) {
+    if (on_fp4_cores(product)) LaunchFp4Product(queue, *space.fp4_library, space.fp4_memory, product);
+  }
+  std::erase_if(products, on_fp4_cores);
+  LaunchProducts(queue, kernel, products);
+}
+
+void Launch(Queue& queue, const Workspace& space, const Product& product) { Launch(queue, space, ChooseProduct(product.rows), {product}); }
 
 // Each slice of columns is a batch, with logits of its own.
 Product RouterLogits(const Workspace& space, const FeedForwardOp& op) {
@@ -68,8 +79,8 @@ Product RouterLogits(const Workspace& space, const FeedForwardOp& op) {
 
 void DenseMlp(Queue& queue, const Workspace& space, const FeedForwardOp& op) {
   const int width = op.shared.down.shape.cols;
-  Launch(queue, Linear(op.shared.gate_up, op.rows.count, From(op.hidden.normed), ToGated(space.inner, width)));
-  Launch(queue, Linear(op.shared.down, op.rows.count, From(space.inner, width), To(op.hidden, op.next_norm, true)));
+  Launch(queue, space, Linear(op.shared.gate_up, op.rows.count, From(op.hidden.normed), ToGated(space.inner, width)));
+  Launch(queue, space, Linear(op.shared.down, op.rows.count, From(space.inner, width), To(op.hidden, op.next_norm, true)));
 }
 
 void MixtureOfExperts(Queue& queue, const Workspace& space, const FeedForwardOp& op) {
@@ -80,13 +91,16 @@ void MixtureOfExperts(Queue& queue, const Workspace& space, const FeedForwardOp&
   const int width = std::max(op.experts.down.shape.cols, has_shared ? op.shared.down.shape.cols : 0);
   const int hidden = op.hidden.normed.width;
   const ProductKernel kernel = ChooseGroupedProduct(rows);
-  const ExpertGroups groups = {MaxExpertGroups(rows * per_token, op.router.gate.shape.rows, kernel.rows),
+  const bool on_fp4_cores = space.fp4_library != nullptr && SuitsFp4Cores(op.experts.gate_up.shape, rows * per_token) &&
+                            SuitsFp4Cores(op.experts.down.shape, rows * per_token) && kernel.wide;
+  const int group_size = on_fp4_cores ? kFp4Rows : kernel.rows;
+  const ExpertGroups groups = {MaxExpertGroups(rows * per_token, op.router.gate.shape.rows, group_size), group_size,
                                space.group_experts, space.group_pairs};
 
   const Product logits = RouterLogits(space, op);
-  Launch(queue, logits);
+  Launch(queue, space, logits);
   LaunchRoute(queue, {op.rows, op.router, space.router_logits, logits.batches, op.chosen, space.expert_weights, groups,
-                      kernel.rows, space.finished_blocks});
+                      space.finished_blocks});
 
   // The shared expert goes first: it needs no routing, so it keeps the memory busy meanwhile.
   Bf16* shared_inner = space.inner + static_cast<ptrdiff_t>(per_token) * width;
@@ -98,8 +112,9 @@ void MixtureOfExperts(Queue& queue, const Workspace& space, const FeedForwardOp&
   }
   products.push_back(Linear(op.experts.gate_up, rows, From(op.hidden.normed), ToGated(space.inner, width)));
   products.back().groups = groups;
+  products.back().on_fp4_cores = on_fp4_cores;
   products.back().pairs_per_input_row = pairs_per_row;
-  LaunchProducts(queue, kernel, products);
+  Launch(queue, space, kernel, products);
 
   const MixParams mix = {rows, per_token, has_shared, space.expert_weights, op.hidden, op.next_norm};
   if (!kernel.wide) {
@@ -109,19 +124,20 @@ void MixtureOfExperts(Queue& queue, const Workspace& space, const FeedForwardOp&
   }
   products = {Unsplit(op.experts.down, rows, From(space.inner, width), To(space.expert_outputs, hidden))};
   products.back().groups = groups;
+  products.back().on_fp4_cores = on_fp4_cores;
   if (has_shared) {
     Bf16* shared_outputs = space.expert_outputs + static_cast<ptrdiff_t>(per_token) * hidden;
     products.push_back(Unsplit(op.shared.down, rows, From(shared_inner, pairs_per_row * width),
                                To(shared_outputs, pairs_per_row * hidden)));
   }
-  LaunchProducts(queue, kernel, products);
+  Launch(queue, space, kernel, products);
   LaunchMix(queue, mix, space.expert_outputs);
 }
 
 }  // namespace
 
-void Project(Queue& queue, const ProjectOp& op) {
-  Launch(queue, Linear(op.weights, op.rows, From(op.x, op.weights.shape.cols), To(op.out, op.next_norm, op.add)));
+void Project(Queue& queue, const Workspace& space, const ProjectOp& op) {
+  Launch(queue, space, Linear(op.weights, op.rows, From(op.x, op.weights.shape.cols), To(op.out, op.next_norm, op.add)));
 }
 
 void PrepareAttention(Queue& queue, const Workspace& space, const PrepareAttentionOp& op) {
@@ -144,12 +160,12 @@ void PrepareAttention(Queue& queue, const Workspace& space, const PrepareAttenti
     products.push_back(
         Linear(attention.q_a, rows, From(op.x), To({.normed = query_latent}, attention.q_a_norm, false)));
   }
-  LaunchProducts(queue, ChooseProduct(rows), products);
+  Launch(queue, space, ChooseProduct(rows), products);
 
   products.clear();
   if (has_index_queries) add(indexer.wq_b, query_latent, space.index_queries);
   if (has_queries) add(attention.q_b, query_latent, space.queries);
-  LaunchProducts(queue, ChooseProduct(rows), products);
+  Launch(queue, space, ChooseProduct(rows), products);
 
   products.clear();
   if (has_queries) {
@@ -217,10 +233,10 @@ void FeedForward(Queue& queue, const Workspace& space, const FeedForwardOp& op) 
   }
 }
 
-void Logits(Queue& queue, const LogitsOp& op) {
+void Logits(Queue& queue, const Workspace& space, const LogitsOp& op) {
   Product product = Linear(op.head, op.count, From(op.x), To(op.logits, op.head.shape.rows));
   product.input.index = op.index;
-  Launch(queue, product);
+  Launch(queue, space, product);
 }
 
 }  // namespace winnow::cuda

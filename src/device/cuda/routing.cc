@@ -83,6 +83,14 @@ ProductKernel ChooseGroupedProduct(int rows) {
   return {.wide = true, .tiles = kWideWarpTiles, .rows = kWideRows};
 }
 
+bool SuitsFp4Cores(const MatrixShape& shape, int rows) {
+  constexpr int kLeastRows = 512;
+  const size_t copy_bytes = size_t{9} * RoundUp(shape.rows, kFp4Rows) * shape.cols / 16;
+  const size_t group_bytes = sizeof(Bf16) * kFp4Rows * (shape.rows + shape.cols);
+  return ChooseDecoder(shape) == Decoder::kFp4 && rows >= std::max(kLeastRows, kFp4Rows * shape.count) &&
+         copy_bytes + group_bytes <= kFp4StagingBytes;
+}
+
 int MaxSplitRows(int heads) { return std::clamp(1024 / heads, 1, kMaxNarrowExpertRows); }
 
 AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k) {

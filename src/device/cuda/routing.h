@@ -18,9 +18,14 @@ struct Gpu {
   int capability = 0;  // 90 is 9.0.
   int multiprocessors = 0;
   size_t shared_bytes = 0;  // The most that one block may use.
+  bool fp4_cores = capability >= 100;
 
   bool HasDependentLaunch() const { return capability >= 90; }
+  // No such GPU has run the tests, so it must pass a check at start-up.
+  bool IsUntried() const { return capability > 90; }
 };
+
+inline constexpr int kPortableCapability = 86;  // Every supported GPU has all that this one has.
 
 // The GPU as the kernels are to see it, which may be as an older one. Throws Error for a capability that it lacks.
 Gpu RouteAs(const Gpu& real, std::optional<int> capability);
@@ -69,6 +74,10 @@ inline constexpr ProductKernel kNarrowest = {.tiles = 1, .rows = kMmaRows};
 ProductKernel ChooseProduct(int rows);
 // For matrices that come one to a head or an expert. Few rows always take the narrowest kernel.
 ProductKernel ChooseGroupedProduct(int rows);
+
+// Whether FP4 tensor cores should take a matrix's product, where there are any. Its weights are first copied into their
+// layout, which only so many rows for each matrix repay. `rows` is the total over its experts.
+bool SuitsFp4Cores(const MatrixShape& shape, int rows);
 
 struct AttentionKernel {
   int head_tiles = 1;  // Of kMmaRows heads, in one block.

@@ -2,15 +2,13 @@
 
 #include <algorithm>
 
-#include "device/cuda/routing.h"
-
 namespace winnow::cuda {
 
 int MaxExpertGroups(int choices, int experts, int group_size) {
   return std::min(choices, experts + choices / group_size);
 }
 
-Workspace LayOutWorkspace(const Workload& workload, std::byte* memory) {
+Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* memory) {
   Workspace space;
   size_t next = 0;
   const auto take = [&]<typename T>(T*& array, size_t count) {
@@ -19,6 +17,7 @@ Workspace LayOutWorkspace(const Workload& workload, std::byte* memory) {
     space.bytes = std::max(space.bytes, next);
   };
   take(space.finished_blocks, 1);
+  if (gpu.fp4_cores && workload.fp4_weights) take(space.fp4_memory, kFp4ScratchBytes + kFp4StagingBytes);
 
   // Each operation's arrays start here again: its first kernel writes only after the last operation has finished.
   const size_t start = next;

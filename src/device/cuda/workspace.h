@@ -4,6 +4,8 @@
 #include <cstdint>
 
 #include "device/cuda/config.h"
+#include "device/cuda/fp4_library.h"
+#include "device/cuda/routing.h"
 #include "device/device_spec.h"
 
 namespace winnow::cuda {
@@ -46,11 +48,15 @@ struct Workspace {
 
   Draw* draws = nullptr;  // SampleOp.
 
+  // For FP4 products within any operation: kFp4ScratchBytes, then kFp4StagingBytes.
+  std::byte* fp4_memory = nullptr;
+  const Fp4Library* fp4_library = nullptr;  // Null where the other kernels do them all.
+
   size_t bytes = 0;
 };
 
 // With a null `memory`, only `bytes` means anything.
-Workspace LayOutWorkspace(const Workload& workload, std::byte* memory);
+Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* memory);
 
 // The most groups of `group_size` that so many choices can form.
 int MaxExpertGroups(int choices, int experts, int group_size);

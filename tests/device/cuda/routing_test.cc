@@ -38,7 +38,7 @@ TEST(Routing, GroupedAttentionFitsTheSmallestGpuAndItsWorkspace) {
 }
 
 TEST(Routing, AttentionFitsEveryGpuAndItsWorkspace) {
-  for (const int capability : {80, 86, 89, 90, 100, 120}) {
+  for (const int capability : {80, 86, 87, 89, 90, 100, 103, 120, 121}) {
     const Gpu gpu = RouteAs(kNewest, capability);
     for (const int heads : {1, 4, 8, 12, 64, 128}) {
       for (const int rows : {1, 6, 16, 17, 64, 65, 8192}) {

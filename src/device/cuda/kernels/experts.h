@@ -15,7 +15,6 @@ struct RouteParams {
   int32_t* chosen = nullptr;  // [rows, experts_per_token]
   float* weights = nullptr;   // [rows, experts_per_token]
   ExpertGroups groups;
-  int group_size = 0;
   unsigned* finished_blocks = nullptr;  // Zero before and after.
 };
 

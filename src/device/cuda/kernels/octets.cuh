@@ -58,6 +58,14 @@ __device__ inline uint4 WidenFp4(uint32_t codes, uint32_t factor) {
           MultiplyBf16(codes << 6 & kInPlace, factor), MultiplyBf16(last, factor)};
 }
 
+// An octet of FP4 as an Encoding has it.
+__device__ inline uint32_t UnpackFp4(uint32_t codes) {
+  const auto pair = [&](int i) { return (codes >> (12 - 3 * i) & Twice(8)) | (codes >> (6 - 3 * i) & Twice(7)); };
+  const uint32_t last = (codes >> 11 & Twice(12)) | (codes >> 10 & Twice(3));
+  const auto byte = [](uint32_t halves) { return (halves | halves >> 12) & 0xFF; };
+  return byte(pair(0)) | byte(pair(1)) << 8 | byte(pair(2)) << 16 | byte(last) << 24;
+}
+
 // One word of the octet that the functions above take apart, from its codes as an Encoding has them.
 __device__ inline uint32_t PackWord(WeightFormat format, const uint32_t (&codes)[kOctet], int word) {
   if (BitsPerWeight(format) == 16) return codes[2 * word] | codes[2 * word + 1] << 16;

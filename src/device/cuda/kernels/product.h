@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 
+#include "device/cuda/fp4_library.h"
 #include "device/cuda/matrix_layout.h"
 #include "device/cuda/queue.h"
 #include "device/cuda/routing.h"
@@ -40,8 +41,9 @@ struct ProductOutput {
 // Rows grouped by expert, on the device. A pair is row * pairs_per_row + which of the row's choices it is.
 struct ExpertGroups {
   int capacity = 0;
+  int size = 0;  // The rows that the kernel takes at once.
   int32_t* expert = nullptr;  // [capacity] -1 after the last group.
-  int32_t* pairs = nullptr;   // [capacity, ProductKernel::rows] Padded with -1.
+  int32_t* pairs = nullptr;   // [capacity, size] Padded with -1.
 };
 
 struct Product {
@@ -58,9 +60,13 @@ struct Product {
 
   // It neither reads what the kernel before it writes, nor writes what that one reads, so it need not wait.
   bool independent = false;
+  bool on_fp4_cores = false;
 };
 
 void LaunchProducts(Queue& queue, const ProductKernel& kernel, std::span<const Product> products);
+
+// Rounds the activations to NVFP4, with a scale of their own for each row. `memory` is Workspace::fp4_memory.
+void LaunchFp4Product(Queue& queue, const Fp4Library& library, std::byte* memory, const Product& product);
 
 // What a kernel gets: the products, and the blocks that belong to each.
 struct ProductList {

@@ -108,17 +108,17 @@ __device__ void Group(const RouteParams& params, const Scores& scores) {
 
   cursor[threadIdx.x] = 0;
   for (int i = threadIdx.x; i < groups.capacity; i += kThreads) groups.expert[i] = -1;
-  for (int i = threadIdx.x; i < groups.capacity * params.group_size; i += kThreads) groups.pairs[i] = -1;
+  for (int i = threadIdx.x; i < groups.capacity * groups.size; i += kThreads) groups.pairs[i] = -1;
   __syncthreads();
   for (int i = threadIdx.x; i < choices; i += kThreads) {
     if (const int expert = chosen(i); expert >= 0) atomicAdd(&cursor[expert], 1);
   }
   __syncthreads();
 
-  const int count = CeilDiv(cursor[threadIdx.x], params.group_size);
+  const int count = CeilDiv(cursor[threadIdx.x], groups.size);
   const int first = BlockPrefixSum(count).before;
   for (int i = 0; i < count; ++i) groups.expert[first + i] = threadIdx.x;
-  cursor[threadIdx.x] = first * params.group_size;
+  cursor[threadIdx.x] = first * groups.size;
   __syncthreads();
   for (int i = threadIdx.x; i < choices; i += kThreads) {
     if (const int expert = chosen(i); expert >= 0) groups.pairs[atomicAdd(&cursor[expert], 1)] = i + i / per_row;
