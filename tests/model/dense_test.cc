@@ -72,7 +72,7 @@ class DenseModel {
 class DenseTest : public OnEachDevice {
  protected:
   static Scores Run(const DenseModel& model, const RunOptions& options = {.draft_steps = 0}) {
-    return Score(*OpenDevice({.kind = GetParam()}), model.Write(), model.scored.ids, options);
+    return Score(*OpenTestDevice(GetParam()), model.Write(), model.scored.ids, options);
   }
 };
 WINNOW_TEST_ON_EACH_DEVICE(DenseTest);
@@ -190,7 +190,7 @@ TEST(DenseStage, RefusesWhatTheDevicesCannotRun) {
 }
 
 TEST_P(DenseTest, PlansMimoFromItsConfig) {
-  const auto device = OpenDevice({.kind = GetParam()});
+  const auto device = OpenTestDevice(GetParam());
   const Checkpoint mimo("bench/mimo-7b", LoadFormat::kDummy);
   ModelOptions options{.drafts = true, .rows = 8192, .logit_rows = 8, .context = 32768};
   const ModelMemory memory = PlanModel(mimo, options, *device);

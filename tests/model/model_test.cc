@@ -4,8 +4,10 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <nlohmann/json.hpp>
 #include <numeric>
 
+#include "base/file.h"
 #include "checkpoint/edited_checkpoint.h"
 #include "model/runner.h"
 #include "support/devices.h"
@@ -79,8 +81,9 @@ TEST_P(ModelTest, MatchesTransformers) {
 
 TEST_P(ModelTest, MatchesTransformersWithFp8Caches) {
   const Scores exact = ScoreShort(kTinyModel);
+  const auto with_rounded_keys = ReadScoredCases(nlohmann::json::parse(ReadTextFile("tests/data/fp8_cache.json")));
   for (const CacheFormat cache : {CacheFormat::kFp8, CacheFormat::kScaledFp8}) {
-    for (const ScoredCase& scored : ScoredCases()) {
+    for (const ScoredCase& scored : cache == CacheFormat::kFp8 ? with_rounded_keys : ScoredCases()) {
       ExpectWithinLimits(Score(*device_, kTinyModel, scored.ids, {.cache_format = cache}), scored.expected, cache);
     }
     const Scores whole = ScoreShort(kTinyModel, {.cache_format = cache});

@@ -61,7 +61,6 @@ struct RunOptions {
   std::vector<int> cuts{};  // The layers at which stages after the first begin.
   int draft_steps = kDraftSteps;
   size_t score_bytes = ModelOptions{}.score_bytes;
-  std::optional<CacheFormat> cache_format{};
   bool graph = false;  // Records each pass, then launches it.
   std::optional<CacheFormat> cache_format{};
 };
