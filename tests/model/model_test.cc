@@ -238,9 +238,14 @@ TEST_P(ModelTest, DummyWeightsRouteRowsIndependently) {
   // At position 0 the rows attend only to one another, which draws them together most.
   for (const int position : {0, 3 * kPageTokens}) {
     for (const int rows : {1, 4, 6, kRows}) {
-      model.Forward({upload.Run(position, std::span(tokens).first(rows)), table, position + rows});
+      const int draws = kRows / rows;  // One draw of a few rows is too noisy.
+      double distinct = 0;
+      for (int draw = 0; draw < draws; ++draw) {
+        model.Forward({upload.Run(position, std::span(tokens).subspan(draw * rows, rows)), table, position + rows});
+        distinct += model.DistinctExperts(rows) / draws;
+      }
       const double independent = 256 * (1 - std::pow(1 - 8.0 / 256, rows));
-      EXPECT_NEAR(model.DistinctExperts(rows), independent, 0.05 * independent) << rows << " rows at " << position;
+      EXPECT_NEAR(distinct, independent, 0.05 * independent) << rows << " rows at " << position;
     }
     const std::vector<float> logits = Download(*device_, model.Logits(kRows, nullptr), size_t{kRows} * 1024);
     // The mean magnitude of a standard normal variable.
