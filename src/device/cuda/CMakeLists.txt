@@ -29,7 +29,7 @@ winnow_library(cuda
     kernels/select_keys.cu
     kernels/wide_product.cu
   PUBLIC winnow_base
-  PRIVATE winnow_cuda_routing)
+  PRIVATE winnow_cpu winnow_cuda_routing)
 
 if(WINNOW_EMULATE_CUDA)
   emulate_cuda(winnow_cuda)

@@ -71,16 +71,27 @@ std::byte* Uploader::Reserve(size_t bytes) {
   return reserved;
 }
 
+void Uploader::CopyLines(std::byte* to, const std::byte* from, size_t stride, size_t bytes, int lines) {
+  // A step's small uploads are not worth waking a thread.
+  const int64_t cycles = bytes * lines < kChunkBytes / 16 ? 0 : static_cast<int64_t>(bytes);
+  copiers_.For(lines, cycles,
+               [&](int line, int /*thread*/) { std::memcpy(to + line * bytes, from + line * stride, bytes); });
+}
+
 void Uploader::Send(void* to, const std::byte* pinned, size_t bytes) {
   Check(cudaMemcpyAsync(to, pinned, bytes, cudaMemcpyHostToDevice, queue_.stream()), "copying to the GPU");
   queue_.Fence();
 }
 
 void Uploader::Upload(void* to, const void* from, size_t bytes) {
+  constexpr size_t kLineBytes = size_t{64} << 10;
   for (size_t done = 0; done < bytes; done += kChunkBytes) {
     const size_t part = std::min(kChunkBytes, bytes - done);
     std::byte* pinned = Reserve(part);
-    std::memcpy(pinned, static_cast<const std::byte*>(from) + done, part);
+    const std::byte* source = static_cast<const std::byte*>(from) + done;
+    const size_t whole = part / kLineBytes * kLineBytes;
+    CopyLines(pinned, source, kLineBytes, kLineBytes, static_cast<int>(whole / kLineBytes));
+    std::memcpy(pinned + whole, source + whole, part - whole);
     Send(static_cast<std::byte*>(to) + done, pinned, part);
   }
 }
@@ -120,7 +131,8 @@ HostMatrix Uploader::Stage(const HostMatrix& part) {
   staged.group_of = append(part.group_of, map_bytes);  // First, since it alone must be aligned.
   staged.codes = staged_.get() + used;
   staged.code_stride = part.RowBytes();
-  for (int row = 0; row < part.rows; ++row) append(part.Row(row), part.RowBytes());
+  CopyLines(pinned + used, part.codes, part.code_stride, part.RowBytes(), part.rows);
+  used += part.rows * part.RowBytes();
   staged.scales = append(part.scales, scale_bytes);
   staged.zero_points = append(part.zero_points, zero_bytes);
   Send(staged_.get(), pinned, used);

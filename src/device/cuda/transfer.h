@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 
+#include "device/cpu/thread_pool.h"
 #include "device/cuda/queue.h"
 #include "device/device.h"
 
@@ -34,14 +35,18 @@ class Uploader {
 
  private:
   static constexpr size_t kChunkBytes = size_t{8} << 20;
+  static constexpr int kCopiers = 4;  // One thread cannot fill the link.
 
   // Pinned memory that no copy is reading. At most kChunkBytes.
   std::byte* Reserve(size_t bytes);
+  // Packs `lines` lines of `bytes`, which lie `stride` apart, into pinned memory.
+  void CopyLines(std::byte* to, const std::byte* from, size_t stride, size_t bytes, int lines);
   void Send(void* to, const std::byte* pinned, size_t bytes);
   // Returns a copy in `staged_`.
   HostMatrix Stage(const HostMatrix& part);
 
   Queue& queue_;
+  cpu::ThreadPool copiers_{kCopiers};
   std::array<StreamEvent, 2> drained_;  // By chunk.
   Buffer pinned_;
   Buffer staged_;  // One chunk on the GPU, for weights that wait to be packed.
