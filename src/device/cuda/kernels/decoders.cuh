@@ -96,6 +96,7 @@ struct DecoderBase {
   __device__ int Pieces() const { return kPieces; }
   __device__ int RecordBytes() const { return kRecordBytes; }
   __device__ int RecordShift() const { return 0; }
+  __device__ void Prefetch(int /*tile*/) const {}  // Whatever does not travel with the codes.
 };
 
 struct Bf16Decoder : DecoderBase<4> {
@@ -221,6 +222,16 @@ class TabledDecoder : public DecoderBase<2> {
       : DecoderBase(weights, matrix), weights_(weights), matrix_(matrix) {}
 
   __device__ int Pieces() const { return BitsPerWeight(weights_.format) / 4; }
+
+  // A transposed tile is usually one group, and so needs just a few lines of the table.
+  __device__ void Prefetch(int tile) const {
+    const ScaleTable& table = weights_.table;
+    const int line = Lane() * 128 / sizeof(float);
+    if (!kTransposed || line >= table.lines) return;
+    const int64_t entry = table.Entry(matrix_, table.GroupsOf(matrix_, false)[tile * kTileRows], line);
+    PrefetchToL2(table.scales + entry);
+    if (weights_.zero_points) PrefetchToL2(table.zero_points + entry);
+  }
 
   __device__ SplitOperands Decode(const Staged& in) const {
     uint4 codes[kLaneOctets];

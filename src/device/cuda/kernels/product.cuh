@@ -30,6 +30,7 @@ class WeightCursor {
       tiles_[i] = min(first_tile + i, weights.tiles - 1);
       codes_[i] = reinterpret_cast<const uint4*>(weights.Codes(matrix, tiles_[i], first_unit)) + Lane();
       records_[i] = weights.Record(matrix, tiles_[i], 0) + RecordOffset();
+      decoder_.Prefetch(tiles_[i]);
     }
   }
 
