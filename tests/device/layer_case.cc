@@ -43,7 +43,7 @@ Workload LayerCase::WorkloadFor(int rows) const {
           .expert_width = std::max(expert_width, shared_width),
           .experts = experts,
           .experts_per_token = experts_per_token,
- .fp4_weights = fp4_activations};
+          .fp4_weights = fp4_activations};
 }
 
 TestMatrix LayerCase::Weights(Weight weight) const {

@@ -66,8 +66,7 @@ class RelativesTest : public OnEachDevice {
   Scores ScoreWith(const char* config_patch, int draft_steps) {
     const std::string config = ReadTextFile(model_.path() / "config.json");
     model_.Patch("config.json", config_patch);
-    Scores scores =
-        Score(*OpenTestDevice(GetParam()), model_.path(), cases_.back().ids, {.draft_steps = draft_steps});
+    Scores scores = Score(*OpenTestDevice(GetParam()), model_.path(), cases_.back().ids, {.draft_steps = draft_steps});
     model_.Write("config.json", config);
     return scores;
   }

@@ -9,7 +9,9 @@ constexpr const char* kReason = "this build has no CUDA support";
 
 std::optional<std::string> WhyCudaIsUnusable(int /*gpu*/) { return kReason; }
 
-std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& /*options*/, const cuda::Fp4Library& /*fp4_library*/) { throw Error("{}", kReason); }
+std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& /*options*/, const cuda::Fp4Library& /*fp4_library*/) {
+  throw Error("{}", kReason);
+}
 
 cuda::Fp4Library cuda::CublasLt() { return {}; }
 

@@ -59,7 +59,11 @@ class StreamGraph final : public Graph {
 class CudaDevice final : public GpuSpec<Device> {
  public:
   CudaDevice(int index, std::string name, const Gpu& real, const Gpu& routed, Fp4Library fp4_library)
-      : GpuSpec(std::move(name), routed), index_(index), queue_(routed), uploader_(queue_), fp4_library_(std::move(fp4_library)) {
+      : GpuSpec(std::move(name), routed),
+        index_(index),
+        queue_(routed),
+        uploader_(queue_),
+        fp4_library_(std::move(fp4_library)) {
     LoadModules();
     // On a GPU that other programs use too, our part of what is taken can only be estimated.
     const DeviceMemory memory = Memory();
@@ -225,7 +229,8 @@ std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options, const cuda:
   const cuda::Gpu real = {properties.major * 10 + properties.minor, properties.multiProcessorCount,
                           properties.sharedMemPerBlockOptin};
   const auto open = [&](const cuda::Gpu& routed) {
-    return std::make_unique<cuda::CudaDevice>(options.gpu, properties.name, real, routed, fp4_library ? fp4_library : cuda::CublasLt());
+    return std::make_unique<cuda::CudaDevice>(options.gpu, properties.name, real, routed,
+                                              fp4_library ? fp4_library : cuda::CublasLt());
   };
   cuda::Gpu routed = cuda::RouteAs(real, options.cuda_capability);
   if (fp4_library) routed.fp4_cores = true;

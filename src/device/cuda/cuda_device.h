@@ -12,7 +12,8 @@ namespace winnow {
 // Nothing if this build can run on that GPU.
 std::optional<std::string> WhyCudaIsUnusable(int gpu);
 
-// Any GPU can be given a library to use in place of Blackwell's cuBLASLt, which is how the kernels around it are tested.
+// Any GPU can be given a library to use in place of Blackwell's cuBLASLt, which is how the kernels around it are
+// tested.
 std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options, const cuda::Fp4Library& fp4_library = {});
 
 }  // namespace winnow

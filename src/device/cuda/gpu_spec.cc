@@ -51,7 +51,8 @@ size_t EstimateDriverBytes(const Gpu& gpu) {
 
 std::string TierName(const Gpu& gpu) {
   return fmt::format("capability {}.{}: mma.sync, {} KiB of shared memory, {} dependent launch{}", gpu.capability / 10,
-                     gpu.capability % 10, gpu.shared_bytes / 1024, gpu.HasDependentLaunch() ? "with" : "no", gpu.fp4_cores ? ", cuBLASLt for large NVFP4 products" : "");
+                     gpu.capability % 10, gpu.shared_bytes / 1024, gpu.HasDependentLaunch() ? "with" : "no",
+                     gpu.fp4_cores ? ", cuBLASLt for large NVFP4 products" : "");
 }
 
 }  // namespace cuda

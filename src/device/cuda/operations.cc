@@ -52,7 +52,9 @@ Product PerHead(const Matrix& matrices, int rows, const ProductInput& input, con
 
 // Those that suit FP4 tensor cores go there, if there are any, and the rest to `kernel` together.
 void Launch(Queue& queue, const Workspace& space, const ProductKernel& kernel, std::vector<Product> products) {
-  const auto on_fp4_cores = [&](const Product& product) { return product.on_fp4_cores && space.fp4_library != nullptr; };
+  const auto on_fp4_cores = [&](const Product& product) {
+    return product.on_fp4_cores && space.fp4_library != nullptr;
+  };
   for (const Product& product : products) {
     if (on_fp4_cores(product)) LaunchFp4Product(queue, *space.fp4_library, space.fp4_memory, product);
   }
@@ -60,7 +62,9 @@ void Launch(Queue& queue, const Workspace& space, const ProductKernel& kernel, s
   LaunchProducts(queue, kernel, products);
 }
 
-void Launch(Queue& queue, const Workspace& space, const Product& product) { Launch(queue, space, ChooseProduct(product.rows), {product}); }
+void Launch(Queue& queue, const Workspace& space, const Product& product) {
+  Launch(queue, space, ChooseProduct(product.rows), {product});
+}
 
 // Each slice of columns is a batch, with logits of its own.
 Product RouterLogits(const Workspace& space, const FeedForwardOp& op) {
@@ -80,7 +84,8 @@ Product RouterLogits(const Workspace& space, const FeedForwardOp& op) {
 void DenseMlp(Queue& queue, const Workspace& space, const FeedForwardOp& op) {
   const int width = op.shared.down.shape.cols;
   Launch(queue, space, Linear(op.shared.gate_up, op.rows.count, From(op.hidden.normed), ToGated(space.inner, width)));
-  Launch(queue, space, Linear(op.shared.down, op.rows.count, From(space.inner, width), To(op.hidden, op.next_norm, true)));
+  Launch(queue, space,
+         Linear(op.shared.down, op.rows.count, From(space.inner, width), To(op.hidden, op.next_norm, true)));
 }
 
 void MixtureOfExperts(Queue& queue, const Workspace& space, const FeedForwardOp& op) {
@@ -137,7 +142,8 @@ void MixtureOfExperts(Queue& queue, const Workspace& space, const FeedForwardOp&
 }  // namespace
 
 void Project(Queue& queue, const Workspace& space, const ProjectOp& op) {
-  Launch(queue, space, Linear(op.weights, op.rows, From(op.x, op.weights.shape.cols), To(op.out, op.next_norm, op.add)));
+  Launch(queue, space,
+         Linear(op.weights, op.rows, From(op.x, op.weights.shape.cols), To(op.out, op.next_norm, op.add)));
 }
 
 void PrepareAttention(Queue& queue, const Workspace& space, const PrepareAttentionOp& op) {

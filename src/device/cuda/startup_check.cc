@@ -53,7 +53,9 @@ class Probe {
   static constexpr int kExperts = 4;
   static constexpr int kChosen = 2;
 
-  static float Varied(uint64_t key, size_t index) { return std::ldexp(1.0F, static_cast<int>(RandomBits(key, index) % 4) - 1); }
+  static float Varied(uint64_t key, size_t index) {
+    return std::ldexp(1.0F, static_cast<int>(RandomBits(key, index) % 4) - 1);
+  }
 
   template <typename Value>
   static std::vector<std::invoke_result_t<Value, size_t>> Make(size_t count, const Value& value) {
@@ -95,7 +97,8 @@ class Probe {
   }
 
   MlpWeights Mlps(int count) {
-    const MlpWeights mlps = {Place({kNvfp4, 2 * kWidth, kHidden, count, /*gated=*/true}), Place({kNvfp4, kHidden, kWidth, count})};
+    const MlpWeights mlps = {Place({kNvfp4, 2 * kWidth, kHidden, count, /*gated=*/true}),
+                             Place({kNvfp4, kHidden, kWidth, count})};
     for (int i = 0; i < count; ++i) {
       Fill(mlps.gate_up, i, Placement::kGate);
       Fill(mlps.gate_up, i, Placement::kUp);
@@ -127,7 +130,8 @@ bool Passes(const char* path, const Check& check) {
 std::unique_ptr<Device> TunedOrPortable(std::unique_ptr<Device> tuned, std::unique_ptr<Device> portable) {
   const bool passes = Passes("The kernels for this GPU", [&] {
     for (const int rows : {1, 6, 130}) {
-      if (Probe(*tuned, rows).Run(4, false) != Probe(*portable, rows).Run(4, false)) throw Error("results differ for {} rows", rows);
+      if (Probe(*tuned, rows).Run(4, false) != Probe(*portable, rows).Run(4, false))
+        throw Error("results differ for {} rows", rows);
     }
   });
   return std::move(passes ? tuned : portable);

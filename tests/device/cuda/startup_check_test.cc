@@ -34,7 +34,8 @@ WINNOW_TEST_ON_EACH_DEVICE(StartUpCheck);
 TEST_P(StartUpCheck, KeepsTunedKernelsOnlyIfTheyAgree) {
   const auto keeps = [](std::unique_ptr<Device> tuned) {
     const Device* const offered = tuned.get();
-    return cuda::TunedOrPortable(std::move(tuned), OpenDevice({.kind = GetParam(), .cuda_capability = 86})).get() == offered;
+    return cuda::TunedOrPortable(std::move(tuned), OpenDevice({.kind = GetParam(), .cuda_capability = 86})).get() ==
+           offered;
   };
   EXPECT_TRUE(keeps(OpenTestDevice(GetParam())));
   EXPECT_FALSE(keeps(std::make_unique<Forgetful>(GetParam())));
@@ -50,7 +51,9 @@ class HostLibrary {
   enum class Fault : uint8_t { kNone, kPlainScales, kOneSetOfScales };
 
   explicit HostLibrary(Fault fault = Fault::kNone)
-      : fault_(fault), device_(OpenCudaDevice(TestOptions(DeviceKind::kCuda), [this](const Fp4Product& product) { Multiply(product); })) {}
+      : fault_(fault),
+        device_(
+            OpenCudaDevice(TestOptions(DeviceKind::kCuda), [this](const Fp4Product& product) { Multiply(product); })) {}
 
   Device& device() { return *device_; }
   int calls = 0;
@@ -61,7 +64,8 @@ class HostLibrary {
     std::vector<uint8_t> codes(side.rows * cols / 2);
     std::vector<Fp8> scales(RoundUp(side.rows, 128) * groups);
     device_->Download(codes.data(), side.codes + batch * codes.size(), codes.size());
-    device_->Download(scales.data(), side.scales + (fault_ == Fault::kOneSetOfScales ? 0 : batch * scales.size()), scales.size());
+    device_->Download(scales.data(), side.scales + (fault_ == Fault::kOneSetOfScales ? 0 : batch * scales.size()),
+                      scales.size());
     device_->Synchronize();
 
     Floats values(codes.size() * 2);
@@ -69,7 +73,8 @@ class HostLibrary {
       const size_t outer = i / cols;
       const size_t inner = i % cols / 16;
       const size_t tile_start = (inner / 4 * 4 + outer / 128 * groups) * 128;
-      const size_t at = fault_ == Fault::kPlainScales ? i / 16 : tile_start + outer % 32 * 16 + outer % 128 / 32 * 4 + inner % 4;
+      const size_t at =
+          fault_ == Fault::kPlainScales ? i / 16 : tile_start + outer % 32 * 16 + outer % 128 / 32 * 4 + inner % 4;
       values[i] = CodeValue(WeightFormat::kFp4, codes[i / 2] >> i % 2 * 4 & 0xF, 0) * ToFloat(scales[at]);
     }
     return values;
@@ -82,7 +87,8 @@ class HostLibrary {
       const Floats weights = Values(product.weights, product.cols, batch);
       const Floats inputs = Values(product.inputs, product.cols, batch);
       for (auto row = inputs.begin(); row != inputs.end(); row += product.cols) {
-        for (const double sum : Product(weights, {row, row + product.cols})) out.push_back(ToBf16(static_cast<float>(sum)));
+        for (const double sum : Product(weights, {row, row + product.cols}))
+          out.push_back(ToBf16(static_cast<float>(sum)));
       }
     }
     device_->Upload(product.out, out.data(), out.size() * sizeof(Bf16));
@@ -100,7 +106,11 @@ class CudaFp4Cores : public testing::Test {
   static Outputs Run(Device& device, LayerOp op, int rows = 530) {
     Ints ids(rows);
     std::iota(ids.begin(), ids.end(), 0);
-    return LayerRunner(device, {.format = kNvfp4, .fp4_activations = true, .experts = 5, .shared_format = kBf16, .head_format = kNvfp4}, rows).Run(op, ids);
+    return LayerRunner(
+               device,
+               {.format = kNvfp4, .fp4_activations = true, .experts = 5, .shared_format = kBf16, .head_format = kNvfp4},
+               rows)
+        .Run(op, ids);
   }
 
   static double WorstRowError(const Outputs& actual, const Outputs& expected, const char* name) {
@@ -109,7 +119,8 @@ class CudaFp4Cores : public testing::Test {
       if (expected[row].empty()) continue;
       const Doubles& right = expected[row].at(name).values;
       const auto squared_difference = [](double a, double b) { return (a - b) * (a - b); };
-      const double errors = std::inner_product(right.begin(), right.end(), actual[row].at(name).values.begin(), 0.0, std::plus(), squared_difference);
+      const double errors = std::inner_product(right.begin(), right.end(), actual[row].at(name).values.begin(), 0.0,
+                                               std::plus(), squared_difference);
       const double error = std::sqrt(errors / std::inner_product(right.begin(), right.end(), right.begin(), 0.0));
       if (!(error <= worst)) worst = std::isnan(error) ? HUGE_VAL : error;
     }
@@ -121,10 +132,12 @@ class CudaFp4Cores : public testing::Test {
 TEST_F(CudaFp4Cores, TakeLargeProductsWithOnlyTheirRounding) {
   HostLibrary library;
   Device& cpu = SharedDevice(DeviceKind::kCpu);
-  EXPECT_EQ(DifferencesBeyondRounding(Run(library.device(), LayerOp::kProject, 200), Run(cpu, LayerOp::kProject, 200)), "");
-  for (const auto& [op, name, products, limit] :
-       {std::tuple{LayerOp::kProjectFresh, "residual", 1, 0.15}, {LayerOp::kLogits, "logits", 1, 0.15},
-        {LayerOp::kDense, "residual", 2, 0.3}, {LayerOp::kSparse, "residual", 2, 0.3}}) {
+  EXPECT_EQ(DifferencesBeyondRounding(Run(library.device(), LayerOp::kProject, 200), Run(cpu, LayerOp::kProject, 200)),
+            "");
+  for (const auto& [op, name, products, limit] : {std::tuple{LayerOp::kProjectFresh, "residual", 1, 0.15},
+                                                  {LayerOp::kLogits, "logits", 1, 0.15},
+                                                  {LayerOp::kDense, "residual", 2, 0.3},
+                                                  {LayerOp::kSparse, "residual", 2, 0.3}}) {
     library.calls = 0;
     const double error = WorstRowError(Run(library.device(), op), Run(cpu, op), name);
     fmt::print("operation {}: the worst row is off by {:.3f}\n", static_cast<int>(op), error);

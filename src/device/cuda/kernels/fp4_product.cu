@@ -40,7 +40,8 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void UnpackWeightsKernel(const _
       const int row = tile * kTileRows + i % 2 * kOctet + Lane() / 4;
       const int col = unit * kUnitCols + i / 2 * 32 + Lane() % 4 * kOctet;
       octets[(int64_t{row} * cols + col) / kOctet] = UnpackFp4(words[i]);
-      if (col % kFp4Group == 0) scales[Fp4ScaleIndex(row, col / kFp4Group, cols)] = record.scales[Lane() / 4][Lane() / 2 % 2][i];
+      if (col % kFp4Group == 0)
+        scales[Fp4ScaleIndex(row, col / kFp4Group, cols)] = record.scales[Lane() / 4][Lane() / 2 % 2][i];
     }
   }
 }
@@ -48,7 +49,8 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void UnpackWeightsKernel(const _
 // The nearest code, and of two the even one.
 __device__ uint32_t ToFp4(float value) {
   const float size = fabsf(value);
-  const int code = (size > 0.25F) + (size >= 0.75F) + (size > 1.25F) + (size >= 1.75F) + (size > 2.5F) + (size >= 3.5F) + (size > 5);
+  const int code =
+      (size > 0.25F) + (size >= 0.75F) + (size > 1.25F) + (size >= 1.75F) + (size > 2.5F) + (size >= 3.5F) + (size > 5);
   return code | (value < 0 ? 8 : 0);
 }
 
@@ -83,7 +85,8 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void QuantizeInputsKernel(const 
       const float4 scaled = values[i] * inverse;
       return ToFp4(scaled.x) | ToFp4(scaled.y) << 4 | ToFp4(scaled.z) << 8 | ToFp4(scaled.w) << 12;
     };
-    reinterpret_cast<uint2*>(pass.staged.inputs.codes)[int64_t{line} * (cols / kFp4Group) + group] = {four(0) | four(1) << 16, four(2) | four(3) << 16};
+    reinterpret_cast<uint2*>(pass.staged.inputs.codes)[int64_t{line} * (cols / kFp4Group) + group] = {
+        four(0) | four(1) << 16, four(2) | four(3) << 16};
     pass.staged.inputs.scales[Fp4ScaleIndex(line, group, cols)] = scale;
   }
 }
@@ -138,7 +141,8 @@ void LaunchFp4Product(Queue& queue, const Fp4Library& library, std::byte* memory
     queue.Launch(QuantizeInputsKernel, {dim3(groups * kFp4Rows / kWarps), kThreads}, pass);
     library(pass.staged);
     queue.Fence();
-    queue.Launch(EndProductKernel, {dim3(groups * kFp4Rows / kMmaRows, CeilDiv(product.weights.tiles, kWarps)), kThreads}, pass);
+    queue.Launch(EndProductKernel,
+                 {dim3(groups * kFp4Rows / kMmaRows, CeilDiv(product.weights.tiles, kWarps)), kThreads}, pass);
   }
 }
 

@@ -41,7 +41,7 @@ struct ProductOutput {
 // Rows grouped by expert, on the device. A pair is row * pairs_per_row + which of the row's choices it is.
 struct ExpertGroups {
   int capacity = 0;
-  int size = 0;  // The rows that the kernel takes at once.
+  int size = 0;               // The rows that the kernel takes at once.
   int32_t* expert = nullptr;  // [capacity] -1 after the last group.
   int32_t* pairs = nullptr;   // [capacity, size] Padded with -1.
 };
