@@ -12,7 +12,7 @@ include(cmake/targets.cmake)
 add_subdirectory(tests/device/cuda/emulator EXCLUDE_FROM_ALL)
 
 # Each folder uses only those before it.
-set(layers base checkpoint text device model engine server cli)
+set(layers base checkpoint text device comm model engine server cli)
 foreach(layer IN LISTS layers)
   add_subdirectory(src/${layer})
 endforeach()

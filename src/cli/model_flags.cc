@@ -22,7 +22,7 @@ int ParseCapability(Text text) {
 }
 
 void RequireOneRank(Text size) {
-  if (ParseInt(size, 1) > 1) throw Error("{} is not supported: winnow runs on one device", size);
+  if (ParseInt(size, 1) > 1) throw Error("{} is not supported: only 1 is", size);
 }
 
 void DeclareSource(const Flags& flags, ModelSource& source) {
@@ -54,7 +54,7 @@ void DeclareDevice(const Flags& flags, DeviceOptions& options) {
   });
   flags.Value("--cuda-capability", "X.Y", "Choose kernels as on that older GPU",
               [&](Text value) { options.cuda_capability = ParseCapability(value); });
-  flags.Value("--threads", "N", "CPU threads (one a core)",
+  flags.Value("--threads", "N", "CPU threads of each rank (the ranks divide the cores)",
               [&](Text value) { options.threads = ParseInt(value, 1, 1024); });
   flags.Value("--tensor-parallel-size", "1", "Also -tp. Only 1 is supported", RequireOneRank);
   flags.Value("--data-parallel-size", "1", "Also -dp. Only 1 is supported", RequireOneRank);
@@ -63,22 +63,26 @@ void DeclareDevice(const Flags& flags, DeviceOptions& options) {
 void DeclareOneStage(const Flags& flags, DeviceOptions& options) {
   flags.Value("--pipeline-parallel-size", "1", "Also -pp. Only 1 is supported", RequireOneRank);
   flags.Value("--device-ids", "ID", "The GPU to use (0)", [&](Text value) {
-    if (value.find(',') != std::string::npos) throw Error("{} is not supported: winnow runs on one device", value);
+    if (value.find(',') != std::string::npos) throw Error("{} is not supported: a step is timed on one device", value);
     options.gpu = ParseInt(value, 0);
   });
 }
 
-void DeclarePipeline(const Flags& flags, Pipeline& pipeline) {
+void DeclarePipeline(const Flags& flags, EngineOptions& options) {
   flags.Value("--pipeline-parallel-size", "N", "Also -pp. Stages, each on a GPU of its own (1)",
-              [&](Text value) { pipeline.stages = ParseInt(value, 1, 1024); });
+              [&](Text value) { options.pipeline_parallel_size = ParseInt(value, 1, 1024); });
   flags.Value("--device-ids", "ID,...", "The GPU of each rank, which may repeat (0,1,...)", [&](Text value) {
-    for (const std::string_view id : SplitList(value)) pipeline.device_ids.push_back(ParseInt(id, 0));
+    for (const std::string_view id : SplitList(value)) options.device_ids.push_back(ParseInt(id, 0));
   });
+  flags.Value("--stall-timeout", "SECONDS",
+              fmt::format("A pipeline fails if no stage finishes a step for so long ({}, or {} on the CPU)",
+                          EngineOptions::kGpuStallTimeout.count(), EngineOptions::kCpuStallTimeout.count()),
+              [&](Text value) { options.stall_timeout = std::chrono::seconds(ParseInt(value, 1)); });
 }
 
 void DeclareStep(const Flags& flags, EngineOptions& options) {
   flags.Value("--speculative-config", "JSON", R"(Draft with MTP: {"method":"mtp","num_speculative_tokens":3})",
-              [&](Text value) { options.num_speculative_tokens = ParseSpeculativeConfig(value); });
+              [&](Text value) { ParseSpeculativeConfig(value, options); });
   flags.Value("--max-model-len", "SIZE", "Prompt plus output, or auto for as much as fits (auto)", [&](Text value) {
     if (value != "auto" && value != "-1") options.max_model_len = ParseCount(value);
   });
@@ -142,23 +146,24 @@ void DeclareIdle(const Flags& flags) {
   }
 }
 
-}  // namespace
-
-void DeclareStepFlags(const Flags& flags, ModelSource& source, EngineOptions& options, Pipeline* pipeline) {
+void DeclareModel(const Flags& flags, ModelSource& source, EngineOptions& options) {
   DeclareSource(flags.Under("Model"), source);
   DeclareWeights(flags.Under("Model"), options);
   DeclareDevice(flags.Under("Device"), options.device);
-  if (pipeline != nullptr) {
-    DeclarePipeline(flags.Under("Device"), *pipeline);
-  } else {
-    DeclareOneStage(flags.Under("Device"), options.device);
-  }
   DeclareStep(flags.Under("Engine"), options);
 }
 
-void DeclareModelFlags(const Flags& flags, ModelSource& source, ServingOptions& options, Pipeline* pipeline) {
+}  // namespace
+
+void DeclareStepFlags(const Flags& flags, ModelSource& source, EngineOptions& options) {
+  DeclareModel(flags, source, options);
+  DeclareOneStage(flags.Under("Device"), options.device);
+}
+
+void DeclareModelFlags(const Flags& flags, ModelSource& source, ServingOptions& options) {
   options.engine.layer_partition = Variable("VLLM_PP_LAYER_PARTITION");
-  DeclareStepFlags(flags, source, options.engine, pipeline);
+  DeclareModel(flags, source, options.engine);
+  DeclarePipeline(flags.Under("Device"), options.engine);
   DeclareCapacity(flags.Under("Engine"), options.engine);
   DeclareText(flags.Under("Text"), source, options);
   DeclareIdle(flags.Under("Accepted, with no effect"));

@@ -5,7 +5,6 @@
 #include <filesystem>
 #include <map>
 #include <memory>
-#include <numeric>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,6 +16,7 @@
 #include "cli/model_flags.h"
 #include "cli/values.h"
 #include "engine/memory_plan.h"
+#include "engine/ranks.h"
 #include "server/json.h"
 
 namespace winnow {
@@ -85,7 +85,7 @@ class Plan : public Command {
     flags.Value("--gpus", "NxSIZE", "Plan for idle GPUs such as 8x64GiB, of --cuda-capability or 9.0 (this machine)",
                 [this](const std::string& value) { described_ = ParseGpus(value); });
     flags.Switch("--json", "Print one line of JSON", json_);
-    DeclareModelFlags(flags, source_, options_, &pipeline_);
+    DeclareModelFlags(flags, source_, options_);
     DeclareServerFlags(flags.Under("Accepted, so that a line for serve can be planned"), address_, options_);
   }
 
@@ -96,11 +96,10 @@ class Plan : public Command {
     const Checkpoint checkpoint(folder, has_weights ? LoadFormat::kSafetensors : LoadFormat::kDummy);
     if (!has_weights) LogInfo("Planning from config.json alone. Where the weights' files differ from it, they decide");
 
-    MemoryPlan plan = PlanMemory(options, checkpoint, Ranks());
-    if (pipeline_.stages == 1 && described_.size() > 1) {
+    MemoryPlan plan = PlanMemory(options, checkpoint, Devices());
+    if (options.pipeline_parallel_size == 1 && described_.size() > 1) {
       plan.warnings.push_back(fmt::format("Without -pp, one of the {} GPUs is used", described_.size()));
     }
-    if (pipeline_.stages > 1) plan.warnings.emplace_back("A pipeline can be planned, but serve runs only -pp 1");
 
     if (json_) {
       fmt::print("{}\n", DumpJson(ToJson(plan)));
@@ -114,17 +113,9 @@ class Plan : public Command {
 
  private:
   // Each rank's device.
-  std::vector<const DeviceSpec*> Ranks() {
-    std::vector<int> ids = pipeline_.device_ids;
-    if (ids.empty()) {
-      ids.resize(pipeline_.stages);
-      std::iota(ids.begin(), ids.end(), 0);
-    }
-    if (std::ssize(ids) != pipeline_.stages) {
-      throw Error("--device-ids names {} GPUs, but -pp {} needs one for each rank", ids.size(), pipeline_.stages);
-    }
+  std::vector<const DeviceSpec*> Devices() {
     std::vector<const DeviceSpec*> ranks;
-    for (const int id : ids) {
+    for (const int id : RankGpus(options_.engine)) {
       const bool on_cpu = !ranks.empty() && !ranks.front()->IsGpu();
       ranks.push_back(on_cpu ? ranks.front() : &Find(id));
     }
@@ -160,7 +151,6 @@ class Plan : public Command {
 
   ModelSource source_;
   ServingOptions options_;
-  Pipeline pipeline_;
   Address address_;
   std::vector<size_t> described_;  // The memory of each GPU.
   bool json_ = false;

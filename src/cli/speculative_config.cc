@@ -22,7 +22,7 @@ constexpr auto kIdleKeys =
 
 }  // namespace
 
-int ParseSpeculativeConfig(std::string_view json) {
+void ParseSpeculativeConfig(std::string_view json, EngineOptions& options) {
   const Json config = ParseJsonObject(json, "the value");
   for (const auto& item : config.items()) {
     const std::string& key = item.key();
@@ -35,8 +35,10 @@ int ParseSpeculativeConfig(std::string_view json) {
   const Fields fields(config);
   fields.OneOf("method", {"mtp", "deepseek_mtp", "mimo_mtp"});
   fields.OneOf("rejection_sample_method", {"standard"});
-  fields.Refuse({{"draft_tensor_parallel_size", "1"}, {"adaptive", "false"}, {"waves", "false"}});
-  return fields.Int("num_speculative_tokens", 1).value_or(1);
+  fields.Refuse({{"draft_tensor_parallel_size", "1"}});
+  options.num_speculative_tokens = fields.Int("num_speculative_tokens", 1).value_or(1);
+  options.speculation = {.adaptive = fields.Bool("adaptive").value_or(true),
+                         .waves = fields.Bool("waves").value_or(true)};
 }
 
 }  // namespace winnow

@@ -22,9 +22,12 @@ struct Capacity {
   int drafts = 0;   // Made in each step. When serving, chain - 1.
   int top_logprobs = 0;
   int scored_rows = 0;  // Prompt rows whose logits are held at once, if that is more than the samples need.
+  int stages = 1;       // Of the pipeline.
   std::optional<LayerRange> layers;
   std::optional<CacheFormat> cache_format;
 
+  // Then the host names every row, chains differ in length, and drafts are made after the step, pass by pass.
+  bool IsPipeline() const { return stages > 1; }
   int Samples() const { return slots * chain; }
   int LogitRows() const { return std::max(Samples(), scored_rows); }
   // Draft steps after the first may write this many cache rows past a sequence's accepted ones.

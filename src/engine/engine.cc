@@ -1,12 +1,13 @@
 #include "engine/engine.h"
 
 #include <algorithm>
-#include <array>
 #include <condition_variable>
 #include <exception>
 #include <map>
 #include <mutex>
 #include <random>
+#include <set>
+#include <span>
 #include <thread>
 #include <utility>
 
@@ -16,10 +17,10 @@
 #include "base/random.h"
 #include "base/units.h"
 #include "checkpoint/checkpoint.h"
+#include "engine/executor.h"
 #include "engine/memory_plan.h"
 #include "engine/scheduler.h"
 #include "engine/validation.h"
-#include "engine/worker.h"
 
 namespace winnow {
 namespace {
@@ -35,45 +36,70 @@ void LogPlan(const EngineOptions& options, const MemoryPlan& plan) {
   }
   for (const std::string& warning : plan.warnings) LogWarning("{}", warning);
   if (!plan.Fits()) return;
-  const RankPlan& rank = plan.ranks.front();
-  LogInfo("Loading {} on {}: {} of weights, and {} of cache for {} tokens", options.model.string(), rank.device,
-          Bytes(rank.weights), Bytes(rank.cache), plan.CacheTokens());
+  for (const RankPlan& rank : plan.ranks) {
+    const std::string part =
+        plan.ranks.size() > 1 ? fmt::format("layers {}-{} of ", rank.layers.begin, rank.layers.end - 1) : "";
+    LogInfo("Loading {}{} on {}: {} of weights, and {} of cache for {} tokens", part, options.model.string(),
+            rank.device, Bytes(rank.weights), Bytes(rank.cache), plan.CacheTokens());
+  }
 }
 
-// A GPU reports only what is free, so what other programs took or gave back meanwhile counts too.
-void LogUse(const RankPlan& plan, const DeviceMemory& before, const DeviceMemory& after) {
-  const size_t available = before.free + before.driver;
-  const size_t used = available - std::min(available, after.free);
+// What the GPUs have left for us. They report only what is free, so what other programs take or give back counts too.
+size_t AvailableBytes(std::span<const DeviceSpec* const> hardware, bool with_driver) {
+  size_t bytes = 0;
+  for (const DeviceSpec* device : std::set(hardware.begin(), hardware.end())) {
+    const DeviceMemory memory = device->Memory();
+    bytes += memory.free + (with_driver ? memory.driver : 0);
+  }
+  return bytes;
+}
+
+void LogUse(const MemoryPlan& plan, size_t before, size_t after) {
+  const size_t used = before - std::min(before, after);
+  size_t planned = 0;
+  for (const RankPlan& rank : plan.ranks) planned += rank.Total();
   LogInfo("Using {} of GPU memory, {:.1f}% of the {} planned", Bytes(used),
-          100 * static_cast<double>(used) / static_cast<double>(plan.Total()), Bytes(plan.Total()));
+          100 * static_cast<double>(used) / static_cast<double>(planned), Bytes(planned));
 }
 
-LoadProgress ShowLoading() {
-  return [progress = std::shared_ptr<Progress>()](size_t done, size_t total) mutable {
-    if (!progress) progress = std::make_shared<Progress>("Loaded", std::vector<Progress::Part>{{done, total}});
-    progress->Set(0, done);
+// One bar for all the ranks.
+std::function<LoadProgress(int)> ShowLoading(const MemoryPlan& plan) {
+  std::vector<Progress::Part> parts;
+  parts.reserve(plan.ranks.size());
+  for (const RankPlan& rank : plan.ranks) parts.push_back({0, rank.weights});
+  return [parts, progress = std::make_shared<Progress>("Loaded", parts)](int rank) -> LoadProgress {
+    return [progress, rank, size = static_cast<double>(parts[rank].size)](size_t done, size_t total) {
+      progress->Set(rank, static_cast<size_t>(static_cast<double>(done) / static_cast<double>(total) * size));
+    };
   };
+}
+
+Ranks OneRankOn(std::unique_ptr<Device> device) {
+  Ranks ranks{.hardware = {device.get()}};
+  ranks.devices.push_back(std::move(device));
+  return ranks;
 }
 
 }  // namespace
 
 class Engine::Loop {
  public:
-  Loop(const EngineOptions& options, std::unique_ptr<Device> device, const Checkpoint& checkpoint,
-       const Capacity& capacity)
-      : info_{.device_name = device->Name(),
+  Loop(const EngineOptions& options, Ranks ranks, const Checkpoint& checkpoint, const MemoryPlan& plan)
+      : info_{.device_name = ranks.devices.front()->Name(),
               .vocabulary = checkpoint.config().vocabulary,
               .eos_token_ids = ReadGenerationConfig(options.model).eos_tokens,
-              .max_model_len = capacity.context,
-              .max_logprobs = capacity.top_logprobs,
-              .num_speculative_tokens = capacity.drafts,
-              .cache_pages = capacity.pages},
+              .max_model_len = plan.capacity.context,
+              .max_logprobs = plan.capacity.top_logprobs,
+              .num_speculative_tokens = plan.capacity.drafts,
+              .cache_pages = plan.capacity.pages},
         seed_(options.seed ? *options.seed : RandomSeed()),
-        device_(std::move(device)),
-        worker_(*device_, checkpoint, capacity, options.enforce_eager, {}, ShowLoading()),
-        scheduler_(capacity),
-        stats_(scheduler_.Stats()),
-        thread_([this] { Main(); }) {}
+        ranks_(std::move(ranks)),
+        scheduler_(plan.capacity, options.speculation, ranks_.lanes),
+        stats_(scheduler_.Stats()) {
+    const Deployment deployment{options, checkpoint, plan, ranks_, ShowLoading(plan)};
+    executor_ = plan.capacity.IsPipeline() ? StartPipeline(deployment, [this] { Wake(); }) : StartOneRank(deployment);
+    thread_ = std::thread([this] { Main(); });
+  }
 
   const EngineInfo& info() const { return info_; }
 
@@ -130,7 +156,7 @@ class Engine::Loop {
   void Main() {
     try {
       Serve();
-      device_->Synchronize();  // Steps in flight still write to the worker's memory.
+      executor_->Stop();
       EndOpenRequests({.finish_reason = FinishReason::kCancelled});
     } catch (const std::exception& error) {
       LogError("The engine has failed: {}", error.what());
@@ -142,26 +168,35 @@ class Engine::Loop {
     }
   }
 
-  // The device always has the next step queued while the host looks at the last one's tokens.
   void Serve() {
-    while (TakeMessages()) {
-      std::optional<Step> next = scheduler_.Plan();
-      WINNOW_CHECK(next || in_flight_ || scheduler_.IsIdle());
-      if (next) worker_.Launch(*next);
-      if (in_flight_) scheduler_.Finish(*in_flight_, worker_.Finish(*in_flight_));
-      // Masks depend on the tokens and drafts that have just come back. The forward pass runs while they are built.
-      if (next && next->IsMasked()) worker_.Resume(*next, scheduler_.BuildMasks(*next));
-      in_flight_ = std::move(next);
+    std::optional<Executor::Clock::time_point> due;
+    while (TakeMessages(due)) {
+      due = executor_->Advance(scheduler_);
       Publish();
     }
   }
 
-  // Waits if there is nothing to do. Returns false when it is time to stop.
-  bool TakeMessages() {
+  void Wake() {
+    {
+      const std::scoped_lock lock(mutex_);
+      woken_ = true;
+    }
+    wake_.notify_one();
+  }
+
+  // Waits until there is something to do, or the executor is due. Returns false when it is time to stop.
+  bool TakeMessages(std::optional<Executor::Clock::time_point> due) {
     std::unique_lock lock(mutex_);
-    wake_.wait(lock, [&] {
-      return stopping_ || !scheduler_.IsIdle() || !inbox_.arrivals.empty() || !inbox_.cancellations.empty();
-    });
+    const auto has_work = [&] {
+      return due == Executor::kAtOnce || stopping_ || woken_ || !inbox_.arrivals.empty() ||
+             !inbox_.cancellations.empty();
+    };
+    if (due) {
+      wake_.wait_until(lock, *due, has_work);
+    } else {
+      wake_.wait(lock, has_work);
+    }
+    woken_ = false;
     if (stopping_) return false;
     Inbox inbox = std::exchange(inbox_, {});
     stats_.waiting += static_cast<int>(inbox.arrivals.size());
@@ -202,10 +237,8 @@ class Engine::Loop {
   const uint64_t seed_;
 
   // Only the engine's thread uses these.
-  std::unique_ptr<Device> device_;
-  Worker worker_;
+  Ranks ranks_;
   Scheduler scheduler_;
-  std::optional<Step> in_flight_;
   std::map<RequestId, UpdateCallback> callbacks_;
 
   // Guards the members after it.
@@ -216,23 +249,28 @@ class Engine::Loop {
   EngineStats stats_;
   std::optional<std::string> failure_;
   bool stopping_ = false;
+  bool woken_ = false;  // By the executor.
 
+  std::unique_ptr<Executor> executor_;  // After all that its threads use.
   std::thread thread_;
 };
 
-Engine::Engine(const EngineOptions& options) : Engine(options, OpenDevice(options.device)) {}
+Engine::Engine(const EngineOptions& options) : Engine(options, OpenRanks(options)) {}
 
-Engine::Engine(const EngineOptions& options, std::unique_ptr<Device> device) {
+Engine::Engine(const EngineOptions& options, std::unique_ptr<Device> device)
+    : Engine(options, OneRankOn(std::move(device))) {}
+
+Engine::Engine(const EngineOptions& options, Ranks ranks) {
   const Checkpoint checkpoint(options.model, options.dummy_weights ? LoadFormat::kDummy : LoadFormat::kSafetensors);
-  const DeviceSpec& spec = *device;
-  const DeviceMemory before = spec.Memory();
-  const MemoryPlan plan = PlanMemory(options, checkpoint, std::array{&spec});
+  const std::vector<const DeviceSpec*> hardware = ranks.hardware;
+  const size_t before = AvailableBytes(hardware, /*with_driver=*/true);
+  const MemoryPlan plan = PlanMemory(options, checkpoint, hardware);
   LogPlan(options, plan);
   if (!plan.Fits()) throw Error("{}", plan.Verdict());
 
-  loop_ = std::make_unique<Loop>(options, std::move(device), checkpoint, plan.capacity);
-  // The loop's thread leaves the device alone until a request comes.
-  if (spec.IsGpu()) LogUse(plan.ranks.front(), before, spec.Memory());
+  loop_ = std::make_unique<Loop>(options, std::move(ranks), checkpoint, plan);
+  // The other threads leave the devices alone until a request comes.
+  if (hardware.front()->IsGpu()) LogUse(plan, before, AvailableBytes(hardware, /*with_driver=*/false));
 }
 
 Engine::~Engine() { loop_->Stop(); }

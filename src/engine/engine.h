@@ -8,6 +8,7 @@
 
 #include "device/device.h"
 #include "engine/options.h"
+#include "engine/ranks.h"
 #include "engine/request.h"
 
 namespace winnow {
@@ -43,7 +44,8 @@ class Engine {
  public:
   // Plans memory, loads the model and records the graphs. Throws Error if the options or the model cannot be served.
   explicit Engine(const EngineOptions& options);
-  // The same on a device that is already open, in place of options.device.
+  // The same on devices that are already open, in place of those that the options name.
+  Engine(const EngineOptions& options, Ranks ranks);
   Engine(const EngineOptions& options, std::unique_ptr<Device> device);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -61,7 +63,8 @@ class Engine {
   void Cancel(RequestId id);
 
   EngineStats Stats() const;
-  // Why the engine is dead, if it is. A failure of the device ends every open request with kError.
+  // Why the engine is dead, if it is. A device that fails, or a pipeline that stalls, ends every open request with
+  // kError.
   std::optional<std::string> Failure() const;
 
  private:

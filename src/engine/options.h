@@ -1,14 +1,22 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "device/device.h"
 
 namespace winnow {
+
+// How a pipeline speculates. One rank always verifies num_speculative_tokens drafts together.
+struct SpeculationOptions {
+  bool adaptive = true;  // num_speculative_tokens is only the ceiling.
+  bool waves = true;     // Drafts may follow their token through idle stages, a row at a time.
+};
 
 // The engine's flags, under vLLM's names. PlanMemory fills in those that are unset.
 struct EngineOptions {
@@ -22,10 +30,16 @@ struct EngineOptions {
   static constexpr Batch kCpuBatch{32, 512};
   static constexpr size_t kLargeGpuBytes = size_t{70} << 30;
   static constexpr size_t kCpuCacheBytes = size_t{4} << 30;
+  static constexpr std::chrono::seconds kGpuStallTimeout{20};
+  static constexpr std::chrono::seconds kCpuStallTimeout{600};
 
   std::filesystem::path model;
   bool dummy_weights = false;
   DeviceOptions device;
+  int pipeline_parallel_size = 1;
+  std::vector<int> device_ids;  // The GPU of each rank. By default they count up from device.gpu.
+  // A pipeline fails if no stage finishes a step for so long.
+  std::optional<std::chrono::duration<double>> stall_timeout;
 
   std::optional<int> max_model_len;  // Prompt plus output. By default the model's, or as much of it as the cache holds.
   std::optional<int> max_num_seqs;
@@ -41,6 +55,7 @@ struct EngineOptions {
 
   bool enforce_eager = false;
   int num_speculative_tokens = 0;
+  SpeculationOptions speculation;
   int max_logprobs = 20;
   std::optional<uint64_t> seed;  // Makes the seeds of requests that have none repeat from run to run.
 

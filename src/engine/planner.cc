@@ -34,6 +34,7 @@ Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int co
   const EngineOptions::Batch defaults = DefaultBatch(*smallest.device, smallest.memory.total);
   Capacity capacity;
   capacity.context = context;
+  capacity.stages = static_cast<int>(setup.seats.size());
   capacity.cache_format = Stage(checkpoint, {.cache_format = options.kv_cache_dtype}).cache_format;
   capacity.drafts = options.num_speculative_tokens;
   capacity.chain = 1 + capacity.drafts;
@@ -112,12 +113,12 @@ std::optional<std::string> FindShortfall(const MemoryPlan& plan) {
 }
 
 // One sequence's step, whose rows choose their experts independently.
-StepShape TypicalStep(const ModelConfig& config, const Capacity& capacity) {
+StepShape TypicalStep(const ModelConfig& config, int depth) {
   const double unchosen = 1 - static_cast<double>(config.experts_per_token) / std::max(config.experts, 1);
-  return {.rows = capacity.chain,
+  return {.rows = 1 + depth,
           .context = std::min(kTypicalContext, config.max_positions),
-          .distinct_experts = config.experts * (1 - std::pow(unchosen, capacity.chain)),
-          .drafts = capacity.drafts};
+          .distinct_experts = config.experts * (1 - std::pow(unchosen, 1 + depth)),
+          .drafts = depth};
 }
 
 }  // namespace
@@ -209,19 +210,23 @@ std::vector<LayerRange> Planner::Split(const Setup& setup, Capacity capacity) {
   const EngineOptions& options = setup.options;
   const auto stages = static_cast<int>(setup.seats.size());
   if (options.layer_partition) return ParsePartition(*options.layer_partition, layers_, stages);
+  if (stages == 1) return {{0, layers_}};
 
   struct Candidate {
     RankPlan memory;
     double time = 0;
   };
   const DeviceSpec& device = *setup.seats.front().device;
+  // Balance matters most under load, where an adaptive depth falls to nothing.
+  const std::vector<LayerCost>& layers =
+      LayerCosts(capacity, options.speculation.adaptive ? 0 : capacity.drafts, device);
   std::vector<std::optional<Candidate>> candidates(static_cast<size_t>(layers_) * layers_);
   const auto costs = [&](int stage, LayerRange range) -> StageCost {
     std::optional<Candidate>& candidate = candidates[range.begin * layers_ + range.end - 1];
     if (!candidate) {
       capacity.layers = range;
       candidate = {MeasureBuffers(capacity, options.enforce_eager, device)};
-      for (const LayerCost& layer : std::span(LayerCosts(capacity, device)).first(range.end).subspan(range.begin)) {
+      for (const LayerCost& layer : std::span(layers).first(range.end).subspan(range.begin)) {
         candidate->memory.weights += layer.weights;
         candidate->time += layer.time;
       }
@@ -278,13 +283,13 @@ const WeightMemory& Planner::Weights(const ModelOptions& options, const DeviceSp
 }
 
 // Decoding is bound by memory bandwidth, so the bytes that a step reads stand for its time.
-const std::vector<Planner::LayerCost>& Planner::LayerCosts(Capacity capacity, const DeviceSpec& device) {
-  std::vector<LayerCost>& costs = layer_costs_[capacity.drafts];
+const std::vector<Planner::LayerCost>& Planner::LayerCosts(Capacity capacity, int depth, const DeviceSpec& device) {
+  std::vector<LayerCost>& costs = layer_costs_[{capacity.drafts > 0, depth}];
   for (auto layer = static_cast<int>(costs.size()); layer < layers_; ++layer) {
     capacity.layers = {layer, layer + 1};
     ModelOptions model = capacity.ForModel();
     model.cache_format = {};  // So that one table serves every plan.
-    const size_t read = FloorBytes(checkpoint_, model, TypicalStep(checkpoint_.config(), capacity));
+    const size_t read = FloorBytes(checkpoint_, model, TypicalStep(checkpoint_.config(), depth));
     costs.push_back({.weights = Weights(model, device).bytes, .time = static_cast<double>(read)});
   }
   return costs;

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <span>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
@@ -68,12 +69,12 @@ class Planner {
   RankPlan MeasureBuffers(const Capacity& capacity, bool eager, const DeviceSpec& device) const;
 
   const WeightMemory& Weights(const ModelOptions& options, const DeviceSpec& device);
-  const std::vector<LayerCost>& LayerCosts(Capacity capacity, const DeviceSpec& device);
+  const std::vector<LayerCost>& LayerCosts(Capacity capacity, int depth, const DeviceSpec& device);
 
   const Checkpoint& checkpoint_;
   int layers_;
   std::map<std::tuple<const DeviceSpec*, int, int, bool>, WeightMemory> weights_;  // By layers and the MTP layer.
-  std::map<int, std::vector<LayerCost>> layer_costs_;                              // By drafts.
+  std::map<std::pair<bool, int>, std::vector<LayerCost>> layer_costs_;             // By the MTP layer and the depth.
 };
 
 }  // namespace winnow

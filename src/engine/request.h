@@ -58,6 +58,7 @@ struct Update {
   std::vector<Logprobs> prompt_logprobs;  // For prompt[1..], all in the first update, if asked for.
   std::vector<int32_t> drafts;            // Those verified in this step.
   int accepted_drafts = 0;                // How many of them are among `tokens`.
+  int first_draft = 0;                    // Their place in their round. Only waves spread a round over several steps.
 
   std::optional<FinishReason> finish_reason;
   std::optional<int32_t> stop_token;  // Set if one of stop_token_ids ended the request, but not for an EOS token.

@@ -9,8 +9,12 @@
 
 namespace winnow {
 
-Scheduler::Scheduler(const Capacity& capacity)
-    : capacity_(capacity), pool_(capacity.pages), free_slots_(capacity.slots), owners_(capacity.slots) {
+Scheduler::Scheduler(const Capacity& capacity, const SpeculationOptions& speculation, int lanes)
+    : capacity_(capacity),
+      policy_(speculation, capacity.drafts, capacity.stages, lanes),
+      pool_(capacity.pages),
+      free_slots_(capacity.slots),
+      owners_(capacity.slots) {
   WINNOW_CHECK(capacity.rows >= capacity.Samples() && capacity.pages >= PagesFor(capacity.context));
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
   counts_.accepted_per_position.resize(capacity.drafts);
@@ -30,8 +34,14 @@ void Scheduler::Cancel(RequestId id) {
 
 std::optional<Step> Scheduler::Plan() {
   Step step;
-  const bool starved = PlanChains(step);
-  int budget = capacity_.rows - static_cast<int>(step.entries.size()) * capacity_.chain;
+  if (capacity_.IsPipeline()) {
+    step.tactic = ChooseTactic();
+    // More steps than stages would only queue, and be smaller. Waves are few, and must not wait for stale ones.
+    if ((step.tactic.waves ? prefills_in_flight_ : steps_in_flight_) >= capacity_.stages) return std::nullopt;
+  }
+  const bool starved = capacity_.IsPipeline() ? PlanLinks(step) : PlanChains(step);
+  int budget = capacity_.rows;
+  for (const Entry& entry : step.entries) budget -= entry.rows;
 
   // Chunks are handed out in order of age, so only the youngest sequence can be part of the way through its prefill.
   if (!running_.empty()) PlanChunk(*running_.back(), budget, step);
@@ -39,6 +49,9 @@ std::optional<Step> Scheduler::Plan() {
     PlanChunk(*running_.back(), budget, step);
   }
   if (step.entries.empty()) return std::nullopt;
+  if (step.IsMasked()) step.tactic.waves = false;  // Its next masks need its drafts along with its tokens.
+  ++steps_in_flight_;
+  prefills_in_flight_ += step.IsDecodeOnly() ? 0 : 1;
   return step;
 }
 
@@ -51,17 +64,56 @@ bool Scheduler::PlanChains(Step& step) {
     if (job.prefilled < job.prefill_end || will_have_ended) continue;
 
     const int reach = Reach(job, capacity_.chain);
-    if (const int missing = PagesFor(reach) - job.PageCount(); missing > 0) {
-      while (pool_.FreeCount() + draining_pages_ < owed + missing && running_.back() != &job) Preempt(*running_.back());
-      if (pool_.FreeCount() < owed + missing) {
-        owed += missing;
-        continue;
-      }
-      Grant(job, missing, step);
-    }
-    Enter(job, job.sequence.Chain(job.slot, capacity_.chain), reach, step);
+    if (TryGrow(job, reach, owed, step)) Enter(job, job.sequence.Chain(job.slot, capacity_.chain), reach, step);
   }
   return owed > 0;
+}
+
+bool Scheduler::PlanLinks(Step& step) {
+  struct Ready {
+    Job* job;
+    int rows;
+    int reach;
+  };
+  std::vector<Ready> ready;
+  int owed = 0;
+  // NOLINTNEXTLINE(modernize-loop-convert): preemption shortens the queue.
+  for (size_t i = 0; i < running_.size(); ++i) {
+    Job& job = *running_[i];
+    const int rows = job.sequence.ReadyLinks(step.tactic);
+    const int reach = std::min(job.sequence.NextPosition() + rows + capacity_.Lookahead(), job.sequence.limit());
+    if (rows > 0 && TryGrow(job, reach, owed, step)) ready.push_back({&job, rows, reach});
+  }
+
+  std::ranges::stable_sort(ready, {}, [](const Ready& entry) { return entry.job->last_turn; });
+  ready.resize(std::min<size_t>(ready.size(), CeilDiv(DecodingCount(), capacity_.stages)));
+  for (const auto& [job, rows, reach] : ready) {
+    job->last_turn = ++turns_;
+    Enter(*job, job->sequence.SendLinks(job->slot, rows), reach, step);
+  }
+  return owed > 0;
+}
+
+Tactic Scheduler::ChooseTactic() const {
+  const auto is_masked = [](const Job* job) { return job->sequence.IsMasked(); };
+  return policy_.Choose(std::max(DecodingCount(), 1), std::ranges::none_of(running_, is_masked));
+}
+
+int Scheduler::DecodingCount() const {
+  const bool prefilling = !running_.empty() && running_.back()->prefilled < running_.back()->prefill_end;
+  return static_cast<int>(running_.size()) - (prefilling ? 1 : 0);
+}
+
+bool Scheduler::TryGrow(Job& job, int reach, int& owed, Step& step) {
+  const int missing = PagesFor(reach) - job.PageCount();
+  if (missing <= 0) return true;
+  while (pool_.FreeCount() + draining_pages_ < owed + missing && running_.back() != &job) Preempt(*running_.back());
+  if (pool_.FreeCount() < owed + missing) {
+    owed += missing;
+    return false;
+  }
+  Grant(job, missing, step);
+  return true;
 }
 
 void Scheduler::PlanChunk(Job& job, int& budget, Step& step) {
@@ -129,14 +181,25 @@ Masks Scheduler::BuildMasks(const Step& step) {
 }
 
 void Scheduler::Finish(const Step& step, std::vector<Outcome> outcomes) {
+  Absorb(step, std::move(outcomes));
+  Retire(step);
+}
+
+void Scheduler::Absorb(const Step& step, std::vector<Outcome> outcomes) {
   WINNOW_CHECK(outcomes.size() == step.entries.size());
   for (size_t i = 0; i < outcomes.size(); ++i) {
     const Entry& entry = step.entries[i];
     Job& job = *owners_[entry.slot];
-    // The step counts as in flight until after the delivery, so that the job outlives it.
-    if (job.status != Status::kEnded) {
-      if (auto update = job.sequence.Absorb(entry, std::move(outcomes[i]))) Deliver(job, std::move(*update));
-    }
+    if (job.status == Status::kEnded) continue;
+    if (auto update = job.sequence.Absorb(entry, std::move(outcomes[i]))) Deliver(job, std::move(*update));
+  }
+}
+
+void Scheduler::Retire(const Step& step) {
+  --steps_in_flight_;
+  prefills_in_flight_ -= step.IsDecodeOnly() ? 0 : 1;
+  for (const Entry& entry : step.entries) {
+    Job& job = *owners_[entry.slot];
     --job.steps_in_flight;
     job.least_unseen -= std::min(entry.samples, 1);
     job.most_unseen -= entry.samples;
@@ -162,10 +225,14 @@ void Scheduler::Count(Job& job, const Update& update) {
   const bool has_results = !update.tokens.empty() || !update.prompt_logprobs.empty();
   if (has_results && !std::exchange(job.prompt_counted, true)) counts_.prompt_tokens += job.sequence.prompt_length();
   counts_.generation_tokens += std::ssize(update.tokens);
-  counts_.drafts += update.drafts.empty() ? 0 : 1;
   counts_.draft_tokens += std::ssize(update.drafts);
   counts_.accepted_tokens += update.accepted_drafts;
-  for (int i = 0; i < update.accepted_drafts; ++i) ++counts_.accepted_per_position[i];
+  for (int i = 0; i < std::ssize(update.drafts); ++i) {
+    const int position = (update.first_draft + i) % capacity_.drafts;
+    counts_.drafts += position == 0 ? 1 : 0;
+    counts_.accepted_per_position[position] += i < update.accepted_drafts ? 1 : 0;
+  }
+  if (capacity_.IsPipeline()) policy_.Observe(update);
 }
 
 void Scheduler::Leave(Job& job, Status status) {

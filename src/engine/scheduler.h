@@ -11,6 +11,7 @@
 #include "engine/engine.h"
 #include "engine/page_pool.h"
 #include "engine/sequence.h"
+#include "engine/speculation.h"
 #include "engine/step.h"
 
 namespace winnow {
@@ -26,9 +27,13 @@ struct Delivery {
 // and there is none, the youngest sequence is preempted: it keeps its tokens, and is prefilled again later.
 //
 // Any number of steps may be in flight, that is planned and not yet finished. They must be finished in order.
+//
+// On one rank, every decoding sequence is in every step. In a pipeline they are spread over as many steps as there are
+// stages, and a sequence waits for its tokens to come back, unless it has drafts to send as waves.
 class Scheduler {
  public:
-  explicit Scheduler(const Capacity& capacity);
+  // The rest is for a pipeline: see SpeculationPolicy.
+  explicit Scheduler(const Capacity& capacity, const SpeculationOptions& speculation = {}, int lanes = 1);
 
   void Add(RequestId id, Sequence sequence);
   // Does nothing if the request has ended.
@@ -36,9 +41,14 @@ class Scheduler {
 
   // There is no step if there is nothing to do until one is finished or a request is added.
   std::optional<Step> Plan();
-  // For the oldest step in flight.
+  // The earlier steps of its masked sequences must have been absorbed.
   Masks BuildMasks(const Step& step);
+
+  // For the oldest step in flight. Finish is the other two, of which Absorb may be repeated as more drafts come.
   void Finish(const Step& step, std::vector<Outcome> outcomes);
+  void Absorb(const Step& step, std::vector<Outcome> outcomes);
+  void Retire(const Step& step);
+  void Observe(const Timing& timing) { policy_.Observe(timing); }
 
   // The updates since the last call, in order.
   std::vector<Delivery> TakeDeliveries();
@@ -66,6 +76,7 @@ class Scheduler {
     int steps_in_flight = 0;
     int least_unseen = 0;  // Bounds on how many tokens those steps will bring.
     int most_unseen = 0;
+    uint64_t last_turn = 0;  // Orders the jobs by when a pipeline last took their links.
 
     bool prompt_counted = false;
     std::optional<std::chrono::steady_clock::time_point> first_scheduled;
@@ -73,8 +84,15 @@ class Scheduler {
     int PageCount() const { return static_cast<int>(pages.size()); }
   };
 
-  // Returns whether a sequence is left waiting for pages.
+  // These add the decoding sequences, for one rank and for a pipeline. They return whether one is left waiting for
+  // pages.
   bool PlanChains(Step& step);
+  bool PlanLinks(Step& step);
+  Tactic ChooseTactic() const;
+  int DecodingCount() const;
+  // Gets the job pages for `reach` tokens, if need be from younger ones. Older ones are waiting for `owed` pages, and
+  // if this one must wait too, it adds to them.
+  bool TryGrow(Job& job, int reach, int& owed, Step& step);
   void PlanChunk(Job& job, int& budget, Step& step);
   bool TryAdmit(Job& job, Step& step);
   // How many tokens' cache rows the job may have written, at most, after one more step that makes `samples` samples.
@@ -90,6 +108,11 @@ class Scheduler {
   void ReleaseIfDrained(Job& job);
 
   Capacity capacity_;
+  SpeculationPolicy policy_;
+  int steps_in_flight_ = 0;
+  int prefills_in_flight_ = 0;  // Those of them that have a chunk.
+  uint64_t turns_ = 0;
+
   PagePool pool_;
   int draining_pages_ = 0;
   std::vector<int> free_slots_;

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <utility>
 
-#include "base/error.h"
 #include "base/random.h"
 
 namespace winnow {
@@ -30,7 +29,8 @@ Sequence::Sequence(Request request, const EngineInfo& info, uint64_t fresh_seed)
       tokens_(std::move(request_.prompt)),
       prompt_length_(Length()),
       limit_((request_.max_tokens ? prompt_length_ + *request_.max_tokens : info.max_model_len) - 1),
-      mask_words_(Masks::Words(info.vocabulary)) {
+      mask_words_(Masks::Words(info.vocabulary)),
+      round_length_(std::max(info.num_speculative_tokens, 1)) {
   if (!request_.ignore_eos) eos_tokens_ = info.eos_token_ids;
   Sampling& sampling = request_.sampling;
   sampling.key = DeriveKey(request_.seed ? static_cast<uint64_t>(*request_.seed) : fresh_seed, request_.choice);
@@ -42,7 +42,10 @@ int Sequence::TopLogprobs() const {
   return std::max(request_.logprobs.value_or(-1), request_.prompt_logprobs.value_or(-1));
 }
 
-Admission Sequence::Admit(int slot) const {
+Admission Sequence::Admit(int slot) {
+  drafts_.clear();
+  links_in_flight_ = 1;  // The prefill ends with the newest token.
+  round_position_ = 0;
   return {
       .slot = slot,
       .state = {.position = Length() - 1,
@@ -59,9 +62,25 @@ Entry Sequence::Chain(int slot, int rows) const {
   return {.slot = slot,
           .rows = rows,
           .samples = rows,
-          .masked = request_.mask_source != nullptr,
+          .masked = IsMasked(),
           .logprobs = request_.logprobs.has_value(),
           .top_logprobs = TopLogprobs()};
+}
+
+int Sequence::ReadyLinks(const Tactic& tactic) const {
+  const int links = 1 + std::min(static_cast<int>(drafts_.size()), tactic.depth);
+  if (tactic.waves) return links_in_flight_ < links ? 1 : 0;
+  return links_in_flight_ == 0 ? links : 0;
+}
+
+Entry Sequence::SendLinks(int slot, int rows) {
+  Entry entry = Chain(slot, rows);
+  entry.position = NextPosition();
+  entry.penalized = request_.sampling.Penalized();
+  for (int row = 0; row < rows; ++row, ++links_in_flight_) {
+    entry.links.push_back(links_in_flight_ == 0 ? tokens_.back() : drafts_[links_in_flight_ - 1]);
+  }
+  return entry;
 }
 
 Entry Sequence::Chunk(int slot, int begin, int end, int scored_until) const {
@@ -69,7 +88,7 @@ Entry Sequence::Chunk(int slot, int begin, int end, int scored_until) const {
   Entry entry{.slot = slot,
               .rows = end - begin,
               .samples = samples ? 1 : 0,
-              .masked = samples && request_.mask_source != nullptr,
+              .masked = samples && IsMasked(),
               .logprobs = samples && request_.logprobs.has_value(),
               .top_logprobs = TopLogprobs(),
               .position = begin,
@@ -82,7 +101,7 @@ Entry Sequence::Chunk(int slot, int begin, int end, int scored_until) const {
 
 void Sequence::AddMasks(const Entry& entry, int first_sample, Masks& masks) const {
   const auto output = std::span(tokens_).subspan(prompt_length_);
-  const auto drafts = std::span(drafts_).first(entry.IsChain() ? drafts_.size() : 0);
+  const auto drafts = std::span(drafts_).first(std::min<size_t>(drafts_.size(), entry.samples - 1));
   for (size_t link = 0; link <= drafts.size(); ++link) {
     masks.index[first_sample + link] = static_cast<int32_t>(masks.bits.size() / mask_words_);
     masks.bits.resize(masks.bits.size() + mask_words_);
@@ -113,6 +132,10 @@ void Sequence::Emit(int32_t token, Update& update) {
 }
 
 std::optional<Update> Sequence::Absorb(const Entry& entry, Outcome outcome) {
+  if (entry.samples > 0 && outcome.tokens.empty()) {
+    AddDrafts(outcome.drafts);
+    return std::nullopt;
+  }
   Update update;
   for (Logprobs& logprobs : outcome.prompt_logprobs) {
     if (!std::isfinite(logprobs.chosen.logprob)) {
@@ -127,19 +150,34 @@ std::optional<Update> Sequence::Absorb(const Entry& entry, Outcome outcome) {
   }
   update.prompt_logprobs = std::exchange(prompt_logprobs_, {});
 
-  WINNOW_CHECK(outcome.tokens.empty() == (entry.samples == 0));
   for (size_t i = 0; i < outcome.tokens.size() && !update.finish_reason; ++i) Emit(outcome.tokens[i], update);
   for (size_t i = 0; entry.logprobs && i < update.tokens.size(); ++i) {
     update.logprobs.push_back(Trimmed(std::move(outcome.logprobs[i]), request_.logprobs.value_or(0)));
   }
 
-  if (entry.IsChain()) {
-    update.drafts = std::move(drafts_);
-    update.accepted_drafts = static_cast<int>(std::min(outcome.tokens.size() - 1, update.tokens.size()));
-  }
-  drafts_ = std::move(outcome.drafts);
-  drafts_.resize(std::min<size_t>(drafts_.size(), std::max(limit_ - Length(), 0)));
+  Verify(entry, outcome.tokens, update);
+  AddDrafts(outcome.drafts);
   return update;
+}
+
+void Sequence::Verify(const Entry& entry, std::span<const int32_t> samples, Update& update) {
+  const auto accepted = static_cast<int>(std::ranges::mismatch(drafts_, samples).in1 - drafts_.begin());
+  const bool goes_on = accepted == std::ssize(samples);
+  const int next_position = (round_position_ + accepted) % round_length_;
+  // A rejection takes the rest of its round with it.
+  const int judged = goes_on ? accepted : accepted + round_length_ - next_position;
+  update.drafts.assign(drafts_.begin(), drafts_.begin() + std::min<int64_t>(judged, std::ssize(drafts_)));
+  update.accepted_drafts = std::min(accepted, static_cast<int>(update.tokens.size()));
+  update.first_draft = round_position_;
+
+  ConsumeDrafts(drafts_, samples);
+  links_in_flight_ = goes_on ? links_in_flight_ - entry.samples : 0;
+  round_position_ = goes_on ? next_position : 0;
+}
+
+void Sequence::AddDrafts(std::span<const int32_t> drafts) {
+  drafts_.insert(drafts_.end(), drafts.begin(), drafts.end());
+  drafts_.resize(std::min<size_t>(drafts_.size(), std::max(limit_ - Length(), 0)));
 }
 
 }  // namespace winnow

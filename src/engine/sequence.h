@@ -24,10 +24,17 @@ class Sequence {
   // How many of the first rows give prompt logprobs.
   int ScoredRows() const { return request_.prompt_logprobs ? prompt_length_ - 1 : 0; }
   bool NeedsNoRows() const { return limit_ < prompt_length_ && ScoredRows() == 0; }
+  bool IsMasked() const { return request_.mask_source != nullptr; }
 
-  // The device's state for going on from the tokens seen so far.
-  Admission Admit(int slot) const;
+  // Drops the drafts, and returns the device's state for going on from the tokens seen so far.
+  Admission Admit(int slot);
   Entry Chain(int slot, int rows) const;
+
+  // In a pipeline, the host names a chain's rows: how many it can send now, from which position, and those rows.
+  int ReadyLinks(const Tactic& tactic) const;
+  int NextPosition() const { return Length() - 1 + links_in_flight_; }
+  Entry SendLinks(int slot, int rows);
+
   // The rows at positions [begin, end), of which those before `scored_until` already have their prompt logprobs.
   Entry Chunk(int slot, int begin, int end, int scored_until) const;
 
@@ -35,21 +42,28 @@ class Sequence {
   // outcomes must have been absorbed. Throws what the mask source throws.
   void AddMasks(const Entry& entry, int first_sample, Masks& masks) const;
 
-  // Takes in a step's outcome, up to the token that ends the request. There is no update in the middle of a prefill.
+  // Takes in a step's outcome, up to the token that ends the request. There is no update in the middle of a prefill,
+  // for a stale wave, or for drafts alone.
   std::optional<Update> Absorb(const Entry& entry, Outcome outcome);
 
  private:
   int TopLogprobs() const;
   // Appends a sample, and sets the update's finish reason if it is the last.
   void Emit(int32_t token, Update& update);
+  // Moves the chain past the samples, and tells the update what became of its drafts.
+  void Verify(const Entry& entry, std::span<const int32_t> samples, Update& update);
+  void AddDrafts(std::span<const int32_t> drafts);
 
   Request request_;  // Without its prompt.
   std::vector<int32_t> tokens_;
   int prompt_length_;
   int limit_;
   int mask_words_;
+  int round_length_;                       // The most drafts in a round.
   std::vector<int32_t> eos_tokens_;        // Empty if the request ignores them.
-  std::vector<int32_t> drafts_;            // Those that the next chain verifies.
+  std::vector<int32_t> drafts_;            // Guesses at what follows tokens_. With its last, they are the chain.
+  int links_in_flight_ = 0;                // The chain's first links, in a pipeline. Stale waves do not count.
+  int round_position_ = 0;                 // Of the first draft.
   std::vector<Logprobs> prompt_logprobs_;  // Held until the first update.
 };
 

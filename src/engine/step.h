@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "base/numeric.h"
@@ -41,8 +42,12 @@ struct Entry {
   bool logprobs = false;  // Of the samples.
   int top_logprobs = -1;  // As in the slot's SequenceState.
 
-  // Only for a chunk.
+  // Of the first row. On one rank a chain has neither of these, since only the device knows them yet.
   int position = 0;
+  std::vector<int32_t> links;  // [rows] A chain's tokens. A wave is one link, and need not be the first.
+  bool penalized = false;
+
+  // Only for a chunk.
   std::vector<int32_t> tokens;  // [rows + 1] Ends with the token after the chunk, or -1 if that is to be sampled.
   int first_scored = 0;         // The rows from this one on give prompt logprobs...
   int scored = 0;               // ...and this many of them.
@@ -50,10 +55,18 @@ struct Entry {
   bool IsChain() const { return tokens.empty(); }
 };
 
+// How a pipeline speculates.
+struct Tactic {
+  int depth = 0;       // Drafts that a chain is to have.
+  bool waves = false;  // A chain's links go in steps of their own, one after another.
+  int refill = 0;      // A chain is lengthened once no more than this many drafts are left.
+};
+
 struct Step {
   SlotChanges changes;         // Made before the rows run.
   std::vector<Entry> entries;  // Chains first.
   int position_bound = 0;      // Above every position that the step may reach, drafting included.
+  Tactic tactic;
 
   bool IsDecodeOnly() const { return entries.back().IsChain(); }
   bool IsMasked() const { return std::ranges::any_of(entries, &Entry::masked); }
@@ -69,10 +82,25 @@ struct Masks {
 
 // What came of an Entry.
 struct Outcome {
-  std::vector<int32_t> tokens;     // The samples that stand. A last one of -1 means that nothing could be sampled.
+  std::vector<int32_t> tokens;     // The samples that stand: none if stale. A last one of -1 could not be sampled.
   std::vector<Logprobs> logprobs;  // For each real token, if the entry asked.
-  std::vector<int32_t> drafts;     // For the next chain. Those that would pass the sequence's limit mean nothing.
+  std::vector<int32_t> drafts;     // To add to the chain. Those that would pass the sequence's limit mean nothing.
   std::vector<Logprobs> prompt_logprobs;
+};
+
+// Takes the drafts that `tokens` confirm off a chain. It goes on only if they confirm one each.
+inline void ConsumeDrafts(std::vector<int32_t>& drafts, std::span<const int32_t> tokens) {
+  const auto [draft, token] = std::ranges::mismatch(drafts, tokens);
+  drafts.erase(drafts.begin(), token == tokens.end() ? draft : drafts.end());
+}
+
+// How long a stage took over a step that only decodes, or over one draft pass.
+struct Timing {
+  static constexpr int kDraftPass = -1;
+
+  int stage = 0;
+  int rows = 0;
+  double milliseconds = 0;
 };
 
 }  // namespace winnow

@@ -59,7 +59,7 @@ StepSize StepSize::Largest(const Capacity& capacity) {
 StepInputs::StepInputs(std::byte* block, const StepSize& size) {
   Packer packer(block);
   rows = {.count = size.rows,
-          .slot = packer.Take<int32_t>(size.rows),
+          .slot = packer.Take<int32_t>(size.rows + 1),
           .position = packer.Take<int32_t>(size.rows),
           .token = packer.Take<int32_t>(size.rows)};
   next_token = packer.Take<int32_t>(size.rows);
@@ -72,12 +72,14 @@ StepInputs::StepInputs(std::byte* block, const StepSize& size) {
 
 void StepInputs::Write(const Step& step, const StepSize& size) const {
   StepSize at;
-  const auto add = [&](const Entry& entry) {
+  for (const Entry& entry : step.entries) {
     const bool chain = entry.IsChain();
+    const std::vector<int32_t>& tokens = chain ? entry.links : entry.tokens;
+    const bool named = !tokens.empty() && entry.slot >= 0;
     for (int j = 0; j < entry.rows; ++j) {
       rows.slot[at.rows + j] = entry.slot;
-      rows.position[at.rows + j] = chain ? ChainLink(j) : entry.position + j;
-      rows.token[at.rows + j] = chain ? -1 : entry.tokens[j];
+      rows.position[at.rows + j] = named ? entry.position + j : ChainLink(j);
+      rows.token[at.rows + j] = named ? tokens[j] : -1;
       next_token[at.rows + j] = chain ? -1 : entry.tokens[j + 1];
     }
     for (int j = entry.first_scored; j < entry.first_scored + entry.scored; ++j, ++at.scored) {
@@ -85,21 +87,25 @@ void StepInputs::Write(const Step& step, const StepSize& size) const {
       scored_token[at.scored] = entry.tokens[j + 1];
     }
     at.rows += entry.rows;
-    if (entry.samples == 0) return;
+    if (entry.samples == 0) continue;
     const int first_row = at.rows - entry.samples;
     runs[at.runs++] = {.first_row = first_row, .first_sample = at.samples, .length = entry.samples};
     for (int row = first_row; row < at.rows; ++row) sample_row[at.samples++] = row;
-  };
-
-  for (const Entry& entry : step.entries) add(entry);
-  while (at.runs < size.runs) {
-    const int chain = size.rows / size.runs;
-    add({.slot = -1, .rows = chain, .samples = chain});
   }
+
+  for (; at.rows < size.rows; ++at.rows) {
+    rows.slot[at.rows] = rows.token[at.rows] = next_token[at.rows] = -1;
+    rows.position[at.rows] = ChainLink(0);
+    sample_row[at.samples++] = at.rows;
+  }
+  rows.slot[size.rows] = -1;
+  std::fill(runs + at.runs, runs + size.runs, SampledRun{.first_row = size.rows});
 }
 
 StepOutputs::StepOutputs(std::byte* block, const StepSize& size, const Capacity& capacity)
-    : run_count(size.runs), draft_count(capacity.drafts), stride(1 + capacity.top_logprobs) {
+    : run_count(size.runs),
+      draft_count(capacity.IsPipeline() ? 0 : capacity.drafts),
+      stride(1 + capacity.top_logprobs) {
   Packer packer(block);
   emitted = packer.Take<int32_t>(size.runs);
   samples = packer.Take<int32_t>(size.samples);

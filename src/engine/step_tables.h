@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -21,6 +22,8 @@ struct StepSize {
 
   static StepSize Of(const Step& step);
   static StepSize OfChains(int count, int chain) { return {count * chain, count * chain, count, 0}; }
+  // Chains of any lengths.
+  static StepSize OfRows(int rows, int slots) { return {rows, rows, std::min(rows, slots), 0}; }
   static StepSize Largest(const Capacity& capacity);
 };
 
@@ -31,7 +34,7 @@ struct StepInputs {
   // Fills the host's copy. The rows and runs that the step leaves over are dead.
   void Write(const Step& step, const StepSize& size) const;
 
-  Rows rows;
+  Rows rows;              // With one more slot, which is dead, for the dead runs to start at.
   int32_t* next_token;    // [rows]
   int32_t* sample_row;    // [samples]
   SampledRun* runs;       // [runs]

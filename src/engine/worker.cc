@@ -18,6 +18,17 @@ std::vector<int> GraphSizes(int slots) {
   return sizes;
 }
 
+// The decode steps that have graphs, by what they are looked up with.
+std::map<int, StepSize> GraphSteps(const Capacity& capacity) {
+  std::map<int, StepSize> steps;
+  if (capacity.IsPipeline()) {
+    for (const int rows : GraphSizes(capacity.Samples())) steps[rows] = StepSize::OfRows(rows, capacity.slots);
+  } else {
+    for (const int count : GraphSizes(capacity.slots)) steps[count] = StepSize::OfChains(count, capacity.chain);
+  }
+  return steps;
+}
+
 ModelOptions WithProgress(ModelOptions options, const LoadProgress& progress) {
   options.progress = progress;
   return options;
@@ -60,6 +71,7 @@ void Worker::Arrays::Layout(Arena& arena, const Capacity& capacity, int vocabula
   tips = {
       .slot = arena.Take<int32_t>(slots), .position = arena.Take<int32_t>(slots), .token = arena.Take<int32_t>(slots)};
   tip_index = arena.Take<int32_t>(slots);
+  if (capacity.IsPipeline()) drafts = arena.Take<int32_t>(slots);
   inputs = arena.Take<std::byte>(StepInputs(nullptr, size).bytes);
   outputs = arena.Take<std::byte>(StepOutputs(nullptr, size, capacity).bytes);
   const size_t mask_words = static_cast<size_t>(size.samples) * Masks::Words(vocabulary);
@@ -83,14 +95,17 @@ int64_t Worker::EstimateGraphKernels(const Capacity& capacity, const Stage& stag
                                 : kSelectionKernels * CeilDiv(sizeof(float) * rows * stage.context, stage.score_bytes);
   };
 
+  const int copies = stage.last ? 2 : 1;  // The last stage also records each step in halves.
   size_t kernels = 0;
-  for (const int sequences : GraphSizes(capacity.slots)) {
-    kernels +=
-        layer_kernels * (stage.layers.end - stage.layers.begin) + indexers * selection(sequences * capacity.chain);
-    if (stage.last)
-      kernels += kSamplingKernels + capacity.drafts * (layer_kernels + selection(sequences) + kSamplingKernels);
+  for (const auto& [key, size] : GraphSteps(capacity)) {
+    kernels += copies * (layer_kernels * (stage.layers.end - stage.layers.begin) + indexers * selection(size.rows) +
+                         (stage.last ? kSamplingKernels : 0));
   }
-  return static_cast<int64_t>(kernels) * (stage.last ? 2 : 1);  // The last stage also records each step in halves.
+  const int passes = stage.last ? capacity.drafts * (capacity.IsPipeline() ? 1 : copies) : 0;
+  for (const int sequences : GraphSizes(capacity.slots)) {
+    kernels += passes * (layer_kernels + selection(sequences) + kSamplingKernels);
+  }
+  return static_cast<int64_t>(kernels);
 }
 
 Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, bool eager, const Handoff& input,
@@ -107,15 +122,18 @@ Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& cap
     landing.outputs = device_.AllocatePinned(StepOutputs(nullptr, StepSize::Largest(capacity), capacity).bytes);
     landing.done = device_.CreateEvent();
   }
+  if (capacity.IsPipeline()) {
+    draft_landing_ = {device_.AllocatePinned(capacity.slots * sizeof(int32_t)), device_.CreateEvent()};
+  }
   if (!eager) RecordGraphs();
   device_.Synchronize();
 }
 
 void Worker::RecordGraphs() {
   const int bound = capacity_.context;
-  for (const int sequences : GraphSizes(capacity_.slots)) {
-    const StepSize size = StepSize::OfChains(sequences, capacity_.chain);
-    Graphs& graphs = graphs_[sequences];
+  for (const auto& step : GraphSteps(capacity_)) {
+    const StepSize& size = step.second;
+    Graphs& graphs = graphs_[step.first];
     graphs.size = size;
     graphs.whole = device_.Record([&] {
       RunForward(size, bound);
@@ -125,11 +143,18 @@ void Worker::RecordGraphs() {
     graphs.forward = device_.Record([&] { RunForward(size, bound); });
     graphs.masked_sampling = device_.Record([&] { RunSampling(size, bound, /*masked=*/true); });
   }
+  if (!capacity_.IsPipeline() || !model_.IsLastStage()) return;
+  for (const int count : GraphSizes(capacity_.slots)) {
+    for (int pass = 0; pass < capacity_.drafts; ++pass) {
+      draft_graphs_[count].push_back(device_.Record([&] { RunDraftPass(pass, count, bound, arrays_.drafts); }));
+    }
+  }
 }
 
 const Worker::Graphs* Worker::GraphsFor(const Step& step) const {
   if (graphs_.empty() || !step.IsDecodeOnly()) return nullptr;
-  return &graphs_.lower_bound(static_cast<int>(step.entries.size()))->second;
+  const int key = capacity_.IsPipeline() ? StepSize::Of(step).rows : static_cast<int>(step.entries.size());
+  return &graphs_.lower_bound(key)->second;
 }
 
 StepSize Worker::PaddedSize(const Step& step) const {
@@ -145,6 +170,7 @@ std::optional<int> Worker::KernelCount(const Step& step) const {
 void Worker::Apply(const SlotChanges& changes) {
   const Sequences& sequences = arrays_.sequences;
   for (const Admission& admission : changes.admissions) {
+    if (capacity_.IsPipeline() && !model_.IsLastStage()) break;  // Its rows say all that it needs.
     device_.Upload(sequences.states + admission.slot, &admission.state, sizeof(SequenceState));
     Upload(device_, sequences.Chain(admission.slot), admission.chain);
     if (admission.state.sampling.Penalized()) {
@@ -159,12 +185,17 @@ void Worker::Apply(const SlotChanges& changes) {
 void Worker::Launch(const Step& step) {
   WINNOW_CHECK(launched_ - finished_ < kMaxStepsInFlight);
   Apply(step.changes);
+  for (const Entry& entry : step.entries) {
+    // Penalties count the drafts in the device's chain, which waves leave behind.
+    const bool counts_drafts = entry.penalized && entry.links.size() > 1 && model_.IsLastStage();
+    if (counts_drafts) Upload(device_, arrays_.sequences.Chain(entry.slot), entry.links);
+  }
   const StepSize size = PaddedSize(step);
   staging_.resize(StepInputs(nullptr, size).bytes);
   StepInputs(staging_.data(), size).Write(step, size);
   Upload(device_, arrays_.inputs, staging_);
 
-  const bool masked = step.IsMasked();
+  const bool masked = step.IsMasked() && model_.IsLastStage();
   if (const Graphs* graphs = GraphsFor(step)) {
     (masked ? graphs->forward : graphs->whole)->Launch();
   } else {
@@ -195,12 +226,44 @@ void Worker::QueueDownload(const Step& step) {
   landing.done->Record();
 }
 
-std::vector<Outcome> Worker::Finish(const Step& step) {
+std::byte* Worker::Wait() {
   WINNOW_CHECK(finished_ < launched_);
   const Landing& landing = landings_[finished_++ % kMaxStepsInFlight];
   landing.done->Wait();
+  return landing.outputs.get();
+}
+
+std::vector<Outcome> Worker::Finish(const Step& step) {
+  std::byte* block = Wait();
   if (!model_.IsLastStage()) return {};
-  return StepOutputs(landing.outputs.get(), PaddedSize(step), capacity_).Read(step);
+  return StepOutputs(block, PaddedSize(step), capacity_).Read(step);
+}
+
+std::vector<int32_t> Worker::Draft(const Step& step, int pass) {
+  const int count = StepSize::Of(step).runs;
+  if (GraphsFor(step) != nullptr) {
+    draft_graphs_.lower_bound(count)->second[pass]->Launch();
+  } else {
+    RunDraftPass(pass, count, step.position_bound, arrays_.drafts);
+  }
+  auto* landed = reinterpret_cast<int32_t*>(draft_landing_.outputs.get());
+  device_.Download(landed, arrays_.drafts, count * sizeof(int32_t));
+  draft_landing_.done->Record();
+  draft_landing_.done->Wait();
+  std::vector<int32_t> drafts(landed, landed + count);
+  std::ranges::replace(drafts, -1, 0);  // As ExtendChainsOp does.
+  return drafts;
+}
+
+void Worker::ReplaceDrafts(const Step& step, int pass, const std::vector<int32_t>& drafts) {
+  Upload(device_, arrays_.tips.token, drafts);
+  for (int run = 0; const Entry& entry : step.entries) {
+    if (entry.samples == 0) continue;
+    const int32_t& draft = drafts[run++];
+    if (entry.penalized && entry.slot >= 0) {
+      device_.Upload(arrays_.sequences.Chain(entry.slot) + pass + 1, &draft, sizeof(draft));
+    }
+  }
 }
 
 Pass Worker::MakePass(const Rows& rows, int position_bound) const {
@@ -212,8 +275,9 @@ Pass Worker::MakePass(const Rows& rows, int position_bound) const {
 void Worker::RunForward(const StepSize& size, int position_bound) {
   const StepInputs in(arrays_.inputs, size);
   const StepOutputs out(arrays_.outputs, size, capacity_);
-  device_.Run(OpenRowsOp{.rows = in.rows, .sequences = arrays_.sequences});
-  model_.Forward(MakePass(in.rows, position_bound), input_);
+  if (!capacity_.IsPipeline()) device_.Run(OpenRowsOp{.rows = in.rows, .sequences = arrays_.sequences});
+  output_ = model_.Forward(MakePass(in.rows, position_bound), input_);
+  if (!model_.IsLastStage()) return;
 
   for (int first = 0; first < size.scored; first += capacity_.LogitRows()) {
     const int count = std::min(size.scored - first, capacity_.LogitRows());
@@ -271,17 +335,20 @@ void Worker::RunDrafts(const StepInputs& in, const StepOutputs& out, int positio
   shifted.token = in.next_token;
   model_.CacheDraftRows(MakePass(shifted, position_bound));
 
-  const Rows tips = Tips(out.run_count);
-  for (int step = 0; step < capacity_.drafts && tips.count > 0; ++step) {
-    int32_t* drafts = out.drafts + int64_t{step} * tips.count;
-    device_.Run(SampleOp{.count = tips.count,
-                         .logits = model_.Draft(step, MakePass(tips, position_bound), arrays_.tip_index),
-                         .rows = tips,
-                         .ahead = 2,
-                         .sequences = arrays_.sequences,
-                         .tokens = drafts});
-    device_.Run(ExtendChainsOp{.tips = tips, .drafts = drafts, .link = step + 1, .sequences = arrays_.sequences});
+  for (int pass = 0; pass < out.draft_count && out.run_count > 0; ++pass) {
+    RunDraftPass(pass, out.run_count, position_bound, out.drafts + int64_t{pass} * out.run_count);
   }
+}
+
+void Worker::RunDraftPass(int pass, int count, int position_bound, int32_t* drafts) {
+  const Rows tips = Tips(count);
+  device_.Run(SampleOp{.count = count,
+                       .logits = model_.Draft(pass, MakePass(tips, position_bound), arrays_.tip_index),
+                       .rows = tips,
+                       .ahead = 2,
+                       .sequences = arrays_.sequences,
+                       .tokens = drafts});
+  device_.Run(ExtendChainsOp{.tips = tips, .drafts = drafts, .link = pass + 1, .sequences = arrays_.sequences});
 }
 
 Rows Worker::Tips(int count) const {

@@ -40,11 +40,21 @@ class Worker {
   Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, bool eager, const Handoff& input = {},
          const LoadProgress& progress = {});
 
-  // Queues a step. A masked one stops after its forward pass, and must be resumed before another is launched.
+  // Queues a step. On the last stage a masked one stops after its forward pass, and must be resumed before another is
+  // launched.
   void Launch(const Step& step);
   void Resume(const Step& step, const Masks& masks);
   // Waits for the oldest step in flight, and returns an outcome for each entry if this is the last stage.
   std::vector<Outcome> Finish(const Step& step);
+  // The same without the outcomes. Returns the block that came down.
+  std::byte* Wait();
+  // What each step leaves for the next stage.
+  const Handoff& output() const { return output_; }
+
+  // For the last stage of a pipeline, after Finish. Runs draft pass 0, 1, 2..., and waits for a draft for each entry
+  // that samples. The next pass goes on from those, unless they are replaced.
+  std::vector<int32_t> Draft(const Step& step, int pass);
+  void ReplaceDrafts(const Step& step, int pass, const std::vector<int32_t>& drafts);
 
   // Launch does this with the step's own changes.
   void Apply(const SlotChanges& changes);
@@ -61,12 +71,13 @@ class Worker {
     int32_t* page_table = nullptr;  // [slots, PagesFor(context)]
     Rows tips;                      // [slots]
     int32_t* tip_index = nullptr;   // [slots]
+    int32_t* drafts = nullptr;      // [slots] Of one pass, in a pipeline.
     std::byte* inputs = nullptr;
     std::byte* outputs = nullptr;
     std::byte* masks = nullptr;
   };
 
-  // A decode step for one number of sequences: whole, and in the halves between which masks arrive.
+  // A decode step of one size: whole, and in the halves between which masks arrive.
   struct Graphs {
     StepSize size;
     std::unique_ptr<Graph> whole;
@@ -90,19 +101,23 @@ class Worker {
   void RunForward(const StepSize& size, int position_bound);
   void RunSampling(const StepSize& size, int position_bound, bool masked);
   void RunDrafts(const StepInputs& in, const StepOutputs& out, int position_bound);
+  void RunDraftPass(int pass, int count, int position_bound, int32_t* drafts);
   Pass MakePass(const Rows& rows, int position_bound) const;
   Rows Tips(int count) const;
 
   Device& device_;
   Capacity capacity_;
   Handoff input_;
+  Handoff output_;
   Model model_;
   Arrays arrays_;
   Arena arena_;
-  std::map<int, Graphs> graphs_;  // By the number of sequences.
+  std::map<int, Graphs> graphs_;  // By the number of sequences, or in a pipeline of rows.
+  std::map<int, std::vector<std::unique_ptr<Graph>>> draft_graphs_;  // A pipeline's passes, by the number of sequences.
 
   std::vector<std::byte> staging_;  // The host's copy of a block on its way up.
   std::array<Landing, kMaxStepsInFlight> landings_;
+  Landing draft_landing_;
   uint64_t launched_ = 0;
   uint64_t finished_ = 0;
 };

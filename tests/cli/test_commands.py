@@ -40,6 +40,13 @@ def test_every_cache_type_gives_the_answer(dtype):
     assert result.stdout == HELLO["text"] + "\n"
 
 
+def test_a_pipeline_gives_the_answer():
+    flags = ("--prompt", "Hello", "--temperature", "0", "-pp", "2", "--device-ids", "0,0", *THREE_DRAFTS)
+    result = winnow("generate", MODEL, *SMALL, *DEVICE, *flags, VLLM_PP_LAYER_PARTITION="1,3")
+    assert result.stdout == HELLO["text"] + "\n"
+    assert "Loading layers 1-3" in result.stderr
+
+
 def test_generate_continues_raw_text():
     prompt = "[gMASK]<sop><|user|>Hello<|assistant|><think>"
     result = generate("--raw", "--prompt", prompt, "--temperature", "5", "--top-k", "1", "--max-tokens", "3")

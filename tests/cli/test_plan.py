@@ -69,7 +69,6 @@ def test_int4_fits_eight_ampere_cards_with_drafts_and_graphs():
         assert rank["total_bytes"] == sum(rank[f"{part}_bytes"] for part in parts)
         assert "8.0" in rank["kernel_tier"]
         assert "int4" in max(rank["matrix_kernels"], key=rank["matrix_kernels"].get).lower()
-    assert any("serve runs only -pp 1" in warning for warning in report["warnings"])
 
 
 def test_fp8_does_not_and_the_plan_says_what_would():

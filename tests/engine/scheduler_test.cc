@@ -10,6 +10,7 @@
 #include <set>
 
 #include "base/random.h"
+#include "engine/referee.h"
 
 namespace winnow {
 namespace {
@@ -42,10 +43,12 @@ class SimulatedDevice {
   SimulatedDevice(const Capacity& capacity, std::mt19937& random)
       : capacity_(capacity),
         random_(random),
+        referee_(capacity.slots),
         slots_(capacity.slots),
         cache_(size_t{1} * capacity.pages * kPageTokens) {}
 
-  std::vector<Outcome> Run(const Step& step) {
+  // Returns the step's reports.
+  std::deque<std::vector<Outcome>> Run(const Step& step) {
     for (const Admission& admission : step.changes.admissions) {
       slots_.at(admission.slot) = {.state = admission.state, .chain = admission.chain};
     }
@@ -55,13 +58,14 @@ class SimulatedDevice {
       pages.insert(pages.end(), grant.pages.begin(), grant.pages.end());
     }
     bound_ = step.position_bound;
+    if (capacity_.IsPipeline()) return RunStages(step);
     std::vector<Outcome> outcomes;
     for (const Entry& entry : step.entries) {
       Slot& slot = slots_.at(entry.slot);
       Outcome& outcome = outcomes.emplace_back(entry.IsChain() ? RunChain(slot) : RunChunk(slot, entry));
       if (!outcome.tokens.empty()) AdvanceAndDraft(slot, outcome);
     }
-    return outcomes;
+    return {outcomes};
   }
 
   const Tokens& Pages(int slot) const { return slots_[slot].pages; }
@@ -83,6 +87,45 @@ class SimulatedDevice {
     for (int position = 0; position < length; ++position) text.push_back(Cell(slot, position));
     return text;
   }
+
+  // Stale waves write the cache too, as they do on every stage but the last.
+  std::deque<std::vector<Outcome>> RunStages(Step step) {
+    for (const Entry& entry : step.entries) {
+      for (int row = 0; const int32_t link : entry.links) Cell(slots_.at(entry.slot), entry.position + row++) = link;
+    }
+    referee_.Screen(step);
+    std::deque<std::vector<Outcome>> reports(1);
+    std::vector<Tokens> texts;  // Of the entries that sample.
+    for (const Entry& entry : step.entries) {
+      Outcome& outcome = reports[0].emplace_back();
+      if (entry.samples > 0) texts.emplace_back();
+      if (entry.slot < 0) continue;
+      const Slot& slot = slots_[entry.slot];
+      outcome = entry.IsChain() ? RunLinks(slot, entry) : RunChunk(slot, entry);
+      if (entry.samples == 0) continue;
+      texts.back() = Text(slot, entry.position + entry.rows - entry.samples + 1);
+      texts.back().insert(texts.back().end(), outcome.tokens.begin(), outcome.tokens.end());
+    }
+    const int passes = referee_.Judge(step, reports[0]);
+    for (int pass = 0; pass < passes; ++pass) {
+      if (step.tactic.waves) reports.emplace_back(step.entries.size());
+      Tokens drafts;
+      for (const Tokens& text : texts) drafts.push_back(Guess(text));
+      referee_.Extend(step, pass, drafts, reports.back());
+      for (size_t run = 0; run < texts.size(); ++run) texts[run].push_back(drafts[run]);
+    }
+    return reports;
+  }
+
+  Outcome RunLinks(const Slot& slot, const Entry& entry) {
+    Outcome outcome;
+    for (int row = 0; row < entry.rows && (row == 0 || entry.links[row] == outcome.tokens.back()); ++row) {
+      outcome.tokens.push_back(NextToken(Text(slot, entry.position + row + 1)));
+    }
+    return outcome;
+  }
+
+  int32_t Guess(const Tokens& text) { return (NextToken(text) + (random_() % 5 == 0 ? 1 : 0)) % kVocabulary; }
 
   Outcome RunChunk(const Slot& slot, const Entry& entry) {
     Outcome outcome;
@@ -113,7 +156,7 @@ class SimulatedDevice {
     for (int step = 0; step < capacity_.drafts; ++step) {
       const int row = slot.state.position - 1 + step;
       if (step > 0 && row + 2 < slot.state.limit) Cell(slot, row) = -1;
-      text.push_back((NextToken(text) + (random_() % 5 == 0 ? 1 : 0)) % kVocabulary);
+      text.push_back(Guess(text));
       outcome.drafts.push_back(text.back());
     }
     slot.chain.assign(text.begin() + slot.state.position, text.end());
@@ -121,15 +164,17 @@ class SimulatedDevice {
 
   Capacity capacity_;
   std::mt19937& random_;
+  Referee referee_;
   std::vector<Slot> slots_;
   Tokens cache_;
   int bound_ = 0;
 };
 
-// Random arrivals and cancellations on a starved cache, with up to four steps in flight.
+// Random arrivals and cancellations on a starved cache, with several steps in flight. A pipeline's costs are random
+// too, so that its tactic keeps changing.
 class Simulation {
  public:
-  explicit Simulation(unsigned seed) : random_(seed) {}
+  explicit Simulation(unsigned seed, int stages = 1) : random_(seed), stages_(stages) {}
 
   EngineStats Run() {
     for (int turn = 0; clients_.size() < kRequests || !scheduler_.IsIdle(); ++turn) {
@@ -143,7 +188,11 @@ class Simulation {
       EXPECT_TRUE(step || !in_flight_.empty() || scheduler_.IsIdle());
       if (step) Launch(*step);
       scheduler_.CheckIntegrity(in_flight_);
-      while (in_flight_.size() > (step ? depth_ : 0)) FinishOldest();
+      if (capacity_.IsPipeline()) {
+        if (!in_flight_.empty() && (!step || Draw(0, 3) == 0)) TakeReport();
+      } else {
+        while (in_flight_.size() > (step ? depth_ : 0)) TakeReport();
+      }
       for (Delivery& delivery : scheduler_.TakeDeliveries()) Receive(clients_.at(delivery.id), delivery.update);
     }
     EXPECT_TRUE(std::ranges::all_of(clients_, &Client::ended));
@@ -164,7 +213,7 @@ class Simulation {
   int Draw(int least, int most) { return least + static_cast<int>(random_() % (most - least + 1)); }
 
   Capacity DrawCapacity() {
-    Capacity capacity{.slots = Draw(1, 6), .context = Draw(70, 200), .drafts = Draw(0, 5)};
+    Capacity capacity{.slots = Draw(1, 6), .context = Draw(70, 200), .drafts = Draw(0, 5), .stages = stages_};
     capacity.chain = 1 + capacity.drafts;
     capacity.rows = capacity.Samples() + (Draw(0, 1) == 0 ? Draw(0, 5) : Draw(0, 150));
     capacity.pages = PagesFor(capacity.context) + Draw(0, 3);
@@ -176,7 +225,10 @@ class Simulation {
     for (int32_t& token : request.prompt) token = Draw(0, kVocabulary - 1);
     request.max_tokens = Draw(0, 6) == 0 ? 0 : Draw(0, capacity_.context - static_cast<int>(request.prompt.size()));
     if (Draw(0, 1) == 0) request.prompt_logprobs = 0;
-    const EngineInfo info{.vocabulary = kVocabulary, .eos_token_ids = {kEos}, .max_model_len = capacity_.context};
+    const EngineInfo info{.vocabulary = kVocabulary,
+                          .eos_token_ids = {kEos},
+                          .max_model_len = capacity_.context,
+                          .num_speculative_tokens = capacity_.drafts};
     // The seed comes back in admissions, and tells which request they are for.
     id_by_key_[DeriveKey(clients_.size(), 0)] = clients_.size();
     scheduler_.Add(clients_.size(), Sequence(request, info, clients_.size()));
@@ -215,8 +267,12 @@ class Simulation {
     outcomes_.push_back(device_.Run(step));
   }
 
-  void FinishOldest() {
-    scheduler_.Finish(in_flight_.front(), outcomes_.front());
+  void TakeReport() {
+    if (capacity_.IsPipeline()) scheduler_.Observe({Draw(-1, stages_ - 1), Draw(1, 6), Draw(1, 100) / 10.0});
+    scheduler_.Absorb(in_flight_.front(), outcomes_.front().front());
+    outcomes_.front().pop_front();
+    if (!outcomes_.front().empty()) return;
+    scheduler_.Retire(in_flight_.front());
     in_flight_.pop_front();
     outcomes_.pop_front();
     scheduler_.CheckIntegrity(in_flight_);
@@ -246,16 +302,31 @@ class Simulation {
   }
 
   std::mt19937 random_;
+  int stages_;
   Capacity capacity_ = DrawCapacity();
   size_t depth_ = Draw(0, 3);
-  Scheduler scheduler_{capacity_};
+  Scheduler scheduler_{capacity_, {.adaptive = depth_ % 2 == 0}, stages_};
   SimulatedDevice device_{capacity_, random_};
   std::deque<Step> in_flight_;
-  std::deque<std::vector<Outcome>> outcomes_;
+  std::deque<std::deque<std::vector<Outcome>>> outcomes_;  // Each step's reports.
   std::vector<Client> clients_;
   std::map<uint64_t, RequestId> id_by_key_;
   std::set<RequestId> started_;
 };
+
+TEST(Scheduler, KeepsOutputsAndPagesApartInAPipeline) {
+  int64_t preemptions = 0;
+  int64_t accepted = 0;
+  for (unsigned seed = 0; seed < 60 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    const EngineStats stats = Simulation(seed, 2 + static_cast<int>(seed % 7)).Run();
+    EXPECT_EQ(stats.cache_usage, 0);
+    preemptions += stats.preemptions;
+    accepted += stats.accepted_tokens;
+  }
+  EXPECT_GT(preemptions, 30);
+  EXPECT_GT(accepted, 1000);
+}
 
 TEST(Scheduler, GivesEveryRequestItsOwnOutputAndTakesBackEveryPage) {
   int64_t preemptions = 0;
@@ -287,7 +358,7 @@ class Preemption : public testing::Test {
   }
 
   void FinishOldest() {
-    scheduler_.Finish(in_flight_.front(), device_.Run(in_flight_.front()));
+    scheduler_.Finish(in_flight_.front(), device_.Run(in_flight_.front()).front());
     in_flight_.pop_front();
   }
 

@@ -1,0 +1,1 @@
+winnow_library(comm SOURCES host_link.cc PUBLIC winnow_device)

@@ -1,0 +1,67 @@
+#include <array>
+
+#include "base/error.h"
+#include "comm/channel.h"
+#include "comm/link.h"
+
+namespace winnow {
+namespace {
+
+// It is the receiver that waits for a parcel to be filled. The sender only queues the copy, and goes on to its next
+// step.
+class HostLink final : public Link {
+ public:
+  HostLink(Device& sender, Device& receiver, size_t bytes) : sender_(sender), receiver_(receiver), bytes_(bytes) {
+    for (Parcel& parcel : parcels_) {
+      parcel = {sender.AllocatePinned(bytes), sender.CreateEvent()};
+      empty_.Push(&parcel);
+    }
+  }
+
+  void Send(std::span<const std::span<const std::byte>> arrays) override {
+    Parcel* parcel = empty_.Pop();
+    for (size_t used = 0; const auto array : arrays) {
+      WINNOW_CHECK(used + array.size() <= bytes_);
+      if (!array.empty()) sender_.Download(parcel->memory.get() + used, array.data(), array.size());
+      used += array.size();
+    }
+    parcel->filled->Record();
+    sent_.Push(parcel);
+  }
+
+  void Receive(std::span<const std::span<std::byte>> arrays) override {
+    Parcel* parcel = sent_.Pop();
+    parcel->filled->Wait();
+    for (size_t used = 0; const auto array : arrays) {
+      if (!array.empty()) receiver_.Upload(array.data(), parcel->memory.get() + used, array.size());
+      used += array.size();
+    }
+    empty_.Push(parcel);
+  }
+
+  void Close() override {
+    empty_.Close();
+    sent_.Close();
+  }
+
+ private:
+  struct Parcel {
+    Buffer memory{nullptr, nullptr};
+    std::unique_ptr<Event> filled;
+  };
+
+  Device& sender_;
+  Device& receiver_;
+  size_t bytes_;
+  std::array<Parcel, 2> parcels_;  // One is filled while the other is read.
+  Channel<Parcel*> empty_;
+  Channel<Parcel*> sent_;
+};
+
+}  // namespace
+
+std::unique_ptr<Link> OpenHostLink(Device& sender, Device& receiver, size_t bytes) {
+  return std::make_unique<HostLink>(sender, receiver, bytes);
+}
+
+}  // namespace winnow

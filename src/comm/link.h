@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+
+#include "device/device.h"
+
+namespace winnow {
+
+// Carries arrays from one rank's device to another's, in order. Each end is used by its own rank's thread, and takes
+// its place in that device's queue. Both must name the same sizes, and may wait for the other.
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  virtual void Send(std::span<const std::span<const std::byte>> arrays) = 0;
+  virtual void Receive(std::span<const std::span<std::byte>> arrays) = 0;
+  // Makes both ends throw Closed. Any thread may call it.
+  virtual void Close() = 0;
+};
+
+// A link through pinned host memory, which needs no peer access and joins any two devices. A message holds up to
+// `bytes`. The sender's queue must be empty when it is destroyed.
+std::unique_ptr<Link> OpenHostLink(Device& sender, Device& receiver, size_t bytes);
+
+}  // namespace winnow

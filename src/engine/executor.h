@@ -1,0 +1,44 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "checkpoint/checkpoint.h"
+#include "engine/memory_plan.h"
+#include "engine/ranks.h"
+#include "engine/scheduler.h"
+
+namespace winnow {
+
+// Holds the model on its ranks, and runs a scheduler's steps there. Only the engine's thread calls it.
+class Executor {
+ public:
+  using Clock = std::chrono::steady_clock;
+  static constexpr Clock::time_point kAtOnce{};
+
+  virtual ~Executor() = default;
+
+  // Launches and finishes the steps that it can. Returns when to call it again, unless the scheduler gets a message or
+  // the executor asks sooner. Throws if a rank has failed.
+  virtual std::optional<Clock::time_point> Advance(Scheduler& scheduler) = 0;
+  // Waits until the devices are idle.
+  virtual void Stop() = 0;
+};
+
+// What an executor is made from. The devices must outlive it.
+struct Deployment {
+  const EngineOptions& options;
+  const Checkpoint& checkpoint;
+  const MemoryPlan& plan;
+  const Ranks& ranks;
+  std::function<LoadProgress(int rank)> progress;
+};
+
+// These load the model and record the graphs. One rank runs on the engine's own thread. Each stage of a pipeline has a
+// thread of its own, from which it calls `wake` to ask for Advance.
+std::unique_ptr<Executor> StartOneRank(const Deployment& deployment);
+std::unique_ptr<Executor> StartPipeline(const Deployment& deployment, std::function<void()> wake);
+
+}  // namespace winnow

@@ -1,0 +1,111 @@
+#include "engine/pipeline_stage.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+namespace winnow {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double MillisecondsSince(Clock::time_point start) {
+  return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
+}
+
+bool IsStale(const Entry& entry) { return entry.slot < 0; }
+
+}  // namespace
+
+std::array<size_t, 2> PipelineStage::RowBytes(const Architecture& config, int layer) {
+  const bool shares_selection = !config.grouped && !config.Kind(layer).indexer;
+  return {config.hidden * sizeof(Bf16), shares_selection ? config.index_top_k * sizeof(int32_t) : 0};
+}
+
+PipelineStage::PipelineStage(int index, Device& device, const Checkpoint& checkpoint, const Capacity& capacity,
+                             bool eager, Link* from, Link* to, const LoadProgress& progress)
+    : index_(index),
+      from_(from),
+      to_(to),
+      input_memory_(
+          from == nullptr
+              ? Arena()
+              : Arena::Build(device, [&](Arena& arena) { input_.Layout(arena, checkpoint.config(), capacity.rows); })),
+      worker_(device, checkpoint, capacity, eager, {.hidden = input_.hidden, .selection = input_.selection}, progress),
+      referee_(capacity.slots) {
+  const Stage stage(checkpoint, capacity.ForModel());
+  if (!stage.first) bytes_in_ = RowBytes(stage.config, stage.layers.begin);
+  if (!stage.last) bytes_out_ = RowBytes(stage.config, stage.layers.end);
+  for (Lap& lap : laps_) lap = {device.CreateEvent(), device.CreateEvent()};
+}
+
+void PipelineStage::Relay(Ticket& ticket) {
+  const Step& step = ticket.step;
+  Lap& lap = laps_[relayed_ % laps_.size()];
+  if (relayed_++ >= laps_.size()) {
+    worker_.Wait();
+    lap.end->Wait();
+    if (lap.rows > 0) ticket.timings.push_back({index_, lap.rows, lap.end->MillisecondsSince(*lap.start)});
+  }
+  const int rows = StepSize::Of(step).rows;
+  lap.rows = step.IsDecodeOnly() ? rows : 0;
+
+  Receive(rows);
+  lap.start->Record();
+  worker_.Launch(step);
+  lap.end->Record();
+  Send(rows);
+}
+
+void PipelineStage::Conclude(Ticket ticket, Channel<Masks>& masks, const std::function<void(Report)>& report) {
+  Step& step = ticket.step;
+  const StepSize size = StepSize::Of(step);
+  const auto empty_report = [&] { return Report{.outcomes = std::vector<Outcome>(step.entries.size())}; };
+  Report next = empty_report();
+  next.timings = std::move(ticket.timings);
+
+  Receive(size.rows);
+  referee_.Screen(step);
+  if (std::ranges::all_of(step.entries, IsStale)) {
+    worker_.Apply(step.changes);
+  } else {
+    const Clock::time_point start = Clock::now();
+    worker_.Launch(step);
+    if (step.IsMasked()) worker_.Resume(step, masks.Pop());
+    next.outcomes = worker_.Finish(step);
+    if (step.IsDecodeOnly() && std::ranges::none_of(step.entries, IsStale)) {
+      next.timings.push_back({index_, size.rows, MillisecondsSince(start)});
+    }
+  }
+
+  const int passes = referee_.Judge(step, next.outcomes);
+  for (int pass = 0; pass < passes; ++pass) {
+    if (step.tactic.waves) report(std::exchange(next, empty_report()));
+    const Clock::time_point start = Clock::now();
+    Draft(step, pass, next.outcomes);
+    if (step.IsDecodeOnly()) next.timings.push_back({Timing::kDraftPass, size.runs, MillisecondsSince(start)});
+  }
+  next.last = true;
+  report(std::move(next));
+}
+
+void PipelineStage::Draft(const Step& step, int pass, std::vector<Outcome>& outcomes) {
+  const std::vector<int32_t> sampled = worker_.Draft(step, pass);
+  std::vector<int32_t> drafts = sampled;
+  referee_.Extend(step, pass, drafts, outcomes);
+  if (drafts != sampled) worker_.ReplaceDrafts(step, pass, drafts);
+}
+
+void PipelineStage::Receive(int rows) {
+  if (from_ == nullptr) return;
+  from_->Receive(std::array{std::span(reinterpret_cast<std::byte*>(input_.hidden), rows * bytes_in_[0]),
+                            std::span(reinterpret_cast<std::byte*>(input_.selection), rows * bytes_in_[1])});
+}
+
+void PipelineStage::Send(int rows) {
+  const Handoff& output = worker_.output();
+  to_->Send(std::array{std::span(reinterpret_cast<const std::byte*>(output.hidden), rows * bytes_out_[0]),
+                       std::span(reinterpret_cast<const std::byte*>(output.selection), rows * bytes_out_[1])});
+}
+
+}  // namespace winnow

@@ -1,0 +1,43 @@
+#include "engine/ranks.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "base/error.h"
+#include "device/cpu/host.h"
+
+namespace winnow {
+
+std::vector<int> RankGpus(const EngineOptions& options) {
+  std::vector<int> gpus = options.device_ids;
+  if (gpus.empty()) {
+    gpus.resize(options.pipeline_parallel_size);
+    std::iota(gpus.begin(), gpus.end(), options.device.gpu);
+  }
+  if (std::ssize(gpus) != options.pipeline_parallel_size) {
+    throw Error("--device-ids names {} GPUs, but -pp {} needs one for each rank", gpus.size(),
+                options.pipeline_parallel_size);
+  }
+  return gpus;
+}
+
+Ranks OpenRanks(const EngineOptions& options) {
+  const std::vector<int> gpus = RankGpus(options);
+  const int stages = options.pipeline_parallel_size;
+  DeviceOptions device = options.device;
+  if (device.threads == 0) device.threads = std::max(cpu::UsableCores() / stages, 1);
+
+  Ranks ranks;
+  for (const int gpu : gpus) {
+    device.gpu = gpu;
+    const bool is_gpu = ranks.devices.emplace_back(OpenDevice(device))->IsGpu();
+    device.kind = is_gpu ? DeviceKind::kCuda : DeviceKind::kCpu;
+    ranks.hardware.push_back(ranks.devices[is_gpu ? std::ranges::find(gpus, gpu) - gpus.begin() : 0].get());
+  }
+  ranks.lanes = device.kind == DeviceKind::kCuda ? static_cast<int>(std::set(gpus.begin(), gpus.end()).size())
+                                                 : std::clamp(cpu::UsableCores() / device.threads, 1, stages);
+  return ranks;
+}
+
+}  // namespace winnow

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "engine/options.h"
+#include "engine/step.h"
+
+namespace winnow {
+
+// Milliseconds as a function of rows, learnt from measurements. Where there are none it guesses low, so that a size
+// which might be cheap gets tried. It forgets, so that one which was dear gets tried again.
+class CostCurve {
+ public:
+  void Observe(int rows, double milliseconds);
+  bool IsKnown() const { return !points_.empty(); }
+  double At(int rows) const;
+
+ private:
+  struct Point {
+    double milliseconds;
+    int64_t seen;  // The last observation.
+  };
+
+  std::map<int, Point> points_;
+  int64_t observations_ = 0;
+};
+
+// Chooses how a pipeline speculates: whichever way promises the most tokens a second, by the acceptance and the costs
+// that it has seen.
+class SpeculationPolicy {
+ public:
+  // At most `lanes` of the stages can run at the same time.
+  SpeculationPolicy(const SpeculationOptions& options, int max_depth, int stages, int lanes);
+
+  void Observe(const Timing& timing);
+  // Of every update, with drafts or not.
+  void Observe(const Update& update);
+
+  Tactic Choose(int sequences, bool waves_possible) const;
+
+ private:
+  // The chance that a draft is accepted if `position` drafts before it were.
+  struct Acceptance {
+    double tried = 0;
+    double accepted = 0;
+  };
+
+  bool KnowsCosts() const;
+  // Milliseconds in which every sequence gains `tokens`, the mean of a round.
+  double RoundTime(const Tactic& tactic, int sequences, double tokens) const;
+  // Between the waves of one sequence.
+  double WavePeriod() const;
+  int Refill(int depth) const;
+
+  SpeculationOptions options_;
+  int max_depth_;
+  int lanes_;
+  std::vector<CostCurve> stages_;
+  CostCurve draft_;
+  std::vector<Acceptance> acceptance_;  // [max_depth]
+};
+
+}  // namespace winnow

@@ -1,0 +1,1 @@
+winnow_test(comm SOURCES link_test.cc LIBRARIES winnow_comm)

@@ -1,0 +1,350 @@
+// A pipeline gives one rank's tokens and logprobs, bit for bit. On a GPU, all its ranks share that GPU.
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <atomic>
+#include <future>
+#include <map>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "base/file.h"
+#include "engine/harness.h"
+#include "engine/watched_device.h"
+#include "support/devices.h"
+
+namespace winnow::test {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr int kContext = 192;
+constexpr SpeculationOptions kBatched{.adaptive = false, .waves = false};
+constexpr SpeculationOptions kWaves{.adaptive = false, .waves = true};
+
+Request Seeded(Tokens prompt, const Sampling& sampling, std::optional<int> max_tokens) {
+  return {.prompt = std::move(prompt),
+          .sampling = sampling,
+          .seed = 5,
+          .max_tokens = max_tokens,
+          .ignore_eos = true,
+          .logprobs = 2};
+}
+
+Request Penalized() {
+  return Seeded(NoisyPrompt(3, 50), {.temperature = 1.5, .repetition_penalty = 1.5, .frequency_penalty = 2}, 30);
+}
+
+// The first crosses index_topk and a page's end, and the last ends at the context's limit.
+std::vector<Request> MixedRequests() {
+  std::vector<Request> requests{Seeded(NoisyPrompt(0, 120), {}, 20), Penalized(),
+                                Seeded(StoryPrompt(1), {.temperature = 1, .top_p = 0.9}, 30),
+                                Seeded(NoisyPrompt(4, kContext - 9), {.temperature = 2}, std::nullopt)};
+  requests[0].prompt_logprobs = 1;
+  return requests;
+}
+
+std::vector<Completion> GenerateInTurn(Engine& engine, const std::vector<Request>& requests) {
+  std::vector<Completion> completions;
+  completions.reserve(requests.size());
+  for (const Request& request : requests) completions.push_back(GenerateOne(engine, request));
+  return completions;
+}
+
+// Whether some draft was accepted by a step that had no row for it.
+bool RanWaves(const std::vector<Completion>& completions) {
+  return std::ranges::any_of(completions, [](const Completion& completion) {
+    return std::ranges::any_of(completion.updates, [](const Update& update) {
+      return !update.finish_reason && update.accepted_drafts == std::ssize(update.tokens);
+    });
+  });
+}
+
+class Pipeline : public OnEachDevice {
+ protected:
+  static EngineOptions Options(int stages, int drafts, const SpeculationOptions& speculation = {}) {
+    EngineOptions options = TinyOptions(GetParam(), drafts);
+    options.pipeline_parallel_size = stages;
+    options.device_ids.assign(stages, 0);
+    options.max_model_len = kContext;
+    options.max_num_seqs = 4;
+    options.speculation = speculation;
+    return options;
+  }
+
+  static EngineOptions Split(const std::string& partition, int drafts, const SpeculationOptions& speculation) {
+    EngineOptions options = Options(static_cast<int>(std::ranges::count(partition, ',')) + 1, drafts, speculation);
+    options.layer_partition = partition;
+    return options;
+  }
+
+  // Each request alone on one rank, with no drafts and no graphs.
+  static std::vector<Completion> Plainest(const EngineOptions& like, const std::vector<Request>& requests) {
+    EngineOptions options = Options(1, 0);
+    options.model = like.model;
+    options.dummy_weights = like.dummy_weights;
+    options.enforce_eager = true;
+    Engine engine(options);
+    return GenerateInTurn(engine, requests);
+  }
+
+  static const std::vector<Completion>& Expected() {
+    static std::map<DeviceKind, std::vector<Completion>> by_device;
+    std::vector<Completion>& completions = by_device[GetParam()];
+    if (completions.empty()) completions = Plainest(Options(1, 0), MixedRequests());
+    return completions;
+  }
+
+  // Random drafts stand only through the noise that they share with the samples, so these requests are hot.
+  static void ExpectOneRanksResults(const nlohmann::json& config, const std::vector<std::string>& partitions) {
+    const TempFolder folder;
+    folder.Write("config.json", config.dump());
+    const std::vector<Request> requests{Seeded(NoisyPrompt(0, 12), {.temperature = 2}, 12),
+                                        Seeded(NoisyPrompt(1, 5), {}, 4)};
+    std::vector<Completion> expected;
+    for (const std::string& partition : partitions) {
+      SCOPED_TRACE(partition);
+      EngineOptions options = Split(partition, 3, kWaves);
+      options.model = folder.path();
+      options.dummy_weights = true;
+      if (expected.empty()) expected = Plainest(options, requests);
+      Engine engine(options);
+      const std::vector<Completion> completions = Generate(engine, requests);
+      ExpectSameResults(completions, expected);
+      EXPECT_GT(engine.Stats().accepted_tokens, 0);
+    }
+  }
+
+  // With `T` as the device of each rank.
+  template <typename T>
+  static Ranks OpenAs(int stages) {
+    Ranks ranks;
+    for (int i = 0; i < stages; ++i) {
+      ranks.devices.push_back(std::make_unique<T>(GetParam()));
+      ranks.hardware.push_back(ranks.devices.front().get());
+    }
+    return ranks;
+  }
+};
+WINNOW_TEST_ON_EACH_DEVICE(Pipeline);
+
+TEST_P(Pipeline, EverySplitGivesOneRanksResults) {
+  constexpr std::array kDrafts{0, 1, 3, 7};
+  for (int turn = 0; const char* partition : {"1,3", "2,2", "3,1", "1,1,2", "1,2,1", "2,1,1", "1,1,1,1"}) {
+    const int drafts = kDrafts[turn++ % kDrafts.size()];
+    SCOPED_TRACE(fmt::format("{} with {} drafts", partition, drafts));
+    Engine engine(Split(partition, drafts, turn % 2 == 0 ? kBatched : SpeculationOptions{}));
+    ExpectSameResults(Generate(engine, MixedRequests()), Expected());
+    EXPECT_EQ(engine.Stats().accepted_tokens > 0, drafts > 0);
+  }
+}
+
+TEST_P(Pipeline, WavesGiveOneRanksResults) {
+  for (const auto& [stages, drafts] : {std::pair(2, 1), {4, 3}, {3, 7}}) {
+    SCOPED_TRACE(fmt::format("{} stages with {} drafts", stages, drafts));
+    EngineOptions options = Options(stages, drafts, kWaves);
+    options.enforce_eager = drafts == 3;
+    Engine engine(options);
+    const std::vector<Completion> completions = GenerateInTurn(engine, MixedRequests());
+    ExpectSameResults(completions, Expected());
+    EXPECT_TRUE(RanWaves(completions));
+
+    const EngineStats stats = engine.Stats();
+    EXPECT_GT(stats.accepted_per_position.back(), 0);
+    EXPECT_GT(stats.drafts, stats.accepted_per_position.front()) << "No first draft was rejected.";
+    EXPECT_TRUE(std::ranges::is_sorted(stats.accepted_per_position, std::greater()));
+    EXPECT_LE(stats.draft_tokens, stats.drafts * drafts);
+  }
+}
+
+// A wrong draft only lowers acceptance, so no other test would see one.
+TEST_P(Pipeline, BatchedDraftsAreOneRanksOwn) {
+  const auto drafts_of = [](const EngineOptions& options) {
+    Engine engine(options);
+    std::vector<Tokens> drafts;
+    for (const Update& update : GenerateOne(engine, Penalized()).updates) drafts.push_back(update.drafts);
+    return drafts;
+  };
+  EXPECT_EQ(drafts_of(Options(2, 3, kBatched)), drafts_of(Options(1, 3)));
+}
+
+// Each request arrives after the one before has had three updates, so that chains go between waves and batches.
+TEST_P(Pipeline, SurvivesStaggeredArrivalsPreemptionAndHangUps) {
+  const TempFolder unshared;
+  WriteModelWithoutIndexSharing(unshared);
+  EngineOptions options = Options(4, 3, kWaves);
+  options.model = unshared.path();
+  options.max_num_batched_tokens = 24;
+  options.num_gpu_blocks_override = 5;
+  Engine engine(options);
+
+  const std::vector<Request> mixed = MixedRequests();
+  const std::vector<Request> requests{mixed[1], Seeded(StoryPrompt(0), {}, 100), mixed[2], mixed[0], mixed[3]};
+  std::vector<Completion> results(requests.size());
+  std::vector<RequestId> ids(requests.size());
+  std::vector<std::promise<void>> ends(requests.size());
+  const std::function<RequestId(size_t)> submit = [&](size_t i) {
+    return engine.Submit(requests[i], [&, i](Update update) {
+      results[i].Add(std::move(update));
+      if (results[i].updates.size() == 3 && i + 1 < requests.size()) ids[i + 1] = submit(i + 1);
+      if (results[i].updates.size() == 3 && i == 3) engine.Cancel(ids[1]);
+      if (results[i].finish_reason) ends[i].set_value();
+    });
+  };
+  submit(0);
+  for (std::promise<void>& end : ends) end.get_future().wait();
+
+  EXPECT_EQ(results[1].finish_reason, FinishReason::kCancelled);
+  ExpectSameResults({results[3], results[0], results[2], results[4]}, Expected());
+
+  // All four fit at first, and then outgrow their pages.
+  const int64_t before = engine.Stats().preemptions;
+  ExpectSameResults(Generate(engine, std::vector(4, Penalized())), std::vector(4, Expected()[1]));
+  EXPECT_GT(engine.Stats().preemptions, before);
+}
+
+class EvenTokens : public MaskSource {
+ public:
+  // Odd ones at every third place.
+  void Allow(std::span<const int32_t> output, std::span<const int32_t> drafts, std::span<uint32_t> mask) override {
+    std::ranges::fill(mask, (output.size() + drafts.size()) % 3 == 2 ? 0xAAAAAAAA : 0x55555555);
+  }
+};
+
+TEST_P(Pipeline, MasksReachTheLastStage) {
+  std::vector<Request> requests{Seeded(StoryPrompt(2), {.temperature = 1}, 20), Seeded(StoryPrompt(3), {}, 30)};
+  requests[0].mask_source = std::make_shared<EvenTokens>();
+  const EngineOptions options = Options(4, 3, kWaves);
+  Engine engine(options);
+  ExpectSameResults(Generate(engine, requests), Plainest(options, requests));
+}
+
+nlohmann::json SmallConfig() {
+  auto config = nlohmann::json::parse(ReadTextFile(std::filesystem::path(kTinyModel) / "config.json"));
+  for (const char* key : {"quantization_config", "indexer_types", "mlp_layer_types"}) config.erase(key);
+  config.update({{"hidden_size", 128},
+                 {"num_attention_heads", 2},
+                 {"num_key_value_heads", 2},
+                 {"intermediate_size", 64},
+                 {"moe_intermediate_size", 64},
+                 {"index_n_heads", 8},
+                 {"index_topk", 8}});
+  return config;
+}
+
+// Only layers 0, 1, 2, 6 and 10 have indexers.
+TEST_P(Pipeline, CarriesSelectionsThroughRunsOfSharedLayers) {
+  nlohmann::json config = SmallConfig();
+  config["num_hidden_layers"] = 12;
+  std::vector<std::string> partitions{"1,1,1,1,1,1,1,1,1,1,1,1", "3,2,3,4"};
+  for (int cut = 1; cut < 12; ++cut) partitions.push_back(fmt::format("{},{}", cut, 12 - cut));
+  ExpectOneRanksResults(config, partitions);
+}
+
+TEST_P(Pipeline, RunsDeepSeek) {
+  auto config = nlohmann::json::parse(ReadTextFile("bench/deepseek-v3.2/config.json"));
+  config.erase("quantization_config");
+  config.update({{"vocab_size", 1024},
+                 {"hidden_size", 128},
+                 {"num_hidden_layers", 3},
+                 {"first_k_dense_replace", 1},
+                 {"num_attention_heads", 2},
+                 {"q_lora_rank", 128},
+                 {"index_n_heads", 8},
+                 {"index_topk", 8},
+                 {"intermediate_size", 64},
+                 {"moe_intermediate_size", 64},
+                 {"n_routed_experts", 32}});
+  ExpectOneRanksResults(config, {"1,2", "2,1"});
+}
+
+TEST_P(Pipeline, RunsMimo) {
+  ExpectOneRanksResults(nlohmann::json::parse(R"({"model_type": "mimo", "vocab_size": 1024, "hidden_size": 128,
+      "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 2,
+      "head_dim": 64, "max_position_embeddings": 2048, "rms_norm_eps": 1e-5, "num_nextn_predict_layers": 1})"),
+                        {"1,1"});
+}
+
+Request Endless() { return {.prompt = StoryPrompt(0), .ignore_eos = true}; }
+
+TEST_P(Pipeline, DecodesWithGraphsAloneAndAllocatesNothing) {
+  Ranks ranks = OpenAs<WatchedDevice>(3);
+  std::vector<const WatchedDevice*> devices;
+  for (const auto& device : ranks.devices) devices.push_back(dynamic_cast<WatchedDevice*>(device.get()));
+  const auto sum = [&](auto counter) {
+    size_t total = 0;
+    for (const WatchedDevice* device : devices) total += device->*counter;
+    return total;
+  };
+  Engine engine(Options(3, 3, kWaves), std::move(ranks));
+  const size_t allocated = sum(&WatchedDevice::allocated);
+  const size_t pinned = sum(&WatchedDevice::pinned_buffers);
+
+  std::vector<size_t> operations;
+  Generate(engine, {Penalized()}, [&](auto&&...) { operations.push_back(sum(&WatchedDevice::operations)); });
+  EXPECT_EQ(operations.back(), operations.at(1));
+  EXPECT_EQ(sum(&WatchedDevice::allocated), allocated);
+  EXPECT_EQ(sum(&WatchedDevice::pinned_buffers), pinned);
+}
+
+TEST_P(Pipeline, AFailedRankEndsEveryRequestAndTheEngine) {
+  for (int rank = 0; rank < 3; ++rank) {
+    Ranks ranks = OpenAs<WatchedDevice>(3);
+    auto& device = dynamic_cast<WatchedDevice&>(*ranks.devices[rank]);
+    Engine engine(Options(3, 3), std::move(ranks));
+    const std::string reason = fmt::format("rank {}: the device fell off the bus", rank);
+    for (const Completion& result :
+         Generate(engine, std::vector(5, Endless()), [&](auto&&...) { device.failing = true; })) {
+      EXPECT_EQ(result.finish_reason, FinishReason::kError);
+      EXPECT_EQ(result.error, reason);
+    }
+    EXPECT_EQ(engine.Failure(), reason);
+  }
+}
+
+class FreezingDevice : public WatchedDevice {
+ public:
+  using WatchedDevice::WatchedDevice;
+
+  void Upload(void* to, const void* from, size_t bytes) override {
+    frozen.wait(true);
+    WatchedDevice::Upload(to, from, bytes);
+  }
+
+  std::atomic<bool> frozen = false;
+};
+
+TEST_P(Pipeline, AStalledRankEndsEveryRequestAndTheEngine) {
+  Ranks ranks = OpenAs<FreezingDevice>(3);
+  auto& device = dynamic_cast<FreezingDevice&>(*ranks.devices.front());
+  EngineOptions options = Options(3, 0);
+  options.stall_timeout = std::chrono::milliseconds(50);
+  Engine engine(options, std::move(ranks));
+  device.frozen = true;
+  EXPECT_THAT(GenerateOne(engine, Endless()).error, HasSubstr("stalled at rank 0"));
+  EXPECT_TRUE(engine.Failure());
+  device.frozen = false;
+  device.frozen.notify_all();
+}
+
+TEST_P(Pipeline, ShutdownCancelsOpenRequests) {
+  Completion result;
+  {
+    std::promise<void> started;
+    EngineOptions options = Options(4, 3, kWaves);
+    options.max_model_len = 8192;
+    Engine engine(options);
+    engine.Submit(Endless(), [&](Update update) {
+      result.Add(std::move(update));
+      if (result.updates.size() == 2) started.set_value();
+    });
+    started.get_future().wait();
+  }
+  EXPECT_EQ(result.finish_reason, FinishReason::kCancelled);
+}
+
+}  // namespace
+}  // namespace winnow::test
