@@ -56,7 +56,8 @@ void Checkpoint::RequireDraftLayer() const {
 
 Encoding Checkpoint::Format(const Module& module) const {
   const auto stored = matrices_.find(module.name);
-  return (stored != matrices_.end() ? stored->second.scheme : DeclaredScheme(module, quantization_)).encoding;
+  const Scheme scheme = stored != matrices_.end() ? stored->second.scheme : DeclaredScheme(module, quantization_);
+  return HeldEncoding(module, scheme.encoding);
 }
 
 std::vector<TensorInfo> Checkpoint::Tensors(const Module& module) const {
@@ -76,7 +77,7 @@ std::vector<TensorInfo> Checkpoint::Tensors(const Module& module) const {
 size_t Checkpoint::StoredBytes(const Module& module) const {
   size_t bytes = 0;
   for (const TensorInfo& tensor : Tensors(module)) bytes += tensor.Bytes();
-  return bytes;
+  return bytes * module.HeldRows().count / module.rows * module.HeldCols().count / module.cols;
 }
 
 CacheScales Checkpoint::CacheScale(int layer) const {
@@ -93,7 +94,9 @@ StoredMatrix Checkpoint::ReadMatrix(const Module& module) const {
 }
 
 std::vector<float> Checkpoint::ReadVector(const Module& module) const {
-  return files_.value().tensors().at(module.name).ToFloats();
+  const std::vector<float> whole = files_.value().tensors().at(module.name).ToFloats();
+  const auto first = whole.begin() + module.HeldRows().first;
+  return {first, first + module.HeldRows().count};
 }
 
 void Checkpoint::OpenQuantization() {

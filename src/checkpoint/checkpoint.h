@@ -37,11 +37,11 @@ class Checkpoint {
   // Throws Error if the MTP layer is absent or unusable. Opening does not, since a checkpoint serves without it.
   void RequireDraftLayer() const;
 
-  // A matrix's format. Its tensors decide; where there are none, `quantization_config` does.
+  // The format of what is held of a matrix. Its tensors decide; where there are none, `quantization_config` does.
   Encoding Format(const Module& module) const;
   // A module's values, then any others. Where there are none, they are typed as in the published checkpoints.
   std::vector<TensorInfo> Tensors(const Module& module) const;
-  size_t StoredBytes(const Module& module) const;
+  size_t StoredBytes(const Module& module) const;  // Of what is held.
 
   bool DeclaresFp4Weights() const {
     return quantization_.FindScheme(Packing::kModelOptFp4) != nullptr ||
@@ -50,7 +50,7 @@ class Checkpoint {
   bool DeclaresFp8Cache() const { return quantization_.fp8_cache; }
   CacheScales CacheScale(int layer) const;
 
-  // Not for dummy weights. Several threads may read at once.
+  // These give what is held, and are not for dummy weights. Several threads may read at once.
   StoredMatrix ReadMatrix(const Module& module) const;
   std::vector<float> ReadVector(const Module& module) const;
 

@@ -31,7 +31,6 @@ struct HostMatrix {
   int group_stride = 0;
   float factor = 1;   // Only FP8 scales come with another.
   int first_row = 0;  // Where the window starts within its first group.
-  int first_col = 0;
 
   WINNOW_PORTABLE size_t RowBytes() const { return static_cast<size_t>(cols) * BitsPerWeight(encoding.format) / 8; }
   WINNOW_PORTABLE const std::byte* Row(int row) const { return codes + row * code_stride; }
@@ -43,9 +42,7 @@ struct HostMatrix {
     return bits == 4 ? Unsigned(Row(row), col / 2, 1) >> col % 2 * 4 & 0xF : Unsigned(Row(row), col, bits / 8);
   }
 
-  WINNOW_PORTABLE int Group(int col) const {
-    return encoding.scattered ? group_of[col] : (first_col + col) / encoding.group_cols;
-  }
+  WINNOW_PORTABLE int Group(int col) const { return encoding.scattered ? group_of[col] : col / encoding.group_cols; }
 
   WINNOW_PORTABLE uint32_t ScaleBits(int row, int group) const {
     return Unsigned(scales, Entry(row, group), ScaleBytes(encoding.scale_type));

@@ -19,12 +19,22 @@ enum class ModuleKind : uint8_t {
   kRouterBias,
 };
 
+struct Range {
+  int first = 0;
+  int count = 0;
+};
+
 struct Module {
   std::string name;  // Of a matrix, its tensors' names without the last part. Of a vector, its tensor's name.
   ModuleKind kind = ModuleKind::kLinear;
   int rows = 0;
   int cols = 1;
+  // Under tensor parallelism, what one rank holds. Each starts at a multiple of 64.
+  std::optional<Range> row_slice{};
+  std::optional<Range> col_slice{};
 
+  Range HeldRows() const { return row_slice.value_or(Range{0, rows}); }
+  Range HeldCols() const { return col_slice.value_or(Range{0, cols}); }
   bool IsMatrix() const { return kind == ModuleKind::kLinear || kind == ModuleKind::kPlain; }
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <numeric>
 #include <utility>
 
 #include "base/error.h"
@@ -15,7 +16,8 @@ namespace {
 class MatrixReader {
  public:
   MatrixReader(const Module& module, const MatrixTensors& tensors)
-      : tensors_(tensors),
+      : module_(module),
+        tensors_(tensors),
         packing_(tensors.scheme.packing),
         encoding_(tensors.scheme.encoding),
         rows_(module.rows),
@@ -24,7 +26,7 @@ class MatrixReader {
         groups_(CeilDiv(cols_, encoding_.group_cols)) {}
 
   StoredMatrix Read() && {
-    HostMatrix view{.encoding = encoding_, .rows = rows_, .cols = cols_, .codes = Codes(), .code_stride = CodeStride()};
+    HostMatrix view{.encoding = encoding_, .rows = rows_, .cols = cols_};
     if (encoding_.IsQuantized()) {
       view.scales = Scales();
       view.zero_points = ZeroPoints();
@@ -32,6 +34,10 @@ class MatrixReader {
       view.group_stride = groups_;
       view.factor = Factor();
     }
+    view = view.SliceRows(module_.HeldRows().first, module_.HeldRows().count);
+    if (module_.col_slice) SliceColumns(view);
+    if (encoding_.scale_type == ScaleType::kFp8) CheckSigns(view);
+    ReadCodes(view);
     return {view, std::move(converted_)};
   }
 
@@ -51,47 +57,107 @@ class MatrixReader {
     return codes.dtype == "I32" ? sizeof(uint32_t) * CeilDiv(cols_, PerWord()) : CeilDiv(cols_ * bits_, 8);
   }
 
-  const std::byte* Codes() {
+  void ReadCodes(HostMatrix& view) {
     const Tensor& codes = *tensors_[Role::kCodes];
-    if (codes.dtype == "F32") return RoundedToBf16(codes);
-    if (codes.dtype == "I8") return OffsetBinary(codes);
-    if (!IsTransposed()) return codes.data;
+    const Range rows = module_.HeldRows();
+    const Range cols = module_.HeldCols();
+    const std::byte* const start = codes.data + rows.first * CodeStride() + cols.first * bits_ / 8;
+    if (codes.dtype != "F32" && codes.dtype != "I8" && !IsTransposed()) {
+      view.codes = start;
+      view.code_stride = CodeStride();
+      return;
+    }
 
-    std::byte* const out = Allocate(codes.Bytes());
+    const size_t stride = RoundUp(CeilDiv(cols.count * bits_, 8), 4);
+    std::byte* const out = Allocate(rows.count * stride);
+    view.codes = out;
+    view.code_stride = stride;
+    if (IsTransposed()) return Untranspose(codes, rows, cols, out);
+    for (size_t row = 0; row < static_cast<size_t>(rows.count); ++row) {
+      if (codes.dtype == "I8") {
+        OffsetBinary(start + row * CodeStride(), CeilDiv(cols.count * bits_, 8), out + row * stride);
+      } else {
+        RoundToBf16(codes, (rows.first + row) * cols_ + cols.first, cols.count, out + row * stride);
+      }
+    }
+  }
+
+  void Untranspose(const Tensor& codes, Range rows, Range cols, std::byte* out) const {
     if (packing_ == Packing::kGptq) {
-      Transpose(codes.data, CeilDiv(cols_, PerWord()), rows_, sizeof(uint32_t), out);
+      const size_t first = static_cast<size_t>(cols.first / PerWord()) * rows_ + rows.first;
+      return Transpose({codes.data + first * sizeof(uint32_t), CeilDiv(cols.count, PerWord()), rows.count, rows_},
+                       sizeof(uint32_t), out);
+    }
+    if (rows_ % 8 != 0 || cols_ % 8 != 0) throw Error("tensor {}: AWQ needs sides that 8 divides", codes.name);
+    const size_t first = static_cast<size_t>(cols.first) * rows_ + rows.first;
+    TransposeAwq({codes.data + first / 2, cols.count, rows.count, rows_}, out);
+  }
+
+  static void RoundToBf16(const Tensor& values, size_t first, size_t count, std::byte* out) {
+    for (size_t i = 0; i < count; ++i) reinterpret_cast<Bf16*>(out)[i] = ToBf16(values.At<float>(first + i));
+  }
+
+  // Flipping the top bit of a two's complement code adds the default zero point.
+  void OffsetBinary(const std::byte* codes, size_t bytes, std::byte* out) const {
+    const auto top_bits = static_cast<std::byte>(OneInEachCode() << (bits_ - 1));
+    std::transform(codes, codes + bytes, out, [top_bits](std::byte code) { return code ^ top_bits; });
+  }
+
+  // Gives the view tables of its own, with an entry for each group of HeldEncoding.
+  void SliceColumns(HostMatrix& view) {
+    const HostMatrix whole = view;
+    const Range cols = module_.HeldCols();
+    view.cols = cols.count;
+    view.encoding = HeldEncoding(module_, encoding_);
+    if (!encoding_.IsQuantized()) return;
+
+    std::vector<int> sources(CeilDiv(cols.count, view.encoding.group_cols));  // The whole matrix's group for each.
+    if (encoding_.scattered) {
+      view.group_of = Renumber(whole.group_of + cols.first, cols.count, sources);
     } else {
-      if (rows_ % 8 != 0 || cols_ % 8 != 0) throw Error("tensor {}: AWQ needs sides that 8 divides", codes.name);
-      TransposeAwq(codes.data, cols_, rows_, out);
+      for (int i = 0; int& source : sources) source = whole.Group(cols.first + i++ * view.encoding.group_cols);
+    }
+    view.group_stride = static_cast<int>(sources.size());
+    const int lines = CeilDiv(view.first_row + view.rows, encoding_.group_rows);
+    view.scales = PickColumns(whole.scales, lines, ScaleBytes(encoding_.scale_type), sources);
+    if (encoding_.zero_points) view.zero_points = PickColumns(whole.zero_points, lines, 1, sources);
+  }
+
+  // Numbers the groups that occur from 0 up, and notes each one's old number in `sources`.
+  const int32_t* Renumber(const int32_t* group_of, int count, std::vector<int>& sources) {
+    auto* const out = Allocate<int32_t>(count);
+    std::vector<int> numbers(groups_, -1);
+    for (int col = 0, next = 0; col < count; ++col) {
+      int& number = numbers[group_of[col]];
+      if (number < 0) sources[number = next++] = group_of[col];
+      out[col] = number;
     }
     return out;
   }
 
-  const std::byte* RoundedToBf16(const Tensor& values) {
-    const size_t count = values.Elements();
-    auto* const out = Allocate<Bf16>(count);
-    for (size_t i = 0; i < count; ++i) out[i] = ToBf16(values.At<float>(i));
-    return reinterpret_cast<const std::byte*>(out);
+  template <typename Byte>
+  const Byte* PickColumns(const Byte* table, size_t lines, size_t entry_bytes, const std::vector<int>& columns) {
+    auto* const picked = Allocate<Byte>(lines * columns.size() * entry_bytes);
+    Byte* out = picked;
+    for (size_t line = 0; line < lines; ++line) {
+      for (const int column : columns)
+        out = std::copy_n(table + (line * groups_ + column) * entry_bytes, entry_bytes, out);
+    }
+    return picked;
   }
 
-  // Flipping the top bit of a two's complement code adds the default zero point.
-  const std::byte* OffsetBinary(const Tensor& codes) {
-    const auto top_bits = static_cast<std::byte>(OneInEachCode() << (bits_ - 1));
-    std::byte* const out = Allocate(codes.Bytes());
-    std::transform(codes.data, codes.data + codes.Bytes(), out, [top_bits](std::byte code) { return code ^ top_bits; });
-    return out;
+  void CheckSigns(const HostMatrix& view) const {
+    std::byte all{};
+    for (size_t i = 0, count = view.Entry(view.rows - 1, view.group_stride); i < count; ++i) all |= view.scales[i];
+    if (all < std::byte{0x80}) return;
+    throw Error("tensor {} has a negative scale, which NVFP4 forbids", tensors_[Role::kScales]->name);
   }
 
   const std::byte* Scales() {
     const Tensor& scales = *tensors_[Role::kScales];
-    if (encoding_.scale_type == ScaleType::kFp8) {
-      std::byte all{};
-      for (size_t i = 0, count = scales.Bytes(); i < count; ++i) all |= scales.data[i];
-      if (all >= std::byte{0x80}) throw Error("tensor {} has a negative scale, which NVFP4 forbids", scales.name);
-    }
     if (!IsTransposed()) return scales.data;
     std::byte* const out = Allocate(scales.Bytes());
-    Transpose(scales.data, groups_, rows_, ScaleBytes(encoding_.scale_type), out);
+    Transpose({scales.data, groups_, rows_, rows_}, ScaleBytes(encoding_.scale_type), out);
     return out;
   }
 
@@ -157,6 +223,7 @@ class MatrixReader {
     return factor;
   }
 
+  const Module& module_;
   const MatrixTensors& tensors_;
   const Packing packing_;
   const Encoding encoding_;
@@ -168,6 +235,16 @@ class MatrixReader {
 };
 
 }  // namespace
+
+Encoding HeldEncoding(const Module& module, Encoding whole) {
+  if (!module.col_slice || !whole.IsQuantized()) return whole;
+  const Range cols = *module.col_slice;
+  const int groups = CeilDiv(module.cols, whole.group_cols);
+  // Any of the scattered groups may occur in the slice, so its table must have room for as many.
+  whole.group_cols =
+      whole.scattered || groups == 1 ? std::max(cols.count / groups, 1) : std::gcd(whole.group_cols, cols.first);
+  return whole;
+}
 
 StoredMatrix ReadStoredMatrix(const Module& module, const MatrixTensors& tensors) {
   return MatrixReader(module, tensors).Read();

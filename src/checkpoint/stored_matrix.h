@@ -16,8 +16,11 @@ struct StoredMatrix {
   std::vector<std::unique_ptr<std::byte[]>> converted;
 };
 
-// Copies only what is not already laid out as a HostMatrix. Throws Error naming a tensor whose contents break its
-// format.
+// A slice of columns may begin inside a group. It then gets smaller groups, which repeat the scales.
+Encoding HeldEncoding(const Module& module, Encoding whole);
+
+// Reads what is held of the module, and copies only what is not already laid out as a HostMatrix. Throws Error naming a
+// tensor whose contents break its format.
 StoredMatrix ReadStoredMatrix(const Module& module, const MatrixTensors& tensors);
 
 }  // namespace winnow

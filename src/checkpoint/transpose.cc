@@ -72,23 +72,24 @@ void TransposeWords(int rows, int cols, std::byte* out, const auto& read) {
 
 }  // namespace
 
-void Transpose(const std::byte* in, int rows, int cols, int element_bytes, std::byte* out) {
+void Transpose(const Window& in, int element_bytes, std::byte* out) {
   if (element_bytes == 4) {
-    return TransposeWords<1>(rows, cols, out,
-                             [=](size_t row, int col) { return std::array{Load(in, row * cols + col, cols - col)}; });
+    return TransposeWords<1>(in.rows, in.cols, out, [in](size_t row, int col) {
+      return std::array{Load(in.data, row * in.stride + col, in.cols - col)};
+    });
   }
-  for (size_t col = 0; col < static_cast<size_t>(cols); ++col) {  // Only scales, which are few.
-    for (size_t row = 0; row < static_cast<size_t>(rows); ++row) {
-      std::memcpy(out + 2 * (col * rows + row), in + 2 * (row * cols + col), 2);
+  for (size_t col = 0; col < static_cast<size_t>(in.cols); ++col) {  // Only scales, which are few.
+    for (size_t row = 0; row < static_cast<size_t>(in.rows); ++row) {
+      std::memcpy(out + 2 * (col * in.rows + row), in.data + 2 * (row * in.stride + col), 2);
     }
   }
 }
 
-void TransposeAwq(const std::byte* in, int inputs, int outputs, std::byte* out) {
-  const int cols = outputs / 8;
-  TransposeWords<8>(inputs / 8, cols, out, [=](size_t row, int col) {
+void TransposeAwq(const Window& in, std::byte* out) {
+  const int cols = in.cols / 8;
+  TransposeWords<8>(in.rows / 8, cols, out, [=](size_t row, int col) {
     std::array<Lanes, 8> words;
-    for (int i = 0; i < 8; ++i) words[i] = Load(in, (8 * row + i) * cols + col, cols - col);
+    for (int i = 0; i < 8; ++i) words[i] = Load(in.data, (8 * row + i) * (in.stride / 8) + col, cols - col);
     TransposeNibbles(words);
     std::array<Lanes, 8> in_order;
     for (int i = 0; i < 8; ++i) in_order[i] = words[kAwqNibble[i]];

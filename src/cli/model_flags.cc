@@ -56,7 +56,6 @@ void DeclareDevice(const Flags& flags, DeviceOptions& options) {
               [&](Text value) { options.cuda_capability = ParseCapability(value); });
   flags.Value("--threads", "N", "CPU threads of each rank (the ranks divide the cores)",
               [&](Text value) { options.threads = ParseInt(value, 1, 1024); });
-  flags.Value("--tensor-parallel-size", "1", "Also -tp. Only 1 is supported", RequireOneRank);
   flags.Value("--data-parallel-size", "1", "Also -dp. Only 1 is supported", RequireOneRank);
 }
 
@@ -68,14 +67,21 @@ void DeclareOneStage(const Flags& flags, DeviceOptions& options) {
   });
 }
 
+void DeclareTensorRanks(const Flags& flags, EngineOptions& options, const char* help) {
+  flags.Value("--tensor-parallel-size", "N", help,
+              [&](Text value) { options.tensor_parallel_size = ParseInt(value, 1, 1024); });
+}
+
 void DeclarePipeline(const Flags& flags, EngineOptions& options) {
-  flags.Value("--pipeline-parallel-size", "N", "Also -pp. Stages, each on a GPU of its own (1)",
+  DeclareTensorRanks(flags, options, "Also -tp. Ranks that share the work of each layer (1)");
+  flags.Switch("--disable-custom-all-reduce", "Make their small sums with NCCL too", options.disable_custom_all_reduce);
+  flags.Value("--pipeline-parallel-size", "N", "Also -pp. Stages, each on GPUs of its own (1)",
               [&](Text value) { options.pipeline_parallel_size = ParseInt(value, 1, 1024); });
   flags.Value("--device-ids", "ID,...", "The GPU of each rank, which may repeat (0,1,...)", [&](Text value) {
     for (const std::string_view id : SplitList(value)) options.device_ids.push_back(ParseInt(id, 0));
   });
   flags.Value("--stall-timeout", "SECONDS",
-              fmt::format("A pipeline fails if no stage finishes a step for so long ({}, or {} on the CPU)",
+              fmt::format("Fail if a rank holds up the others for so long ({}, or {} on the CPU)",
                           EngineOptions::kGpuStallTimeout.count(), EngineOptions::kCpuStallTimeout.count()),
               [&](Text value) { options.stall_timeout = std::chrono::seconds(ParseInt(value, 1)); });
 }
@@ -157,6 +163,7 @@ void DeclareModel(const Flags& flags, ModelSource& source, EngineOptions& option
 
 void DeclareStepFlags(const Flags& flags, ModelSource& source, EngineOptions& options) {
   DeclareModel(flags, source, options);
+  DeclareTensorRanks(flags.Under("Device"), options, "Also -tp. Time rank 0 of so many, without the wire (1)");
   DeclareOneStage(flags.Under("Device"), options.device);
 }
 

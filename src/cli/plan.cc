@@ -46,6 +46,7 @@ Json ToJson(const RankPlan& rank) {
   return {{"device", rank.device},
           {"first_layer", rank.layers.begin},
           {"layer_count", rank.layers.end - rank.layers.begin},
+          {"tensor_rank", rank.shard.rank},
           {"weight_bytes", rank.weights},
           {"draft_weight_bytes", rank.draft_weights},
           {"cache_bytes", rank.cache},
@@ -97,8 +98,8 @@ class Plan : public Command {
     if (!has_weights) LogInfo("Planning from config.json alone. Where the weights' files differ from it, they decide");
 
     MemoryPlan plan = PlanMemory(options, checkpoint, Devices());
-    if (options.pipeline_parallel_size == 1 && described_.size() > 1) {
-      plan.warnings.push_back(fmt::format("Without -pp, one of the {} GPUs is used", described_.size()));
+    if (options.RankCount() == 1 && described_.size() > 1) {
+      plan.warnings.push_back(fmt::format("Without -tp or -pp, one of the {} GPUs is used", described_.size()));
     }
 
     if (json_) {

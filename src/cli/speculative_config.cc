@@ -35,7 +35,7 @@ void ParseSpeculativeConfig(std::string_view json, EngineOptions& options) {
   const Fields fields(config);
   fields.OneOf("method", {"mtp", "deepseek_mtp", "mimo_mtp"});
   fields.OneOf("rejection_sample_method", {"standard"});
-  fields.Refuse({{"draft_tensor_parallel_size", "1"}});
+  fields.Int("draft_tensor_parallel_size", 1);  // The MTP layer is sliced as the others are, which changes no token.
   options.num_speculative_tokens = fields.Int("num_speculative_tokens", 1).value_or(1);
   options.speculation = {.adaptive = fields.Bool("adaptive").value_or(true),
                          .waves = fields.Bool("waves").value_or(true)};

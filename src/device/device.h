@@ -63,8 +63,7 @@ class Device : public DeviceSpec {
   virtual void Download(void* to, const void* from, size_t bytes) = 0;
   virtual void Fill(void* to, uint8_t byte, size_t bytes) = 0;
 
-  // Weights. A source's window starts at a multiple of 64 rows and columns. Its first column is also a group's first,
-  // unless it has only one group, or is FP8 in blocks whose sides are multiples of 64.
+  // Weights. A source's window starts at a multiple of 64 rows.
   virtual void WriteMatrix(const Matrix& matrix, int index, const HostMatrix& source, Placement placement) = 0;
 
   // Dummy data: RandomNormal(key, ..) * deviation, in the destination's format. See device/dummy.h.
@@ -88,6 +87,8 @@ class Device : public DeviceSpec {
 
   virtual void Run(const OpenRowsOp& op) = 0;
   virtual void Run(const SampleOp& op) = 0;
+  virtual void Run(const ProposeOp& op) = 0;
+  virtual void Run(const ElectOp& op) = 0;
   virtual void Run(const LogprobsOp& op) = 0;
   virtual void Run(const AcceptOp& op) = 0;
   virtual void Run(const ExtendChainsOp& op) = 0;

@@ -32,11 +32,14 @@ struct JoinDraftInputOp {
 // out = W x, or out += W x.
 struct ProjectOp {
   int rows = 0;
-  const Bf16* x = nullptr;  // [rows, weights.cols]
+  const Bf16* x = nullptr;  // [rows, Stride()]
   Matrix weights;
   bool add = true;
   Hidden out;
   const float* next_norm = nullptr;
+  int stride = 0;  // 0 means weights.cols.
+
+  int Stride() const { return stride > 0 ? stride : weights.shape.cols; }
 };
 
 struct AttentionWeights {
@@ -142,6 +145,10 @@ struct FeedForwardOp {
   Hidden hidden;
   const float* next_norm = nullptr;
   int32_t* chosen = nullptr;  // [rows, experts_per_token] Sparse layers write it, best first; -1 in dead rows.
+  Bf16* partial = nullptr;    // [rows, hidden] If set, it gets the sum, and `hidden` stays as it is.
+
+  bool Adds() const { return partial == nullptr; }
+  Hidden Out() const { return Adds() ? hidden : Hidden::Partial(partial, hidden.normed.width); }
 };
 
 // logits[i] = head x[index[i]]
@@ -150,7 +157,10 @@ struct LogitsOp {
   Normed x;
   const int32_t* index = nullptr;  // [count] Valid rows of x. Null means 0, 1, 2...
   Matrix head;
-  float* logits = nullptr;  // [count, head.rows]
+  float* logits = nullptr;  // [count, Stride()]
+  int stride = 0;           // 0 means head.rows.
+
+  int Stride() const { return stride > 0 ? stride : head.shape.rows; }
 };
 
 }  // namespace winnow

@@ -104,6 +104,78 @@ struct SampleOp {
   const int32_t* mask_index = nullptr;  // [count] A line of `masks`, or -1. Null means no masks.
   const uint32_t* masks = nullptr;      // [.., ceil(vocabulary / 32)] Bit t % 32 of word t / 32 allows token t.
   int32_t* tokens = nullptr;            // [count]
+  const int32_t* wanted = nullptr;      // [count] Lines with a 0 here keep their token. Null means all are wanted.
+
+  WINNOW_PORTABLE int Row(int line) const { return index != nullptr ? index[line] : line; }
+  WINNOW_PORTABLE bool Wants(int line) const { return wanted == nullptr || wanted[line] != 0; }
+};
+
+// The draw of a SampleOp from some of the tokens, without truncation.
+struct alignas(8) Proposal {
+  float score;  // z + GumbelNoise, or at temperature 0 the logit.
+  int32_t token;
+  float z;
+  float peak;  // The largest z. It is +infinity if a logit is not finite.
+  float mass;  // The sum of exp(z - peak).
+
+  WINNOW_PORTABLE static Proposal None(float peak = -INFINITY) { return {-INFINITY, INT32_MAX, -INFINITY, peak, 0}; }
+
+  WINNOW_PORTABLE bool Beats(const Proposal& other) const {
+    return score > other.score || (score == other.score && token < other.token);
+  }
+
+  WINNOW_PORTABLE Proposal Join(const Proposal& other) const {
+    Proposal joined = Beats(other) ? *this : other;
+    joined.peak = fmaxf(peak, other.peak);
+    joined.mass = MassBelow(joined.peak) + other.MassBelow(joined.peak);
+    return joined;
+  }
+
+  WINNOW_PORTABLE float MassBelow(float top) const { return peak == top ? mass : mass * expf(peak - top); }
+
+  // For a draw from all tokens: whether it is so likely that truncation cannot remove it, as most are.
+  WINNOW_PORTABLE bool SurelyStays(const Sampling& sampling) const {
+    if (!(fabsf(peak) < INFINITY)) return false;
+    if (sampling.temperature == 0 || z == peak) return true;
+    // Fewer than 1 / share tokens are larger, and they hold at most 1 - share. The margins cover every rounding.
+    const float relative = 0.99F * expf(z - peak);
+    const float share = relative / mass;
+    return relative >= sampling.min_p && (sampling.top_k == 0 || share * static_cast<float>(sampling.top_k) >= 1) &&
+           (sampling.top_p >= 1 || share > 1.001F - sampling.top_p);
+  }
+};
+
+inline constexpr int kProposalTokens = 2048;
+
+// Sampling starts so where a rank has only some of the logits: it proposes a token from each kProposalTokens of them.
+struct ProposeOp {
+  SampleOp sample;
+  int first_token = 0;  // A multiple of 64.
+  int end_token = 0;
+  int parts = 0;                  // Enough for those tokens. Any more propose nothing.
+  Proposal* proposals = nullptr;  // [count, stride]
+  int stride = 0;
+};
+
+// Takes the best of all ranks' proposals, which is SampleOp's token if it surely stays. The other lines are left
+// undecided, as are those whose logprobs are wanted.
+struct ElectOp {
+  SampleOp sample;
+  const Proposal* proposals = nullptr;  // [count, stride]
+  int stride = 0;
+  int32_t* undecided = nullptr;  // [count]
+
+  WINNOW_PORTABLE void Run(int line) const {
+    const int slot = sample.rows.slot[sample.Row(line)];
+    sample.tokens[line] = -1;
+    undecided[line] = 0;
+    if (slot < 0) return;
+    Proposal best = Proposal::None();
+    for (int i = 0; i < stride; ++i) best = best.Join(proposals[int64_t{line} * stride + i]);
+    const SequenceState& state = sample.sequences.states[slot];
+    sample.tokens[line] = best.token;
+    undecided[line] = (sample.ahead == 1 && state.top_logprobs >= 0) || !best.SurelyStays(state.sampling) ? 1 : 0;
+  }
 };
 
 struct TokenLogprob {

@@ -63,7 +63,10 @@ struct Normed {
 // The residual stream. Whatever changes it rounds it to BF16, then norms the rounded values for its next reader.
 struct Hidden {
   Bf16* residual = nullptr;  // [rows, normed.width]
-  Normed normed;
+  Normed normed;             // Without `values`, nothing is added or normed.
+
+  // Where one rank leaves its part of a sum.
+  static Hidden Partial(Bf16* values, int width) { return {.residual = values, .normed = {.width = width}}; }
 };
 
 // One table serves the latent and indexer caches of every layer.

@@ -24,6 +24,7 @@ struct Capacity {
   int scored_rows = 0;  // Prompt rows whose logits are held at once, if that is more than the samples need.
   int stages = 1;       // Of the pipeline.
   std::optional<LayerRange> layers;
+  Shard shard;
   std::optional<CacheFormat> cache_format;
 
   // Then the host names every row, chains differ in length, and drafts are made after the step, pass by pass.
@@ -39,7 +40,8 @@ struct Capacity {
             .rows = rows,
             .logit_rows = LogitRows(),
             .context = context,
-            .cache_format = cache_format};
+            .cache_format = cache_format,
+            .shard = shard};
   }
 };
 

@@ -37,8 +37,8 @@ void LogPlan(const EngineOptions& options, const MemoryPlan& plan) {
   for (const std::string& warning : plan.warnings) LogWarning("{}", warning);
   if (!plan.Fits()) return;
   for (const RankPlan& rank : plan.ranks) {
-    const std::string part =
-        plan.ranks.size() > 1 ? fmt::format("layers {}-{} of ", rank.layers.begin, rank.layers.end - 1) : "";
+    std::string part = rank.shard.ranks > 1 ? fmt::format("shard {} of ", rank.shard.rank) : "";
+    if (plan.capacity.IsPipeline()) part += fmt::format("layers {}-{} of ", rank.layers.begin, rank.layers.end - 1);
     LogInfo("Loading {}{} on {}: {} of weights, and {} of cache for {} tokens", part, options.model.string(),
             rank.device, Bytes(rank.weights), Bytes(rank.cache), plan.CacheTokens());
   }

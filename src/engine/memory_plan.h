@@ -15,17 +15,18 @@
 
 namespace winnow {
 
-// What one pipeline stage will take on its device, in bytes.
+// What one rank will take on its device, in bytes.
 struct RankPlan {
   std::string device;
   LayerRange layers;
+  Shard shard;
 
   size_t weights = 0;
   size_t draft_weights = 0;  // The part of `weights` that only drafts need.
   size_t cache = 0;
   size_t workspace = 0;  // Activations, the device's workspace, the worker's tables and the stage's input.
   size_t graphs = 0;     // An estimate.
-  size_t driver = 0;     // The GPU's context, the kernels' code, and what allocations are rounded up by.
+  size_t driver = 0;     // The GPU's context, the kernels' code, communication, and rounding.
 
   size_t page = 0;    // Of its cache.
   size_t budget = 0;  // The most that it may take.
@@ -43,13 +44,15 @@ struct Remedy {
 };
 
 struct MemoryPlan {
-  Capacity capacity;  // Of every rank, but for its layers. If they do not fit, the pages are those that are needed.
+  Capacity capacity;  // Of every rank, but for its layers and shard. If they do not fit, the pages are those that are
+                      // needed.
   std::vector<RankPlan> ranks;
   std::vector<std::string> warnings;
 
   std::optional<std::string> shortfall;  // Why it does not fit.
   std::vector<Remedy> remedies;
 
+  LayerRange StageLayers(int stage) const { return ranks.at(static_cast<size_t>(stage) * capacity.shard.ranks).layers; }
   bool Fits() const { return !shortfall; }
   int64_t CacheTokens() const { return int64_t{capacity.pages} * kPageTokens; }
   size_t TokenBytes() const;      // In all ranks' caches together.

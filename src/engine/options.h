@@ -37,8 +37,10 @@ struct EngineOptions {
   bool dummy_weights = false;
   DeviceOptions device;
   int pipeline_parallel_size = 1;
+  int tensor_parallel_size = 1;  // Ranks in each stage. They are numbered stage by stage.
+  bool disable_custom_all_reduce = false;
   std::vector<int> device_ids;  // The GPU of each rank. By default they count up from device.gpu.
-  // A pipeline fails if no stage finishes a step for so long.
+  // The engine fails if no stage finishes a step for so long, or a rank waits so long for another.
   std::optional<std::chrono::duration<double>> stall_timeout;
 
   std::optional<int> max_model_len;  // Prompt plus output. By default the model's, or as much of it as the cache holds.
@@ -62,6 +64,10 @@ struct EngineOptions {
   std::optional<std::string> layer_partition;  // VLLM_PP_LAYER_PARTITION. By default the stages are balanced.
   bool log_plan = false;                       // In full, where otherwise one line sums it up.
 
+  int RankCount() const { return pipeline_parallel_size * tensor_parallel_size; }
+  std::chrono::duration<double> StallTimeout(bool on_gpu) const {
+    return stall_timeout.value_or(on_gpu ? kGpuStallTimeout : kCpuStallTimeout);
+  }
   bool SetsCacheSize() const { return kv_cache_memory_bytes || num_gpu_blocks_override; }
 };
 

@@ -20,10 +20,9 @@ class Pipeline final : public Executor {
  public:
   Pipeline(const Deployment& deployment, std::function<void()> wake)
       : wake_(std::move(wake)),
-        stall_timeout_(deployment.options.stall_timeout.value_or(deployment.ranks.devices.front()->IsGpu()
-                                                                     ? EngineOptions::kGpuStallTimeout
-                                                                     : EngineOptions::kCpuStallTimeout)),
-        ranks_(deployment.ranks.devices.size()) {
+        stall_timeout_(deployment.options.StallTimeout(deployment.ranks.devices.front()->IsGpu())),
+        group_size_(deployment.options.tensor_parallel_size),
+        ranks_(deployment.options.pipeline_parallel_size) {
     Connect(deployment);
     Load(deployment);
     try {
@@ -71,9 +70,10 @@ class Pipeline final : public Executor {
   };
 
   void Connect(const Deployment& deployment) {
-    for (size_t i = 0; i < ranks_.size(); ++i) ranks_[i].device = deployment.ranks.devices[i].get();
+    for (size_t i = 0; i < ranks_.size(); ++i) ranks_[i].device = deployment.ranks.devices[i * group_size_].get();
     for (size_t i = 0; i + 1 < ranks_.size(); ++i) {
-      const auto row = PipelineStage::RowBytes(deployment.checkpoint.config(), deployment.plan.ranks[i].layers.end);
+      const auto row =
+          PipelineStage::RowBytes(deployment.checkpoint.config(), deployment.plan.StageLayers(static_cast<int>(i)).end);
       const size_t bytes = std::reduce(row.begin(), row.end()) * deployment.plan.capacity.rows;
       ranks_[i].link = OpenHostLink(*ranks_[i].device, *ranks_[i + 1].device, bytes);
     }
@@ -85,11 +85,8 @@ class Pipeline final : public Executor {
     loads.reserve(ranks_.size());
     for (int i = 0; i < std::ssize(ranks_); ++i) {
       loads.push_back(std::async(std::launch::async, [this, &deployment, i] {
-        Capacity capacity = deployment.plan.capacity;
-        capacity.layers = deployment.plan.ranks[i].layers;
-        ranks_[i].stage = std::make_unique<PipelineStage>(
-            i, *ranks_[i].device, deployment.checkpoint, capacity, deployment.options.enforce_eager,
-            i > 0 ? ranks_[i - 1].link.get() : nullptr, ranks_[i].link.get(), deployment.progress(i));
+        ranks_[i].stage = std::make_unique<PipelineStage>(deployment, i, i > 0 ? ranks_[i - 1].link.get() : nullptr,
+                                                          ranks_[i].link.get());
       }));
     }
     for (std::future<void>& load : loads) load.get();
@@ -103,7 +100,7 @@ class Pipeline final : public Executor {
         ranks_[index].device->Synchronize();  // Steps in flight still write to the link's memory and the worker's.
       }
     } catch (const std::exception& error) {
-      Fail(fmt::format("rank {}: {}", index, error.what()));
+      Fail(fmt::format("rank {}: {}", index * group_size_, error.what()));
     }
   }
 
@@ -131,7 +128,7 @@ class Pipeline final : public Executor {
     size_t rank = ranks_.size() - 1;
     while (rank > 0 && ranks_[rank].passed == ranks_[rank - 1].passed) --rank;
     Close();
-    throw Error("the pipeline has stalled at rank {} for {} s, which is the --stall-timeout", rank,
+    throw Error("the pipeline has stalled at rank {} for {} s, which is the --stall-timeout", rank * group_size_,
                 stall_timeout_.count());
   }
 
@@ -164,8 +161,9 @@ class Pipeline final : public Executor {
 
   const std::function<void()> wake_;
   const std::chrono::duration<double> stall_timeout_;
-  std::vector<Rank> ranks_;
-  Channel<Masks> masks_;  // To the last rank.
+  const int group_size_;
+  std::vector<Rank> ranks_;  // The first of each stage.
+  Channel<Masks> masks_;     // To the last rank.
   Channel<Report> reports_;
   std::atomic<Clock::time_point> last_progress_;
   std::deque<Step> in_flight_;

@@ -22,28 +22,19 @@ std::array<size_t, 2> PipelineStage::RowBytes(const Architecture& config, int la
   return {config.hidden * sizeof(Bf16), shares_selection ? config.index_top_k * sizeof(int32_t) : 0};
 }
 
-PipelineStage::PipelineStage(int index, Device& device, const Checkpoint& checkpoint, const Capacity& capacity,
-                             bool eager, Link* from, Link* to, const LoadProgress& progress)
-    : index_(index),
-      from_(from),
-      to_(to),
-      input_memory_(
-          from == nullptr
-              ? Arena()
-              : Arena::Build(device, [&](Arena& arena) { input_.Layout(arena, checkpoint.config(), capacity.rows); })),
-      worker_(device, checkpoint, capacity, eager, {.hidden = input_.hidden, .selection = input_.selection}, progress),
-      referee_(capacity.slots) {
-  const Stage stage(checkpoint, capacity.ForModel());
-  if (!stage.first) bytes_in_ = RowBytes(stage.config, stage.layers.begin);
-  if (!stage.last) bytes_out_ = RowBytes(stage.config, stage.layers.end);
-  for (Lap& lap : laps_) lap = {device.CreateEvent(), device.CreateEvent()};
+PipelineStage::PipelineStage(const Deployment& deployment, int index, Link* from, Link* to)
+    : index_(index), from_(from), to_(to), team_(deployment, index), referee_(deployment.plan.capacity.slots) {
+  const LayerRange layers = deployment.plan.StageLayers(index);
+  if (from != nullptr) bytes_in_ = RowBytes(deployment.checkpoint.config(), layers.begin);
+  if (to != nullptr) bytes_out_ = RowBytes(deployment.checkpoint.config(), layers.end);
+  for (Lap& lap : laps_) lap = {team_.device().CreateEvent(), team_.device().CreateEvent()};
 }
 
 void PipelineStage::Relay(Ticket& ticket) {
   const Step& step = ticket.step;
   Lap& lap = laps_[relayed_ % laps_.size()];
   if (relayed_++ >= laps_.size()) {
-    worker_.Wait();
+    team_.Wait();
     lap.end->Wait();
     if (lap.rows > 0) ticket.timings.push_back({index_, lap.rows, lap.end->MillisecondsSince(*lap.start)});
   }
@@ -52,7 +43,7 @@ void PipelineStage::Relay(Ticket& ticket) {
 
   Receive(rows);
   lap.start->Record();
-  worker_.Launch(step);
+  team_.Launch(step);
   lap.end->Record();
   Send(rows);
 }
@@ -67,12 +58,12 @@ void PipelineStage::Conclude(Ticket ticket, Channel<Masks>& masks, const std::fu
   Receive(size.rows);
   referee_.Screen(step);
   if (std::ranges::all_of(step.entries, IsStale)) {
-    worker_.Apply(step.changes);
+    team_.Apply(step.changes);
   } else {
     const Clock::time_point start = Clock::now();
-    worker_.Launch(step);
-    if (step.IsMasked()) worker_.Resume(step, masks.Pop());
-    next.outcomes = worker_.Finish(step);
+    team_.Launch(step);
+    if (step.IsMasked()) team_.Resume(step, masks.Pop());
+    next.outcomes = team_.Finish(step);
     if (step.IsDecodeOnly() && std::ranges::none_of(step.entries, IsStale)) {
       next.timings.push_back({index_, size.rows, MillisecondsSince(start)});
     }
@@ -90,20 +81,20 @@ void PipelineStage::Conclude(Ticket ticket, Channel<Masks>& masks, const std::fu
 }
 
 void PipelineStage::Draft(const Step& step, int pass, std::vector<Outcome>& outcomes) {
-  const std::vector<int32_t> sampled = worker_.Draft(step, pass);
+  const std::vector<int32_t> sampled = team_.Draft(step, pass);
   std::vector<int32_t> drafts = sampled;
   referee_.Extend(step, pass, drafts, outcomes);
-  if (drafts != sampled) worker_.ReplaceDrafts(step, pass, drafts);
+  if (drafts != sampled) team_.ReplaceDrafts(step, pass, drafts);
 }
 
 void PipelineStage::Receive(int rows) {
   if (from_ == nullptr) return;
-  from_->Receive(std::array{std::span(reinterpret_cast<std::byte*>(input_.hidden), rows * bytes_in_[0]),
-                            std::span(reinterpret_cast<std::byte*>(input_.selection), rows * bytes_in_[1])});
+  from_->Receive(std::array{std::span(reinterpret_cast<std::byte*>(team_.input().hidden), rows * bytes_in_[0]),
+                            std::span(reinterpret_cast<std::byte*>(team_.input().selection), rows * bytes_in_[1])});
 }
 
 void PipelineStage::Send(int rows) {
-  const Handoff& output = worker_.output();
+  const Handoff& output = team_.output();
   to_->Send(std::array{std::span(reinterpret_cast<const std::byte*>(output.hidden), rows * bytes_out_[0]),
                        std::span(reinterpret_cast<const std::byte*>(output.selection), rows * bytes_out_[1])});
 }

@@ -8,7 +8,7 @@
 #include "comm/channel.h"
 #include "comm/link.h"
 #include "engine/referee.h"
-#include "engine/worker.h"
+#include "engine/team.h"
 
 namespace winnow {
 
@@ -26,15 +26,14 @@ struct Report {
   bool last = false;
 };
 
-// One rank of a pipeline.
+// One stage of a pipeline.
 class PipelineStage {
  public:
   // The bytes of a row on its way into the stage that starts at `layer`: its residual, then any selection.
   static std::array<size_t, 2> RowBytes(const Architecture& config, int layer);
 
   // `from` is null for the first stage, and `to` for the last.
-  PipelineStage(int index, Device& device, const Checkpoint& checkpoint, const Capacity& capacity, bool eager,
-                Link* from, Link* to, const LoadProgress& progress);
+  PipelineStage(const Deployment& deployment, int index, Link* from, Link* to);
 
   // For any stage but the last. Queues the step and the sending of its activations, and adds to its timings.
   void Relay(Ticket& ticket);
@@ -58,9 +57,7 @@ class PipelineStage {
   Link* to_;
   std::array<size_t, 2> bytes_in_{};
   std::array<size_t, 2> bytes_out_{};
-  StageInput input_;
-  Arena input_memory_;
-  Worker worker_;
+  Team team_;
   Referee referee_;
   std::array<Lap, Worker::kMaxStepsInFlight> laps_;
   uint64_t relayed_ = 0;

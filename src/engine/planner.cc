@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "engine/partition.h"
+#include "engine/ranks.h"
 #include "engine/worker.h"
 
 namespace winnow {
@@ -34,7 +35,8 @@ Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int co
   const EngineOptions::Batch defaults = DefaultBatch(*smallest.device, smallest.memory.total);
   Capacity capacity;
   capacity.context = context;
-  capacity.stages = static_cast<int>(setup.seats.size());
+  capacity.stages = setup.Stages();
+  capacity.shard.ranks = options.tensor_parallel_size;
   capacity.cache_format = Stage(checkpoint, {.cache_format = options.kv_cache_dtype}).cache_format;
   capacity.drafts = options.num_speculative_tokens;
   capacity.chain = 1 + capacity.drafts;
@@ -53,7 +55,10 @@ Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int co
   return capacity;
 }
 
-size_t DriverBytes(const Seat& seat) { return seat.device->IsGpu() ? seat.memory.driver + kRoundingBytes : 0; }
+size_t DriverBytes(const Seat& seat, const Shard& shard) {
+  if (!seat.device->IsGpu()) return 0;
+  return seat.memory.driver + kRoundingBytes + CommunicatorBytes(*seat.device, shard.ranks, seat.shared);
+}
 
 size_t Budget(const EngineOptions& options, const Seat& seat) {
   const size_t available = seat.memory.free + seat.memory.driver;
@@ -128,8 +133,9 @@ std::vector<Seat> SeatRanks(std::span<const DeviceSpec* const> devices) {
   for (const DeviceSpec* device : devices) {
     const DeviceMemory whole = device->Memory();
     const size_t ranks = std::ranges::count(devices, device);
-    seats.push_back(
-        {device, {.total = whole.total / ranks, .free = whole.free / ranks, .driver = whole.driver / ranks}});
+    seats.push_back({device,
+                     {.total = whole.total / ranks, .free = whole.free / ranks, .driver = whole.driver / ranks},
+                     ShareDevices(devices)});
   }
   return seats;
 }
@@ -159,8 +165,8 @@ MemoryPlan Planner::Plan(const Setup& setup) {
   const int positions = checkpoint_.config().max_positions;
   const std::optional<int> asked = setup.options.max_model_len;
   if (asked > positions) throw Error("--max-model-len is {}, but the model has only {} positions.", *asked, positions);
-  if (std::ssize(setup.seats) > layers_) {
-    throw Error("--pipeline-parallel-size is {}, but the model has only {} layers.", setup.seats.size(), layers_);
+  if (setup.Stages() > layers_) {
+    throw Error("--pipeline-parallel-size is {}, but the model has only {} layers.", setup.Stages(), layers_);
   }
   const int longest = asked.value_or(std::min(positions, Capacity::kMaxSize));
   MemoryPlan plan = PlanContext(setup, longest);
@@ -186,10 +192,11 @@ MemoryPlan Planner::PlanContext(const Setup& setup, int context) {
   const EngineOptions& options = setup.options;
   MemoryPlan plan{.capacity = ChooseCapacity(setup, checkpoint_, context)};
   const std::vector<LayerRange> stages = Split(setup, plan.capacity);
-  for (size_t i = 0; i < stages.size(); ++i) {
-    Capacity stage = plan.capacity;
-    stage.layers = stages[i];
-    plan.ranks.push_back(Measure(stage, options.enforce_eager, setup.seats[i]));
+  for (int i = 0; i < std::ssize(setup.seats); ++i) {
+    Capacity rank = plan.capacity;
+    rank.layers = stages[i / rank.shard.ranks];
+    rank.shard.rank = i % rank.shard.ranks;
+    plan.ranks.push_back(Measure(rank, options.enforce_eager, setup.seats[i]));
     plan.ranks.back().budget = Budget(options, setup.seats[i]);
   }
   plan.capacity.pages = ChoosePages(setup, plan);
@@ -208,7 +215,7 @@ MemoryPlan Planner::PlanContext(const Setup& setup, int context) {
 // slightly, by the tables that a stage holds only once.
 std::vector<LayerRange> Planner::Split(const Setup& setup, Capacity capacity) {
   const EngineOptions& options = setup.options;
-  const auto stages = static_cast<int>(setup.seats.size());
+  const int stages = setup.Stages();
   if (options.layer_partition) return ParsePartition(*options.layer_partition, layers_, stages);
   if (stages == 1) return {{0, layers_}};
 
@@ -232,8 +239,12 @@ std::vector<LayerRange> Planner::Split(const Setup& setup, Capacity capacity) {
       }
     }
     const size_t page = candidate->memory.page;
-    const size_t taken = candidate->memory.Total() + DriverBytes(setup.seats[stage]);
-    const size_t budget = Budget(options, setup.seats[stage]);
+    const auto group =
+        std::span(setup.seats).subspan(static_cast<size_t>(stage) * capacity.shard.ranks, capacity.shard.ranks);
+    const Seat& tightest =
+        *std::ranges::min_element(group, {}, [&](const Seat& seat) { return Budget(options, seat); });
+    const size_t taken = candidate->memory.Total() + DriverBytes(tightest, capacity.shard);
+    const size_t budget = Budget(options, tightest);
     if (taken > budget) return {-static_cast<double>(taken - budget), candidate->time};
     const size_t room = std::min((budget - taken) / page, AllowedPages(options, page));
     return {static_cast<double>(room), candidate->time};
@@ -248,7 +259,7 @@ RankPlan Planner::Measure(const Capacity& capacity, bool eager, const Seat& seat
   RankPlan rank = MeasureBuffers(capacity, eager, device);
   rank.device = device.Name();
   rank.kernel_tier = device.KernelTier();
-  rank.driver = DriverBytes(seat);
+  rank.driver = DriverBytes(seat, capacity.shard);
 
   ModelOptions model = capacity.ForModel();
   const WeightMemory& weights = Weights(model, device);
@@ -267,6 +278,7 @@ RankPlan Planner::MeasureBuffers(const Capacity& capacity, bool eager, const Dev
   const size_t input =
       stage.first ? 0 : Arena::Measure([&](Arena& arena) { StageInput().Layout(arena, stage.config, stage.rows); });
   return {.layers = stage.layers,
+          .shard = stage.shard,
           .cache = buffers.page * capacity.pages,
           .workspace =
               buffers.activations + buffers.workspace + input + Worker::DeviceBytes(capacity, stage.config.vocabulary),
@@ -276,7 +288,7 @@ RankPlan Planner::MeasureBuffers(const Capacity& capacity, bool eager, const Dev
 
 const WeightMemory& Planner::Weights(const ModelOptions& options, const DeviceSpec& device) {
   const Stage stage(checkpoint_, options);
-  const std::tuple key(&device, stage.layers.begin, stage.layers.end, stage.drafts);
+  const std::tuple key(&device, stage.layers.begin, stage.layers.end, stage.shard.rank, stage.drafts);
   auto known = weights_.find(key);
   if (known == weights_.end()) known = weights_.emplace(key, PlanWeights(checkpoint_, stage, device)).first;
   return known->second;

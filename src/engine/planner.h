@@ -20,6 +20,7 @@ namespace winnow {
 struct Seat {
   const DeviceSpec* device = nullptr;
   DeviceMemory memory;
+  bool shared = false;  // Some ranks, if not this one, share a device.
 };
 std::vector<Seat> SeatRanks(std::span<const DeviceSpec* const> devices);
 
@@ -27,6 +28,8 @@ std::vector<Seat> SeatRanks(std::span<const DeviceSpec* const> devices);
 struct Setup {
   EngineOptions options;
   std::vector<Seat> seats;
+
+  int Stages() const { return static_cast<int>(seats.size()) / options.tensor_parallel_size; }
 };
 
 // The defaults of max_num_seqs and max_num_batched_tokens on a device with that much memory.
@@ -73,8 +76,9 @@ class Planner {
 
   const Checkpoint& checkpoint_;
   int layers_;
-  std::map<std::tuple<const DeviceSpec*, int, int, bool>, WeightMemory> weights_;  // By layers and the MTP layer.
-  std::map<std::pair<bool, int>, std::vector<LayerCost>> layer_costs_;             // By the MTP layer and the depth.
+  std::map<std::tuple<const DeviceSpec*, int, int, int, bool>, WeightMemory>
+      weights_;                                                         // By layers, shard and MTP layer.
+  std::map<std::pair<bool, int>, std::vector<LayerCost>> layer_costs_;  // By the MTP layer and the depth.
 };
 
 }  // namespace winnow

@@ -12,21 +12,27 @@ namespace winnow {
 std::vector<int> RankGpus(const EngineOptions& options) {
   std::vector<int> gpus = options.device_ids;
   if (gpus.empty()) {
-    gpus.resize(options.pipeline_parallel_size);
+    gpus.resize(options.RankCount());
     std::iota(gpus.begin(), gpus.end(), options.device.gpu);
   }
-  if (std::ssize(gpus) != options.pipeline_parallel_size) {
-    throw Error("--device-ids names {} GPUs, but -pp {} needs one for each rank", gpus.size(),
-                options.pipeline_parallel_size);
+  if (std::ssize(gpus) != options.RankCount()) {
+    throw Error(
+        "--device-ids names {} GPUs, but -pp {} needs one for each rank{}", gpus.size(), options.pipeline_parallel_size,
+        options.tensor_parallel_size > 1 ? fmt::format(", and -tp gives each stage {}", options.tensor_parallel_size)
+                                         : "");
   }
   return gpus;
+}
+
+bool ShareDevices(std::span<const DeviceSpec* const> hardware) {
+  return std::set(hardware.begin(), hardware.end()).size() < hardware.size();
 }
 
 Ranks OpenRanks(const EngineOptions& options) {
   const std::vector<int> gpus = RankGpus(options);
   const int stages = options.pipeline_parallel_size;
   DeviceOptions device = options.device;
-  if (device.threads == 0) device.threads = std::max(cpu::UsableCores() / stages, 1);
+  if (device.threads == 0) device.threads = std::max(cpu::UsableCores() / options.RankCount(), 1);
 
   Ranks ranks;
   for (const int gpu : gpus) {
@@ -35,8 +41,9 @@ Ranks OpenRanks(const EngineOptions& options) {
     device.kind = is_gpu ? DeviceKind::kCuda : DeviceKind::kCpu;
     ranks.hardware.push_back(ranks.devices[is_gpu ? std::ranges::find(gpus, gpu) - gpus.begin() : 0].get());
   }
-  ranks.lanes = device.kind == DeviceKind::kCuda ? static_cast<int>(std::set(gpus.begin(), gpus.end()).size())
-                                                 : std::clamp(cpu::UsableCores() / device.threads, 1, stages);
+  const int running = device.kind == DeviceKind::kCuda ? static_cast<int>(std::set(gpus.begin(), gpus.end()).size())
+                                                       : cpu::UsableCores() / device.threads;
+  ranks.lanes = std::clamp(running / options.tensor_parallel_size, 1, stages);
   return ranks;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "device/device.h"
@@ -8,16 +9,17 @@
 
 namespace winnow {
 
-// The devices of a pipeline's stages. Ranks that share a GPU or the CPU each have a Device, and so a queue, of their
-// own.
+// Ranks that share a GPU or the CPU each have a Device, and so a queue, of their own.
 struct Ranks {
   std::vector<std::unique_ptr<Device>> devices;
   std::vector<const DeviceSpec*> hardware;  // For each rank, the first device that shares its memory.
-  int lanes = 1;                            // How many can run at the same time.
+  int lanes = 1;                            // How many stages can run at the same time.
 };
 
 // The GPU of each rank. Throws Error unless the options name one for each, or none.
 std::vector<int> RankGpus(const EngineOptions& options);
+
+bool ShareDevices(std::span<const DeviceSpec* const> hardware);
 
 // All are of the first one's kind. Unless the options set their threads, CPU ranks divide the cores.
 Ranks OpenRanks(const EngineOptions& options);

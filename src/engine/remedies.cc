@@ -97,11 +97,12 @@ std::vector<Knob> Flags(const Setup& setup, const MemoryPlan& failed) {
 }
 
 // The new GPUs are like the last one.
-Knob MoreGpus(int gpus, int layers) {
-  return {layers - gpus, [=](Setup& setup, int step) {
-            setup.seats.resize(gpus + step, setup.seats.back());
+Knob MoreGpus(int stages, int layers) {
+  return {layers - stages, [=](Setup& setup, int step) {
+            setup.seats.resize(static_cast<size_t>(stages + step) * setup.options.tensor_parallel_size,
+                               setup.seats.back());
             const bool was_split = std::exchange(setup.options.layer_partition, {}).has_value();
-            return fmt::format("-pp {0} on {0} GPUs{1}", gpus + step,
+            return fmt::format("-pp {} on {} GPUs{}", stages + step, setup.seats.size(),
                                was_split ? " and no VLLM_PP_LAYER_PARTITION" : "");
           }};
 }
@@ -162,7 +163,7 @@ std::vector<Remedy> FindRemedies(Planner& planner, Setup setup, const MemoryPlan
   if (remedies.empty()) attempt(flags);
 
   const bool on_gpu = setup.seats.front().device->IsGpu();
-  if (on_gpu) attempt({MoreGpus(static_cast<int>(setup.seats.size()), planner.layers())});
+  if (on_gpu) attempt({MoreGpus(setup.Stages(), planner.layers())});
   attempt({MoreMemory(failed, on_gpu)});
   return remedies;
 }

@@ -54,6 +54,7 @@ int Limit(const TimedStep& step, const Capacity& capacity) {
 Capacity CapacityFor(const EngineOptions& options, const TimedStep& step, const Device& device) {
   Capacity capacity;
   capacity.slots = step.batch;
+  capacity.shard.ranks = options.tensor_parallel_size;
   capacity.cache_format = options.kv_cache_dtype;
   capacity.drafts = options.num_speculative_tokens;
   capacity.chain = std::max(step.rows, 1 + capacity.drafts);
@@ -69,7 +70,7 @@ Capacity CapacityFor(const EngineOptions& options, const TimedStep& step, const 
   return capacity;
 }
 
-// Stands in for the scheduler and for the previous stage, and times the worker.
+// Stands in for the scheduler, the previous stage and the stage's other ranks, and times the worker.
 class Bench {
  public:
   Bench(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, const TimedStep& timed, bool eager)
@@ -78,8 +79,9 @@ class Bench {
         capacity_(capacity),
         timed_(timed),
         input_memory_(Arena::Build(device, [this](Arena& arena) { input_.Layout(arena, config_, capacity_.rows); })),
+        mirrors_(capacity.shard.ranks > 1 ? ConnectToMirrors(device, capacity.shard.ranks) : nullptr),
         worker_(device, checkpoint, capacity, eager || timed.prefill,
-                {.hidden = input_.hidden, .selection = input_.selection}) {
+                {.hidden = input_.hidden, .selection = input_.selection}, {}, mirrors_.get()) {
     worker_.model().RandomizeCaches(random_());
     PagePool pool(capacity.pages);
     SlotChanges changes;
@@ -200,6 +202,7 @@ class Bench {
   std::mt19937_64 random_;
   StageInput input_;
   Arena input_memory_;
+  std::unique_ptr<Communicator> mirrors_;
   Worker worker_;
 };
 

@@ -84,8 +84,9 @@ size_t Worker::DeviceBytes(const Capacity& capacity, int vocabulary) {
 
 int64_t Worker::EstimateGraphKernels(const Capacity& capacity, const Stage& stage) {
   constexpr int kSelectionKernels = 3;  // For each chunk of rows that the indexer scores.
-  constexpr int kSamplingKernels = 7;   // With the head, and for a draft with its input.
-  const int layer_kernels = stage.config.grouped ? 7 : 10;
+  const bool sliced = stage.shard.ranks > 1;
+  const int sampling_kernels = sliced ? 11 : 7;  // With the head, and for a draft with its input.
+  const int layer_kernels = (stage.config.grouped ? 7 : 10) + (sliced ? 2 : 0);
   int indexers = 0;
   for (int layer = stage.layers.begin; layer < stage.layers.end; ++layer) {
     indexers += stage.config.Kind(layer).indexer ? 1 : 0;
@@ -99,21 +100,21 @@ int64_t Worker::EstimateGraphKernels(const Capacity& capacity, const Stage& stag
   size_t kernels = 0;
   for (const auto& [key, size] : GraphSteps(capacity)) {
     kernels += copies * (layer_kernels * (stage.layers.end - stage.layers.begin) + indexers * selection(size.rows) +
-                         (stage.last ? kSamplingKernels : 0));
+                         (stage.last ? sampling_kernels : 0));
   }
   const int passes = stage.last ? capacity.drafts * (capacity.IsPipeline() ? 1 : copies) : 0;
   for (const int sequences : GraphSizes(capacity.slots)) {
-    kernels += passes * (layer_kernels + selection(sequences) + kSamplingKernels);
+    kernels += passes * (layer_kernels + selection(sequences) + sampling_kernels);
   }
   return static_cast<int64_t>(kernels);
 }
 
 Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, bool eager, const Handoff& input,
-               const LoadProgress& progress)
+               const LoadProgress& progress, Communicator* peers)
     : device_(device),
       capacity_(capacity),
       input_(input),
-      model_(checkpoint, WithProgress(capacity.ForModel(), progress), capacity.pages, device),
+      model_(checkpoint, WithProgress(capacity.ForModel(), progress), capacity.pages, device, peers),
       arena_(Arena::Build(device,
                           [&](Arena& arena) { arrays_.Layout(arena, capacity, checkpoint.config().vocabulary); })) {
   // Parts of these are read before they are written, though to no effect.
@@ -233,8 +234,7 @@ std::byte* Worker::Wait() {
   return landing.outputs.get();
 }
 
-std::vector<Outcome> Worker::Finish(const Step& step) {
-  std::byte* block = Wait();
+std::vector<Outcome> Worker::Read(const Step& step, std::byte* block) const {
   if (!model_.IsLastStage()) return {};
   return StepOutputs(block, PaddedSize(step), capacity_).Read(step);
 }
@@ -281,8 +281,10 @@ void Worker::RunForward(const StepSize& size, int position_bound) {
 
   for (int first = 0; first < size.scored; first += capacity_.LogitRows()) {
     const int count = std::min(size.scored - first, capacity_.LogitRows());
+    const float* logits = model_.Logits(count, in.scored_row + first);
+    model_.GatherLogits(count);
     device_.Run(LogprobsOp{.count = count,
-                           .logits = model_.Logits(count, in.scored_row + first),
+                           .logits = logits,
                            .rows = in.rows,
                            .index = in.scored_row + first,
                            .sequences = arrays_.sequences,
@@ -300,15 +302,15 @@ void Worker::RunSampling(const StepSize& size, int position_bound, bool masked) 
     const StepMasks masks(masked ? arrays_.masks : nullptr, size, 0);
     const int32_t* index = size.samples == size.rows ? nullptr : in.sample_row;
     const float* logits = model_.Logits(size.samples, index);
-    device_.Run(SampleOp{.count = size.samples,
-                         .logits = logits,
-                         .rows = in.rows,
-                         .index = index,
-                         .ahead = 1,
-                         .sequences = arrays_.sequences,
-                         .mask_index = masks.index,
-                         .masks = masks.bits,
-                         .tokens = out.samples});
+    model_.Sample(SampleOp{.count = size.samples,
+                           .logits = logits,
+                           .rows = in.rows,
+                           .index = index,
+                           .ahead = 1,
+                           .sequences = arrays_.sequences,
+                           .mask_index = masks.index,
+                           .masks = masks.bits,
+                           .tokens = out.samples});
     device_.Run(LogprobsOp{.count = size.samples,
                            .logits = logits,
                            .rows = in.rows,
@@ -342,12 +344,12 @@ void Worker::RunDrafts(const StepInputs& in, const StepOutputs& out, int positio
 
 void Worker::RunDraftPass(int pass, int count, int position_bound, int32_t* drafts) {
   const Rows tips = Tips(count);
-  device_.Run(SampleOp{.count = count,
-                       .logits = model_.Draft(pass, MakePass(tips, position_bound), arrays_.tip_index),
-                       .rows = tips,
-                       .ahead = 2,
-                       .sequences = arrays_.sequences,
-                       .tokens = drafts});
+  model_.Sample(SampleOp{.count = count,
+                         .logits = model_.Draft(pass, MakePass(tips, position_bound), arrays_.tip_index),
+                         .rows = tips,
+                         .ahead = 2,
+                         .sequences = arrays_.sequences,
+                         .tokens = drafts});
   device_.Run(ExtendChainsOp{.tips = tips, .drafts = drafts, .link = pass + 1, .sequences = arrays_.sequences});
 }
 

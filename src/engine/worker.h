@@ -38,16 +38,17 @@ class Worker {
 
   // Loads the model and, unless `eager`, records the graphs. A stage that is not the first reads `input` in each step.
   Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, bool eager, const Handoff& input = {},
-         const LoadProgress& progress = {});
+         const LoadProgress& progress = {}, Communicator* peers = nullptr);
 
   // Queues a step. On the last stage a masked one stops after its forward pass, and must be resumed before another is
   // launched.
   void Launch(const Step& step);
   void Resume(const Step& step, const Masks& masks);
   // Waits for the oldest step in flight, and returns an outcome for each entry if this is the last stage.
-  std::vector<Outcome> Finish(const Step& step);
-  // The same without the outcomes. Returns the block that came down.
+  std::vector<Outcome> Finish(const Step& step) { return Read(step, Wait()); }
+  // Its two halves, between which is the block that came down.
   std::byte* Wait();
+  std::vector<Outcome> Read(const Step& step, std::byte* block) const;
   // What each step leaves for the next stage.
   const Handoff& output() const { return output_; }
 

@@ -28,8 +28,10 @@ size_t ScoreCount(const Stage& stage) {
 
 LayerCache TakeCache(const Stage& stage, int layer, size_t pages, Arena& arena) {
   auto* const keys = arena.Take<std::byte>(pages * kPageTokens * stage.TokenBytes());
-  if (const auto& grouped = stage.config.grouped) {
-    return {.grouped = {stage.cache_format, keys, grouped->kv_heads, grouped->head_dim}};
+  if (stage.config.grouped) {
+    LayerCache cache{.grouped = stage.GroupedCache()};
+    cache.grouped.pages = keys;
+    return cache;
   }
   return {.latent = {keys, stage.cache_format},
           .index = stage.config.Kind(layer).indexer ? arena.Take<IndexPage>(pages) : nullptr};
@@ -43,14 +45,14 @@ Activations LayOutActivations(const Stage& stage, Arena& arena) {
   const size_t rows = stage.rows;
   Activations result{
       .hidden = TakeHidden(stage, arena),
-      .queries = arena.Take<Bf16>(rows * config.heads * (config.grouped ? config.grouped->head_dim : kKeyDim)),
+      .queries = arena.Take<Bf16>(rows * stage.Heads() * (config.grouped ? config.grouped->head_dim : kKeyDim)),
       .index_queries = {.heads = config.index_heads,
                         .values = arena.Take<Fp8>(rows * config.index_heads * kIndexDim),
                         .weights = arena.Take<float>(rows * config.index_heads)},
       .scores = arena.Take<float>(ScoreCount(stage)),
       .score_count = ScoreCount(stage),
       .selection = arena.Take<int32_t>(rows * config.index_top_k),
-      .attended = arena.Take<Bf16>(rows * config.heads * config.value_dim),
+      .attended = arena.Take<Bf16>(rows * stage.Heads() * config.value_dim),
   };
   for (int layer = stage.layers.begin; layer < stage.HeldEnd(); ++layer) {
     result.chosen.push_back(config.Kind(layer).sparse ? arena.Take<int32_t>(rows * config.experts_per_token) : nullptr);
@@ -59,6 +61,12 @@ Activations LayOutActivations(const Stage& stage, Arena& arena) {
   if (stage.drafts) {
     result.joined = arena.Take<Bf16>(rows * 2 * config.hidden);
     result.draft_input = TakeHidden(stage, arena);
+  }
+  if (stage.shard.ranks > 1) {
+    const size_t lines = stage.last ? stage.logit_rows : 0;
+    result.partial = arena.Take<Bf16>(rows * config.hidden);
+    result.proposals = arena.Take<Proposal>(lines * stage.shard.ranks * stage.ProposalParts());
+    result.undecided = arena.Take<int32_t>(lines);
   }
   return result;
 }

@@ -26,6 +26,11 @@ struct Activations {
   float* logits = nullptr;  // [logit_rows, vocabulary]
   Bf16* joined = nullptr;   // [rows, 2 * hidden] The input of eh_proj or input_proj.
   Hidden draft_input;       // Its output for all rows of a pass, from which drafting takes its first rows.
+
+  // Under tensor parallelism.
+  Bf16* partial = nullptr;        // [rows, hidden]
+  Proposal* proposals = nullptr;  // [logit_rows, ranks, Stage::ProposalParts]
+  int32_t* undecided = nullptr;   // [logit_rows]
 };
 
 struct LayerCache {

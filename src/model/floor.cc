@@ -10,8 +10,12 @@ namespace {
 // Counts in doubles, since a mean number of experts is no whole number.
 class FloorCounter {
  public:
-  FloorCounter(const Checkpoint& checkpoint, const StepShape& step, size_t token_bytes)
-      : checkpoint_(checkpoint), config_(checkpoint.config()), step_(step), token_bytes_(token_bytes) {}
+  FloorCounter(const Checkpoint& checkpoint, const StepShape& step, const Stage& stage)
+      : checkpoint_(checkpoint),
+        config_(checkpoint.config()),
+        step_(step),
+        shard_(stage.shard),
+        token_bytes_(stage.TokenBytes()) {}
 
   double Bytes(std::initializer_list<Module> modules) const {
     size_t bytes = 0;
@@ -49,8 +53,8 @@ class FloorCounter {
   double Drafts() const {
     const double unchosen = 1 - 1.0 * config_.experts_per_token / std::max(config_.experts, 1);
     const double experts = config_.experts * (1 - std::pow(unchosen, step_.sequences));
-    const DraftModules draft = DescribeDraft(config_);
-    LayerModules layer = DescribeLayer(config_, config_.LayerCount());
+    const DraftModules draft = shard_.Draft(config_);
+    LayerModules layer = shard_.Layer(config_, config_.LayerCount());
     double bytes = 0;
     for (int i = 0; i < step_.drafts; ++i) {
       bytes += Embedding(1) + Bytes({draft.embedding_norm, draft.state_norm, draft.join, draft.final_norm}) +
@@ -69,6 +73,7 @@ class FloorCounter {
   const Checkpoint& checkpoint_;
   const Architecture& config_;
   const StepShape& step_;
+  Shard shard_;
   size_t token_bytes_;
 };
 
@@ -76,12 +81,12 @@ class FloorCounter {
 
 size_t FloorBytes(const Checkpoint& checkpoint, const ModelOptions& options, const StepShape& step) {
   const Stage stage(checkpoint, options);
-  const FloorCounter count(checkpoint, step, stage.TokenBytes());
-  const OuterModules outer = DescribeOuter(stage.config);
+  const FloorCounter count(checkpoint, step, stage);
+  const OuterModules outer = stage.shard.Outer(stage.config);
 
   double bytes = stage.first ? count.Embedding(step.rows) : 0;
   for (int layer = stage.layers.begin; layer < stage.layers.end; ++layer) {
-    bytes += count.Layer(DescribeLayer(stage.config, layer), step.rows, step.distinct_experts);
+    bytes += count.Layer(stage.shard.Layer(stage.config, layer), step.rows, step.distinct_experts);
   }
   if (stage.last) bytes += count.Bytes({outer.final_norm, outer.head});
   if (stage.drafts) bytes += count.Drafts() + step.drafts * count.Bytes({outer.head});

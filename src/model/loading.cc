@@ -15,7 +15,8 @@ StoredMatrix Fetch(const Checkpoint& checkpoint, const WeightWriter& writer) {
   if (!writer.source) return {};
   StoredMatrix matrix = checkpoint.ReadMatrix(*writer.source);
   const volatile std::byte* codes = matrix.view.codes;
-  for (size_t at = 0; at < matrix.view.rows * matrix.view.code_stride; at += kPageBytes) static_cast<void>(codes[at]);
+  const size_t bytes = (matrix.view.rows - 1) * matrix.view.code_stride + matrix.view.RowBytes();
+  for (size_t at = 0; at < bytes; at += kPageBytes) static_cast<void>(codes[at]);
   return matrix;
 }
 

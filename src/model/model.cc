@@ -22,8 +22,9 @@ IndexQueries Slice(const IndexQueries& queries, size_t first) {
 
 }  // namespace
 
-Model::Model(const Checkpoint& checkpoint, const ModelOptions& options, int pages, Device& device)
-    : device_(device), stage_(checkpoint, options), pages_(pages) {
+Model::Model(const Checkpoint& checkpoint, const ModelOptions& options, int pages, Device& device, Communicator* peers)
+    : device_(device), peers_(peers), stage_(checkpoint, options), pages_(pages) {
+  WINNOW_CHECK((peers != nullptr) == (stage_.shard.ranks > 1));
   WeightLayout layout;
   weight_memory_ =
       Arena::Build(device, [&](Arena& arena) { layout = LayOutWeights(checkpoint, stage_, device, arena); });
@@ -71,8 +72,42 @@ const float* Model::Logits(int count, const int32_t* index) {
                        .x = activations_.hidden.normed,
                        .index = index,
                        .head = weights_.head,
-                       .logits = activations_.logits});
+                       .logits = activations_.logits + stage_.shard.Slice(stage_.config.vocabulary).first,
+                       .stride = stage_.config.vocabulary});
   return activations_.logits;
+}
+
+void Model::GatherLogits(int count, const int32_t* wanted) {
+  if (peers_ == nullptr) return;
+  const int vocabulary = stage_.config.vocabulary;
+  peers_->Run(AllGatherOp{.lines = count,
+                          .data = activations_.logits,
+                          .words = vocabulary,
+                          .part = Shard{0, stage_.shard.ranks}.Slice(vocabulary).count,
+                          .wanted = wanted});
+}
+
+void Model::Sample(const SampleOp& op) {
+  if (peers_ == nullptr) return device_.Run(op);
+  constexpr int kWords = sizeof(Proposal) / sizeof(uint32_t);
+  const Range tokens = stage_.shard.Slice(stage_.config.vocabulary);
+  const int parts = stage_.ProposalParts();
+  const int stride = stage_.shard.ranks * parts;
+  device_.Run(ProposeOp{.sample = op,
+                        .first_token = tokens.first,
+                        .end_token = tokens.first + tokens.count,
+                        .parts = parts,
+                        .proposals = activations_.proposals + ptrdiff_t{stage_.shard.rank} * parts,
+                        .stride = stride});
+  peers_->Run(
+      AllGatherOp{.lines = op.count, .data = activations_.proposals, .words = stride * kWords, .part = parts * kWords});
+  device_.Run(ElectOp{
+      .sample = op, .proposals = activations_.proposals, .stride = stride, .undecided = activations_.undecided});
+
+  SampleOp rest = op;
+  rest.wanted = activations_.undecided;
+  GatherLogits(op.count, rest.wanted);
+  device_.Run(rest);
 }
 
 void Model::CacheDraftRows(const Pass& pass) {
@@ -111,18 +146,33 @@ void Model::RunLayer(int layer, const Pass& pass, const KeyUse& keys, const floa
   } else {
     AttendToSelection(layer, pass, keys);
   }
-  device_.Run(ProjectOp{.rows = pass.rows.count,
-                        .x = activations_.attended,
-                        .weights = weights.o,
-                        .out = activations_.hidden,
-                        .next_norm = weights.post_attention_norm});
-  device_.Run(FeedForwardOp{.rows = pass.rows,
-                            .shared = weights.shared,
-                            .router = weights.router,
-                            .experts = weights.experts,
-                            .hidden = activations_.hidden,
-                            .next_norm = next_norm,
-                            .chosen = activations_.chosen[layer]});
+  RunSliced(ProjectOp{.rows = pass.rows.count,
+                      .x = activations_.attended,
+                      .weights = weights.o,
+                      .out = activations_.hidden,
+                      .next_norm = weights.post_attention_norm});
+  RunSliced(FeedForwardOp{.rows = pass.rows,
+                          .shared = weights.shared,
+                          .router = weights.router,
+                          .experts = weights.experts,
+                          .hidden = activations_.hidden,
+                          .next_norm = next_norm,
+                          .chosen = activations_.chosen[layer]});
+}
+
+void Model::RunSliced(ProjectOp op) {
+  if (peers_ == nullptr) return device_.Run(op);
+  const AllReduceOp sum{op.rows, activations_.partial, op.add, op.out, op.next_norm};
+  op.add = false;
+  op.out = Hidden::Partial(sum.partial, stage_.config.hidden);
+  device_.Run(op);
+  peers_->Run(sum);
+}
+
+void Model::RunSliced(FeedForwardOp op) {
+  op.partial = activations_.partial;
+  device_.Run(op);
+  if (peers_ != nullptr) peers_->Run(AllReduceOp{op.rows.count, op.partial, /*add=*/true, op.hidden, op.next_norm});
 }
 
 void Model::AttendToAll(int layer, const Pass& pass, bool writes_cache) {
@@ -132,7 +182,7 @@ void Model::AttendToAll(int layer, const Pass& pass, bool writes_cache) {
   device_.Run(prepare);
   device_.Run(AttendGroupedOp{.rows = pass.rows,
                               .queries = activations_.queries,
-                              .heads = stage_.config.heads,
+                              .heads = stage_.Heads(),
                               .cache = prepare.cache,
                               .page_table = pass.page_table,
                               .scale = GroupedSoftmaxScale(prepare.cache.head_dim, stage_.config.rope_scaling),
@@ -223,12 +273,14 @@ void Model::JoinDraftInput(const Rows& rows, bool normed_state, const Hidden& ou
                                .out = activations_.joined,
                                .state_first = stage_.config.draft.state_first,
                                .zero_first_embedding = stage_.config.draft.zero_first_embedding});
-  device_.Run(ProjectOp{.rows = rows.count,
-                        .x = activations_.joined,
-                        .weights = weights_.draft.join,
-                        .add = false,
-                        .out = out,
-                        .next_norm = weights_.layers[DraftLayer()].input_norm});
+  const int width = 2 * stage_.config.hidden;
+  RunSliced(ProjectOp{.rows = rows.count,
+                      .x = activations_.joined + stage_.shard.Slice(width).first,
+                      .weights = weights_.draft.join,
+                      .add = false,
+                      .out = out,
+                      .next_norm = weights_.layers[DraftLayer()].input_norm,
+                      .stride = width});
 }
 
 void Model::RandomizeCaches(uint64_t key) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "comm/communicator.h"
 #include "device/device.h"
 #include "model/arena.h"
 #include "model/buffers.h"
@@ -28,12 +29,15 @@ struct Handoff {
 
 // A DSA or dense decoder and its MTP layer, or one pipeline stage of them, with its weights, activations and caches.
 //
-// A step calls Forward, Logits, then with drafts CacheDraftRows and Draft(0), Draft(1)... These four only call
-// Device::Run, on memory that never moves, so a graph can record them.
+// A step calls Forward, Logits and Sample, then with drafts CacheDraftRows, and Draft and Sample for each. These only
+// run operations, on memory that never moves, so a graph can record them. The ranks of a group must all make the same
+// calls.
 class Model {
  public:
-  // Reserves the device's workspace and loads the weights. The checkpoint is not needed afterwards.
-  Model(const Checkpoint& checkpoint, const ModelOptions& options, int pages, Device& device);
+  // Reserves the device's workspace and loads the weights. The checkpoint is not needed afterwards. Only one of
+  // several shards needs `peers`.
+  Model(const Checkpoint& checkpoint, const ModelOptions& options, int pages, Device& device,
+        Communicator* peers = nullptr);
 
   bool IsFirstStage() const { return stage_.first; }
   bool IsLastStage() const { return stage_.last; }
@@ -45,8 +49,12 @@ class Model {
   Handoff Forward(const Pass& pass, const Handoff& input = {});
 
   // [count, vocabulary] for the rows index[0..count) of the last Forward; null means 0, 1, 2... It may be called
-  // repeatedly until Draft is. Logits and Draft always return the same buffer.
+  // repeatedly until Draft is. Logits and Draft always return the same buffer, of which a shard writes only its slice.
   const float* Logits(int count, const int32_t* index);
+  // Completes those lines with the other shards' slices: all of them, or those not 0 in `wanted`.
+  void GatherLogits(int count, const int32_t* wanted = nullptr);
+  // Runs the operation on those logits. It also completes the target's lines whose sequences want logprobs.
+  void Sample(const SampleOp& op);
 
   // Writes the MTP layer's cache for the rows of the last Forward. Here `pass.rows.token` is each row's NEXT token, and
   // rejected rows are dead.
@@ -77,6 +85,9 @@ class Model {
   bool MustRankKeys(const Pass& pass) const { return pass.position_bound > stage_.config.index_top_k; }
 
   void RunLayer(int layer, const Pass& pass, const KeyUse& keys, const float* next_norm);
+  // Each shard runs the operation on its slice of the inputs, and their results are summed.
+  void RunSliced(ProjectOp op);
+  void RunSliced(FeedForwardOp op);
   // These two fill Activations::attended.
   void AttendToAll(int layer, const Pass& pass, bool writes_cache);
   void AttendToSelection(int layer, const Pass& pass, const KeyUse& keys);
@@ -87,6 +98,7 @@ class Model {
   void JoinDraftInput(const Rows& rows, bool normed_state, const Hidden& out);
 
   Device& device_;
+  Communicator* peers_;
   Stage stage_;
   int pages_;
   Arena weight_memory_, activation_memory_, cache_memory_;

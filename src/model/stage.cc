@@ -64,8 +64,10 @@ Stage::Stage(const Checkpoint& checkpoint, const ModelOptions& options)
       score_bytes(options.score_bytes),
       cache_format(
           options.cache_format.value_or(checkpoint.DeclaresFp8Cache() ? CacheFormat::kFp8 : CacheFormat::kBf16)),
-      fp4_weights(checkpoint.DeclaresFp4Weights()) {
+      fp4_weights(checkpoint.DeclaresFp4Weights()),
+      shard(options.shard) {
   CheckDeviceLimits(checkpoint);
+  shard.Check(config);
   if (layers.begin < 0 || layers.begin >= layers.end || layers.end > config.LayerCount()) {
     throw Error("layers {}:{} are not a range within the model's 0:{}", layers.begin, layers.end, config.LayerCount());
   }
@@ -75,28 +77,34 @@ Stage::Stage(const Checkpoint& checkpoint, const ModelOptions& options)
   if (options.drafts) checkpoint.RequireDraftLayer();
 }
 
+KvCache Stage::GroupedCache() const {
+  if (!config.grouped) return {};
+  return {.format = cache_format,
+          .heads = shard.Heads(config.grouped->kv_heads).count,
+          .head_dim = config.grouped->head_dim};
+}
+
 size_t Stage::TokenBytes() const {
-  if (!config.grouped) return LatentKeyBytes(cache_format);
-  const KvCache cache{.format = cache_format, .heads = config.grouped->kv_heads, .head_dim = config.grouped->head_dim};
-  return cache.PageBytes() / kPageTokens;
+  return config.grouped ? GroupedCache().PageBytes() / kPageTokens : LatentKeyBytes(cache_format);
 }
 
 Workload Stage::DeviceWorkload() const {
-  const auto& grouped = config.grouped;
+  const KvCache grouped = GroupedCache();
+  const auto widest = [&](int width) { return Shard{0, shard.ranks}.Slice(width).count; };
   return {.rows = rows,
           .logit_rows = logit_rows,
           .vocabulary = config.vocabulary,
           .hidden = config.hidden,
-          .heads = grouped ? 0 : config.heads,
+          .heads = config.grouped ? 0 : Heads(),
           .q_rank = config.q_rank,
           .nope_dim = config.nope_dim,
           .index_heads = config.index_heads,
           .index_top_k = config.index_top_k,
-          .dense_width = config.dense_width,
-          .expert_width = config.expert_width * std::max(config.shared_experts, 1),
+          .dense_width = widest(config.dense_width),
+          .expert_width = widest(config.expert_width * std::max(config.shared_experts, 1)),
           .experts = config.experts,
           .experts_per_token = config.experts_per_token,
-          .grouped = grouped ? GroupedHeads{config.heads, grouped->kv_heads, grouped->head_dim} : GroupedHeads{},
+          .grouped = config.grouped ? GroupedHeads{Heads(), grouped.heads, grouped.head_dim} : GroupedHeads{},
           .fp4_weights = fp4_weights};
 }
 

@@ -7,6 +7,7 @@
 #include "checkpoint/checkpoint.h"
 #include "device/device.h"
 #include "model/loading.h"
+#include "model/shard.h"
 
 // What one device holds of a model, and what that costs.
 namespace winnow {
@@ -30,6 +31,7 @@ struct ModelOptions {
   // The indexer scores as many rows at once as fit in this, and at least kScoreRowStep.
   size_t score_bytes = size_t{256} << 20;
   std::optional<CacheFormat> cache_format;  // If absent, BF16, or FP8 where the checkpoint declares it.
+  Shard shard;
   LoadProgress progress;
 };
 
@@ -49,7 +51,11 @@ struct Stage {
   size_t score_bytes;
   CacheFormat cache_format;
   bool fp4_weights;
+  Shard shard;
 
+  int Heads() const { return shard.Heads(config.heads).count; }
+  KvCache GroupedCache() const;  // Without pages. It has no heads unless attention is grouped.
+  int ProposalParts() const { return CeilDiv(Shard{0, shard.ranks}.Slice(config.vocabulary).count, kProposalTokens); }
   int HeldEnd() const { return layers.end + (drafts ? 1 : 0); }
   size_t TokenBytes() const;  // In one layer's latent or grouped cache.
   Workload DeviceWorkload() const;

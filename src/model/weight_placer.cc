@@ -23,7 +23,7 @@ uint64_t DummyKey(std::string_view name, int part = 0) {
 std::vector<float> DummyVector(const Module& module) {
   const float mean = module.kind == ModuleKind::kNorm ? 1 : 0;
   const uint64_t key = DummyKey(module.name);
-  std::vector<float> values(module.rows);
+  std::vector<float> values(module.HeldRows().count);
   for (size_t i = 0; i < values.size(); ++i) values[i] = mean + kDummyVectorDeviation * RandomNormal(key, i);
   return values;
 }
@@ -48,7 +48,7 @@ const double* WeightPlacer::Constants(std::vector<double> values) {
 }
 
 const float* WeightPlacer::Vector(const Module& module) {
-  auto* const out = arena_.Take<float>(module.rows);
+  auto* const out = arena_.Take<float>(module.HeldRows().count);
   writers_.push_back({.write = [=, &checkpoint = checkpoint_](Device& device, const HostMatrix&) {
     const std::vector<float> values = checkpoint.IsDummy() ? DummyVector(module) : checkpoint.ReadVector(module);
     device.Upload(out, values.data(), values.size() * sizeof(float));
@@ -70,7 +70,8 @@ const Bf16* WeightPlacer::Embedding(const Module& module) {
 }
 
 Matrix WeightPlacer::Linear(const Module& module, float dummy_gain) {
-  return Stack({{&module, 0, Placement::kWhole}}, {.rows = module.rows, .cols = module.cols}, dummy_gain);
+  return Stack({{&module, 0, Placement::kWhole}}, {.rows = module.HeldRows().count, .cols = module.HeldCols().count},
+               dummy_gain);
 }
 
 Matrix WeightPlacer::HeadParts(const Module& module, int heads, int first_row, int rows, bool transposed) {
@@ -97,7 +98,7 @@ MlpWeights WeightPlacer::Mlps(std::span<const MlpModules> mlps, float dummy_gain
     gate_up.push_back({&mlps[i].up, i, Placement::kUp});
     down.push_back({&mlps[i].down, i, Placement::kWhole});
   }
-  const int width = mlps[0].gate.rows;
+  const int width = mlps[0].gate.HeldRows().count;
   const int hidden = mlps[0].gate.cols;
   return {.gate_up = Stack(gate_up, {.rows = 2 * width, .cols = hidden, .count = count, .gated = true}, 1),
           .down = Stack(down, {.rows = hidden, .cols = width, .count = count}, dummy_gain)};
@@ -132,7 +133,7 @@ Matrix WeightPlacer::Place(const MatrixShape& shape) {
 
 Matrix WeightPlacer::Randomized(const Matrix& matrix, const Module& module, float gain, int part) {
   const float deviation = gain / std::sqrt(static_cast<float>(module.cols));
-  const uint64_t key = DummyKey(module.name, part);
+  const uint64_t key = DummyKey(module.name, part + module.HeldRows().first + module.HeldCols().first);
   writers_.push_back({.write = [=](Device& device, const HostMatrix&) { device.Randomize(matrix, deviation, key); },
                       .bytes = device_.MatrixBytes(matrix.shape)});
   return matrix;

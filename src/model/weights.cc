@@ -15,7 +15,9 @@ BiasedMatrix PlaceBiased(WeightPlacer& place, const BiasedModule& module) {
   return {.matrix = place.Linear(module.matrix), .bias = module.bias ? place.Vector(*module.bias) : nullptr};
 }
 
-LayerWeights PlaceLayer(WeightPlacer& place, const Architecture& config, const LayerModules& modules) {
+LayerWeights PlaceLayer(WeightPlacer& place, const Stage& stage, const LayerModules& modules) {
+  const Architecture& config = stage.config;
+  const int heads = stage.Heads();
   const float gain = ResidualGain(config);
   LayerWeights layer{.input_norm = place.Vector(modules.input_norm)};
   if (const auto& grouped = modules.grouped) {
@@ -23,15 +25,14 @@ LayerWeights PlaceLayer(WeightPlacer& place, const Architecture& config, const L
   }
   if (const auto& latent = modules.latent) {
     // kv_b_proj has, for each head, the rows that make keys and then those that make values.
-    layer.attention = {.heads = config.heads,
+    layer.attention = {.heads = heads,
                        .q_a = place.Linear(latent->q_a),
                        .q_a_norm = place.Vector(latent->q_a_norm),
                        .q_b = place.Linear(latent->q_b),
                        .kv_a = place.Linear(latent->kv_a),
                        .kv_a_norm = place.Vector(latent->kv_a_norm),
-                       .key_up = place.HeadParts(latent->kv_b, config.heads, 0, config.nope_dim, /*transposed=*/true)};
-    layer.value_up =
-        place.HeadParts(latent->kv_b, config.heads, config.nope_dim, config.value_dim, /*transposed=*/false);
+                       .key_up = place.HeadParts(latent->kv_b, heads, 0, config.nope_dim, /*transposed=*/true)};
+    layer.value_up = place.HeadParts(latent->kv_b, heads, config.nope_dim, config.value_dim, /*transposed=*/false);
   }
   layer.o = place.Linear(modules.o, gain);
   layer.post_attention_norm = place.Vector(modules.post_attention_norm);
@@ -62,20 +63,20 @@ WeightLayout LayOutWeights(const Checkpoint& checkpoint, const Stage& stage, con
   WeightLayout layout;
   Weights& weights = layout.weights;
   WeightPlacer place(checkpoint, device, arena, layout.writers);
-  const OuterModules outer = DescribeOuter(stage.config);
+  const OuterModules outer = stage.shard.Outer(stage.config);
 
   weights.rope_frequencies =
       place.Constants(RopeFrequencies(stage.config.rope_dim, stage.config.rope_theta, stage.config.rope_scaling));
   if (stage.first || stage.drafts) weights.embedding = place.Embedding(outer.embedding);
   for (int layer = stage.layers.begin; layer < stage.HeldEnd(); ++layer) {
-    weights.layers.push_back(PlaceLayer(place, stage.config, DescribeLayer(stage.config, layer)));
+    weights.layers.push_back(PlaceLayer(place, stage, stage.shard.Layer(stage.config, layer)));
   }
   if (stage.last) {
     weights.final_norm = place.Vector(outer.final_norm);
     weights.head = place.Linear(outer.head);
   }
   if (stage.drafts) {
-    const DraftModules draft = DescribeDraft(stage.config);
+    const DraftModules draft = stage.shard.Draft(stage.config);
     weights.draft = {.embedding_norm = place.Vector(draft.embedding_norm),
                      .state_norm = place.Vector(draft.state_norm),
                      .join = place.Linear(draft.join),

@@ -65,8 +65,14 @@ class Sample {
     const HostMatrix& matrix = Read();
     const float tolerance = matrix.encoding.format == WeightFormat::kFp4 ? 0x1p-22F : 0;
     int wrong = 0;
-    for (int i = 0; i < kRows * kCols; ++i) {
-      wrong += !(std::abs(matrix.Value(i / kCols, i % kCols) - values[i]) <= tolerance * std::abs(values[i]));
+    const Range rows = module.HeldRows();
+    const Range cols = module.HeldCols();
+    EXPECT_EQ(std::pair(matrix.rows, matrix.cols), std::pair(rows.count, cols.count));
+    for (int i = 0; i < rows.count * cols.count; ++i) {
+      const float value = values[(rows.first + i / cols.count) * kCols + cols.first + i % cols.count];
+      wrong += !(std::abs(matrix.Value(i / cols.count, i % cols.count) - value) <= tolerance * std::abs(value));
+      wrong += matrix.encoding.IsQuantized() &&
+               matrix.Group(i % cols.count) >= CeilDiv(cols.count, matrix.encoding.group_cols);
     }
     return wrong;
   }
@@ -86,6 +92,22 @@ class Sample {
 TEST(Formats, ReadAsTheirOwnLibrariesDo) {
   ASSERT_EQ(SampleConfigs().size(), 24);
   for (const auto& entry : SampleConfigs().items()) EXPECT_EQ(Sample(entry.key()).CountWrongValues(), 0) << entry.key();
+}
+
+// The samples are small, so these start at multiples of 8, and most of them inside a group.
+TEST(Formats, ReadInSlices) {
+  for (const auto& entry : SampleConfigs().items()) {
+    Sample sample(entry.key());
+    for (const std::optional<Range> rows : {std::optional<Range>(), {Range{8, 16}}}) {
+      for (const std::optional<Range> cols :
+           {std::optional<Range>(), {Range{0, 48}}, {Range{40, 56}}, {Range{64, 8}}}) {
+        sample.module.row_slice = rows;
+        sample.module.col_slice = cols;
+        EXPECT_EQ(sample.CountWrongValues(), 0) << entry.key() << " from row " << sample.module.HeldRows().first
+                                                << ", column " << sample.module.HeldCols().first;
+      }
+    }
+  }
 }
 
 TEST(Formats, ConfigsAloneListTheLibrariesTensors) {
@@ -246,7 +268,7 @@ TEST(Transpose, CoversWholeAndRaggedTiles) {
   for (const int size : {2, 4}) {
     const std::vector<std::byte> in = RandomBytes(kHeight * kWidth * size);
     std::vector<std::byte> out(in.size());
-    Transpose(in.data(), kHeight, kWidth, size, out.data());
+    Transpose({in.data(), kHeight, kWidth, kWidth}, size, out.data());
     for (int i = 0; i < kHeight * kWidth; ++i) {
       ASSERT_EQ(std::memcmp(&in[i * size], &out[(i % kWidth * kHeight + i / kWidth) * size], size), 0) << i;
     }
@@ -258,7 +280,7 @@ TEST(Transpose, UndoesAwqsShuffle) {
   constexpr int kOutputs = 152;
   const std::vector<std::byte> in = RandomBytes(kInputs * kOutputs / 2);
   std::vector<std::byte> out(in.size());
-  TransposeAwq(in.data(), kInputs, kOutputs, out.data());
+  TransposeAwq({in.data(), kInputs, kOutputs, kOutputs}, out.data());
   const auto nibble = [](const auto& bytes, int index) {
     return static_cast<int>(bytes[index / 2]) >> index % 2 * 4 & 15;
   };

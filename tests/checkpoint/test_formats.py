@@ -49,6 +49,22 @@ def test_matches_transformers_on_the_dequantised_weights(name):
     assert result.passes, result
 
 
+@pytest.mark.parametrize("name", ["mixed", "nvfp4", "awq", "gptq-actorder", "w4afp8"])
+def test_four_ranks_slice_each_kind_of_format(name):
+    """A rank's 64 columns of an expert begin inside a group of 128."""
+    result = compare(name, "-tp", "4", "--device-ids", "0,0,0,0")
+    assert result.passes, result
+
+
+@pytest.mark.parametrize("architecture", CONFIGS)
+def test_two_ranks_score_each_architecture_as_one_does(serve, architecture, tmp_path):
+    write_checkpoint(random_model(CONFIGS[architecture]), FORMATS["bf16"], tmp_path)
+    ids = [token % 200 for token in REFERENCE["ids"][:60]]
+    one, two = (prompt_logprobs(serve(tmp_path, *flags), ids) for flags in ((), ("-tp", "2", "--device-ids", "0,0")))
+    assert np.std(one) > 0.5
+    assert np.median(np.abs(np.subtract(one, two))) < 0.03  # Rounding may change a few rows' experts or keys.
+
+
 def test_modelopt_declares_an_fp8_cache_in_its_own_file_and_scales_it(serve, tmp_path):
     """Scales so large that every cached value becomes zero show whether the cache is FP8, and whether it uses them."""
     folder = rewritten(tmp_path, "nvfp4", {f"model.layers.{i}.self_attn.k_proj.k_scale": 1e9 for i in range(4)})

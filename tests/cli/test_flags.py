@@ -40,7 +40,7 @@ def test_a_missing_command(arguments, named):
         (["--speculative-config" + ".a" * 40, "1"], "dotted parts"),
         (["--config", "missing.yaml"], "missing.yaml"),
         (["--config", "a.yaml", "--config", "b.yaml"], "more than once"),
-        (["-tp", "2"], "--tensor-parallel-size"),
+        (["-tp", "0"], "--tensor-parallel-size"),
         (["-pp=0"], "--pipeline-parallel-size"),
         (["--port", "70000"], "--port"),
         (["--port"], "--port"),

@@ -1,1 +1,3 @@
-winnow_test(comm SOURCES link_test.cc LIBRARIES winnow_comm)
+find_package(hwy REQUIRED)
+
+winnow_test(comm SOURCES ../device/harness.cc group_test.cc link_test.cc LIBRARIES winnow_comm hwy::hwy)

@@ -80,7 +80,34 @@ testing::AssertionResult WinsGumbelMax(const Draw& draw, const std::vector<doubl
   return testing::AssertionFailure() << "sampled " << token << " for " << best << ", which leads by " << gap;
 }
 
-Ints Sample(Device& device, const std::vector<Draw>& draws, int ahead) {
+static Ints ExpectSameFromSlices(Device& device, SampleOp op, const Ints& expected) {
+  constexpr int kSlices = 3;
+  const int slice = RoundUp(CeilDiv(op.sequences.vocabulary, kSlices), 64);
+  const int parts = CeilDiv(slice, kProposalTokens);
+  const Array<Proposal> proposals(device, static_cast<size_t>(op.count) * kSlices * parts, "the proposals");
+  const Array<int32_t> undecided(device, op.count, "the undecided lines");
+  const Array tokens(device, Ints(op.count, -2), "the elected tokens");
+  op.tokens = tokens.data();
+  for (int i = 0; i < kSlices; ++i) {
+    device.Run(ProposeOp{op, i * slice, std::min((i + 1) * slice, op.sequences.vocabulary), parts,
+                         proposals.data() + ptrdiff_t{i} * parts, kSlices * parts});
+  }
+  device.Run(ElectOp{op, proposals.data(), kSlices * parts, undecided.data()});
+
+  // Decided lines are never gathered, so the last step must not read them.
+  Floats logits(static_cast<size_t>(op.count) * op.sequences.vocabulary);
+  device.Download(logits.data(), op.logits, logits.size() * sizeof(float));
+  Ints left = undecided.Read();
+  for (size_t i = 0; i < logits.size(); ++i) logits[i] = left[i / op.sequences.vocabulary] != 0 ? logits[i] : NAN;
+  const Array gathered(device, logits);
+  op.logits = gathered.data();
+  op.wanted = undecided.data();
+  device.Run(op);
+  EXPECT_EQ(tokens.Read(), expected) << "when the vocabulary is sliced";
+  return left;
+}
+
+Ints Sample(Device& device, const std::vector<Draw>& draws, int ahead, Ints* undecided) {
   const int count = static_cast<int>(draws.size());
   const size_t vocabulary = draws[0].logits.size();
   const size_t words = CeilDiv(vocabulary, size_t{32});
@@ -126,8 +153,11 @@ Ints Sample(Device& device, const std::vector<Draw>& draws, int ahead) {
   const Array tokens(device, Ints(count, -2), "the tokens");
   const Sequences sequences{states_array.data(), chains_array.data(), kChainStride, counts_array.data(),
                             static_cast<int>(vocabulary)};
-  device.Run(SampleOp{count, logits_array.data(), rows.view(), index_array.data(), ahead, sequences,
-                      mask_index_array.data(), masks_array.data(), tokens.data()});
+  const SampleOp op{count,     logits_array.data(),     rows.view(),        index_array.data(), ahead,
+                    sequences, mask_index_array.data(), masks_array.data(), tokens.data()};
+  device.Run(op);
+  const Ints left = ExpectSameFromSlices(device, op, tokens.Read());
+  if (undecided != nullptr) *undecided = left;
   EXPECT_TRUE(logits_array.Read() == logits || std::ranges::any_of(logits, [](float v) { return std::isnan(v); }))
       << "sampling changed the logits, which LogprobsOp reads after it";
   return tokens.Read();

@@ -28,8 +28,9 @@ std::vector<double> SurvivingLogits(const Draw& draw);
 // Whether `token` has the largest z + noise, as far as the FP32 logarithms of two devices can agree.
 testing::AssertionResult WinsGumbelMax(const Draw& draw, const std::vector<double>& z, int token);
 
-// Runs one SampleOp, with each draw in a slot of its own and the rows in another order than the lines.
-Ints Sample(Device& device, const std::vector<Draw>& draws, int ahead = 1);
+// Runs one SampleOp, with each draw in a slot of its own and the rows in another order than the lines. It also
+// elects tokens from three slices' proposals, expects the same ones, and gives the lines which that left undecided.
+Ints Sample(Device& device, const std::vector<Draw>& draws, int ahead = 1, Ints* undecided = nullptr);
 
 // The same for one draw at `count` consecutive positions, with no drafts or penalties.
 Ints SamplePositions(Device& device, const Draw& draw, int count);

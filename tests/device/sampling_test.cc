@@ -120,6 +120,27 @@ TEST_P(Sampler, MatchesAReferenceGumbelMaxOnALargeVocabulary) {
   ExpectReferenceWinners(FilteredDraws(kGlmVocabulary, 1));
 }
 
+TEST_P(Sampler, DecidesFromProposalsUnlessTopPMayRemoveTheDraw) {
+  std::vector<Draw> draws;
+  for (uint64_t key = 0; key < 200; ++key)
+    draws.push_back({RandomLogits(5003, 8, key), {.key = key, .temperature = 1}});
+  Ints undecided;
+  const Ints untruncated = Sample(device(), draws, 1, &undecided);
+  EXPECT_EQ(undecided, Ints(draws.size(), 0));
+
+  for (Draw& draw : draws) draw.sampling.top_p = 0.95F;
+  Sample(device(), draws, 1, &undecided);
+  for (size_t i = 0; i < draws.size(); ++i) {
+    double odds = 0;
+    for (const float logit : draws[i].logits) odds += std::exp(logit - draws[i].logits[untruncated[i]]);
+    const bool likeliest = draws[i].logits[untruncated[i]] == std::ranges::max(draws[i].logits);
+    if (1 / odds < 0.05 || 1 / odds > 0.052) {
+      EXPECT_EQ(undecided[i], 1 / odds < 0.05 && !likeliest) << "a probability of " << 1 / odds;
+    }
+  }
+  EXPECT_GT(std::ranges::count(undecided, 1), 0);
+}
+
 TEST_P(Sampler, PenalizesThePromptTheOutputAndEarlierDrafts) {
   // Token 2 leads token 3 by 1.
   const auto draw = [](Sampling sampling, uint16_t count, const Ints& drafts, float offset = 0) {

@@ -25,8 +25,7 @@ class Window {
         rows_(shape_.transposed ? shape_.cols : outputs_),
         cols_(shape_.transposed ? outputs_ : shape_.cols),
         first_row_(encoding_.HasFp8Blocks(128) ? static_cast<int>((matrix.key + index + half) % 2) * 64 : 0),
-        first_col_(encoding_.HasFp8Blocks(128) ? static_cast<int>((matrix.key + index) / 2 % 2) * 64 : 0),
-        groups_(CeilDiv(first_col_ + cols_, encoding_.group_cols)),
+        groups_(CeilDiv(cols_, encoding_.group_cols)),
         key_(DeriveKey(matrix.key, 2 * index + half)),
         varied_(matrix.source != TestMatrix::Source::kRandomize) {}
 
@@ -66,7 +65,7 @@ class Window {
     const auto odd = [](const auto& bytes) { return reinterpret_cast<const std::byte*>(bytes.data()) + 1; };
     device.WriteMatrix({shape_, to}, index,
                        {encoding_, rows_, cols_, odd(codes), stride, odd(scales), zero_points.data(), group_of.data(),
-                        groups_ + 1, Factor(), first_row_, first_col_},
+                        groups_ + 1, Factor(), first_row_},
                        placement);
   }
 
@@ -77,8 +76,7 @@ class Window {
   }
 
   int Group(int col) const {
-    return encoding_.scattered ? static_cast<int>(RandomBits(key_, col) % groups_)
-                               : (first_col_ + col) / encoding_.group_cols;
+    return encoding_.scattered ? static_cast<int>(RandomBits(key_, col) % groups_) : col / encoding_.group_cols;
   }
 
   // F16 scales are negative now and then, as AutoRound's are.
@@ -118,7 +116,6 @@ class Window {
   int rows_;
   int cols_;
   int first_row_;
-  int first_col_;
   int groups_;
   uint64_t key_;
   bool varied_;

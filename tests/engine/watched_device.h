@@ -83,6 +83,8 @@ class WatchedDevice : public Device {
   void Run(const LogitsOp& op) override { Pass(op); }
   void Run(const OpenRowsOp& op) override { Pass(op); }
   void Run(const SampleOp& op) override { Pass(op); }
+  void Run(const ProposeOp& op) override { Pass(op); }
+  void Run(const ElectOp& op) override { Pass(op); }
   void Run(const LogprobsOp& op) override { Pass(op); }
   void Run(const AcceptOp& op) override { Pass(op); }
   void Run(const ExtendChainsOp& op) override { Pass(op); }

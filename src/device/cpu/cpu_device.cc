@@ -41,10 +41,7 @@ class CpuGraph final : public Graph {
   CpuGraph(Context& context, const int& generation)
       : context_(context), generation_(generation), recorded_generation_(generation) {}
 
-  template <typename Op>
-  void Append(const Op& op) {
-    operations_.emplace_back([op](Context& context) { Execute(context, op); });
-  }
+  void Append(Task task) { operations_.push_back(std::move(task)); }
 
   void Launch() override {
     WINNOW_CHECK(generation_ == recorded_generation_);
@@ -57,7 +54,7 @@ class CpuGraph final : public Graph {
   Context& context_;
   const int& generation_;
   int recorded_generation_;
-  std::vector<std::function<void(Context&)>> operations_;
+  std::vector<Task> operations_;
 };
 
 class CpuDevice final : public Device {
@@ -159,6 +156,8 @@ class CpuDevice final : public Device {
   void Run(const LogitsOp& op) override { Submit(op); }
   void Run(const OpenRowsOp& op) override { Submit(op); }
   void Run(const SampleOp& op) override { Submit(op); }
+  void Run(const ProposeOp& op) override { Submit(op); }
+  void Run(const ElectOp& op) override { Submit(op); }
   void Run(const LogprobsOp& op) override { Submit(op); }
   void Run(const AcceptOp& op) override { Submit(op); }
   void Run(const ExtendChainsOp& op) override { Submit(op); }
@@ -196,11 +195,13 @@ class CpuDevice final : public Device {
     return static_cast<double>(runs * kRunBytes) / best.count();
   }
 
+  void Enqueue(Task task) { recording_ != nullptr ? recording_->Append(std::move(task)) : task(context_); }
+
  private:
   template <typename Op>
   void Submit(const Op& op) {
     if (recording_ != nullptr) {
-      recording_->Append(op);
+      recording_->Append([op](Context& context) { Execute(context, op); });
     } else {
       Execute(context_, op);
     }
@@ -218,6 +219,9 @@ class CpuDevice final : public Device {
 };
 
 }  // namespace
+
+void Enqueue(Device& device, Task task) { dynamic_cast<CpuDevice&>(device).Enqueue(std::move(task)); }
+
 }  // namespace winnow::cpu
 
 namespace winnow {

@@ -174,7 +174,7 @@ class FeedForward {
             });
       }
       for (int i = 0; i < x_.size(); ++i) {
-        WriteHidden(op_.hidden, live_[i], panel * kPanelRows, Line(totals, i, kPanelRows), /*add=*/true, op_.next_norm);
+        WriteHidden(op_.Out(), live_[i], panel * kPanelRows, Line(totals, i, kPanelRows), op_.Adds(), op_.next_norm);
       }
     });
   }

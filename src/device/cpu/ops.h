@@ -13,6 +13,9 @@ void Execute(Context& context, const GatherOp& op);
 void Execute(Context& context, const JoinDraftInputOp& op);
 void Execute(Context& context, const ProjectOp& op);
 void Execute(Context& context, const LogitsOp& op);
+// out = or += the sum of the terms, in their order. Each is [rows, out.normed.width].
+void SumInto(Context& context, int rows, std::span<const Bf16* const> terms, bool add, const Hidden& out,
+             const float* next_norm);
 
 // attention_ops.cc
 void Execute(Context& context, const PrepareAttentionOp& op);
@@ -31,7 +34,12 @@ void Execute(Context& context, const FeedForwardOp& op);
 
 // sampling_ops.cc
 void Execute(Context& context, const SampleOp& op);
+void Execute(Context& context, const ProposeOp& op);
 void Execute(Context& context, const LogprobsOp& op);
+
+inline void Execute(Context& /*context*/, const ElectOp& op) {
+  for (int line = 0; line < op.sample.count; ++line) op.Run(line);
+}
 
 inline void Execute(Context& /*context*/, const OpenRowsOp& op) {
   for (int row = 0; row < op.rows.count; ++row) op.Run(row);

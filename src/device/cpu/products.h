@@ -117,6 +117,7 @@ inline void WriteHidden(const Hidden& out, int row, int col, float* x, bool add,
     AddScaled(before, 1, kPanelRows, x);
   }
   Narrow(x, 1, kPanelRows, residual);
+  if (out.normed.values == nullptr) return;
   Widen(residual, 1, kPanelRows, x);
   WriteNormed(out.normed, row, col, x, norm);
 }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <span>
 
 #include "device/cpu/ops.h"
@@ -11,37 +12,40 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-void ApplyPenalties(const float* logits, const Sequences& sequences, int slot, int predicted, float* out) {
-  const SequenceState& state = sequences.states[slot];
-  const uint16_t* counts = sequences.Counts(slot);
-  PenalizeAll(logits, counts, sequences.vocabulary, state.sampling, out);
-  const std::span<const int32_t> drafts(sequences.Chain(slot) + 1, std::max(0, predicted - 1 - state.position));
-  for (const int32_t token : drafts) {
-    if (token < 0) continue;
-    const auto drafted = static_cast<int>(std::count(drafts.begin(), drafts.end(), token));
-    out[token] = Penalize(logits[token], state.sampling, counts[token], drafted);
+// The logits of `count` tokens from `first` on, after their penalties and mask. They are in `spare` if those change
+// any.
+const float* Adjust(const SampleOp& op, int line, int first, int count, float* spare) {
+  const int slot = op.rows.slot[op.Row(line)];
+  const SequenceState& state = op.sequences.states[slot];
+  const float* raw = Line(op.logits, line, op.sequences.vocabulary) + first;
+  const float* logits = raw;
+  if (state.sampling.Penalized()) {
+    const uint16_t* counts = op.sequences.Counts(slot) + first;
+    PenalizeAll(raw, counts, count, state.sampling, spare);
+    const int predicted = op.rows.position[op.Row(line)] + op.ahead;
+    const std::span<const int32_t> drafts(op.sequences.Chain(slot) + 1, std::max(0, predicted - 1 - state.position));
+    for (const int32_t token : drafts) {
+      const int i = token - first;
+      if (i < 0 || i >= count) continue;
+      spare[i] = Penalize(raw[i], state.sampling, counts[i], static_cast<int>(std::ranges::count(drafts, token)));
+    }
+    logits = spare;
   }
+  if (op.mask_index == nullptr || op.mask_index[line] < 0) return logits;
+  ApplyMask(logits, Line(op.masks, op.mask_index[line], CeilDiv(op.sequences.vocabulary, 32)) + first / 32, count,
+            spare);
+  return spare;
 }
 
 int32_t SampleLine(const SampleOp& op, int line, Candidates candidates) {
-  const int row = op.index == nullptr ? line : op.index[line];
-  const int slot = op.rows.slot[row];
+  const int slot = op.rows.slot[op.Row(line)];
   const int vocabulary = op.sequences.vocabulary;
-  const float* logits = Line(op.logits, line, vocabulary);
-  if (slot < 0 || !AllFinite(logits, vocabulary)) return -1;
+  if (slot < 0 || !AllFinite(Line(op.logits, line, vocabulary), vocabulary)) return -1;
 
   const Sampling& sampling = op.sequences.states[slot].sampling;
-  const int predicted = op.rows.position[row] + op.ahead;
+  const int predicted = op.rows.position[op.Row(line)] + op.ahead;
   float* z = candidates.values();
-  if (sampling.Penalized()) {
-    ApplyPenalties(logits, op.sequences, slot, predicted, z);
-    logits = z;
-  }
-  if (op.mask_index != nullptr && op.mask_index[line] >= 0) {
-    ApplyMask(logits, Line(op.masks, op.mask_index[line], CeilDiv(vocabulary, 32)), vocabulary, z);
-    logits = z;
-  }
-
+  const float* logits = Adjust(op, line, 0, vocabulary, z);
   const int likeliest = ArgMax(logits, vocabulary);
   if (logits[likeliest] == -kInfinity) return -1;
   if (sampling.temperature == 0) return likeliest;
@@ -54,6 +58,28 @@ int32_t SampleLine(const SampleOp& op, int line, Candidates candidates) {
   if (sampling.top_p < 1) candidates.KeepTopP(sampling.top_p, peak);
   AddGumbelNoise(DeriveKey(sampling.key, predicted), candidates.ids(), candidates.size(), z);
   return candidates.ids()[ArgMax(z, candidates.size())];
+}
+
+Proposal Propose(const SampleOp& op, int line, int first, int count) {
+  const int slot = op.rows.slot[op.Row(line)];
+  if (slot < 0 || count <= 0) return Proposal::None();
+  if (!AllFinite(Line(op.logits, line, op.sequences.vocabulary) + first, count)) return Proposal::None(kInfinity);
+
+  const Sampling& sampling = op.sequences.states[slot].sampling;
+  float z[kProposalTokens];
+  Divide(Adjust(op, line, first, count, z), sampling.temperature > 0 ? sampling.temperature : 1, count, z);
+  const int likeliest = ArgMax(z, count);
+  const float peak = z[likeliest];
+  if (!std::isfinite(peak)) return Proposal::None(peak);
+  if (sampling.temperature == 0) return {peak, first + likeliest, peak, peak, 1};
+
+  float scores[kProposalTokens];
+  int32_t tokens[kProposalTokens];
+  std::copy_n(z, count, scores);
+  std::iota(tokens, tokens + count, first);
+  AddGumbelNoise(DeriveKey(sampling.key, op.rows.position[op.Row(line)] + op.ahead), tokens, count, scores);
+  const int best = ArgMax(scores, count);
+  return {scores[best], first + best, z[best], peak, static_cast<float>(MassAround(z, count, -kInfinity, peak).above)};
 }
 
 void WriteLogprobs(const LogprobsOp& op, int line, Candidates candidates) {
@@ -79,8 +105,17 @@ void WriteLogprobs(const LogprobsOp& op, int line, Candidates candidates) {
 
 void Execute(Context& context, const SampleOp& op) {
   const auto list_of = context.CandidateLists(op.sequences.vocabulary);
-  context.pool.For(op.count, int64_t{4} * op.sequences.vocabulary,
-                   [&](int line, int thread) { op.tokens[line] = SampleLine(op, line, list_of(thread)); });
+  context.pool.For(op.count, int64_t{4} * op.sequences.vocabulary, [&](int line, int thread) {
+    if (op.Wants(line)) op.tokens[line] = SampleLine(op, line, list_of(thread));
+  });
+}
+
+void Execute(Context& context, const ProposeOp& op) {
+  context.pool.For(op.sample.count * op.parts, int64_t{4} * kProposalTokens, [&](int task, int /*thread*/) {
+    const int first = op.first_token + task % op.parts * kProposalTokens;
+    Line(op.proposals, task / op.parts, op.stride)[task % op.parts] =
+        Propose(op.sample, task / op.parts, first, std::min(kProposalTokens, op.end_token - first));
+  });
 }
 
 void Execute(Context& context, const LogprobsOp& op) {

@@ -45,11 +45,26 @@ void Execute(Context& context, const JoinDraftInputOp& op) {
 
 void Execute(Context& context, const ProjectOp& op) {
   MultiplyAll(
-      context.pool, op.weights, op.rows,
-      [&](int row, int /*matrix*/) { return Line(op.x, row, op.weights.shape.cols); },
+      context.pool, op.weights, op.rows, [&](int row, int /*matrix*/) { return Line(op.x, row, op.Stride()); },
       [&](int row, const Outputs& outputs) {
         WriteHidden(op.out, row, outputs.first, outputs.sums, op.add, op.next_norm);
       });
+}
+
+void SumInto(Context& context, int rows, std::span<const Bf16* const> terms, bool add, const Hidden& out,
+             const float* next_norm) {
+  const int width = out.normed.width;
+  context.pool.For(rows, width * std::ssize(terms), [&](int row, int /*thread*/) {
+    for (int col = 0; col < width; col += kPanelRows) {
+      float sum[kPanelRows] = {};
+      for (const Bf16* term : terms) {
+        float values[kPanelRows];
+        Widen(Line(term, row, width) + col, 1, kPanelRows, values);
+        AddScaled(values, 1, kPanelRows, sum);
+      }
+      WriteHidden(out, row, col, sum, add, next_norm);
+    }
+  });
 }
 
 void Execute(Context& context, const LogitsOp& op) {
@@ -59,7 +74,7 @@ void Execute(Context& context, const LogitsOp& op) {
   MultiplyAll(
       context.pool, op.head, op.count, [&](int i, int /*matrix*/) { return Line(op.x.values, row_of(i), op.x.width); },
       [&](int i, const Outputs& outputs) {
-        Affine(outputs.sums, inverse_rms[i], 0, outputs.count, Line(op.logits, i, op.head.shape.rows) + outputs.first);
+        Affine(outputs.sums, inverse_rms[i], 0, outputs.count, Line(op.logits, i, op.Stride()) + outputs.first);
       });
 }
 

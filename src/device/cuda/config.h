@@ -100,16 +100,6 @@ struct BandCounters {
 inline constexpr int kMaxScoreChunks = 32768;
 inline constexpr int kMaxChunkedRows = 256;
 
-// The sampler first reduces each part of the vocabulary to a summary.
-inline constexpr int kSamplerPartTokens = 2048;
-
-// The best of some tokens, by z + noise.
-struct Draw {
-  float score;
-  int32_t token;
-  float peak;  // The largest z among them, or infinity if a logit is not finite.
-};
-
 // Static shared memory, which the kernels keep under this, counts towards a block's limit too.
 inline constexpr size_t kStaticSharedBytes = 1024;
 inline constexpr size_t kPortableDynamicBytes = kPortableSharedBytes - kStaticSharedBytes;

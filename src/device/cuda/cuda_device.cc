@@ -146,7 +146,9 @@ class CudaDevice final : public GpuSpec<Device> {
   void Run(const FeedForwardOp& op) override { FeedForward(queue(), workspace_, op); }
   void Run(const LogitsOp& op) override { Logits(queue(), workspace_, op); }
   void Run(const OpenRowsOp& op) override { LaunchRowwise(queue(), op); }
-  void Run(const SampleOp& op) override { LaunchSample(queue(), op, workspace_.draws); }
+  void Run(const SampleOp& op) override { LaunchSample(queue(), op, workspace_.proposals); }
+  void Run(const ProposeOp& op) override { LaunchPropose(queue(), op); }
+  void Run(const ElectOp& op) override { LaunchRowwise(queue(), op); }
   void Run(const LogprobsOp& op) override { LaunchLogprobs(queue(), op); }
   void Run(const AcceptOp& op) override { LaunchRowwise(queue(), op); }
   void Run(const ExtendChainsOp& op) override { LaunchRowwise(queue(), op); }
@@ -180,14 +182,14 @@ class CudaDevice final : public GpuSpec<Device> {
     return best;
   }
 
- private:
-  // CUDA's current device belongs to the calling thread.
-  void Select() const { Check(cudaSetDevice(index_), "selecting the GPU"); }
-
   Queue& queue() {
     Select();
     return queue_;
   }
+
+ private:
+  // CUDA's current device belongs to the calling thread.
+  void Select() const { Check(cudaSetDevice(index_), "selecting the GPU"); }
 
   int index_;
   size_t driver_bytes_ = 0;
@@ -201,6 +203,9 @@ class CudaDevice final : public GpuSpec<Device> {
 };
 
 }  // namespace
+
+Queue& SelectQueue(Device& device) { return dynamic_cast<CudaDevice&>(device).queue(); }
+
 }  // namespace cuda
 
 std::optional<std::string> WhyCudaIsUnusable(int gpu) {

@@ -16,4 +16,12 @@ std::optional<std::string> WhyCudaIsUnusable(int gpu);
 // tested.
 std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options, const cuda::Fp4Library& fp4_library = {});
 
+namespace cuda {
+
+class Queue;
+
+// The queue of a device that OpenCudaDevice made. Its GPU becomes the calling thread's current one.
+Queue& SelectQueue(Device& device);
+
+}  // namespace cuda
 }  // namespace winnow

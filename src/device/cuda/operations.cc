@@ -85,7 +85,7 @@ void DenseMlp(Queue& queue, const Workspace& space, const FeedForwardOp& op) {
   const int width = op.shared.down.shape.cols;
   Launch(queue, space, Linear(op.shared.gate_up, op.rows.count, From(op.hidden.normed), ToGated(space.inner, width)));
   Launch(queue, space,
-         Linear(op.shared.down, op.rows.count, From(space.inner, width), To(op.hidden, op.next_norm, true)));
+         Linear(op.shared.down, op.rows.count, From(space.inner, width), To(op.Out(), op.next_norm, op.Adds())));
 }
 
 void MixtureOfExperts(Queue& queue, const Workspace& space, const FeedForwardOp& op) {
@@ -121,7 +121,7 @@ void MixtureOfExperts(Queue& queue, const Workspace& space, const FeedForwardOp&
   products.back().pairs_per_input_row = pairs_per_row;
   Launch(queue, space, kernel, products);
 
-  const MixParams mix = {rows, per_token, has_shared, space.expert_weights, op.hidden, op.next_norm};
+  const MixParams mix = {rows, per_token, has_shared, space.expert_weights, op.Out(), op.next_norm, op.Adds()};
   if (!kernel.wide) {
     const PackedMatrix shared = has_shared ? Packed(op.shared.down) : PackedMatrix{};
     LaunchExpertsDown(queue, {mix, Packed(op.experts.down), shared, groups, space.inner, width});
@@ -142,8 +142,7 @@ void MixtureOfExperts(Queue& queue, const Workspace& space, const FeedForwardOp&
 }  // namespace
 
 void Project(Queue& queue, const Workspace& space, const ProjectOp& op) {
-  Launch(queue, space,
-         Linear(op.weights, op.rows, From(op.x, op.weights.shape.cols), To(op.out, op.next_norm, op.add)));
+  Launch(queue, space, Linear(op.weights, op.rows, From(op.x, op.Stride()), To(op.out, op.next_norm, op.add)));
 }
 
 void PrepareAttention(Queue& queue, const Workspace& space, const PrepareAttentionOp& op) {
@@ -240,7 +239,7 @@ void FeedForward(Queue& queue, const Workspace& space, const FeedForwardOp& op) 
 }
 
 void Logits(Queue& queue, const Workspace& space, const LogitsOp& op) {
-  Product product = Linear(op.head, op.count, From(op.x), To(op.logits, op.head.shape.rows));
+  Product product = Linear(op.head, op.count, From(op.x), To(op.logits, op.Stride()));
   product.input.index = op.index;
   Launch(queue, space, product);
 }

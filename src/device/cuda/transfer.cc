@@ -115,7 +115,7 @@ void Uploader::WriteMatrix(const Matrix& matrix, int index, const HostMatrix& so
 
 HostMatrix Uploader::Stage(const HostMatrix& part) {
   const Encoding& encoding = part.encoding;
-  const int last_group = (part.first_col + part.cols - 1) / encoding.group_cols;
+  const int last_group = (part.cols - 1) / encoding.group_cols;
   const size_t entries = encoding.IsQuantized() ? part.Entry(part.rows - 1, last_group) + 1 : 0;
   const size_t map_bytes = encoding.scattered ? part.cols * sizeof(int32_t) : 0;
   const size_t scale_bytes = entries * ScaleBytes(encoding.scale_type);

@@ -63,7 +63,7 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
   take(space.expert_outputs, ChooseGroupedProduct(workload.rows).wide ? pairs * workload.hidden : 0);
 
   next = start;
-  take(space.draws, static_cast<size_t>(workload.logit_rows) * CeilDiv(workload.vocabulary, kSamplerPartTokens));
+  take(space.proposals, static_cast<size_t>(workload.logit_rows) * CeilDiv(workload.vocabulary, kProposalTokens));
   return space;
 }
 

@@ -7,6 +7,7 @@
 #include "device/cuda/fp4_library.h"
 #include "device/cuda/routing.h"
 #include "device/device_spec.h"
+#include "device/sequence_ops.h"
 
 namespace winnow::cuda {
 
@@ -46,7 +47,7 @@ struct Workspace {
   Bf16* inner = nullptr;
   Bf16* expert_outputs = nullptr;
 
-  Draw* draws = nullptr;  // SampleOp.
+  Proposal* proposals = nullptr;  // SampleOp.
 
   // For FP4 products within any operation: kFp4ScratchBytes, then kFp4StagingBytes.
   std::byte* fp4_memory = nullptr;

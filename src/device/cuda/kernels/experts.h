@@ -28,6 +28,7 @@ struct MixParams {
   const float* weights = nullptr;  // [rows, experts_per_token]
   Hidden hidden;
   const float* next_norm = nullptr;
+  bool add = true;
 };
 
 struct ExpertsDownParams {

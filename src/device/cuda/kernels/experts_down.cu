@@ -17,7 +17,7 @@ __device__ void Mix(const MixParams& params, int row, int col, const Bf16* outpu
     for (int j = 0; j < count; ++j) sum = Fma(Load4(outputs + j * stride), params.weights[row * count + j], sum);
     if (params.shared) sum = sum + Load4(outputs + count * stride);
   }
-  StoreHidden(params.hidden, params.next_norm, /*add=*/true, row, col, sum);
+  StoreHidden(params.hidden, params.next_norm, params.add, row, col, sum);
 }
 
 // One expert's product for up to kMmaRows rows: first the shared expert's, then the routed groups.

@@ -76,6 +76,7 @@ void LaunchRowwise(Queue& queue, const JoinDraftInputOp& op) {
 }
 
 void LaunchRowwise(Queue& queue, const OpenRowsOp& op) { LaunchBookkeeping(queue, op, op.rows.count); }
+void LaunchRowwise(Queue& queue, const ElectOp& op) { LaunchBookkeeping(queue, op, op.sample.count); }
 void LaunchRowwise(Queue& queue, const AcceptOp& op) { LaunchBookkeeping(queue, op, op.count); }
 void LaunchRowwise(Queue& queue, const ExtendChainsOp& op) { LaunchBookkeeping(queue, op, op.tips.count); }
 

@@ -13,6 +13,7 @@ namespace winnow::cuda {
 void LaunchRowwise(Queue& queue, const GatherOp& op);
 void LaunchRowwise(Queue& queue, const JoinDraftInputOp& op);
 void LaunchRowwise(Queue& queue, const OpenRowsOp& op);
+void LaunchRowwise(Queue& queue, const ElectOp& op);
 void LaunchRowwise(Queue& queue, const AcceptOp& op);
 void LaunchRowwise(Queue& queue, const ExtendChainsOp& op);
 

@@ -12,17 +12,9 @@ namespace {
 
 constexpr int kPartThreads = 256;
 
-struct SampleParams {
-  SampleOp op;
-  Draw* draws;
-  int parts;
-};
-
-__device__ Draw NoDraw() { return {-INFINITY, INT32_MAX, -INFINITY}; }
-
-__device__ Draw Better(Draw a, Draw b) {
-  const bool first = a.score > b.score || (a.score == b.score && a.token < b.token);
-  return {first ? a.score : b.score, first ? a.token : b.token, fmaxf(a.peak, b.peak)};
+// Every thread gets the result.
+__device__ Proposal JoinBlock(const Proposal& mine) {
+  return BlockReduce(mine, Proposal::None(), [](const Proposal& a, const Proposal& b) { return a.Join(b); });
 }
 
 // One line of logits, as its request sees it.
@@ -53,13 +45,13 @@ class Line {
   __device__ float Z(int token) const { return Adjust(token, logits_[token]); }
 
   // The block's draw among the tokens whose z has a key of at least `floor`.
-  __device__ Draw DrawFrom(int begin, int end, uint32_t floor) const {
-    Draw best = NoDraw();
+  __device__ Proposal DrawFrom(int begin, int end, uint32_t floor) const {
+    Proposal best = Proposal::None();
     ForEach(begin, end, [&](int token, float z) {
       if (z == -INFINITY || OrderedKey(z) < floor) return;
-      best = Better(best, {sampling_.temperature > 0 ? z + GumbelNoise(noise_key_, token) : z, token, z});
+      best = best.Join({sampling_.temperature > 0 ? z + GumbelNoise(noise_key_, token) : z, token, z, z, 1});
     });
-    return BlockReduce(best, NoDraw(), [](Draw a, Draw b) { return Better(a, b); });
+    return JoinBlock(best);
   }
 
  private:
@@ -84,29 +76,23 @@ class Line {
   uint64_t noise_key_;
 };
 
-template <typename Op>
-__device__ int RowOf(const Op& op, int line) {
-  return op.index != nullptr ? op.index[line] : line;
-}
-
 // The grid is [lines, parts].
-__global__ __launch_bounds__(kPartThreads) void DrawPartKernel(const __grid_constant__ SampleParams params) {
+__global__ __launch_bounds__(kPartThreads) void ProposeKernel(const __grid_constant__ ProposeOp op) {
   AwaitPredecessor();
-  const SampleOp& op = params.op;
-  const int row = RowOf(op, blockIdx.x);
-  const int slot = op.rows.slot[row];
-  if (slot < 0) return;
-  const int begin = blockIdx.y * kSamplerPartTokens;
-  const int end = min(begin + kSamplerPartTokens, op.sequences.vocabulary);
-  const Draw draw = Line(op, blockIdx.x, row, slot).DrawFrom(begin, end, 0);
-  if (threadIdx.x == 0) params.draws[int64_t{blockIdx.x} * params.parts + blockIdx.y] = draw;
+  const int row = op.sample.Row(blockIdx.x);
+  const int slot = op.sample.rows.slot[row];
+  if (slot < 0 || !op.sample.Wants(blockIdx.x)) return;
+  const int begin = op.first_token + blockIdx.y * kProposalTokens;
+  const Proposal best =
+      Line(op.sample, blockIdx.x, row, slot).DrawFrom(begin, min(begin + kProposalTokens, op.end_token), 0);
+  if (threadIdx.x == 0) op.proposals[int64_t{blockIdx.x} * op.stride + blockIdx.y] = best;
 }
 
 // The winner among the tokens that min-p, top-k and top-p leave, given the winner among all.
-__device__ int Truncate(const Line& line, int vocabulary, const Draw& draw) {
+__device__ int Truncate(const Line& line, int vocabulary, const Proposal& draw) {
   const Sampling& sampling = line.sampling();
   int token = draw.token;
-  if (sampling.temperature == 0 || line.Z(token) == draw.peak) return token;
+  if (draw.SurelyStays(sampling)) return token;
 
   uint32_t floor = sampling.min_p > 0 ? OrderedKey(draw.peak + logf(sampling.min_p)) : 0;
   if (sampling.top_k > 0 && sampling.top_k < vocabulary) {
@@ -131,19 +117,20 @@ __device__ int Truncate(const Line& line, int vocabulary, const Draw& draw) {
   return token;
 }
 
-__global__ __launch_bounds__(kSelectThreads) void SampleKernel(const __grid_constant__ SampleParams params) {
+__global__ __launch_bounds__(kSelectThreads) void SampleKernel(const __grid_constant__ ProposeOp parts) {
   AwaitPredecessor();
-  const SampleOp& op = params.op;
-  const int row = RowOf(op, blockIdx.x);
+  const SampleOp& op = parts.sample;
+  if (!op.Wants(blockIdx.x)) return;
+  const int row = op.Row(blockIdx.x);
   const int slot = op.rows.slot[row];
   int token = -1;
   if (slot >= 0) {
     const Line line(op, blockIdx.x, row, slot);
-    Draw draw = NoDraw();
-    for (int part = threadIdx.x; part < params.parts; part += kSelectThreads) {
-      draw = Better(draw, params.draws[int64_t{blockIdx.x} * params.parts + part]);
+    Proposal draw = Proposal::None();
+    for (int part = threadIdx.x; part < parts.parts; part += kSelectThreads) {
+      draw = draw.Join(parts.proposals[int64_t{blockIdx.x} * parts.stride + part]);
     }
-    draw = BlockReduce(draw, NoDraw(), [](Draw a, Draw b) { return Better(a, b); });
+    draw = JoinBlock(draw);
     if (isfinite(draw.peak)) token = Truncate(line, op.sequences.vocabulary, draw);
   }
   if (threadIdx.x == 0) op.tokens[blockIdx.x] = token;
@@ -151,7 +138,7 @@ __global__ __launch_bounds__(kSelectThreads) void SampleKernel(const __grid_cons
 
 __global__ __launch_bounds__(kSelectThreads) void LogprobsKernel(const __grid_constant__ LogprobsOp op) {
   AwaitPredecessor();
-  const int slot = op.rows.slot[RowOf(op, blockIdx.x)];
+  const int slot = op.rows.slot[op.index != nullptr ? op.index[blockIdx.x] : blockIdx.x];
   const int token = op.tokens[blockIdx.x];
   const int listed = slot >= 0 && token >= 0 ? op.sequences.states[slot].top_logprobs : -1;
   if (listed < 0) return;
@@ -177,10 +164,15 @@ __global__ __launch_bounds__(kSelectThreads) void LogprobsKernel(const __grid_co
 
 }  // namespace
 
-void LaunchSample(Queue& queue, const SampleOp& op, Draw* draws) {
-  const SampleParams params = {op, draws, CeilDiv(op.sequences.vocabulary, kSamplerPartTokens)};
-  queue.Launch(DrawPartKernel, {dim3(op.count, params.parts), kPartThreads}, params);
-  queue.Launch(SampleKernel, {dim3(op.count), kSelectThreads}, params);
+void LaunchSample(Queue& queue, const SampleOp& op, Proposal* proposals) {
+  const int count = CeilDiv(op.sequences.vocabulary, kProposalTokens);
+  const ProposeOp parts = {op, 0, op.sequences.vocabulary, count, proposals, count};
+  LaunchPropose(queue, parts);
+  queue.Launch(SampleKernel, {dim3(op.count), kSelectThreads}, parts);
+}
+
+void LaunchPropose(Queue& queue, const ProposeOp& op) {
+  queue.Launch(ProposeKernel, {dim3(op.sample.count, op.parts), kPartThreads}, op);
 }
 
 void LaunchLogprobs(Queue& queue, const LogprobsOp& op) {

@@ -6,8 +6,9 @@
 
 namespace winnow::cuda {
 
-// `draws` is [op.count, ceil(vocabulary / kSamplerPartTokens)].
-void LaunchSample(Queue& queue, const SampleOp& op, Draw* draws);
+// `proposals` is [op.count, ceil(vocabulary / kProposalTokens)].
+void LaunchSample(Queue& queue, const SampleOp& op, Proposal* proposals);
+void LaunchPropose(Queue& queue, const ProposeOp& op);
 void LaunchLogprobs(Queue& queue, const LogprobsOp& op);
 
 }  // namespace winnow::cuda

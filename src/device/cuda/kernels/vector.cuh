@@ -159,6 +159,10 @@ __device__ inline void InverseRms(const Normed& x, const int (&rows)[kRows], flo
 // warp calls it, with four neighbouring lanes to each tile. A negative row stores nothing.
 __device__ inline void StoreHidden(const Hidden& out, const float* norm, bool add, int row, int col, float4 values) {
   const int64_t at = int64_t{row} * out.normed.width + col;
+  if (out.normed.values == nullptr) {
+    if (row >= 0) Store4(out.residual + at, values);
+    return;
+  }
   if (row >= 0) {
     const float4 weights = Load4(norm + col);
     if (out.residual != nullptr) {

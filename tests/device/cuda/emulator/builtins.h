@@ -17,7 +17,7 @@
 #define __device__
 #define __grid_constant__
 #define __launch_bounds__(...)
-#define __shared__ static
+#define __shared__ static thread_local
 
 template <typename A, typename B>
 constexpr auto min(A a, B b) {

@@ -40,6 +40,7 @@ enum cudaError_t {
   cudaErrorInvalidConfiguration,
   cudaErrorInsufficientDriver,
   cudaErrorNotReady,
+  cudaErrorPeerAccessAlreadyEnabled,
 };
 
 enum {
@@ -89,6 +90,8 @@ cudaError_t cudaGetLastError();
 cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int gpu);
 cudaError_t cudaSetDevice(int gpu);
+cudaError_t cudaGetDevice(int* gpu);
+cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned flags);
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total);
 cudaError_t cudaMalloc(void** memory, size_t bytes);

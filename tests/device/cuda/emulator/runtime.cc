@@ -37,6 +37,13 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*gpu*/) {
 
 cudaError_t cudaSetDevice(int /*gpu*/) { return cudaSuccess; }
 
+cudaError_t cudaGetDevice(int* gpu) {
+  *gpu = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceEnablePeerAccess(int /*peer*/, unsigned /*flags*/) { return cudaErrorInvalidConfiguration; }
+
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   *total = kMemoryBytes;
   *free = kMemoryBytes - used_bytes;

@@ -9,7 +9,6 @@
 #include <cstring>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <utility>
 
 namespace emulator {
@@ -56,7 +55,7 @@ struct Block {
   alignas(64) std::byte stacks[kMaxThreads][kStackBytes];
 };
 
-const std::unique_ptr<Block> block(new Block);
+constinit thread_local Block* block = nullptr;
 
 [[noreturn]] void Fail(const char* what) {
   std::fprintf(stderr, "emulated GPU: %s, in thread %u of block (%u, %u, %u)\n", what, threadIdx.x, blockIdx.x,
@@ -113,8 +112,8 @@ void RunBlock() {
 }  // namespace
 
 void RunGrid(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
-  static std::mutex one_at_a_time;
-  const std::scoped_lock lock(one_at_a_time);
+  static thread_local const std::unique_ptr<Block> kOwned(new Block);
+  block = kOwned.get();
   gridDim = config.gridDim;
   blockDim = config.blockDim;
   if (blockDim.x % kLanes != 0 || blockDim.y * blockDim.z != 1) Fail("a block must be a row of whole warps");

@@ -6,8 +6,9 @@
 #include <functional>
 
 // Runs a grid one block at a time, with a fibre for each thread. A thread runs until it must wait for others, and the
-// lowest that can run always does, so warps drift as far apart as their barriers let them.
-inline dim3 threadIdx, blockIdx, blockDim, gridDim;
+// lowest that can run always does, so warps drift as far apart as their barriers let them. Each thread of the host
+// runs grids of its own, so ranks can wait for one another.
+inline constinit thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 

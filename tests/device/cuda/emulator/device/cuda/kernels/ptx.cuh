@@ -1,7 +1,11 @@
 #pragma once
 
+#include <array>
+#include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <thread>
 
 #include "base/numeric.h"
 #include "builtins.h"
@@ -14,6 +18,22 @@ inline std::byte* DynamicShared() { return emulator::SharedMemory(); }
 inline void ReleaseSuccessor() {}
 inline void AwaitPredecessor() {}
 inline void PrefetchToL2(const void* /*address*/) {}
+
+inline void StoreVolatile(uint4* to, uint4 value) {
+  const auto halves = std::bit_cast<std::array<uint64_t, 2>>(value);
+  for (int i = 0; i < 2; ++i) std::atomic_ref(reinterpret_cast<uint64_t*>(to)[i]).store(halves[i]);
+}
+
+inline uint4 LoadVolatile(const uint4* from) {
+  auto* halves = reinterpret_cast<uint64_t*>(const_cast<uint4*>(from));
+  return std::bit_cast<uint4>(std::array{std::atomic_ref(halves[0]).load(), std::atomic_ref(halves[1]).load()});
+}
+
+// Only a thread that is waiting for another GPU asks.
+inline int64_t Nanoseconds() {
+  std::this_thread::yield();
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 inline void CopyAsync(void* to, const void* from, bool present = true) {
   emulator::StartCopy(to, present ? from : nullptr, 16);

@@ -1,0 +1,28 @@
+#include "comm/communicator.h"
+
+#include "base/error.h"
+#include "comm/groups.h"
+
+namespace winnow {
+
+Group ConnectGroup(std::span<Device* const> devices, const GroupOptions& options) {
+  WINNOW_CHECK(devices.size() > 1 && devices.size() <= kMaxGroupRanks);
+  return devices.front()->IsGpu() ? ConnectGpus(devices, options) : ConnectThreads(devices, options);
+}
+
+std::unique_ptr<Communicator> ConnectToMirrors(Device& device, int ranks) {
+  WINNOW_CHECK(ranks <= kMaxGroupRanks);
+  return device.IsGpu() ? MirrorGpu(device, ranks) : MirrorThread(device, ranks);
+}
+
+size_t CommunicatorBytes(const DeviceSpec& device, int ranks, bool shared_gpus) {
+  constexpr size_t kNcclBytes = size_t{512} << 20;
+  if (ranks == 1 || !device.IsGpu()) return 0;
+  return MailboxBytes(ranks) + kMailLanes * sizeof(uint32_t) + (shared_gpus ? 0 : kNcclBytes);
+}
+
+Error RankTimeout(int rank, std::chrono::duration<double> timeout) {
+  return Error("tensor-parallel rank {} has not answered for {} s", rank, timeout.count());
+}
+
+}  // namespace winnow

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "device/device.h"
+
+// What the ranks of one tensor-parallel group do together.
+namespace winnow {
+
+inline constexpr int kMaxGroupRanks = 8;
+
+// out = or += the sum of all ranks' `partial`. Every rank gets the same bits.
+struct AllReduceOp {
+  int rows = 0;
+  Bf16* partial = nullptr;  // [rows, out.normed.width] It may be overwritten.
+  bool add = true;
+  Hidden out;
+  const float* next_norm = nullptr;
+};
+
+// Rank r has words r * part up to (r + 1) * part of each line, or as many of them as there are. It gets the others'.
+struct AllGatherOp {
+  int lines = 0;
+  void* data = nullptr;  // [lines, words] of 4 bytes.
+  int words = 0;
+  int part = 0;
+  const int32_t* wanted = nullptr;  // [lines] The same on every rank. Lines with a 0 are left out, unless it is null.
+};
+
+// One rank's end. All ranks must run the same operations in the same order. Each takes its place in the device's queue,
+// and a graph can record it.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  virtual void Run(const AllReduceOp& op) = 0;
+  virtual void Run(const AllGatherOp& op) = 0;
+
+  // From then on no rank of the group waits for another, and results mean nothing. Any thread may call it.
+  virtual void Abort() = 0;
+  // Throws Error if a rank has been waited for in vain, and Closed after Abort. Call it before trusting a result.
+  virtual void ThrowIfBroken() const = 0;
+};
+
+using Group = std::vector<std::unique_ptr<Communicator>>;
+
+struct GroupOptions {
+  std::chrono::duration<double> timeout = std::chrono::seconds(20);  // For one rank's wait for another.
+  bool shared_gpus = false;  // Some ranks, of this group or another, are on the same GPU.
+  bool peer_access = true;   // GPUs may write to one another's memory.
+  bool fused = true;         // Otherwise NCCL makes even small sums, wherever it works.
+};
+
+// For 2 to kMaxGroupRanks devices of one kind, which must be idle and outlive the group. GPUs take the fastest way that
+// gets some sums right. Throws Error if there is none.
+Group ConnectGroup(std::span<Device* const> devices, const GroupOptions& options);
+
+// For benchmarks: rank 0 of a group whose other ranks send back its own data at once.
+std::unique_ptr<Communicator> ConnectToMirrors(Device& device, int ranks);
+
+// What a rank takes of its device's memory. NCCL's part is an estimate.
+size_t CommunicatorBytes(const DeviceSpec& device, int ranks, bool shared_gpus);
+
+}  // namespace winnow

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "base/error.h"
+#include "comm/communicator.h"
+#include "comm/mailbox.h"
+
+// The kinds of group, behind ConnectGroup and ConnectToMirrors.
+namespace winnow {
+
+Group ConnectThreads(std::span<Device* const> devices, const GroupOptions& options);
+std::unique_ptr<Communicator> MirrorThread(Device& device, int ranks);
+
+Group ConnectGpus(std::span<Device* const> devices, const GroupOptions& options);
+std::unique_ptr<Communicator> MirrorGpu(Device& device, int ranks);
+
+// Whether every rank gets the host's sums of so many rows, several times in a row.
+bool SumsCorrectly(std::span<Device* const> devices, const Group& group, int rows);
+
+Error RankTimeout(int rank, std::chrono::duration<double> timeout);
+
+}  // namespace winnow

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// How the GPUs of a group pass data, with no fence and no flag. A thread writes a packet into each peer's mailbox, and
+// polls its own for theirs. A packet carries the number of the thread's turn, so its arrival shows in the data itself.
+//
+// Two turns' packets are kept. That is enough: a thread cannot start turn n + 2 before every peer has started n + 1,
+// and so has read n.
+namespace winnow {
+
+inline constexpr int kMailLanes = 32768;    // Threads that take turns at once.
+inline constexpr size_t kPacketBytes = 16;  // Two words, each followed by the turn.
+
+// It holds [2 turns, senders, kMailLanes] packets.
+constexpr size_t MailboxBytes(int ranks) { return 2 * kPacketBytes * ranks * kMailLanes; }
+
+// In host memory, and read only by a thread that has waited long.
+struct Watch {
+  static constexpr int32_t kWaiting = -1;
+  static constexpr int32_t kAborted = -2;
+
+  int64_t timeout_ns;
+  int32_t state;  // One of those, or the rank that did not answer.
+};
+
+}  // namespace winnow

@@ -1,0 +1,154 @@
+// CPU ranks share an address space, so they only have to meet, and read one another's arrays.
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <bit>
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "comm/channel.h"
+#include "comm/groups.h"
+#include "device/cpu/cpu_device.h"
+#include "device/cpu/ops.h"
+
+namespace winnow {
+namespace {
+
+class Meeting {
+ public:
+  Meeting(int ranks, std::chrono::duration<double> timeout) : everyone_((1U << ranks) - 1), timeout_(timeout) {}
+
+  // Calls use(arrays) while every rank lends its own, unless the meeting is broken.
+  template <typename Use>
+  void Lend(int rank, const void* array, const Use& use) {
+    if (broken_) return;
+    arrays_[rank] = array;
+    if (!Meet(rank)) return;
+    use(arrays_);
+    Meet(rank);
+  }
+
+  void Break() {
+    const std::scoped_lock lock(mutex_);
+    broken_ = true;
+    changed_.notify_all();
+  }
+
+  void ThrowIfBroken() {
+    if (!broken_) return;
+    const std::scoped_lock lock(mutex_);
+    if (absent_) throw RankTimeout(*absent_, timeout_);
+    throw Closed();
+  }
+
+ private:
+  bool Meet(int rank) {
+    constexpr int kYields = 200;  // The others are usually close behind, and a sleep costs more than a layer's sum.
+    std::unique_lock lock(mutex_);
+    const uint64_t round = round_;
+    present_ |= 1U << rank;
+    if (present_ == everyone_ && !broken_) {
+      present_ = 0;
+      ++round_;
+      changed_.notify_all();
+      return true;
+    }
+    // A rank that has come to read must be waited for even after a break, or it would read an array that is in use.
+    const bool reading = round % 2 == 1;
+    const auto over = [&] { return round_ != round || (broken_ && (!reading || present_ == everyone_)); };
+    if (broken_) changed_.notify_all();
+    lock.unlock();
+    for (int i = 0; i < kYields && round_ == round; ++i) std::this_thread::yield();
+    lock.lock();
+    if (!changed_.wait_for(lock, timeout_, over)) {
+      absent_ = std::countr_one(present_);
+      broken_ = true;
+      changed_.notify_all();
+    }
+    return round_ != round;
+  }
+
+  const unsigned everyone_;
+  const std::chrono::duration<double> timeout_;
+  std::array<const void*, kMaxGroupRanks> arrays_{};
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  unsigned present_ = 0;  // A bit for each rank.
+  std::atomic<uint64_t> round_ = 0;
+  std::atomic<bool> broken_ = false;
+  std::optional<int> absent_;
+};
+
+class ThreadCommunicator final : public Communicator {
+ public:
+  // A meeting of one rank stands for mirrors.
+  ThreadCommunicator(Device& device, int rank, int ranks, std::shared_ptr<Meeting> meeting, bool mirrored)
+      : device_(device), rank_(rank), ranks_(ranks), mirrored_(mirrored), meeting_(std::move(meeting)) {}
+
+  void Run(const AllReduceOp& op) override {
+    cpu::Enqueue(device_, [this, op](cpu::Context& context) {
+      meeting_->Lend(rank_, op.partial, [&](const auto& arrays) {
+        std::array<const Bf16*, kMaxGroupRanks> terms{};
+        for (int r = 0; r < ranks_; ++r) terms[r] = static_cast<const Bf16*>(arrays[Source(r)]);
+        cpu::SumInto(context, op.rows, std::span(terms).first(ranks_), op.add, op.out, op.next_norm);
+      });
+    });
+  }
+
+  void Run(const AllGatherOp& op) override {
+    cpu::Enqueue(device_, [this, op](cpu::Context& /*context*/) {
+      const auto is_wanted = [&](int line) { return op.wanted == nullptr || op.wanted[line] != 0; };
+      if (op.wanted != nullptr && std::all_of(op.wanted, op.wanted + op.lines, std::logical_not())) return;
+      meeting_->Lend(rank_, op.data, [&](const auto& arrays) {
+        for (int line = 0; line < op.lines; ++line) {
+          for (int r = 0; r < ranks_ && is_wanted(line); ++r) {
+            if (r != rank_) CopyPart(op, line, r, arrays[Source(r)]);
+          }
+        }
+      });
+    });
+  }
+
+  void Abort() override { meeting_->Break(); }
+  void ThrowIfBroken() const override { meeting_->ThrowIfBroken(); }
+
+ private:
+  int Source(int rank) const { return mirrored_ ? rank_ : rank; }
+
+  void CopyPart(const AllGatherOp& op, int64_t line, int64_t rank, const void* from) const {
+    constexpr int64_t kWord = 4;
+    const int64_t words = std::clamp<int64_t>(op.words - rank * op.part, 0, op.part);
+    std::copy_n(static_cast<const std::byte*>(from) +
+                    kWord * (line * op.words + int64_t{Source(static_cast<int>(rank))} * op.part),
+                kWord * words, static_cast<std::byte*>(op.data) + kWord * (line * op.words + rank * op.part));
+  }
+
+  Device& device_;
+  int rank_;
+  int ranks_;
+  bool mirrored_;
+  std::shared_ptr<Meeting> meeting_;
+};
+
+}  // namespace
+
+Group ConnectThreads(std::span<Device* const> devices, const GroupOptions& options) {
+  const auto ranks = static_cast<int>(devices.size());
+  const auto meeting = std::make_shared<Meeting>(ranks, options.timeout);
+  Group group;
+  for (int rank = 0; rank < ranks; ++rank) {
+    group.push_back(std::make_unique<ThreadCommunicator>(*devices[rank], rank, ranks, meeting, /*mirrored=*/false));
+  }
+  return group;
+}
+
+std::unique_ptr<Communicator> MirrorThread(Device& device, int ranks) {
+  return std::make_unique<ThreadCommunicator>(device, 0, ranks, std::make_shared<Meeting>(1, GroupOptions().timeout),
+                                              /*mirrored=*/true);
+}
+
+}  // namespace winnow
