@@ -70,6 +70,12 @@ def events(response: http.client.HTTPResponse) -> Iterator[Any]:
         yield json.loads(line.removeprefix(b"data: "))
 
 
+def reasoning_and_content(chat: dict[str, Any]) -> tuple[str, str]:
+    """Of one of the expected chats."""
+    reasoning, _, content = chat["text"].partition("<tool_call>")[0].rpartition("</think>")
+    return reasoning, content
+
+
 class Server:
     """`winnow serve` on a free port of the loopback interface."""
 

@@ -6,6 +6,7 @@
 #include "base/environment.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "cli/protocol_flags.h"
 #include "cli/speculative_config.h"
 #include "cli/values.h"
 
@@ -184,6 +185,7 @@ void DeclareServerFlags(const Flags& flags, Address& address, ServingOptions& op
               [&](Text value) { address.port = ParseInt(value, 0, 65535); });
   flags.List("--served-model-name", "NAME", "Names that requests may use; replies use the first (MODEL)",
              options.served_model_names);
+  DeclareProtocolFlags(flags, options);
 }
 
 }  // namespace winnow

@@ -10,6 +10,7 @@
 #include "server/chat_completions.h"
 #include "server/completions.h"
 #include "server/openai.h"
+#include "server/tokenize.h"
 
 namespace winnow {
 namespace {
@@ -21,21 +22,30 @@ struct Call {
 };
 
 HttpResponse EngineIsDead(const std::string& failure) {
-  return ErrorResponse(503, fmt::format("The engine has failed: {}", failure));
+  return OpenAiError({503, fmt::format("The engine has failed: {}", failure)});
+}
+
+using Endpoint = std::function<HttpReply(const Fields&)>;
+
+HttpReply ReadBody(const Call& call, const Endpoint& endpoint) {
+  const Json body = ParseJsonObject(call.request.body, "body");
+  const Fields fields(body);
+  const std::string name = fields.String("model").value_or("");
+  if (name.empty() || std::ranges::count(call.model.names(), name) > 0) return endpoint(fields);
+  return OpenAiError(
+      {404, fmt::format("The model `{}` does not exist. This server has `{}`.", name, call.model.names().front()),
+       "model"});
 }
 
 template <auto kStart>
 HttpReply Generate(const Call& call) {
   if (const auto failure = call.model.engine().Failure()) return EngineIsDead(*failure);
-  const Json body = ParseJsonObject(call.request.body, "body");
-  const Fields fields(body);
-  const std::string name = fields.String("model").value_or("");
-  if (!name.empty() && std::ranges::count(call.model.names(), name) == 0) {
-    return ErrorResponse(
-        404, fmt::format("The model `{}` does not exist. This server has `{}`.", name, call.model.names().front()),
-        "model");
-  }
-  return kStart(call.model, fields, call.wake);
+  return ReadBody(call, [&](const Fields& fields) { return kStart(call.model, fields, call.wake); });
+}
+
+template <auto kAnswer>
+HttpReply Answer(const Call& call) {
+  return ReadBody(call, [&](const Fields& fields) { return kAnswer(call.model, fields); });
 }
 
 HttpReply ListModels(const Call& call) {
@@ -73,6 +83,8 @@ struct Route {
 constexpr std::array kRoutes = {
     Route{"POST", "/v1/chat/completions", Generate<StartChatCompletion>},
     Route{"POST", "/v1/completions", Generate<StartCompletion>},
+    Route{"POST", "/tokenize", Answer<Tokenize>},
+    Route{"POST", "/detokenize", Answer<Detokenize>},
     Route{"GET", "/v1/models", ListModels},
     Route{"GET", "/health", CheckHealth},
     Route{"GET", "/version", ShowVersion},
@@ -88,10 +100,10 @@ HttpReply Api::Handle(const HttpRequest& request, const std::function<void()>& w
   try {
     return route->answer({model_, request, wake});
   } catch (const std::exception& error) {
-    return ErrorResponse(error);
+    return OpenAiError(Failure::From(error));
   }
 }
 
-HttpResponse Api::Refuse(int status, const std::string& message) { return ErrorResponse(status, message); }
+HttpResponse Api::Refuse(int status, const std::string& message) { return OpenAiError({status, message}); }
 
 }  // namespace winnow

@@ -7,21 +7,30 @@
 #include <utility>
 #include <vector>
 
+#include "server/chat_request.h"
 #include "server/openai.h"
 
 namespace winnow {
 namespace {
 
-class ChatFormat : public ReplyFormat {
+class ChatWriter : public ChoicesWriter {
  public:
-  ChatFormat(const Tokenizer& tokenizer, bool logprobs, bool token_ids)
-      : tokenizer_(tokenizer), logprobs_(logprobs), token_ids_(token_ids) {}
+  ChatWriter(const ServedModel& model, const Fields& fields, const GenerationRequest& request)
+      : ChoicesWriter({"chatcmpl-", "chat.completion", "chat.completion.chunk"}, model, fields),
+        tokenizer_(model.RequireTokenizer("messages")),
+        logprobs_(request.settings.logprobs.has_value()),
+        token_ids_(fields.Bool("return_token_ids").value_or(false)),
+        reasoning_(fields.Bool("include_reasoning").value_or(true)),
+        calls_(request.n) {}
 
-  Names names() const override { return {"chatcmpl", "chat.completion", "chat.completion.chunk"}; }
-
+ private:
   void AddChoice(const ChoiceEvent& whole, Json& body) override {
     if (token_ids_ && whole.index == 0) body["prompt_token_ids"] = whole.prompt;
-    body["choices"].push_back(Choice(whole, "message", {{"role", "assistant"}, {"content", whole.text}}));
+    Json message = {
+        {"role", "assistant"}, {"content", nullptr}, {"reasoning", nullptr}, {"reasoning_content", nullptr}};
+    if (whole.parts.empty()) message["content"] = "";
+    AddParts(whole, /*streamed=*/false, message);
+    body["choices"].push_back(Choice(whole, "message", std::move(message)));
   }
 
   // The role waits for the first token. Benchmarks would take an earlier chunk for that token.
@@ -34,10 +43,40 @@ class ChatFormat : public ReplyFormat {
                                     {"finish_reason", nullptr}});
       if (token_ids_ && !std::exchange(prompt_sent_, true)) opening["prompt_token_ids"] = event.prompt;
     }
-    new_chunk()["choices"].push_back(Choice(event, "delta", {{"content", event.text}}));
+    Json delta;
+    AddParts(event, /*streamed=*/true, delta);
+    if (delta.empty()) delta["content"] = "";
+    new_chunk()["choices"].push_back(Choice(event, "delta", std::move(delta)));
   }
 
- private:
+  void AddParts(const ChoiceEvent& event, bool streamed, Json& message) {
+    const auto append = [&](const char* key, const std::string& text) {
+      Json& value = message[key];
+      value = value.is_null() ? text : value.get<std::string>() + text;
+    };
+    for (const ReplyPart& part : event.parts) {
+      if (part.kind == ReplyPart::Kind::kCall) {
+        message["tool_calls"].push_back(Call(part, streamed, calls_[event.index]));
+      } else if (part.kind == ReplyPart::Kind::kContent) {
+        append("content", part.text);
+      } else if (reasoning_) {
+        append("reasoning", part.text);
+        append("reasoning_content", part.text);  // The older name, and the only one that many clients read.
+      }
+    }
+  }
+
+  static Json Call(const ReplyPart& part, bool streamed, int& calls) {
+    Json call;
+    if (!part.name.empty()) {
+      call = {{"id", NewId("call_")}, {"type", "function"}, {"function", {{"name", part.name}}}};
+      ++calls;
+    }
+    call["function"]["arguments"] = part.text;
+    if (streamed) call["index"] = calls - 1;
+    return call;
+  }
+
   Json Choice(const ChoiceEvent& event, const char* message_key, Json message) const {
     Json choice = {{"index", event.index}, {message_key, std::move(message)}, {"logprobs", nullptr}};
     AddFinish(event, choice);
@@ -67,6 +106,8 @@ class ChatFormat : public ReplyFormat {
   const Tokenizer& tokenizer_;
   bool logprobs_;
   bool token_ids_;
+  bool reasoning_;
+  std::vector<int> calls_;  // [choices] Those begun so far.
   bool prompt_sent_ = false;
 };
 
@@ -74,19 +115,16 @@ void RefuseUnsupported(const Fields& fields) {
   fields.Refuse({
       {"audio"},
       {"chat_template"},
-      {"continue_final_message", "false"},
       {"documents", "[]"},
       {"echo", "false"},
       {"function_call", R"("none")"},
       {"functions", "[]"},
-      {"include_reasoning", "true"},
       {"modalities", R"(["text"])"},
       {"return_prompt_text", "false"},
       {"verbosity", R"("medium")"},
       {"web_search_options"},
   });
   fields.OneOf("tool_choice", {"auto", "none"});
-  if (!fields.Objects("tools").empty()) fields.Refuse({{"parallel_tool_calls", "true"}});
 }
 
 std::optional<int> ReadTopLogprobs(const Fields& fields, int most) {
@@ -104,16 +142,9 @@ HttpReply StartChatCompletion(ServedModel& model, const Fields& fields, const st
   const char* limit = fields.Find("max_completion_tokens") != nullptr ? "max_completion_tokens" : "max_tokens";
   request.settings.max_tokens = fields.Int(limit, 1);
   request.settings.logprobs = ReadTopLogprobs(fields, model.info().max_logprobs);
-  request.prompts.push_back(model.EncodeChat(fields));
-  auto format = std::make_unique<ChatFormat>(model.RequireTokenizer("messages"), request.settings.logprobs.has_value(),
-                                             fields.Bool("return_token_ids").value_or(false));
-  try {
-    return StartReply(model, fields, std::move(request), std::move(format), wake);
-  } catch (const FieldError& error) {  // The engine names fields as /v1/completions does.
-    if (error.field() == "prompt") throw FieldError("messages", "{}", error.what());
-    if (error.field() == "max_tokens") throw FieldError(limit, "{}", error.what());
-    throw;
-  }
+  AddConversation(fields, model, request);
+  auto writer = std::make_unique<ChatWriter>(model, fields, request);
+  return StartReply(model, fields, {"messages", limit}, std::move(request), std::move(writer), wake);
 }
 
 }  // namespace winnow

@@ -3,23 +3,44 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
+#include <map>
 #include <utility>
 #include <vector>
+
+#include "text/reply/parser.h"
 
 namespace winnow {
 namespace {
 
-// Whether a template takes content as a list of parts. Others would fail on one, drop it, or print it as Python does.
-bool ReadsParts(const ChatTemplate& chat_template) {
-  const auto render = [&](const char* messages) {
-    return chat_template.Render(Json::parse(messages), nullptr, true, nullptr);
-  };
+// Empty if the template fails.
+std::string Probe(const ChatTemplate& chat_template, const char* messages) {
   try {
-    return render(R"([{"role": "user", "content": [{"type": "text", "text": "Hello"}]}])") ==
-           render(R"([{"role": "user", "content": "Hello"}])");
+    return chat_template.Render(Json::parse(messages), nullptr, true, nullptr);
   } catch (const Error&) {
-    return false;
+    return "";
   }
+}
+
+// Learns how the model writes from how its template writes a turn of the model's.
+ChatOptions Settle(ChatOptions options, const ChatTemplate& chat_template, const Tokenizer& tokenizer) {
+  const std::string plain = Probe(chat_template, R"([{"role": "user", "content": "Hello"}])");
+  if (!options.content_as_parts) {  // A template that knows no parts fails, drops them, or prints them as Python does.
+    options.content_as_parts =
+        !plain.empty() &&
+        plain == Probe(chat_template, R"([{"role": "user", "content": [{"type": "text", "text": "Hello"}]}])");
+  }
+  const std::string turn = plain + Probe(chat_template, R"([
+      {"role": "user", "content": "Hello"},
+      {"role": "assistant", "content": "", "reasoning_content": "Hm", "tool_calls": [
+          {"id": "1", "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}]}])");
+  const auto shows = [&](std::string_view markup) { return turn.find(markup) != std::string::npos; };
+  if (!options.parse_reasoning) options.parse_reasoning = shows("think>") || tokenizer.HasControlToken(kThinkClose);
+  for (const CallFormat& format : {kGlmCalls, kDsmlCalls, kJsonCalls}) {
+    const std::string_view argument = format.key_open.empty() ? R"("arguments")" : format.key_open;
+    if (!options.call_format && shows(format.open) && shows(argument)) options.call_format = format;
+  }
+  return options;
 }
 
 // The `function` of a tool, or of a call to one.
@@ -50,22 +71,75 @@ Json ReadToolCall(const Fields& call) {
   return result;
 }
 
+// Prompts carry no ids, so a model matches results to calls by position. Clients send them as they finish.
+void OrderToolResults(Json::array_t& messages) {
+  const auto is_result = [](const Json& message) { return message["role"] == "tool"; };
+  for (auto asked = messages.begin(); asked != messages.end(); ++asked) {
+    if (!asked->contains("tool_calls")) continue;
+    std::map<std::string, size_t> places;
+    for (const Json& call : (*asked)["tool_calls"]) places.emplace(DumpJson(call.value("id", Json())), places.size());
+    const auto place = [&](const Json& result) {
+      const auto found = places.find(DumpJson(result.value("tool_call_id", Json())));
+      return found == places.end() ? places.size() : found->second;
+    };
+    std::ranges::stable_sort(asked + 1, std::find_if_not(asked + 1, messages.end(), is_result), {}, place);
+  }
+}
+
+// Where the prompt is cut to continue a message. Marked text never has two in a row.
+constexpr std::string_view kCut = "\xFF\xFF";
+
+void AppendCut(Json& message) {
+  Json& content = message["content"];
+  if (content.is_array() && content.empty()) content = "";
+  (content.is_array() ? content.back()["text"] : content).get_ref<std::string&>() += kCut;
+}
+
+// vLLM's parsers obey either name, and a template only one.
+void AddKwargs(const Json& given, Json& kwargs) {
+  for (const auto& item : given.items()) {
+    if (item.value().is_null()) continue;
+    kwargs[item.key()] = item.value();
+    if (item.key() == "thinking" || item.key() == "enable_thinking") {
+      kwargs["thinking"] = item.value();
+      kwargs["enable_thinking"] = item.value();
+    }
+  }
+}
+
 }  // namespace
 
-ChatPrompter::ChatPrompter(ChatTemplate chat_template, const Json& default_kwargs)
+ChatPrompter::ChatPrompter(ChatTemplate chat_template, const Tokenizer& tokenizer, const ChatOptions& options,
+                           const Json& default_kwargs)
     : template_(std::move(chat_template)),
-      default_kwargs_(std::make_shared<const Json>(default_kwargs)),
-      template_reads_parts_(ReadsParts(template_)) {}
+      tokenizer_(&tokenizer),
+      options_(Settle(options, template_, tokenizer)),
+      default_kwargs_(std::make_shared<const Json>(default_kwargs)) {}
+
+std::vector<int32_t> ChatPrompter::Encode(const Fields& conversation) const {
+  return tokenizer_->EncodeMarked(Render(conversation), conversation.Bool("add_special_tokens").value_or(false));
+}
 
 std::string ChatPrompter::Render(const Fields& conversation) const {
   Json messages;
   for (const Fields& message : conversation.Objects("messages")) messages.push_back(ReadMessage(message));
   if (messages.empty()) throw FieldError("messages", "messages must hold at least one message");
-  const Json tools = ReadTools(conversation);
+  OrderToolResults(messages.get_ref<Json::array_t&>());
+  Json tools = ReadTools(conversation);
+  if (options_.exclude_tools_when_tool_choice_none && conversation.String("tool_choice") == "none") tools = nullptr;
   const bool add_generation_prompt = conversation.Bool("add_generation_prompt").value_or(true);
+  const bool continues = conversation.Bool("continue_final_message").value_or(false);
+  if (continues && add_generation_prompt) {
+    throw FieldError("continue_final_message", "continue_final_message needs add_generation_prompt to be false");
+  }
+  if (continues) AppendCut(messages.back());
   const Json kwargs = ReadKwargs(conversation);
   try {
-    return template_.Render(messages, tools, add_generation_prompt, kwargs);
+    std::string prompt = template_.Render(messages, tools, add_generation_prompt, kwargs);
+    if (!continues) return prompt;
+    const size_t cut = prompt.rfind(kCut);
+    if (cut == std::string::npos) throw Error("it leaves out the text that is to be continued");
+    return prompt.substr(0, cut);
   } catch (const FieldError&) {
     throw;
   } catch (const Error& error) {
@@ -77,11 +151,10 @@ Json ChatPrompter::ReadMessage(const Fields& message) const {
   message.Require("role");
   message.Refuse({{"function_call"}, {"audio"}});
   Json result = message.json();
+  const std::string role = *message.OneOf("role", {"system", "developer", "user", "assistant", "tool"});
   // Templates know no `developer`, and GLM's would drop the message.
-  if (message.OneOf("role", {"system", "developer", "user", "assistant", "tool"}) == "developer") {
-    result["role"] = "system";
-  }
-  result["content"] = ReadContent(message);
+  if (role == "developer" && options_.tokenizer_mode != TokenizerMode::kDeepSeekV32) result["role"] = "system";
+  result["content"] = ReadContent(message, (role == "user" || role == "tool") && !options_.trust_control_tokens);
   for (const char* name : {"reasoning_content", "reasoning"}) {
     if (auto reasoning = message.String(name)) result["reasoning_content"] = std::move(*reasoning);
   }
@@ -90,33 +163,35 @@ Json ChatPrompter::ReadMessage(const Fields& message) const {
   return result;
 }
 
-Json ChatPrompter::ReadContent(const Fields& message) const {
+Json ChatPrompter::ReadContent(const Fields& message, bool untrusted) const {
+  const auto read = [&](const Fields& fields, const char* name) {
+    return untrusted ? tokenizer_->MarkAsText(fields.RequireString(name)) : fields.RequireString(name);
+  };
   const Json* content = message.Find("content");
   if (content == nullptr) return "";  // GLM's template would print "None".
-  if (content->is_string()) return *content;
+  if (content->is_string()) return read(message, "content");
   if (!content->is_array()) throw WrongValue(message.Path("content"), "a string or a list of parts", *content);
 
   std::vector<std::string> texts;
   for (const Fields& part : message.Objects("content")) {
     part.Require("type");
     part.OneOf("type", {"text"});
-    texts.push_back(part.RequireString("text"));
+    texts.push_back(read(part, "text"));
   }
-  return template_reads_parts_ ? *content : Json(fmt::format("{}", fmt::join(texts, "\n")));
+  if (!*options_.content_as_parts) return fmt::format("{}", fmt::join(texts, "\n"));
+  Json parts = Json::array();
+  for (std::string& text : texts) parts.push_back({{"type", "text"}, {"text", std::move(text)}});
+  return parts;
 }
 
 Json ChatPrompter::ReadKwargs(const Fields& conversation) const {
-  Json kwargs = *default_kwargs_;
+  Json kwargs;
+  AddKwargs(*default_kwargs_, kwargs);
   if (const auto effort =
           conversation.OneOf("reasoning_effort", {"none", "minimal", "low", "medium", "high", "xhigh", "max"})) {
-    kwargs["reasoning_effort"] = *effort;
-    kwargs["enable_thinking"] = *effort != "none";
+    AddKwargs({{"reasoning_effort", *effort}, {"enable_thinking", *effort != "none"}}, kwargs);
   }
-  if (const auto given = conversation.Object("chat_template_kwargs")) {
-    for (const auto& item : given->json().items()) {
-      if (!item.value().is_null()) kwargs[item.key()] = item.value();
-    }
-  }
+  if (const auto given = conversation.Object("chat_template_kwargs")) AddKwargs(given->json(), kwargs);
   return kwargs;
 }
 

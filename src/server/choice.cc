@@ -12,6 +12,8 @@ void ChoiceEvent::Append(ChoiceEvent next) {
     return;
   }
   text += next.text;
+  for (ReplyPart& part : next.parts) AppendPart(std::move(part), parts);
+  reasoning_tokens += next.reasoning_tokens;
   tokens.insert(tokens.end(), next.tokens.begin(), next.tokens.end());
   std::ranges::move(next.logprobs, std::back_inserter(logprobs));
   finish = std::move(next.finish);
@@ -20,9 +22,13 @@ void ChoiceEvent::Append(ChoiceEvent next) {
 ChoiceDecoder::ChoiceDecoder(const GenerationRequest& request, int index, const Tokenizer* tokenizer)
     : index_(index),
       prompt_(request.prompts[index / request.n]),
+      tokenizer_(tokenizer),
       show_stop_token_(request.include_stop_str_in_output),
+      skip_special_tokens_(request.skip_special_tokens),
       stops_(request.stop, request.include_stop_str_in_output) {
-  if (tokenizer != nullptr) detokenizer_.emplace(*tokenizer, request.skip_special_tokens);
+  if (tokenizer == nullptr) return;
+  detokenizer_.emplace(*tokenizer, /*skip_special_tokens=*/false);
+  if (request.syntax) parser_.emplace(*request.syntax, *tokenizer, prompt_);
 }
 
 ChoiceEvent ChoiceDecoder::Decode(Update update) {
@@ -43,17 +49,38 @@ void ChoiceDecoder::AddText(ChoiceEvent& event) {
   size_t used = 0;
   while (used < event.tokens.size() && !stops_.match()) {
     const int32_t token = event.tokens[used++];
-    if (used < event.tokens.size() || !hide_last) event.text += stops_.Push(detokenizer_->Push(token));
+    if (used < event.tokens.size() || !hide_last) AddToken(token, event);
   }
-  if (event.finish && !stops_.match()) event.text += stops_.Push(detokenizer_->Finish());
+  if (event.finish && !stops_.match()) Release(stops_.Push(detokenizer_->Finish()), event);
 
   if (stops_.match()) {
     event.tokens.resize(used);
     event.logprobs.resize(std::min(used, event.logprobs.size()));
     event.finish = Finish{.stop_string = stops_.match()};
   } else if (event.finish) {
-    event.text += stops_.Finish();
+    Release(stops_.Finish(), event);
   }
+  if (event.finish && parser_) {
+    const bool cut = event.finish->reason != FinishReason::kStop || event.finish->stop_string;
+    parser_->Finish(cut, event.parts);
+    event.finish->calls_tools = !cut && parser_->has_whole_calls();
+  }
+}
+
+void ChoiceDecoder::AddToken(int32_t token, ChoiceEvent& event) {
+  if (parser_ && parser_->in_reasoning()) ++event.reasoning_tokens;
+  if (skip_special_tokens_ && tokenizer_->IsSpecial(token) && !(parser_ && parser_->Needs(token))) return;
+  const std::string text = detokenizer_->Push(token);
+  decoded_bytes_ += text.size();
+  if (parser_ && tokenizer_->IsControl(token)) {
+    parser_->MarkControlToken(decoded_bytes_ - std::min(text.size(), tokenizer_->TokenBytes(token).size()));
+  }
+  Release(stops_.Push(text), event);
+}
+
+void ChoiceDecoder::Release(const std::string& text, ChoiceEvent& event) {
+  event.text += text;
+  if (parser_) parser_->Push(text, event.parts);
 }
 
 }  // namespace winnow

@@ -19,20 +19,20 @@ int64_t CountCharacters(std::string_view utf8) {
   return std::ranges::count_if(utf8, [](char byte) { return (byte & 0xC0) != 0x80; });
 }
 
-class CompletionFormat : public ReplyFormat {
+class CompletionWriter : public ChoicesWriter {
  public:
   // `echoes` has each prompt's text if it is to be echoed, and is otherwise empty.
-  CompletionFormat(const ServedModel& model, const GenerationRequest& request, std::vector<std::string> echoes,
-                   bool token_ids)
-      : model_(model),
+  CompletionWriter(const ServedModel& model, const Fields& fields, const GenerationRequest& request,
+                   std::vector<std::string> echoes)
+      : ChoicesWriter({"cmpl-", "text_completion", "text_completion"}, model, fields),
+        model_(model),
         n_(request.n),
         echoes_(std::move(echoes)),
         logprobs_(request.settings.logprobs.has_value()),
-        token_ids_(token_ids),
+        token_ids_(fields.Bool("return_token_ids").value_or(false)),
         offsets_(request.prompts.size() * request.n) {}
 
-  Names names() const override { return {"cmpl", "text_completion", "text_completion"}; }
-
+ private:
   void AddChoice(const ChoiceEvent& event, Json& body) override {
     const bool echo = event.first && !echoes_.empty();
     Json choice = {{"index", event.index},
@@ -49,7 +49,6 @@ class CompletionFormat : public ReplyFormat {
     AddChoice(event, new_chunk());
   }
 
- private:
   // An entry for every token, also one that has no text, such as a final EOS: scorers slice these lists by position.
   Json Columns(const ChoiceEvent& event, bool echo) {
     Json columns = {{"tokens", Json::array()},
@@ -133,9 +132,8 @@ HttpReply StartCompletion(ServedModel& model, const Fields& fields, const std::f
     request.prompts.push_back(EncodePrompt(model, *prompt, add_special_tokens));
     if (echo) echoes.push_back(PromptText(model, *prompt, request.prompts.back()));
   }
-  auto format = std::make_unique<CompletionFormat>(model, request, std::move(echoes),
-                                                   fields.Bool("return_token_ids").value_or(false));
-  return StartReply(model, fields, std::move(request), std::move(format), wake);
+  auto writer = std::make_unique<CompletionWriter>(model, fields, request, std::move(echoes));
+  return StartReply(model, fields, {}, std::move(request), std::move(writer), wake);
 }
 
 }  // namespace winnow

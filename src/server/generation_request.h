@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,7 @@
 #include "server/json.h"
 #include "server/metrics.h"
 #include "server/served_model.h"
+#include "text/reply/parser.h"
 
 namespace winnow {
 
@@ -23,6 +25,7 @@ struct GenerationRequest {
   std::vector<std::string> stop;
   bool include_stop_str_in_output = false;
   bool skip_special_tokens = true;
+  std::optional<ReplySyntax> syntax;  // Asks for the text in parts too.
 };
 
 // Reads the fields on sampling and stopping that vLLM's protocols share, over the model's defaults. Prompts, limits

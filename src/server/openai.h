@@ -1,28 +1,21 @@
 #pragma once
 
-#include <exception>
+#include <cstdint>
 #include <functional>
-#include <memory>
-#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
-#include "server/choice.h"
-#include "server/generation_request.h"
-#include "server/http.h"
-#include "server/json.h"
+#include "server/reply.h"
 #include "server/served_model.h"
 
-// What OpenAI's two endpoints have in common: errors, the envelope of a reply, usage and streaming.
+// What OpenAI's endpoints have in common: errors, and for the two with `choices` their envelope, usage and streaming.
 namespace winnow {
 
-HttpResponse ErrorResponse(int status, const std::string& message, const std::optional<std::string>& field = {});
+HttpResponse OpenAiError(const Failure& failure);
 
-// 400 for a FieldError, and 500 for anything else.
-HttpResponse ErrorResponse(const std::exception& error);
-
-// One endpoint's way of writing events. It appends to a body that has the envelope, with an empty list of `choices`.
-class ReplyFormat {
+// An endpoint adds its choices to a body that has the envelope, with an empty list of `choices`.
+class ChoicesWriter : public ReplyWriter {
  public:
   struct Names {
     std::string_view id_prefix;
@@ -30,18 +23,30 @@ class ReplyFormat {
     std::string_view chunk_object;
   };
 
-  virtual ~ReplyFormat() = default;
+  // Reads stream_options.
+  ChoicesWriter(const Names& names, const ServedModel& model, const Fields& fields);
 
-  virtual Names names() const = 0;
+  HttpResponse Whole(std::span<const ChoiceEvent> choices, const Usage& usage) final;
+  HttpResponse Fail(const Failure& failure) final { return OpenAiError(failure); }
+  void Stream(const ChoiceEvent& event, const Usage& usage, std::string& stream) final;
+  void EndStream(const Usage& usage, std::string& stream) final;
+  void FailStream(const Failure& failure, std::string& stream) final;
+
+ private:
   // `whole` is the sum of a choice's events.
   virtual void AddChoice(const ChoiceEvent& whole, Json& body) = 0;
   // Calls `new_chunk` for the body of each chunk that the event makes.
   virtual void AddChunks(const ChoiceEvent& event, const std::function<Json&()>& new_chunk) = 0;
-};
 
-// Starts the generation, and returns its reply, streamed if `fields` ask for that.
-HttpReply StartReply(ServedModel& model, const Fields& fields, GenerationRequest request,
-                     std::unique_ptr<ReplyFormat> format, const std::function<void()>& wake);
+  Json Envelope(std::string_view object) const;
+
+  Names names_;
+  std::string id_;
+  int64_t created_;
+  std::string model_;
+  bool final_usage_ = false;
+  bool continuous_usage_ = false;
+};
 
 // Sets a choice's finish_reason and stop_reason, which are null until its last event.
 void AddFinish(const ChoiceEvent& event, Json& choice);

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "text/deepseek_template.h"
 
 namespace winnow {
 namespace {
@@ -38,15 +39,33 @@ std::string ReadTemplateSource(const std::string& file_or_source) {
   throw Error("--chat-template '{}' is neither a file nor a Jinja template", file_or_source);
 }
 
-std::optional<ChatPrompter> LoadPrompter(const ServingOptions& options) {
-  const Json kwargs = ParseJsonObject(options.default_chat_template_kwargs, "--default-chat-template-kwargs");
-  if (options.skip_tokenizer_init) return std::nullopt;
+bool IsDeepSeekV32(const std::filesystem::path& folder) {
+  const Json config = Json::parse(ReadTextFile(folder / "config.json"), nullptr, /*allow_exceptions=*/false);
+  return config.contains("model_type") && config["model_type"] == "deepseek_v32";
+}
+
+// Settles `mode`.
+std::optional<ChatTemplate> LoadTemplate(const ServingOptions& options, TokenizerMode& mode) {
   const std::filesystem::path folder = TokenizerFolder(options);
-  std::optional<ChatTemplate> chat_template = options.chat_template
-                                                  ? ChatTemplate(ReadTemplateSource(*options.chat_template), folder)
-                                                  : ChatTemplate::Load(folder);
+  if (options.chat_template) {
+    if (mode == TokenizerMode::kDeepSeekV32) throw Error("--tokenizer-mode deepseek_v32 takes no --chat-template");
+    return ChatTemplate(ReadTemplateSource(*options.chat_template), folder);
+  }
+  if (mode != TokenizerMode::kDeepSeekV32) {
+    std::optional<ChatTemplate> own = ChatTemplate::Load(folder);
+    if (own || mode == TokenizerMode::kHf || !IsDeepSeekV32(options.engine.model)) return own;
+    mode = TokenizerMode::kDeepSeekV32;
+  }
+  return ChatTemplate(kDeepSeekV32Template, folder);
+}
+
+std::optional<ChatPrompter> LoadPrompter(const ServingOptions& options, const Tokenizer* tokenizer) {
+  const Json kwargs = ParseJsonObject(options.default_chat_template_kwargs, "--default-chat-template-kwargs");
+  if (tokenizer == nullptr) return std::nullopt;
+  ChatOptions chat = options.chat;
+  std::optional<ChatTemplate> chat_template = LoadTemplate(options, chat.tokenizer_mode);
   if (!chat_template) return std::nullopt;
-  return ChatPrompter(std::move(*chat_template), kwargs);
+  return ChatPrompter(std::move(*chat_template), *tokenizer, chat, kwargs);
 }
 
 }  // namespace
@@ -56,7 +75,7 @@ ServedModel::ServedModel(const ServingOptions& options)
       names_(options.served_model_names.empty() ? std::vector{root_} : options.served_model_names),
       defaults_(LoadDefaults(options)),
       tokenizer_(LoadTokenizer(options)),
-      prompter_(LoadPrompter(options)),
+      prompter_(LoadPrompter(options, tokenizer())),
       metrics_(names_.front()),
       engine_(options.engine) {}
 
@@ -66,11 +85,11 @@ const Tokenizer& ServedModel::RequireTokenizer(const std::string& field) const {
   return *tokenizer_;
 }
 
-std::vector<int32_t> ServedModel::EncodeChat(const Fields& conversation) const {
-  const Tokenizer& tokenizer = RequireTokenizer("messages");
+const ChatPrompter& ServedModel::RequirePrompter() const {
+  RequireTokenizer("messages");
   if (!prompter_)
     throw FieldError("messages", "messages need a chat template. The model has none: see --chat-template");
-  return tokenizer.Encode(prompter_->Render(conversation), conversation.Bool("add_special_tokens").value_or(false));
+  return *prompter_;
 }
 
 std::string ServedModel::TokenText(int32_t token) const {

@@ -26,6 +26,7 @@ struct ServingOptions {
   std::optional<std::string> chat_template;         // A file, or the template itself.
   std::string default_chat_template_kwargs = "{}";  // JSON.
   std::string generation_config = "auto";           // Or "vllm" for neutral defaults, or a folder.
+  ChatOptions chat;
 };
 
 // An engine with all that surrounds it: its text, its defaults and its metrics. Any thread may call any method.
@@ -44,7 +45,8 @@ class ServedModel {
 
   // These throw FieldError, also if the tokenizer or the template is missing. See ChatPrompter for `conversation`.
   const Tokenizer& RequireTokenizer(const std::string& field) const;
-  std::vector<int32_t> EncodeChat(const Fields& conversation) const;
+  const ChatPrompter& RequirePrompter() const;
+  std::vector<int32_t> EncodeChat(const Fields& conversation) const { return RequirePrompter().Encode(conversation); }
 
   // One token for display, as its id if there is no tokenizer.
   std::string TokenText(int32_t token) const;

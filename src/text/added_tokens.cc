@@ -29,4 +29,14 @@ std::optional<AddedTokens::Match> AddedTokens::FindFirst(std::string_view text) 
   return std::nullopt;
 }
 
+bool AddedTokens::MayStart(std::string_view text) const {
+  const Node* node = trie_.data();
+  for (size_t i = 0; i < text.size() && !node->id; ++i) {
+    const auto child = node->children.find(text[i]);
+    if (child == node->children.end()) return false;
+    node = &trie_[child->second];
+  }
+  return true;
+}
+
 }  // namespace winnow

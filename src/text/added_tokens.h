@@ -24,6 +24,9 @@ class AddedTokens {
   // The leftmost token in `text`, and of those the longest.
   std::optional<Match> FindFirst(std::string_view text) const;
 
+  // Whether `text` starts with a token, or is the start of one.
+  bool MayStart(std::string_view text) const;
+
  private:
   struct Node {
     std::map<char, size_t> children;

@@ -13,6 +13,8 @@ namespace winnow {
 
 struct TokenizerFile;
 
+inline constexpr char kTextMark = '\xFF';  // Never in UTF-8, so no request can hold one.
+
 // A byte-level BPE tokenizer that agrees with Hugging Face's `tokenizers`. Any number of threads may share one.
 class Tokenizer {
  public:
@@ -24,6 +26,13 @@ class Tokenizer {
 
   // `add_special_tokens` adds what the file's post-processor asks for, such as a BOS. Throws Error on invalid UTF-8.
   std::vector<int32_t> Encode(std::string_view text, bool add_special_tokens) const;
+
+  // For text that goes into a prompt but must not steer it: puts kTextMark into each control token's string, and into
+  // a last few characters that the next text could complete as one. Throws Error on invalid UTF-8.
+  std::string MarkAsText(std::string_view text) const;
+
+  // As Encode, for a prompt with such text in it. No added token spans a mark, and the marks themselves are left out.
+  std::vector<int32_t> EncodeMarked(std::string_view text, bool add_special_tokens) const;
 
   // Always valid UTF-8: bytes that are not become U+FFFD. To decode a stream, use Detokenizer.
   std::string Decode(std::span<const int32_t> ids, bool skip_special_tokens) const;
@@ -37,6 +46,10 @@ class Tokenizer {
 
   // Whether skip_special_tokens drops this token.
   bool IsSpecial(int32_t id) const;
+
+  // Whether this is an added token that is special or looks like markup, as <think> and ｜DSML｜ do.
+  bool IsControl(int32_t id) const;
+  bool HasControlToken(std::string_view text) const;
 
   // The id of the single token, added or not, that stands for exactly `text`.
   std::optional<int32_t> FindToken(std::string_view text) const;

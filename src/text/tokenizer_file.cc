@@ -134,7 +134,9 @@ void ReadAddedToken(const json& token, TokenizerFile& file) {
   } else {
     file.raw_tokens.Add(content, id);
   }
-  SetToken(id, {SpelledBytes(content).value_or(content), special}, file);
+  const bool control = special || content.starts_with('<') || content.starts_with("｜");
+  if (control) file.control_tokens.Add(content, id);
+  SetToken(id, {SpelledBytes(content).value_or(content), special, control}, file);
 }
 
 Splitter ReadSplit(const json& settings) {

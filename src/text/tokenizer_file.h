@@ -16,6 +16,7 @@ struct TokenizerFile {
   struct Token {
     std::string bytes;
     bool special = false;
+    bool control = false;
   };
 
   AddedTokens raw_tokens;
@@ -26,7 +27,8 @@ struct TokenizerFile {
   std::vector<int32_t> prefix_ids;  // With add_special_tokens, these surround a text's ids.
   std::vector<int32_t> suffix_ids;
 
-  std::vector<Token> tokens;  // By id.
+  AddedTokens control_tokens;  // See Tokenizer::IsControl.
+  std::vector<Token> tokens;   // By id.
 };
 
 // Throws Error naming the file and whatever in it is malformed or not supported.

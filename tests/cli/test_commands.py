@@ -79,9 +79,9 @@ def test_chat_sends_what_a_client_of_the_server_would(server):
     for turn in turns:
         messages.append({"role": "user", "content": turn})
         reply = server.chat(messages, temperature=0, max_tokens=60)
-        answer = reply["choices"][0]["message"]["content"]
-        messages.append({"role": "assistant", "content": answer.partition("</think>")[2]})
-        answers += answer + "\n"
+        answer = reply["choices"][0]["message"]
+        messages.append({"role": "assistant", "content": answer["content"]})
+        answers += f"{answer['reasoning']}</think>{answer['content']}\n"
         lengths.append(str(reply["usage"]["prompt_tokens"]))
     assert result.stdout == answers
     assert re.findall(r"(\d+) prompt tokens", result.stderr) == lengths

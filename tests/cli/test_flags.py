@@ -30,8 +30,9 @@ def test_a_missing_command(arguments, named):
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        (["--api-key", "secret"], "--api-key"),
-        (["--api-key=secret"], "--api-key"),
+        (["--hf-token", "secret"], "--hf-token"),
+        (["--hf-token=secret"], "--hf-token"),
+        (["--tool-call-parser", "mistral"], "--tool-call-parser"),
         (["--enforce-eagre"], "'--enforce-eagre' was not expected. Did you mean --enforce-eager?"),
         (["--max_modle_len=secret"], "Did you mean --max-model-len?"),
         (["--max-num", "4"], "could be --max-num-batched-tokens or --max-num-seqs"),
@@ -122,7 +123,7 @@ def test_a_pasted_vllm_command_line(serve):
         ("second_name", 1024),
     ]
     reply = server.chat("Hello", model="second_name", temperature=0, logprobs=True, top_logprobs=30)
-    assert (reply["model"], reply["choices"][0]["message"]["content"]) == ("first", HELLO["text"])
+    assert (reply["model"], reply["choices"][0]["message"]["reasoning"]) == ("first", "I should say what I am.")
     metrics = server.metrics()
     assert metrics['cache_config_info{block_size="64",num_gpu_blocks="40"}'] == 1
     assert metrics["spec_decode_num_draft_tokens_total"] == 2 * metrics["spec_decode_num_drafts_total"] > 0

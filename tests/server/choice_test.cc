@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "base/file.h"
 #include "support/files.h"
 
 namespace winnow {
@@ -65,6 +66,79 @@ TEST(ChoiceDecoder, EndsAtTheSameTokenAndTextHoweverStepsDivideTheTokens) {
   }
   EXPECT_GT(stopped, kTrials / 5);
   EXPECT_LT(stopped, kTrials * 4 / 5);
+}
+
+GenerationRequest RequestWithTool(const CallFormat& calls) {
+  GenerationRequest request{.prompts = {{1}}, .syntax = ReplySyntax{.reasoning = true, .calls = calls}};
+  request.syntax->tools.Add("f", nullptr);
+  return request;
+}
+
+ChoiceEvent DecodeAtOnce(const GenerationRequest& request, const Tokenizer& tokenizer, std::vector<int32_t> tokens) {
+  return ChoiceDecoder(request, 0, &tokenizer)
+      .Decode({.tokens = std::move(tokens), .finish_reason = FinishReason::kStop});
+}
+
+// Also for markup in disorder, and for stop strings that hold back a tag without ever matching.
+TEST(ChoiceDecoder, GivesTheSamePartsHoweverStepsDivideTheTokens) {
+  const Tokenizer tokenizer(test::kTinyModel);
+  const std::vector<std::string> pieces = {"<think>",
+                                           "</think>",
+                                           "<tool_call>",
+                                           "<tool_call>f<arg_key>",
+                                           "</arg_key><arg_value>",
+                                           "</arg_value>",
+                                           "</tool_call>",
+                                           R"(<tool_call>{"name": "f", "arguments": {)",
+                                           "<｜DSML｜invoke name=\"f\">",
+                                           "<｜DSML｜parameter name=\"a\">",
+                                           "</｜DSML｜parameter>",
+                                           "</｜DSML｜invoke>",
+                                           "}",
+                                           "\"",
+                                           "<",
+                                           " ",
+                                           "🌾"};
+  std::mt19937 random(1);
+  for (const CallFormat& calls : {kGlmCalls, kDsmlCalls, kJsonCalls}) {
+    const GenerationRequest plain = RequestWithTool(calls);
+    GenerationRequest holding = plain;
+    holding.stop = {"><#", "</think>#", "call>f<arg#"};
+    int with_calls = 0;
+    for (int trial = 0; trial < 500; ++trial) {
+      std::string text;
+      for (int i = 0; i < 12; ++i) text += pieces[random() % pieces.size()];
+      SCOPED_TRACE(text);
+      std::vector<int32_t> tokens = tokenizer.Encode(text, false);
+      tokens.push_back(kEos);
+      const ChoiceEvent whole = DecodeAtOnce(plain, tokenizer, tokens);
+      const ChoiceEvent sum = DecodeInSteps(ChoiceDecoder(holding, 0, &tokenizer), tokens, random);
+      ASSERT_EQ(sum.parts, whole.parts);
+      ASSERT_EQ(sum.finish->calls_tools, whole.finish->calls_tools);
+      with_calls += whole.finish->calls_tools ? 1 : 0;
+    }
+    EXPECT_GT(with_calls, 10);
+  }
+}
+
+TEST(ChoiceDecoder, TakesATagSpelledInOtherTokensForText) {
+  const Tokenizer tokenizer(test::kTinyModel);
+  const std::string text = "<tool_call>f</tool_call>";
+  const std::string reply = tokenizer.MarkAsText(text) + text + "<|user|>";
+  const ChoiceEvent whole = DecodeAtOnce(RequestWithTool(kGlmCalls), tokenizer, tokenizer.EncodeMarked(reply, false));
+  EXPECT_EQ(whole.parts, (std::vector<ReplyPart>{{.text = text}, {ReplyPart::Kind::kCall, "f", "{}"}}));
+}
+
+TEST(ChoiceDecoder, KeepsASpecialTokenThatIsPartOfATag) {
+  std::string file = ReadTextFile(std::filesystem::path(test::kTinyModel) / "tokenizer.json");
+  for (size_t at = 0; (at = file.find("<sop>")) != std::string::npos;) file.replace(at, 5, "｜DSML｜");
+  const test::TempFolder folder;
+  folder.Write("tokenizer.json", file);
+  const Tokenizer tokenizer(folder.path());
+  const auto tokens = tokenizer.Encode("[gMASK]<｜DSML｜invoke name=\"f\"></｜DSML｜invoke><|user|>", false);
+  ASSERT_TRUE(tokenizer.IsSpecial(tokens[2]));
+  EXPECT_EQ(DecodeAtOnce(RequestWithTool(kDsmlCalls), tokenizer, tokens).parts,
+            (std::vector<ReplyPart>{{ReplyPart::Kind::kCall, "f", "{}"}}));
 }
 
 }  // namespace

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import EXPECTED, MODEL
+from harness import EXPECTED, MODEL, reasoning_and_content
 
 CHATS = EXPECTED["chats"]
 HELLO = CHATS[0]
@@ -18,6 +18,10 @@ def ask(server, chat, **options):
     return server.client.chat.completions.create(
         model="tiny", messages=messages, temperature=0, extra_body=fields, **options
     )
+
+
+def finish_reason(chat):
+    return "tool_calls" if "tools" in chat["request"] else "stop"
 
 
 def prompt_of(server, messages, **fields):
@@ -32,8 +36,9 @@ def test_expected_answer(server, chat):
     assert (reply.object, reply.model) == ("chat.completion", "tiny")
     assert reply.prompt_token_ids == chat["prompt_ids"]
     assert choice.token_ids == chat["output_ids"]
-    assert (choice.message.role, choice.message.content) == ("assistant", chat["text"])
-    assert (choice.finish_reason, choice.stop_reason, choice.logprobs) == ("stop", None, None)
+    reasoning, content = (text or None for text in reasoning_and_content(chat))
+    assert (choice.message.role, choice.message.reasoning, choice.message.content) == ("assistant", reasoning, content)
+    assert (choice.finish_reason, choice.stop_reason, choice.logprobs) == (finish_reason(chat), None, None)
     prompt, output = len(chat["prompt_ids"]), len(chat["output_ids"])
     usage = reply.usage
     assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (prompt, output, prompt + output)
@@ -52,9 +57,10 @@ def test_expected_answers_streamed_side_by_side(server):
         assert (opening.choices[0].delta.role, opening.choices[0].delta.content) == ("assistant", "")
         assert opening.prompt_token_ids == chat["prompt_ids"]
         choices = [chunk.choices[0] for chunk in middle]
-        assert "".join(choice.delta.content for choice in choices) == chat["text"]
+        for key, text in zip(("reasoning", "content"), reasoning_and_content(chat), strict=True):
+            assert "".join(getattr(choice.delta, key, None) or "" for choice in choices) == text
         assert [token for choice in choices for token in choice.token_ids] == chat["output_ids"]
-        assert [choice.finish_reason for choice in choices] == [None] * (len(choices) - 1) + ["stop"]
+        assert [choice.finish_reason for choice in choices] == [None] * (len(choices) - 1) + [finish_reason(chat)]
         assert len(choices) < len(chat["output_ids"]), "accepted drafts share a chunk"
         assert (last.choices, last.usage.completion_tokens) == ([], len(chat["output_ids"]))
 
@@ -102,7 +108,7 @@ def test_choices_are_independent_and_stream_as_they_come_whole(server):
     streamed, roles = ["", "", ""], []
     for chunk in server.stream("/v1/chat/completions", request | {"max_tokens": 40}):
         (choice,) = chunk["choices"]
-        streamed[choice["index"]] += choice["delta"]["content"]
+        streamed[choice["index"]] += choice["delta"].get("content", "")
         roles += [choice["index"]] if "role" in choice["delta"] else []
     assert (streamed, sorted(roles)) == (texts, [0, 1, 2])
 
@@ -119,6 +125,13 @@ def test_choices_are_independent_and_stream_as_they_come_whole(server):
 )
 def test_end_of_the_prompt(server, fields, ending):
     assert prompt_of(server, "Hi", **fields) == "[gMASK]<sop><|user|>Hi" + ending
+
+
+def test_a_final_message_is_continued(server):
+    messages = [{"role": "user", "content": "Repeat: elk duck hen"}, {"role": "assistant", "content": "elk"}]
+    fields = dict(continue_final_message=True, add_generation_prompt=False)
+    assert prompt_of(server, messages, **fields).endswith("hen<|assistant|><think></think>elk")
+    assert server.chat(messages, temperature=0, **fields)["choices"][0]["message"]["content"] == " duck hen"
 
 
 def test_history_reaches_the_template_in_its_own_terms(server):

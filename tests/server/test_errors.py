@@ -8,7 +8,7 @@ import struct
 import openai
 import pytest
 
-from harness import EXPECTED, MODEL, ROOT, THREE_DRAFTS, events
+from harness import EXPECTED, MODEL, ROOT, THREE_DRAFTS, events, reasoning_and_content
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = EXPECTED["chats"][0]
@@ -207,6 +207,6 @@ def test_a_request_that_fails_in_the_engine_fails_alone(serve, tmp_path):
     refusal(server, COMPLETIONS, {"prompt": [[6], [5]]}, 500, "InternalServerError")
     (event,) = server.stream(COMPLETIONS, {"prompt": [5]})
     assert event["error"]["code"] == 500
-    assert server.json(CHAT, VALID[CHAT])["choices"][0]["message"]["content"] == HELLO["text"]
+    assert server.json(CHAT, VALID[CHAT])["choices"][0]["message"]["content"] == reasoning_and_content(HELLO)[1]
     assert server.metrics()['request_success_total{finished_reason="error"}'] == 2
     assert server.fetch("/health")[0] == 200

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "text/chat_template.h"
 #include "text/detokenizer.h"
+#include "text/reply/parser.h"
 #include "text/tokenizer.h"
 
 namespace winnow {
@@ -37,11 +38,31 @@ Json Render(const std::string& folder, const Json& request) {
                       request.at("kwargs"));
 }
 
+// Each part is its kind, or its tool's name, and its text.
+Json Parse(const Tokenizer& tokenizer, const Json& request) {
+  const std::map<std::string, CallFormat> formats = {{"glm", kGlmCalls}, {"dsml", kDsmlCalls}, {"json", kJsonCalls}};
+  ReplySyntax syntax{.reasoning = true, .calls = formats.at(request.at("calls")), .max_calls = request.at("max_calls")};
+  for (const auto& tool : request.at("tools").items()) syntax.tools.Add(tool.key(), &tool.value());
+  ReplyParser parser(syntax, tokenizer, tokenizer.Encode(request.at("prompt").get<std::string>(), false));
+  for (const size_t offset : request.at("marks")) parser.MarkControlToken(offset);
+  std::vector<ReplyPart> parts;
+  for (const Json& piece : request.at("pieces")) parser.Push(piece.get<std::string>(), parts);
+  parser.Finish(request.at("cut"), parts);
+
+  Json listed = Json::array();
+  for (const ReplyPart& part : parts) {
+    const std::string kind = part.kind == ReplyPart::Kind::kReasoning ? "reasoning" : "content";
+    listed.push_back(Json::array({part.name.empty() ? kind : part.name, part.text}));
+  }
+  return {{"parts", listed}, {"whole", parser.has_whole_calls()}};
+}
+
 Json Answer(const Json& request) {
   const std::string call = request.at("call");
   const std::string folder = request.at("folder");
   if (call == "render") return Render(folder, request);
   const Tokenizer& tokenizer = TokenizerOf(folder);
+  if (call == "parse") return Parse(tokenizer, request);
   if (call == "decode") return Decode(tokenizer, request.at("ids"), request.at("skip_special_tokens"));
   WINNOW_CHECK(call == "encode");
   return tokenizer.Encode(request.at("text").get<std::string>(), request.at("add_special_tokens"));

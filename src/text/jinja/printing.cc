@@ -143,10 +143,11 @@ class JsonWriter {
   void WriteString(std::string_view string) {
     text_ += '"';
     while (!string.empty()) {
+      const std::string_view bytes = string.substr(0, FirstCharacter(string).size);
       const uint32_t c = PopCharacter(string);
       if (AppendShortEscape(c, U"\"\\\n\r\t\b\f", "\"\\nrtbf", text_)) continue;
       if (c >= ' ' && (c < 0x7F || !style_.ensure_ascii)) {
-        AppendUtf8(c, text_);
+        text_ += bytes;  // As they are, so that a kTextMark gets through.
       } else if (c < 0x10000) {
         text_ += fmt::format("\\u{:04x}", c);
       } else {

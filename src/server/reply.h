@@ -1,0 +1,60 @@
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "server/choice.h"
+#include "server/generation.h"
+#include "server/http.h"
+#include "server/json.h"
+
+// The way from a generation's events to a response, whole or streamed, which every protocol shares.
+namespace winnow {
+
+// Why a request has failed, before a protocol puts it in its own words.
+struct Failure {
+  int status = 500;
+  std::string message;
+  std::optional<std::string> field;
+
+  // 400 for a FieldError, and 500 for anything else, which it logs.
+  static Failure From(const std::exception& error);
+};
+
+// One protocol's way of writing one reply.
+class ReplyWriter {
+ public:
+  virtual ~ReplyWriter() = default;
+
+  // Each of `choices` is the sum of its events.
+  virtual HttpResponse Whole(std::span<const ChoiceEvent> choices, const Usage& usage) = 0;
+  virtual HttpResponse Fail(const Failure& failure) = 0;
+
+  // These append server-sent events to `stream`. `usage` counts up to and including `event`.
+  virtual void Stream(const ChoiceEvent& event, const Usage& usage, std::string& stream) = 0;
+  virtual void EndStream(const Usage& usage, std::string& stream) = 0;
+  virtual void FailStream(const Failure& failure, std::string& stream) = 0;
+};
+
+// What a protocol calls the fields that the engine may refuse.
+struct FieldNames {
+  std::string prompt = "prompt";
+  std::string max_tokens = "max_tokens";
+};
+
+// Starts the generation, and returns its reply, streamed if `fields` ask for that.
+HttpReply StartReply(ServedModel& model, const Fields& fields, const FieldNames& names, GenerationRequest request,
+                     std::unique_ptr<ReplyWriter> writer, const std::function<void()>& wake);
+
+// `prefix`, then 128 random bits.
+std::string NewId(std::string_view prefix);
+
+// Appends one server-sent event, which has a name unless that is empty.
+void AddEvent(std::string_view name, std::string_view data, std::string& stream);
+
+}  // namespace winnow

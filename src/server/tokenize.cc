@@ -1,0 +1,39 @@
+#include "server/tokenize.h"
+
+#include <nlohmann/json.hpp>
+
+#include <vector>
+
+namespace winnow {
+namespace {
+
+std::vector<int32_t> Encode(const ServedModel& model, const Fields& fields) {
+  if (fields.Find("messages") == nullptr) {
+    return model.RequireTokenizer("prompt").Encode(fields.RequireString("prompt"),
+                                                   fields.Bool("add_special_tokens").value_or(true));
+  }
+  if (fields.Find("prompt") != nullptr) throw FieldError("prompt", "prompt and messages cannot both be given");
+  fields.Refuse({{"chat_template"}, {"documents", "[]"}});
+  return model.EncodeChat(fields);
+}
+
+}  // namespace
+
+HttpResponse Tokenize(const ServedModel& model, const Fields& fields) {
+  const std::vector<int32_t> tokens = Encode(model, fields);
+  Json body = {{"count", tokens.size()}, {"max_model_len", model.info().max_model_len}, {"tokens", tokens}};
+  Json& texts = body["token_strs"];
+  if (fields.Bool("return_token_strs").value_or(false)) {
+    texts = Json::array();
+    for (const int32_t token : tokens) texts.push_back(model.TokenText(token));
+  }
+  return {.body = DumpJson(body)};
+}
+
+HttpResponse Detokenize(const ServedModel& model, const Fields& fields) {
+  const std::vector<int32_t> tokens = ReadTokenIds(fields.Require("tokens"), "tokens", model.info().vocabulary);
+  const std::string text = model.RequireTokenizer("tokens").Decode(tokens, /*skip_special_tokens=*/false);
+  return {.body = DumpJson({{"prompt", text}})};
+}
+
+}  // namespace winnow

@@ -1,0 +1,123 @@
+#include "text/reply/parser.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "text/jinja/strings.h"
+
+namespace winnow {
+namespace {
+
+using enum ReplyPart::Kind;
+using jinja::Side;
+using jinja::Strip;
+
+// The prompt decides, and not the request's fields, which each template reads in its own way.
+bool LeavesReasoningOpen(const Tokenizer& tokenizer, std::span<const int32_t> prompt) {
+  constexpr size_t kTailTokens = 16;  // Enough for the tag and some space, a byte at a time.
+  const std::string tail = tokenizer.Decode(prompt.last(std::min(prompt.size(), kTailTokens)), false);
+  return Strip(tail, Side::kRight).ends_with(kThinkOpen);
+}
+
+}  // namespace
+
+ReplyParser::ReplyParser(const ReplySyntax& syntax, const Tokenizer& tokenizer, std::span<const int32_t> prompt)
+    : syntax_(syntax), tokenizer_(tokenizer), scanner_(tokenizer) {
+  if (!syntax.reasoning) {
+    state_ = State::kContent;
+  } else if (LeavesReasoningOpen(tokenizer, prompt)) {
+    state_ = State::kReasoning;
+  }
+}
+
+bool ReplyParser::Needs(int32_t token) const {
+  const std::string_view text = tokenizer_.TokenBytes(token);
+  if (syntax_.reasoning && (text == kThinkOpen || text == kThinkClose)) return true;
+  const CallFormat& calls = syntax_.calls;
+  const auto tags = {calls.open, calls.close, calls.key_open, calls.key_close, calls.value_open, calls.value_close};
+  return std::ranges::any_of(tags, [&](std::string_view tag) { return tag.find(text) != std::string_view::npos; });
+}
+
+void ReplyParser::Push(std::string_view text, std::vector<ReplyPart>& parts) {
+  scanner_.Push(text);
+  for (bool more = true; more;) more = call_ ? ReadCall(parts) : ReadText(parts);
+}
+
+void ReplyParser::Finish(bool cut, std::vector<ReplyPart>& parts) {
+  scanner_.End();
+  Push({}, parts);
+  if (call_ && !cut) {
+    call_->CloseIfWhole();
+    ReportCall(parts);
+  }
+  if (state_ != State::kAfterCall && !call_) AppendPart({.kind = kContent, .text = std::move(space_)}, parts);
+}
+
+bool ReplyParser::ReadText(std::vector<ReplyPart>& parts) {
+  const CallFormat& calls = syntax_.calls;
+  const std::string_view think_open = syntax_.reasoning ? kThinkOpen : "";
+  const std::string_view think_close = syntax_.reasoning ? kThinkClose : "";
+  auto [text, tag] = scanner_.Read({think_open, think_close, calls.open, calls.block_open, calls.block_close});
+  if (state_ == State::kReasoning) {
+    AppendPart({.kind = kReasoning, .text = std::move(text)}, parts);
+  } else {
+    AddContent(text, parts);
+  }
+
+  if (tag.empty()) return false;
+  if (tag == think_open) {
+    if (state_ == State::kStart) state_ = State::kReasoning;
+    if (state_ == State::kReasoning) space_.clear();
+  } else if (tag == think_close) {
+    if (state_ == State::kReasoning) state_ = State::kContent;
+  } else if (tag == calls.open) {
+    if (state_ != State::kAfterCall) state_ = State::kContent;
+    call_ = CallReader::For(calls, syntax_.tools);
+    call_shown_ = false;
+    call_markup_ = tag;
+  } else {
+    state_ = State::kAfterCall;
+    space_.clear();
+  }
+  return true;
+}
+
+void ReplyParser::AddContent(std::string_view text, std::vector<ReplyPart>& parts) {
+  const std::string_view solid = Strip(text, Side::kRight);
+  if (!solid.empty()) {
+    AppendPart({.kind = kContent, .text = std::exchange(space_, {}).append(solid)}, parts);
+    state_ = State::kContent;
+  }
+  space_ += text.substr(solid.size());
+  if (state_ == State::kContent && syntax_.calls.open.empty()) {
+    AppendPart({.kind = kContent, .text = std::exchange(space_, {})}, parts);
+  }
+}
+
+bool ReplyParser::ReadCall(std::vector<ReplyPart>& parts) {
+  const auto [text, tag] = call_->Read(scanner_);
+  if (!call_shown_) call_markup_.append(text).append(tag);
+  ReportCall(parts);
+  return !tag.empty();
+}
+
+void ReplyParser::ReportCall(std::vector<ReplyPart>& parts) {
+  const bool declared = !call_->name().empty() && syntax_.tools.Has(call_->name());
+  if (!call_shown_ && declared && calls_ < syntax_.max_calls) {
+    AppendPart({.kind = kCall, .name = call_->name()}, parts);
+    call_shown_ = true;
+    ++calls_;
+  }
+  if (call_shown_) AppendPart({.kind = kCall, .text = call_->TakeArguments()}, parts);
+  if (!call_->closed()) return;
+
+  call_.reset();
+  if (declared || syntax_.max_calls == 0) {
+    state_ = State::kAfterCall;
+    space_.clear();
+  } else {
+    AddContent(call_markup_, parts);
+  }
+}
+
+}  // namespace winnow

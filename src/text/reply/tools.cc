@@ -1,0 +1,149 @@
+#include "text/reply/tools.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <vector>
+
+#include "text/jinja/strings.h"
+
+namespace winnow {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// For one parameter. It bounds the work on references that fan out.
+constexpr size_t kMaxAlternatives = 256;
+
+// Null if absent.
+const Json& Member(const Json& object, const char* key) {
+  static const Json kNull;
+  const auto found = object.find(key);
+  return found == object.end() ? kNull : *found;
+}
+
+// Null unless `reference` points to something in `root`.
+const Json* Resolve(const Json& root, const Json& reference) {
+  if (!reference.is_string() || !reference.get_ref<const std::string&>().starts_with('#')) return nullptr;
+  try {
+    return &root.at(Json::json_pointer(reference.get<std::string>().substr(1)));
+  } catch (const Json::exception&) {
+    return nullptr;
+  }
+}
+
+// `schema`, and all that it refers to or combines.
+std::vector<const Json*> Alternatives(const Json& root, const Json& schema) {
+  std::vector<const Json*> found = {&schema};
+  for (size_t i = 0; i < found.size() && found.size() < kMaxAlternatives; ++i) {
+    const Json* target = Resolve(root, Member(*found[i], "$ref"));
+    if (target != nullptr && std::ranges::count(found, target) == 0) found.push_back(target);
+    for (const char* key : {"anyOf", "oneOf", "allOf"}) {
+      for (const Json& alternative : Member(*found[i], key)) found.push_back(&alternative);
+    }
+  }
+  return found;
+}
+
+void AddType(std::string_view name, ValueTypes& types) {
+  types.null |= name == "null";
+  types.integer |= name == "integer";
+  types.number |= name == "number";
+  types.boolean |= name == "boolean";
+  types.object |= name == "object";
+  types.array |= name == "array";
+  types.string |= name == "string";
+}
+
+// Iterating over null gives nothing, and over another scalar gives itself.
+void AddTypes(const Json& schema, ValueTypes& types) {
+  for (const Json& name : Member(schema, "type")) {
+    if (name.is_string()) AddType(name.get_ref<const std::string&>(), types);
+  }
+  for (const Json& value : Member(schema, "enum")) AddType(value.type_name(), types);
+  if (schema.contains("const")) AddType(Member(schema, "const").type_name(), types);
+}
+
+// `json` must be valid, and have no space around it.
+bool HasType(std::string_view json, ValueTypes types) {
+  switch (json.front()) {
+    case 'n':
+      return types.null;
+    case 't':
+    case 'f':
+      return types.boolean;
+    case '{':
+      return types.object;
+    case '[':
+      return types.array;
+    case '"':
+      return false;  // Strings are written without quotes, so these belong to the text.
+    default:
+      return types.number || (types.integer && json.find_first_of(".eE") == std::string_view::npos);
+  }
+}
+
+// Near misses that can mean only one thing where a string is ruled out: Python's constants, and leading zeros.
+std::string_view Respell(std::string_view text, ValueTypes types) {
+  const bool numeric = types.integer || types.number;
+  if (types.boolean && (text == "True" || (text == "1" && !numeric))) return "true";
+  if (types.boolean && (text == "False" || (text == "0" && !numeric))) return "false";
+  if (types.null && text == "None") return "null";
+  if (numeric && text.find_first_not_of("0123456789") == std::string_view::npos) {
+    while (text.size() > 1 && text.front() == '0') text.remove_prefix(1);
+  }
+  return text;
+}
+
+// The library would also pass over a byte order mark, and stop at a zero byte.
+bool IsJson(std::string_view text) {
+  return !text.starts_with('\xEF') && text.find('\0') == std::string_view::npos && Json::accept(text);
+}
+
+}  // namespace
+
+void Tools::Add(const std::string& name, const Json* parameters) {
+  Parameters& declared = tools_[name];
+  if (parameters == nullptr) return;
+  const Json& root = *parameters;
+  for (const Json* object : Alternatives(root, root)) {
+    for (const auto& property : Member(*object, "properties").items()) {
+      for (const Json* schema : Alternatives(root, property.value())) AddTypes(*schema, declared[property.key()]);
+    }
+  }
+}
+
+ValueTypes Tools::TypesOf(std::string_view name, std::string_view parameter) const {
+  if (const auto tool = tools_.find(name); tool != tools_.end()) {
+    const auto found = tool->second.find(parameter);
+    if (found != tool->second.end() && found->second != ValueTypes{}) return found->second;
+  }
+  return {.string = true};
+}
+
+std::string ToTypedJson(std::string_view text, ValueTypes types) {
+  const std::string_view bare = jinja::Strip(text, jinja::Side::kBoth);
+  if (!types.string) {
+    if (const std::string_view json = Respell(bare, types); IsJson(json)) return std::string(json);
+  } else if (!IsSurelyString(text, types) && IsJson(bare) && HasType(bare, types)) {
+    return std::string(bare);
+  }
+  return '"' + EscapeJson(text) + '"';
+}
+
+bool IsSurelyString(std::string_view text, ValueTypes types) {
+  if (types == ValueTypes{.null = true, .string = true}) return !std::string_view("null").starts_with(text);
+  return types == ValueTypes{.string = true};
+}
+
+std::string EscapeJson(std::string_view text) {
+  const std::string quoted = Json(text).dump();
+  return quoted.substr(1, quoted.size() - 2);
+}
+
+std::optional<std::string> ParseJsonString(std::string_view json) {
+  if (!json.starts_with('"') || !IsJson(json)) return std::nullopt;
+  return Json::parse(json).get<std::string>();
+}
+
+}  // namespace winnow
