@@ -9,6 +9,7 @@ option(WINNOW_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/toolchain.cmake)
 include(cmake/targets.cmake)
+include(cmake/xgrammar.cmake)
 add_subdirectory(tests/device/cuda/emulator EXCLUDE_FROM_ALL)
 
 # Each folder uses only those before it.

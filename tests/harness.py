@@ -31,7 +31,7 @@ _EMPTY_HF_HOME = tempfile.TemporaryDirectory(prefix="winnow-hf-")
 
 def environment(**extra: str) -> dict[str, str]:
     """Without the user's hub, cache, token or proxy, so that no test can reach or change them."""
-    theirs = re.compile(r"WINNOW_HOST|VLLM_.*|HF_.*|HUGGING_?FACE_.*|TRANSFORMERS_OFFLINE|.*_proxy", re.IGNORECASE)
+    theirs = re.compile(r"WINNOW_HOST|(VLLM|HF|HUGGING_?FACE|OPENAI)_.*|TRANSFORMERS_OFFLINE|.*_proxy", re.IGNORECASE)
     kept = {name: value for name, value in os.environ.items() if not theirs.fullmatch(name)}
     return kept | {"HF_HUB_OFFLINE": "1", "HF_HOME": _EMPTY_HF_HOME.name} | extra
 
@@ -76,6 +76,12 @@ def reasoning_and_content(chat: dict[str, Any]) -> tuple[str, str]:
     return reasoning, content
 
 
+def showing_template(path: Path) -> str:
+    """The same template, but on request it fails with the prompt as its message. See Server.shown_prompt."""
+    source = path.read_text(encoding="utf-8").removesuffix("\n")
+    return "{% set p %}" + source + "{% endset %}{{ raise_exception('SHOWN:' + p) if show is defined else p }}"
+
+
 class Server:
     """`winnow serve` on a free port of the loopback interface."""
 
@@ -90,24 +96,40 @@ class Server:
         assert found, self.log()
         self.host, self.port = found[1], int(found[2])
 
+    @property
+    def url(self) -> str:
+        return f"http://{self.host}:{self.port}"
+
     @functools.cached_property
     def client(self) -> Any:
         import openai  # Only here, so that compare_formats.py runs where it is not installed.
 
         return openai.OpenAI(
-            base_url=f"http://{self.host}:{self.port}/v1",
+            base_url=f"{self.url}/v1",
             api_key="none",
             max_retries=0,
             timeout=PATIENCE,
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
 
+    @functools.cached_property
+    def anthropic(self) -> Any:
+        import anthropic
+
+        return anthropic.Anthropic(
+            base_url=self.url,
+            api_key="none",
+            max_retries=0,
+            timeout=PATIENCE,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+        )
+
     def __enter__(self) -> "Server":
         return self
 
     def __exit__(self, *_: object) -> None:
-        if "client" in vars(self):
-            self.client.close()
+        for name in {"client", "anthropic"} & vars(self).keys():
+            getattr(self, name).close()
         self.process.terminate()
         try:
             assert self.process.wait(PATIENCE) == 0, self.log()
@@ -147,6 +169,20 @@ class Server:
         chunks = list(events(connection.getresponse()))
         connection.close()
         return chunks
+
+    def named_events(self, path: str, body: dict[str, Any]) -> list[Any]:
+        """Of a stream in which each event has a name, which its data repeats."""
+        status, data = self.fetch(path, body | {"stream": True})
+        assert status == 200, data
+        found = re.findall(r"event: (.+)\ndata: (.+)\n\n", data.decode())
+        assert "".join(f"event: {name}\ndata: {text}\n\n" for name, text in found) == data.decode()
+        assert all(json.loads(text)["type"] == name for name, text in found)
+        return [json.loads(text) for _, text in found]
+
+    def shown_prompt(self, path: str, body: dict[str, Any]) -> str:
+        """For a protocol that has no other way to show one. The marks on untrusted text are left out."""
+        _, data = self.fetch(path, body | {"chat_template_kwargs": {"show": True}})
+        return str(json.loads(data)["error"]["message"]).partition("SHOWN:")[2].replace("\ufffd", "")
 
     def complete(self, prompt: Any, **fields: Any) -> Any:
         return self.json("/v1/completions", {"prompt": prompt, **fields})

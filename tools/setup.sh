@@ -19,6 +19,7 @@ build_needs=(
   libspdlog-dev=spdlog/spdlog.h libutf8proc-dev=utf8proc.h nlohmann-json3-dev=nlohmann/json.hpp
   prometheus-cpp-dev=prometheus/registry.h libcurl4-openssl-dev=curl/curl.h libssl-dev=openssl/evp.h
   libyaml-cpp-dev=yaml-cpp/yaml.h
+  python3-pip=python:pip # With which CMake fetches XGrammar.
 )
 test_needs=(libgtest-dev=gtest/gtest.h libgmock-dev=gmock/gmock.h python3-venv=python:ensurepip)
 lint_needs=(clang-format-19=clang-format-19 clang-tidy-19=clang-tidy-19)

@@ -20,7 +20,8 @@ std::string Duration(double seconds) {
 
 }  // namespace
 
-Progress::Progress(std::string verb, std::vector<Part> parts) : verb_(std::move(verb)), parts_(std::move(parts)) {
+Progress::Progress(std::string verb, std::vector<Part> parts, Unit unit)
+    : verb_(std::move(verb)), parts_(std::move(parts)), unit_(unit) {
   for (const Part& part : parts_) {
     size_ += part.size;
     done_ += part.done;
@@ -44,9 +45,10 @@ void Progress::Set(size_t part, size_t done) {
   next_line_ = now + std::min<Clock::duration>(now - start_, as_bar ? kBarPeriod : kLongestSilence);
 
   const double rate = static_cast<double>(done_ - done_at_start_) / std::chrono::duration<double>(now - start_).count();
-  const std::string line =
-      fmt::format("{} {} of {} ({}%) at {}/s, {} left", verb_, Bytes(done_), Bytes(size_), 100 * done_ / size_,
-                  Bytes(static_cast<size_t>(rate)), Duration(static_cast<double>(size_ - done_) / rate));
+  const auto amount = [&](size_t size) { return unit_ == Unit::kBytes ? Bytes(size) : std::to_string(size); };
+  const std::string speed = unit_ == Unit::kBytes ? Bytes(static_cast<size_t>(rate)) : fmt::format("{:.2f}", rate);
+  const std::string line = fmt::format("{} {} of {} ({}%) at {}/s, {} left", verb_, amount(done_), amount(size_),
+                                       100 * done_ / size_, speed, Duration(static_cast<double>(size_ - done_) / rate));
   if (as_bar) {
     ShowStatus(fmt::format("[{:<{}}] {}", std::string(kBarWidth * done_ / size_, '#'), kBarWidth, line));
   } else {

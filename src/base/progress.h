@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -13,12 +14,14 @@ namespace winnow {
 class Progress {
  public:
   struct Part {
-    size_t done;  // Bytes.
+    size_t done;
     size_t size;
   };
 
+  enum class Unit : uint8_t { kBytes, kCount };
+
   // `verb` starts each line: "Loaded".
-  Progress(std::string verb, std::vector<Part> parts);
+  Progress(std::string verb, std::vector<Part> parts, Unit unit = Unit::kBytes);
 
   size_t Left() const;
   void Set(size_t part, size_t done);
@@ -29,6 +32,7 @@ class Progress {
   mutable std::mutex mutex_;
   std::string verb_;
   std::vector<Part> parts_;
+  Unit unit_;
   size_t size_ = 0;
   size_t done_ = 0;
   size_t done_at_start_ = 0;

@@ -28,10 +28,10 @@ void ScatterTogether(std::unordered_map<std::string, MatrixTensors>& matrices) {
 
 }  // namespace
 
-Checkpoint::Checkpoint(const std::filesystem::path& folder, LoadFormat format)
-    : folder_(folder), config_(ReadModelConfig(folder)) {
+Checkpoint::Checkpoint(const std::filesystem::path& folder, LoadFormat format, std::string_view overrides)
+    : folder_(folder), config_(ReadModelConfig(folder, overrides)) {
   if (format != LoadFormat::kDummy) files_.emplace(folder);
-  OpenQuantization();
+  OpenQuantization(overrides);
   try {
     if (files_) OpenModules(ListTargetModules(config_), /*draft_layer=*/false);
   } catch (const Error& error) {
@@ -99,9 +99,9 @@ std::vector<float> Checkpoint::ReadVector(const Module& module) const {
   return {first, first + module.HeldRows().count};
 }
 
-void Checkpoint::OpenQuantization() {
+void Checkpoint::OpenQuantization(std::string_view overrides) {
   try {
-    quantization_ = ReadQuantization(folder_);
+    quantization_ = ReadQuantization(folder_, overrides);
   } catch (const Error& error) {
     if (!files_) throw;
     for (const auto& [name, tensor] : files_->tensors()) {

@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <unordered_map>
 #include <vector>
 
@@ -28,7 +29,9 @@ enum class LoadFormat : uint8_t {
 // weight. Throws Error naming the file, key or tensor at fault.
 class Checkpoint {
  public:
-  explicit Checkpoint(const std::filesystem::path& folder, LoadFormat format = LoadFormat::kSafetensors);
+  // See ReadConfigJson for `overrides`.
+  explicit Checkpoint(const std::filesystem::path& folder, LoadFormat format = LoadFormat::kSafetensors,
+                      std::string_view overrides = {});
 
   const std::filesystem::path& folder() const { return folder_; }
   const ModelConfig& config() const { return config_; }
@@ -55,7 +58,7 @@ class Checkpoint {
   std::vector<float> ReadVector(const Module& module) const;
 
  private:
-  void OpenQuantization();
+  void OpenQuantization(std::string_view overrides);
   void OpenDraftLayer();
   void OpenModules(const std::vector<Module>& modules, bool draft_layer);
   bool IsUnused(const Tensor& tensor) const;

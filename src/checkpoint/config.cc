@@ -1,5 +1,7 @@
 #include "checkpoint/config.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <limits>
 #include <set>
@@ -24,6 +26,8 @@ double Positive(const JsonObject& json, const std::string& key, std::optional<do
     throw json.Refusal(key, "it must be positive and finite");
   return value;
 }
+
+int CountLayers(const JsonObject& json) { return json.Int("num_hidden_layers", 1, kMaxCount); }
 
 // What goes without saying in the configs of one model_type.
 struct Family {
@@ -178,7 +182,7 @@ std::vector<bool> ReadSparseLayers(const JsonObject& json, int layers) {
 }
 
 std::vector<LayerKind> ReadLayers(const JsonObject& json) {
-  const int count = json.Int("num_hidden_layers", 1, kMaxCount);
+  const int count = CountLayers(json);
   const std::vector<bool> indexer = ReadIndexerLayers(json, count);
   const std::vector<bool> sparse = ReadSparseLayers(json, count);
   std::vector<LayerKind> layers(count);
@@ -231,7 +235,7 @@ void ReadDenseDecoder(const JsonObject& json, const Family& family, Architecture
   Expect(json, "use_sliding_window", false);
   Expect(json, "use_mrope", false);
   Expect(json, "partial_rotary_factor", 1.0);
-  config.layers.assign(json.Int("num_hidden_layers", 1, kMaxCount), {.indexer = false, .sparse = false});
+  config.layers.assign(CountLayers(json), {.indexer = false, .sparse = false});
 
   const int kv_heads = json.Int("num_key_value_heads", 1, config.heads, config.heads);
   if (config.heads % kv_heads != 0) {
@@ -287,55 +291,71 @@ void AddEosTokens(const JsonObject& json, int vocabulary, std::set<int32_t>& tok
   }
 }
 
-std::optional<float> FindInRange(const JsonObject& json, const std::string& key, float min, float max,
-                                 std::string_view rule) {
-  const auto value = json.Find<double>(key);
-  if (!value) return std::nullopt;
-  if (*value < min || *value > max) throw json.Refusal(key, rule);
-  return static_cast<float>(*value);
-}
-
-JsonObject ReadConfigJson(const std::filesystem::path& folder) {
-  std::error_code ignored;
-  if (!is_directory(folder, ignored))
-    throw Error("{} is not a folder; a model is a local folder with a config.json", folder.string());
-  return JsonObject::Read(folder / "config.json");
+void ReadSamplingDefaults(const JsonObject& json, GenerationConfig& config) {
+  constexpr float kLeast = std::numeric_limits<float>::min();
+  constexpr float kMost = std::numeric_limits<float>::max();
+  constexpr int kMostTokens = std::numeric_limits<int>::max();
+  const auto read = [&](const char* key, float min, float max, std::string_view rule, std::optional<float>& setting) {
+    const auto value = json.Find<double>(key);
+    if (value && (*value < min || *value > max)) throw json.Refusal(key, rule);
+    if (value) setting = static_cast<float>(*value);
+  };
+  read("temperature", 0, kMost, "it must be 0 or more", config.temperature);
+  read("top_p", kLeast, 1, "it must be above 0 and at most 1", config.top_p);
+  read("min_p", 0, 1, "it must be from 0 to 1", config.min_p);
+  read("repetition_penalty", kLeast, kMost, "it must be above 0", config.repetition_penalty);
+  if (json.Find<int64_t>("top_k")) config.top_k = std::max(json.Int("top_k", -1, kMostTokens), 0);  // -1 is off too.
+  if (json.Find<int64_t>("max_new_tokens")) config.max_new_tokens = json.Int("max_new_tokens", 1, kMostTokens);
 }
 
 }  // namespace
 
-ModelConfig ReadModelConfig(const std::filesystem::path& folder) {
-  const JsonObject json = ReadConfigJson(folder);
+JsonObject ReadConfigJson(const std::filesystem::path& folder, std::string_view overrides) {
+  std::error_code ignored;
+  if (!is_directory(folder, ignored))
+    throw Error("{} is not a folder; a model is a local folder with a config.json", folder.string());
+  JsonObject json = JsonObject::Read(folder / "config.json");
+  if (overrides.empty()) return json;
+  const JsonObject changes = JsonObject::Parse(overrides, "--hf-overrides");
+  const int layers = changes.Int("num_hidden_layers", 1, kMaxCount, kMaxCount);
+  for (const char* key : {"indexer_types", "index_topk_pattern", "mlp_layer_types"}) json = json.Shortened(key, layers);
+  return json.Overridden(changes);
+}
+
+ModelConfig ReadModelConfig(const std::filesystem::path& folder, std::string_view overrides) {
+  const JsonObject json = ReadConfigJson(folder, overrides);
   const Family& family = ReadFamily(json);
   ModelConfig config{ReadArchitecture(json, family), family.float_norms};
+  if (!overrides.empty())
+    config.dropped_layers = std::max(CountLayers(ReadConfigJson(folder)) - config.LayerCount(), 0);
   if (!config.grouped && !config.layers[0].indexer) {
     throw Error("{}: layer 0 is shared, but no layer before it has an indexer", (folder / "config.json").string());
   }
   return config;
 }
 
-GenerationConfig ReadGenerationConfig(const std::filesystem::path& folder) {
-  constexpr float kLeast = std::numeric_limits<float>::min();
-  constexpr float kMost = std::numeric_limits<float>::max();
-  constexpr int kMostTokens = std::numeric_limits<int>::max();
-
+GenerationConfig ReadGenerationConfig(const std::filesystem::path& folder, std::string_view overrides) {
   const std::filesystem::path path = folder / "generation_config.json";
   const JsonObject json = exists(path) ? JsonObject::Read(path) : JsonObject::Parse("{}", path.string());
 
   std::set<int32_t> eos;
   if (exists(folder / "config.json")) {  // A folder given to --generation-config may hold only the defaults.
-    const JsonObject model = ReadConfigJson(folder);
+    const JsonObject model = ReadConfigJson(folder, overrides);
     for (const JsonObject& source : {model, json}) AddEosTokens(source, model.Int("vocab_size", 1, kMaxWidth), eos);
   }
-  GenerationConfig config{
-      .eos_tokens = {eos.begin(), eos.end()},
-      .temperature = FindInRange(json, "temperature", 0, kMost, "it must be 0 or more"),
-      .top_p = FindInRange(json, "top_p", kLeast, 1, "it must be above 0 and at most 1"),
-      .min_p = FindInRange(json, "min_p", 0, 1, "it must be from 0 to 1"),
-      .repetition_penalty = FindInRange(json, "repetition_penalty", kLeast, kMost, "it must be above 0"),
-  };
-  if (json.Find<int64_t>("top_k")) config.top_k = std::max(json.Int("top_k", -1, kMostTokens), 0);  // -1 is off too.
-  if (json.Find<int64_t>("max_new_tokens")) config.max_new_tokens = json.Int("max_new_tokens", 1, kMostTokens);
+  GenerationConfig config{.eos_tokens = {eos.begin(), eos.end()}};
+  ReadSamplingDefaults(json, config);
+  return config;
+}
+
+GenerationConfig Overridden(GenerationConfig config, std::string_view overrides) {
+  const Strings known = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens"};
+  const JsonObject json = JsonObject::Parse(overrides, "--override-generation-config");
+  for (const std::string& key : json.Keys()) {
+    if (std::ranges::count(known, key) == 0)
+      throw json.Refusal(key, fmt::format("the keys are {}", fmt::join(known, ", ")));
+  }
+  ReadSamplingDefaults(json, config);
   return config;
 }
 

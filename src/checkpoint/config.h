@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/rope.h"
@@ -42,6 +43,7 @@ struct Architecture {
   int max_positions = 0;
   float norm_epsilon = 0;
   std::vector<LayerKind> layers;  // Without the MTP layer.
+  int dropped_layers = 0;         // Those after them in the files, which --hf-overrides leaves out.
   bool tied_head = false;         // The head is the embedding.
 
   int heads = 0;
@@ -96,8 +98,16 @@ struct GenerationConfig {
   std::optional<int> max_new_tokens;
 };
 
-// Both throw Error naming the file and the key, for a model that we cannot run exactly as for a malformed one.
-ModelConfig ReadModelConfig(const std::filesystem::path& folder);
-GenerationConfig ReadGenerationConfig(const std::filesystem::path& folder);
+class JsonObject;
+
+// These throw Error naming the file and the key, for a model that we cannot run exactly as for a malformed one.
+// `overrides` is --hf-overrides: empty, or a JSON object whose keys replace those of config.json. If it asks for fewer
+// layers, the lists with an entry for each follow.
+JsonObject ReadConfigJson(const std::filesystem::path& folder, std::string_view overrides = {});
+ModelConfig ReadModelConfig(const std::filesystem::path& folder, std::string_view overrides = {});
+GenerationConfig ReadGenerationConfig(const std::filesystem::path& folder, std::string_view overrides = {});
+
+// With the sampling defaults of --override-generation-config, a JSON object.
+GenerationConfig Overridden(GenerationConfig config, std::string_view overrides);
 
 }  // namespace winnow

@@ -69,6 +69,20 @@ JsonObject JsonObject::Parse(std::string_view text, std::string source) {
   }
 }
 
+JsonObject JsonObject::Overridden(const JsonObject& changes) const {
+  auto json = std::make_shared<Json>(*json_);
+  json->update(*changes.json_);
+  return {std::move(json), fmt::format("{}with {}", prefix_, changes.prefix_)};
+}
+
+JsonObject JsonObject::Shortened(const std::string& key, size_t size) const {
+  auto json = std::make_shared<Json>(*json_);
+  Json& value = (*json)[key];
+  if (value.is_string()) value = value.get<std::string>().substr(0, size);
+  while (value.is_array() && value.size() > size) value.erase(size);
+  return {std::move(json), prefix_};
+}
+
 template <typename T>
 std::optional<T> JsonObject::Find(const std::string& key) const {
   const auto found = json_->find(key);

@@ -20,6 +20,10 @@ class JsonObject {
   static JsonObject Read(const std::filesystem::path& path);
   static JsonObject Parse(std::string_view text, std::string source);
 
+  // Copies: with each key of `changes` in place of its own; with a list or string cut to at most `size` items.
+  JsonObject Overridden(const JsonObject& changes) const;
+  JsonObject Shortened(const std::string& key, size_t size) const;
+
   // T is bool, int64_t, double, std::string, JsonObject, or a vector of int64_t or std::string.
   template <typename T>
   std::optional<T> Find(const std::string& key) const;

@@ -85,11 +85,14 @@ void Append(const LayerModules& layer, std::vector<Module>& list) {
 }  // namespace
 
 std::string DraftPrefix(const Architecture& config) {
-  return config.grouped ? "model.mtp_layers.0." : LayerPrefix(config.LayerCount());
+  return config.grouped ? "model.mtp_layers.0." : LayerPrefix(config.LayerCount() + config.dropped_layers);
 }
 
 bool IsHarmless(std::string_view name, const Architecture& config) {
   if (name.ends_with("rotary_emb.inv_freq")) return true;
+  for (int dropped = 0; dropped < config.dropped_layers; ++dropped) {
+    if (name.starts_with(LayerPrefix(config.LayerCount() + dropped))) return true;
+  }
   if (config.grouped) return config.tied_head && name == "lm_head.weight";
   for (const Module& copy : ListDraftCopies(config)) {
     if (name.starts_with(copy.name + ".")) return true;

@@ -11,6 +11,7 @@
 #include <string>
 
 #include "base/error.h"
+#include "checkpoint/config.h"
 #include "checkpoint/json_object.h"
 
 namespace winnow {
@@ -283,8 +284,8 @@ bool Quantization::QuantizesAnything() const {
          std::ranges::any_of(rules, [](const Rule& rule) { return rule.scheme.packing != Packing::kPlain; });
 }
 
-Quantization ReadQuantization(const std::filesystem::path& folder) {
-  const auto json = JsonObject::Read(folder / "config.json").Find<JsonObject>("quantization_config");
+Quantization ReadQuantization(const std::filesystem::path& folder, std::string_view overrides) {
+  const auto json = ReadConfigJson(folder, overrides).Find<JsonObject>("quantization_config");
   if (!json) {
     const std::filesystem::path modelopt = folder / "hf_quant_config.json";
     return exists(modelopt) ? ReadModelOpt(JsonObject::Read(modelopt)) : Quantization{};

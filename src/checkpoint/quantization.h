@@ -28,6 +28,6 @@ struct Quantization {
 };
 
 // From `quantization_config` in config.json, or else from hf_quant_config.json. Throws Error naming the file and key.
-Quantization ReadQuantization(const std::filesystem::path& folder);
+Quantization ReadQuantization(const std::filesystem::path& folder, std::string_view overrides = {});
 
 }  // namespace winnow

@@ -5,7 +5,6 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
-#include <array>
 #include <iterator>
 #include <numeric>
 #include <string_view>
@@ -65,13 +64,17 @@ const FlagTable::value_type& FindFlag(std::string name, const FlagTable& flags) 
 }
 
 std::string LongName(std::string_view name) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kShortNames = {
-      {{"-tp", "--tensor-parallel-size"},
-       {"-pp", "--pipeline-parallel-size"},
-       {"-dp", "--data-parallel-size"},
-       {"-h", "--help"}}};
+  constexpr std::pair<std::string_view, std::string_view> kShortNames[] = {{"-tp", "--tensor-parallel-size"},
+                                                                           {"-pp", "--pipeline-parallel-size"},
+                                                                           {"-dp", "--data-parallel-size"},
+                                                                           {"-ep", "--enable-expert-parallel"},
+                                                                           {"-dcp", "--decode-context-parallel-size"},
+                                                                           {"-sc", "--speculative-config"},
+                                                                           {"-cc", "--compilation-config"},
+                                                                           {"-q", "--quantization"},
+                                                                           {"-h", "--help"}};
   const auto* found = std::ranges::find(kShortNames, name, [](const auto& names) { return names.first; });
-  return std::string(found != kShortNames.end() ? found->second : name);
+  return std::string(found != std::end(kShortNames) ? found->second : name);
 }
 
 // A value that looks like a flag, as a prompt may, is still a value.
@@ -81,6 +84,10 @@ std::vector<Argument> ReadWords(std::span<char* const> words, const FlagTable& f
     const std::string_view word = words[next++];
     if (!word.starts_with('-')) {
       arguments.push_back({.values = {std::string(word)}});
+      continue;
+    }
+    if (word.size() == 3 && word.starts_with("-O")) {
+      arguments.push_back({.flag = FindFlag("--optimization-level", flags).first, .values = {{word.back()}}});
       continue;
     }
     const std::string_view name = word.substr(0, word.find('='));

@@ -8,7 +8,6 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "cli/arguments.h"
 
 namespace winnow {
 namespace {
@@ -52,6 +51,20 @@ CLI::Option* AddValue(CLI::App& app, const std::string& name, const std::string&
     return true;
   };
   return app.add_option(name, CLI::callback_t(callback), help);
+}
+
+// A flag whose values do not matter. `given` learns only whether a switch was last turned off.
+CLI::Option* AddAny(CLI::App& app, const std::string& name, Arity arity, const std::string& help,
+                    const std::function<void(bool)>& given) {
+  if (arity == Arity::kSwitch) {
+    return app.add_flag_function(WithNegation(name), [given](int64_t count) { given(count > 0); }, help)->take_last();
+  }
+  const auto callback = [given](const CLI::results_t& /*values*/) {
+    given(true);
+    return true;
+  };
+  CLI::Option* option = app.add_option(name, CLI::callback_t(callback), help)->take_all()->type_name("VALUE");
+  return arity == Arity::kList ? option->expected(1, -1) : option;
 }
 
 void Declare(CLI::App& app, const CommandEntry& entry) {
@@ -122,13 +135,20 @@ void Flags::Switch(const std::string& name, const std::string& help, bool& value
   app_->add_flag(WithNegation(name), value, help)->group(heading_);
 }
 
-void Flags::IdleSwitch(const std::string& name, const std::string& why) const {
-  const auto note = [name, why](int64_t /*count*/) { LogInfo("{} has no effect. {}", name, why); };
-  app_->add_flag_function(WithNegation(name), note, why)->group(heading_);
+void Flags::Switch(const std::string& name, const std::string& help, std::optional<bool>& value) const {
+  AddAny(*app_, name, Arity::kSwitch, help, [&value](bool on) { value = on; })->group(heading_);
 }
 
-void Flags::IdleValue(const std::string& name, const std::string& why) const {
-  Value(name, "VALUE", why, [name, why](const std::string& /*value*/) { LogInfo("{} has no effect. {}", name, why); });
+void Flags::Idle(const std::string& name, Arity arity, const std::string& why) const {
+  AddAny(*app_, name, arity, why, [name, why](bool /*on*/) {
+    LogInfo("{} has no effect. {}", name, why);
+  })->group(heading_);
+}
+
+void Flags::Refuse(const std::string& name, Arity arity, const std::string& why) const {
+  AddAny(*app_, name, arity, why, [name, why](bool on) {
+    if (on) throw CLI::ValidationError(fmt::format("{} is not supported. {}.", name, why));
+  })->group("");
 }
 
 int RunCommandLine(const CommandEntry& program, std::span<char* const> arguments) {

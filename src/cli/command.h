@@ -3,10 +3,13 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
+
+#include "cli/arguments.h"
 
 namespace CLI {  // NOLINT(readability-identifier-naming)
 class App;
@@ -32,10 +35,12 @@ class Flags {
             std::vector<std::string>& values) const;
   // It also gets a form that starts with --no-.
   void Switch(const std::string& name, const std::string& help, bool& value) const;
+  void Switch(const std::string& name, const std::string& help, std::optional<bool>& value) const;
 
-  // Flags of vLLM's that are accepted, with a line in the log to say why they do nothing here.
-  void IdleSwitch(const std::string& name, const std::string& why) const;
-  void IdleValue(const std::string& name, const std::string& why) const;
+  // A flag of vLLM's that is accepted, with a line in the log to say why it does nothing here.
+  void Idle(const std::string& name, Arity arity, const std::string& why) const;
+  // One that is refused with the reason, unless it is a switch that is turned off. The help leaves it out.
+  void Refuse(const std::string& name, Arity arity, const std::string& why) const;
 
  private:
   CLI::App* app_;

@@ -10,5 +10,8 @@ CommandEntry GenerateCommand();
 CommandEntry ChatCommand();
 CommandEntry PlanCommand();
 CommandEntry BenchStepCommand();
+CommandEntry BenchServeCommand();
+CommandEntry BenchCompareCommand();
+CommandEntry EvalGsm8kCommand();
 
 }  // namespace winnow

@@ -11,7 +11,10 @@ int main(int argc, char** argv) {
           winnow::GenerateCommand(),
           winnow::ChatCommand(),
           winnow::PlanCommand(),
-          {.name = "bench", .summary = "Measure speed", .subcommands = {winnow::BenchStepCommand()}},
+          {.name = "bench",
+           .summary = "Measure speed",
+           .subcommands = {winnow::BenchStepCommand(), winnow::BenchServeCommand(), winnow::BenchCompareCommand()}},
+          {.name = "eval", .summary = "Measure quality", .subcommands = {winnow::EvalGsm8kCommand()}},
       }};
   return winnow::RunCommandLine(program, std::span(argv, argc).subspan(1));
 }

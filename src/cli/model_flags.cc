@@ -9,6 +9,7 @@
 #include "cli/protocol_flags.h"
 #include "cli/speculative_config.h"
 #include "cli/values.h"
+#include "cli/vllm_flags.h"
 
 namespace winnow {
 namespace {
@@ -42,6 +43,8 @@ void DeclareSource(const Flags& flags, ModelSource& source) {
 void DeclareWeights(const Flags& flags, EngineOptions& options) {
   flags.Value("--load-format", "FORMAT", "auto, safetensors, or dummy for random weights from config.json alone",
               [&](Text value) { options.dummy_weights = ParseChoice(value, {"dummy", "auto", "safetensors"}) == 0; });
+  flags.Value("--hf-overrides", "JSON", R"(Replace keys of config.json: {"num_hidden_layers":4})",
+              [&](Text value) { options.hf_overrides = value; });
   flags.Value("--dtype", "TYPE", "Of activations: auto or bfloat16",
               [](Text value) { ParseChoice(value, {"auto", "bfloat16"}); });
   flags.Value("--seed", "N", "Makes requests without a seed repeat from run to run",
@@ -139,18 +142,13 @@ void DeclareText(const Flags& flags, ModelSource& source, ServingOptions& option
               [&](Text value) { options.default_chat_template_kwargs = value; });
   flags.Value("--generation-config", "SOURCE", "Sampling defaults: auto (the model's), vllm (neutral) or a folder",
               [&](Text value) { options.generation_config = value; });
+  flags.Value("--override-generation-config", "JSON", R"(Sampling defaults over those: {"temperature":0.6})",
+              [&](Text value) { options.override_generation_config = value; });
 }
 
 void DeclareIdle(const Flags& flags) {
-  flags.IdleSwitch("--trust-remote-code", "No code from a model is ever run");
-  flags.IdleSwitch("--enable-chunked-prefill", "Prefill is always chunked");
-  flags.IdleSwitch("--async-scheduling", "Steps are always queued ahead");
-  flags.IdleSwitch("--enable-prefix-caching", "There is no prefix cache");
-  flags.IdleSwitch("--disable-log-requests", "Requests are not logged");
-  flags.IdleSwitch("--disable-log-stats", "Statistics are only in /metrics");
-  for (const char* name : {"--kernel-config", "--attention-backend", "--moe-backend", "--linear-backend"}) {
-    flags.IdleValue(name, "It chooses among vLLM's kernels");
-  }
+  flags.Idle("--enable-prefix-caching", Arity::kSwitch, "There is no prefix cache");
+  DeclareOtherVllmFlags(flags);
 }
 
 void DeclareModel(const Flags& flags, ModelSource& source, EngineOptions& options) {

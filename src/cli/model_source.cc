@@ -17,7 +17,8 @@ namespace fs = std::filesystem;
 fs::path LocateModel(const ModelSource& source, const EngineOptions& options, bool with_tokenizer,
                      const std::function<void(const fs::path&)>& check_text) {
   const auto check = [&](const fs::path& folder) {
-    const Stage runnable(Checkpoint(folder, LoadFormat::kDummy), {.drafts = options.num_speculative_tokens > 0});
+    const Stage runnable(Checkpoint(folder, LoadFormat::kDummy, options.hf_overrides),
+                         {.drafts = options.num_speculative_tokens > 0});
     if (check_text) check_text(folder);
   };
   fs::path folder = Locate(source.model, {.revision = source.revision,
@@ -42,8 +43,8 @@ void ModelSource::Locate(EngineOptions& options) const {
   options.model = LocateModel(*this, options, /*with_tokenizer=*/false, nullptr);
 }
 
-fs::path ModelSource::LocateConfig() const {
-  EngineOptions options{.dummy_weights = true};
+fs::path ModelSource::LocateConfig(const std::string& hf_overrides) const {
+  EngineOptions options{.hf_overrides = hf_overrides, .dummy_weights = true};
   Locate(options);
   return options.model;
 }

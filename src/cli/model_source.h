@@ -21,7 +21,7 @@ struct ModelSource {
   void Locate(EngineOptions& options) const;
   void Locate(ServingOptions& options) const;
   // The model's folder, for which no weight is downloaded.
-  std::filesystem::path LocateConfig() const;
+  std::filesystem::path LocateConfig(const std::string& hf_overrides) const;
 };
 
 }  // namespace winnow

@@ -92,9 +92,10 @@ class Plan : public Command {
 
   void Run() override {
     const EngineOptions& options = options_.engine;
-    const std::filesystem::path folder = source_.LocateConfig();
+    const std::filesystem::path folder = source_.LocateConfig(options.hf_overrides);
     const bool has_weights = !options.dummy_weights && HasWeights(folder);
-    const Checkpoint checkpoint(folder, has_weights ? LoadFormat::kSafetensors : LoadFormat::kDummy);
+    const Checkpoint checkpoint(folder, has_weights ? LoadFormat::kSafetensors : LoadFormat::kDummy,
+                                options.hf_overrides);
     if (!has_weights) LogInfo("Planning from config.json alone. Where the weights' files differ from it, they decide");
 
     MemoryPlan plan = PlanMemory(options, checkpoint, Devices());

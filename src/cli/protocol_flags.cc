@@ -1,8 +1,13 @@
 #include "cli/protocol_flags.h"
 
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "base/environment.h"
 #include "cli/values.h"
 
 namespace winnow {
@@ -39,11 +44,48 @@ void DeclareReply(const Flags& flags, ChatOptions& options) {
   flags.Switch("--enable-auto-tool-choice", "Let the model call tools (on)", options.enable_auto_tool_choice);
 }
 
+std::vector<std::string> ParseStrings(Text text) {
+  const Json list = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!list.is_array() || !std::ranges::all_of(list, &Json::is_string)) {
+    throw Error(R"(must be a JSON list of strings, such as ["*"], not '{}')", text);
+  }
+  return list.get<std::vector<std::string>>();
+}
+
+void DeclareAccess(const Flags& flags, ApiOptions& options) {
+  if (const auto key = Variable("VLLM_API_KEY")) options.api_keys = {*key};
+  flags.List("--api-key", "KEY", "Requests under /v1 must have one of these ($VLLM_API_KEY)", options.api_keys);
+  const auto list = [&](const char* name, const char* what, std::vector<std::string>& values) {
+    flags.Value(name, "JSON", fmt::format(R"(The {} of other sites' requests from a browser (["*"]))", what),
+                [&values](Text value) { values = ParseStrings(value); });
+  };
+  list("--allowed-origins", "origins", options.cors.origins);
+  list("--allowed-methods", "methods", options.cors.methods);
+  list("--allowed-headers", "headers", options.cors.headers);
+  flags.Switch("--allow-credentials", "Let those requests carry cookies", options.cors.credentials);
+  flags.Value("--root-path", "PATH", "A prefix that a proxy may leave on each route", [&](Text value) {
+    if (!value.empty() && !value.starts_with('/')) throw Error("must start with /, but is '{}'", value);
+    options.root_path = value.substr(0, value.find_last_not_of('/') + 1);
+  });
+}
+
+void DeclareExtras(const Flags& flags, ApiOptions& options) {
+  flags.Switch("--enable-prompt-tokens-details", "Count cached tokens in usage", options.prompt_tokens_details);
+  flags.Switch("--enable-force-include-usage", "Put usage in every chunk of a stream", options.force_include_usage);
+  flags.Switch("--enable-tokenizer-info-endpoint", "Answer GET /tokenizer_info", options.tokenizer_info_endpoint);
+  flags.Switch("--enable-request-id-headers", "Send each request's X-Request-Id back, or a new one",
+               options.request_id_headers);
+  flags.Switch("--return-tokens-as-token-ids", "Show tokens in logprobs as token_id:N",
+               options.return_tokens_as_token_ids);
+}
+
 }  // namespace
 
 void DeclareProtocolFlags(const Flags& flags, ServingOptions& options) {
   DeclarePrompt(flags, options.chat);
   DeclareReply(flags, options.chat);
+  DeclareAccess(flags, options.api);
+  DeclareExtras(flags, options.api);
 }
 
 }  // namespace winnow

@@ -1,11 +1,13 @@
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <memory>
 #include <string_view>
 
 #include "cli/commands.h"
 #include "cli/model_flags.h"
+#include "cli/vllm_flags.h"
 #include "server/api.h"
 #include "server/http.h"
 
@@ -28,9 +30,12 @@ class Serve : public Command {
   }
 
   void Run() override {
+    // As a variable that is not set would leave it, and anyone could then match it.
+    if (std::ranges::count(options_.api.api_keys, "") > 0) throw Error("--api-key must not be empty");
+    LogIdleVariables();
     for (const int number : {SIGINT, SIGTERM}) std::signal(number, StopAtOnce);
-    HttpServer server(address_.host,
-                      address_.port);  // First, so that a busy port does not waste the wait for the weights.
+    // First, so that a busy port does not waste the wait for the weights.
+    HttpServer server(address_.host, address_.port);
     source_.Locate(options_);
     options_.engine.log_plan = true;
     ServedModel model(options_);
@@ -46,6 +51,8 @@ class Serve : public Command {
 
 }  // namespace
 
-CommandEntry ServeCommand() { return {"serve", "Serve a model over OpenAI's HTTP API", std::make_shared<Serve>()}; }
+CommandEntry ServeCommand() {
+  return {"serve", "Serve a model over OpenAI's and Anthropic's APIs", std::make_shared<Serve>()};
+}
 
 }  // namespace winnow

@@ -87,7 +87,7 @@ class Engine::Loop {
   Loop(const EngineOptions& options, Ranks ranks, const Checkpoint& checkpoint, const MemoryPlan& plan)
       : info_{.device_name = ranks.devices.front()->Name(),
               .vocabulary = checkpoint.config().vocabulary,
-              .eos_token_ids = ReadGenerationConfig(options.model).eos_tokens,
+              .eos_token_ids = ReadGenerationConfig(options.model, options.hf_overrides).eos_tokens,
               .max_model_len = plan.capacity.context,
               .max_logprobs = plan.capacity.top_logprobs,
               .num_speculative_tokens = plan.capacity.drafts,
@@ -261,7 +261,8 @@ Engine::Engine(const EngineOptions& options, std::unique_ptr<Device> device)
     : Engine(options, OneRankOn(std::move(device))) {}
 
 Engine::Engine(const EngineOptions& options, Ranks ranks) {
-  const Checkpoint checkpoint(options.model, options.dummy_weights ? LoadFormat::kDummy : LoadFormat::kSafetensors);
+  const Checkpoint checkpoint(options.model, options.dummy_weights ? LoadFormat::kDummy : LoadFormat::kSafetensors,
+                              options.hf_overrides);
   const std::vector<const DeviceSpec*> hardware = ranks.hardware;
   const size_t before = AvailableBytes(hardware, /*with_driver=*/true);
   const MemoryPlan plan = PlanMemory(options, checkpoint, hardware);

@@ -34,6 +34,7 @@ struct EngineOptions {
   static constexpr std::chrono::seconds kCpuStallTimeout{600};
 
   std::filesystem::path model;
+  std::string hf_overrides;  // JSON, or empty.
   bool dummy_weights = false;
   DeviceOptions device;
   int pipeline_parallel_size = 1;

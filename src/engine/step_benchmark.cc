@@ -209,7 +209,8 @@ class Bench {
 }  // namespace
 
 StepTiming BenchmarkStep(const EngineOptions& options, const TimedStep& step) {
-  const Checkpoint checkpoint(options.model, options.dummy_weights ? LoadFormat::kDummy : LoadFormat::kSafetensors);
+  const Checkpoint checkpoint(options.model, options.dummy_weights ? LoadFormat::kDummy : LoadFormat::kSafetensors,
+                              options.hf_overrides);
   Validate(options, step, checkpoint.config());
   const std::unique_ptr<Device> device = OpenDevice(options.device);
   const Capacity capacity = CapacityFor(options, step, *device);

@@ -7,9 +7,12 @@
 #include <ctime>
 #include <string_view>
 
+#include "server/access.h"
 #include "server/chat_completions.h"
 #include "server/completions.h"
+#include "server/messages.h"
 #include "server/openai.h"
+#include "server/responses.h"
 #include "server/tokenize.h"
 
 namespace winnow {
@@ -18,11 +21,17 @@ namespace {
 struct Call {
   ServedModel& model;
   const HttpRequest& request;
+  std::string_view path;
   const std::function<void()>& wake;
 };
 
-HttpResponse EngineIsDead(const std::string& failure) {
-  return OpenAiError({503, fmt::format("The engine has failed: {}", failure)});
+// In the words of the protocol that `path` belongs to.
+HttpResponse Fail(std::string_view path, const Failure& failure) {
+  return path.starts_with("/v1/messages") ? AnthropicError(failure) : OpenAiError(failure);
+}
+
+HttpResponse EngineIsDead(const Call& call, const std::string& failure) {
+  return Fail(call.path, {503, fmt::format("The engine has failed: {}", failure)});
 }
 
 using Endpoint = std::function<HttpReply(const Fields&)>;
@@ -32,14 +41,15 @@ HttpReply ReadBody(const Call& call, const Endpoint& endpoint) {
   const Fields fields(body);
   const std::string name = fields.String("model").value_or("");
   if (name.empty() || std::ranges::count(call.model.names(), name) > 0) return endpoint(fields);
-  return OpenAiError(
+  return Fail(
+      call.path,
       {404, fmt::format("The model `{}` does not exist. This server has `{}`.", name, call.model.names().front()),
        "model"});
 }
 
 template <auto kStart>
 HttpReply Generate(const Call& call) {
-  if (const auto failure = call.model.engine().Failure()) return EngineIsDead(*failure);
+  if (const auto failure = call.model.engine().Failure()) return EngineIsDead(call, *failure);
   return ReadBody(call, [&](const Fields& fields) { return kStart(call.model, fields, call.wake); });
 }
 
@@ -63,7 +73,7 @@ HttpReply ListModels(const Call& call) {
 }
 
 HttpReply CheckHealth(const Call& call) {
-  if (const auto failure = call.model.engine().Failure()) return EngineIsDead(*failure);
+  if (const auto failure = call.model.engine().Failure()) return EngineIsDead(call, *failure);
   return HttpResponse{.content_type = "text/plain"};
 }
 
@@ -72,6 +82,11 @@ HttpReply ShowVersion(const Call& /*call*/) { return HttpResponse{.body = DumpJs
 HttpReply ShowMetrics(const Call& call) {
   return HttpResponse{.body = call.model.metrics().Render(call.model.info(), call.model.engine().Stats()),
                       .content_type = "text/plain; version=0.0.4; charset=utf-8"};
+}
+
+HttpReply ShowTokenizer(const Call& call) {
+  if (call.model.api().tokenizer_info_endpoint) return DescribeTokenizer(call.model);
+  return OpenAiError({404, "/tokenizer_info is off: see --enable-tokenizer-info-endpoint"});
 }
 
 struct Route {
@@ -83,8 +98,12 @@ struct Route {
 constexpr std::array kRoutes = {
     Route{"POST", "/v1/chat/completions", Generate<StartChatCompletion>},
     Route{"POST", "/v1/completions", Generate<StartCompletion>},
+    Route{"POST", "/v1/responses", Generate<StartResponse>},
+    Route{"POST", "/v1/messages", Generate<StartMessage>},
+    Route{"POST", "/v1/messages/count_tokens", Answer<CountMessageTokens>},
     Route{"POST", "/tokenize", Answer<Tokenize>},
     Route{"POST", "/detokenize", Answer<Detokenize>},
+    Route{"GET", "/tokenizer_info", ShowTokenizer},
     Route{"GET", "/v1/models", ListModels},
     Route{"GET", "/health", CheckHealth},
     Route{"GET", "/version", ShowVersion},
@@ -93,17 +112,44 @@ constexpr std::array kRoutes = {
 
 }  // namespace
 
+HttpHeaders Api::Headers(const HttpRequest& request) {
+  constexpr size_t kMaxIdBytes = 256;
+  HttpHeaders headers = CorsHeaders(request, model_.api().cors);
+  if (model_.api().request_id_headers) {
+    const std::string_view given = request.Header("x-request-id").substr(0, kMaxIdBytes);
+    headers["x-request-id"] = given.empty() ? NewId("") : std::string(given);
+  }
+  return headers;
+}
+
 HttpReply Api::Handle(const HttpRequest& request, const std::function<void()>& wake) {
-  const auto* route = std::ranges::find(kRoutes, request.path, &Route::path);
-  if (route == kRoutes.end()) return Refuse(404, fmt::format("There is no route {}", request.path));
-  if (route->method != request.method) return Refuse(405, fmt::format("{} takes only {}", route->path, route->method));
+  const ApiOptions& options = model_.api();
+  const std::string_view path = PathOf(request);
+  if (IsPreflight(request)) {
+    if (IsAllowedPreflight(request, options.cors)) return HttpResponse{.content_type = "text/plain"};
+    return Fail(path, {400, "See --allowed-origins, --allowed-methods and --allowed-headers, which rule this out"});
+  }
+  if (!options.api_keys.empty() && path.starts_with("/v1") && !HasKey(request, options.api_keys)) {
+    return Fail(path, {401, "The API key is missing or wrong"});
+  }
+
+  const auto* route = std::ranges::find(kRoutes, path, &Route::path);
+  if (route == kRoutes.end()) return Fail(path, {404, fmt::format("There is no route {}", request.path)});
+  if (route->method != request.method) return Fail(path, {405, fmt::format("{} takes only {}", path, route->method)});
   try {
-    return route->answer({model_, request, wake});
+    return route->answer({model_, request, path, wake});
   } catch (const std::exception& error) {
-    return OpenAiError(Failure::From(error));
+    return Fail(path, Failure::From(error));
   }
 }
 
-HttpResponse Api::Refuse(int status, const std::string& message) { return OpenAiError({status, message}); }
+HttpResponse Api::Refuse(const HttpRequest& request, int status, const std::string& message) {
+  return Fail(PathOf(request), {status, message});
+}
+
+std::string_view Api::PathOf(const HttpRequest& request) const {
+  const std::string& root = model_.api().root_path;
+  return std::string_view(request.path).substr(request.path.starts_with(root + "/") ? root.size() : 0);
+}
 
 }  // namespace winnow

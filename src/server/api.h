@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <string>
+#include <string_view>
 
 #include "server/http.h"
 #include "server/served_model.h"
@@ -13,10 +14,14 @@ class Api : public HttpHandler {
  public:
   explicit Api(ServedModel& model) : model_(model) {}
 
+  HttpHeaders Headers(const HttpRequest& request) override;
   HttpReply Handle(const HttpRequest& request, const std::function<void()>& wake) override;
-  HttpResponse Refuse(int status, const std::string& message) override;
+  HttpResponse Refuse(const HttpRequest& request, int status, const std::string& message) override;
 
  private:
+  // Without --root-path.
+  std::string_view PathOf(const HttpRequest& request) const;
+
   ServedModel& model_;
 };
 

@@ -21,11 +21,14 @@ class ChatWriter : public ChoicesWriter {
         logprobs_(request.settings.logprobs.has_value()),
         token_ids_(fields.Bool("return_token_ids").value_or(false)),
         reasoning_(fields.Bool("include_reasoning").value_or(true)),
+        prompt_logprobs_(request.settings.prompt_logprobs.has_value()),
+        prompt_text_(fields.Bool("return_prompt_text").value_or(false)),
+        named_tool_(fields.Find("tool_choice") != nullptr && fields.Require("tool_choice").is_object()),
         calls_(request.n) {}
 
  private:
   void AddChoice(const ChoiceEvent& whole, Json& body) override {
-    if (token_ids_ && whole.index == 0) body["prompt_token_ids"] = whole.prompt;
+    if (whole.index == 0) AddPromptFields(whole, body);
     Json message = {
         {"role", "assistant"}, {"content", nullptr}, {"reasoning", nullptr}, {"reasoning_content", nullptr}};
     if (whole.parts.empty()) message["content"] = "";
@@ -41,12 +44,18 @@ class ChatWriter : public ChoicesWriter {
                                     {"delta", {{"role", "assistant"}, {"content", ""}}},
                                     {"logprobs", nullptr},
                                     {"finish_reason", nullptr}});
-      if (token_ids_ && !std::exchange(prompt_sent_, true)) opening["prompt_token_ids"] = event.prompt;
+      if (!std::exchange(prompt_sent_, true)) AddPromptFields(event, opening);
     }
     Json delta;
     AddParts(event, /*streamed=*/true, delta);
     if (delta.empty()) delta["content"] = "";
     new_chunk()["choices"].push_back(Choice(event, "delta", std::move(delta)));
+  }
+
+  void AddPromptFields(const ChoiceEvent& first, Json& body) const {
+    if (token_ids_) body["prompt_token_ids"] = first.prompt;
+    if (prompt_logprobs_) body["prompt_logprobs"] = PromptLogprobs(first);
+    if (prompt_text_) body["prompt_text"] = tokenizer_.Decode(first.prompt, /*skip_special_tokens=*/false);
   }
 
   void AddParts(const ChoiceEvent& event, bool streamed, Json& message) {
@@ -80,6 +89,7 @@ class ChatWriter : public ChoicesWriter {
   Json Choice(const ChoiceEvent& event, const char* message_key, Json message) const {
     Json choice = {{"index", event.index}, {message_key, std::move(message)}, {"logprobs", nullptr}};
     AddFinish(event, choice);
+    if (named_tool_ && choice["finish_reason"] == "tool_calls") choice["finish_reason"] = "stop";  // As OpenAI has it.
     if (token_ids_) choice["token_ids"] = event.tokens;
     if (logprobs_) choice["logprobs"]["content"] = Content(event.logprobs);
     return choice;
@@ -98,7 +108,7 @@ class ChatWriter : public ChoicesWriter {
 
   Json Entry(TokenLogprob scored) const {
     const std::string_view bytes = tokenizer_.TokenBytes(scored.token);
-    return {{"token", tokenizer_.TokenText(scored.token)},
+    return {{"token", TokenText(scored.token)},
             {"logprob", WireLogprob(scored.logprob)},
             {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
   }
@@ -107,6 +117,9 @@ class ChatWriter : public ChoicesWriter {
   bool logprobs_;
   bool token_ids_;
   bool reasoning_;
+  bool prompt_logprobs_;
+  bool prompt_text_;
+  bool named_tool_;
   std::vector<int> calls_;  // [choices] Those begun so far.
   bool prompt_sent_ = false;
 };
@@ -120,11 +133,9 @@ void RefuseUnsupported(const Fields& fields) {
       {"function_call", R"("none")"},
       {"functions", "[]"},
       {"modalities", R"(["text"])"},
-      {"return_prompt_text", "false"},
       {"verbosity", R"("medium")"},
       {"web_search_options"},
   });
-  fields.OneOf("tool_choice", {"auto", "none"});
 }
 
 std::optional<int> ReadTopLogprobs(const Fields& fields, int most) {
@@ -136,15 +147,16 @@ std::optional<int> ReadTopLogprobs(const Fields& fields, int most) {
 
 }  // namespace
 
-HttpReply StartChatCompletion(ServedModel& model, const Fields& fields, const std::function<void()>& wake) {
+HttpReply StartChatCompletion(ServedModel& model, const Fields& fields, const std::function<void()>& wake) try {
   RefuseUnsupported(fields);
-  GenerationRequest request = ReadGenerationRequest(fields, model);
-  const char* limit = fields.Find("max_completion_tokens") != nullptr ? "max_completion_tokens" : "max_tokens";
-  request.settings.max_tokens = fields.Int(limit, 1);
+  GenerationRequest request = ReadChatRequest(fields, model);
   request.settings.logprobs = ReadTopLogprobs(fields, model.info().max_logprobs);
-  AddConversation(fields, model, request);
+  request.settings.prompt_logprobs = ReadPromptLogprobs(fields, model);
   auto writer = std::make_unique<ChatWriter>(model, fields, request);
-  return StartReply(model, fields, {"messages", limit}, std::move(request), std::move(writer), wake);
+  return StartReply(model, fields, std::move(request), std::move(writer), wake);
+} catch (const FieldError& error) {
+  const char* limit = fields.Find("max_completion_tokens") != nullptr ? "max_completion_tokens" : "max_tokens";
+  throw Renamed(error, {{"prompt", "messages"}, {"max_tokens", limit}});
 }
 
 }  // namespace winnow

@@ -1,6 +1,5 @@
 #include "server/chat_prompt.h"
 
-#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
@@ -54,7 +53,7 @@ Fields ReadFunction(const Fields& tool) {
 Json ReadTools(const Fields& conversation) {
   Json tools;
   for (const Fields& tool : conversation.Objects("tools")) {
-    ReadFunction(tool).Refuse({{"strict", "false"}});
+    ReadFunction(tool);
     tools.push_back(tool.json());
   }
   return tools;
@@ -126,7 +125,8 @@ std::string ChatPrompter::Render(const Fields& conversation) const {
   if (messages.empty()) throw FieldError("messages", "messages must hold at least one message");
   OrderToolResults(messages.get_ref<Json::array_t&>());
   Json tools = ReadTools(conversation);
-  if (options_.exclude_tools_when_tool_choice_none && conversation.String("tool_choice") == "none") tools = nullptr;
+  const Json* choice = conversation.Find("tool_choice");
+  if (options_.exclude_tools_when_tool_choice_none && choice != nullptr && *choice == "none") tools = nullptr;
   const bool add_generation_prompt = conversation.Bool("add_generation_prompt").value_or(true);
   const bool continues = conversation.Bool("continue_final_message").value_or(false);
   if (continues && add_generation_prompt) {
@@ -148,10 +148,9 @@ std::string ChatPrompter::Render(const Fields& conversation) const {
 }
 
 Json ChatPrompter::ReadMessage(const Fields& message) const {
-  message.Require("role");
   message.Refuse({{"function_call"}, {"audio"}});
   Json result = message.json();
-  const std::string role = *message.OneOf("role", {"system", "developer", "user", "assistant", "tool"});
+  const std::string role = message.RequireOneOf("role", {"system", "developer", "user", "assistant", "tool"});
   // Templates know no `developer`, and GLM's would drop the message.
   if (role == "developer" && options_.tokenizer_mode != TokenizerMode::kDeepSeekV32) result["role"] = "system";
   result["content"] = ReadContent(message, (role == "user" || role == "tool") && !options_.trust_control_tokens);
@@ -173,15 +172,15 @@ Json ChatPrompter::ReadContent(const Fields& message, bool untrusted) const {
   if (!content->is_array()) throw WrongValue(message.Path("content"), "a string or a list of parts", *content);
 
   std::vector<std::string> texts;
-  for (const Fields& part : message.Objects("content")) {
-    part.Require("type");
-    part.OneOf("type", {"text"});
-    texts.push_back(read(part, "text"));
-  }
-  if (!*options_.content_as_parts) return fmt::format("{}", fmt::join(texts, "\n"));
   Json parts = Json::array();
-  for (std::string& text : texts) parts.push_back({{"type", "text"}, {"text", std::move(text)}});
-  return parts;
+  for (const Fields& part : message.Objects("content")) {
+    // For a reference, GLM's template prints the tool's definition, which it has deferred. Others print its name.
+    const std::string type = part.RequireOneOf("type", {"text", "tool_reference"});
+    texts.push_back(read(part, type == "text" ? "text" : "name"));
+    parts.push_back({{"type", type}, {"text", texts.back()}});
+    if (type != "text") parts.back()["name"] = texts.back();
+  }
+  return *options_.content_as_parts ? parts : Json(JoinLines(texts));
 }
 
 Json ChatPrompter::ReadKwargs(const Fields& conversation) const {

@@ -1,39 +1,120 @@
 #include "server/chat_request.h"
 
+#include <nlohmann/json.hpp>
+
+#include <optional>
+#include <string>
+#include <utility>
 #include <vector>
+
+#include "server/structured_output.h"
 
 namespace winnow {
 namespace {
 
-ReplySyntax ReadSyntax(const Fields& conversation, const ChatOptions& options) {
-  ReplySyntax syntax{.reasoning = *options.parse_reasoning};
-  const std::vector<Fields> tools = conversation.Objects("tools");
-  if (conversation.OneOf("tool_choice", {"auto", "none"}) == "none") {
+// What `tools`, `tool_choice` and `parallel_tool_calls` come to.
+struct ToolUse {
+  bool forbidden = false;
+  bool required = false;
+  bool several = true;
+  bool strict = false;              // One of them is.
+  std::vector<CallableTool> tools;  // With the parameters that are to be enforced.
+  Tools declared;
+};
+
+// `tools` must already have passed as part of the prompt.
+ToolUse ReadToolUse(const Fields& chat) {
+  std::optional<std::string> named;
+  std::string mode = "required";
+  if (const Json* choice = chat.Find("tool_choice"); choice != nullptr && choice->is_object()) {
+    const Fields given(*choice, "tool_choice");
+    given.OneOf("type", {"function"});
+    named = Fields(given.Require("function"), given.Path("function")).RequireString("name");
+  } else {
+    mode = chat.OneOf("tool_choice", {"auto", "none", "required"}).value_or("auto");
+  }
+  if (mode == "none") return {.forbidden = true};
+
+  ToolUse use{.required = mode == "required", .several = chat.Bool("parallel_tool_calls").value_or(true) && !named};
+  for (const Fields& tool : chat.Objects("tools")) {
+    const Fields function = *tool.Object("function");
+    const std::string name = function.RequireString("name");
+    if (named && name != *named) continue;
+    const Json* parameters = function.Find("parameters");
+    const bool strict = function.Bool("strict").value_or(false);
+    if (strict && parameters != nullptr) RequireEnforceable(*parameters, function.Path("parameters"));
+    use.strict |= strict;
+    use.tools.push_back({name, strict || use.required ? parameters : nullptr});
+    use.declared.Add(name, parameters, /*enforced=*/strict || use.required);
+  }
+  if (use.required && use.tools.empty()) {
+    throw FieldError("tool_choice", "tool_choice asks for a call, but tools has {}",
+                     named ? fmt::format("no `{}`", *named) : "none");
+  }
+  return use;
+}
+
+ReplySyntax MakeSyntax(const ToolUse& use, const ChatOptions& options) {
+  ReplySyntax syntax{.reasoning = *options.parse_reasoning, .tools = use.declared};
+  if (use.forbidden) {
     syntax.calls = options.call_format.value_or(CallFormat{});
     syntax.max_calls = 0;
-    return syntax;
   }
-  if (tools.empty()) return syntax;
-  if (!options.enable_auto_tool_choice) throw FieldError("tools", "tools are off: see --enable-auto-tool-choice");
-  if (!options.call_format) {
-    throw FieldError("tools", "tools need --tool-call-parser, since the chat template shows no known format of calls");
+  if (use.tools.empty()) return syntax;
+  if (!use.required && !options.enable_auto_tool_choice) {
+    throw FieldError("tools", "tools are off: see --enable-auto-tool-choice");
   }
-
+  if (!options.call_format || (*options.call_format == CallFormat{} && (use.required || use.strict))) {
+    throw FieldError("tools", "tools need --tool-call-parser, since no format of calls is known for this model");
+  }
   syntax.calls = *options.call_format;
-  if (!conversation.Bool("parallel_tool_calls").value_or(true)) syntax.max_calls = 1;
-  for (const Fields& tool : tools) {
-    const Fields function = *tool.Object("function");
-    syntax.tools.Add(function.RequireString("name"), function.Find("parameters"));
-  }
+  if (!use.several) syntax.max_calls = 1;
   return syntax;
+}
+
+// A format leaves the model free to call a tool instead, since an agent sends both on every turn.
+Structure AnswerStructure(const std::optional<AnswerFormat>& format, const ToolUse& use, const CallFormat& calls) {
+  if (use.required) return OnlyCalls(calls, use.tools, use.several);
+  if (!format) return TextWithCalls(calls, use.tools, use.several);
+  if (use.tools.empty() || format->may_hold_calls || calls == CallFormat{}) return *format->structure;
+  return {{"type", "or"}, {"elements", Json::array({*format->structure, OnlyCalls(calls, use.tools, use.several)})}};
+}
+
+void Constrain(const Fields& chat, const ToolUse& use, const ServedModel& model, GenerationRequest& request) {
+  const std::optional<AnswerFormat> format = ReadAnswerFormat(chat);
+  if (!format && !use.required && !use.strict) return;
+  ReplySyntax& syntax = *request.syntax;
+  const ReasoningState reasoning =
+      syntax.reasoning ? ReasoningAfter(*model.tokenizer(), request.prompts.front()) : ReasoningState::kClosed;
+  const Structure reply = AfterReasoning(reasoning, syntax.calls, AnswerStructure(format, use, syntax.calls));
+  request.rules.grammar = CompileGrammar(reply, format && !use.required ? format->field : "tools", model);
+  request.skip_special_tokens = false;
+  syntax.spelled_tags = true;
+  syntax.verbatim_content = format && !format->may_hold_calls;
 }
 
 }  // namespace
 
-void AddConversation(const Fields& conversation, const ServedModel& model, GenerationRequest& request) {
+GenerationRequest ReadChatRequest(const Fields& chat, const ServedModel& model) {
+  GenerationRequest request = ReadGenerationRequest(chat, model);
+  request.settings.max_tokens =
+      chat.Int(chat.Find("max_completion_tokens") != nullptr ? "max_completion_tokens" : "max_tokens", 1);
   const ChatPrompter& prompter = model.RequirePrompter();
-  request.prompts.push_back(prompter.Encode(conversation));
-  request.syntax = ReadSyntax(conversation, prompter.options());
+  AddPrompt(prompter.Encode(chat), chat, model, request);
+  const ToolUse use = ReadToolUse(chat);
+  request.syntax = MakeSyntax(use, prompter.options());
+  Constrain(chat, use, model, request);
+  return request;
+}
+
+Json CopySharedFields(const Fields& fields) {
+  Json chat = Json::object();
+  for (const char* name : {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty",
+                           "frequency_penalty", "seed", "logit_bias", "stop", "min_tokens", "ignore_eos",
+                           "thinking_token_budget", "structured_outputs", "chat_template_kwargs", "cache_salt"}) {
+    if (const Json* value = fields.Find(name)) chat[name] = *value;
+  }
+  return chat;
 }
 
 }  // namespace winnow

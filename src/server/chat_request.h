@@ -4,10 +4,13 @@
 #include "server/json.h"
 #include "server/served_model.h"
 
+// OpenAI's chat request, into which the other protocols translate theirs. These throw FieldError.
 namespace winnow {
 
-// Gives `request` the prompt for a conversation, and the syntax of its reply. `conversation` has the fields of OpenAI's
-// chat request, into which the other protocols translate theirs. Throws FieldError.
-void AddConversation(const Fields& conversation, const ServedModel& model, GenerationRequest& request);
+// All but what shapes only the response, such as logprobs.
+GenerationRequest ReadChatRequest(const Fields& chat, const ServedModel& model);
+
+// The start of a translation: the fields that every protocol takes under the same names.
+Json CopySharedFields(const Fields& fields);
 
 }  // namespace winnow

@@ -25,6 +25,7 @@ ChoiceDecoder::ChoiceDecoder(const GenerationRequest& request, int index, const 
       tokenizer_(tokenizer),
       show_stop_token_(request.include_stop_str_in_output),
       skip_special_tokens_(request.skip_special_tokens),
+      tokens_before_stops_(request.rules.min_tokens),
       stops_(request.stop, request.include_stop_str_in_output) {
   if (tokenizer == nullptr) return;
   detokenizer_.emplace(*tokenizer, /*skip_special_tokens=*/false);
@@ -68,6 +69,7 @@ void ChoiceDecoder::AddText(ChoiceEvent& event) {
 }
 
 void ChoiceDecoder::AddToken(int32_t token, ChoiceEvent& event) {
+  const bool may_stop = --tokens_before_stops_ < 0;
   if (parser_ && parser_->in_reasoning()) ++event.reasoning_tokens;
   if (skip_special_tokens_ && tokenizer_->IsSpecial(token) && !(parser_ && parser_->Needs(token))) return;
   const std::string text = detokenizer_->Push(token);
@@ -75,7 +77,7 @@ void ChoiceDecoder::AddToken(int32_t token, ChoiceEvent& event) {
   if (parser_ && tokenizer_->IsControl(token)) {
     parser_->MarkControlToken(decoded_bytes_ - std::min(text.size(), tokenizer_->TokenBytes(token).size()));
   }
-  Release(stops_.Push(text), event);
+  Release(may_stop ? stops_.Push(text) : text, event);
 }
 
 void ChoiceDecoder::Release(const std::string& text, ChoiceEvent& event) {

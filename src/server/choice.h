@@ -59,6 +59,7 @@ class ChoiceDecoder {
   const Tokenizer* tokenizer_;
   bool show_stop_token_;
   bool skip_special_tokens_;
+  int tokens_before_stops_;  // Left of min_tokens, in whose text no stop string counts.
 
   // The text passes through these in turn.
   std::optional<Detokenizer> detokenizer_;

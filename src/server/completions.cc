@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "server/openai.h"
+#include "server/structured_output.h"
 
 namespace winnow {
 namespace {
@@ -25,11 +26,11 @@ class CompletionWriter : public ChoicesWriter {
   CompletionWriter(const ServedModel& model, const Fields& fields, const GenerationRequest& request,
                    std::vector<std::string> echoes)
       : ChoicesWriter({"cmpl-", "text_completion", "text_completion"}, model, fields),
-        model_(model),
         n_(request.n),
         echoes_(std::move(echoes)),
         logprobs_(request.settings.logprobs.has_value()),
         token_ids_(fields.Bool("return_token_ids").value_or(false)),
+        prompt_logprobs_(fields.Find("prompt_logprobs") != nullptr),
         offsets_(request.prompts.size() * request.n) {}
 
  private:
@@ -42,6 +43,7 @@ class CompletionWriter : public ChoicesWriter {
     if (token_ids_ && event.first) choice["prompt_token_ids"] = event.prompt;
     if (token_ids_) choice["token_ids"] = event.tokens;
     if (logprobs_) choice["logprobs"] = Columns(event, echo);
+    if (prompt_logprobs_) choice["prompt_logprobs"] = PromptLogprobs(event);
     body["choices"].push_back(std::move(choice));
   }
 
@@ -57,11 +59,11 @@ class CompletionWriter : public ChoicesWriter {
                     {"text_offset", Json::array()}};
     int64_t& offset = offsets_[event.index];
     const auto add = [&](int32_t token, Json logprob, Json top) {
-      columns["tokens"].push_back(model_.TokenText(token));
+      columns["tokens"].push_back(TokenText(token));
       columns["token_logprobs"].push_back(std::move(logprob));
       columns["top_logprobs"].push_back(std::move(top));
       columns["text_offset"].push_back(offset);
-      if (const Tokenizer* tokenizer = model_.tokenizer()) offset += CountCharacters(tokenizer->TokenBytes(token));
+      if (const Tokenizer* tokenizer = model().tokenizer()) offset += CountCharacters(tokenizer->TokenBytes(token));
     };
     const auto add_all = [&](const std::vector<Logprobs>& positions) {
       for (const Logprobs& at : positions) add(at.chosen.token, WireLogprob(at.chosen.logprob), Alternatives(at));
@@ -78,19 +80,17 @@ class CompletionWriter : public ChoicesWriter {
   // the largest value here with the chosen token's to see whether it was the greedy one.
   Json Alternatives(const Logprobs& position) const {
     Json top = Json::object();
-    const auto add = [&](TokenLogprob scored) {
-      top.emplace(model_.TokenText(scored.token), WireLogprob(scored.logprob));
-    };
+    const auto add = [&](TokenLogprob scored) { top.emplace(TokenText(scored.token), WireLogprob(scored.logprob)); };
     std::ranges::for_each(position.top, add);
     add(position.chosen);
     return top;
   }
 
-  const ServedModel& model_;
   int n_;
   std::vector<std::string> echoes_;
   bool logprobs_;
   bool token_ids_;
+  bool prompt_logprobs_;
   std::vector<int64_t> offsets_;  // [choices] Characters in the tokens listed so far.
 };
 
@@ -110,8 +110,7 @@ std::vector<int32_t> EncodePrompt(const ServedModel& model, const Json& prompt, 
   return model.RequireTokenizer("prompt").Encode(prompt.get_ref<const std::string&>(), add_special_tokens);
 }
 
-std::string PromptText(const ServedModel& model, const Json& prompt, std::span<const int32_t> tokens) {
-  if (prompt.is_string()) return prompt.get<std::string>();
+std::string Decode(const ServedModel& model, std::span<const int32_t> tokens) {
   return model.tokenizer() != nullptr ? model.tokenizer()->Decode(tokens, /*skip_special_tokens=*/false) : "";
 }
 
@@ -124,16 +123,24 @@ HttpReply StartCompletion(ServedModel& model, const Fields& fields, const std::f
   request.default_max_tokens = std::min(request.default_max_tokens, kDefaultMaxTokens);
   request.settings.max_tokens = fields.Int("max_tokens", echo ? 0 : 1);
   request.settings.logprobs = fields.Int("logprobs", 0, model.info().max_logprobs);
-  if (echo) request.settings.prompt_logprobs = request.settings.logprobs;
+  request.settings.prompt_logprobs = ReadPromptLogprobs(fields, model);
+  if (echo && !request.settings.prompt_logprobs) request.settings.prompt_logprobs = request.settings.logprobs;
 
   const bool add_special_tokens = fields.Bool("add_special_tokens").value_or(true);
   std::vector<std::string> echoes;
   for (const Json* prompt : SplitPrompts(fields.Require("prompt"))) {
-    request.prompts.push_back(EncodePrompt(model, *prompt, add_special_tokens));
-    if (echo) echoes.push_back(PromptText(model, *prompt, request.prompts.back()));
+    std::vector<int32_t> tokens = EncodePrompt(model, *prompt, add_special_tokens);
+    const size_t length = tokens.size();
+    AddPrompt(std::move(tokens), fields, model, request);
+    const bool as_given = prompt->is_string() && request.prompts.back().size() == length;
+    if (echo) echoes.push_back(as_given ? prompt->get<std::string>() : Decode(model, request.prompts.back()));
+  }
+  if (const std::optional<AnswerFormat> format = ReadAnswerFormat(fields)) {
+    request.rules.grammar = CompileGrammar(*format->structure, format->field, model);
+    request.skip_special_tokens = false;
   }
   auto writer = std::make_unique<CompletionWriter>(model, fields, request, std::move(echoes));
-  return StartReply(model, fields, {}, std::move(request), std::move(writer), wake);
+  return StartReply(model, fields, std::move(request), std::move(writer), wake);
 }
 
 }  // namespace winnow

@@ -62,6 +62,7 @@ class Generation::Mailbox {
 Generation::Generation(ServedModel& model, GenerationRequest request, std::function<void()> wake)
     : model_(model), request_(std::move(request)), mailbox_(std::make_shared<Mailbox>(std::move(wake))) {
   RequireBoundedSize(request_);
+  if (!request_.rules.IsEmpty()) rules_ = std::make_shared<const TokenRules>(request_.rules);
   std::vector<Request> requests;
   for (const std::vector<int32_t>& prompt : request_.prompts) {
     usage_.prompt_tokens += std::ssize(prompt);
@@ -88,6 +89,11 @@ Request Generation::AddChoice(int index) {
   const int room = model_.info().max_model_len - prompt_tokens;
   if (!request.max_tokens && request_.default_max_tokens < room) request.max_tokens = request_.default_max_tokens;
   model_.engine().Validate(request);
+  if (const int most = request.max_tokens.value_or(room); request_.rules.min_tokens > most) {
+    throw FieldError("min_tokens", "min_tokens must be at most the limit of {} tokens, not {}", most,
+                     request_.rules.min_tokens);
+  }
+  if (rules_) request.mask_source = MakeMasks(rules_, model_.tokenizer(), request.prompt);
 
   const ChoiceHistory history{
       .arrived = request_.arrived, .prompt_tokens = prompt_tokens, .max_tokens = request.max_tokens.value_or(room)};
@@ -121,6 +127,7 @@ ChoiceEvent Generation::Advance(Choice& choice, Update update, Clock::time_point
   history.last_update = when;
   history.generation_tokens += static_cast<int>(event.tokens.size());
   usage_.completion_tokens += std::ssize(event.tokens);
+  usage_.reasoning_tokens += event.reasoning_tokens;
   if (event.finish) End(choice, event.finish->reason);
   return event;
 }

@@ -14,7 +14,9 @@ namespace winnow {
 
 struct Usage {
   int64_t prompt_tokens = 0;      // Each prompt counts once, whatever `n`.
+  int64_t cached_tokens = 0;      // Those of them that were not computed again.
   int64_t completion_tokens = 0;  // Those in the events so far.
+  int64_t reasoning_tokens = 0;   // Among those.
 };
 
 // One request under way: the path from a prompt to text that every protocol and command shares.
@@ -52,7 +54,8 @@ class Generation {
 
   ServedModel& model_;
   GenerationRequest request_;
-  std::shared_ptr<Mailbox> mailbox_;  // Shared with the engine's callbacks, which may outlive this.
+  std::shared_ptr<const TokenRules> rules_;  // Null if there are none. Shared with the engine.
+  std::shared_ptr<Mailbox> mailbox_;         // Shared with the engine's callbacks, which may outlive this.
   std::vector<Choice> choices_;
   size_t finished_choices_ = 0;
   Usage usage_;

@@ -3,35 +3,17 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
-#include <memory>
-#include <span>
-
-#include "base/numeric.h"
+#include <iterator>
+#include <utility>
 
 namespace winnow {
 namespace {
 
 constexpr int kMaxChoicesPerPrompt = 1024;
 // Every choice holds a copy of the stop rules, and tries them all on threads that all requests share.
-constexpr size_t kMaxStopStrings = 128;
-constexpr size_t kMaxStopBytes = 4096;
+constexpr size_t kMaxStrings = 128;
+constexpr size_t kMaxStringBytes = 4096;
 constexpr size_t kMaxStopTokens = 1024;
-
-// The same tokens at every position. It keeps no state, so a request's choices share one.
-class AllowedTokens : public MaskSource {
- public:
-  AllowedTokens(std::span<const int32_t> tokens, int vocabulary) : mask_(CeilDiv(vocabulary, 32)) {
-    for (const int32_t token : tokens) mask_[token / 32] |= 1U << (token % 32);
-  }
-
-  void Allow(std::span<const int32_t> /*output*/, std::span<const int32_t> /*drafts*/,
-             std::span<uint32_t> mask) override {
-    std::ranges::copy(mask_, mask.begin());
-  }
-
- private:
-  std::vector<uint32_t> mask_;
-};
 
 // The engine checks the ranges.
 Sampling ReadSampling(const Fields& fields, const GenerationConfig& defaults) {
@@ -46,44 +28,65 @@ Sampling ReadSampling(const Fields& fields, const GenerationConfig& defaults) {
   };
 }
 
-std::vector<std::string> ReadStopStrings(const Fields& fields) {
-  const Json* given = fields.Find("stop");
+std::vector<std::string> ReadStrings(const Fields& fields, const char* name) {
+  const Json* given = fields.Find(name);
   if (given == nullptr) return {};
-  std::vector<std::string> stops;
+  std::vector<std::string> strings;
   size_t bytes = 0;
-  for (const Json& stop : given->is_array() ? *given : Json::array({*given})) {
-    if (!stop.is_string() || stop == "") throw WrongValue("stop", "one or more strings that are not empty", stop);
-    bytes += stops.emplace_back(stop.get<std::string>()).size();
-    if (stops.size() > kMaxStopStrings || bytes > kMaxStopBytes) {
-      throw FieldError("stop", "stop may hold at most {} strings, of {} bytes in all", kMaxStopStrings, kMaxStopBytes);
+  for (const Json& each : given->is_array() ? *given : Json::array({*given})) {
+    if (!each.is_string() || each == "") throw WrongValue(name, "one or more strings that are not empty", each);
+    bytes += strings.emplace_back(each.get<std::string>()).size();
+    if (strings.size() > kMaxStrings || bytes > kMaxStringBytes) {
+      throw FieldError(name, "{} may hold at most {} strings, of {} bytes in all", name, kMaxStrings, kMaxStringBytes);
     }
   }
-  return stops;
+  return strings;
+}
+
+std::optional<int> ReadThinkingBudget(const Fields& fields, const ServedModel& model) {
+  constexpr const char* kField = "thinking_token_budget";
+  const int budget = fields.Int(kField, -1).value_or(-1);
+  if (budget < 0) return std::nullopt;
+  const Tokenizer& tokenizer = model.RequireTokenizer(kField);
+  if (!tokenizer.FindToken(kThinkOpen) || !tokenizer.FindToken(kThinkClose)) {
+    throw FieldError(kField, "{} needs a tokenizer that has {} and {} as tokens", kField, kThinkOpen, kThinkClose);
+  }
+  return budget;
+}
+
+TokenRules ReadTokenRules(const Fields& fields, const ServedModel& model, const Request& settings) {
+  TokenRules rules{.min_tokens = fields.Int("min_tokens", 0).value_or(0),
+                   .stop_tokens = settings.stop_token_ids,
+                   .thinking_budget = ReadThinkingBudget(fields, model)};
+  const EngineInfo& info = model.info();
+  if (!settings.ignore_eos) std::ranges::copy(info.eos_token_ids, std::back_inserter(rules.stop_tokens));
+  if (const Json* ids = fields.Find("allowed_token_ids")) {
+    rules.allowed = ReadTokenIds(*ids, "allowed_token_ids", info.vocabulary);
+    if (rules.allowed.empty()) throw WrongValue("allowed_token_ids", "at least one token id", *ids);
+    std::ranges::sort(rules.allowed);
+    rules.allowed.erase(std::ranges::unique(rules.allowed).begin(), rules.allowed.end());
+  }
+  for (const std::string& word : ReadStrings(fields, "bad_words")) {
+    const std::string bare = word.substr(std::min(word.find_first_not_of(' '), word.size() - 1));
+    for (const std::string& text : {bare, " " + bare}) {
+      std::vector<int32_t> tokens = model.RequireTokenizer("bad_words").Encode(text, /*add_special_tokens=*/false);
+      // One that the model lacks is never written.
+      if (!tokens.empty() && tokens.back() < info.vocabulary) rules.bad_words.push_back(std::move(tokens));
+    }
+  }
+  return rules;
 }
 
 }  // namespace
 
 GenerationRequest ReadGenerationRequest(const Fields& fields, const ServedModel& model) {
   fields.Refuse({
-      {"bad_words", "[]"},
       {"best_of", "1"},
-      {"guided_choice"},
-      {"guided_grammar"},
-      {"guided_json"},
-      {"guided_regex"},
       {"kv_transfer_params"},
       {"logit_bias", "{}"},
       {"logits_processors", "[]"},
       {"logprob_token_ids", "[]"},
-      {"min_tokens", "0"},
-      {"prompt_logprobs"},
       {"repetition_detection"},
-      {"response_format", R"({"type": "text"})"},
-      {"return_tokens_as_token_ids", "false"},
-      {"structural_tag"},
-      {"structured_outputs"},
-      {"thinking_token_budget"},
-      {"truncate_prompt_tokens"},
       {"use_beam_search", "false"},
       {"vllm_xargs", "{}"},
   });
@@ -91,7 +94,7 @@ GenerationRequest ReadGenerationRequest(const Fields& fields, const ServedModel&
   GenerationRequest request;
   request.n = fields.Int("n", 1, kMaxChoicesPerPrompt).value_or(request.n);
   request.default_max_tokens = model.defaults().max_new_tokens.value_or(request.default_max_tokens);
-  request.stop = ReadStopStrings(fields);
+  request.stop = ReadStrings(fields, "stop");
   if (!request.stop.empty()) model.RequireTokenizer("stop");
   request.include_stop_str_in_output = fields.Bool("include_stop_str_in_output").value_or(false);
   request.skip_special_tokens = fields.Bool("skip_special_tokens").value_or(true);
@@ -108,12 +111,21 @@ GenerationRequest ReadGenerationRequest(const Fields& fields, const ServedModel&
       throw FieldError("stop_token_ids", "stop_token_ids may hold at most {} ids, not {}", kMaxStopTokens, ids->size());
     }
   }
-  if (const Json* ids = fields.Find("allowed_token_ids")) {
-    const std::vector<int32_t> allowed = ReadTokenIds(*ids, "allowed_token_ids", vocabulary);
-    if (allowed.empty()) throw WrongValue("allowed_token_ids", "at least one token id", *ids);
-    settings.mask_source = std::make_shared<AllowedTokens>(allowed, vocabulary);
-  }
+  request.rules = ReadTokenRules(fields, model, settings);
   return request;
+}
+
+void AddPrompt(std::vector<int32_t> tokens, const Fields& fields, const ServedModel& model,
+               GenerationRequest& request) {
+  const bool keep_end = fields.OneOf("truncation_side", {"left", "right"}) != "right";
+  std::optional<int> most = fields.Int("truncate_prompt_tokens", -1);
+  if (most == 0) throw WrongValue("truncate_prompt_tokens", "positive, or -1 for as many as fit", 0);
+  if (most == -1) most = std::max(model.info().max_model_len - std::max(request.settings.max_tokens.value_or(1), 1), 1);
+  if (most && std::ssize(tokens) > *most) {
+    if (keep_end) tokens.erase(tokens.begin(), tokens.end() - *most);
+    tokens.resize(*most);
+  }
+  request.prompts.push_back(std::move(tokens));
 }
 
 }  // namespace winnow

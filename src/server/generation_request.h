@@ -10,6 +10,7 @@
 #include "server/json.h"
 #include "server/metrics.h"
 #include "server/served_model.h"
+#include "server/token_rules.h"
 #include "text/reply/parser.h"
 
 namespace winnow {
@@ -19,7 +20,8 @@ struct GenerationRequest {
   Clock::time_point arrived = Clock::now();
   std::vector<std::vector<int32_t>> prompts;
   int n = 1;         // Choices for each prompt. Those of prompt p have the indices p * n and up.
-  Request settings;  // For every choice, but for its prompt and number.
+  Request settings;  // For every choice, but for its prompt, number and masks.
+  TokenRules rules;
   int default_max_tokens = std::numeric_limits<int>::max();  // Without settings.max_tokens. It shrinks to fit.
 
   std::vector<std::string> stop;
@@ -31,5 +33,8 @@ struct GenerationRequest {
 // Reads the fields on sampling and stopping that vLLM's protocols share, over the model's defaults. Prompts, limits
 // and logprobs are left to the protocol. Throws FieldError, also for a field that asks for what is not implemented.
 GenerationRequest ReadGenerationRequest(const Fields& fields, const ServedModel& model);
+
+// Adds a prompt, cut as truncate_prompt_tokens asks. The request's max_tokens must be set. Throws FieldError.
+void AddPrompt(std::vector<int32_t> tokens, const Fields& fields, const ServedModel& model, GenerationRequest& request);
 
 }  // namespace winnow

@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <cctype>
 #include <chrono>
 #include <csignal>
 #include <exception>
@@ -45,20 +46,23 @@ constexpr uint64_t kReadBytes = uint64_t{64} << 10;
 constexpr size_t kReadAheadBytes = size_t{16} << 10;
 constexpr auto kAcceptPause = std::chrono::milliseconds(100);
 
-// Each stream holds a socket, and the usual soft limit is 1,024.
-void RaiseOpenFileLimit() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 void LogFailure(const std::exception_ptr& failure) {
   try {
     if (failure) std::rethrow_exception(failure);
   } catch (const system_error&) {  // NOLINT(bugprone-empty-catch): the client has gone, as clients do.
   } catch (const std::exception& error) {
     LogError("A connection failed: {}", error.what());
+  }
+}
+
+void CopyHead(const http::request_header<>& head, HttpRequest& request) {
+  const std::string_view target = head.target();
+  request.method = head.method() == http::verb::head ? "GET" : std::string_view(head.method_string());
+  request.path = target.substr(0, target.find('?'));
+  for (const auto& field : head) {
+    std::string name(field.name_string());
+    std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
+    request.headers[name] = field.value();
   }
 }
 
@@ -105,6 +109,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
     error_code error;
     auto token = asio::redirect_error(use_awaitable, error);
     co_await http::async_read_header(socket_, input_, parser, token);
+    CopyHead(message, request);
+    headers_ = handler_.Headers(request);
     if (!error && boost::beast::iequals(message[http::field::expect], "100-continue")) {
       constexpr std::string_view kContinue = "HTTP/1.1 100 Continue\r\n\r\n";
       co_await asio::async_write(socket_, asio::buffer(kContinue), use_awaitable);
@@ -116,24 +122,22 @@ class Connection : public std::enable_shared_from_this<Connection> {
     }
 
     if (error == http::error::body_limit) {
-      co_return handler_.Refuse(413, fmt::format("The request's body is over {} MiB.", kMaxBodyBytes >> 20));
+      co_return handler_.Refuse(request, 413, fmt::format("The request's body is over {} MiB.", kMaxBodyBytes >> 20));
     }
     if (error == http::error::header_limit) {
-      co_return handler_.Refuse(431, fmt::format("The request's headers are over {} KiB.", kMaxHeaderBytes >> 10));
+      co_return handler_.Refuse(request, 431,
+                                fmt::format("The request's headers are over {} KiB.", kMaxHeaderBytes >> 10));
     }
     if (error) {
       const bool malformed = error.category() == make_error_code(http::error::bad_method).category() &&
                              error != http::error::end_of_stream && error != http::error::partial_message;
       if (!malformed) throw system_error(error);
-      co_return handler_.Refuse(400, fmt::format("The request is not valid HTTP: {}.", error.message()));
+      co_return handler_.Refuse(request, 400, fmt::format("The request is not valid HTTP: {}.", error.message()));
     }
 
     version_ = message.version();
     keep_alive_ = message.keep_alive();
     head_only_ = message.method() == http::verb::head;
-    const std::string_view target = message.target();
-    request.method = head_only_ ? "GET" : std::string_view(message.method_string());
-    request.path = target.substr(0, target.find('?'));
     request.body = std::move(message.body());
     co_return std::nullopt;
   }
@@ -169,6 +173,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     message.version(version_);
     message.result(response.status);
     message.set(http::field::content_type, response.content_type);
+    for (const auto& [name, value] : headers_) message.set(name, value);
     message.keep_alive(keep_alive_);
     message.content_length(response.body.size());
     if (!head_only_) message.body() = std::move(response.body);
@@ -191,6 +196,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     http::response<http::string_body> head(http::status::ok, version_);
     head.set(http::field::content_type, "text/event-stream; charset=utf-8");
     head.set(http::field::cache_control, "no-cache");
+    for (const auto& [name, value] : headers_) head.set(name, value);
     head.keep_alive(keep_alive_);
     head.chunked(chunked);
     http::response_serializer<http::string_body> serializer(head);
@@ -245,6 +251,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   boost::beast::flat_buffer input_;
 
   // Of the request being answered.
+  HttpHeaders headers_;  // For the response.
   unsigned version_ = 11;
   bool keep_alive_ = false;
   bool head_only_ = false;
@@ -253,6 +260,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
 };
 
 }  // namespace
+
+void RaiseOpenFileLimit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
 
 class HttpServer::Listener {
  public:

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <variant>
 
 // An HTTP/1.1 server. One network thread serves every connection, and a few workers do what may take long.
@@ -12,10 +14,19 @@
 // more. When the client hangs up, the server destroys the reply, which is the producer's cue to stop.
 namespace winnow {
 
+using HttpHeaders = std::map<std::string, std::string, std::less<>>;  // By lower-case name.
+
 struct HttpRequest {
   std::string method;
   std::string path;  // Without the query.
+  HttpHeaders headers;
   std::string body;
+
+  // Empty if it is absent.
+  std::string_view Header(std::string_view name) const {
+    const auto found = headers.find(name);
+    return found != headers.end() ? found->second : std::string_view();
+  }
 };
 
 struct HttpResponse {
@@ -45,13 +56,19 @@ class HttpHandler {
  public:
   virtual ~HttpHandler() = default;
 
+  // For whatever response the request gets. Its body is not read yet.
+  virtual HttpHeaders Headers(const HttpRequest& request) = 0;
+
   // Runs on a worker if the request has a body, and otherwise on the network thread. While the reply exists, any thread
   // may call `wake` to have it polled.
   virtual HttpReply Handle(const HttpRequest& request, const std::function<void()>& wake) = 0;
 
-  // The response to a request that could not be read.
-  virtual HttpResponse Refuse(int status, const std::string& message) = 0;
+  // The response to a request that could not be read. `request` has as much of it as could.
+  virtual HttpResponse Refuse(const HttpRequest& request, int status, const std::string& message) = 0;
 };
+
+// Each stream holds a socket, and the usual soft limit is 1,024.
+void RaiseOpenFileLimit();
 
 class HttpServer {
  public:

@@ -108,11 +108,32 @@ Json ParseJsonObject(std::string_view text, const std::string& field) {
   return value;
 }
 
+Json ParseJsonObjectOrEmpty(std::string_view text) {
+  try {
+    return ParseJsonObject(text, "text");
+  } catch (const FieldError&) {
+    return Json::object();
+  }
+}
+
 std::string DumpJson(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
 FieldError WrongValue(const std::string& field, std::string_view expected, const Json& value) {
   return {field, "{} must be {}, not {}", field, expected, Abridged(DumpJson(value))};
 }
+
+FieldError Renamed(const FieldError& error,
+                   std::initializer_list<std::pair<std::string_view, std::string_view>> names) {
+  const std::string_view message = error.what();
+  for (const auto& [ours, theirs] : names) {
+    if (error.field() != ours) continue;
+    if (!message.starts_with(ours)) return {std::string(theirs), "{}", message};
+    return {std::string(theirs), "{}{}", theirs, message.substr(ours.size())};
+  }
+  return error;
+}
+
+std::string JoinLines(const std::vector<std::string>& texts) { return fmt::format("{}", fmt::join(texts, "\n")); }
 
 std::vector<int32_t> ReadTokenIds(const Json& list, const std::string& field, int vocabulary) {
   if (!list.is_array()) throw WrongValue(field, "a list of token ids", list);
@@ -197,6 +218,11 @@ std::optional<std::string> Fields::OneOf(std::string_view name, std::initializer
     throw WrongValue(Path(name), fmt::format("\"{}\"", fmt::join(choices, "\" or \"")), *value);
   }
   return value->get<std::string>();
+}
+
+std::string Fields::RequireOneOf(std::string_view name, std::initializer_list<std::string_view> choices) const {
+  Require(name);
+  return *OneOf(name, choices);
 }
 
 std::optional<Fields> Fields::Object(std::string_view name) const {

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -20,11 +21,20 @@ using Json = nlohmann::ordered_json;  // Templates see keys in the order of the 
 // `text` must hold one object, of bounded depth, since copying and printing it recurse. `field` is where it came from.
 Json ParseJsonObject(std::string_view text, const std::string& field);
 
+// For what a model has written, which may be cut short or be no object at all.
+Json ParseJsonObjectOrEmpty(std::string_view text);
+
 // On one line. Bytes that are not UTF-8 become U+FFFD.
 std::string DumpJson(const Json& value);
 
 // Says that `field` must be `expected`, and shows what it is instead.
 FieldError WrongValue(const std::string& field, std::string_view expected, const Json& value);
+
+// The same error, if its field is one that `names` give the request's own name for.
+FieldError Renamed(const FieldError& error, std::initializer_list<std::pair<std::string_view, std::string_view>> names);
+
+// How the text parts of a message become one text.
+std::string JoinLines(const std::vector<std::string>& texts);
 
 // `list` must be an array of ids below `vocabulary`.
 std::vector<int32_t> ReadTokenIds(const Json& list, const std::string& field, int vocabulary);
@@ -54,6 +64,7 @@ class Fields {
   std::optional<std::string> String(std::string_view name) const;
   std::string RequireString(std::string_view name) const;
   std::optional<std::string> OneOf(std::string_view name, std::initializer_list<std::string_view> choices) const;
+  std::string RequireOneOf(std::string_view name, std::initializer_list<std::string_view> choices) const;
   std::optional<Fields> Object(std::string_view name) const;
   std::vector<Fields> Objects(std::string_view name) const;  // An array of them; empty if absent.
 

@@ -15,15 +15,10 @@ const char* ErrorType(int status) {
   return status < 500 ? "BadRequestError" : "InternalServerError";
 }
 
-Json UsageJson(const Usage& usage) {
-  return {{"prompt_tokens", usage.prompt_tokens},
-          {"completion_tokens", usage.completion_tokens},
-          {"total_tokens", usage.prompt_tokens + usage.completion_tokens}};
-}
-
 }  // namespace
 
 HttpResponse OpenAiError(const Failure& failure) {
+  if (failure.status == 401) return {.status = 401, .body = R"({"error":"Unauthorized"})"};  // As vLLM words it.
   const Json error = {{"message", failure.message},
                       {"type", ErrorType(failure.status)},
                       {"param", failure.field ? Json(*failure.field) : Json()},
@@ -32,10 +27,16 @@ HttpResponse OpenAiError(const Failure& failure) {
 }
 
 ChoicesWriter::ChoicesWriter(const Names& names, const ServedModel& model, const Fields& fields)
-    : names_(names), id_(NewId(names.id_prefix)), created_(std::time(nullptr)), model_(model.names().front()) {
+    : names_(names),
+      id_(NewId(names.id_prefix)),
+      created_(std::time(nullptr)),
+      model_(model),
+      tokens_as_ids_(fields.Bool("return_tokens_as_token_ids").value_or(model.api().return_tokens_as_token_ids)),
+      final_usage_(model.api().force_include_usage),
+      continuous_usage_(final_usage_) {
   if (const std::optional<Fields> options = fields.Object("stream_options")) {
-    final_usage_ = options->Bool("include_usage").value_or(false);
-    continuous_usage_ = options->Bool("continuous_usage_stats").value_or(false) && final_usage_;
+    final_usage_ |= options->Bool("include_usage").value_or(false);
+    continuous_usage_ |= options->Bool("continuous_usage_stats").value_or(false) && final_usage_;
   }
 }
 
@@ -70,7 +71,41 @@ void ChoicesWriter::FailStream(const Failure& failure, std::string& stream) {
 }
 
 Json ChoicesWriter::Envelope(std::string_view object) const {
-  return {{"id", id_}, {"object", object}, {"created", created_}, {"model", model_}, {"choices", Json::array()}};
+  return {{"id", id_},
+          {"object", object},
+          {"created", created_},
+          {"model", model_.names().front()},
+          {"choices", Json::array()}};
+}
+
+Json ChoicesWriter::UsageJson(const Usage& usage) const {
+  Json json = {{"prompt_tokens", usage.prompt_tokens},
+               {"completion_tokens", usage.completion_tokens},
+               {"total_tokens", usage.prompt_tokens + usage.completion_tokens}};
+  if (model_.api().prompt_tokens_details) json["prompt_tokens_details"]["cached_tokens"] = usage.cached_tokens;
+  return json;
+}
+
+Json ChoicesWriter::PromptLogprobs(const ChoiceEvent& event) const {
+  Json positions = Json::array({nullptr});
+  for (const Logprobs& position : event.prompt_logprobs) {
+    Json& candidates = positions.emplace_back();
+    const auto add = [&](TokenLogprob scored, const Json& rank) {
+      candidates[std::to_string(scored.token)] = {
+          {"logprob", WireLogprob(scored.logprob)}, {"rank", rank}, {"decoded_token", TokenText(scored.token)}};
+    };
+    add(position.chosen, nullptr);  // Its rank is known only if it is among the others.
+    for (size_t i = 0; i < position.top.size(); ++i) add(position.top[i], i + 1);
+  }
+  return positions;
+}
+
+std::optional<int> ReadPromptLogprobs(const Fields& fields, const ServedModel& model) {
+  const std::optional<int> alternatives = fields.Int("prompt_logprobs", 0, model.info().max_logprobs);
+  if (alternatives && fields.Bool("stream").value_or(false)) {
+    throw FieldError("prompt_logprobs", "prompt_logprobs cannot be streamed");
+  }
+  return alternatives;
 }
 
 void AddFinish(const ChoiceEvent& event, Json& choice) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -23,7 +24,7 @@ class ChoicesWriter : public ReplyWriter {
     std::string_view chunk_object;
   };
 
-  // Reads stream_options.
+  // Reads stream_options and return_tokens_as_token_ids.
   ChoicesWriter(const Names& names, const ServedModel& model, const Fields& fields);
 
   HttpResponse Whole(std::span<const ChoiceEvent> choices, const Usage& usage) final;
@@ -32,6 +33,13 @@ class ChoicesWriter : public ReplyWriter {
   void EndStream(const Usage& usage, std::string& stream) final;
   void FailStream(const Failure& failure, std::string& stream) final;
 
+ protected:
+  const ServedModel& model() const { return model_; }
+  // As logprobs show it.
+  std::string TokenText(int32_t token) const { return model_.TokenText(token, tokens_as_ids_); }
+  // vLLM's list for a choice's first event: null, and then for each position its candidates by id.
+  Json PromptLogprobs(const ChoiceEvent& event) const;
+
  private:
   // `whole` is the sum of a choice's events.
   virtual void AddChoice(const ChoiceEvent& whole, Json& body) = 0;
@@ -39,14 +47,19 @@ class ChoicesWriter : public ReplyWriter {
   virtual void AddChunks(const ChoiceEvent& event, const std::function<Json&()>& new_chunk) = 0;
 
   Json Envelope(std::string_view object) const;
+  Json UsageJson(const Usage& usage) const;
 
   Names names_;
   std::string id_;
   int64_t created_;
-  std::string model_;
-  bool final_usage_ = false;
-  bool continuous_usage_ = false;
+  const ServedModel& model_;
+  bool tokens_as_ids_;
+  bool final_usage_;
+  bool continuous_usage_;
 };
+
+// The count of alternatives that prompt_logprobs asks for.
+std::optional<int> ReadPromptLogprobs(const Fields& fields, const ServedModel& model);
 
 // Sets a choice's finish_reason and stop_reason, which are null until its last event.
 void AddFinish(const ChoiceEvent& event, Json& choice);

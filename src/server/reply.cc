@@ -42,13 +42,13 @@ class StreamedReply : public EventStream {
 
   bool Poll(std::string& events) override {
     try {
-      Usage sent = generation_->usage();
       for (const ChoiceEvent& event : generation_->Poll()) {
-        sent.completion_tokens += std::ssize(event.tokens);
+        Usage sent = generation_->usage();
+        sent.completion_tokens = sent_tokens_ += std::ssize(event.tokens);
         writer_->Stream(event, sent, events);
       }
       if (!generation_->finished()) return true;
-      writer_->EndStream(sent, events);
+      writer_->EndStream(generation_->usage(), events);
     } catch (const std::exception& error) {
       writer_->FailStream(Failure::From(error), events);
     }
@@ -58,6 +58,7 @@ class StreamedReply : public EventStream {
  private:
   std::unique_ptr<Generation> generation_;
   std::unique_ptr<ReplyWriter> writer_;
+  int64_t sent_tokens_ = 0;
 };
 
 }  // namespace
@@ -68,17 +69,10 @@ Failure Failure::From(const std::exception& error) {
   return {500, error.what()};
 }
 
-HttpReply StartReply(ServedModel& model, const Fields& fields, const FieldNames& names, GenerationRequest request,
+HttpReply StartReply(ServedModel& model, const Fields& fields, GenerationRequest request,
                      std::unique_ptr<ReplyWriter> writer, const std::function<void()>& wake) {
   const bool stream = fields.Bool("stream").value_or(false);
-  std::unique_ptr<Generation> generation;
-  try {
-    generation = std::make_unique<Generation>(model, std::move(request), wake);
-  } catch (const FieldError& error) {
-    if (error.field() == "prompt") throw FieldError(names.prompt, "{}", error.what());
-    if (error.field() == "max_tokens") throw FieldError(names.max_tokens, "{}", error.what());
-    throw;
-  }
+  auto generation = std::make_unique<Generation>(model, std::move(request), wake);
   if (stream) return std::make_unique<StreamedReply>(std::move(generation), std::move(writer));
   return std::make_unique<WholeReply>(std::move(generation), std::move(writer));
 }

@@ -41,14 +41,9 @@ class ReplyWriter {
   virtual void FailStream(const Failure& failure, std::string& stream) = 0;
 };
 
-// What a protocol calls the fields that the engine may refuse.
-struct FieldNames {
-  std::string prompt = "prompt";
-  std::string max_tokens = "max_tokens";
-};
-
-// Starts the generation, and returns its reply, streamed if `fields` ask for that.
-HttpReply StartReply(ServedModel& model, const Fields& fields, const FieldNames& names, GenerationRequest request,
+// Starts the generation, and returns its reply, streamed if `fields` ask for that. The engine's errors name fields
+// as /v1/completions does.
+HttpReply StartReply(ServedModel& model, const Fields& fields, GenerationRequest request,
                      std::unique_ptr<ReplyWriter> writer, const std::function<void()>& wake);
 
 // `prefix`, then 128 random bits.

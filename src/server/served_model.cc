@@ -73,11 +73,15 @@ std::optional<ChatPrompter> LoadPrompter(const ServingOptions& options, const To
 ServedModel::ServedModel(const ServingOptions& options)
     : root_(options.root),
       names_(options.served_model_names.empty() ? std::vector{root_} : options.served_model_names),
-      defaults_(LoadDefaults(options)),
+      api_(options.api),
+      tokenizer_folder_(TokenizerFolder(options)),
+      defaults_(Overridden(LoadDefaults(options), options.override_generation_config)),
       tokenizer_(LoadTokenizer(options)),
       prompter_(LoadPrompter(options, tokenizer())),
       metrics_(names_.front()),
-      engine_(options.engine) {}
+      engine_(options.engine) {
+  if (tokenizer_) grammars_.emplace(*tokenizer_, info().vocabulary, info().eos_token_ids);
+}
 
 const Tokenizer& ServedModel::RequireTokenizer(const std::string& field) const {
   if (!tokenizer_)
@@ -92,8 +96,13 @@ const ChatPrompter& ServedModel::RequirePrompter() const {
   return *prompter_;
 }
 
-std::string ServedModel::TokenText(int32_t token) const {
-  return tokenizer_ ? tokenizer_->TokenText(token) : fmt::format("token_id:{}", token);
+const GrammarCompiler& ServedModel::RequireGrammars(const std::string& field) const {
+  RequireTokenizer(field);
+  return *grammars_;
+}
+
+std::string ServedModel::TokenText(int32_t token, bool as_id) const {
+  return tokenizer_ && !as_id ? tokenizer_->TokenText(token) : fmt::format("token_id:{}", token);
 }
 
 }  // namespace winnow

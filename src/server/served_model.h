@@ -9,9 +9,11 @@
 
 #include "checkpoint/config.h"
 #include "engine/engine.h"
+#include "server/api_options.h"
 #include "server/chat_prompt.h"
 #include "server/json.h"
 #include "server/metrics.h"
+#include "text/grammar.h"
 #include "text/tokenizer.h"
 
 namespace winnow {
@@ -26,7 +28,9 @@ struct ServingOptions {
   std::optional<std::string> chat_template;         // A file, or the template itself.
   std::string default_chat_template_kwargs = "{}";  // JSON.
   std::string generation_config = "auto";           // Or "vllm" for neutral defaults, or a folder.
+  std::string override_generation_config = "{}";    // JSON.
   ChatOptions chat;
+  ApiOptions api;
 };
 
 // An engine with all that surrounds it: its text, its defaults and its metrics. Any thread may call any method.
@@ -37,6 +41,8 @@ class ServedModel {
 
   const std::vector<std::string>& names() const { return names_; }  // Replies use the first.
   const std::string& root() const { return root_; }
+  const ApiOptions& api() const { return api_; }
+  const std::filesystem::path& tokenizer_folder() const { return tokenizer_folder_; }
   const GenerationConfig& defaults() const { return defaults_; }
   const Tokenizer* tokenizer() const { return tokenizer_ ? &*tokenizer_ : nullptr; }
   Metrics& metrics() { return metrics_; }
@@ -46,19 +52,23 @@ class ServedModel {
   // These throw FieldError, also if the tokenizer or the template is missing. See ChatPrompter for `conversation`.
   const Tokenizer& RequireTokenizer(const std::string& field) const;
   const ChatPrompter& RequirePrompter() const;
+  const GrammarCompiler& RequireGrammars(const std::string& field) const;
   std::vector<int32_t> EncodeChat(const Fields& conversation) const { return RequirePrompter().Encode(conversation); }
 
-  // One token for display, as its id if there is no tokenizer.
-  std::string TokenText(int32_t token) const;
+  // One token for display, as its id if that is asked for or there is no tokenizer.
+  std::string TokenText(int32_t token, bool as_id = false) const;
 
  private:
   std::string root_;
   std::vector<std::string> names_;
+  ApiOptions api_;
+  std::filesystem::path tokenizer_folder_;
   GenerationConfig defaults_;
   std::optional<Tokenizer> tokenizer_;
   std::optional<ChatPrompter> prompter_;
   Metrics metrics_;
   Engine engine_;
+  std::optional<GrammarCompiler> grammars_;
 };
 
 }  // namespace winnow

@@ -4,6 +4,8 @@
 
 #include <vector>
 
+#include "base/file.h"
+
 namespace winnow {
 namespace {
 
@@ -34,6 +36,17 @@ HttpResponse Detokenize(const ServedModel& model, const Fields& fields) {
   const std::vector<int32_t> tokens = ReadTokenIds(fields.Require("tokens"), "tokens", model.info().vocabulary);
   const std::string text = model.RequireTokenizer("tokens").Decode(tokens, /*skip_special_tokens=*/false);
   return {.body = DumpJson({{"prompt", text}})};
+}
+
+HttpResponse DescribeTokenizer(const ServedModel& model) {
+  model.RequireTokenizer("/tokenizer_info");
+  const std::filesystem::path path = model.tokenizer_folder() / "tokenizer_config.json";
+  Json info = exists(path) ? ParseJsonObject(ReadTextFile(path), path.filename()) : Json::object();
+  for (const auto& item : info.items()) {
+    Json& value = item.value();
+    if (item.key().ends_with("_token") && value.contains("content")) value = Json(value["content"]);
+  }
+  return {.body = DumpJson(info)};
 }
 
 }  // namespace winnow

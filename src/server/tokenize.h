@@ -10,4 +10,7 @@ namespace winnow {
 HttpResponse Tokenize(const ServedModel& model, const Fields& fields);
 HttpResponse Detokenize(const ServedModel& model, const Fields& fields);
 
+// GET /tokenizer_info: what tokenizer_config.json says, with each special token as its text.
+HttpResponse DescribeTokenizer(const ServedModel& model);
+
 }  // namespace winnow

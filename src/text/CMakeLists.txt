@@ -13,3 +13,6 @@ winnow_library(text
     reply/call_reader.cc reply/parser.cc reply/tag_scanner.cc reply/tools.cc
   PUBLIC winnow_base nlohmann_json::nlohmann_json
   PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC)
+
+# Apart, so that only the server waits for XGrammar to compile.
+winnow_library(grammar SOURCES grammar.cc reply/structure.cc PUBLIC winnow_text PRIVATE xgrammar)

@@ -1,6 +1,8 @@
 """vLLM's command line, through `serve`."""
 
 import json
+import re
+import shlex
 import shutil
 
 import pytest
@@ -32,6 +34,11 @@ def test_a_missing_command(arguments, named):
     [
         (["--hf-token", "secret"], "--hf-token"),
         (["--hf-token=secret"], "--hf-token"),
+        (["--ssl-keyfile", "secret"], "--ssl-keyfile is not supported. The server speaks plain HTTP"),
+        (["--enable-lora"], "--enable-lora is not supported"),
+        (["--lora-modules", "secret", "secret"], "--lora-modules is not supported"),
+        (["--allowed-origins", "*"], "--allowed-origins must be a JSON list"),
+        (["--root-path", "llm"], "--root-path"),
         (["--tool-call-parser", "mistral"], "--tool-call-parser"),
         (["--enforce-eagre"], "'--enforce-eagre' was not expected. Did you mean --enforce-eager?"),
         (["--max_modle_len=secret"], "Did you mean --max-model-len?"),
@@ -80,6 +87,12 @@ def test_a_bad_flag_is_refused_by_name(arguments, named):
         ([MODEL, "--default-chat-template-kwargs", "[]"], "--default-chat-template-kwargs"),
         ([MODEL, "--generation-config", "tests"], "--generation-config"),
         ([MODEL, "--tokenizer", "tests"], "tokenizer.json"),
+        ([MODEL, "--api-key", ""], "--api-key must not be empty"),
+        ([MODEL, "--hf-overrides", "[]"], "--hf-overrides must hold a JSON object"),
+        ([MODEL, "--hf-overrides.index_topk", "-1"], "--hf-overrides: index_topk is -1"),
+        ([MODEL, "--hf-overrides.num_hidden_layers", "5"], "an entry for each of num_hidden_layers = 5"),
+        ([MODEL, "--override-generation-config.top_p", "2"], "--override-generation-config: top_p is 2"),
+        ([MODEL, "--override-generation-config.top_q", "1"], "top_q"),
     ],
 )
 def test_a_failure_to_start_names_its_cause(arguments, named):
@@ -208,3 +221,89 @@ def test_a_config_alone_serves_token_ids(serve, tmp_path):
     ]:
         status, data = server.fetch(path, body)
         assert (status, json.loads(data)["error"]["param"]) == (400, field)
+
+
+def test_flags_that_have_no_effect_say_so(serve):
+    line = "-O3 -cc.cudagraph_mode=NONE --cudagraph-capture-sizes 1 2 4 -q fp8 --no-enable-lora --swap-space=16"
+    log = serve(MODEL, *line.split(), VLLM_USE_DEEP_GEMM="secret").log()
+    idle = {"optimization-level", "compilation-config", "cudagraph-capture-sizes", "quantization", "swap-space"}
+    assert sorted(re.findall(r"--(\S+) has no effect", log)) == sorted(idle)
+    assert "These variables have no effect: VLLM_USE_DEEP_GEMM\n" in log
+
+
+def test_fewer_layers_keep_their_weights_and_the_draft_layer(serve, tmp_path):
+    """The reference is a copy without the last layer's tensors, which has the draft layer's in their place."""
+    config = json.loads((ROOT / MODEL / "config.json").read_text())
+    patch = {"num_hidden_layers": 3, "index_topk": 64, "eos_token_id": 5}
+    lists = {key: config[key][:3] for key in ("indexer_types", "mlp_layer_types") if key in config}
+    shutil.copytree(ROOT / MODEL, tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    (tmp_path / "config.json").write_text(json.dumps(config | patch | lists).replace("layers.4.", "layers.3."))
+
+    def renamed(table):
+        kept = {name: value for name, value in table.items() if not name.startswith("model.layers.3.")}
+        return {name.replace("model.layers.4.", "model.layers.3."): value for name, value in kept.items()}
+
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": renamed(json.loads(index.read_text())["weight_map"])}))
+    for shard in tmp_path.glob("*.safetensors"):
+        data = shard.read_bytes()
+        start = 8 + int.from_bytes(data[:8], "little")
+        header, body = renamed(json.loads(data[8:start])), b""
+        for tensor in (value for name, value in header.items() if name != "__metadata__"):
+            begin, end = tensor["data_offsets"]
+            tensor["data_offsets"] = [len(body), len(body) + end - begin]
+            body += data[start + begin : start + end]
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        shard.write_bytes(len(text).to_bytes(8, "little") + text + body)
+
+    def observe(server):
+        choice = server.complete(EXPECTED["scored"][0]["ids"], temperature=0, logprobs=0, ignore_eos=True)["choices"]
+        ended = server.complete([6], allowed_token_ids=[5])["choices"][0]["finish_reason"]
+        return choice, ended, server.metrics()["spec_decode_num_accepted_tokens_total"]
+
+    overridden = observe(serve(MODEL, "--hf-overrides", json.dumps(patch), *THREE_DRAFTS))
+    assert overridden == observe(serve(tmp_path, *THREE_DRAFTS))
+    assert overridden[1] == "stop"
+
+
+def test_the_generation_config_is_overridden_key_by_key(serve, server):
+    other = serve(MODEL, "--override-generation-config", '{"temperature": 3, "max_new_tokens": 12}')
+    expected = server.chat("Hello", seed=1, temperature=3, max_tokens=12, ignore_eos=True)["choices"]
+    assert other.chat("Hello", seed=1, ignore_eos=True)["choices"] == expected
+
+
+GUIDE = (ROOT / "docs/vllm.md").read_text(encoding="utf-8")
+
+
+def test_the_guide_has_every_flag_of_serve():
+    source = (ROOT / "src/cli/vllm_flags.cc").read_text(encoding="utf-8")
+    refused = " ".join(re.findall(r'"([a-z=* -]+)"', source.partition("kRefused[]")[2].partition("};")[0]))
+    listed = re.findall(r"^  --(?:\[no-\])?([\w-]+)", winnow("serve", "--help").stdout, re.MULTILINE)
+    flags = {*listed, *re.findall(r"[a-z-]+", refused)}
+    assert len(flags) > 100
+    assert flags - set(re.findall(r"`--([\w-]+)", GUIDE)) == set()
+
+
+@pytest.mark.parametrize(("gpus", "model", "line"), re.findall(r"\(plan: (.+); (\S+)\)\n\n```sh\n([^`]+)```", GUIDE))
+def test_the_guides_recipes_fit(gpus, model, line):
+    flags = shlex.split(line.replace("\\\n", ""))[3:]
+    result = winnow("plan", model, *gpus.split(), *flags)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "bench/glm-5.2-fp8 --gpus 8x139GiB --served-model-name glm-5.2 -tp 8 --port 8300 --kv-cache-dtype fp8_e4m3"
+        " --max-model-len 16384 --max-num-seqs 256 --max-num-batched-tokens 16384 --no-enable-prefix-caching"
+        ' --gpu-memory-utilization 0.85 --speculative-config {"method":"mtp","num_speculative_tokens":5}'
+        ' --kernel-config {"enable_flashinfer_autotune":false}',
+        "--model bench/glm-5.2-int4-int8mix --gpus 8x80GiB --cuda-capability 8.0 --pipeline-parallel-size 8"
+        " --tensor-parallel-size 1 --max-model-len 16384 --gpu-memory-utilization 0.80 --block-size 64 --enforce-eager"
+        ' --kv-cache-dtype auto --trust-remote-code --speculative-config {"method":"mtp","num_speculative_tokens":1}',
+    ],
+)
+def test_lines_that_vllms_users_run_fit_as_they_stand(line):
+    result = winnow("plan", *line.split())
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -113,3 +113,30 @@ def test_a_seed_of_minus_one_is_a_fresh_one(server):
 
     assert sample(-1) != sample(-1)
     assert sample(-2) == sample(-2)
+
+
+def test_prompt_logprobs_agree_with_echo(server):
+    ids = [*HELLO["prompt_ids"], 5]
+    (echoed,) = server.complete(ids, echo=True, logprobs=2, max_tokens=0, return_tokens_as_token_ids=True)["choices"]
+    first, *positions = server.complete(ids, prompt_logprobs=2, max_tokens=1)["choices"][0]["prompt_logprobs"]
+    assert first is None
+    assert [{f"token_id:{id_}": each["logprob"] for id_, each in at.items()} for at in positions] == echoed["logprobs"][
+        "top_logprobs"
+    ][1:]
+    unlikely, *likeliest = positions[-1].values()
+    assert (unlikely["rank"], [each["rank"] for each in likeliest]) == (None, [1, 2])
+    assert (likeliest[0]["decoded_token"], likeliest[0]["logprob"] > likeliest[1]["logprob"]) == ("I", True)
+
+    chat = server.chat("Hello", prompt_logprobs=2, max_tokens=1, return_prompt_text=True)
+    assert (chat["prompt_logprobs"], chat["prompt_text"]) == ([None, *positions[:-1]], HELLO_TEXT)
+
+
+def test_a_prompt_is_truncated_on_either_side(server):
+    def kept(**fields):
+        choice = server.complete(HELLO_TEXT, echo=True, max_tokens=0, return_token_ids=True, **fields)["choices"][0]
+        return choice["prompt_token_ids"], choice["text"]
+
+    ids = HELLO["prompt_ids"]
+    assert kept(truncate_prompt_tokens=2) == (ids[-2:], "<|assistant|><think>")
+    assert kept(truncate_prompt_tokens=2, truncation_side="right") == (ids[:2], "[gMASK]<sop>")
+    assert kept(truncate_prompt_tokens=-1) == kept(truncate_prompt_tokens=99) == (ids, HELLO_TEXT)

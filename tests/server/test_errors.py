@@ -44,17 +44,17 @@ BAD_ANYWHERE = [
     ("stream", "yes"),
     ("stream_options", True),
     ("ignore_eos", 1),
+    ("min_tokens", -1),
+    ("min_tokens", 10**6),
+    ("bad_words", [""]),
+    ("prompt_logprobs", 21),
+    ("truncate_prompt_tokens", 0),
+    ("truncation_side", "middle"),
+    ("thinking_token_budget", -2),
     # Not implemented.
     ("logit_bias", {"5": 1}),
-    ("min_tokens", 2),
-    ("bad_words", ["a"]),
     ("best_of", 2),
     ("use_beam_search", True),
-    ("prompt_logprobs", 0),
-    ("truncate_prompt_tokens", 5),
-    ("response_format", {"type": "json_object"}),
-    ("structured_outputs", {"regex": "a"}),
-    ("guided_json", {}),
 ]
 
 
@@ -85,9 +85,11 @@ BAD = [
     *((CHAT, "chat_template_kwargs", {"chat_template_kwargs": value}) for value in ([], {"messages": []})),
     (CHAT, "continue_final_message", {"continue_final_message": True}),
     (CHAT, "tools[0].function", {"tools": [{"type": "function"}]}),
-    (CHAT, "tools[0].function.strict", {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}),
-    (CHAT, "tool_choice", {"tools": [TOOL], "tool_choice": "required"}),
-    (CHAT, "tool_choice", {"tools": [TOOL], "tool_choice": TOOL}),
+    (CHAT, "tools[0].function.strict", {"tools": [{"type": "function", "function": {"name": "f", "strict": 1}}]}),
+    (CHAT, "tool_choice", {"tool_choice": "required"}),
+    (CHAT, "tool_choice", {"tools": [TOOL], "tool_choice": "always"}),
+    (CHAT, "tool_choice", {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}),
+    (CHAT, "prompt_logprobs", {"prompt_logprobs": 1, "stream": True}),
 ]
 
 BAD_BODIES = [
@@ -207,6 +209,11 @@ def test_a_request_that_fails_in_the_engine_fails_alone(serve, tmp_path):
     refusal(server, COMPLETIONS, {"prompt": [[6], [5]]}, 500, "InternalServerError")
     (event,) = server.stream(COMPLETIONS, {"prompt": [5]})
     assert event["error"]["code"] == 500
+    asked = [{"role": "user", "content": server.json("/detokenize", {"tokens": [5]})["prompt"]}]
+    (event,) = server.named_events("/v1/messages", {"messages": asked, "max_tokens": 9})
+    assert (event["type"], event["error"]["type"]) == ("error", "api_error")
+    last = server.named_events("/v1/responses", {"input": asked})[-1]
+    assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "server_error")
     assert server.json(CHAT, VALID[CHAT])["choices"][0]["message"]["content"] == reasoning_and_content(HELLO)[1]
-    assert server.metrics()['request_success_total{finished_reason="error"}'] == 2
+    assert server.metrics()['request_success_total{finished_reason="error"}'] == 4
     assert server.fetch("/health")[0] == 200

@@ -132,3 +132,31 @@ def test_ignore_eos_and_skip_special_tokens(server):
     assert "<|user|>" not in choice["text"]
     assert hello(server, skip_special_tokens=False, **fields)["text"].startswith(HELLO["text"] + "<|user|>")
     assert hello(server, skip_special_tokens=False)["text"] == HELLO["text"], "the EOS that ends an answer is not text"
+
+
+def test_min_tokens_puts_off_every_kind_of_stop(server, plain_server):
+    length = len(HELLO["output_ids"])
+    assert hello(server, min_tokens=length - 1)["token_ids"] == HELLO["output_ids"]
+    longer = hello(server, min_tokens=length)["token_ids"]
+    assert (longer[: length - 1], len(longer) > length) == (HELLO["output_ids"][:-1], True)
+    assert longer == hello(plain_server, min_tokens=length)["token_ids"]
+
+    third = HELLO["output_ids"][2]
+    assert hello(server, stop_token_ids=[third], min_tokens=2)["token_ids"] == HELLO["output_ids"][:3]
+    assert hello(server, stop_token_ids=[third], min_tokens=3)["token_ids"][2] != third
+    assert hello(server, stop=" am", min_tokens=8)["text"] == "I should say what I am.</think>I"
+
+
+def test_bad_words_are_not_written(server, plain_server):
+    text = hello(server, bad_words=["a tiny", "never said"])["text"]
+    assert text.startswith("I should say what I am.</think>I am a")
+    assert "a tiny" not in text
+    assert text == hello(plain_server, bad_words=["a tiny"])["text"]
+
+
+@pytest.mark.parametrize("budget", [0, 1, 2, 3, 4, 7, 9])
+def test_a_thinking_budget_closes_the_reasoning(server, budget):
+    own = HELLO["output_ids"].index(1008)
+    ids = hello(server, thinking_token_budget=budget)["token_ids"]
+    assert ids.index(1008) == min(budget, own)
+    assert budget < own or ids == HELLO["output_ids"]

@@ -1,5 +1,6 @@
 """Replies that are written here from their parts must parse back into them, wherever the text is cut."""
 
+import itertools
 import json
 import re
 from random import Random
@@ -16,11 +17,11 @@ SCHEMAS = {"f": {"properties": {key: {"type": kind} for key, kind in TYPES.items
 
 
 def parse(driver, text, calls="glm", tools=SCHEMAS, prompt="", cuts=None, **options):
-    """Returns each part as a tuple, and whether the calls are whole. By default the text comes character by character."""
+    """Returns each part as a tuple, and whether the calls are whole. By default, each character comes alone."""
     marks = [len(text[: tag.start()].replace(SPELLED, "").encode()) for tag in CONTROL.finditer(text)]
     text = text.replace(SPELLED, "")
     cuts = [0, *(range(len(text)) if cuts is None else cuts), len(text)]
-    pieces = [text[a:b] for a, b in zip(cuts, cuts[1:])]
+    pieces = [text[a:b] for a, b in itertools.pairwise(cuts)]
     fields = dict(calls=calls, tools=tools, prompt=prompt, marks=marks, pieces=pieces, cut=False, max_calls=99)
     reply = driver.call("parse", TINY_MODEL, **fields | options)
     return [tuple(part) for part in reply["parts"]], reply["whole"]

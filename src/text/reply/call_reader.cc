@@ -1,5 +1,6 @@
 #include "text/reply/call_reader.h"
 
+#include <algorithm>
 #include <cstdint>
 
 #include "text/jinja/strings.h"
@@ -185,6 +186,11 @@ class JsonCallReader : public CallReader {
 };
 
 }  // namespace
+
+bool CallFormat::HasInTag(std::string_view text) const {
+  const auto tags = {open, close, key_open, key_close, value_open, value_close};
+  return std::ranges::any_of(tags, [&](std::string_view tag) { return tag.find(text) != std::string_view::npos; });
+}
 
 std::unique_ptr<CallReader> CallReader::For(const CallFormat& format, const Tools& tools) {
   if (format.key_open.empty()) return std::make_unique<JsonCallReader>(format);

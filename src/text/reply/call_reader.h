@@ -22,6 +22,10 @@ struct CallFormat {
   // Around a run of calls. Models sometimes leave them out.
   std::string_view block_open;
   std::string_view block_close;
+
+  bool operator==(const CallFormat&) const = default;
+  // Whether `text` is one of the tags, or part of one.
+  bool HasInTag(std::string_view text) const;
 };
 
 inline constexpr CallFormat kJsonCalls = {"<tool_call>", "</tool_call>"};

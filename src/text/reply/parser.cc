@@ -12,30 +12,28 @@ using enum ReplyPart::Kind;
 using jinja::Side;
 using jinja::Strip;
 
-// The prompt decides, and not the request's fields, which each template reads in its own way.
-bool LeavesReasoningOpen(const Tokenizer& tokenizer, std::span<const int32_t> prompt) {
-  constexpr size_t kTailTokens = 16;  // Enough for the tag and some space, a byte at a time.
-  const std::string tail = tokenizer.Decode(prompt.last(std::min(prompt.size(), kTailTokens)), false);
-  return Strip(tail, Side::kRight).ends_with(kThinkOpen);
-}
-
 }  // namespace
 
+ReasoningState ReasoningAfter(const Tokenizer& tokenizer, std::span<const int32_t> prompt) {
+  constexpr size_t kTailTokens = 16;  // Enough for the tag and some space, a byte at a time.
+  const std::string tail = tokenizer.Decode(prompt.last(std::min(prompt.size(), kTailTokens)), false);
+  const std::string_view end = Strip(tail, Side::kRight);
+  if (end.ends_with(kThinkOpen)) return ReasoningState::kOpen;
+  return end.ends_with(kThinkClose) ? ReasoningState::kClosed : ReasoningState::kUnopened;
+}
+
 ReplyParser::ReplyParser(const ReplySyntax& syntax, const Tokenizer& tokenizer, std::span<const int32_t> prompt)
-    : syntax_(syntax), tokenizer_(tokenizer), scanner_(tokenizer) {
+    : syntax_(syntax), tokenizer_(tokenizer), scanner_(syntax.spelled_tags ? nullptr : &tokenizer) {
   if (!syntax.reasoning) {
     state_ = State::kContent;
-  } else if (LeavesReasoningOpen(tokenizer, prompt)) {
+  } else if (ReasoningAfter(tokenizer, prompt) == ReasoningState::kOpen) {
     state_ = State::kReasoning;
   }
 }
 
 bool ReplyParser::Needs(int32_t token) const {
   const std::string_view text = tokenizer_.TokenBytes(token);
-  if (syntax_.reasoning && (text == kThinkOpen || text == kThinkClose)) return true;
-  const CallFormat& calls = syntax_.calls;
-  const auto tags = {calls.open, calls.close, calls.key_open, calls.key_close, calls.value_open, calls.value_close};
-  return std::ranges::any_of(tags, [&](std::string_view tag) { return tag.find(text) != std::string_view::npos; });
+  return (syntax_.reasoning && (text == kThinkOpen || text == kThinkClose)) || syntax_.calls.HasInTag(text);
 }
 
 void ReplyParser::Push(std::string_view text, std::vector<ReplyPart>& parts) {
@@ -65,7 +63,9 @@ bool ReplyParser::ReadText(std::vector<ReplyPart>& parts) {
   }
 
   if (tag.empty()) return false;
-  if (tag == think_open) {
+  if (syntax_.verbatim_content && has_content_) {
+    AddContent(tag, parts);
+  } else if (tag == think_open) {
     if (state_ == State::kStart) state_ = State::kReasoning;
     if (state_ == State::kReasoning) space_.clear();
   } else if (tag == think_close) {
@@ -86,6 +86,7 @@ void ReplyParser::AddContent(std::string_view text, std::vector<ReplyPart>& part
   const std::string_view solid = Strip(text, Side::kRight);
   if (!solid.empty()) {
     AppendPart({.kind = kContent, .text = std::exchange(space_, {}).append(solid)}, parts);
+    has_content_ = true;
     state_ = State::kContent;
   }
   space_ += text.substr(solid.size());

@@ -19,12 +19,21 @@ namespace winnow {
 inline constexpr std::string_view kThinkOpen = "<think>";
 inline constexpr std::string_view kThinkClose = "</think>";
 
+enum class ReasoningState : uint8_t { kUnopened, kOpen, kClosed };
+
+// The prompt decides, and not the request's fields, which each template reads in its own way.
+ReasoningState ReasoningAfter(const Tokenizer& tokenizer, std::span<const int32_t> prompt);
+
 // What to look for in a reply. By default, all of it is content.
 struct ReplySyntax {
   bool reasoning = false;
   CallFormat calls;
   Tools tools;                                      // A call to any other is content.
   int max_calls = std::numeric_limits<int>::max();  // Later ones are dropped. With 0, so are those to other tools.
+
+  // For a reply that a grammar shapes, which sees only bytes.
+  bool spelled_tags = false;      // A tag counts even if it is spelled out in other tokens than its own.
+  bool verbatim_content = false;  // Once there is content, tags are content too.
 };
 
 // Splits a reply into reasoning, content and tool calls as it forms. The parts add up to the same whole however the
@@ -62,6 +71,7 @@ class ReplyParser {
   const Tokenizer& tokenizer_;
   TagScanner scanner_;
   State state_ = State::kStart;
+  bool has_content_ = false;
   std::string space_;  // Content that is held back, to be dropped if a call follows.
 
   int calls_ = 0;

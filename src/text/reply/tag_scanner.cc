@@ -19,7 +19,8 @@ TagScanner::Piece TagScanner::Read(std::initializer_list<std::string_view> tags)
 
 bool TagScanner::MayStartAt(std::string_view tag, size_t at) const {
   if (tag.empty() || !tag.starts_with(std::string_view(unread_).substr(at, tag.size()))) return false;
-  return !tokenizer_->HasControlToken(tag) || std::ranges::binary_search(control_offsets_, read_bytes_ + at);
+  if (tokenizer_ == nullptr || !tokenizer_->HasControlToken(tag)) return true;
+  return std::ranges::binary_search(control_offsets_, read_bytes_ + at);
 }
 
 TagScanner::Piece TagScanner::Take(size_t size, std::string_view tag) {

@@ -19,8 +19,8 @@ class TagScanner {
     std::string_view tag;  // What ended `text`. Empty if the stream has run dry first.
   };
 
-  // `tokenizer` must outlive this.
-  explicit TagScanner(const Tokenizer& tokenizer) : tokenizer_(&tokenizer) {}
+  // `tokenizer` must outlive this. Without one, every tag is found by its text.
+  explicit TagScanner(const Tokenizer* tokenizer) : tokenizer_(tokenizer) {}
 
   // Says that a control token starts at this byte of the stream. It comes before that byte, and offsets ascend.
   void MarkControlToken(size_t offset) { control_offsets_.push_back(offset); }

@@ -64,6 +64,17 @@ void AddTypes(const Json& schema, ValueTypes& types) {
   if (schema.contains("const")) AddType(Member(schema, "const").type_name(), types);
 }
 
+// Whether a string must take a form that space around it would spoil.
+bool HasFixedForm(const Json& schema) {
+  const auto is_bare = [](const Json& value) {
+    return !value.is_string() ||
+           jinja::Strip(value.get_ref<const std::string&>(), jinja::Side::kBoth) == value.get_ref<const std::string&>();
+  };
+  if (schema.contains("const")) return is_bare(Member(schema, "const"));
+  if (schema.contains("enum")) return std::ranges::all_of(Member(schema, "enum"), is_bare);
+  return schema.contains("pattern") || schema.contains("format");
+}
+
 // `json` must be valid, and have no space around it.
 bool HasType(std::string_view json, ValueTypes types) {
   switch (json.front()) {
@@ -102,13 +113,17 @@ bool IsJson(std::string_view text) {
 
 }  // namespace
 
-void Tools::Add(const std::string& name, const Json* parameters) {
+void Tools::Add(const std::string& name, const Json* parameters, bool enforced) {
   Parameters& declared = tools_[name];
   if (parameters == nullptr) return;
   const Json& root = *parameters;
   for (const Json* object : Alternatives(root, root)) {
     for (const auto& property : Member(*object, "properties").items()) {
-      for (const Json* schema : Alternatives(root, property.value())) AddTypes(*schema, declared[property.key()]);
+      ValueTypes& types = declared[property.key()];
+      for (const Json* schema : Alternatives(root, property.value())) {
+        AddTypes(*schema, types);
+        types.padded |= enforced && HasFixedForm(*schema);
+      }
     }
   }
 }
@@ -128,7 +143,7 @@ std::string ToTypedJson(std::string_view text, ValueTypes types) {
   } else if (!IsSurelyString(text, types) && IsJson(bare) && HasType(bare, types)) {
     return std::string(bare);
   }
-  return '"' + EscapeJson(text) + '"';
+  return '"' + EscapeJson(types.padded ? bare : text) + '"';
 }
 
 bool IsSurelyString(std::string_view text, ValueTypes types) {

@@ -20,14 +20,15 @@ struct ValueTypes {
   bool object = false;
   bool array = false;
   bool string = false;
+  bool padded = false;  // Space around a string is a grammar's doing, and no part of it.
 
   bool operator==(const ValueTypes&) const = default;
 };
 
 class Tools {
  public:
-  // `parameters` is the tool's JSON schema, or null.
-  void Add(const std::string& name, const nlohmann::ordered_json* parameters);
+  // `parameters` is the tool's JSON schema, or null. It is `enforced` if a grammar holds calls to it.
+  void Add(const std::string& name, const nlohmann::ordered_json* parameters, bool enforced = false);
 
   bool Has(std::string_view name) const { return tools_.contains(name); }
   // A parameter without a declared type is a string.

@@ -1,0 +1,46 @@
+# XGrammar, which no distribution packages. Its source archive is fetched once, for all the build folders.
+
+set(WINNOW_XGRAMMAR_DIR "" CACHE PATH "XGrammar's unpacked source, in place of a download")
+set(xgrammar_version 0.2.8)
+set(xgrammar_sha256 8305646fd2b319d6c3003f51a1665e54cbbe9cba1fb636bc41d0b46434ccbb80)
+
+function(winnow_fetch_xgrammar downloads folder)
+  file(LOCK ${downloads} DIRECTORY GUARD FUNCTION)
+  if(EXISTS ${folder})
+    return()
+  endif()
+  message(STATUS "Downloading XGrammar ${xgrammar_version}")
+  set(partial ${downloads}/partial)
+  file(WRITE ${partial}/requirement.txt "xgrammar==${xgrammar_version} --hash=sha256:${xgrammar_sha256}\n")
+  execute_process(
+    COMMAND python3 -m pip download -q --disable-pip-version-check --no-deps --no-binary xgrammar -r requirement.txt
+    WORKING_DIRECTORY ${partial} RESULT_VARIABLE failed)
+  if(failed)
+    message(FATAL_ERROR "pip could not download XGrammar. Without a network, unpack xgrammar-${xgrammar_version}.tar.gz "
+                        "into ${downloads}, or set WINNOW_XGRAMMAR_DIR.")
+  endif()
+  file(ARCHIVE_EXTRACT INPUT ${partial}/xgrammar-${xgrammar_version}.tar.gz DESTINATION ${partial})
+  file(RENAME ${partial}/xgrammar-${xgrammar_version} ${folder})
+  file(REMOVE_RECURSE ${partial})
+endfunction()
+
+set(xgrammar_dir ${WINNOW_XGRAMMAR_DIR})
+if(NOT xgrammar_dir)
+  set(xgrammar_dir ${PROJECT_SOURCE_DIR}/build-downloads/xgrammar-${xgrammar_version})
+  winnow_fetch_xgrammar(${PROJECT_SOURCE_DIR}/build-downloads ${xgrammar_dir})
+endif()
+
+file(GLOB xgrammar_sources ${xgrammar_dir}/cpp/*.cc ${xgrammar_dir}/cpp/converter_ext/*.cc)
+add_library(xgrammar STATIC ${xgrammar_sources} ${xgrammar_dir}/cpp/support/recursion_guard.cc)
+target_include_directories(xgrammar SYSTEM
+  PUBLIC ${xgrammar_dir}/include ${xgrammar_dir}/3rdparty/dlpack/include
+  PRIVATE ${xgrammar_dir}/3rdparty/picojson)
+# It logs and throws through two functions of text/grammar.cc.
+target_compile_definitions(xgrammar PRIVATE XGRAMMAR_LOG_CUSTOMIZE=1)
+target_compile_options(xgrammar PRIVATE -w)
+set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 COMPILE_WARNING_AS_ERROR OFF)
+
+# The time goes into matching tokens. What only reads a grammar takes longer to optimise than it will ever run.
+list(FILTER xgrammar_sources INCLUDE REGEX "(_converter|converter_ext/[a-z0-9_]*|_parser|_printer|structural_tag)\\.cc$")
+list(FILTER xgrammar_sources EXCLUDE REGEX "/earley_parser\\.cc$")
+set_source_files_properties(${xgrammar_sources} PROPERTIES COMPILE_OPTIONS -Og)

@@ -1,0 +1,121 @@
+#include "cli/client/http_client.h"
+
+#include <curl/curl.h>
+
+#include <algorithm>
+#include <chrono>
+#include <map>
+#include <memory>
+#include <utility>
+
+#include "base/error.h"
+#include "server/http.h"
+
+namespace winnow {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+template <typename T, auto kFree>
+using Owned = std::unique_ptr<T, decltype([](T* owned) { kFree(owned); })>;
+
+double SecondsSince(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
+
+// An exchange under way.
+class Transfer {
+ public:
+  Transfer(CURLM* multi, const std::string& url, curl_slist* headers, int patience, Clock::time_point start,
+           Exchange& exchange)
+      : multi_(multi), start_(start), exchange_(exchange) {
+    if (!curl_) throw Error("libcurl cannot start a request");
+    Set(CURLOPT_URL, url.c_str());
+    Set(CURLOPT_PROTOCOLS_STR, "http,https");
+    Set(CURLOPT_HTTPHEADER, headers);
+    Set(CURLOPT_LOW_SPEED_LIMIT, 1L);
+    Set(CURLOPT_LOW_SPEED_TIME, static_cast<long>(patience));
+    Set(CURLOPT_WRITEFUNCTION, Receive);
+    Set(CURLOPT_WRITEDATA, this);
+    if (exchange.request) Set(CURLOPT_POSTFIELDS, exchange.request->c_str());
+    exchange.sent = SecondsSince(start);
+    curl_multi_add_handle(multi, handle());
+  }
+  Transfer(const Transfer&) = delete;
+  Transfer& operator=(const Transfer&) = delete;
+  ~Transfer() { curl_multi_remove_handle(multi_, handle()); }
+
+  CURL* handle() const { return curl_.get(); }
+
+  void End(CURLcode result) {
+    exchange_.ended = SecondsSince(start_);
+    long status = 0;
+    curl_easy_getinfo(handle(), CURLINFO_RESPONSE_CODE, &status);
+    if (result != CURLE_OK) {
+      exchange_.error = curl_easy_strerror(result);
+    } else if (status != 200) {
+      exchange_.error = fmt::format("status {}: {:.400}", status, exchange_.response);
+    }
+  }
+
+ private:
+  template <typename T>
+  void Set(CURLoption option, T value) {
+    curl_easy_setopt(handle(), option, value);
+  }
+
+  static size_t Receive(char* bytes, size_t /*one*/, size_t size, void* self) {
+    const auto& transfer = *static_cast<Transfer*>(self);
+    Exchange& exchange = transfer.exchange_;
+    exchange.arrivals.push_back({SecondsSince(transfer.start_), exchange.response.append(bytes, size).size()});
+    return size;
+  }
+
+  Owned<CURL, curl_easy_cleanup> curl_{curl_easy_init()};
+  CURLM* multi_;
+  Clock::time_point start_;
+  Exchange& exchange_;
+};
+
+}  // namespace
+
+HttpClient::HttpClient(std::string base_url, std::optional<std::string> api_key, int patience)
+    : base_url_(std::move(base_url)), api_key_(std::move(api_key)), patience_(patience) {
+  RaiseOpenFileLimit();
+}
+
+void HttpClient::Send(std::span<Exchange> batch, size_t concurrency, const std::function<void(size_t)>& ended) const {
+  // Without the second, a long prompt would wait for leave to be sent.
+  const Owned<curl_slist, curl_slist_free_all> headers(
+      curl_slist_append(curl_slist_append(nullptr, "Content-Type: application/json"), "Expect:"));
+  if (api_key_) curl_slist_append(headers.get(), ("Authorization: Bearer " + *api_key_).c_str());
+  const Owned<CURLM, curl_multi_cleanup> multi(curl_multi_init());
+  std::map<CURL*, std::unique_ptr<Transfer>> open;
+
+  const Clock::time_point start = Clock::now();
+  size_t next = 0;
+  const auto has_room = [&] { return next < batch.size() && open.size() < concurrency; };
+  while (next < batch.size() || !open.empty()) {
+    const double idle = has_room() ? std::clamp(batch[next].due - SecondsSince(start), 0.0, 1.0) : 1;
+    curl_multi_poll(multi.get(), nullptr, 0, static_cast<int>(1000 * idle), nullptr);
+    for (; has_room() && batch[next].due <= SecondsSince(start); ++next) {
+      auto transfer = std::make_unique<Transfer>(multi.get(), base_url_ + batch[next].path, headers.get(), patience_,
+                                                 start, batch[next]);
+      CURL* const handle = transfer->handle();
+      open[handle] = std::move(transfer);
+    }
+    int count = 0;
+    if (const CURLMcode failure = curl_multi_perform(multi.get(), &count)) {
+      throw Error("libcurl has failed: {}", curl_multi_strerror(failure));
+    }
+    while (const CURLMsg* done = curl_multi_info_read(multi.get(), &count)) {
+      open.extract(done->easy_handle).mapped()->End(done->data.result);
+      if (ended) ended(next - open.size());
+    }
+  }
+}
+
+Exchange HttpClient::Get(std::string path) const {
+  Exchange exchange{.path = std::move(path)};
+  Send({&exchange, 1}, 1, nullptr);
+  return exchange;
+}
+
+}  // namespace winnow

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "server/api_options.h"
+#include "server/http.h"
+
+// Who may use the server: keys, and the rules by which browsers let other sites' pages reach it.
+namespace winnow {
+
+// Whether the request has one of `keys`, as a bearer token or in Anthropic's x-api-key.
+bool HasKey(const HttpRequest& request, std::span<const std::string> keys);
+
+// A browser's question whether it may send a request. It never has a key.
+bool IsPreflight(const HttpRequest& request);
+bool IsAllowedPreflight(const HttpRequest& request, const CorsOptions& cors);
+
+// For the response to any request, a preflight included.
+HttpHeaders CorsHeaders(const HttpRequest& request, const CorsOptions& cors);
+
+}  // namespace winnow

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "server/json.h"
+#include "server/served_model.h"
+#include "text/grammar.h"
+#include "text/reply/structure.h"
+
+// The fields with which a request dictates the form of its answer. These throw FieldError.
+namespace winnow {
+
+struct AnswerFormat {
+  std::string field;  // The one that asks for it.
+  std::shared_ptr<const Structure> structure;
+  bool may_hold_calls = false;  // A structural tag, which may spell out a model's markup.
+};
+
+// From response_format, structured_outputs or one of the guided_ fields that came before it.
+std::optional<AnswerFormat> ReadAnswerFormat(const Fields& fields);
+
+// Refuses a JSON schema that has a rule which no grammar would enforce.
+void RequireEnforceable(const Json& schema, const std::string& field);
+
+Grammar CompileGrammar(const Structure& structure, const std::string& field, const ServedModel& model);
+
+}  // namespace winnow

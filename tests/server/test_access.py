@@ -1,0 +1,100 @@
+"""Keys, CORS, and the flags that add to what the server answers."""
+
+import http.client
+import json
+
+import anthropic
+import openai
+import pytest
+
+from harness import EXPECTED, MODEL, PATIENCE, Server
+
+HELLO = EXPECTED["chats"][0]
+KEY = {"Authorization": "Bearer one"}
+PAGE = {"Origin": "https://a.example"}
+PREFLIGHT = PAGE | {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "X-Own, content-type"}
+
+
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    flags = (
+        '--api-key one second --allowed-origins ["https://a.example"] --allowed-methods ["POST"] --allow-credentials'
+        ' --allowed-headers ["x-own"] --root-path /llm/ --enable-request-id-headers --enable-tokenizer-info-endpoint'
+        " --enable-force-include-usage --enable-prompt-tokens-details --return-tokens-as-token-ids"
+    )
+    with Server(tmp_path_factory.mktemp("server"), MODEL, *flags.split(), VLLM_API_KEY="overridden") as running:
+        yield running
+
+
+def request(server, method, path, headers, body=None):
+    connection = http.client.HTTPConnection(server.host, server.port, timeout=PATIENCE)
+    connection.request(method, path, body and json.dumps(body), headers)
+    response = connection.getresponse()
+    result = response.status, response.headers, response.read()
+    connection.close()
+    return result
+
+
+@pytest.mark.parametrize("key", ["", "Bearer ", "Bearer on", "Bearer oneone", "one", "Basic one", "Bearer overridden"])
+def test_a_wrong_key_is_refused(guarded, key):
+    for path in ("/v1/models", "/llm/v1/models", "/v1/unknown"):
+        status, _, body = request(guarded, "GET", path, {"Authorization": key})
+        assert (status, json.loads(body)) == (401, {"error": "Unauthorized"})
+
+
+def test_each_client_sends_its_key_in_its_own_way(guarded):
+    message = dict(model=MODEL, max_tokens=1, **HELLO["request"])
+    with pytest.raises(openai.AuthenticationError):
+        guarded.client.chat.completions.create(**message)
+    with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+        guarded.anthropic.messages.create(**message)
+    assert guarded.client.with_options(api_key="one").chat.completions.create(**message).usage.completion_tokens == 1
+    assert guarded.anthropic.with_options(api_key="second").messages.create(**message).usage.output_tokens == 1
+    assert "second" not in guarded.log()
+
+
+def test_the_key_may_come_from_the_environment_and_leaves_some_routes_open(serve):
+    server = serve(MODEL, VLLM_API_KEY="one")
+    assert [request(server, "GET", "/v1/models", headers)[0] for headers in ({}, KEY)] == [401, 200]
+    assert [server.fetch(path)[0] for path in ("/health", "/metrics", "/version")] == [200] * 3
+    assert server.fetch("/tokenize", {"prompt": "a"})[0] == 200
+
+
+def test_by_default_any_page_may_ask(server):
+    status, headers, _ = request(server, "OPTIONS", "/v1/completions", PREFLIGHT)
+    assert (status, headers["Access-Control-Allow-Origin"]) == (200, "*")
+    assert headers["Access-Control-Allow-Headers"] == "X-Own, content-type"
+    for body in ({"prompt": [5], "max_tokens": 1}, {"prompt": [5], "max_tokens": 1, "stream": True}, {"prompt": 5}):
+        assert request(server, "POST", "/v1/completions", PAGE, body)[1]["Access-Control-Allow-Origin"] == "*"
+    assert not {"access-control-allow-origin", "x-request-id"} & set(request(server, "GET", "/health", {})[1])
+
+
+def test_only_listed_pages_may_ask_and_their_preflight_needs_no_key(guarded):
+    status, headers, _ = request(guarded, "OPTIONS", "/v1/completions", PREFLIGHT)
+    assert (status, headers["Access-Control-Allow-Origin"]) == (200, PAGE["Origin"])
+    assert (headers["Access-Control-Allow-Credentials"], headers["Vary"]) == ("true", "Origin")
+    for name in PREFLIGHT:
+        status, headers, _ = request(guarded, "OPTIONS", "/v1/completions", PREFLIGHT | {name: "other"})
+        assert (status, headers["Access-Control-Allow-Origin"]) == (400, None)
+    assert request(guarded, "GET", "/health", {"Origin": "https://b.example"})[1]["Access-Control-Allow-Origin"] is None
+
+
+def test_root_path_and_request_ids(guarded):
+    status, headers, _ = request(guarded, "GET", "/llm/v1/models", KEY | {"X-Request-Id": "mine"})
+    assert (status, headers["X-Request-Id"]) == (200, "mine")
+    assert len({request(guarded, "GET", "/health", {})[1]["X-Request-Id"] for _ in range(2)}) == 2
+    assert guarded.fetch("/llmhealth")[0] == 404
+
+
+def test_tokenizer_info_is_behind_its_flag(guarded, server):
+    assert guarded.json("/tokenizer_info")["eos_token"] == "<|endoftext|>"
+    assert server.fetch("/tokenizer_info")[0] == 404
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # The client's view of this endpoint.
+def test_flags_that_add_to_a_reply(guarded):
+    completions = guarded.client.with_options(api_key="one").completions
+    chunks = list(completions.create(model=MODEL, prompt=[7, 8], max_tokens=1, logprobs=0, stream=True, temperature=0))
+    assert [(chunk.usage.completion_tokens, len(chunk.choices)) for chunk in chunks] == [(1, 1), (1, 0)]
+    assert chunks[-1].usage.prompt_tokens_details.cached_tokens == 0
+    assert chunks[0].choices[0].logprobs.tokens[0].startswith("token_id:")
