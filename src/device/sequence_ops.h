@@ -30,6 +30,7 @@ struct SequenceState {
   int32_t position = 0;       // Of the newest token, which is in no cache yet. At first, the prompt's last.
   int32_t limit = 0;          // Rows at this position and beyond are dead, so they need no page.
   int32_t top_logprobs = -1;  // How many alternatives LogprobsOp lists; -1 for no logprobs at all.
+  int32_t streak = -1;        // Drafts that chance has accepted in this round; -1 unless acceptance is synthetic.
   Sampling sampling;
 };
 
@@ -43,6 +44,7 @@ struct Sequences {
   int chain_stride = 0;
   uint16_t* counts = nullptr;  // [slots, vocabulary] Written and read only for penalised sequences.
   int vocabulary = 0;
+  float* chances = nullptr;  // [chain_stride - 1] Of synthetic acceptance, after each streak.
 
   WINNOW_PORTABLE int32_t* Chain(int slot) const { return chains + int64_t{slot} * chain_stride; }
   WINNOW_PORTABLE uint16_t* Counts(int slot) const { return counts + int64_t{slot} * vocabulary; }
@@ -203,15 +205,29 @@ struct SampledRun {
   int32_t length = 0;
 };
 
+// Synthetic acceptance: makes a sample equal to the draft at `position`, or unequal, by chance. Either may be -1.
+WINNOW_PORTABLE int32_t RigSample(const Sequences& sequences, int slot, int position, int32_t sample, int32_t draft) {
+  SequenceState& state = sequences.states[slot];
+  const int streak = state.streak;
+  state.streak = 0;
+  if (sample < 0 || draft < 0) return sample;
+  const uint32_t bits = RandomBits(DeriveKey(state.sampling.key, position), sequences.vocabulary);  // No token's noise.
+  if (static_cast<float>(bits >> 8) * 0x1p-24F < sequences.chances[streak]) {
+    state.streak = (streak + 1) % (sequences.chain_stride - 1);
+    return draft;
+  }
+  return sample == draft ? (draft + 1) % sequences.vocabulary : sample;
+}
+
 // Accepts each run's drafts while they equal the samples, and moves the sequence past what it emits. It leaves the rows
 // as the MTP layer needs them: rejected ones are dead, and the others have their following token in `next_token`.
 struct AcceptOp {
   int count = 0;
   const SampledRun* runs = nullptr;  // [count]
   Rows rows;
-  const int32_t* samples = nullptr;
+  int32_t* samples = nullptr;
   Sequences sequences;
-  int32_t* next_token = nullptr;  // [rows] The host fills it for the rows that do not sample.
+  int32_t* next_token = nullptr;  // [rows] The host fills it for rows that do not sample, and with a wave's next draft.
   int32_t* emitted = nullptr;     // [count] How many samples stand. A last one of -1 has ended the sequence.
   Rows tips;                      // [count] Each run's last standing row, from which drafting starts.
   int32_t* tip_index = nullptr;   // [count] Its index in `rows`, or -1.
@@ -230,7 +246,12 @@ struct AcceptOp {
       const int row = run.first_row + j;
       if (j > 0 && (standing < j || rows.token[row] != token)) rows.slot[row] = -1;
       if (rows.slot[row] < 0) continue;
-      token = next_token[row] = samples[run.first_sample + j];
+      int32_t& sample = samples[run.first_sample + j];
+      if (state.streak >= 0) {
+        const int32_t draft = j + 1 < run.length ? rows.token[row + 1] : next_token[row];
+        sample = RigSample(sequences, slot, rows.position[row] + 1, sample, draft);
+      }
+      token = next_token[row] = sample;
       ++standing;
       if (token < 0) {
         rows.slot[row] = -1;

@@ -35,6 +35,10 @@ void LogPlan(const EngineOptions& options, const MemoryPlan& plan) {
     for (const std::string& line : plan.Report()) LogInfo("{}", line);
   }
   for (const std::string& warning : plan.warnings) LogWarning("{}", warning);
+  if (!options.speculation.synthetic_rates.empty()) {
+    LogWarning(
+        "SYNTHETIC ACCEPTANCE: drafts are accepted by chance, so THE TEXT IS MEANINGLESS. Use it only for timing");
+  }
   if (!plan.Fits()) return;
   for (const RankPlan& rank : plan.ranks) {
     std::string part = rank.shard.ranks > 1 ? fmt::format("shard {} of ", rank.shard.rank) : "";
@@ -91,6 +95,7 @@ class Engine::Loop {
               .max_model_len = plan.capacity.context,
               .max_logprobs = plan.capacity.top_logprobs,
               .num_speculative_tokens = plan.capacity.drafts,
+              .synthetic_rates = options.speculation.synthetic_rates,
               .cache_pages = plan.capacity.pages},
         seed_(options.seed ? *options.seed : RandomSeed()),
         ranks_(std::move(ranks)),

@@ -21,6 +21,7 @@ struct EngineInfo {
   int max_model_len = 0;
   int max_logprobs = 0;
   int num_speculative_tokens = 0;
+  std::vector<double> synthetic_rates;
   int cache_pages = 0;  // Of kPageTokens each.
 };
 

@@ -12,10 +12,13 @@
 
 namespace winnow {
 
-// How a pipeline speculates. One rank always verifies num_speculative_tokens drafts together.
 struct SpeculationOptions {
+  // For a pipeline. One rank always verifies num_speculative_tokens drafts together.
   bool adaptive = true;  // num_speculative_tokens is only the ceiling.
   bool waves = true;     // Drafts may follow their token through idle stages, a row at a time.
+
+  // If set, drafts are accepted by chance, for timing. [num_speculative_tokens] That all up to this one are.
+  std::vector<double> synthetic_rates;
 };
 
 // The engine's flags, under vLLM's names. PlanMemory fills in those that are unset.

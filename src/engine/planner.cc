@@ -155,6 +155,8 @@ void ValidateOptions(const EngineOptions& options) {
   RequireCount("--block-size", options.block_size, 1);
   RequireCount("--max-logprobs", options.max_logprobs, 0);
   RequireCount("num_speculative_tokens", options.num_speculative_tokens, 0);
+  const auto rates = std::ssize(options.speculation.synthetic_rates);
+  WINNOW_CHECK(rates == 0 || rates == options.num_speculative_tokens);
   const bool is_share = options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1;
   if (!is_share) {
     throw Error("--gpu-memory-utilization must be above 0 and at most 1, but is {}.", options.gpu_memory_utilization);

@@ -10,7 +10,9 @@ void Referee::Screen(Step& step) {
   }
   for (Entry& entry : step.entries) {
     const Chain& chain = chains_[entry.slot];
-    if (entry.IsChain() && (entry.position != chain.position || entry.links.front() != chain.token)) entry.slot = -1;
+    if (!entry.IsChain()) continue;
+    if (entry.position != chain.position || entry.links.front() != chain.token) entry.slot = -1;
+    if (entry.rows <= std::ssize(chain.drafts)) entry.next_draft = chain.drafts[entry.rows - 1];
   }
 }
 

@@ -22,6 +22,16 @@ Logprobs Trimmed(Logprobs logprobs, int alternatives) {
   return logprobs;
 }
 
+// From the chance that all drafts up to one are accepted, to the chance that it is if those before it were.
+std::vector<float> ConditionalChances(std::span<const double> rates) {
+  std::vector<float> chances;
+  for (double reached = 1; const double rate : rates) {
+    chances.push_back(reached > 0 ? static_cast<float>(rate / reached) : 0);
+    reached = rate;
+  }
+  return chances;
+}
+
 }  // namespace
 
 Sequence::Sequence(Request request, const EngineInfo& info, uint64_t fresh_seed)
@@ -32,6 +42,7 @@ Sequence::Sequence(Request request, const EngineInfo& info, uint64_t fresh_seed)
       mask_words_(Masks::Words(info.vocabulary)),
       round_length_(std::max(info.num_speculative_tokens, 1)) {
   if (!request_.ignore_eos) eos_tokens_ = info.eos_token_ids;
+  if (!IsMasked()) chances_ = ConditionalChances(info.synthetic_rates);  // Chance would break through a mask.
   Sampling& sampling = request_.sampling;
   sampling.key = DeriveKey(request_.seed ? static_cast<uint64_t>(*request_.seed) : fresh_seed, request_.choice);
   sampling.top_k = std::max(sampling.top_k, 0);
@@ -51,10 +62,12 @@ Admission Sequence::Admit(int slot) {
       .state = {.position = Length() - 1,
                 .limit = limit_,
                 .top_logprobs = TopLogprobs(),
+                .streak = chances_.empty() ? -1 : 0,
                 .sampling = request_.sampling},
       .chain = {tokens_.back()},
       .history = request_.sampling.Penalized() ? tokens_ : std::vector<int32_t>(),
       .prompt_length = prompt_length_,
+      .chances = chances_,
   };
 }
 

@@ -61,6 +61,7 @@ class Sequence {
   int mask_words_;
   int round_length_;                       // The most drafts in a round.
   std::vector<int32_t> eos_tokens_;        // Empty if the request ignores them.
+  std::vector<float> chances_;             // Of synthetic acceptance.
   std::vector<int32_t> drafts_;            // Guesses at what follows tokens_. With its last, they are the chain.
   int links_in_flight_ = 0;                // The chain's first links, in a pipeline. Stale waves do not count.
   int round_position_ = 0;                 // Of the first draft.

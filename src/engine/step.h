@@ -19,6 +19,7 @@ struct Admission {
   std::vector<int32_t> chain;    // The first links.
   std::vector<int32_t> history;  // The prompt, then the output so far. Only for a penalised sequence.
   int prompt_length = 0;
+  std::vector<float> chances;  // Only with synthetic acceptance. They are the same for all.
 };
 
 // New entries of the page table.
@@ -46,6 +47,7 @@ struct Entry {
   int position = 0;
   std::vector<int32_t> links;  // [rows] A chain's tokens. A wave is one link, and need not be the first.
   bool penalized = false;
+  int32_t next_draft = -1;  // After the last link. Only the last stage knows it.
 
   // Only for a chunk.
   std::vector<int32_t> tokens;  // [rows + 1] Ends with the token after the chunk, or -1 if that is to be sampled.

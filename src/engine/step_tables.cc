@@ -80,7 +80,7 @@ void StepInputs::Write(const Step& step, const StepSize& size) const {
       rows.slot[at.rows + j] = entry.slot;
       rows.position[at.rows + j] = named ? entry.position + j : ChainLink(j);
       rows.token[at.rows + j] = named ? tokens[j] : -1;
-      next_token[at.rows + j] = chain ? -1 : entry.tokens[j + 1];
+      next_token[at.rows + j] = chain ? entry.next_draft : entry.tokens[j + 1];
     }
     for (int j = entry.first_scored; j < entry.first_scored + entry.scored; ++j, ++at.scored) {
       scored_row[at.scored] = at.rows + j;

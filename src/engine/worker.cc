@@ -66,7 +66,8 @@ void Worker::Arrays::Layout(Arena& arena, const Capacity& capacity, int vocabula
                .chains = arena.Take<int32_t>(slots * capacity.chain),
                .chain_stride = capacity.chain,
                .counts = arena.Take<uint16_t>(slots * vocabulary),
-               .vocabulary = vocabulary};
+               .vocabulary = vocabulary,
+               .chances = arena.Take<float>(capacity.chain)};
   page_table = arena.Take<int32_t>(slots * PagesFor(capacity.context));
   tips = {
       .slot = arena.Take<int32_t>(slots), .position = arena.Take<int32_t>(slots), .token = arena.Take<int32_t>(slots)};
@@ -174,6 +175,7 @@ void Worker::Apply(const SlotChanges& changes) {
     if (capacity_.IsPipeline() && !model_.IsLastStage()) break;  // Its rows say all that it needs.
     device_.Upload(sequences.states + admission.slot, &admission.state, sizeof(SequenceState));
     Upload(device_, sequences.Chain(admission.slot), admission.chain);
+    if (!admission.chances.empty()) Upload(device_, sequences.chances, admission.chances);
     if (admission.state.sampling.Penalized()) {
       Upload(device_, sequences.Counts(admission.slot), CountTokens(admission, sequences.vocabulary));
     }

@@ -47,6 +47,13 @@ def test_a_pipeline_gives_the_answer():
     assert "Loading layers 1-3" in result.stderr
 
 
+def test_synthetic_acceptance_warns_and_keeps_to_its_length():
+    config = {"num_speculative_tokens": 4, "rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2}
+    result = generate("--prompt", "Hello", "--temperature", "0", "--max-tokens", "9", "--spec", json.dumps(config))
+    assert "THE TEXT IS MEANINGLESS" in result.stderr
+    assert "2.00 tokens a step" in result.stderr
+
+
 def test_generate_continues_raw_text():
     prompt = "[gMASK]<sop><|user|>Hello<|assistant|><think>"
     result = generate("--raw", "--prompt", prompt, "--temperature", "5", "--top-k", "1", "--max-tokens", "3")

@@ -9,6 +9,8 @@ import pytest
 
 from harness import DEVICE, EXPECTED, MODEL, ROOT, THREE_DRAFTS, winnow
 
+SYNTHETIC = ("--spec.num_speculative_tokens", "2", "--spec.rejection_sample_method", "synthetic")
+
 HELLO = EXPECTED["chats"][0]
 
 
@@ -67,6 +69,12 @@ def test_a_missing_command(arguments, named):
         (["--speculative-config", '{"num_speculative_tokens": 0}'], "num_speculative_tokens"),
         (["--speculative-config", '{"num_speculative_token": 3}'], "num_speculative_token "),
         (["--speculative-config", '{"rejection_sample_method": "synthetic"}'], "rejection_sample_method"),
+        (["--speculative-config", '{"synthetic_acceptance_length": 2}'], "rejection_sample_method"),
+        ([*SYNTHETIC, "--spec.synthetic_acceptance_length", "3.5"], "from 1 to 3"),
+        *(
+            ([*SYNTHETIC, "--spec.synthetic_acceptance_rates", rates], "2 numbers from 1 down to 0")
+            for rates in ("[1]", "[0.2, 0.3]", "[2, 1]", '[1, "a"]')
+        ),
     ],
 )
 def test_a_bad_flag_is_refused_by_name(arguments, named):

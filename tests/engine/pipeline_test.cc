@@ -22,8 +22,8 @@ namespace {
 using testing::HasSubstr;
 
 constexpr int kContext = 192;
-constexpr SpeculationOptions kBatched{.adaptive = false, .waves = false};
-constexpr SpeculationOptions kWaves{.adaptive = false, .waves = true};
+const SpeculationOptions kBatched{.adaptive = false, .waves = false};
+const SpeculationOptions kWaves{.adaptive = false, .waves = true};
 
 Request Seeded(Tokens prompt, const Sampling& sampling, std::optional<int> max_tokens) {
   return {.prompt = std::move(prompt),
@@ -220,6 +220,22 @@ TEST_P(Pipeline, MasksReachTheLastStage) {
   const EngineOptions options = Options(4, 3, kWaves);
   Engine engine(options);
   ExpectSameResults(Generate(engine, requests), Plainest(options, requests));
+}
+
+// The model's own drafts are accepted at other rates. Of some 300 rounds, a share has a deviation of at most 0.03.
+TEST_P(Pipeline, SyntheticAcceptanceKeepsToItsRates) {
+  const std::vector<double> rates{1, 0.3, 0.2, 0};
+  for (EngineOptions options : {Options(1, 4), Options(2, 4, kBatched), Options(2, 4, kWaves)}) {
+    SCOPED_TRACE(fmt::format("{} stages, waves {}", options.pipeline_parallel_size, options.speculation.waves));
+    options.speculation.synthetic_rates = rates;
+    Engine engine(options);
+    for (int seed = 0; seed < 4; ++seed)
+      GenerateOne(engine, {.prompt = StoryPrompt(0), .seed = seed, .ignore_eos = true});
+    const EngineStats stats = engine.Stats();
+    EXPECT_EQ(stats.accepted_per_position.front(), stats.drafts);
+    EXPECT_EQ(stats.accepted_per_position.back(), 0);
+    for (const int i : {1, 2}) EXPECT_NEAR(1.0 * stats.accepted_per_position[i] / stats.drafts, rates[i], 0.08) << i;
+  }
 }
 
 nlohmann::json SmallConfig() {
