@@ -18,7 +18,7 @@ build_needs=(
   libcli11-dev=CLI/CLI.hpp libfmt-dev=fmt/core.h libhwy-dev=hwy/highway.h libpcre2-dev=pcre2.h
   libspdlog-dev=spdlog/spdlog.h libutf8proc-dev=utf8proc.h nlohmann-json3-dev=nlohmann/json.hpp
   prometheus-cpp-dev=prometheus/registry.h libcurl4-openssl-dev=curl/curl.h libssl-dev=openssl/evp.h
-  libyaml-cpp-dev=yaml-cpp/yaml.h
+  libyaml-cpp-dev=yaml-cpp/yaml.h libzmq3-dev=zmq.h cppzmq-dev=zmq_addon.hpp
   python3-pip=python:pip # With which CMake fetches XGrammar.
 )
 test_needs=(libgtest-dev=gtest/gtest.h libgmock-dev=gmock/gmock.h python3-venv=python:ensurepip)

@@ -1,16 +1,20 @@
+find_package(Boost 1.81 CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED)
+find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
+pkg_check_modules(ZMQ REQUIRED IMPORTED_TARGET libzmq>=4.3)
 
 winnow_library(comm
-  SOURCES communicator.cc host_link.cc sum_check.cc thread_group.cc
-  PUBLIC winnow_device
-  PRIVATE winnow_cpu Threads::Threads)
+  SOURCES cluster.cc cluster_link.cc communicator.cc endpoint.cc host_link.cc sum_check.cc thread_group.cc
+  PUBLIC winnow_device Boost::headers
+  PRIVATE winnow_cpu OpenSSL::Crypto PkgConfig::ZMQ Threads::Threads)
 
 if(NOT WINNOW_CUDA AND NOT WINNOW_EMULATE_CUDA)
   target_sources(winnow_comm PRIVATE cuda/absent.cc)
   return()
 endif()
 
-target_sources(winnow_comm PRIVATE cuda/exchange.cu cuda/gpu_group.cc cuda/nccl.cc)
+target_sources(winnow_comm PRIVATE cuda/exchange.cu cuda/gpu_group.cc cuda/nccl.cc cuda/nccl_link.cc)
 target_link_libraries(winnow_comm PRIVATE winnow_cuda ${CMAKE_DL_LIBS})
 if(WINNOW_EMULATE_CUDA)
   emulate_cuda(winnow_comm)

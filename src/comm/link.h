@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 
+#include "comm/cluster.h"
 #include "device/device.h"
 
 namespace winnow {
@@ -23,5 +24,10 @@ class Link {
 // A link through pinned host memory, which needs no peer access and joins any two devices. A message holds up to
 // `bytes`. The sender's queue must be empty when it is destroyed.
 std::unique_ptr<Link> OpenHostLink(Device& sender, Device& receiver, size_t bytes);
+
+// One end of a link between two hosts, of which the lower sends. The first is for CPUs, and takes the way of the
+// cluster's messages: closing it ends the cluster. The second is for GPUs, and waits until the other end is open.
+std::unique_ptr<Link> OpenClusterLink(Cluster& cluster, int peer, Device& device);
+std::unique_ptr<Link> OpenNcclLink(Cluster& cluster, int peer, Device& device);
 
 }  // namespace winnow

@@ -1,3 +1,3 @@
 find_package(hwy REQUIRED)
 
-winnow_test(comm SOURCES ../device/harness.cc group_test.cc link_test.cc LIBRARIES winnow_comm hwy::hwy)
+winnow_test(comm SOURCES cluster_test.cc ../device/harness.cc group_test.cc link_test.cc LIBRARIES winnow_comm hwy::hwy)

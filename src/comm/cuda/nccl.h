@@ -2,6 +2,7 @@
 
 #include <cuda_runtime.h>
 
+#include <array>
 #include <cstddef>
 #include <mutex>
 #include <span>
@@ -12,16 +13,25 @@
 
 namespace winnow::cuda {
 
-// An NCCL communicator for each of some distinct GPUs. The library is opened at run time, and needs no header.
+// This process's ranks of an NCCL communicator, on distinct GPUs. The library is opened at run time, and needs no
+// header.
 class Nccl {
  public:
-  // Throws Error if the library is missing, or fails.
+  using Id = std::array<char, 128>;
+
+  // These throw Error if the library is missing, or fails.
+  static Id NewId();
   explicit Nccl(std::span<const int> gpus);
+  // One of `ranks`, on this thread's GPU. It waits for the other processes to come with the same id.
+  Nccl(const Id& id, int ranks, int rank);
   ~Nccl() { Abort(); }  // It waits until the graphs that hold its sums are gone.
 
   // In place. Each rank calls it from a thread of its own.
   void Sum(int rank, Bf16* values, size_t count, cudaStream_t stream);
-  // Ends the kernels that are waiting. Later sums do nothing. It returns at once.
+  // For a process with one rank.
+  void Send(std::span<const std::byte> bytes, int to, cudaStream_t stream);
+  void Receive(std::span<std::byte> bytes, int from, cudaStream_t stream);
+  // Ends the kernels that are waiting. Later calls do nothing. It returns at once.
   void Abort();
 
  private:

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <boost/pfr/core.hpp>
+
+#include <cstdint>
+#include <cstring>
+#include <map>
+#include <optional>
+#include <ranges>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+#include "base/error.h"
+
+// Plain values as bytes, for hosts that run the same version: whatever is trivially copyable, and strings, vectors,
+// maps, optionals and aggregates of these. Fields are found by the compiler, so a new one cannot be forgotten.
+namespace winnow {
+
+class WireWriter {
+ public:
+  template <typename T>
+  void Put(const T& value) {
+    if constexpr (std::is_trivially_copyable_v<T>) {
+      bytes.append(reinterpret_cast<const char*>(&value), sizeof(T));
+    } else if constexpr (std::ranges::range<T>) {
+      Put(uint64_t{value.size()});
+      for (const auto& element : value) Put(element);
+    } else {
+      boost::pfr::for_each_field(value, [this](const auto& field) { this->Put(field); });
+    }
+  }
+
+  template <typename T>
+  void Put(const std::optional<T>& value) {
+    Put(value.has_value());
+    if (value) Put(*value);
+  }
+
+  template <typename Key, typename Value>
+  void Put(const std::pair<const Key, Value>& entry) {
+    Put(entry.first);
+    Put(entry.second);
+  }
+
+  std::string bytes;
+};
+
+class WireReader {
+ public:
+  explicit WireReader(std::string_view bytes) : rest_(bytes) {}
+
+  template <typename T>
+  T Take() {
+    T value{};
+    Get(value);
+    return value;
+  }
+
+  void RequireEnd() const { Require(rest_.empty()); }
+
+ private:
+  static void Require(bool holds) {
+    if (!holds) throw Error("a message from another host is malformed. All hosts must run the same build");
+  }
+
+  template <typename T>
+  void Get(T& value) {
+    if constexpr (std::is_trivially_copyable_v<T>) {
+      Require(rest_.size() >= sizeof(T));
+      std::memcpy(&value, rest_.data(), sizeof(T));
+      rest_.remove_prefix(sizeof(T));
+    } else if constexpr (std::ranges::range<T>) {
+      const auto size = Take<uint64_t>();
+      Require(size <= rest_.size());
+      value.resize(size);
+      for (auto& element : value) Get(element);
+    } else {
+      boost::pfr::for_each_field(value, [this](auto& field) { this->Get(field); });
+    }
+  }
+
+  template <typename T>
+  void Get(std::optional<T>& value) {
+    value = Take<bool>() ? std::optional(Take<T>()) : std::nullopt;
+  }
+
+  template <typename Key, typename Value>
+  void Get(std::map<Key, Value>& map) {
+    for (auto left = Take<uint64_t>(); left > 0; --left) Get(map[Take<Key>()]);
+  }
+
+  std::string_view rest_;
+};
+
+template <typename T>
+std::string Encode(const T& value) {
+  WireWriter writer;
+  writer.Put(value);
+  return std::move(writer.bytes);
+}
+
+// Throws Error unless the bytes are exactly one T.
+template <typename T>
+T Decode(std::string_view bytes) {
+  WireReader reader(bytes);
+  T value = reader.Take<T>();
+  reader.RequireEnd();
+  return value;
+}
+
+}  // namespace winnow
