@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 WINNOW = ROOT / os.environ.get("WINNOW_BUILD_DIR", "build") / "winnow"
 MODEL = "models/tiny-glm-dsa"
 EXPECTED = json.loads((ROOT / "tests/data/expected.json").read_text(encoding="utf-8"))
+ENDLESS = {"prompt": EXPECTED["chats"][0]["prompt_ids"], "ignore_eos": True, "max_tokens": 30_000}
 THREE_DRAFTS = ("--speculative-config", '{"method":"mtp","num_speculative_tokens":3}')
 DEVICE = ("--device", os.environ.get("WINNOW_TEST_DEVICE", "auto"), "--threads", "1")
 if _capability := os.environ.get("WINNOW_TEST_CAPABILITY"):
@@ -31,7 +32,9 @@ _EMPTY_HF_HOME = tempfile.TemporaryDirectory(prefix="winnow-hf-")
 
 def environment(**extra: str) -> dict[str, str]:
     """Without the user's hub, cache, token or proxy, so that no test can reach or change them."""
-    theirs = re.compile(r"WINNOW_HOST|(VLLM|HF|HUGGING_?FACE|OPENAI)_.*|TRANSFORMERS_OFFLINE|.*_proxy", re.IGNORECASE)
+    theirs = re.compile(
+        r"WINNOW_(HOST|CLUSTER_KEY)|(VLLM|HF|HUGGING_?FACE|OPENAI)_.*|TRANSFORMERS_OFFLINE|.*_proxy", re.IGNORECASE
+    )
     kept = {name: value for name, value in os.environ.items() if not theirs.fullmatch(name)}
     return kept | {"HF_HUB_OFFLINE": "1", "HF_HOME": _EMPTY_HF_HOME.name} | extra
 
@@ -82,14 +85,24 @@ def showing_template(path: Path) -> str:
     return "{% set p %}" + source + "{% endset %}{{ raise_exception('SHOWN:' + p) if show is defined else p }}"
 
 
-class Server:
-    """`winnow serve` on a free port of the loopback interface."""
+class Process:
+    """`winnow serve`, just started."""
 
     def __init__(self, folder: Path, *arguments: str | Path, **variables: str) -> None:
         self._log = folder / "server.log"
         with self._log.open("wb") as log:
             command = [WINNOW, "serve", "--port", "0", *DEVICE, *SMALL, *arguments]
             self.process = subprocess.Popen(command, cwd=ROOT, env=environment(**variables), stderr=log)
+
+    def log(self) -> str:
+        return self._log.read_text(encoding="utf-8")
+
+
+class Server(Process):
+    """One that is ready, on a free port of the loopback interface."""
+
+    def __init__(self, folder: Path, *arguments: str | Path, **variables: str) -> None:
+        super().__init__(folder, *arguments, **variables)
         address = re.compile(r"Listening on http://(.+):(\d+)\n")
         wait_until(lambda: address.search(self.log()) or self.process.poll() is not None)
         found = address.search(self.log())
@@ -135,9 +148,6 @@ class Server:
             assert self.process.wait(PATIENCE) == 0, self.log()
         finally:
             self.process.kill()
-
-    def log(self) -> str:
-        return self._log.read_text(encoding="utf-8")
 
     def socket(self) -> socket.socket:
         return socket.create_connection((self.host, self.port), PATIENCE)

@@ -9,6 +9,7 @@ CommandEntry ServeCommand();
 CommandEntry GenerateCommand();
 CommandEntry ChatCommand();
 CommandEntry PlanCommand();
+CommandEntry VerifyCommand();
 CommandEntry BenchStepCommand();
 CommandEntry BenchServeCommand();
 CommandEntry BenchCompareCommand();

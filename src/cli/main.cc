@@ -11,6 +11,7 @@ int main(int argc, char** argv) {
           winnow::GenerateCommand(),
           winnow::ChatCommand(),
           winnow::PlanCommand(),
+          winnow::VerifyCommand(),
           {.name = "bench",
            .summary = "Measure speed",
            .subcommands = {winnow::BenchStepCommand(), winnow::BenchServeCommand(), winnow::BenchCompareCommand()}},

@@ -151,6 +151,22 @@ void DeclareIdle(const Flags& flags) {
   DeclareOtherVllmFlags(flags);
 }
 
+void DeclareHosts(const Flags& flags, ServerOptions& server) {
+  constexpr int kMaxHosts = 1024;
+  ClusterOptions& cluster = server.cluster;
+  cluster.key = Variable(ClusterOptions::kKeyVariable);
+  flags.Value("--nnodes", "N", "Hosts, which divide the stages of -pp equally (1)",
+              [&](Text value) { cluster.hosts = ParseInt(value, 1, kMaxHosts); });
+  flags.Value("--node-rank", "N", "This host's number (0)",
+              [&](Text value) { cluster.host = ParseInt(value, 0, kMaxHosts - 1); });
+  flags.Value("--master-addr", "ADDRESS", fmt::format("Where host 0 waits for the others ({})", cluster.address),
+              [&](Text value) { cluster.address = value; });
+  flags.Value("--master-port", "N", fmt::format("And on which port ({})", cluster.port),
+              [&](Text value) { cluster.port = ParseInt(value, 1, 65535); });
+  flags.Switch("--headless", "Serve no HTTP. For every host but the first", server.headless);
+  flags.IdleValue("--distributed-executor-backend", "Each host is one process");
+}
+
 void DeclareModel(const Flags& flags, ModelSource& source, EngineOptions& options) {
   DeclareSource(flags.Under("Model"), source);
   DeclareWeights(flags.Under("Model"), options);
@@ -175,15 +191,19 @@ void DeclareModelFlags(const Flags& flags, ModelSource& source, ServingOptions& 
   DeclareIdle(flags.Under("Accepted, with no effect"));
 }
 
-void DeclareServerFlags(const Flags& flags, Address& address, ServingOptions& options) {
-  address.host = Variable("WINNOW_HOST").value_or("127.0.0.1");
+void DeclareServerFlags(const Flags& flags, ServerOptions& server, ServingOptions& options) {
+  server.host = Variable("WINNOW_HOST").value_or("127.0.0.1");
   flags.Value("--host", "ADDRESS", "Where to listen: 0.0.0.0 is everywhere ($WINNOW_HOST, or 127.0.0.1)",
-              [&](Text value) { address.host = value; });
-  flags.Value("--port", "N", fmt::format("0 takes any free one ({})", address.port),
-              [&](Text value) { address.port = ParseInt(value, 0, 65535); });
+              [&](Text value) { server.host = value; });
+  flags.Value("--port", "N", fmt::format("0 takes any free one ({})", server.port),
+              [&](Text value) { server.port = ParseInt(value, 0, 65535); });
   flags.List("--served-model-name", "NAME", "Names that requests may use; replies use the first (MODEL)",
              options.served_model_names);
   DeclareProtocolFlags(flags, options);
+  flags.Value("--shutdown-timeout", "SECONDS",
+              fmt::format("For open requests to finish after a signal ({})", server.shutdown_timeout.count()),
+              [&](Text value) { server.shutdown_timeout = std::chrono::seconds(ParseInt(value, 0)); });
+  DeclareHosts(flags, server);
 }
 
 }  // namespace winnow

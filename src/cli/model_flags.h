@@ -1,18 +1,23 @@
 #pragma once
 
+#include <chrono>
 #include <string>
 
 #include "cli/command.h"
 #include "cli/model_source.h"
+#include "comm/cluster.h"
 #include "engine/options.h"
 #include "server/served_model.h"
 
 // The flags that commands share. They have vLLM's names wherever vLLM has them.
 namespace winnow {
 
-struct Address {
+struct ServerOptions {
   std::string host;
   int port = 8000;
+  std::chrono::seconds shutdown_timeout{25};
+  ClusterOptions cluster;
+  bool headless = false;
 };
 
 // The model, the device and all else that shapes one step. It runs on one rank.
@@ -22,6 +27,6 @@ void DeclareStepFlags(const Flags& flags, ModelSource& source, EngineOptions& op
 void DeclareModelFlags(const Flags& flags, ModelSource& source, ServingOptions& options);
 
 // What a server has besides.
-void DeclareServerFlags(const Flags& flags, Address& address, ServingOptions& options);
+void DeclareServerFlags(const Flags& flags, ServerOptions& server, ServingOptions& options);
 
 }  // namespace winnow

@@ -87,7 +87,7 @@ class Plan : public Command {
                 [this](const std::string& value) { described_ = ParseGpus(value); });
     flags.Switch("--json", "Print one line of JSON", json_);
     DeclareModelFlags(flags, source_, options_);
-    DeclareServerFlags(flags.Under("Accepted, so that a line for serve can be planned"), address_, options_);
+    DeclareServerFlags(flags.Under("Accepted, so that a line for serve can be planned"), server_, options_);
   }
 
   void Run() override {
@@ -153,7 +153,7 @@ class Plan : public Command {
 
   ModelSource source_;
   ServingOptions options_;
-  Address address_;
+  ServerOptions server_;
   std::vector<size_t> described_;  // The memory of each GPU.
   bool json_ = false;
   std::map<int, std::unique_ptr<DeviceSpec>> devices_;  // By id.

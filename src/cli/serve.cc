@@ -1,52 +1,89 @@
-#include <unistd.h>
-
 #include <algorithm>
-#include <csignal>
+#include <chrono>
 #include <memory>
-#include <string_view>
+#include <optional>
 
+#include "base/error.h"
 #include "cli/commands.h"
 #include "cli/model_flags.h"
+#include "cli/supervisor.h"
 #include "cli/vllm_flags.h"
+#include "comm/cluster.h"
 #include "server/api.h"
 #include "server/http.h"
 
 namespace winnow {
 namespace {
 
-// Until the server listens and takes the signals over, there is nothing to finish: a download resumes where it was
-// cut, and the driver frees the GPU.
-void StopAtOnce(int /*signal*/) {
-  constexpr std::string_view kMessage = "\nStopped before the server was ready\n";
-  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kMessage.data(), kMessage.size());
-  _exit(0);
-}
-
 class Serve : public Command {
  public:
   void Declare(const Flags& flags) override {
-    DeclareServerFlags(flags, address_, options_);
+    DeclareServerFlags(flags, server_, options_);
     DeclareModelFlags(flags, source_, options_);
   }
 
   void Run() override {
     // As a variable that is not set would leave it, and anyone could then match it.
     if (std::ranges::count(options_.api.api_keys, "") > 0) throw Error("--api-key must not be empty");
+    if (server_.headless != (server_.cluster.host > 0)) {
+      throw Error("--headless goes with a --node-rank above 0, and only then: host 0 alone serves HTTP");
+    }
     LogIdleVariables();
-    for (const int number : {SIGINT, SIGTERM}) std::signal(number, StopAtOnce);
-    // First, so that a busy port does not waste the wait for the weights.
-    HttpServer server(address_.host, address_.port);
-    source_.Locate(options_);
     options_.engine.log_plan = true;
-    ServedModel model(options_);
-    Api api(model);
-    server.Run(api);
+    if (server_.headless) {
+      Follow();
+    } else {
+      Lead();
+    }
   }
 
  private:
+  void Lead() {
+    // First, so that a busy port does not waste the wait for the weights.
+    HttpServer server(server_.host, server_.port);
+    const std::unique_ptr<Cluster> cluster = JoinCluster();
+    Supervisor supervisor(cluster.get());
+    std::optional<ServedModel> model;
+    supervisor.Prepare([&] {
+      source_.Locate(options_);
+      model.emplace(options_);
+    });
+    Api api(*model);
+    supervisor.Serve(server, api, model->engine(), server_.shutdown_timeout);
+  }
+
+  void Follow() {
+    const std::unique_ptr<Cluster> cluster = JoinCluster();
+    Supervisor supervisor(cluster.get());
+    std::optional<Engine> engine;
+    supervisor.Prepare([&] {
+      source_.Locate(options_.engine);
+      engine.emplace(options_.engine);
+    });
+    supervisor.Follow();
+  }
+
+  // Null on a lone host.
+  std::unique_ptr<Cluster> JoinCluster() {
+    ClusterOptions& options = server_.cluster;
+    if (options.hosts == 1 && options.host == 0) return nullptr;
+    if (const int stages = options_.engine.pipeline_parallel_size; stages % options.hosts != 0) {
+      throw Error("Each host runs whole stages, so -pp must be a multiple of --nnodes {}, but is {}", options.hosts,
+                  stages);
+    }
+    options.version = WINNOW_VERSION;
+    // A silent host is to be named before it counts as a stall.
+    if (const auto stall = options_.engine.stall_timeout) {
+      options.silence_timeout = std::min(options.silence_timeout, duration_cast<std::chrono::milliseconds>(*stall / 2));
+    }
+    auto cluster = std::make_unique<Cluster>(options);
+    options_.engine.cluster = cluster.get();
+    return cluster;
+  }
+
   ModelSource source_;
   ServingOptions options_;
-  Address address_;
+  ServerOptions server_;
 };
 
 }  // namespace

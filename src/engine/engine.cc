@@ -18,6 +18,7 @@
 #include "base/units.h"
 #include "checkpoint/checkpoint.h"
 #include "engine/executor.h"
+#include "engine/hosts.h"
 #include "engine/memory_plan.h"
 #include "engine/scheduler.h"
 #include "engine/validation.h"
@@ -30,6 +31,17 @@ uint64_t RandomSeed() {
   return std::uniform_int_distribution<uint64_t>()(source);
 }
 
+std::span<const RankPlan> OwnRanks(const EngineOptions& options, const MemoryPlan& plan) {
+  return std::span(plan.ranks).subspan(options.FirstRank(), options.HostRanks());
+}
+
+MemoryPlan Plan(const EngineOptions& options, const Checkpoint& checkpoint, Ranks& ranks) {
+  if (options.cluster == nullptr) return PlanMemory(options, checkpoint, ranks.hardware);
+  CompareHosts(options, checkpoint, ranks);
+  LinkHosts(options, ranks);  // First, so that the plan sees what NCCL has taken.
+  return PlanHosts(options, checkpoint, ranks);
+}
+
 void LogPlan(const EngineOptions& options, const MemoryPlan& plan) {
   if (options.log_plan) {
     for (const std::string& line : plan.Report()) LogInfo("{}", line);
@@ -40,7 +52,7 @@ void LogPlan(const EngineOptions& options, const MemoryPlan& plan) {
         "SYNTHETIC ACCEPTANCE: drafts are accepted by chance, so THE TEXT IS MEANINGLESS. Use it only for timing");
   }
   if (!plan.Fits()) return;
-  for (const RankPlan& rank : plan.ranks) {
+  for (const RankPlan& rank : OwnRanks(options, plan)) {
     std::string part = rank.shard.ranks > 1 ? fmt::format("shard {} of ", rank.shard.rank) : "";
     if (plan.capacity.IsPipeline()) part += fmt::format("layers {}-{} of ", rank.layers.begin, rank.layers.end - 1);
     LogInfo("Loading {}{} on {}: {} of weights, and {} of cache for {} tokens", part, options.model.string(),
@@ -58,19 +70,18 @@ size_t AvailableBytes(std::span<const DeviceSpec* const> hardware, bool with_dri
   return bytes;
 }
 
-void LogUse(const MemoryPlan& plan, size_t before, size_t after) {
+void LogUse(std::span<const RankPlan> ranks, size_t before, size_t after) {
   const size_t used = before - std::min(before, after);
   size_t planned = 0;
-  for (const RankPlan& rank : plan.ranks) planned += rank.Total();
+  for (const RankPlan& rank : ranks) planned += rank.Total();
   LogInfo("Using {} of GPU memory, {:.1f}% of the {} planned", Bytes(used),
           100 * static_cast<double>(used) / static_cast<double>(planned), Bytes(planned));
 }
 
-// One bar for all the ranks.
-std::function<LoadProgress(int)> ShowLoading(const MemoryPlan& plan) {
-  std::vector<Progress::Part> parts;
-  parts.reserve(plan.ranks.size());
-  for (const RankPlan& rank : plan.ranks) parts.push_back({0, rank.weights});
+// One bar for all of this host's ranks.
+std::function<LoadProgress(int)> ShowLoading(const EngineOptions& options, const MemoryPlan& plan) {
+  std::vector<Progress::Part> parts(options.FirstRank());
+  for (const RankPlan& rank : OwnRanks(options, plan)) parts.push_back({0, rank.weights});
   return [parts, progress = std::make_shared<Progress>("Loaded", parts)](int rank) -> LoadProgress {
     return [progress, rank, size = static_cast<double>(parts[rank].size)](size_t done, size_t total) {
       progress->Set(rank, static_cast<size_t>(static_cast<double>(done) / static_cast<double>(total) * size));
@@ -101,7 +112,7 @@ class Engine::Loop {
         ranks_(std::move(ranks)),
         scheduler_(plan.capacity, options.speculation, ranks_.lanes),
         stats_(scheduler_.Stats()) {
-    const Deployment deployment{options, checkpoint, plan, ranks_, ShowLoading(plan)};
+    const Deployment deployment{options, checkpoint, plan, ranks_, ShowLoading(options, plan)};
     executor_ = plan.capacity.IsPipeline() ? StartPipeline(deployment, [this] { Wake(); }) : StartOneRank(deployment);
     thread_ = std::thread([this] { Main(); });
   }
@@ -269,14 +280,15 @@ Engine::Engine(const EngineOptions& options, Ranks ranks) {
   const Checkpoint checkpoint(options.model, options.dummy_weights ? LoadFormat::kDummy : LoadFormat::kSafetensors,
                               options.hf_overrides);
   const std::vector<const DeviceSpec*> hardware = ranks.hardware;
+  const MemoryPlan plan = Plan(options, checkpoint, ranks);
   const size_t before = AvailableBytes(hardware, /*with_driver=*/true);
-  const MemoryPlan plan = PlanMemory(options, checkpoint, hardware);
   LogPlan(options, plan);
   if (!plan.Fits()) throw Error("{}", plan.Verdict());
 
   loop_ = std::make_unique<Loop>(options, std::move(ranks), checkpoint, plan);
   // The other threads leave the devices alone until a request comes.
-  if (hardware.front()->IsGpu()) LogUse(plan, before, AvailableBytes(hardware, /*with_driver=*/false));
+  if (hardware.front()->IsGpu())
+    LogUse(OwnRanks(options, plan), before, AvailableBytes(hardware, /*with_driver=*/false));
 }
 
 Engine::~Engine() { loop_->Stop(); }

@@ -41,6 +41,7 @@ struct EngineStats {
 };
 
 // Generates tokens for many requests at once, on a thread of its own. Any thread may call any method.
+// Each host of a cluster has an engine, but only host 0's takes requests. The others just run their stages.
 class Engine {
  public:
   // Plans memory, loads the model and records the graphs. Throws Error if the options or the model cannot be served.

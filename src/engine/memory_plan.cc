@@ -93,9 +93,13 @@ std::string MemoryPlan::Verdict() const {
 
 MemoryPlan PlanMemory(const EngineOptions& options, const Checkpoint& checkpoint,
                       std::span<const DeviceSpec* const> devices) {
+  return PlanMemory(options, checkpoint, SeatRanks(devices));
+}
+
+MemoryPlan PlanMemory(const EngineOptions& options, const Checkpoint& checkpoint, std::vector<Seat> seats) {
   ValidateOptions(options);
   Planner planner(checkpoint);
-  const Setup setup{.options = options, .seats = SeatRanks(devices)};
+  const Setup setup{.options = options, .seats = std::move(seats)};
   MemoryPlan plan = planner.Plan(setup);
   if (!plan.Fits()) plan.remedies = FindRemedies(planner, setup, plan);
   return plan;

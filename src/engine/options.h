@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "comm/cluster.h"
 #include "device/device.h"
 
 namespace winnow {
@@ -43,7 +44,8 @@ struct EngineOptions {
   int pipeline_parallel_size = 1;
   int tensor_parallel_size = 1;  // Ranks in each stage. They are numbered stage by stage.
   bool disable_custom_all_reduce = false;
-  std::vector<int> device_ids;  // The GPU of each rank. By default they count up from device.gpu.
+  Cluster* cluster = nullptr;   // Null on a lone host. Its hosts divide the stages equally.
+  std::vector<int> device_ids;  // The GPU of each rank of this host. By default they count up from device.gpu.
   // The engine fails if no stage finishes a step for so long, or a rank waits so long for another.
   std::optional<std::chrono::duration<double>> stall_timeout;
 
@@ -69,6 +71,11 @@ struct EngineOptions {
   bool log_plan = false;                       // In full, where otherwise one line sums it up.
 
   int RankCount() const { return pipeline_parallel_size * tensor_parallel_size; }
+  // This host's stages.
+  int HostStages() const { return pipeline_parallel_size / (cluster != nullptr ? cluster->hosts() : 1); }
+  int FirstStage() const { return cluster != nullptr ? cluster->host() * HostStages() : 0; }
+  int HostRanks() const { return HostStages() * tensor_parallel_size; }
+  int FirstRank() const { return FirstStage() * tensor_parallel_size; }
   std::chrono::duration<double> StallTimeout(bool on_gpu) const {
     return stall_timeout.value_or(on_gpu ? kGpuStallTimeout : kCpuStallTimeout);
   }

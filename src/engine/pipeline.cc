@@ -9,24 +9,31 @@
 #include <vector>
 
 #include "base/error.h"
+#include "comm/wire.h"
 #include "engine/executor.h"
+#include "engine/hosts.h"
 #include "engine/pipeline_stage.h"
 
 namespace winnow {
 namespace {
 
 // Tickets go down the stages and reports come back, all as plain values. Activations take the links.
+// In a cluster, each host has a Pipeline for its own stages, and host 0's has the steps in flight.
 class Pipeline final : public Executor {
  public:
   Pipeline(const Deployment& deployment, std::function<void()> wake)
       : wake_(std::move(wake)),
         stall_timeout_(deployment.options.StallTimeout(deployment.ranks.devices.front()->IsGpu())),
         group_size_(deployment.options.tensor_parallel_size),
-        ranks_(deployment.options.pipeline_parallel_size) {
+        first_stage_(deployment.options.FirstStage()),
+        cluster_(deployment.options.cluster),
+        ranks_(deployment.options.HostStages()) {
     Connect(deployment);
     Load(deployment);
+    if (cluster_ != nullptr) AwaitHosts(deployment.options);
     try {
       for (int i = 0; i < std::ssize(ranks_); ++i) threads_.emplace_back([this, i] { Main(i); });
+      if (cluster_ != nullptr) ListenToHosts();
     } catch (...) {
       Close();
       throw;
@@ -48,7 +55,7 @@ class Pipeline final : public Executor {
       if (in_flight_.empty()) last_progress_ = Clock::now();
       ranks_.front().inbox.Push({.step = *step});
       // A masked sequence has no other step in flight, so its masks can be built while this one is on its way.
-      if (step->IsMasked()) masks_.Push(scheduler.BuildMasks(*step));
+      if (step->IsMasked()) SendMasks(scheduler.BuildMasks(*step));
       in_flight_.push_back(std::move(*step));
     }
     WINNOW_CHECK(!in_flight_.empty() || scheduler.IsIdle());
@@ -63,7 +70,8 @@ class Pipeline final : public Executor {
  private:
   struct Rank {
     Device* device = nullptr;
-    std::unique_ptr<Link> link;  // To the next.
+    std::shared_ptr<Link> from;  // Null for the first stage of all...
+    std::shared_ptr<Link> to;    // ...and for the last.
     std::unique_ptr<PipelineStage> stage;
     Channel<Ticket> inbox;
     std::atomic<uint64_t> passed = 0;  // Steps that it has handed on.
@@ -71,11 +79,13 @@ class Pipeline final : public Executor {
 
   void Connect(const Deployment& deployment) {
     for (size_t i = 0; i < ranks_.size(); ++i) ranks_[i].device = deployment.ranks.devices[i * group_size_].get();
-    for (size_t i = 0; i + 1 < ranks_.size(); ++i) {
-      const auto row =
-          PipelineStage::RowBytes(deployment.checkpoint.config(), deployment.plan.StageLayers(static_cast<int>(i)).end);
+    ranks_.front().from = deployment.ranks.from_host;
+    ranks_.back().to = deployment.ranks.to_host;
+    for (int i = 0; i + 1 < std::ssize(ranks_); ++i) {
+      const int boundary = deployment.plan.StageLayers(first_stage_ + i).end;
+      const auto row = PipelineStage::RowBytes(deployment.checkpoint.config(), boundary);
       const size_t bytes = std::reduce(row.begin(), row.end()) * deployment.plan.capacity.rows;
-      ranks_[i].link = OpenHostLink(*ranks_[i].device, *ranks_[i + 1].device, bytes);
+      ranks_[i].to = ranks_[i + 1].from = OpenHostLink(*ranks_[i].device, *ranks_[i + 1].device, bytes);
     }
   }
 
@@ -83,13 +93,56 @@ class Pipeline final : public Executor {
   void Load(const Deployment& deployment) {
     std::vector<std::future<void>> loads;
     loads.reserve(ranks_.size());
-    for (int i = 0; i < std::ssize(ranks_); ++i) {
-      loads.push_back(std::async(std::launch::async, [this, &deployment, i] {
-        ranks_[i].stage = std::make_unique<PipelineStage>(deployment, i, i > 0 ? ranks_[i - 1].link.get() : nullptr,
-                                                          ranks_[i].link.get());
+    for (int stage = first_stage_; Rank & rank : ranks_) {
+      loads.push_back(std::async(std::launch::async, [&rank, &deployment, index = stage++] {
+        rank.stage = std::make_unique<PipelineStage>(deployment, index, rank.from.get(), rank.to.get());
       }));
     }
     for (std::future<void>& load : loads) load.get();
+  }
+
+  void ListenToHosts() {
+    const int host = cluster_->host();
+    if (host == 0) Listen<Report>(LastHost(), Topic::kReports, [this](Report report) { Deliver(std::move(report)); });
+    if (host > 0) {
+      Listen<Ticket>(host - 1, Topic::kTickets,
+                     [this](Ticket ticket) { ranks_.front().inbox.Push(std::move(ticket)); });
+    }
+    if (host == LastHost()) Listen<Masks>(0, Topic::kMasks, [this](Masks masks) { masks_.Push(std::move(masks)); });
+  }
+
+  template <typename Message>
+  void Listen(int from, Topic topic, std::function<void(Message)> take) {
+    threads_.emplace_back([this, from, topic, take = std::move(take)] {
+      try {
+        for (;;) take(Decode<Message>(cluster_->Receive(from, topic)));
+      } catch (const Closed&) {
+        if (const std::optional<std::string> failure = cluster_->Failure()) Fail(*failure);
+        Close();
+      } catch (const std::exception& error) {
+        Fail(error.what());
+      }
+    });
+  }
+
+  int LastHost() const { return cluster_->hosts() - 1; }
+  // Of a stage of this host, its first rank's number among all.
+  int64_t RankOf(int64_t index) const { return (first_stage_ + index) * group_size_; }
+
+  void SendMasks(Masks masks) {
+    if (cluster_ != nullptr) return cluster_->Send(LastHost(), Topic::kMasks, Encode(masks));
+    masks_.Push(std::move(masks));
+  }
+
+  void SendReport(Report report) {
+    if (cluster_ != nullptr) return cluster_->Send(0, Topic::kReports, Encode(report));
+    Deliver(std::move(report));
+  }
+
+  void Deliver(Report report) {
+    last_progress_ = Clock::now();
+    reports_.Push(std::move(report));
+    wake_();
   }
 
   void Main(int index) {
@@ -100,21 +153,22 @@ class Pipeline final : public Executor {
         ranks_[index].device->Synchronize();  // Steps in flight still write to the link's memory and the worker's.
       }
     } catch (const std::exception& error) {
-      Fail(fmt::format("rank {}: {}", index * group_size_, error.what()));
+      Fail(fmt::format("rank {}: {}", RankOf(index), error.what()));
     }
   }
 
   void RunStep(int index) {
     Rank& rank = ranks_[index];
     Ticket ticket = rank.inbox.Pop();
-    if (rank.link) {
-      rank.stage->Relay(ticket);
-      ranks_[index + 1].inbox.Push(std::move(ticket));
+    if (!rank.to) {
+      rank.stage->Conclude(std::move(ticket), masks_, [this](Report report) { SendReport(std::move(report)); });
     } else {
-      rank.stage->Conclude(std::move(ticket), masks_, [this](Report report) {
-        reports_.Push(std::move(report));
-        wake_();
-      });
+      rank.stage->Relay(ticket);
+      if (&rank == &ranks_.back()) {
+        cluster_->Send(cluster_->host() + 1, Topic::kTickets, Encode(ticket));
+      } else {
+        ranks_[index + 1].inbox.Push(std::move(ticket));
+      }
     }
     ++rank.passed;
     last_progress_ = Clock::now();
@@ -125,18 +179,21 @@ class Pipeline final : public Executor {
     const auto deadline = last_progress_.load() + std::chrono::duration_cast<Clock::duration>(stall_timeout_);
     if (Clock::now() < deadline) return deadline;
     // Those before the culprit may be waiting for it, but those after it have run out of steps.
-    size_t rank = ranks_.size() - 1;
+    int64_t rank = std::ssize(ranks_) - 1;
     while (rank > 0 && ranks_[rank].passed == ranks_[rank - 1].passed) --rank;
-    Close();
-    throw Error("the pipeline has stalled at rank {} for {} s, which is the --stall-timeout", rank * group_size_,
-                stall_timeout_.count());
+    const std::string reason =
+        fmt::format("the pipeline has stalled at rank {}{} for {} s, which is the --stall-timeout", RankOf(rank),
+                    cluster_ != nullptr ? " or after it" : "", stall_timeout_.count());
+    Fail(reason);
+    throw Error("{}", reason);
   }
 
-  void Fail(std::string reason) {
+  void Fail(const std::string& reason) {
     {
       const std::scoped_lock lock(mutex_);
-      if (!failure_) failure_ = std::move(reason);
+      if (!failure_) failure_ = reason;
     }
+    if (cluster_ != nullptr) cluster_->Fail(reason);
     Close();
     wake_();
   }
@@ -147,10 +204,12 @@ class Pipeline final : public Executor {
   }
 
   void Close() {
+    if (cluster_ != nullptr) cluster_->Stop();
     masks_.Close();
     for (Rank& rank : ranks_) {
       rank.inbox.Close();
-      if (rank.link) rank.link->Close();
+      if (rank.from) rank.from->Close();
+      if (rank.to) rank.to->Close();
     }
   }
 
@@ -162,6 +221,8 @@ class Pipeline final : public Executor {
   const std::function<void()> wake_;
   const std::chrono::duration<double> stall_timeout_;
   const int group_size_;
+  const int first_stage_;
+  Cluster* const cluster_;
   std::vector<Rank> ranks_;  // The first of each stage.
   Channel<Masks> masks_;     // To the last rank.
   Channel<Report> reports_;

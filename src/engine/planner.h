@@ -24,6 +24,8 @@ struct Seat {
 };
 std::vector<Seat> SeatRanks(std::span<const DeviceSpec* const> devices);
 
+MemoryPlan PlanMemory(const EngineOptions& options, const Checkpoint& checkpoint, std::vector<Seat> seats);
+
 // What a plan is made for.
 struct Setup {
   EngineOptions options;

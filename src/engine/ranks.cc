@@ -12,14 +12,12 @@ namespace winnow {
 std::vector<int> RankGpus(const EngineOptions& options) {
   std::vector<int> gpus = options.device_ids;
   if (gpus.empty()) {
-    gpus.resize(options.RankCount());
+    gpus.resize(options.HostRanks());
     std::iota(gpus.begin(), gpus.end(), options.device.gpu);
   }
-  if (std::ssize(gpus) != options.RankCount()) {
-    throw Error(
-        "--device-ids names {} GPUs, but -pp {} needs one for each rank{}", gpus.size(), options.pipeline_parallel_size,
-        options.tensor_parallel_size > 1 ? fmt::format(", and -tp gives each stage {}", options.tensor_parallel_size)
-                                         : "");
+  if (std::ssize(gpus) != options.HostRanks()) {
+    throw Error("--device-ids names {} GPUs, but needs one for each of this host's {} ranks", gpus.size(),
+                options.HostRanks());
   }
   return gpus;
 }
@@ -30,9 +28,9 @@ bool ShareDevices(std::span<const DeviceSpec* const> hardware) {
 
 Ranks OpenRanks(const EngineOptions& options) {
   const std::vector<int> gpus = RankGpus(options);
-  const int stages = options.pipeline_parallel_size;
+  const int stages = options.HostStages();
   DeviceOptions device = options.device;
-  if (device.threads == 0) device.threads = std::max(cpu::UsableCores() / options.RankCount(), 1);
+  if (device.threads == 0) device.threads = std::max(cpu::UsableCores() / options.HostRanks(), 1);
 
   Ranks ranks;
   for (const int gpu : gpus) {

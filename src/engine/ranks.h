@@ -4,16 +4,19 @@
 #include <span>
 #include <vector>
 
+#include "comm/link.h"
 #include "device/device.h"
 #include "engine/options.h"
 
 namespace winnow {
 
-// Ranks that share a GPU or the CPU each have a Device, and so a queue, of their own.
+// This host's ranks. Those that share a GPU or the CPU each have a Device, and so a queue, of their own.
 struct Ranks {
   std::vector<std::unique_ptr<Device>> devices;
   std::vector<const DeviceSpec*> hardware;  // For each rank, the first device that shares its memory.
   int lanes = 1;                            // How many stages can run at the same time.
+  std::shared_ptr<Link> from_host;          // The host before this one, if any.
+  std::shared_ptr<Link> to_host;
 };
 
 // The GPU of each rank. Throws Error unless the options name one for each, or none.

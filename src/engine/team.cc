@@ -13,7 +13,7 @@ Team::Team(const Deployment& deployment, int stage) {
   const int first = stage * size;
   std::vector<Device*> devices(size);
   for (int i = 0; i < size; ++i)
-    devices[i] = members_.emplace_back().device = deployment.ranks.devices[first + i].get();
+    devices[i] = members_.emplace_back().device = deployment.ranks.devices[first - options.FirstRank() + i].get();
   if (size > 1) {
     group_ = ConnectGroup(devices, {.timeout = options.StallTimeout(devices.front()->IsGpu()),
                                     .shared_gpus = ShareDevices(deployment.ranks.hardware),

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cctype>
 #include <chrono>
-#include <csignal>
 #include <exception>
 #include <thread>
 #include <type_traits>
@@ -18,7 +17,6 @@
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/redirect_error.hpp>
-#include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <boost/asio/thread_pool.hpp>
 #include <boost/asio/use_awaitable.hpp>
@@ -83,12 +81,19 @@ class Connection : public std::enable_shared_from_this<Connection> {
     do {
       HttpRequest request;
       std::optional<HttpResponse> refusal = co_await Read(request);
+      answering_ = true;
       if (refusal) {
         co_await Write(std::move(*refusal));
       } else {
         co_await Answer(std::move(request));
       }
+      answering_ = false;
     } while (keep_alive_ && socket_.is_open());
+  }
+
+  void CloseWhenIdle() {
+    keep_alive_ = false;
+    if (!answering_) Close();
   }
 
   void Close() {
@@ -253,6 +258,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Of the request being answered.
   HttpHeaders headers_;  // For the response.
   unsigned version_ = 11;
+  bool answering_ = false;
   bool keep_alive_ = false;
   bool head_only_ = false;
   bool watching_ = false;
@@ -286,14 +292,19 @@ class HttpServer::Listener {
 
   void Run(HttpHandler& handler) {
     RaiseOpenFileLimit();
-    asio::signal_set signals(network_, SIGINT, SIGTERM);
-    signals.async_wait([this](error_code, int) { Stop(); });
     acceptor_.set_option(tcp::acceptor::reuse_address(true));
     acceptor_.listen();
     LogInfo("Listening on {}", Url());
 
     asio::co_spawn(network_, Accept(handler), LogFailure);
     network_.run();
+  }
+
+  void Shut(void (Connection::*close)()) {
+    asio::post(network_, [this, close] {
+      acceptor_.close();
+      for (const auto& connection : connections_) (*connection.*close)();
+    });
   }
 
  private:
@@ -327,12 +338,6 @@ class HttpServer::Listener {
     });
   }
 
-  void Stop() {
-    LogInfo("Stopping");
-    acceptor_.close();
-    for (const auto& connection : connections_) connection->Close();
-  }
-
   asio::io_context network_{1};
   // Several even on a small machine, so that one long prompt does not hold up the requests behind it.
   asio::thread_pool workers_{std::clamp(std::thread::hardware_concurrency(), 4U, 16U)};
@@ -345,5 +350,9 @@ HttpServer::HttpServer(const std::string& host, int port) : listener_(std::make_
 HttpServer::~HttpServer() = default;
 
 void HttpServer::Run(HttpHandler& handler) { listener_->Run(handler); }
+
+void HttpServer::Drain() { listener_->Shut(&Connection::CloseWhenIdle); }
+
+void HttpServer::Stop() { listener_->Shut(&Connection::Close); }
 
 }  // namespace winnow

@@ -78,8 +78,13 @@ class HttpServer {
   HttpServer& operator=(const HttpServer&) = delete;
   ~HttpServer();
 
-  // Logs the address and serves on this thread. At SIGINT or SIGTERM it closes every connection and returns.
+  // Logs the address and serves on this thread, until it takes no new connections and the last has closed.
   void Run(HttpHandler& handler);
+
+  // These take no new connections or requests. Drain lets the open requests finish, and Stop hangs up on them. Any
+  // thread may call them.
+  void Drain();
+  void Stop();
 
  private:
   class Listener;

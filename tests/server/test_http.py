@@ -2,15 +2,13 @@
 
 import http.client
 import json
-import signal
 
 import pytest
 
-from harness import EXPECTED, MODEL, events, wait_until, winnow
+from harness import ENDLESS, EXPECTED, MODEL, events, wait_until, winnow
 
 HELLO = EXPECTED["chats"][0]
 SHORT = {"prompt": HELLO["prompt_ids"], "temperature": 0, "max_tokens": 3}
-ENDLESS = {"prompt": HELLO["prompt_ids"], "ignore_eos": True, "max_tokens": 30_000}
 ABORTS = 'request_success_total{finished_reason="abort"}'
 
 
@@ -157,17 +155,3 @@ def test_metrics_without_drafts(plain_server):
     text = plain_server.fetch("/metrics")[1].decode()
     assert f'vllm:num_preemptions_total{{engine="0",model_name="{MODEL}"}} 0\n' in text
     assert "spec_decode" not in text
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_stops_a_busy_server_cleanly(serve, number):
-    server = serve(MODEL)
-    connections = [server.send("/v1/completions", ENDLESS | {"stream": stream}) for stream in (False, True)]
-    connections.append(server.socket())
-    wait_until(lambda: server.metrics()["num_requests_running"] == 2)
-    server.process.send_signal(number)
-    wait_until(lambda: server.process.poll() is not None)
-    assert server.process.returncode == 0
-    for connection in connections:
-        connection.close()
-    assert serve(MODEL, "--port", str(server.port)).fetch("/health")[0] == 200

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+
+// Runs the same requests under a given set-up and under the plainest one, and compares the answers.
+namespace winnow {
+
+struct Answer {
+  std::vector<int32_t> tokens;
+  std::vector<float> logprobs;
+  std::string error;
+};
+
+// What one set-up made of the requests, each by itself.
+struct Trial {
+  EngineOptions options;
+  std::string device;
+  std::vector<Answer> answers;
+  double tokens_per_second = 0;  // After each first token.
+  EngineStats stats;
+};
+
+struct Verdict {
+  std::optional<int> first_difference;  // Of a token or its logprob, or where an answer failed.
+  std::optional<double> mean_error;     // Of the logprobs, where they may differ and do.
+  bool agrees = false;
+};
+
+struct Comparison {
+  size_t request = 0;
+  bool together = false;  // With the other requests.
+  Answer answer;          // Under the given set-up.
+  Verdict verdict;
+};
+
+struct Verification {
+  Trial given;
+  Trial plainest;
+  std::vector<Comparison> comparisons;
+};
+
+// Without a tolerance, the answers must be the same, bit for bit. With one they may part ways, so `reference` scores
+// the actual tokens, and its logprobs must be that close on average.
+Verdict Judge(Engine& reference, const Request& request, const Answer& expected, const Answer& actual,
+              std::optional<double> tolerance);
+
+// The plainest set-up has no drafts and no graphs, and its pipeline is shortened for as long as the model fits. The two
+// are loaded one after the other. The requests must have seeds and max_tokens, and ask for logprobs.
+Verification Verify(const EngineOptions& given, const std::vector<Request>& requests);
+
+}  // namespace winnow

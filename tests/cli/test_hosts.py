@@ -1,0 +1,124 @@
+"""Several hosts, as processes on loopback. With a GPU they share it, and NCCL takes them for hosts of their own."""
+
+import contextlib
+import shutil
+import signal
+import socket
+
+import pytest
+
+from harness import ENDLESS, EXPECTED, MODEL, PATIENCE, ROOT, THREE_DRAFTS, Process, Server, events, wait_until, winnow
+
+HELLO = EXPECTED["chats"][0]
+
+
+class Hosts(contextlib.ExitStack):
+    def __init__(self, folders):
+        super().__init__()
+        self.folders = folders
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+
+    def start(self, kind, rank, *arguments, count=2, stages=1, model=MODEL):
+        flags = (
+            f"--nnodes {count} --node-rank {rank} --master-port {self.port} -pp {count * stages} --max-model-len 32K"
+        )
+        host = kind(
+            self.folders.mktemp("host"),
+            *(model, *flags.split(), "--device-ids", ",".join("0" * stages), *["--headless"][:rank], *arguments),
+            WINNOW_CLUSTER_KEY="k" * 32,
+            NCCL_HOSTID=f"host{rank}",
+            NCCL_SOCKET_IFNAME="lo",
+            NCCL_IB_DISABLE="1",
+        )
+        self.callback(host.process.wait)
+        self.callback(host.process.kill)
+        return host
+
+    def serve(self, *arguments, count=2, stages=1):
+        """Host 0 starts last."""
+        others = [self.start(Process, rank, *arguments, count=count, stages=stages) for rank in range(1, count)]
+        head = self.start(Server, 0, *arguments, count=count, stages=stages)
+        wait_until(lambda: all("is ready" in other.log() for other in others))
+        return head, *others
+
+
+@pytest.fixture
+def hosts(tmp_path_factory):
+    with Hosts(tmp_path_factory) as started:
+        yield started
+
+
+def statuses(*hosts):
+    return [host.process.wait(PATIENCE) for host in hosts]
+
+
+@pytest.mark.parametrize(("count", "stages", "signalled"), [(2, 2, 0), (3, 1, 2)])
+def test_hosts_give_one_ranks_output_and_stop_together(hosts, server, count, stages, signalled):
+    cluster = hosts.serve(*THREE_DRAFTS, "--max-num-batched-tokens", "64", count=count, stages=stages)
+    prompts = [HELLO["prompt_ids"], EXPECTED["scored"][-1]["ids"][:150]]
+    fields = {"max_tokens": 30, "seed": 1, "temperature": 1.2, "frequency_penalty": 1, "logprobs": 2, "echo": True}
+    for prompt in (*prompts, prompts):
+        assert cluster[0].complete(prompt, **fields)["choices"] == server.complete(prompt, **fields)["choices"]
+    assert cluster[0].metrics()["spec_decode_num_accepted_tokens_total"] > 0
+
+    cluster[signalled].process.terminate()
+    assert statuses(*cluster) == [0] * count
+
+
+@pytest.mark.parametrize(("number", "reason"), [(signal.SIGKILL, "has gone"), (signal.SIGSTOP, "has been silent")])
+def test_losing_a_host_fails_the_streams_the_health_check_and_the_process(hosts, number, reason):
+    head, other = hosts.serve("--stall-timeout", "8")
+    with contextlib.closing(head.send("/v1/completions", ENDLESS | {"stream": True})) as connection:
+        stream = events(connection.getresponse())
+        next(stream)
+        other.process.send_signal(number)
+        assert f"host 1 {reason}" in list(stream)[-1]["error"]["message"]
+    assert head.fetch("/health")[0] == 503
+    other.process.send_signal(signal.SIGCONT)
+    assert statuses(head, other) == [1, -number if number == signal.SIGKILL else 1]
+
+
+def test_losing_host_0_ends_the_others(hosts):
+    head, other = hosts.serve()
+    head.process.kill()
+    assert statuses(other) == [1]
+    assert "host 0 has gone" in other.log()
+
+
+def test_differences_are_refused_by_name(hosts, tmp_path):
+    edited = shutil.copytree(ROOT / MODEL, tmp_path / "model")
+    shard = edited / "model-00001-of-00002.safetensors"
+    data = bytearray(shard.read_bytes())
+    data[8 + int.from_bytes(data[:8], "little")] ^= 1
+    shard.write_bytes(data)
+    head = hosts.start(Process, 0, "--kv-cache-dtype", "fp8")
+    wait_until(lambda: "Waiting for the other hosts" in head.log())
+    other = hosts.start(Process, 1, model=edited)
+    assert statuses(head, other) == [1, 1]
+    for host in (head, other):
+        assert "--kv-cache-dtype: fp8_e4m3 on host 0, unset on host 1" in host.log()
+        assert "the checkpoint's weights" in host.log()
+        assert "config.json" not in host.log()
+
+
+def test_a_signal_ends_the_wait_for_the_others(hosts):
+    head = hosts.start(Process, 0)
+    wait_until(lambda: "Waiting for the other hosts" in head.log())
+    head.process.terminate()
+    assert statuses(head) == [0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--nnodes 2 -pp 3", "multiple of --nnodes"),
+        ("--nnodes 2 -pp 2 --node-rank 1", "--headless"),
+        ("--headless", "--node-rank"),
+        ("--headless --node-rank 1", "below --nnodes"),
+    ],
+)
+def test_flags_that_do_not_go_together_are_refused(hosts, flags, named):
+    result = winnow("serve", MODEL, "--port", "0", "--master-port", str(hosts.port), *flags.split())
+    assert result.returncode == 1
+    assert named in result.stderr

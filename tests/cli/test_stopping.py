@@ -1,0 +1,46 @@
+"""How `serve` ends at a signal."""
+
+import json
+import signal
+
+import pytest
+
+from harness import ENDLESS, MODEL, PATIENCE, events, wait_until
+
+
+def test_a_signal_lets_open_requests_finish_and_takes_no_more(serve):
+    server = serve(MODEL, "--shutdown-timeout", str(PATIENCE), "--max-num-seqs", "1")
+    # The others wait behind this one, so they cannot end before the signal.
+    blocker = server.send("/v1/completions", ENDLESS)
+    wait_until(lambda: server.metrics()["num_requests_running"] == 1)
+    short = ENDLESS | {"max_tokens": 5}
+    whole, stream = (server.send("/v1/completions", short | {"stream": stream}) for stream in (False, True))
+    idle = server.socket()
+    wait_until(lambda: server.metrics()["num_requests_waiting"] == 2)
+
+    server.process.terminate()
+    assert idle.recv(1) == b""
+    with pytest.raises(ConnectionRefusedError):
+        server.socket()
+    blocker.close()
+    assert json.load(whole.getresponse())["usage"]["completion_tokens"] == 5
+    assert list(events(stream.getresponse()))[-1]["choices"][0]["finish_reason"] == "length"
+    assert server.process.wait(PATIENCE) == 0
+    for connection in (whole, stream, idle):
+        connection.close()
+
+
+@pytest.mark.parametrize(("timeout", "second"), [(0, None), (10 * PATIENCE, signal.SIGINT)])
+def test_the_deadline_or_a_second_signal_cancels_them(serve, timeout, second):
+    server = serve(MODEL, "--shutdown-timeout", str(timeout), "-pp", "2", "--device-ids", "0,0")
+    connection = server.send("/v1/completions", ENDLESS)
+    wait_until(lambda: server.metrics()["num_requests_running"] == 1)
+    server.process.terminate()
+    if second:
+        wait_until(lambda: "until a second signal" in server.log())
+        server.process.send_signal(second)
+    with pytest.raises(ConnectionError):
+        connection.getresponse()
+    assert server.process.wait(PATIENCE) == 0
+    connection.close()
+    assert serve(MODEL, "--port", str(server.port)).fetch("/health")[0] == 200

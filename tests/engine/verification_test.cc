@@ -1,0 +1,39 @@
+// The command's own tests cannot reach the tolerance without a GPU.
+#include "engine/verification.h"
+
+#include <gtest/gtest.h>
+
+#include "engine/harness.h"
+
+namespace winnow::test {
+namespace {
+
+TEST(Verification, AToleranceExcusesAnotherPathButNotWrongLogprobs) {
+  Engine engine(TinyOptions(DeviceKind::kCpu));
+  Request request{.prompt = NoisyPrompt(0, 20), .sampling = {.temperature = 5}, .max_tokens = 8, .logprobs = 0};
+  const auto answer = [&](int seed) {
+    request.seed = seed;
+    const Completion completion = GenerateOne(engine, request);
+    Answer result{.tokens = completion.tokens};
+    for (const Logprobs& logprobs : completion.logprobs) result.logprobs.push_back(logprobs.chosen.logprob);
+    return result;
+  };
+  const Answer expected = answer(1);
+  Answer other = answer(2);
+  ASSERT_NE(other.tokens, expected.tokens);
+
+  EXPECT_TRUE(Judge(engine, request, expected, expected, std::nullopt).agrees);
+  EXPECT_FALSE(Judge(engine, request, expected, other, std::nullopt).agrees);
+  const Verdict excused = Judge(engine, request, expected, other, 0.1);
+  EXPECT_TRUE(excused.agrees);
+  EXPECT_EQ(excused.mean_error, 0);
+
+  other.logprobs.back() -= 1;
+  EXPECT_FALSE(Judge(engine, request, expected, other, 0.1).agrees);
+  other = expected;
+  other.error = "failed";
+  EXPECT_FALSE(Judge(engine, request, expected, other, 0.1).agrees);
+}
+
+}  // namespace
+}  // namespace winnow::test
