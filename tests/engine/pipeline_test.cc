@@ -25,6 +25,9 @@ constexpr int kContext = 192;
 const SpeculationOptions kBatched{.adaptive = false, .waves = false};
 const SpeculationOptions kWaves{.adaptive = false, .waves = true};
 
+constexpr std::array kTinySplits{"1,3", "2,2", "3,1", "1,1,2", "1,2,1", "2,1,1", "1,1,1,1"};
+constexpr std::array kDrafts{3, 7, 0, 1};
+
 Request Seeded(Tokens prompt, const Sampling& sampling, std::optional<int> max_tokens) {
   return {.prompt = std::move(prompt),
           .sampling = sampling,
@@ -98,23 +101,25 @@ class Pipeline : public OnEachDevice {
     return completions;
   }
 
-  // Random drafts stand only through the noise that they share with the samples, so these requests are hot.
+  // Random drafts stand only through the noise that they share with the samples, so these requests are hot. Each
+  // partition takes the next number of drafts, and every four change between waves and batches.
   static void ExpectOneRanksResults(const nlohmann::json& config, const std::vector<std::string>& partitions) {
     const TempFolder folder;
     folder.Write("config.json", config.dump());
     const std::vector<Request> requests{Seeded(NoisyPrompt(0, 12), {.temperature = 2}, 12),
                                         Seeded(NoisyPrompt(1, 5), {}, 4)};
     std::vector<Completion> expected;
-    for (const std::string& partition : partitions) {
-      SCOPED_TRACE(partition);
-      EngineOptions options = Split(partition, 3, kWaves);
+    for (size_t turn = 0; turn < partitions.size(); ++turn) {
+      SCOPED_TRACE(partitions[turn]);
+      const int drafts = kDrafts[turn % kDrafts.size()];
+      EngineOptions options = Split(partitions[turn], drafts, turn / kDrafts.size() % 2 == 0 ? kWaves : kBatched);
       options.model = folder.path();
       options.dummy_weights = true;
       if (expected.empty()) expected = Plainest(options, requests);
       Engine engine(options);
       const std::vector<Completion> completions = Generate(engine, requests);
       ExpectSameResults(completions, expected);
-      EXPECT_GT(engine.Stats().accepted_tokens, 0);
+      EXPECT_EQ(engine.Stats().accepted_tokens > 0, drafts > 0);
     }
   }
 
@@ -132,8 +137,7 @@ class Pipeline : public OnEachDevice {
 WINNOW_TEST_ON_EACH_DEVICE(Pipeline);
 
 TEST_P(Pipeline, EverySplitGivesOneRanksResults) {
-  constexpr std::array kDrafts{0, 1, 3, 7};
-  for (int turn = 0; const char* partition : {"1,3", "2,2", "3,1", "1,1,2", "1,2,1", "2,1,1", "1,1,1,1"}) {
+  for (int turn = 0; const char* partition : kTinySplits) {
     const int drafts = kDrafts[turn++ % kDrafts.size()];
     SCOPED_TRACE(fmt::format("{} with {} drafts", partition, drafts));
     Engine engine(Split(partition, drafts, turn % 2 == 0 ? kBatched : SpeculationOptions{}));
@@ -257,6 +261,31 @@ TEST_P(Pipeline, CarriesSelectionsThroughRunsOfSharedLayers) {
   config["num_hidden_layers"] = 12;
   std::vector<std::string> partitions{"1,1,1,1,1,1,1,1,1,1,1,1", "3,2,3,4"};
   for (int cut = 1; cut < 12; ++cut) partitions.push_back(fmt::format("{},{}", cut, 12 - cut));
+  ExpectOneRanksResults(config, partitions);
+}
+
+// It takes minutes: ask for it with --gtest_also_run_disabled_tests.
+TEST_P(Pipeline, DISABLED_AllSplitsGiveOneRanksResults) {
+  for (const char* partition : kTinySplits) {
+    for (const int drafts : kDrafts) {
+      for (const SpeculationOptions& speculation : {kBatched, kWaves}) {
+        SCOPED_TRACE(fmt::format("{} with {} drafts, waves {}", partition, drafts, speculation.waves));
+        Engine engine(Split(partition, drafts, speculation));
+        ExpectSameResults(GenerateInTurn(engine, MixedRequests()), Expected());
+      }
+    }
+  }
+  nlohmann::json config = SmallConfig();
+  config["num_hidden_layers"] = 12;
+  std::vector<std::string> partitions;
+  for (unsigned cuts = 1; cuts < 1U << 11; ++cuts) {
+    std::vector<int> sizes{1};
+    for (int layer = 0; layer < 11; ++layer) {
+      if ((cuts >> layer & 1) != 0) sizes.push_back(0);
+      ++sizes.back();
+    }
+    partitions.push_back(fmt::format("{}", fmt::join(sizes, ",")));
+  }
   ExpectOneRanksResults(config, partitions);
 }
 
