@@ -126,6 +126,8 @@ void DeclareCapacity(const Flags& flags, EngineOptions& options) {
                 LogInfo("--block-size is only the unit of --num-gpu-blocks-override. A page always holds {} tokens",
                         kPageTokens);
               });
+  flags.Switch("--enable-prefix-caching", "Reuse the cache of prompts that start alike (on)",
+               options.enable_prefix_caching);
   flags.Value("--max-logprobs", "N", fmt::format("Alternatives that a request may ask for ({})", options.max_logprobs),
               [&](Text value) { options.max_logprobs = ParseInt(value, 0); });
 }
@@ -146,11 +148,6 @@ void DeclareText(const Flags& flags, ModelSource& source, ServingOptions& option
               [&](Text value) { options.override_generation_config = value; });
 }
 
-void DeclareIdle(const Flags& flags) {
-  flags.Idle("--enable-prefix-caching", Arity::kSwitch, "There is no prefix cache");
-  DeclareOtherVllmFlags(flags);
-}
-
 void DeclareHosts(const Flags& flags, ServerOptions& server) {
   constexpr int kMaxHosts = 1024;
   ClusterOptions& cluster = server.cluster;
@@ -164,7 +161,6 @@ void DeclareHosts(const Flags& flags, ServerOptions& server) {
   flags.Value("--master-port", "N", fmt::format("And on which port ({})", cluster.port),
               [&](Text value) { cluster.port = ParseInt(value, 1, 65535); });
   flags.Switch("--headless", "Serve no HTTP. For every host but the first", server.headless);
-  flags.IdleValue("--distributed-executor-backend", "Each host is one process");
 }
 
 void DeclareModel(const Flags& flags, ModelSource& source, EngineOptions& options) {
@@ -188,7 +184,7 @@ void DeclareModelFlags(const Flags& flags, ModelSource& source, ServingOptions& 
   DeclarePipeline(flags.Under("Device"), options.engine);
   DeclareCapacity(flags.Under("Engine"), options.engine);
   DeclareText(flags.Under("Text"), source, options);
-  DeclareIdle(flags.Under("Accepted, with no effect"));
+  DeclareOtherVllmFlags(flags.Under("Accepted, with no effect"));
 }
 
 void DeclareServerFlags(const Flags& flags, ServerOptions& server, ServingOptions& options) {

@@ -31,8 +31,26 @@ struct SequenceState {
   int32_t limit = 0;          // Rows at this position and beyond are dead, so they need no page.
   int32_t top_logprobs = -1;  // How many alternatives LogprobsOp lists; -1 for no logprobs at all.
   int32_t streak = -1;        // Drafts that chance has accepted in this round; -1 unless acceptance is synthetic.
+  int32_t biases = 0;         // Its entries in Sequences::biases.
   Sampling sampling;
 };
+
+struct TokenBias {
+  int32_t token;
+  float bias;
+};
+
+inline constexpr int kMaxBiases = 1024;
+
+// What `count` entries, in order of token, add to this token's logit.
+WINNOW_PORTABLE float FindBias(const TokenBias* biases, int count, int token) {
+  while (count > 1) {
+    const int half = count / 2;
+    if (biases[half].token <= token) biases += half;
+    count -= half;
+  }
+  return count == 1 && biases->token == token ? biases->bias : 0;
+}
 
 // An entry of Sequences::counts: a flag for the prompt, and how often the token was generated, which saturates.
 inline constexpr uint16_t kInPrompt = 0x8000;
@@ -44,10 +62,12 @@ struct Sequences {
   int chain_stride = 0;
   uint16_t* counts = nullptr;  // [slots, vocabulary] Written and read only for penalised sequences.
   int vocabulary = 0;
-  float* chances = nullptr;  // [chain_stride - 1] Of synthetic acceptance, after each streak.
+  float* chances = nullptr;     // [chain_stride - 1] Of synthetic acceptance, after each streak.
+  TokenBias* biases = nullptr;  // [slots, kMaxBiases]
 
   WINNOW_PORTABLE int32_t* Chain(int slot) const { return chains + int64_t{slot} * chain_stride; }
   WINNOW_PORTABLE uint16_t* Counts(int slot) const { return counts + int64_t{slot} * vocabulary; }
+  WINNOW_PORTABLE TokenBias* Biases(int slot) const { return biases + int64_t{slot} * kMaxBiases; }
 };
 
 // The host names link j of a sequence's chain by this position, since it cannot know the real one yet.
@@ -89,8 +109,8 @@ WINNOW_PORTABLE float GumbelNoise(uint64_t key, int token) {
 }
 
 // Draws a token for each line of logits, by Gumbel-max. In order:
-//  1. Masked tokens are removed, and penalties applied as if the drafts before the predicted position had been
-//     generated. Those are Chain(slot)[1 .. predicted - 1 - state.position].
+//  1. Masked tokens are removed and biases added. Then penalties are applied as if the drafts before the predicted
+//     position had been generated. Those are Chain(slot)[1 .. predicted - 1 - state.position].
 //  2. At temperature 0 the largest wins. Otherwise z = logit / temperature, and a token stays if
 //  3. z >= max z + ln(min_p); then if fewer than top_k are larger; then if the larger ones hold less than top_p of the
 //     probability that is left. So equal values stay or go together.

@@ -23,6 +23,7 @@ struct Capacity {
   int top_logprobs = 0;
   int scored_rows = 0;  // Prompt rows whose logits are held at once, if that is more than the samples need.
   int stages = 1;       // Of the pipeline.
+  bool prefix_caching = false;
   std::optional<LayerRange> layers;
   Shard shard;
   std::optional<CacheFormat> cache_format;

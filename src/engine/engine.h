@@ -23,6 +23,7 @@ struct EngineInfo {
   int num_speculative_tokens = 0;
   std::vector<double> synthetic_rates;
   int cache_pages = 0;  // Of kPageTokens each.
+  bool prefix_caching = false;
 };
 
 // The counts include every update that has been delivered.
@@ -32,7 +33,9 @@ struct EngineStats {
   double cache_usage = 0;  // From 0 to 1.
 
   int64_t preemptions = 0;
-  int64_t prompt_tokens = 0;  // Each prompt counts once, however often it is computed.
+  int64_t prompt_tokens = 0;   // Each prompt counts once, however often it is computed.
+  int64_t prefix_queries = 0;  // Prompt tokens that were looked up in the cache...
+  int64_t prefix_hits = 0;     // ...and found there.
   int64_t generation_tokens = 0;
   int64_t drafts = 0;  // Rounds: one for each request in each step that verified drafts of it.
   int64_t draft_tokens = 0;

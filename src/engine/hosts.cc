@@ -108,6 +108,7 @@ Terms ListTerms(const EngineOptions& options, const Checkpoint& checkpoint, cons
       {"--num-gpu-blocks-override", Show(options.num_gpu_blocks_override)},
       {"--block-size", Show(options.block_size)},
       {"--kv-cache-dtype", Show(options.kv_cache_dtype)},
+      {"--enable-prefix-caching", Show(options.enable_prefix_caching)},
       {"--enforce-eager", Show(options.enforce_eager)},
       {"--max-logprobs", Show(options.max_logprobs)},
       {"--seed", Show(options.seed)},

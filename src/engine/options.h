@@ -61,6 +61,7 @@ struct EngineOptions {
 
   std::optional<CacheFormat> kv_cache_dtype;  // By default, what the checkpoint asks for.
 
+  bool enable_prefix_caching = true;
   bool enforce_eager = false;
   int num_speculative_tokens = 0;
   SpeculationOptions speculation;

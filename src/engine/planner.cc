@@ -38,6 +38,7 @@ Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int co
   capacity.stages = setup.Stages();
   capacity.shard.ranks = options.tensor_parallel_size;
   capacity.cache_format = Stage(checkpoint, {.cache_format = options.kv_cache_dtype}).cache_format;
+  capacity.prefix_caching = options.enable_prefix_caching;
   capacity.drafts = options.num_speculative_tokens;
   capacity.chain = 1 + capacity.drafts;
   capacity.top_logprobs = std::min(options.max_logprobs, checkpoint.config().vocabulary);

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -27,18 +28,20 @@ class MaskSource {
 
 struct Request {
   std::vector<int32_t> prompt;
-  Sampling sampling;              // The engine sets its key, from the next two.
-  std::optional<int64_t> seed;    // Without one, the request gets a fresh seed.
-  int choice = 0;                 // Choices with the same seed draw independent samples.
-  std::optional<int> max_tokens;  // By default, the rest of the context. 0 only scores the prompt.
+  Sampling sampling;                    // The engine sets its key, from the next two.
+  std::optional<int64_t> seed;          // Without one, the request gets a fresh seed.
+  int choice = 0;                       // Choices with the same seed draw independent samples.
+  std::optional<int> max_tokens;        // By default, the rest of the context. 0 only scores the prompt.
+  std::map<int32_t, float> logit_bias;  // By token, for at most kMaxBiases.
   std::vector<int32_t> stop_token_ids;
   bool ignore_eos = false;
   std::optional<int> logprobs;         // Asks for each generated token's logprob, and for this many alternatives.
   std::optional<int> prompt_logprobs;  // The same for each prompt token but the first.
   std::shared_ptr<MaskSource> mask_source;
+  std::string cache_salt;  // Only requests with the same one share cached prefixes.
 };
 
-// The model's own distribution at one position, before masks, penalties and temperature.
+// The model's own distribution at one position, before masks, biases, penalties and temperature.
 struct Logprobs {
   TokenLogprob chosen;
   std::vector<TokenLogprob> top;  // Likeliest first. It may include the chosen token.
@@ -64,6 +67,7 @@ struct Update {
   std::optional<int32_t> stop_token;  // Set if one of stop_token_ids ended the request, but not for an EOS token.
   std::string error;                  // Set with kError.
 
+  int cached_tokens = 0;  // Of the prompt, found in the cache when the request first left the queue.
   // When the request first left the queue. Unset if it never did.
   std::optional<std::chrono::steady_clock::time_point> first_scheduled;
 };

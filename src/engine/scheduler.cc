@@ -49,6 +49,9 @@ std::optional<Step> Scheduler::Plan() {
     PlanChunk(*running_.back(), budget, step);
   }
   if (step.entries.empty()) return std::nullopt;
+  for (const Entry& entry : step.entries) {
+    if (!entry.IsChain()) Publish(*owners_[entry.slot]);
+  }
   if (step.IsMasked()) step.tactic.waves = false;  // Its next masks need its drafts along with its tokens.
   ++steps_in_flight_;
   prefills_in_flight_ += step.IsDecodeOnly() ? 0 : 1;
@@ -129,20 +132,64 @@ void Scheduler::PlanChunk(Job& job, int& budget, Step& step) {
 }
 
 bool Scheduler::TryAdmit(Job& job, Step& step) {
-  const int pages = PagesFor(Reach(job, 1));
-  if (job.steps_in_flight > 0 || free_slots_.empty() || pages > pool_.FreeCount()) return false;
+  // A long prompt takes a while to look up, so that is not repeated while nothing changes.
+  if (job.steps_in_flight > 0 || free_slots_.empty() || job.refused_at == pool_.FreeCount()) return false;
+  const std::vector<PagePool::Hit> hits = FindPrefix(job);
+  const int missing = PagesFor(Reach(job, 1)) - static_cast<int>(hits.size());
+  const auto kept = std::ranges::count_if(hits, [this](const PagePool::Hit& hit) { return pool_.IsFree(hit.page); });
+  job.refused_at = missing + kept > pool_.FreeCount() ? pool_.FreeCount() : -1;
+  if (job.refused_at >= 0) return false;
+
   waiting_.pop_front();
   running_.push_back(&job);
   job.status = Status::kRunning;
   job.slot = free_slots_.back();
   free_slots_.pop_back();
   owners_[job.slot] = &job;
-  job.prefilled = 0;
+  for (const PagePool::Hit& hit : hits) {
+    pool_.Share(hit.page);
+    job.pages.push_back(hit.page);
+  }
+  job.published = job.PageCount();
+  job.prefix = hits.empty() ? PagePool::kStart : hits.back().prefix;
+  job.prefilled = job.published * kPageTokens;
   job.prefill_end = std::min(job.sequence.Length(), job.sequence.limit());
-  if (!job.first_scheduled) job.first_scheduled = std::chrono::steady_clock::now();
+  if (!job.first_scheduled) {
+    job.first_scheduled = std::chrono::steady_clock::now();
+    job.cached_tokens = job.prefilled;
+    counts_.prefix_queries += capacity_.prefix_caching ? job.sequence.prompt_length() : 0;
+    counts_.prefix_hits += job.cached_tokens;
+  }
   step.changes.admissions.push_back(job.sequence.Admit(job.slot));
-  Grant(job, pages, step);
+  if (!hits.empty()) step.changes.grants.push_back({.slot = job.slot, .pages = job.pages});
+  Grant(job, missing, step);
   return true;
+}
+
+// One row at least must run, and so must all that are still to give prompt logprobs.
+std::vector<PagePool::Hit> Scheduler::FindPrefix(const Job& job) const {
+  const Sequence& sequence = job.sequence;
+  int usable = capacity_.prefix_caching ? std::min(sequence.Length(), sequence.limit()) - 1 : 0;
+  if (job.scored_until < sequence.ScoredRows()) usable = std::min(usable, job.scored_until);
+  std::vector<PagePool::Hit> hits;
+  for (int page = 0; page < usable / kPageTokens; ++page) {
+    const PagePool::Prefix before = page == 0 ? PagePool::kStart : hits.back().prefix;
+    const auto hit = pool_.Find(before, sequence.PageText(page, capacity_.drafts > 0).value());
+    if (!hit) break;
+    hits.push_back(*hit);
+  }
+  return hits;
+}
+
+// Dead rows and drafts lie at or past the newest token, which has no row yet.
+void Scheduler::Publish(Job& job) {
+  const bool decodes = job.prefilled == job.prefill_end;
+  const int rows = std::max(job.prefilled, decodes ? job.sequence.Length() - 1 : 0);
+  for (; capacity_.prefix_caching && job.published < rows / kPageTokens; ++job.published) {
+    const std::optional<std::string> text = job.sequence.PageText(job.published, capacity_.drafts > 0);
+    if (!text) break;
+    job.prefix = pool_.Publish(job.pages[job.published], job.prefix, *text);
+  }
 }
 
 int Scheduler::Reach(const Job& job, int samples) const {
@@ -191,7 +238,9 @@ void Scheduler::Absorb(const Step& step, std::vector<Outcome> outcomes) {
     const Entry& entry = step.entries[i];
     Job& job = *owners_[entry.slot];
     if (job.status == Status::kEnded) continue;
-    if (auto update = job.sequence.Absorb(entry, std::move(outcomes[i]))) Deliver(job, std::move(*update));
+    std::optional<Update> update = job.sequence.Absorb(entry, std::move(outcomes[i]));
+    Publish(job);
+    if (update) Deliver(job, std::move(*update));
   }
 }
 
@@ -215,6 +264,7 @@ void Scheduler::Preempt(Job& job) {
 
 void Scheduler::Deliver(Job& job, Update update) {
   Count(job, update);
+  update.cached_tokens = job.cached_tokens;
   update.first_scheduled = job.first_scheduled;
   const bool ends = update.finish_reason.has_value();
   deliveries_.push_back({job.id, std::move(update)});
@@ -272,7 +322,6 @@ void Scheduler::CheckIntegrity(const std::deque<Step>& in_flight) const {
 
   std::vector<int> page_owners(capacity_.pages);
   std::vector<int> slot_owners(capacity_.slots);
-  for (const int32_t page : pool_.FreePages()) ++page_owners[page];
   for (const int slot : free_slots_) {
     ++slot_owners[slot];
     WINNOW_CHECK(owners_[slot] == nullptr && steps[slot] == 0);
@@ -291,7 +340,8 @@ void Scheduler::CheckIntegrity(const std::deque<Step>& in_flight) const {
     if (job.status != Status::kRunning) draining_pages += job.PageCount();
   }
   const auto is_one = [](int owners) { return owners == 1; };
-  WINNOW_CHECK(std::ranges::all_of(page_owners, is_one) && std::ranges::all_of(slot_owners, is_one));
+  WINNOW_CHECK(std::ranges::all_of(slot_owners, is_one));
+  pool_.CheckIntegrity(page_owners);
   WINNOW_CHECK(draining_pages == draining_pages_);
 }
 

@@ -26,6 +26,9 @@ struct Delivery {
 // Requests start in the order of their arrival, once there are pages for all their tokens. When decoding needs a page
 // and there is none, the youngest sequence is preempted: it keeps its tokens, and is prefilled again later.
 //
+// With prefix caching, a sequence starts on the longest run of full pages that others have left or still hold. Every
+// stage takes steps in order, so a page can be shared as soon as the step that fills it has been planned.
+//
 // Any number of steps may be in flight, that is planned and not yet finished. They must be finished in order.
 //
 // On one rank, every decoding sequence is in every step. In a pipeline they are spread over as many steps as there are
@@ -55,7 +58,8 @@ class Scheduler {
 
   bool IsIdle() const { return jobs_.empty(); }
   EngineStats Stats() const;
-  // Checks that each page and slot has exactly one owner, and that the counts agree with the steps in flight.
+  // Checks that each slot has one owner, that only published pages have more, and that the counts agree with the steps
+  // in flight.
   void CheckIntegrity(const std::deque<Step>& in_flight) const;
 
  private:
@@ -69,6 +73,10 @@ class Scheduler {
     int slot = -1;
     std::vector<int32_t> pages;
 
+    int published = 0;                           // The pages before this one are, or have twins that are...
+    PagePool::Prefix prefix = PagePool::kStart;  // ...and this stands for their text.
+    int refused_at = -1;                         // The free pages with which it last could not start.
+
     int prefilled = 0;     // The positions before this one are in some chunk since the last admission...
     int prefill_end = 0;   // ...and this is where the chunks will end.
     int scored_until = 0;  // The furthest that any chunk has ever reached.
@@ -78,6 +86,7 @@ class Scheduler {
     int most_unseen = 0;
     uint64_t last_turn = 0;  // Orders the jobs by when a pipeline last took their links.
 
+    int cached_tokens = 0;
     bool prompt_counted = false;
     std::optional<std::chrono::steady_clock::time_point> first_scheduled;
 
@@ -95,6 +104,9 @@ class Scheduler {
   bool TryGrow(Job& job, int reach, int& owed, Step& step);
   void PlanChunk(Job& job, int& budget, Step& step);
   bool TryAdmit(Job& job, Step& step);
+  std::vector<PagePool::Hit> FindPrefix(const Job& job) const;
+  // Offers others the job's pages that are full, or will be after the steps in flight.
+  void Publish(Job& job);
   // How many tokens' cache rows the job may have written, at most, after one more step that makes `samples` samples.
   int Reach(const Job& job, int samples) const;
   void Grant(Job& job, int pages, Step& step);

@@ -53,20 +53,33 @@ int Sequence::TopLogprobs() const {
   return std::max(request_.logprobs.value_or(-1), request_.prompt_logprobs.value_or(-1));
 }
 
+std::optional<std::string> Sequence::PageText(int page, bool with_next) const {
+  const int first = page * kPageTokens;
+  const int count = kPageTokens + (with_next ? 1 : 0);
+  if (first + count > Length()) return std::nullopt;
+  const std::string text(reinterpret_cast<const char*>(&tokens_[first]), count * sizeof(int32_t));
+  return page == 0 ? text + request_.cache_salt : text;
+}
+
 Admission Sequence::Admit(int slot) {
   drafts_.clear();
   links_in_flight_ = 1;  // The prefill ends with the newest token.
   round_position_ = 0;
+  std::vector<TokenBias> biases;
+  biases.reserve(request_.logit_bias.size());
+  for (const auto& [token, bias] : request_.logit_bias) biases.push_back({token, bias});
   return {
       .slot = slot,
       .state = {.position = Length() - 1,
                 .limit = limit_,
                 .top_logprobs = TopLogprobs(),
                 .streak = chances_.empty() ? -1 : 0,
+                .biases = static_cast<int32_t>(biases.size()),
                 .sampling = request_.sampling},
       .chain = {tokens_.back()},
       .history = request_.sampling.Penalized() ? tokens_ : std::vector<int32_t>(),
       .prompt_length = prompt_length_,
+      .biases = biases,
       .chances = chances_,
   };
 }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "engine/engine.h"
@@ -25,6 +26,10 @@ class Sequence {
   int ScoredRows() const { return request_.prompt_logprobs ? prompt_length_ - 1 : 0; }
   bool NeedsNoRows() const { return limit_ < prompt_length_ && ScoredRows() == 0; }
   bool IsMasked() const { return request_.mask_source != nullptr; }
+
+  // What a full page's contents depend on, besides the pages before it: its tokens, and for the draft layer the next
+  // one. Nothing if they are not all known yet.
+  std::optional<std::string> PageText(int page, bool with_next) const;
 
   // Drops the drafts, and returns the device's state for going on from the tokens seen so far.
   Admission Admit(int slot);

@@ -19,6 +19,7 @@ struct Admission {
   std::vector<int32_t> chain;    // The first links.
   std::vector<int32_t> history;  // The prompt, then the output so far. Only for a penalised sequence.
   int prompt_length = 0;
+  std::vector<TokenBias> biases;
   std::vector<float> chances;  // Only with synthetic acceptance. They are the same for all.
 };
 

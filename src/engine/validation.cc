@@ -34,6 +34,16 @@ void ValidateTokens(const char* field, std::span<const int32_t> tokens, int voca
   }
 }
 
+void ValidateBiases(const std::map<int32_t, float>& biases, int vocabulary) {
+  if (biases.size() > kMaxBiases) {
+    throw FieldError("logit_bias", "logit_bias may name at most {} tokens, not {}.", kMaxBiases, biases.size());
+  }
+  for (const auto& [token, bias] : biases) {
+    ValidateTokens("logit_bias", {&token, 1}, vocabulary);
+    Require(std::isfinite(bias), "logit_bias", "finite", bias);
+  }
+}
+
 void ValidateAlternatives(const char* field, int count, int most) {
   Require(count >= 0 && count <= most, field, fmt::format("from 0 to {} (see --max-logprobs)", most), count);
 }
@@ -58,6 +68,7 @@ void ValidateRequest(const Request& request, const EngineInfo& info) {
   ValidateTokens("prompt", request.prompt, info.vocabulary);
   ValidateTokens("stop_token_ids", request.stop_token_ids, info.vocabulary);
   ValidateSampling(request.sampling);
+  ValidateBiases(request.logit_bias, info.vocabulary);
   ValidateAlternatives("logprobs", request.logprobs.value_or(0), info.max_logprobs);
   ValidateAlternatives("prompt_logprobs", request.prompt_logprobs.value_or(0), info.max_logprobs);
 }

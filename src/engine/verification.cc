@@ -78,6 +78,7 @@ bool RunGiven(const EngineOptions& options, const std::vector<Request>& requests
 EngineOptions Plainest(EngineOptions options, int context) {
   options.num_speculative_tokens = 0;
   options.speculation = {};
+  options.enable_prefix_caching = false;
   options.enforce_eager = true;
   options.max_model_len = context;
   const Checkpoint checkpoint(options.model, options.dummy_weights ? LoadFormat::kDummy : LoadFormat::kSafetensors);

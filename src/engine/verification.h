@@ -49,8 +49,8 @@ struct Verification {
 Verdict Judge(Engine& reference, const Request& request, const Answer& expected, const Answer& actual,
               std::optional<double> tolerance);
 
-// The plainest set-up has no drafts and no graphs, and its pipeline is shortened for as long as the model fits. The two
-// are loaded one after the other. The requests must have seeds and max_tokens, and ask for logprobs.
+// The plainest set-up has no drafts, graphs or prefix cache, and its pipeline is shortened for as long as the model
+// fits. The two are loaded one after the other. The requests must have seeds and max_tokens, and ask for logprobs.
 Verification Verify(const EngineOptions& given, const std::vector<Request>& requests);
 
 }  // namespace winnow

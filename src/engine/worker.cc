@@ -67,7 +67,8 @@ void Worker::Arrays::Layout(Arena& arena, const Capacity& capacity, int vocabula
                .chain_stride = capacity.chain,
                .counts = arena.Take<uint16_t>(slots * vocabulary),
                .vocabulary = vocabulary,
-               .chances = arena.Take<float>(capacity.chain)};
+               .chances = arena.Take<float>(capacity.chain),
+               .biases = arena.Take<TokenBias>(slots * kMaxBiases)};
   page_table = arena.Take<int32_t>(slots * PagesFor(capacity.context));
   tips = {
       .slot = arena.Take<int32_t>(slots), .position = arena.Take<int32_t>(slots), .token = arena.Take<int32_t>(slots)};
@@ -176,6 +177,7 @@ void Worker::Apply(const SlotChanges& changes) {
     device_.Upload(sequences.states + admission.slot, &admission.state, sizeof(SequenceState));
     Upload(device_, sequences.Chain(admission.slot), admission.chain);
     if (!admission.chances.empty()) Upload(device_, sequences.chances, admission.chances);
+    if (!admission.biases.empty()) Upload(device_, sequences.Biases(admission.slot), admission.biases);
     if (admission.state.sampling.Penalized()) {
       Upload(device_, sequences.Counts(admission.slot), CountTokens(admission, sequences.vocabulary));
     }

@@ -118,7 +118,9 @@ ChoiceEvent Generation::Advance(Choice& choice, Update update, Clock::time_point
   }
   ChoiceHistory& history = choice.history;
   history.scheduled = update.first_scheduled;
+  const int cached_tokens = update.cached_tokens;
   ChoiceEvent event = choice.decoder.Decode(std::move(update));
+  if (event.first && event.index % request_.n == 0) usage_.cached_tokens += cached_tokens;
 
   if (!event.tokens.empty()) {
     model_.metrics().ObserveTokens(history, when);

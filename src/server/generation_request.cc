@@ -3,7 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <charconv>
 #include <iterator>
+#include <map>
 #include <utility>
 
 namespace winnow {
@@ -14,6 +16,7 @@ constexpr int kMaxChoicesPerPrompt = 1024;
 constexpr size_t kMaxStrings = 128;
 constexpr size_t kMaxStringBytes = 4096;
 constexpr size_t kMaxStopTokens = 1024;
+constexpr size_t kMaxSaltBytes = 1024;
 
 // The engine checks the ranges.
 Sampling ReadSampling(const Fields& fields, const GenerationConfig& defaults) {
@@ -41,6 +44,23 @@ std::vector<std::string> ReadStrings(const Fields& fields, const char* name) {
     }
   }
   return strings;
+}
+
+// The engine checks the ids.
+std::map<int32_t, float> ReadLogitBias(const Fields& fields) {
+  constexpr double kLargestBias = 100;  // As in vLLM, which also clamps.
+  const std::optional<Fields> given = fields.Object("logit_bias");
+  if (!given) return {};
+  std::map<int32_t, float> biases;
+  for (const auto& [key, value] : given->json().items()) {
+    int32_t token = 0;
+    const auto [end, error] = std::from_chars(key.data(), key.data() + key.size(), token);
+    if (error != std::errc() || end != key.data() + key.size())
+      throw WrongValue("logit_bias", "keyed by token ids", key);
+    if (!value.is_number()) throw WrongValue("logit_bias", "a number for each token", value);
+    biases[token] = static_cast<float>(std::clamp(value.get<double>(), -kLargestBias, kLargestBias));
+  }
+  return biases;
 }
 
 std::optional<int> ReadThinkingBudget(const Fields& fields, const ServedModel& model) {
@@ -83,7 +103,6 @@ GenerationRequest ReadGenerationRequest(const Fields& fields, const ServedModel&
   fields.Refuse({
       {"best_of", "1"},
       {"kv_transfer_params"},
-      {"logit_bias", "{}"},
       {"logits_processors", "[]"},
       {"logprob_token_ids", "[]"},
       {"repetition_detection"},
@@ -104,6 +123,12 @@ GenerationRequest ReadGenerationRequest(const Fields& fields, const ServedModel&
   settings.seed = fields.Int64("seed");
   if (settings.seed == -1) settings.seed.reset();  // As in vLLM, clients ask for a random seed this way.
   settings.ignore_eos = fields.Bool("ignore_eos").value_or(false);
+  settings.logit_bias = ReadLogitBias(fields);
+  settings.cache_salt = fields.String("cache_salt").value_or("");
+  if (settings.cache_salt.size() > kMaxSaltBytes) {
+    throw FieldError("cache_salt", "cache_salt may have at most {} bytes, not {}", kMaxSaltBytes,
+                     settings.cache_salt.size());
+  }
   const int vocabulary = model.info().vocabulary;
   if (const Json* ids = fields.Find("stop_token_ids")) {
     settings.stop_token_ids = ReadTokenIds(*ids, "stop_token_ids", vocabulary);

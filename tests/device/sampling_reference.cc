@@ -36,6 +36,7 @@ Floats RandomLogits(int count, float deviation, uint64_t key) {
 std::vector<double> SurvivingLogits(const Draw& draw) {
   const Sampling& sampling = draw.sampling;
   std::vector<double> z(draw.logits.begin(), draw.logits.end());
+  for (const auto& [token, bias] : draw.biases) z[token] += bias;
   for (size_t t = 0; t < z.size(); ++t) {
     const int entry = draw.counts.empty() ? 0 : draw.counts[t];
     const auto generated = std::min<int64_t>(entry % kInPrompt + std::ranges::count(draw.drafts, t), kMaxCount);
@@ -122,6 +123,7 @@ Ints Sample(Device& device, const std::vector<Draw>& draws, int ahead, Ints* und
   std::vector<SequenceState> states;
   Ints chains(draws.size() * kChainStride, 1);  // Token 1 is the newest, and every draft that must not count.
   auto counts = Poisoned<uint16_t>(count * vocabulary);
+  auto biases = Poisoned<TokenBias>(draws.size() * kMaxBiases);
   for (int line = 0; line < count; ++line) {
     const Draw& draw = draws[line];
     const int row = (line + 1) % count;
@@ -130,6 +132,7 @@ Ints Sample(Device& device, const std::vector<Draw>& draws, int ahead, Ints* und
     slots[row] = draw.dead ? -1 : line;
     positions[row] = draw.Predicted() - ahead;
     states.push_back({.position = draw.position, .limit = draw.position + 100, .sampling = draw.sampling});
+    for (const auto& [token, bias] : draw.biases) biases[line * kMaxBiases + states.back().biases++] = {token, bias};
     std::ranges::copy(draw.drafts, &chains[line * kChainStride + 1]);
     if (draw.sampling.Penalized()) {
       std::fill_n(&counts[line * vocabulary], vocabulary, 0);
@@ -148,11 +151,16 @@ Ints Sample(Device& device, const std::vector<Draw>& draws, int ahead, Ints* und
   const Array states_array(device, states);
   const Array chains_array(device, chains);
   const Array counts_array(device, counts);
+  const Array biases_array(device, biases);
   const Array mask_index_array(device, mask_index);
   const Array masks_array(device, masks);
   const Array tokens(device, Ints(count, -2), "the tokens");
-  const Sequences sequences{states_array.data(), chains_array.data(), kChainStride, counts_array.data(),
-                            static_cast<int>(vocabulary)};
+  const Sequences sequences{.states = states_array.data(),
+                            .chains = chains_array.data(),
+                            .chain_stride = kChainStride,
+                            .counts = counts_array.data(),
+                            .vocabulary = static_cast<int>(vocabulary),
+                            .biases = biases_array.data()};
   const SampleOp op{count,     logits_array.data(),     rows.view(),        index_array.data(), ahead,
                     sequences, mask_index_array.data(), masks_array.data(), tokens.data()};
   device.Run(op);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "device/harness.h"
@@ -16,6 +17,7 @@ struct Draw {
   std::vector<uint16_t> counts;  // Empty is all zero.
   std::vector<bool> allowed;     // Empty is no mask.
   bool dead = false;
+  std::map<int, float> biases;
 
   int Predicted() const { return position + static_cast<int>(drafts.size()) + 1; }
 };

@@ -163,7 +163,22 @@ TEST_P(Sampler, PenalizesThePromptTheOutputAndEarlierDrafts) {
   EXPECT_EQ(Sample(device(), draws, 2), (Ints{2, 3, 3, 3, 2, 3, 2, 2, 3, 2, 2}));
 }
 
-TEST_P(Sampler, CombinesMasksPenaltiesAndFilters) {
+TEST_P(Sampler, AddsBiasesBeforePenalties) {
+  const auto draw = [](std::map<int, float> biases, Sampling sampling = {}, const Ints& drafts = {}) {
+    return Draw{.logits = {0, 0, 4, 3, 0}, .sampling = sampling, .drafts = drafts, .biases = std::move(biases)};
+  };
+  const std::vector<Draw> draws = {
+      draw({{2, -0.5F}}),
+      draw({{2, -1.5F}}),
+      draw({{0, 5}, {4, 4.5F}}),
+      draw({{0, 5}, {1, -1}, {4, 5.5F}}),
+      draw({{0, 7}}, {.repetition_penalty = 2}, {0}),  // It is halved along with the logit.
+      draw({{0, 9}}, {.repetition_penalty = 2}, {0}),
+  };
+  EXPECT_EQ(Sample(device(), draws), (Ints{2, 3, 0, 4, 2, 0}));
+}
+
+TEST_P(Sampler, CombinesMasksBiasesPenaltiesAndFilters) {
   constexpr int kVocabulary = 333;
   std::vector<Draw> draws = FilteredDraws(kVocabulary, 6);
   for (size_t i = 0; i < draws.size(); ++i) {
@@ -177,6 +192,9 @@ TEST_P(Sampler, CombinesMasksPenaltiesAndFilters) {
       draw.drafts = {likeliest, 7, likeliest, kVocabulary - 1};
       draw.drafts.resize(i % 5);
       for (int t = 0; t < kVocabulary; ++t) draw.counts.push_back(RandomBits(i, t) & (kInPrompt | 2));
+    }
+    for (int t = 0; t < kVocabulary && i % 2 == 1; ++t) {
+      if (t == likeliest || RandomBits(i + 99, t) % (i % 7 + 1) == 0) draw.biases[t] = 2 * RandomNormal(i, t);
     }
     if (i % 4 < 2) {
       for (int t = 0; t < kVocabulary; ++t) draw.allowed.push_back(RandomBits(~i, t) % 3 == 0);

@@ -99,6 +99,7 @@ EngineOptions TinyOptions(DeviceKind kind, int drafts) {
           .max_model_len = 1536,
           .max_num_seqs = 12,
           .max_num_batched_tokens = 512,
+          .enable_prefix_caching = false,
           .num_speculative_tokens = drafts};
 }
 

@@ -37,7 +37,7 @@ Completion GenerateOne(Engine& engine, const Request& request);
 
 void ExpectSameResults(const std::vector<Completion>& actual, const std::vector<Completion>& expected);
 
-// The bundled model, with a small cache.
+// The bundled model, with a small cache, from which a repeated prompt gets nothing.
 EngineOptions TinyOptions(DeviceKind kind, int drafts = 0);
 // Fills `folder` with links to the bundled model's files, so that a test can replace one.
 void LinkTinyModel(const TempFolder& folder);

@@ -217,14 +217,18 @@ class Simulation {
     capacity.chain = 1 + capacity.drafts;
     capacity.rows = capacity.Samples() + (Draw(0, 1) == 0 ? Draw(0, 5) : Draw(0, 150));
     capacity.pages = PagesFor(capacity.context) + Draw(0, 3);
+    capacity.prefix_caching = Draw(0, 2) > 0;
     return capacity;
   }
 
   void Submit() {
     Request request{.prompt = Tokens(Draw(1, Draw(0, 2) == 0 ? capacity_.context : 64)), .ignore_eos = Draw(0, 1) == 0};
     for (int32_t& token : request.prompt) token = Draw(0, kVocabulary - 1);
+    const int newest = static_cast<int>(clients_.size()) - 1;
+    const int oldest = std::max(newest - 1, 0);  // The cache is too small to keep more.
+    if (!clients_.empty() && Draw(0, 2) > 0) Continue(clients_[Draw(oldest, newest)], request);
     request.max_tokens = Draw(0, 6) == 0 ? 0 : Draw(0, capacity_.context - static_cast<int>(request.prompt.size()));
-    if (Draw(0, 1) == 0) request.prompt_logprobs = 0;
+    if (Draw(0, 3) == 0) request.prompt_logprobs = 0;
     const EngineInfo info{.vocabulary = kVocabulary,
                           .eos_token_ids = {kEos},
                           .max_model_len = capacity_.context,
@@ -233,6 +237,16 @@ class Simulation {
     id_by_key_[DeriveKey(clients_.size(), 0)] = clients_.size();
     scheduler_.Add(clients_.size(), Sequence(request, info, clients_.size()));
     clients_.push_back({.request = request});
+  }
+
+  // Starts the prompt with an earlier prompt and its answer, as far as that has come.
+  void Continue(const Client& earlier, Request& request) {
+    Tokens text = earlier.request.prompt;
+    text.insert(text.end(), earlier.output.begin(), earlier.output.end());
+    if (Draw(0, 2) == 0) text.resize(std::min<size_t>(text.size(), Draw(1, 2) * kPageTokens + Draw(-1, 1)));
+    request.prompt.resize(Draw(0, static_cast<int>(request.prompt.size())));
+    request.prompt.insert(request.prompt.begin(), text.begin(), text.end());
+    request.prompt.resize(std::min<size_t>(request.prompt.size(), capacity_.context));
   }
 
   void Cancel(RequestId id) {
@@ -253,8 +267,12 @@ class Simulation {
       for (const Entry& entry : earlier.entries) named_slots.insert(entry.slot);
     }
     for (const int slot : named_slots) named_pages.insert(device_.Pages(slot).begin(), device_.Pages(slot).end());
+    // A shared page may be named. No row is written there, or else its other holders' outputs would change.
     for (const PageGrant& grant : step.changes.grants) {
-      for (const int32_t page : grant.pages) EXPECT_FALSE(named_pages.contains(page));
+      const auto entry = std::ranges::find(step.entries, grant.slot, &Entry::slot);
+      const bool shared =
+          entry != step.entries.end() && !entry->IsChain() && grant.first * kPageTokens < entry->position;
+      for (const int32_t page : grant.pages) EXPECT_TRUE(shared || !named_pages.contains(page));
     }
     for (const Admission& admission : step.changes.admissions) {
       EXPECT_FALSE(named_slots.contains(admission.slot));
@@ -316,28 +334,34 @@ class Simulation {
 
 TEST(Scheduler, KeepsOutputsAndPagesApartInAPipeline) {
   int64_t preemptions = 0;
+  int64_t hits = 0;
   int64_t accepted = 0;
   for (unsigned seed = 0; seed < 60 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     const EngineStats stats = Simulation(seed, 2 + static_cast<int>(seed % 7)).Run();
     EXPECT_EQ(stats.cache_usage, 0);
     preemptions += stats.preemptions;
+    hits += stats.prefix_hits / kPageTokens;
     accepted += stats.accepted_tokens;
   }
   EXPECT_GT(preemptions, 30);
+  EXPECT_GT(hits, 30);
   EXPECT_GT(accepted, 1000);
 }
 
 TEST(Scheduler, GivesEveryRequestItsOwnOutputAndTakesBackEveryPage) {
   int64_t preemptions = 0;
+  int64_t hits = 0;
   for (unsigned seed = 0; seed < 120 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     const EngineStats stats = Simulation(seed).Run();
     EXPECT_EQ(stats.cache_usage, 0);
     EXPECT_EQ(stats.running + stats.waiting, 0);
     preemptions += stats.preemptions;
+    hits += stats.prefix_hits / kPageTokens;
   }
   EXPECT_GT(preemptions, 100);
+  EXPECT_GT(hits, 30);
 }
 
 // Three requests fill the cache, and the oldest is about to outgrow its page.
@@ -401,6 +425,32 @@ TEST_F(Preemption, ResumesOnlyOnceAllItsTokensHaveComeBack) {
   FinishOldest();
   ASSERT_EQ(Plan().size(), 2);
   EXPECT_EQ(in_flight_.back().entries[1].rows, 12);
+}
+
+TEST(Scheduler, ALongPrefillLeavesAStreamItsTurnsAndKeepsItsPlaceInTheQueue) {
+  for (const int stages : {1, 4}) {
+    const Capacity capacity{.slots = 3, .rows = 16, .context = 640, .pages = 20, .stages = stages};
+    std::mt19937 random;
+    SimulatedDevice device(capacity, random);
+    Scheduler scheduler(capacity);
+    for (RequestId id = 0; const int length : {1, 600, 1}) {
+      scheduler.Add(id++, Sequence({.prompt = Tokens(length, 1)}, {.max_model_len = capacity.context}, 0));
+    }
+    std::deque<Step> in_flight;
+    std::map<RequestId, int> tokens;
+    int steps = 0;
+    for (; !tokens.contains(1); ++steps) {
+      EXPECT_FALSE(tokens.contains(2));
+      for (std::optional<Step> step; std::ssize(in_flight) < stages && (step = scheduler.Plan());) {
+        in_flight.push_back(*step);
+      }
+      scheduler.Finish(in_flight.front(), device.Run(in_flight.front()).front());
+      in_flight.pop_front();
+      for (const Delivery& delivery : scheduler.TakeDeliveries()) ++tokens[delivery.id];
+    }
+    EXPECT_GE(tokens[0], steps / stages) << "A token for each trip through the stages.";
+    EXPECT_LE(steps, CeilDiv(600, capacity.rows - 1));
+  }
 }
 
 }  // namespace

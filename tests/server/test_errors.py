@@ -51,8 +51,14 @@ BAD_ANYWHERE = [
     ("truncate_prompt_tokens", 0),
     ("truncation_side", "middle"),
     ("thinking_token_budget", -2),
+    ("logit_bias", [5]),
+    ("logit_bias", {"5x": 1}),
+    ("logit_bias", {"5": "1"}),
+    ("logit_bias", {"-1": 1}),
+    ("logit_bias", {"1000000": 1}),
+    ("cache_salt", 5),
+    ("cache_salt", "s" * 1025),
     # Not implemented.
-    ("logit_bias", {"5": 1}),
     ("best_of", 2),
     ("use_beam_search", True),
 ]

@@ -147,6 +147,19 @@ def test_min_tokens_puts_off_every_kind_of_stop(server, plain_server):
     assert hello(server, stop=" am", min_tokens=8)["text"] == "I should say what I am.</think>I"
 
 
+def test_logit_bias_moves_the_choice_but_not_the_logprobs(server, plain_server):
+    top = hello(server, max_tokens=1, logprobs=2, return_tokens_as_token_ids=True)["logprobs"]["top_logprobs"][0]
+    (first, high), (second, low) = sorted(((int(key[9:]), value) for key, value in top.items()), key=lambda e: -e[1])
+    assert hello(server, max_tokens=1, logit_bias={second: high - low - 0.01})["token_ids"] == [first]
+    choice = hello(server, max_tokens=1, logprobs=0, logit_bias={second: high - low + 0.01})
+    assert (choice["token_ids"], choice["logprobs"]["token_logprobs"]) == ([second], [low])
+
+    fields = {"seed": 3, "logit_bias": dict.fromkeys(tokens(server, seed=3)[::2], -100)}
+    assert not set(tokens(server, **fields)) & set(fields["logit_bias"])
+    assert tokens(server, **fields) == tokens(plain_server, **fields)
+    assert set(tokens(server, logit_bias={7: 1e30})) == {7}
+
+
 def test_bad_words_are_not_written(server, plain_server):
     text = hello(server, bad_words=["a tiny", "never said"])["text"]
     assert text.startswith("I should say what I am.</think>I am a")

@@ -12,22 +12,31 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// The logits of `count` tokens from `first` on, after their penalties and mask. They are in `spare` if those change
-// any.
+// The logits of `count` tokens from `first` on, after their biases, penalties and mask. They are in `spare` if those
+// change any.
 const float* Adjust(const SampleOp& op, int line, int first, int count, float* spare) {
   const int slot = op.rows.slot[op.Row(line)];
   const SequenceState& state = op.sequences.states[slot];
   const float* raw = Line(op.logits, line, op.sequences.vocabulary) + first;
   const float* logits = raw;
+  const TokenBias* biases = state.biases > 0 ? op.sequences.Biases(slot) : nullptr;
+  if (biases != nullptr) {
+    std::copy_n(raw, count, spare);
+    for (const auto& [token, bias] : std::span(biases, state.biases)) {
+      if (token >= first && token < first + count) spare[token - first] += bias;
+    }
+    logits = spare;
+  }
   if (state.sampling.Penalized()) {
     const uint16_t* counts = op.sequences.Counts(slot) + first;
-    PenalizeAll(raw, counts, count, state.sampling, spare);
+    PenalizeAll(logits, counts, count, state.sampling, spare);
     const int predicted = op.rows.position[op.Row(line)] + op.ahead;
     const std::span<const int32_t> drafts(op.sequences.Chain(slot) + 1, std::max(0, predicted - 1 - state.position));
     for (const int32_t token : drafts) {
       const int i = token - first;
       if (i < 0 || i >= count) continue;
-      spare[i] = Penalize(raw[i], state.sampling, counts[i], static_cast<int>(std::ranges::count(drafts, token)));
+      spare[i] = Penalize(raw[i] + FindBias(biases, state.biases, token), state.sampling, counts[i],
+                          static_cast<int>(std::ranges::count(drafts, token)));
     }
     logits = spare;
   }

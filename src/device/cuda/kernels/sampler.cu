@@ -24,7 +24,9 @@ class Line {
       : sampling_(op.sequences.states[slot].sampling),
         logits_(op.logits + int64_t{line} * op.sequences.vocabulary),
         counts_(sampling_.Penalized() ? op.sequences.Counts(slot) : nullptr),
-        chain_(op.sequences.Chain(slot)) {
+        chain_(op.sequences.Chain(slot)),
+        biases_(op.sequences.Biases(slot)),
+        bias_count_(op.sequences.states[slot].biases) {
     const int predicted = op.rows.position[row] + op.ahead;
     drafts_ = predicted - 1 - op.sequences.states[slot].position;
     noise_key_ = DeriveKey(sampling_.key, predicted);
@@ -59,6 +61,7 @@ class Line {
   __device__ float Adjust(int token, float logit) const {
     if (!isfinite(logit)) return INFINITY;
     if (mask_ != nullptr && (mask_[token / 32] >> token % 32 & 1) == 0) return -INFINITY;
+    if (bias_count_ > 0) logit += FindBias(biases_, bias_count_, token);
     if (counts_ != nullptr) {
       int drafted = 0;
       for (int link = 1; link <= drafts_; ++link) drafted += chain_[link] == token;
@@ -71,6 +74,8 @@ class Line {
   const float* logits_;
   const uint16_t* counts_;
   const int32_t* chain_;
+  const TokenBias* biases_;
+  int bias_count_;
   const uint32_t* mask_;
   int drafts_;
   uint64_t noise_key_;
