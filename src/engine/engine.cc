@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <exception>
 #include <map>
@@ -111,8 +112,8 @@ class Engine::Loop {
               .prefix_caching = plan.capacity.prefix_caching},
         seed_(options.seed ? *options.seed : RandomSeed()),
         ranks_(std::move(ranks)),
-        scheduler_(plan.capacity, options.speculation, ranks_.lanes),
-        stats_(scheduler_.Stats()) {
+        scheduler_(plan.capacity, options.speculation, ranks_.lanes) {
+    stats_ = scheduler_.Stats();
     const Deployment deployment{options, checkpoint, plan, ranks_, ShowLoading(options, plan)};
     executor_ = plan.capacity.IsPipeline() ? StartPipeline(deployment, [this] { Wake(); }) : StartOneRank(deployment);
     thread_ = std::thread([this] { Main(); });
@@ -121,11 +122,12 @@ class Engine::Loop {
   const EngineInfo& info() const { return info_; }
 
   RequestId Submit(Request request, UpdateCallback on_update) {
+    const RequestId id = ++last_id_;
+    Sequence sequence(std::move(request), info_, DeriveKey(seed_, id), [this] { Wake(); });
     const std::scoped_lock lock(mutex_);
     if (failure_) throw Error("The engine has failed: {}", *failure_);
     if (stopping_) throw Error("The engine is shutting down.");
-    const RequestId id = ++last_id_;
-    inbox_.arrivals.push_back({id, Sequence(std::move(request), info_, DeriveKey(seed_, id)), std::move(on_update)});
+    inbox_.arrivals.push_back({id, std::move(sequence), std::move(on_update)});
     wake_.notify_one();
     return id;
   }
@@ -252,23 +254,22 @@ class Engine::Loop {
 
   const EngineInfo info_;
   const uint64_t seed_;
+  std::atomic<RequestId> last_id_ = 0;
 
-  // Only the engine's thread uses these.
-  Ranks ranks_;
-  Scheduler scheduler_;
-  std::map<RequestId, UpdateCallback> callbacks_;
-
-  // Guards the members after it.
+  // Guards this group of members.
   mutable std::mutex mutex_;
   std::condition_variable wake_;
   Inbox inbox_;
-  RequestId last_id_ = 0;
   EngineStats stats_;
   std::optional<std::string> failure_;
   bool stopping_ = false;
-  bool woken_ = false;  // By the executor.
+  bool woken_ = false;  // By the executor, or by a mask.
 
-  std::unique_ptr<Executor> executor_;  // After all that its threads use.
+  // Only the engine's thread uses these. Each comes after all that its own threads use.
+  Ranks ranks_;
+  Scheduler scheduler_;
+  std::map<RequestId, UpdateCallback> callbacks_;
+  std::unique_ptr<Executor> executor_;
   std::thread thread_;
 };
 

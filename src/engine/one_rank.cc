@@ -14,13 +14,16 @@ class OneRank final : public Executor {
   // The device always has the next step queued while the host looks at the last one's tokens.
   std::optional<Clock::time_point> Advance(Scheduler& scheduler) override {
     std::optional<Step> next = scheduler.Plan();
-    WINNOW_CHECK(next || in_flight_ || scheduler.IsIdle());
+    if (!next && !in_flight_) {
+      WINNOW_CHECK(scheduler.MayRest());
+      return std::nullopt;
+    }
     if (next) team_.Launch(*next);
     if (in_flight_) scheduler.Finish(*in_flight_, team_.Finish(*in_flight_));
     // Masks depend on the tokens and drafts that have just come back. The forward pass runs while they are built.
     if (next && next->IsMasked()) team_.Resume(*next, scheduler.BuildMasks(*next));
     in_flight_ = std::move(next);
-    return scheduler.IsIdle() ? std::nullopt : std::optional(kAtOnce);
+    return kAtOnce;
   }
 
   void Stop() override { team_.device().Synchronize(); }

@@ -54,11 +54,10 @@ class Pipeline final : public Executor {
     while (std::optional<Step> step = scheduler.Plan()) {
       if (in_flight_.empty()) last_progress_ = Clock::now();
       ranks_.front().inbox.Push({.step = *step});
-      // A masked sequence has no other step in flight, so its masks can be built while this one is on its way.
       if (step->IsMasked()) SendMasks(scheduler.BuildMasks(*step));
       in_flight_.push_back(std::move(*step));
     }
-    WINNOW_CHECK(!in_flight_.empty() || scheduler.IsIdle());
+    WINNOW_CHECK(!in_flight_.empty() || scheduler.MayRest());
     return in_flight_.empty() ? std::nullopt : std::optional(CheckProgress());
   }
 

@@ -56,13 +56,14 @@ void PipelineStage::Conclude(Ticket ticket, Channel<Masks>& masks, const std::fu
   next.timings = std::move(ticket.timings);
 
   Receive(size.rows);
+  const Masks step_masks = step.IsMasked() ? masks.Pop() : Masks();
   referee_.Screen(step);
   if (std::ranges::all_of(step.entries, IsStale)) {
     team_.Apply(step.changes);
   } else {
     const Clock::time_point start = Clock::now();
     team_.Launch(step);
-    if (step.IsMasked()) team_.Resume(step, masks.Pop());
+    if (step.IsMasked()) team_.Resume(step, step_masks);
     next.outcomes = team_.Finish(step);
     if (step.IsDecodeOnly() && std::ranges::none_of(step.entries, IsStale)) {
       next.timings.push_back({index_, size.rows, MillisecondsSince(start)});

@@ -15,7 +15,8 @@
 // What goes into the engine, and what comes out.
 namespace winnow {
 
-// Says which tokens may come next. It is called on the engine's thread while the forward pass runs.
+// Says which tokens may come next. One thread at a time calls it, and a last call may outlast the request and the
+// engine.
 class MaskSource {
  public:
   virtual ~MaskSource() = default;

@@ -8,6 +8,13 @@
 #include "base/error.h"
 
 namespace winnow {
+namespace {
+
+// A step waits so long for masks, which is about what its forward pass hides. A sequence that misses that deadline, or
+// takes half of it to build its own, no longer keeps steps waiting.
+constexpr auto kMaskPatience = std::chrono::milliseconds(5);
+
+}  // namespace
 
 Scheduler::Scheduler(const Capacity& capacity, const SpeculationOptions& speculation, int lanes)
     : capacity_(capacity),
@@ -35,7 +42,7 @@ void Scheduler::Cancel(RequestId id) {
 std::optional<Step> Scheduler::Plan() {
   Step step;
   if (capacity_.IsPipeline()) {
-    step.tactic = ChooseTactic();
+    step.tactic = policy_.Choose(std::max(DecodingCount(), 1));
     // More steps than stages would only queue, and be smaller. Waves are few, and must not wait for stale ones.
     if ((step.tactic.waves ? prefills_in_flight_ : steps_in_flight_) >= capacity_.stages) return std::nullopt;
   }
@@ -52,7 +59,6 @@ std::optional<Step> Scheduler::Plan() {
   for (const Entry& entry : step.entries) {
     if (!entry.IsChain()) Publish(*owners_[entry.slot]);
   }
-  if (step.IsMasked()) step.tactic.waves = false;  // Its next masks need its drafts along with its tokens.
   ++steps_in_flight_;
   prefills_in_flight_ += step.IsDecodeOnly() ? 0 : 1;
   return step;
@@ -65,6 +71,7 @@ bool Scheduler::PlanChains(Step& step) {
     Job& job = *running_[i];
     const bool will_have_ended = job.sequence.Length() + job.least_unseen > job.sequence.limit();
     if (job.prefilled < job.prefill_end || will_have_ended) continue;
+    if (job.slow_masks && (job.steps_in_flight > 0 || !job.sequence.masks().Await().complete)) continue;
 
     const int reach = Reach(job, capacity_.chain);
     if (TryGrow(job, reach, owed, step)) Enter(job, job.sequence.Chain(job.slot, capacity_.chain), reach, step);
@@ -95,11 +102,6 @@ bool Scheduler::PlanLinks(Step& step) {
     Enter(*job, job->sequence.SendLinks(job->slot, rows), reach, step);
   }
   return owed > 0;
-}
-
-Tactic Scheduler::ChooseTactic() const {
-  const auto is_masked = [](const Job* job) { return job->sequence.IsMasked(); };
-  return policy_.Choose(std::max(DecodingCount(), 1), std::ranges::none_of(running_, is_masked));
 }
 
 int Scheduler::DecodingCount() const {
@@ -134,6 +136,7 @@ void Scheduler::PlanChunk(Job& job, int& budget, Step& step) {
 bool Scheduler::TryAdmit(Job& job, Step& step) {
   // A long prompt takes a while to look up, so that is not repeated while nothing changes.
   if (job.steps_in_flight > 0 || free_slots_.empty() || job.refused_at == pool_.FreeCount()) return false;
+  if (job.sequence.IsMasked() && job.sequence.masks().Await().links == 0) return false;
   const std::vector<PagePool::Hit> hits = FindPrefix(job);
   const int missing = PagesFor(Reach(job, 1)) - static_cast<int>(hits.size());
   const auto kept = std::ranges::count_if(hits, [this](const PagePool::Hit& hit) { return pool_.IsFree(hit.page); });
@@ -212,12 +215,21 @@ void Scheduler::Enter(Job& job, Entry entry, int reach, Step& step) {
 }
 
 Masks Scheduler::BuildMasks(const Step& step) {
+  const auto deadline = ChainMasks::Clock::now() + kMaskPatience;
   Masks masks;
   for (const Entry& entry : step.entries) {
     const auto first_sample = static_cast<int>(masks.index.size());
     masks.index.resize(first_sample + entry.samples, -1);
     Job& job = *owners_[entry.slot];
     if (!entry.masked || job.status == Status::kEnded) continue;
+    if (entry.IsChain() && !capacity_.IsPipeline()) {
+      const ChainMasks::Status status = job.sequence.masks().Await(deadline);
+      job.slow_masks = !status.complete || status.cost > kMaskPatience / 2;
+      if (!status.complete) {
+        std::fill(masks.index.begin() + first_sample, masks.index.end(), Masks::kLate);
+        continue;
+      }
+    }
     try {
       job.sequence.AddMasks(entry, first_sample, masks);
     } catch (const std::exception& error) {
@@ -305,6 +317,10 @@ void Scheduler::ReleaseIfDrained(Job& job) {
 }
 
 std::vector<Delivery> Scheduler::TakeDeliveries() { return std::exchange(deliveries_, {}); }
+
+bool Scheduler::MayRest() const {
+  return IsIdle() || std::ranges::any_of(jobs_, [](const auto& entry) { return entry.second.sequence.IsMasked(); });
+}
 
 EngineStats Scheduler::Stats() const {
   EngineStats stats = counts_;

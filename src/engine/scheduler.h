@@ -33,6 +33,9 @@ struct Delivery {
 //
 // On one rank, every decoding sequence is in every step. In a pipeline they are spread over as many steps as there are
 // stages, and a sequence waits for its tokens to come back, unless it has drafts to send as waves.
+//
+// A masked sequence's rows are planned once their masks are there. Only on one rank do they go ahead of them, for as
+// long as those come in time.
 class Scheduler {
  public:
   // The rest is for a pipeline: see SpeculationPolicy.
@@ -42,9 +45,9 @@ class Scheduler {
   // Does nothing if the request has ended.
   void Cancel(RequestId id);
 
-  // There is no step if there is nothing to do until one is finished or a request is added.
+  // There is no step if there is nothing to do until one is finished, a request is added or a mask is built.
   std::optional<Step> Plan();
-  // The earlier steps of its masked sequences must have been absorbed.
+  // For the newest step. On one rank, those before it must have been absorbed.
   Masks BuildMasks(const Step& step);
 
   // For the oldest step in flight. Finish is the other two, of which Absorb may be repeated as more drafts come.
@@ -57,6 +60,8 @@ class Scheduler {
   std::vector<Delivery> TakeDeliveries();
 
   bool IsIdle() const { return jobs_.empty(); }
+  // Whether it is in order for there to be no step, planned or in flight.
+  bool MayRest() const;
   EngineStats Stats() const;
   // Checks that each slot has one owner, that only published pages have more, and that the counts agree with the steps
   // in flight.
@@ -85,6 +90,7 @@ class Scheduler {
     int least_unseen = 0;  // Bounds on how many tokens those steps will bring.
     int most_unseen = 0;
     uint64_t last_turn = 0;  // Orders the jobs by when a pipeline last took their links.
+    bool slow_masks = false;
 
     int cached_tokens = 0;
     bool prompt_counted = false;
@@ -97,7 +103,6 @@ class Scheduler {
   // pages.
   bool PlanChains(Step& step);
   bool PlanLinks(Step& step);
-  Tactic ChooseTactic() const;
   int DecodingCount() const;
   // Gets the job pages for `reach` tokens, if need be from younger ones. Older ones are waiting for `owed` pages, and
   // if this one must wait too, it adds to them.

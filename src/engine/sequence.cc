@@ -34,13 +34,15 @@ std::vector<float> ConditionalChances(std::span<const double> rates) {
 
 }  // namespace
 
-Sequence::Sequence(Request request, const EngineInfo& info, uint64_t fresh_seed)
+Sequence::Sequence(Request request, const EngineInfo& info, uint64_t fresh_seed, std::function<void()> wake)
     : request_(std::move(request)),
       tokens_(std::move(request_.prompt)),
       prompt_length_(Length()),
       limit_((request_.max_tokens ? prompt_length_ + *request_.max_tokens : info.max_model_len) - 1),
-      mask_words_(Masks::Words(info.vocabulary)),
       round_length_(std::max(info.num_speculative_tokens, 1)) {
+  if (request_.mask_source) {
+    masks_ = std::make_unique<ChainMasks>(std::move(request_.mask_source), info.vocabulary, std::move(wake));
+  }
   if (!request_.ignore_eos) eos_tokens_ = info.eos_token_ids;
   if (!IsMasked()) chances_ = ConditionalChances(info.synthetic_rates);  // Chance would break through a mask.
   Sampling& sampling = request_.sampling;
@@ -63,6 +65,7 @@ std::optional<std::string> Sequence::PageText(int page, bool with_next) const {
 
 Admission Sequence::Admit(int slot) {
   drafts_.clear();
+  UpdateMasks();
   links_in_flight_ = 1;  // The prefill ends with the newest token.
   round_position_ = 0;
   std::vector<TokenBias> biases;
@@ -94,7 +97,12 @@ Entry Sequence::Chain(int slot, int rows) const {
 }
 
 int Sequence::ReadyLinks(const Tactic& tactic) const {
-  const int links = 1 + std::min(static_cast<int>(drafts_.size()), tactic.depth);
+  int links = 1 + std::min(static_cast<int>(drafts_.size()), tactic.depth);
+  if (masks_) {
+    const ChainMasks::Status masked = masks_->Await();
+    if (masked.links < links && !masked.complete && !tactic.waves) return 0;
+    links = std::min(links, masked.links);
+  }
   if (tactic.waves) return links_in_flight_ < links ? 1 : 0;
   return links_in_flight_ == 0 ? links : 0;
 }
@@ -126,23 +134,19 @@ Entry Sequence::Chunk(int slot, int begin, int end, int scored_until) const {
 }
 
 void Sequence::AddMasks(const Entry& entry, int first_sample, Masks& masks) const {
-  const auto output = std::span(tokens_).subspan(prompt_length_);
-  const auto drafts = std::span(drafts_).first(std::min<size_t>(drafts_.size(), entry.samples - 1));
-  for (size_t link = 0; link <= drafts.size(); ++link) {
-    masks.index[first_sample + link] = static_cast<int32_t>(masks.bits.size() / mask_words_);
-    masks.bits.resize(masks.bits.size() + mask_words_);
-    const auto mask = std::span(masks.bits).last(mask_words_);
-    request_.mask_source->Allow(output, drafts.first(link), mask);
-    // The sample cannot equal a draft that its mask forbids, so the rows after it will be rejected.
-    if (link < drafts.size() && ((mask[drafts[link] / 32] >> (drafts[link] % 32)) & 1U) == 0) break;
-  }
+  const int first_link = entry.links.empty() ? 0 : entry.position - (Length() - 1);
+  masks_->CopyTo(first_link, entry.samples, first_sample, masks);
+}
+
+void Sequence::UpdateMasks() {
+  if (masks_) masks_->Follow(std::span(tokens_).subspan(prompt_length_), drafts_);
 }
 
 void Sequence::Emit(int32_t token, Update& update) {
   if (token < 0) {
     update.finish_reason = FinishReason::kError;
-    update.error = request_.mask_source ? "No token is allowed here, or the model's logits are not finite."
-                                        : "The model's logits are not finite.";
+    update.error = masks_ ? "No token is allowed here, or the model's logits are not finite."
+                          : "The model's logits are not finite.";
     return;
   }
   tokens_.push_back(token);
@@ -160,6 +164,7 @@ void Sequence::Emit(int32_t token, Update& update) {
 std::optional<Update> Sequence::Absorb(const Entry& entry, Outcome outcome) {
   if (entry.samples > 0 && outcome.tokens.empty()) {
     AddDrafts(outcome.drafts);
+    if (!outcome.drafts.empty()) UpdateMasks();
     return std::nullopt;
   }
   Update update;
@@ -183,6 +188,7 @@ std::optional<Update> Sequence::Absorb(const Entry& entry, Outcome outcome) {
 
   Verify(entry, outcome.tokens, update);
   AddDrafts(outcome.drafts);
+  if (!update.finish_reason) UpdateMasks();
   return update;
 }
 

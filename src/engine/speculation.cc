@@ -54,9 +54,9 @@ void SpeculationPolicy::Observe(const Update& update) {
   }
 }
 
-Tactic SpeculationPolicy::Choose(int sequences, bool waves_possible) const {
+Tactic SpeculationPolicy::Choose(int sequences) const {
   const auto stages = static_cast<int>(stages_.size());
-  const bool may_wave = options_.waves && waves_possible && max_depth_ > 0 && sequences < stages;
+  const bool may_wave = options_.waves && max_depth_ > 0 && sequences < stages;
   if (!options_.adaptive || !KnowsCosts()) {
     const bool waves = may_wave && 2 * sequences <= stages;
     const int depth = options_.adaptive && !waves ? std::min(max_depth_, 1) : max_depth_;

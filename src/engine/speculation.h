@@ -39,7 +39,7 @@ class SpeculationPolicy {
   // Of every update, with drafts or not.
   void Observe(const Update& update);
 
-  Tactic Choose(int sequences, bool waves_possible) const;
+  Tactic Choose(int sequences) const;
 
  private:
   // The chance that a draft is accepted if `position` drafts before it were.

@@ -79,13 +79,16 @@ struct Step {
 struct Masks {
   static int Words(int vocabulary) { return CeilDiv(vocabulary, 32); }
 
-  std::vector<int32_t> index;  // For each sample, a line of `bits`, or -1 to allow everything.
+  // The masks of this sample's chain were not ready, so the chain is withdrawn from the step and stays as it was.
+  static constexpr int32_t kLate = -2;
+
+  std::vector<int32_t> index;  // For each sample, a line of `bits`, -1 to allow everything, or kLate.
   std::vector<uint32_t> bits;  // [.., Words(vocabulary)]
 };
 
 // What came of an Entry.
 struct Outcome {
-  std::vector<int32_t> tokens;     // The samples that stand: none if stale. A last one of -1 could not be sampled.
+  std::vector<int32_t> tokens;     // The samples that stand, if not stale or late. A last -1 could not be sampled.
   std::vector<Logprobs> logprobs;  // For each real token, if the entry asked.
   std::vector<int32_t> drafts;     // To add to the chain. Those that would pass the sequence's limit mean nothing.
   std::vector<Logprobs> prompt_logprobs;

@@ -138,7 +138,9 @@ std::vector<Outcome> StepOutputs::Read(const Step& step) const {
       outcome.logprobs.push_back(ReadLogprobs(logprobs + int64_t{at.samples + j} * stride, entry.top_logprobs));
     }
     // As ExtendChainsOp puts them in the chain.
-    for (int j = 0; j < draft_count; ++j) outcome.drafts.push_back(std::max(drafts[j * run_count + at.runs], 0));
+    for (int j = 0; j < draft_count && !outcome.tokens.empty(); ++j) {
+      outcome.drafts.push_back(std::max(drafts[j * run_count + at.runs], 0));
+    }
     at.samples += entry.samples;
     ++at.runs;
   }

@@ -215,6 +215,13 @@ void Worker::Resume(const Step& step, const Masks& masks) {
   staging_.resize(StepMasks(nullptr, size, masks.bits.size()).bytes);
   StepMasks(staging_.data(), size, masks.bits.size()).Write(masks, size);
   Upload(device_, arrays_.masks, staging_);
+  // Chains come first, and all their rows sample.
+  for (int row = 0; const Entry& entry : step.entries) {
+    if (entry.IsChain() && masks.index[row] == Masks::kLate) {
+      Upload(device_, StepInputs(arrays_.inputs, size).rows.slot + row, std::vector<int32_t>(entry.rows, -1));
+    }
+    row += entry.rows;
+  }
 
   if (const Graphs* graphs = GraphsFor(step)) {
     graphs->masked_sampling->Launch();

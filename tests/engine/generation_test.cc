@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <future>
 #include <memory>
 #include <numeric>
 #include <random>
@@ -345,6 +346,51 @@ TEST_P(Generation, ObeysMasksThatDependOnThePrefix) {
     Engine engine(options);
     ExpectSameResults(Generate(engine, requests), expected);
     EXPECT_GT(engine.Stats().accepted_per_position[2], 0);
+  }
+}
+
+// Its masks for the sixth token wait until it is opened.
+class StuckMask : public ShiftingMask {
+ public:
+  void Open() { gate_.set_value(); }
+
+  void Allow(std::span<const int32_t> output, std::span<const int32_t> drafts, std::span<uint32_t> mask) override {
+    if (output.size() + drafts.size() == 5) opened_.wait();
+    ShiftingMask::Allow(output, drafts, mask);
+  }
+
+ private:
+  std::promise<void> gate_;
+  std::shared_future<void> opened_ = gate_.get_future();
+};
+
+TEST_P(Generation, ASlowMaskHoldsUpOnlyItsOwnRequest) {
+  const auto masked = [](int story, std::shared_ptr<MaskSource> source) {
+    return Request{
+        .prompt = StoryPrompt(story), .max_tokens = 40, .ignore_eos = true, .mask_source = std::move(source)};
+  };
+  std::vector<Request> requests(3, masked(1, std::make_shared<ShiftingMask>()));
+  requests[2] = masked(2, std::make_shared<ShiftingMask>());
+  Engine plain(TinyOptions(GetParam()));
+  const std::vector<Completion> expected = Generate(plain, requests);
+
+  for (const auto& [drafts, stages] : {std::pair{0, 1}, {3, 1}, {3, 2}}) {
+    EngineOptions options = TinyOptions(GetParam(), drafts);
+    options.pipeline_parallel_size = stages;
+    options.device_ids.assign(stages, 0);
+    Engine engine(options);
+    const auto resumed = std::make_shared<StuckMask>();
+    const auto cancelled = std::make_shared<StuckMask>();
+    requests[0].mask_source = cancelled;
+    requests[1].mask_source = resumed;
+    const std::vector<Completion> results = Generate(engine, requests, [&](size_t index, auto& done, auto& ids) {
+      if (index != 2 || !done.finish_reason) return;
+      engine.Cancel(ids[0]);
+      resumed->Open();
+    });
+    cancelled->Open();
+    EXPECT_EQ(results[0].finish_reason, FinishReason::kCancelled);
+    ExpectSameResults({results[1], results[2]}, {expected[1], expected[2]});
   }
 }
 

@@ -9,6 +9,7 @@
 #include <map>
 #include <memory>
 #include <nlohmann/json.hpp>
+#include <numeric>
 #include <utility>
 
 #include "base/file.h"
@@ -211,20 +212,25 @@ TEST_P(Pipeline, SurvivesStaggeredArrivalsPreemptionAndHangUps) {
   EXPECT_GT(engine.Stats().preemptions, before);
 }
 
-class EvenTokens : public MaskSource {
+// Forbids one token in eight, so that most drafts are still right. Which ones depends on all that came before.
+class HoledMask : public MaskSource {
  public:
-  // Odd ones at every third place.
   void Allow(std::span<const int32_t> output, std::span<const int32_t> drafts, std::span<uint32_t> mask) override {
-    std::ranges::fill(mask, (output.size() + drafts.size()) % 3 == 2 ? 0xAAAAAAAA : 0x55555555);
+    const int sum = std::reduce(output.begin(), output.end()) + std::reduce(drafts.begin(), drafts.end());
+    std::ranges::fill(mask, ~(0x01010101U << sum % 8));
   }
 };
 
-TEST_P(Pipeline, MasksReachTheLastStage) {
-  std::vector<Request> requests{Seeded(StoryPrompt(2), {.temperature = 1}, 20), Seeded(StoryPrompt(3), {}, 30)};
-  requests[0].mask_source = std::make_shared<EvenTokens>();
-  const EngineOptions options = Options(4, 3, kWaves);
-  Engine engine(options);
-  ExpectSameResults(Generate(engine, requests), Plainest(options, requests));
+TEST_P(Pipeline, MasksReachTheLastStageInBatchesAndInWaves) {
+  std::vector<Request> requests{Seeded(StoryPrompt(2), {.temperature = 1}, 60), Seeded(StoryPrompt(3), {}, 30)};
+  requests[0].mask_source = std::make_shared<HoledMask>();
+  const std::vector<Completion> expected = Plainest(Options(4, 3), requests);
+  for (const SpeculationOptions& speculation : {kBatched, kWaves}) {
+    Engine engine(Options(4, 3, speculation));
+    const std::vector<Completion> results = Generate(engine, requests);
+    ExpectSameResults(results, expected);
+    EXPECT_EQ(RanWaves({results[0]}), speculation.waves);
+  }
 }
 
 // The model's own drafts are accepted at other rates. Of some 300 rounds, a share has a deviation of at most 0.03.

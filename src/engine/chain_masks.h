@@ -1,0 +1,50 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <thread>
+
+#include "engine/request.h"
+#include "engine/step.h"
+
+namespace winnow {
+
+// A mask for each link of one sequence's chain, as far as its first illegal draft. They are built on a thread of their
+// own, so that a slow source holds up no other request.
+class ChainMasks {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  // Builds the first mask on the caller's thread. The other thread calls `wake` after each later one.
+  ChainMasks(std::shared_ptr<MaskSource> source, int vocabulary, std::function<void()> wake);
+  ChainMasks(const ChainMasks&) = delete;
+  ChainMasks& operator=(const ChainMasks&) = delete;
+  // Does not wait for a mask that is being built.
+  ~ChainMasks();
+
+  // Moves to another chain, and keeps the masks that still hold. The output only ever grows.
+  void Follow(std::span<const int32_t> output, std::span<const int32_t> drafts);
+
+  struct Status {
+    int links = 0;           // The first so many have their masks. After a failure, all do.
+    bool complete = false;   // No more will come for this chain.
+    Clock::duration cost{};  // Of building those since the chain last changed.
+  };
+  // Waits for the chain to be complete, if there is time.
+  Status Await(Clock::time_point deadline = {}) const;
+
+  // Gives `count` samples the masks of the links from `first_link` on, as far as there are any. Throws what the source
+  // has thrown.
+  void CopyTo(int first_link, int count, int first_sample, Masks& masks) const;
+
+ private:
+  struct Shared;
+
+  std::shared_ptr<Shared> shared_;
+  std::thread builder_;  // Started when it is first needed, since a request may wait for long.
+};
+
+}  // namespace winnow
