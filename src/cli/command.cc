@@ -64,7 +64,7 @@ CLI::Option* AddAny(CLI::App& app, const std::string& name, Arity arity, const s
     return true;
   };
   CLI::Option* option = app.add_option(name, CLI::callback_t(callback), help)->take_all()->type_name("VALUE");
-  return arity == Arity::kList ? option->expected(1, -1) : option;
+  return arity == Arity::kList ? option->expected(1, -1)->allow_extra_args() : option;
 }
 
 void Declare(CLI::App& app, const CommandEntry& entry) {

@@ -85,7 +85,7 @@ void DeclarePipeline(const Flags& flags, EngineOptions& options) {
     for (const std::string_view id : SplitList(value)) options.device_ids.push_back(ParseInt(id, 0));
   });
   flags.Value("--stall-timeout", "SECONDS",
-              fmt::format("Fail if a rank holds up the others for so long ({}, or {} on the CPU)",
+              fmt::format("Fail if a rank holds up a step for so long ({}, or {} on the CPU)",
                           EngineOptions::kGpuStallTimeout.count(), EngineOptions::kCpuStallTimeout.count()),
               [&](Text value) { options.stall_timeout = std::chrono::seconds(ParseInt(value, 1)); });
 }

@@ -23,6 +23,7 @@
 #include "engine/memory_plan.h"
 #include "engine/scheduler.h"
 #include "engine/validation.h"
+#include "engine/watchdog.h"
 
 namespace winnow {
 namespace {
@@ -116,6 +117,10 @@ class Engine::Loop {
     stats_ = scheduler_.Stats();
     const Deployment deployment{options, checkpoint, plan, ranks_, ShowLoading(options, plan)};
     executor_ = plan.capacity.IsPipeline() ? StartPipeline(deployment, [this] { Wake(); }) : StartOneRank(deployment);
+    const auto timeout = options.StallTimeout(ranks_.devices.front()->IsGpu());
+    watchdog_.emplace(timeout, [this, timeout] {
+      Fail(fmt::format("a step has stalled for {} s, which is the --stall-timeout", timeout.count()));
+    });
     thread_ = std::thread([this] { Main(); });
   }
 
@@ -174,25 +179,25 @@ class Engine::Loop {
 
   void Main() {
     try {
-      Serve();
+      for (std::optional<Executor::Clock::time_point> due; TakeMessages(due); Publish()) {
+        watchdog_->Begin();
+        due = executor_->Advance(scheduler_);
+        if (!watchdog_->End()) return;
+      }
       executor_->Stop();
       EndOpenRequests({.finish_reason = FinishReason::kCancelled});
     } catch (const std::exception& error) {
-      LogError("The engine has failed: {}", error.what());
-      {
-        const std::scoped_lock lock(mutex_);
-        failure_ = error.what();
-      }
-      EndOpenRequests({.finish_reason = FinishReason::kError, .error = error.what()});
+      if (watchdog_->End()) Fail(error.what());
     }
   }
 
-  void Serve() {
-    std::optional<Executor::Clock::time_point> due;
-    while (TakeMessages(due)) {
-      due = executor_->Advance(scheduler_);
-      Publish();
+  void Fail(const std::string& reason) {
+    LogError("The engine has failed: {}", reason);
+    {
+      const std::scoped_lock lock(mutex_);
+      failure_ = reason;
     }
+    EndOpenRequests({.finish_reason = FinishReason::kError, .error = reason});
   }
 
   void Wake() {
@@ -268,8 +273,9 @@ class Engine::Loop {
   // Only the engine's thread uses these. Each comes after all that its own threads use.
   Ranks ranks_;
   Scheduler scheduler_;
-  std::map<RequestId, UpdateCallback> callbacks_;
+  std::map<RequestId, UpdateCallback> callbacks_;  // After a stall, the watchdog's.
   std::unique_ptr<Executor> executor_;
+  std::optional<Watchdog> watchdog_;
   std::thread thread_;
 };
 

@@ -44,7 +44,7 @@ def test_a_missing_command(arguments, named):
         (["--tool-call-parser", "mistral"], "--tool-call-parser"),
         (["--enforce-eagre"], "'--enforce-eagre' was not expected. Did you mean --enforce-eager?"),
         (["--max_modle_len=secret"], "Did you mean --max-model-len?"),
-        (["--max-num", "4"], "could be --max-num-batched-tokens or --max-num-seqs"),
+        (["--tokenizer-", "4"], "could be --tokenizer-mode or --tokenizer-revision"),
         (["--enforce-eager.now", "secret"], "--enforce-eager.now"),
         (["--speculative-config.methods", "mtp"], "methods"),
         (["--speculative-config" + ".a" * 40, "1"], "dotted parts"),
@@ -146,7 +146,7 @@ def test_a_pasted_vllm_command_line(serve):
     reply = server.chat("Hello", model="second_name", temperature=0, logprobs=True, top_logprobs=30)
     assert (reply["model"], reply["choices"][0]["message"]["reasoning"]) == ("first", "I should say what I am.")
     metrics = server.metrics()
-    assert metrics['cache_config_info{block_size="64",num_gpu_blocks="40"}'] == 1
+    assert metrics['cache_config_info{block_size="64",enable_prefix_caching="False",num_gpu_blocks="40"}'] == 1
     assert metrics["spec_decode_num_draft_tokens_total"] == 2 * metrics["spec_decode_num_drafts_total"] > 0
     assert "--trust-remote-code has no effect" in server.log()
     assert "--max-model-len is given more than once" in server.log()

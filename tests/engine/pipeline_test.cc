@@ -370,16 +370,19 @@ class FreezingDevice : public WatchedDevice {
 };
 
 TEST_P(Pipeline, AStalledRankEndsEveryRequestAndTheEngine) {
-  Ranks ranks = OpenAs<FreezingDevice>(3);
-  auto& device = dynamic_cast<FreezingDevice&>(*ranks.devices.front());
-  EngineOptions options = Options(3, 0);
-  options.stall_timeout = std::chrono::milliseconds(50);
-  Engine engine(options, std::move(ranks));
-  device.frozen = true;
-  EXPECT_THAT(GenerateOne(engine, Endless()).error, HasSubstr("stalled at rank 0"));
-  EXPECT_TRUE(engine.Failure());
-  device.frozen = false;
-  device.frozen.notify_all();
+  // One stage runs on the engine's own thread.
+  for (const auto& [stages, reason] : {std::pair{3, "stalled at rank 0"}, {1, "a step has stalled"}}) {
+    Ranks ranks = OpenAs<FreezingDevice>(stages);
+    auto& device = dynamic_cast<FreezingDevice&>(*ranks.devices.front());
+    EngineOptions options = Options(stages, 0);
+    options.stall_timeout = std::chrono::milliseconds(300);
+    Engine engine(options, std::move(ranks));
+    device.frozen = true;
+    EXPECT_THAT(GenerateOne(engine, Endless()).error, HasSubstr(reason));
+    EXPECT_TRUE(engine.Failure());
+    device.frozen = false;
+    device.frozen.notify_all();
+  }
 }
 
 TEST_P(Pipeline, ShutdownCancelsOpenRequests) {

@@ -336,7 +336,7 @@ TEST(Scheduler, KeepsOutputsAndPagesApartInAPipeline) {
   int64_t preemptions = 0;
   int64_t hits = 0;
   int64_t accepted = 0;
-  for (unsigned seed = 0; seed < 60 && !HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 120 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     const EngineStats stats = Simulation(seed, 2 + static_cast<int>(seed % 7)).Run();
     EXPECT_EQ(stats.cache_usage, 0);
