@@ -199,6 +199,9 @@ void DeclareServerFlags(const Flags& flags, ServerOptions& server, ServingOption
   flags.Value("--shutdown-timeout", "SECONDS",
               fmt::format("For open requests to finish after a signal ({})", server.shutdown_timeout.count()),
               [&](Text value) { server.shutdown_timeout = std::chrono::seconds(ParseInt(value, 0)); });
+  flags.Value("--idle-timeout", "SECONDS",
+              fmt::format("Hang up on a client that neither sends nor reads ({})", server.idle_timeout.count()),
+              [&](Text value) { server.idle_timeout = std::chrono::seconds(ParseInt(value, 1)); });
   DeclareHosts(flags, server);
 }
 

@@ -16,6 +16,7 @@ struct ServerOptions {
   std::string host;
   int port = 8000;
   std::chrono::seconds shutdown_timeout{25};
+  std::chrono::seconds idle_timeout{120};
   ClusterOptions cluster;
   bool headless = false;
 };

@@ -40,7 +40,7 @@ class Serve : public Command {
  private:
   void Lead() {
     // First, so that a busy port does not waste the wait for the weights.
-    HttpServer server(server_.host, server_.port);
+    HttpServer server(server_.host, server_.port, server_.idle_timeout);
     const std::unique_ptr<Cluster> cluster = JoinCluster();
     Supervisor supervisor(cluster.get());
     std::optional<ServedModel> model;

@@ -122,15 +122,20 @@ HttpHeaders Api::Headers(const HttpRequest& request) {
   return headers;
 }
 
+std::optional<HttpResponse> Api::Screen(const HttpRequest& request) {
+  const std::vector<std::string>& keys = model_.api().api_keys;
+  const std::string_view path = PathOf(request);
+  const bool is_open = keys.empty() || path == "/health" || path == "/metrics" || IsPreflight(request);
+  if (is_open || HasKey(request, keys)) return std::nullopt;
+  return Fail(path, {401, "The API key is missing or wrong"});
+}
+
 HttpReply Api::Handle(const HttpRequest& request, const std::function<void()>& wake) {
   const ApiOptions& options = model_.api();
   const std::string_view path = PathOf(request);
   if (IsPreflight(request)) {
     if (IsAllowedPreflight(request, options.cors)) return HttpResponse{.content_type = "text/plain"};
     return Fail(path, {400, "See --allowed-origins, --allowed-methods and --allowed-headers, which rule this out"});
-  }
-  if (!options.api_keys.empty() && path.starts_with("/v1") && !HasKey(request, options.api_keys)) {
-    return Fail(path, {401, "The API key is missing or wrong"});
   }
 
   const auto* route = std::ranges::find(kRoutes, path, &Route::path);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -15,6 +16,7 @@ class Api : public HttpHandler {
   explicit Api(ServedModel& model) : model_(model) {}
 
   HttpHeaders Headers(const HttpRequest& request) override;
+  std::optional<HttpResponse> Screen(const HttpRequest& request) override;
   HttpReply Handle(const HttpRequest& request, const std::function<void()>& wake) override;
   HttpResponse Refuse(const HttpRequest& request, int status, const std::string& message) override;
 

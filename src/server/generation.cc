@@ -9,19 +9,10 @@
 namespace winnow {
 namespace {
 
-// Each choice holds its own copy of its prompt, so a short request with a large `n` could use up the host's memory.
-constexpr size_t kMaxChoices = size_t{1} << 14;
-constexpr size_t kMaxPromptTokens = size_t{1} << 27;
-
-void RequireBoundedSize(const GenerationRequest& request) {
-  const size_t choices = request.prompts.size() * request.n;
+Backlog::Share TakeShare(Backlog& backlog, const GenerationRequest& request) {
   size_t tokens = 0;
   for (const std::vector<int32_t>& prompt : request.prompts) tokens += prompt.size() * request.n;
-  if (choices <= kMaxChoices && tokens <= kMaxPromptTokens) return;
-  throw FieldError(request.n > 1 ? "n" : "prompt",
-                   "With n = {} for each prompt, the request has {} choices with {} prompt tokens in all. The limits "
-                   "are {} and {}: split it into several.",
-                   request.n, choices, tokens, kMaxChoices, kMaxPromptTokens);
+  return {backlog, request.prompts.size() * request.n, tokens, request.n > 1 ? "n" : "prompt"};
 }
 
 }  // namespace
@@ -60,8 +51,10 @@ class Generation::Mailbox {
 };
 
 Generation::Generation(ServedModel& model, GenerationRequest request, std::function<void()> wake)
-    : model_(model), request_(std::move(request)), mailbox_(std::make_shared<Mailbox>(std::move(wake))) {
-  RequireBoundedSize(request_);
+    : model_(model),
+      request_(std::move(request)),
+      share_(TakeShare(model.backlog(), request_)),
+      mailbox_(std::make_shared<Mailbox>(std::move(wake))) {
   if (!request_.rules.IsEmpty()) rules_ = std::make_shared<const TokenRules>(request_.rules);
   std::vector<Request> requests;
   for (const std::vector<int32_t>& prompt : request_.prompts) {

@@ -54,6 +54,7 @@ class Generation {
 
   ServedModel& model_;
   GenerationRequest request_;
+  Backlog::Share share_;
   std::shared_ptr<const TokenRules> rules_;  // Null if there are none. Shared with the engine.
   std::shared_ptr<Mailbox> mailbox_;         // Shared with the engine's callbacks, which may outlive this.
   std::vector<Choice> choices_;

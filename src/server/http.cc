@@ -38,11 +38,15 @@ using asio::ip::tcp;
 using boost::system::error_code;
 using boost::system::system_error;
 
-constexpr uint64_t kMaxBodyBytes = uint64_t{256} << 20;  // A prompt of a million tokens takes about 8 MB.
+using Clock = std::chrono::steady_clock;
+
+constexpr uint64_t kMaxBodyBytes = uint64_t{64} << 20;  // A prompt of a million tokens takes about 8 MB.
+constexpr uint64_t kMaxHeldBytes = 8 * kMaxBodyBytes;   // Of all the bodies that are arriving or waiting for a worker.
 constexpr uint32_t kMaxHeaderBytes = uint32_t{64} << 10;
-constexpr uint64_t kReadBytes = uint64_t{64} << 10;
+constexpr uint64_t kPieceBytes = uint64_t{64} << 10;  // Each piece of a body must pass within the idle timeout.
 constexpr size_t kReadAheadBytes = size_t{16} << 10;
 constexpr auto kAcceptPause = std::chrono::milliseconds(100);
+constexpr auto kSweepPeriod = std::chrono::milliseconds(100);
 
 void LogFailure(const std::exception_ptr& failure) {
   try {
@@ -69,11 +73,19 @@ awaitable<std::invoke_result_t<Work&>> Invoke(Work& work) {
   co_return work();
 }
 
+// What all connections share.
+struct Service {
+  HttpHandler& handler;
+  asio::thread_pool& workers;
+  std::chrono::seconds idle_timeout;
+  uint64_t held_bytes = 0;
+};
+
 // One client's socket. Its methods run on the network thread.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
-  Connection(tcp::socket socket, HttpHandler& handler, asio::thread_pool& workers)
-      : socket_(std::move(socket)), alarm_(socket_.get_executor()), handler_(handler), workers_(workers) {}
+  Connection(tcp::socket socket, Service& service)
+      : socket_(std::move(socket)), alarm_(socket_.get_executor()), service_(service), handler_(service.handler) {}
 
   awaitable<void> Serve() {
     socket_.set_option(tcp::no_delay(true));
@@ -81,12 +93,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
     do {
       HttpRequest request;
       std::optional<HttpResponse> refusal = co_await Read(request);
+      if (refusal) co_return co_await Dismiss(std::move(*refusal));
       answering_ = true;
-      if (refusal) {
-        co_await Write(std::move(*refusal));
-      } else {
-        co_await Answer(std::move(request));
-      }
+      co_await Answer(std::move(request));
       answering_ = false;
     } while (keep_alive_ && socket_.is_open());
   }
@@ -96,36 +105,68 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (!answering_) Close();
   }
 
+  // A read is only cancelled at first, so that the client can be told why.
+  void EnforceDeadline(Clock::time_point now) {
+    if (now < due_ || !socket_.is_open()) return;
+    if (answering_ || std::exchange(timed_out_, true)) return Close();
+    socket_.cancel();
+  }
+
   void Close() {
+    Hold(0);
     error_code ignored;
     socket_.close(ignored);  // NOLINT(bugprone-unused-return-value): it returns `ignored`.
     alarm_.cancel();
   }
 
  private:
+  void AwaitClient() {
+    due_ = Clock::now() + service_.idle_timeout;
+    timed_out_ = false;
+  }
+
+  void Hold(uint64_t bytes) { service_.held_bytes += bytes - std::exchange(held_bytes_, bytes); }
+
   // Returns the response to a request that cannot be read. Throws if the client has gone.
   awaitable<std::optional<HttpResponse>> Read(HttpRequest& request) {
     http::request_parser<http::string_body> parser;
     parser.header_limit(kMaxHeaderBytes);
     parser.body_limit(kMaxBodyBytes);
     auto& message = parser.get();
-    keep_alive_ = head_only_ = false;
+    keep_alive_ = false;
 
     error_code error;
     auto token = asio::redirect_error(use_awaitable, error);
+    AwaitClient();
     co_await http::async_read_header(socket_, input_, parser, token);
     CopyHead(message, request);
     headers_ = handler_.Headers(request);
+    head_only_ = message.method() == http::verb::head;
+    if (auto refusal = error ? std::nullopt : handler_.Screen(request)) co_return refusal;
     if (!error && boost::beast::iequals(message[http::field::expect], "100-continue")) {
       constexpr std::string_view kContinue = "HTTP/1.1 100 Continue\r\n\r\n";
       co_await asio::async_write(socket_, asio::buffer(kContinue), use_awaitable);
     }
-    if (!error) {
+    for (uint64_t next_piece = 0; !error && !parser.is_done();) {
+      if (held_bytes_ >= next_piece) {
+        next_piece = held_bytes_ + kPieceBytes;
+        AwaitClient();
+      }
       // Beast reads as much as the buffer has room for, which would otherwise stay at 512 bytes.
-      input_.reserve(std::min(parser.content_length().value_or(kReadBytes), kReadBytes));
-      co_await http::async_read(socket_, input_, parser, token);
+      input_.reserve(std::min(parser.content_length().value_or(kPieceBytes), kPieceBytes));
+      co_await http::async_read_some(socket_, input_, parser, token);
+      Hold(message.body().size());
+      if (service_.held_bytes > kMaxHeldBytes && held_bytes_ > kPieceBytes) {
+        co_return handler_.Refuse(request, 503, "Too many large requests are arriving at once. Try again.");
+      }
     }
+    due_ = Clock::time_point::max();
 
+    if (error && timed_out_ && parser.got_some()) {
+      co_return handler_.Refuse(request, 408,
+                                fmt::format("The request has stopped arriving for {} s, which is the --idle-timeout.",
+                                            service_.idle_timeout.count()));
+    }
     if (error == http::error::body_limit) {
       co_return handler_.Refuse(request, 413, fmt::format("The request's body is over {} MiB.", kMaxBodyBytes >> 20));
     }
@@ -142,9 +183,20 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
     version_ = message.version();
     keep_alive_ = message.keep_alive();
-    head_only_ = message.method() == http::verb::head;
     request.body = std::move(message.body());
     co_return std::nullopt;
+  }
+
+  // Closing with input unread would reset the connection, and a client that is still sending would lose the response.
+  awaitable<void> Dismiss(HttpResponse refusal) {
+    Hold(0);
+    co_await Write(std::move(refusal));
+    socket_.shutdown(tcp::socket::shutdown_send);
+    AwaitClient();
+    for (;;) {
+      input_.clear();
+      co_await socket_.async_read_some(input_.prepare(kPieceBytes), use_awaitable);  // Throws at the end.
+    }
   }
 
   awaitable<void> Answer(HttpRequest request) {
@@ -160,6 +212,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     } else {
       reply = co_await OnWorker(handle);
     }
+    Hold(0);
     if (auto* response = std::get_if<HttpResponse>(&reply)) co_return co_await Write(std::move(*response));
 
     watching_ = true;
@@ -183,7 +236,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
     message.content_length(response.body.size());
     if (!head_only_) message.body() = std::move(response.body);
     http::response_serializer<http::string_body> serializer(message);
-    co_await http::async_write(socket_, serializer, use_awaitable);
+    serializer.limit(kPieceBytes);
+    while (!serializer.is_done()) {
+      AwaitClient();
+      co_await http::async_write_some(socket_, serializer, use_awaitable);
+    }
   }
 
   awaitable<void> Write(DeferredResponse& deferred) {
@@ -206,6 +263,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     head.chunked(chunked);
     http::response_serializer<http::string_body> serializer(head);
     serializer.split(true);
+    AwaitClient();
     co_await http::async_write_header(socket_, serializer, use_awaitable);
 
     for (bool more = true; more && socket_.is_open();) {
@@ -213,7 +271,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
       more = stream.Poll(bytes);
       if (chunked && !bytes.empty()) bytes = fmt::format("{:x}\r\n{}\r\n", bytes.size(), bytes);
       if (chunked && !more) bytes += "0\r\n\r\n";
+      // All at once, so that what piles up behind a slow reader is bounded by time too.
+      AwaitClient();
       if (!bytes.empty()) co_await asio::async_write(socket_, asio::buffer(bytes), use_awaitable);
+      due_ = Clock::time_point::max();
       if (more) co_await Sleep();
     }
   }
@@ -246,17 +307,20 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   template <typename Work>
   awaitable<std::invoke_result_t<Work&>> OnWorker(Work& work) {
-    return asio::co_spawn(workers_, Invoke(work), use_awaitable);
+    return asio::co_spawn(service_.workers, Invoke(work), use_awaitable);
   }
 
   tcp::socket socket_;
   asio::steady_timer alarm_;  // Never expires: cancelling it ends a Sleep.
+  Service& service_;
   HttpHandler& handler_;
-  asio::thread_pool& workers_;
   boost::beast::flat_buffer input_;
+  Clock::time_point due_ = Clock::time_point::max();  // For the read or the write that is under way.
+  bool timed_out_ = false;
 
   // Of the request being answered.
   HttpHeaders headers_;  // For the response.
+  uint64_t held_bytes_ = 0;
   unsigned version_ = 11;
   bool answering_ = false;
   bool keep_alive_ = false;
@@ -276,7 +340,7 @@ void RaiseOpenFileLimit() {
 
 class HttpServer::Listener {
  public:
-  Listener(const std::string& host, int port) {
+  Listener(const std::string& host, int port, std::chrono::seconds idle_timeout) : idle_timeout_(idle_timeout) {
     try {
       const tcp::endpoint endpoint = *tcp::resolver(network_).resolve(host, std::to_string(port)).begin();
       acceptor_.open(endpoint.protocol());
@@ -296,7 +360,9 @@ class HttpServer::Listener {
     acceptor_.listen();
     LogInfo("Listening on {}", Url());
 
-    asio::co_spawn(network_, Accept(handler), LogFailure);
+    Service service{handler, workers_, idle_timeout_};
+    asio::co_spawn(network_, Accept(service), LogFailure);
+    asio::co_spawn(network_, Sweep(), LogFailure);
     network_.run();
   }
 
@@ -314,7 +380,7 @@ class HttpServer::Listener {
     return fmt::format("http://{}:{}", endpoint.address().is_v6() ? "[" + address + "]" : address, endpoint.port());
   }
 
-  awaitable<void> Accept(HttpHandler& handler) {
+  awaitable<void> Accept(Service& service) {
     while (acceptor_.is_open()) {
       error_code error;
       tcp::socket socket = co_await acceptor_.async_accept(asio::redirect_error(use_awaitable, error));
@@ -325,7 +391,18 @@ class HttpServer::Listener {
         co_await pause.async_wait(use_awaitable);
         continue;
       }
-      Open(std::make_shared<Connection>(std::move(socket), handler, workers_));
+      Open(std::make_shared<Connection>(std::move(socket), service));
+    }
+  }
+
+  // One timer for all costs a stream nothing for each token.
+  awaitable<void> Sweep() {
+    asio::steady_timer timer(network_);
+    while (acceptor_.is_open() || !connections_.empty()) {
+      const Clock::time_point now = Clock::now();
+      for (const auto& connection : connections_) connection->EnforceDeadline(now);
+      timer.expires_after(kSweepPeriod);
+      co_await timer.async_wait(use_awaitable);
     }
   }
 
@@ -338,6 +415,7 @@ class HttpServer::Listener {
     });
   }
 
+  std::chrono::seconds idle_timeout_;
   asio::io_context network_{1};
   // Several even on a small machine, so that one long prompt does not hold up the requests behind it.
   asio::thread_pool workers_{std::clamp(std::thread::hardware_concurrency(), 4U, 16U)};
@@ -345,7 +423,8 @@ class HttpServer::Listener {
   std::unordered_set<std::shared_ptr<Connection>> connections_;
 };
 
-HttpServer::HttpServer(const std::string& host, int port) : listener_(std::make_unique<Listener>(host, port)) {}
+HttpServer::HttpServer(const std::string& host, int port, std::chrono::seconds idle_timeout)
+    : listener_(std::make_unique<Listener>(host, port, idle_timeout)) {}
 
 HttpServer::~HttpServer() = default;
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <map>
 #include <memory>
@@ -56,8 +57,9 @@ class HttpHandler {
  public:
   virtual ~HttpHandler() = default;
 
-  // For whatever response the request gets. Its body is not read yet.
+  // These come before the body is read: headers for whatever response the request gets, and a refusal to read it.
   virtual HttpHeaders Headers(const HttpRequest& request) = 0;
+  virtual std::optional<HttpResponse> Screen(const HttpRequest& request) = 0;
 
   // Runs on a worker if the request has a body, and otherwise on the network thread. While the reply exists, any thread
   // may call `wake` to have it polled.
@@ -73,7 +75,8 @@ void RaiseOpenFileLimit();
 class HttpServer {
  public:
   // Takes the address, but refuses connections until Run. Port 0 is any free one. Throws Error if it cannot be had.
-  HttpServer(const std::string& host, int port);
+  // A client may keep the server waiting for `idle_timeout` at a time, whether to read or to write.
+  HttpServer(const std::string& host, int port, std::chrono::seconds idle_timeout);
   HttpServer(const HttpServer&) = delete;
   HttpServer& operator=(const HttpServer&) = delete;
   ~HttpServer();

@@ -12,6 +12,7 @@ namespace winnow {
 namespace {
 
 constexpr size_t kMaxDepth = 128;
+constexpr size_t kMaxValues = size_t{1} << 23;  // Each takes far more memory than its text.
 constexpr size_t kMaxQuotedBytes = 200;
 
 std::string Abridged(std::string_view text) {
@@ -68,6 +69,7 @@ class Builder final : public Json::json_sax_t {
   };
 
   bool Add(Json value) {
+    if (++values_ > kMaxValues) throw FieldError(field_, "{} has more than {} values", field_, kMaxValues);
     open_.back().values.push_back(std::move(value));
     return true;
   }
@@ -85,6 +87,7 @@ class Builder final : public Json::json_sax_t {
   }
 
   const std::string& field_;
+  size_t values_ = 0;
   std::vector<Container> open_ = std::vector<Container>(1);  // Outermost first, after one that receives the document.
 };
 

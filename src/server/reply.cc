@@ -65,6 +65,7 @@ class StreamedReply : public EventStream {
 
 Failure Failure::From(const std::exception& error) {
   if (const auto* bad = dynamic_cast<const FieldError*>(&error)) return {400, bad->what(), bad->field()};
+  if (dynamic_cast<const Overloaded*>(&error) != nullptr) return {503, error.what()};
   LogError("A request failed: {}", error.what());
   return {500, error.what()};
 }

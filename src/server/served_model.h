@@ -10,6 +10,7 @@
 #include "checkpoint/config.h"
 #include "engine/engine.h"
 #include "server/api_options.h"
+#include "server/backlog.h"
 #include "server/chat_prompt.h"
 #include "server/json.h"
 #include "server/metrics.h"
@@ -46,6 +47,7 @@ class ServedModel {
   const GenerationConfig& defaults() const { return defaults_; }
   const Tokenizer* tokenizer() const { return tokenizer_ ? &*tokenizer_ : nullptr; }
   Metrics& metrics() { return metrics_; }
+  Backlog& backlog() { return backlog_; }
   Engine& engine() { return engine_; }
   const EngineInfo& info() const { return engine_.info(); }
 
@@ -67,6 +69,7 @@ class ServedModel {
   std::optional<Tokenizer> tokenizer_;
   std::optional<ChatPrompter> prompter_;
   Metrics metrics_;
+  Backlog backlog_;
   Engine engine_;
   std::optional<GrammarCompiler> grammars_;
 };

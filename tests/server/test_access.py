@@ -53,11 +53,11 @@ def test_each_client_sends_its_key_in_its_own_way(guarded):
     assert "second" not in guarded.log()
 
 
-def test_the_key_may_come_from_the_environment_and_leaves_some_routes_open(serve):
+def test_the_key_may_come_from_the_environment_and_leaves_two_routes_open(serve):
     server = serve(MODEL, VLLM_API_KEY="one")
     assert [request(server, "GET", "/v1/models", headers)[0] for headers in ({}, KEY)] == [401, 200]
-    assert [server.fetch(path)[0] for path in ("/health", "/metrics", "/version")] == [200] * 3
-    assert server.fetch("/tokenize", {"prompt": "a"})[0] == 200
+    assert [server.fetch(path)[0] for path in ("/health", "/metrics", "/version")] == [200, 200, 401]
+    assert server.fetch("/tokenize", {"prompt": "a" * 20_000_000})[0] == 401
 
 
 def test_by_default_any_page_may_ask(server):
@@ -87,7 +87,7 @@ def test_root_path_and_request_ids(guarded):
 
 
 def test_tokenizer_info_is_behind_its_flag(guarded, server):
-    assert guarded.json("/tokenizer_info")["eos_token"] == "<|endoftext|>"
+    assert json.loads(request(guarded, "GET", "/tokenizer_info", KEY)[2])["eos_token"] == "<|endoftext|>"
     assert server.fetch("/tokenizer_info")[0] == 404
 
 

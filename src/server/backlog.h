@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <mutex>
+
+#include "base/error.h"
+
+namespace winnow {
+
+// The server has too much to do already. The same request may succeed later.
+class Overloaded : public Error {
+ public:
+  using Error::Error;
+};
+
+// Bounds the requests that are open, whether they run or wait. Each choice holds its own copy of its prompt, so even
+// short requests with a large `n` could use up the host's memory.
+class Backlog {
+ public:
+  static constexpr size_t kMaxChoices = size_t{1} << 14;
+  static constexpr size_t kMaxPromptTokens = size_t{1} << 27;
+
+  // One request's part, for as long as this lives.
+  class Share {
+   public:
+    // Throws FieldError for `field` if it could never fit, and otherwise Overloaded if it does not now.
+    Share(Backlog& backlog, size_t choices, size_t prompt_tokens, const char* field);
+    Share(const Share&) = delete;
+    Share& operator=(const Share&) = delete;
+    ~Share();
+
+   private:
+    Backlog& backlog_;
+    size_t choices_;
+    size_t prompt_tokens_;
+  };
+
+ private:
+  std::mutex mutex_;
+  size_t choices_ = 0;
+  size_t prompt_tokens_ = 0;
+};
+
+}  // namespace winnow
