@@ -17,6 +17,7 @@ set(layers base checkpoint text device comm model engine server cli)
 foreach(layer IN LISTS layers)
   add_subdirectory(src/${layer})
 endforeach()
+include(cmake/install.cmake)
 
 if(WINNOW_TESTS)
   enable_testing()

@@ -22,6 +22,7 @@ build_needs=(
   python3-pip=python:pip # With which CMake fetches XGrammar.
 )
 test_needs=(libgtest-dev=gtest/gtest.h libgmock-dev=gmock/gmock.h python3-venv=python:ensurepip)
+package_needs=(dpkg-dev=dpkg-shlibdeps file=file)
 lint_needs=(clang-format-19=clang-format-19 clang-tidy-19=clang-tidy-19)
 
 say() { echo "winnow: $*" >&2; }

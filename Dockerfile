@@ -1,0 +1,16 @@
+# Takes the arguments of vLLM's image. Untested: it has never been built.
+ARG CUDA=13.0.1
+
+FROM nvidia/cuda:${CUDA}-devel-ubuntu24.04 AS build
+WORKDIR /source
+COPY . .
+RUN bash -c 'source tools/setup.sh && install_missing "${build_needs[@]}" "${package_needs[@]}"' \
+ && cmake --preset release && cmake --build --preset release && cd build-release && cpack -G DEB
+
+# The runtime image has NCCL and cuBLASLt.
+FROM nvidia/cuda:${CUDA}-runtime-ubuntu24.04
+RUN --mount=from=build,source=/source/build-release,target=/build \
+    apt-get update && apt-get install -y /build/winnow_*.deb && rm -rf /var/lib/apt/lists/*
+ENV WINNOW_HOST=0.0.0.0
+EXPOSE 8000
+ENTRYPOINT ["winnow", "serve"]
