@@ -83,7 +83,7 @@ def test_root_path_and_request_ids(guarded):
     status, headers, _ = request(guarded, "GET", "/llm/v1/models", KEY | {"X-Request-Id": "mine"})
     assert (status, headers["X-Request-Id"]) == (200, "mine")
     assert len({request(guarded, "GET", "/health", {})[1]["X-Request-Id"] for _ in range(2)}) == 2
-    assert guarded.fetch("/llmhealth")[0] == 404
+    assert request(guarded, "GET", "/llmhealth", KEY)[0] == 404
 
 
 def test_tokenizer_info_is_behind_its_flag(guarded, server):
