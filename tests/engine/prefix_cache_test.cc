@@ -106,7 +106,8 @@ TEST_P(PrefixCache, RandomTrafficGetsItsColdOutputs) {
       const size_t earlier = random() % i;
       prompt = Join(Join(requests[earlier].prompt, 180, expected[earlier].tokens), 110 + random() % 70, prompt);
     }
-    expected.push_back(GenerateOne(cold, requests.emplace_back(Seeded(prompt, 32))));
+    // The first two start together, and neither can end without a page of the other's.
+    expected.push_back(GenerateOne(cold, requests.emplace_back(Seeded(prompt, i < 2 ? 110 : 32))));
   }
 
   for (const int stages : {1, 3}) {

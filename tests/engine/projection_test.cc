@@ -1,5 +1,5 @@
-// Projects GLM-5.2-FP8 on eight H200s. The planner, the scheduler, its policy and the referee are the real ones. The
-// stages only take time, in a simulated clock, as much as `bench step` measured: see docs/performance.md.
+// Projects GLM-5.2 Int4-Int8Mix on eight H200s. The planner, the scheduler, its policy and the referee are the real
+// ones. The stages only take time, in a simulated clock, as much as `bench step` measured: see docs/performance.md.
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
@@ -22,6 +22,7 @@ namespace {
 constexpr int kStages = 8;
 constexpr int kMaxDrafts = 7;
 constexpr double kHopMs = 0.1;
+constexpr double kHeadMs = 0.445;  // With sampling.
 // Each step keeps the draft layer's cache up, at any depth. That reads about 170 MB, here at a layer's bandwidth.
 constexpr double kDraftCacheMs = 0.05;
 
@@ -33,22 +34,24 @@ constexpr Survival kAlways{1, 1, 1, 1, 1, 1, 1};
 
 // Between and beyond the measurements, time is linear in the experts that the rows choose.
 double LayerMs(int rows) {
-  constexpr std::array<std::pair<int, double>, 4> kFourLayers{{{1, 0.608}, {4, 1.467}, {6, 2.058}, {64, 9.93}}};
+  constexpr auto kTenLayers = std::to_array<std::pair<int, double>>(
+      {{1, 1.521}, {2, 2.055}, {3, 2.621}, {4, 3.095}, {6, 4.205}, {16, 8.877}, {64, 20.776}});
   const auto experts = [](int count) { return 1 - std::pow(1 - 8.0 / 256, count); };
   size_t upper = 1;
-  while (upper + 1 < kFourLayers.size() && kFourLayers[upper].first < rows) ++upper;
-  const auto [low_rows, low] = kFourLayers[upper - 1];
-  const auto [high_rows, high] = kFourLayers[upper];
-  return std::lerp(low, high, (experts(rows) - experts(low_rows)) / (experts(high_rows) - experts(low_rows))) / 4;
+  while (upper + 1 < kTenLayers.size() && kTenLayers[upper].first < rows) ++upper;
+  const auto [low_rows, low] = kTenLayers[upper - 1];
+  const auto [high_rows, high] = kTenLayers[upper];
+  return std::lerp(low, high, (experts(rows) - experts(low_rows)) / (experts(high_rows) - experts(low_rows))) / 10;
 }
 
-// Two layers of four rows, the head, and three passes of a layer and the head took 3.02 ms.
-double HeadMs() { return (3.02 - kDraftCacheMs - 2 * LayerMs(4) - 3 * LayerMs(1)) / 4; }
+// The draft layer's experts have 8 bits, not 4. One row takes as long as in a layer of FP8, and more rows are charged
+// for all their bytes twice.
+double DraftLayerMs(int rows) { return 0.641 / 4 + 2 * (LayerMs(rows) - LayerMs(1)); }
 
 const MemoryPlan& PlanFor(int drafts) {
   static std::map<int, MemoryPlan> plans;
   if (!plans.contains(drafts)) {
-    static const Checkpoint kCheckpoint("bench/glm-5.2-fp8", LoadFormat::kDummy);
+    static const Checkpoint kCheckpoint("bench/glm-5.2-int4-int8mix", LoadFormat::kDummy);
     const auto gpu = DescribeGpu((size_t{140} << 30) * kStages, 90);
     plans[drafts] = PlanMemory({.max_model_len = 8192, .max_num_seqs = 64, .num_speculative_tokens = drafts},
                                kCheckpoint, std::vector<const DeviceSpec*>(kStages, gpu.get()));
@@ -67,7 +70,7 @@ class PacedPipeline {
     const StepSize size = StepSize::Of(step);
     Report report = EmptyReport(step);
     referee_.Screen(step);
-    const double ending = HeadMs() + (plan_.capacity.drafts > 0 ? kDraftCacheMs : 0);
+    const double ending = kHeadMs + (plan_.capacity.drafts > 0 ? kDraftCacheMs : 0);
     for (int stage = 0; stage < kStages; ++stage) {
       const LayerRange layers = plan_.ranks[stage].layers;
       const bool last = stage == kStages - 1;
@@ -84,7 +87,7 @@ class PacedPipeline {
       std::vector<int32_t> drafts;
       for (const Entry& entry : step.entries) drafts.push_back(entry.slot < 0 ? 0 : Draft(chains_[entry.slot], pass));
       referee_.Extend(step, pass, drafts, report.outcomes);
-      const double cost = LayerMs(size.runs) + HeadMs();
+      const double cost = DraftLayerMs(size.runs) + kHeadMs;
       free_at_.back() += cost;
       report.timings.push_back({Timing::kDraftPass, size.runs, cost});
     }

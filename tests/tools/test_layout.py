@@ -17,7 +17,8 @@ INCLUDES = [
 def test_each_folder_uses_only_those_above_it():
     assert sorted(FOLDERS) == sorted(path.name for path in SOURCE.iterdir())
     own = [(path, included[1:]) for path, included in INCLUDES if included.startswith('"')]
-    assert [(path, name) for path, name in own if FOLDERS.index(name.split("/")[0]) > FOLDERS.index(path.parts[0])] == []
+    place = FOLDERS.index
+    assert [(path, name) for path, name in own if place(name.split("/")[0]) > place(path.parts[0])] == []
 
 
 def test_cuda_stays_in_its_two_folders():
