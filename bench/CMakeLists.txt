@@ -1,0 +1,2 @@
+add_executable(scheduler_bench scheduler.cc)
+target_link_libraries(scheduler_bench PRIVATE winnow_engine)
