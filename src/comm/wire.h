@@ -3,7 +3,6 @@
 #include <boost/pfr/core.hpp>
 
 #include <cstdint>
-#include <cstring>
 #include <map>
 #include <optional>
 #include <ranges>
@@ -69,7 +68,7 @@ class WireReader {
   void Get(T& value) {
     if constexpr (std::is_trivially_copyable_v<T>) {
       Require(rest_.size() >= sizeof(T));
-      std::memcpy(&value, rest_.data(), sizeof(T));
+      rest_.copy(reinterpret_cast<char*>(&value), sizeof(T));
       rest_.remove_prefix(sizeof(T));
     } else if constexpr (std::ranges::range<T>) {
       const auto size = Take<uint64_t>();

@@ -37,13 +37,14 @@ void PagePool::Share(int32_t page) {
 }
 
 void PagePool::Return(std::span<const int32_t> pages) {
-  for (auto page = pages.rbegin(); page != pages.rend(); ++page) {
-    Page& state = pages_[*page];
+  for (size_t left = pages.size(); left > 0; --left) {
+    const int32_t page = pages[left - 1];
+    Page& state = pages_[page];
     if (--state.holders > 0) continue;
     if (state.key == nullptr) {
-      blank_.push_back(*page);
+      blank_.push_back(page);
     } else {
-      state.place = kept_.insert(kept_.end(), *page);
+      state.place = kept_.insert(kept_.end(), page);
     }
   }
 }

@@ -41,7 +41,8 @@ class Watchdog {
   bool AwaitStall(std::chrono::duration<double> tick, const std::stop_token& stop) {
     std::condition_variable_any timer;
     for (std::unique_lock lock(mutex_); !stop.stop_requested();) {
-      if (ticks_ != kResting && ++ticks_ == kStalled) return true;
+      if (ticks_ != kResting) ++ticks_;
+      if (ticks_ == kStalled) return true;
       timer.wait_for(lock, stop, tick, [] { return false; });
     }
     return false;

@@ -121,9 +121,10 @@ TEST_P(Sampler, MatchesAReferenceGumbelMaxOnALargeVocabulary) {
 }
 
 TEST_P(Sampler, DecidesFromProposalsUnlessTopPMayRemoveTheDraw) {
-  std::vector<Draw> draws;
-  for (uint64_t key = 0; key < 200; ++key)
-    draws.push_back({RandomLogits(5003, 8, key), {.key = key, .temperature = 1}});
+  std::vector<Draw> draws(200);
+  for (uint64_t key = 0; key < draws.size(); ++key) {
+    draws[key] = {RandomLogits(5003, 8, key), {.key = key, .temperature = 1}};
+  }
   Ints undecided;
   const Ints untruncated = Sample(device(), draws, 1, &undecided);
   EXPECT_EQ(undecided, Ints(draws.size(), 0));

@@ -325,6 +325,7 @@ Request Endless() { return {.prompt = StoryPrompt(0), .ignore_eos = true}; }
 TEST_P(Pipeline, DecodesWithGraphsAloneAndAllocatesNothing) {
   Ranks ranks = OpenAs<WatchedDevice>(3);
   std::vector<const WatchedDevice*> devices;
+  devices.reserve(ranks.devices.size());
   for (const auto& device : ranks.devices) devices.push_back(dynamic_cast<WatchedDevice*>(device.get()));
   const auto sum = [&](auto counter) {
     size_t total = 0;

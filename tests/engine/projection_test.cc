@@ -85,6 +85,7 @@ class PacedPipeline {
     for (int pass = 0; pass < passes; ++pass) {
       if (step.tactic.waves) reports.emplace_back(free_at_.back(), std::exchange(report, EmptyReport(step)));
       std::vector<int32_t> drafts;
+      drafts.reserve(step.entries.size());
       for (const Entry& entry : step.entries) drafts.push_back(entry.slot < 0 ? 0 : Draft(chains_[entry.slot], pass));
       referee_.Extend(step, pass, drafts, report.outcomes);
       const double cost = DraftLayerMs(size.runs) + kHeadMs;
