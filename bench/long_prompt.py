@@ -9,7 +9,7 @@ import json
 import sys
 import time
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from http.client import HTTPResponse
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,7 @@ def main() -> None:
     text = (sample * (length // len(sample) + 1))[:length]
 
     endless = {"prompt": "Hello", "max_tokens": 8000, "ignore_eos": True, "stream": True}
-    with post(f"{url}/v1/completions", endless) as stream, ThreadPoolExecutor(1) as pool:
+    with post(f"{url}/v1/completions", endless) as stream, ProcessPoolExecutor(1) as pool:
         arrivals = (time.perf_counter() for line in stream if line.strip())
         before = list(itertools.islice(arrivals, 100))
         work = pool.submit(tokenize, url, text)

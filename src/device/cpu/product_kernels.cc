@@ -6,7 +6,9 @@
 #include <bit>
 #include <cstddef>
 #include <cstring>
+#include <numeric>
 #include <type_traits>
+#include <utility>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "device/cpu/product_kernels.cc"
@@ -29,6 +31,19 @@ constexpr int TileVectors(int rows) {
   return std::min({8, 64 / kLanes, static_cast<int>(std::bit_floor(static_cast<unsigned>(kAccumulators / rows)))});
 }
 
+// A factor for all outputs, and one for each.
+struct OneScale {
+  float value;
+  HWY_INLINE Floats At(ptrdiff_t /*output*/) const { return Splat(value); }
+  HWY_INLINE OneScale From(int /*output*/) const { return *this; }
+};
+
+struct Scales {
+  const float* values;
+  HWY_INLINE Floats At(ptrdiff_t output) const { return Read(values + output); }
+  HWY_INLINE Scales From(int output) const { return {values + output}; }
+};
+
 template <int Rows, int Vectors>
 struct Tile {
   HWY_INLINE Tile() {
@@ -49,11 +64,12 @@ struct Tile {
   }
 
   // out[r * stride + ..] += sums[r] * scale
-  HWY_INLINE void AddTo(float* out, ptrdiff_t stride, float scale) const {
+  template <typename Scale>
+  HWY_INLINE void AddTo(float* out, ptrdiff_t stride, const Scale& scale) const {
     WINNOW_UNROLL for (int r = 0; r < Rows; ++r) {
       WINNOW_UNROLL for (ptrdiff_t v = 0; v < Vectors; ++v) {
         float* at = out + r * stride + v * kLanes;
-        Write(hn::MulAdd(sums[r][v], Splat(scale), Read(at)), at);
+        Write(hn::MulAdd(sums[r][v], scale.At(v * kLanes), Read(at)), at);
       }
     }
   }
@@ -66,149 +82,238 @@ HWY_INLINE void Decode(const T* from, int count, float* to) {
   for (int i = 0; i < count; i += kLanes) Write(Read(from + i), to + i);
 }
 
-// Asks for the line that is one block ahead, since the hardware's prefetcher stops at the end of each page.
-template <typename Code>
-HWY_INLINE void PrefetchNextBlock(const Code* line) {
-  for (size_t i = 0; i < kPanelRows; i += 64 / sizeof(Code))
-    hwy::Prefetch(line + ptrdiff_t{kBlockCols} * kPanelRows + i);
+// The weights of up to kBlockCols inputs, but for a scale. A line has one input's.
+template <typename Value, typename Scale>
+struct Run {
+  const Value* lines;  // [depth, kPanelRows]
+  int col;             // The first input.
+  int depth;           // A multiple of kLeastDepth.
+  Scale scale;
+};
+
+constexpr int kLeastDepth = 16;
+
+// Asks for what lies ahead of the codes of a line, since the hardware's prefetcher stops at the end of each page.
+template <int kLineBytes>
+HWY_INLINE void PrefetchAhead(const std::byte* codes, ptrdiff_t line) {
+  constexpr int kAheadBytes = std::max(kBlockCols * kLineBytes, 4096);
+  for (int i = 0; i < kLineBytes; i += 64) hwy::Prefetch(codes + kAheadBytes + line * kLineBytes + i);
 }
 
-// sums[i] += scale * block x[i][col..], for `count` inputs, at most Inputs. The block is [kBlockCols, kPanelRows].
-template <int Inputs, typename Code>
-void MultiplyBlock(const Code* block, float scale, const Bf16* const* x, int col, int count, PanelSums* sums) {
+// sums[i] += run x[i], for `count` inputs, at most Inputs. The run was read from `codes`, of kLineBytes a line.
+template <int Inputs, int kLineBytes, typename Value, typename Scale>
+void MultiplyInRegisters(const Run<Value, Scale>& run, const std::byte* codes, const Bf16* const* x, int count,
+                         PanelSums* sums) {
   if constexpr (Inputs > 1) {
-    if (count < Inputs) return MultiplyBlock<Inputs - 1>(block, scale, x, col, count, sums);
+    if (count < Inputs) return MultiplyInRegisters<Inputs - 1, kLineBytes>(run, codes, x, count, sums);
   }
   HWY_ALIGN float inputs[Inputs][kBlockCols];
   for (int i = 0; i < Inputs; ++i) {
-    Decode(x[i] + col, kBlockCols, inputs[i]);
-    hwy::Prefetch(x[i] + col + kBlockCols);
-    hwy::Prefetch(x[i] + col + kBlockCols + kBlockCols / 2);
+    Decode(x[i] + run.col, run.depth, inputs[i]);
+    hwy::Prefetch(x[i] + run.col + kBlockCols);
+    hwy::Prefetch(x[i] + run.col + kBlockCols + kBlockCols / 2);
   }
   constexpr int kVectors = TileVectors(Inputs);
   for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
     Tile<Inputs, kVectors> tile;
-    for (ptrdiff_t c = 0; c < kBlockCols; ++c) {
-      if constexpr (!std::is_same_v<Code, float>) PrefetchNextBlock(block + c * kPanelRows);
-      tile.AddOuterProduct(&inputs[0][c], kBlockCols, block + c * kPanelRows + row);
+    for (ptrdiff_t c = 0; c < run.depth; ++c) {
+      PrefetchAhead<kLineBytes>(codes, c);
+      tile.AddOuterProduct(&inputs[0][c], kBlockCols, run.lines + c * kPanelRows + row);
     }
-    tile.AddTo(&sums[0][row], kPanelRows, scale);
+    tile.AddTo(&sums[0][row], kPanelRows, run.scale.From(row));
   }
 }
 
-// The same for any number of inputs, which share a decoded block.
-void MultiplyDecoded(const float* block, float scale, const Bf16* const* x, int col, int count, PanelSums* sums) {
+// The same for any number of inputs.
+template <typename Scale>
+void MultiplyDecoded(const Run<float, Scale>& run, const Bf16* const* x, int count, PanelSums* sums) {
   for (int i = 0; i < count; i += kTileInputs) {
-    MultiplyBlock<kTileInputs>(block, scale, x + i, col, count - i, sums + i);
+    MultiplyInRegisters<kTileInputs, 0>(run, nullptr, x + i, count - i, sums + i);
   }
 }
 
-// For codes that Read turns into weights, but for one scale to a block. Few inputs decode them in registers. Decoding
-// is exact, so the sums agree.
+// Few inputs decode the values in registers, and many share a decoded copy. Decoding is exact, so the sums agree.
+template <int kLineBytes, typename Value, typename Scale>
+HWY_INLINE void Multiply(const Run<Value, Scale>& run, const std::byte* codes, const Bf16* const* x, int count,
+                         PanelSums* sums) {
+  if (count <= kTileInputs) return MultiplyInRegisters<kTileInputs, kLineBytes>(run, codes, x, count, sums);
+  HWY_ALIGN float decoded[kBlockCols][kPanelRows];
+  for (ptrdiff_t c = 0; c < run.depth; ++c) {
+    PrefetchAhead<kLineBytes>(codes, c);
+    Decode(run.lines + c * kPanelRows, kPanelRows, decoded[c]);
+  }
+  MultiplyDecoded(Run<float, Scale>{decoded[0], run.col, run.depth, run.scale}, x, count, sums);
+}
+
+// For codes that Read turns into weights, but for one scale to a block.
 template <typename Code>
 void MultiplyPlain(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
+  constexpr int kLineBytes = kPanelRows * sizeof(Code);
   const auto* scales = reinterpret_cast<const float*>(panel.table.scales);
   for (int col = 0; col < panel.cols; col += kBlockCols) {
-    const auto* block = reinterpret_cast<const Code*>(panel.codes) + ptrdiff_t{col} * kPanelRows;
+    const std::byte* codes = panel.codes + ptrdiff_t{col} * kLineBytes;
     const float scale = std::is_same_v<Code, Fp8> ? scales[col / kBlockCols] * kFp8ReadFactor : 1;
-    if (count <= kTileInputs) {
-      MultiplyBlock<kTileInputs>(block, scale, x, col, count, sums);
-      continue;
-    }
-    HWY_ALIGN float decoded[kBlockCols * kPanelRows];
-    for (int at = 0; at < kBlockCols * kPanelRows; at += kPanelRows) {
-      PrefetchNextBlock(block + at);
-      Decode(block + at, kPanelRows, decoded + at);
-    }
-    MultiplyDecoded(decoded, scale, x, col, count, sums);
+    Multiply<kLineBytes>(Run<Code, OneScale>{reinterpret_cast<const Code*>(codes), col, kBlockCols, {scale}}, codes, x,
+                         count, sums);
   }
 }
 
-// Quantised codes. At(line, row) reads one input's codes from an output on, as their values divided by kFactor.
-template <typename Code>
-struct ByteCodes {
+// Quantised codes. Expand turns one line into values that Read takes, which are its weights over the scale and kFactor.
+struct Fp8Codes {
+  using Value = Fp8;
   static constexpr int kLineBytes = kPanelRows;
-  static constexpr float kFactor = std::is_same_v<Code, Fp8> ? kFp8ReadFactor : 1;
-  static HWY_INLINE Floats At(const uint8_t* line, int row) { return Read(reinterpret_cast<const Code*>(line) + row); }
+  static constexpr float kFactor = kFp8ReadFactor;
+
+  static HWY_INLINE void Expand(const uint8_t* line, const uint8_t* /*zero_points*/, Value* values) {
+    std::memcpy(values, line, kLineBytes);
+  }
+};
+
+struct Int8Codes {
+  using Value = int16_t;
+  static constexpr int kLineBytes = kPanelRows;
+  static constexpr float kFactor = 1;
+
+  static HWY_INLINE void Expand(const uint8_t* line, const uint8_t* zero_points, Value* values) {
+    const hn::CappedTag<int16_t, kPanelRows> halves;
+    const auto widen = [&](const uint8_t* from) HWY_ATTR {
+      return hn::PromoteTo(halves, hn::LoadU(hn::Rebind<uint8_t, decltype(halves)>(), from));
+    };
+    WINNOW_UNROLL for (size_t i = 0; i < kPanelRows; i += hn::MaxLanes(halves)) {
+      hn::StoreU(widen(line + i) - widen(zero_points + i), halves, values + i);
+    }
+  }
 };
 
 template <bool kFloat>
 struct NibbleCodes {
+  using Value = int8_t;
   static constexpr int kLineBytes = kPanelRows / 2;
   static constexpr float kFactor = kFloat ? 0.5F : 1;
 
-  static HWY_INLINE Floats At(const uint8_t* line, int row) {
-    const Ints bytes = ReadBytes(line + row % kLineBytes);
-    const Ints codes = row < kLineBytes ? bytes & hn::Set(kI, 0xF) : hn::ShiftRight<4>(bytes);
-    if constexpr (!kFloat) return hn::ConvertTo(kF, codes);
-    const Words words = hn::BitCast(kW, codes);
-    const Words doubled = (SplatWord(kDoubledFp4) >> hn::ShiftLeft<2>(words & SplatWord(7))) & SplatWord(0xF);
-    return hn::CopySignToAbs(hn::ConvertTo(kF, hn::BitCast(kI, doubled)), hn::BitCast(kF, hn::ShiftLeft<28>(words)));
-  }
-};
-
-// One line of a PanelTable, with an entry for every output.
-struct TableLine {
-  static constexpr int kVectors = kPanelRows / kLanes;
-
-  HWY_INLINE TableLine(const Panel& panel, int line, float factor) {
-    const PanelTable& table = panel.table;
-    const ptrdiff_t first = ptrdiff_t{line} * table.Entries();
-    const auto read = [&]<typename T>(const T* entries, float by, Floats* to) HWY_ATTR {
-      for (int row = 0; row < kPanelRows && table.repeat == 1; row += kLanes) {
-        *to++ = Read(entries + first + row) * Splat(std::is_same_v<T, Fp8> ? by * kFp8ReadFactor : by);
-      }
-      for (int entry = 0; entry < table.Entries() && table.repeat > 1; ++entry) {
-        const Floats value = Splat(Value(entries[first + entry]) * by);
-        for (int row = 0; row < table.repeat; row += kLanes) *to++ = value;
-      }
-    };
-    factor *= *table.factor;
-    if (table.scale_type == ScaleType::kF32) read(reinterpret_cast<const float*>(table.scales), factor, scales);
-    if (table.scale_type == ScaleType::kBf16) read(reinterpret_cast<const Bf16*>(table.scales), factor, scales);
-    if (table.scale_type == ScaleType::kF16) read(reinterpret_cast<const F16*>(table.scales), factor, scales);
-    if (table.scale_type == ScaleType::kFp8) read(reinterpret_cast<const Fp8*>(table.scales), factor, scales);
-    if (table.zero_points != nullptr) {
-      read(table.zero_points, 1, zero_points);
-    } else {
-      for (Floats& zero_point : zero_points) zero_point = Splat(Encoding{panel.format}.DefaultZeroPoint());
+  static HWY_INLINE void Expand(const uint8_t* line, const uint8_t* zero_points, Value* values) {
+    WINNOW_UNROLL for (size_t i = 0; i < kLineBytes; i += hn::MaxLanes(kBytes)) {
+      const Bytes pairs = hn::LoadU(kBytes, line + i);
+      Store(pairs & hn::Set(kBytes, 0xF), zero_points + i, values + i);
+      Store(hn::ShiftRight<4>(pairs), zero_points + kLineBytes + i, values + kLineBytes + i);
     }
   }
 
+ private:
+  static constexpr hn::CappedTag<uint8_t, kLineBytes> kBytes{};
+  using Bytes = hn::Vec<hn::CappedTag<uint8_t, kLineBytes>>;
+
+  static HWY_INLINE void Store(Bytes codes, const uint8_t* zero_points, Value* to) {
+    hn::StoreU(kFloat ? Doubled(codes) : codes - hn::LoadU(kBytes, zero_points), kBytes,
+               reinterpret_cast<uint8_t*>(to));
+  }
+
+  static HWY_INLINE Bytes Doubled(Bytes codes) {
+    alignas(16) static constexpr int8_t kValues[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+#if HWY_TARGET == HWY_SCALAR
+    return hn::Set(kBytes, kValues[hn::GetLane(codes)]);
+#else
+    return hn::TableLookupBytes(hn::LoadDup128(kBytes, reinterpret_cast<const uint8_t*>(kValues)), codes);
+#endif
+  }
+};
+
+// One line of a PanelTable at a time, with an entry for every output.
+class TableLine {
+ public:
+  HWY_INLINE TableLine(const Panel& panel, float factor) : table_(panel.table), factor_(factor * *table_.factor) {
+    std::memset(zero_points, Encoding{panel.format}.DefaultZeroPoint(), kPanelRows);
+  }
+
+  HWY_INLINE void MoveTo(int line) {
+    if (std::exchange(line_, line) == line) return;
+    const ptrdiff_t first = ptrdiff_t{line} * table_.Entries();
+    if (table_.scale_type == ScaleType::kF32) ReadScales<float>(first);
+    if (table_.scale_type == ScaleType::kBf16) ReadScales<Bf16>(first);
+    if (table_.scale_type == ScaleType::kF16) ReadScales<F16>(first);
+    if (table_.scale_type == ScaleType::kFp8) ReadScales<Fp8>(first);
+    if (table_.zero_points == nullptr) return;
+    if (table_.repeat == 1) std::memcpy(zero_points, table_.zero_points + first, kPanelRows);
+    for (int row = 0; row < kPanelRows && table_.repeat > 1; row += table_.repeat) {
+      std::memset(zero_points + row, table_.zero_points[first + row / table_.repeat], table_.repeat);
+    }
+  }
+
+  HWY_ALIGN float scales[kPanelRows];
+  HWY_ALIGN uint8_t zero_points[kPanelRows];
+
+ private:
+  template <typename T>
+  HWY_INLINE void ReadScales(ptrdiff_t first) {
+    const T* entries = reinterpret_cast<const T*>(table_.scales) + first;
+    hwy::Prefetch(entries + 8 * kPanelRows);
+    if (table_.repeat == 1) {
+      const Floats factor = Splat(std::is_same_v<T, Fp8> ? factor_ * kFp8ReadFactor : factor_);
+      WINNOW_UNROLL for (int row = 0; row < kPanelRows; row += kLanes)
+          Write(Read(entries + row) * factor, scales + row);
+      return;
+    }
+    for (int row = 0; row < kPanelRows; ++entries) {
+      const Floats scale = Splat(Value(*entries) * factor_);
+      for (const int end = row + table_.repeat; row < end; row += kLanes) Write(scale, scales + row);
+    }
+  }
+
+  static HWY_INLINE float Value(float entry) { return entry; }
   template <typename T>
   static HWY_INLINE float Value(T entry) {
-    if constexpr (std::is_arithmetic_v<T>) {
-      return entry;
-    } else {
-      return ToFloat(entry);
-    }
+    return ToFloat(entry);
   }
 
-  Floats scales[kVectors];
-  Floats zero_points[kVectors];
+  const PanelTable table_;
+  const float factor_;
+  int line_ = -1;
 };
 
-// For codes whose scales vary within a block.
+// For codes with a scale for each output and group of inputs, where the groups are long enough to apply it to their
+// sums.
 template <typename Codes>
-void MultiplyTabled(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
-  constexpr int kPrefetchBytes = 4096;
+void MultiplyGrouped(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
+  const int group = panel.table.run;
+  const int depth = std::gcd(group, kBlockCols);
+  TableLine line(panel, Codes::kFactor);
+  HWY_ALIGN typename Codes::Value values[kBlockCols][kPanelRows];
+  for (int col = 0; col < panel.cols; col += depth) {
+    line.MoveTo(col / group);
+    const std::byte* codes = panel.codes + ptrdiff_t{col} * Codes::kLineBytes;
+    for (ptrdiff_t c = 0; c < depth; ++c) {
+      Codes::Expand(reinterpret_cast<const uint8_t*>(codes) + c * Codes::kLineBytes, line.zero_points, values[c]);
+    }
+    Multiply<Codes::kLineBytes>(Run<typename Codes::Value, Scales>{values[0], col, depth, {line.scales}}, codes, x,
+                                count, sums);
+  }
+}
+
+// For any others, whose scales are applied to each weight.
+template <typename Codes>
+void MultiplyScattered(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
   const PanelTable& table = panel.table;
-  const auto* codes = reinterpret_cast<const uint8_t*>(panel.codes);
+  TableLine line(panel, Codes::kFactor);
   for (int col = 0; col < panel.cols; col += kBlockCols) {
     HWY_ALIGN float decoded[kBlockCols][kPanelRows];
-    for (int c = 0; c < kBlockCols;) {
-      const int index = table.line_of != nullptr ? table.line_of[col + c] : (col + c) / table.run;
-      const int end = table.line_of != nullptr ? c + 1 : std::min((index + 1) * table.run - col, kBlockCols);
-      const TableLine line(panel, index, Codes::kFactor);
-      for (; c < end; ++c, codes += Codes::kLineBytes) {
-        hwy::Prefetch(codes + kPrefetchBytes);
-        WINNOW_UNROLL for (int v = 0; v < TableLine::kVectors; ++v) {
-          Write((Codes::At(codes, v * kLanes) - line.zero_points[v]) * line.scales[v], &decoded[c][v * kLanes]);
-        }
+    for (int c = 0; c < kBlockCols; ++c) {
+      line.MoveTo(table.line_of != nullptr ? table.line_of[col + c] : (col + c) / table.run);
+      PrefetchAhead<Codes::kLineBytes>(panel.codes, col + c);
+      HWY_ALIGN typename Codes::Value values[kPanelRows];
+      Codes::Expand(reinterpret_cast<const uint8_t*>(panel.codes) + ptrdiff_t{col + c} * Codes::kLineBytes,
+                    line.zero_points, values);
+      WINNOW_UNROLL for (int row = 0; row < kPanelRows; row += kLanes) {
+        Write(Read(values + row) * Read(line.scales + row), &decoded[c][row]);
       }
     }
-    MultiplyDecoded(decoded[0], 1, x, col, count, sums);
+    MultiplyDecoded(Run<float, OneScale>{decoded[0], col, kBlockCols, {1}}, x, count, sums);
   }
+}
+
+template <typename Codes>
+void MultiplyTabled(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
+  const bool grouped = panel.table.line_of == nullptr && panel.table.run % kLeastDepth == 0;
+  (grouped ? MultiplyGrouped<Codes> : MultiplyScattered<Codes>)(panel, x, count, sums);
 }
 
 }  // namespace
@@ -221,9 +326,9 @@ void MultiplyPanel(const Panel& panel, const Bf16* const* x, int count, PanelSum
     case WeightFormat::kF16:
       return MultiplyPlain<F16>(panel, x, count, sums);
     case WeightFormat::kFp8:
-      return (panel.block_scaled ? MultiplyPlain<Fp8> : MultiplyTabled<ByteCodes<Fp8>>)(panel, x, count, sums);
+      return (panel.block_scaled ? MultiplyPlain<Fp8> : MultiplyTabled<Fp8Codes>)(panel, x, count, sums);
     case WeightFormat::kInt8:
-      return MultiplyTabled<ByteCodes<uint8_t>>(panel, x, count, sums);
+      return MultiplyTabled<Int8Codes>(panel, x, count, sums);
     case WeightFormat::kInt4:
       return MultiplyTabled<NibbleCodes<false>>(panel, x, count, sums);
     case WeightFormat::kFp4:
@@ -266,7 +371,7 @@ void MixLatents(const float* weights, int stride, const Bf16* const* keys, int c
   for (int i = 0; i < kLatentDim; i += kVectors * kLanes) {
     Tile<kHeadGroup, kVectors> tile;
     for (int s = 0; s < count; ++s) tile.AddOuterProduct(weights + s, stride, keys[s] + i);
-    tile.AddTo(sums + i, kLatentDim, 1);
+    tile.AddTo(sums + i, kLatentDim, OneScale{1});
   }
 }
 

@@ -10,6 +10,7 @@
 #include <hwy/highway.h>
 
 #include <algorithm>
+#include <concepts>
 #include <cstdint>
 
 #include "base/numeric.h"
@@ -48,8 +49,10 @@ HWY_INLINE Floats Read(const F16* from) {
   return hn::PromoteTo(kF, hn::BitCast(Tag<hwy::float16_t>(), bits));
 }
 
-HWY_INLINE Ints ReadBytes(const uint8_t* from) { return hn::PromoteTo(kI, hn::LoadU(Tag<uint8_t>(), from)); }
-HWY_INLINE Floats Read(const uint8_t* from) { return hn::ConvertTo(kF, ReadBytes(from)); }
+template <std::signed_integral Narrow>
+HWY_INLINE Floats Read(const Narrow* from) {
+  return hn::ConvertTo(kF, hn::PromoteTo(kI, hn::LoadU(Tag<Narrow>(), from)));
+}
 
 // Reads FP8 codes as their values divided by kFp8ReadFactor. They pass through half precision, whose conversion is
 // exact and has no penalty for subnormals. The two NaN codes come out finite.
