@@ -29,6 +29,24 @@ std::string ReadTextFile(const std::filesystem::path& path) {
   return text;
 }
 
+std::string ReadPythonJson(const std::filesystem::path& path) {
+  static constexpr std::string_view kWords[] = {"NaN", "Infinity", "-Infinity"};
+  const std::string text = ReadTextFile(path);
+  std::string json;
+  bool quoted = false;
+  for (std::string_view rest = text; !rest.empty();) {
+    const auto* word = std::ranges::find_if(kWords, [&](std::string_view each) { return rest.starts_with(each); });
+    const bool is_word = !quoted && word != std::end(kWords);
+    const std::string_view piece = is_word ? *word : rest.substr(0, rest.front() == '\\' ? 2 : 1);
+    quoted ^= piece == "\"";
+    if (is_word) json += '"';
+    json += piece;
+    if (is_word) json += '"';
+    rest.remove_prefix(piece.size());
+  }
+  return json;
+}
+
 bool StaysInFolder(const std::filesystem::path& name) {
   return name.is_relative() && name.has_filename() && name.native().find('\0') == std::string::npos &&
          std::ranges::none_of(name, [](const std::filesystem::path& part) { return part == ".."; });

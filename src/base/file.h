@@ -12,6 +12,9 @@ void RefuseLfsPointer(std::string_view contents, const std::filesystem::path& pa
 // A text file's contents, without a byte-order mark. Throws Error naming the file and the cause.
 std::string ReadTextFile(const std::filesystem::path& path);
 
+// The same for a model's JSON, in which Python may have written Infinity or NaN. Those become strings.
+std::string ReadPythonJson(const std::filesystem::path& path);
+
 // Whether `name` is a path to something within a folder. It is judged by the name alone, because the hub's cache links
 // each file to a blob elsewhere.
 bool StaysInFolder(const std::filesystem::path& name);

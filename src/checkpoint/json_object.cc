@@ -1,6 +1,7 @@
 #include "checkpoint/json_object.h"
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <type_traits>
 #include <utility>
@@ -17,6 +18,7 @@ bool Holds(const Json& value) {
   if constexpr (std::is_same_v<T, bool>) {
     return value.is_boolean();
   } else if constexpr (std::is_same_v<T, int64_t>) {
+    if (value.is_number_float()) return std::abs(value.get<double>()) < 0x1p53 && value == value.get<int64_t>();
     return value.is_number_integer() && !(value.is_number_unsigned() && value.get<int64_t>() < 0);
   } else if constexpr (std::is_same_v<T, double>) {
     return value.is_number();
@@ -57,7 +59,7 @@ std::string Describe(const Json& value) {
 JsonObject::JsonObject(std::shared_ptr<const Json> json, std::string prefix)
     : json_(std::move(json)), prefix_(std::move(prefix)) {}
 
-JsonObject JsonObject::Read(const std::filesystem::path& path) { return Parse(ReadTextFile(path), path.string()); }
+JsonObject JsonObject::Read(const std::filesystem::path& path) { return Parse(ReadPythonJson(path), path.string()); }
 
 JsonObject JsonObject::Parse(std::string_view text, std::string source) {
   try {

@@ -40,7 +40,7 @@ std::string ReadTemplateSource(const std::string& file_or_source) {
 }
 
 bool IsDeepSeekV32(const std::filesystem::path& folder) {
-  const Json config = Json::parse(ReadTextFile(folder / "config.json"), nullptr, /*allow_exceptions=*/false);
+  const Json config = Json::parse(ReadPythonJson(folder / "config.json"), nullptr, /*allow_exceptions=*/false);
   return config.contains("model_type") && config["model_type"] == "deepseek_v32";
 }
 

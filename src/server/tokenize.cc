@@ -41,7 +41,7 @@ HttpResponse Detokenize(const ServedModel& model, const Fields& fields) {
 HttpResponse DescribeTokenizer(const ServedModel& model) {
   model.RequireTokenizer("/tokenizer_info");
   const std::filesystem::path path = model.tokenizer_folder() / "tokenizer_config.json";
-  Json info = exists(path) ? ParseJsonObject(ReadTextFile(path), path.filename()) : Json::object();
+  Json info = exists(path) ? ParseJsonObject(ReadPythonJson(path), path.filename()) : Json::object();
   for (const auto& item : info.items()) {
     Json& value = item.value();
     if (item.key().ends_with("_token") && value.contains("content")) value = Json(value["content"]);

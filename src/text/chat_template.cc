@@ -39,7 +39,7 @@ jinja::Dict ReadConfig(const std::filesystem::path& folder) {
   if (!std::filesystem::exists(path)) return {};
   Json config;
   try {
-    config = Json::parse(ReadTextFile(path));
+    config = Json::parse(ReadPythonJson(path));
   } catch (const Json::exception& error) {
     throw Error("{} is not valid JSON: {}", path.string(), error.what());
   }

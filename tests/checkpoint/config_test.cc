@@ -139,6 +139,7 @@ TEST(Config, RefusesByName) {
       {R"({"rope_parameters": {"rope_theta": 1}})", "rope_parameters.rope_theta is 1"},
       {R"({"rope_scaling": {"type": "linear", "rope_theta": 2}})", R"(rope_scaling.type is "linear")"},
       {R"({"rope_parameters": {"rope_theta": null}})", "rope_theta is missing"},
+      {R"({"hidden_size": 256.5})", "hidden_size is 256.5; it must be a whole number"},
       {R"({"hidden_size": "256"})", R"(hidden_size is "256"; it must be a whole number)"},
       {R"({"hidden_size": 0})", "hidden_size is 0"},
       {R"({"vocab_size": 18446744073709551615})", "vocab_size is 18446744073709551615"},

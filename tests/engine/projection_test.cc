@@ -169,7 +169,7 @@ double Show(const std::string& name, double rate) {
 TEST(Projection, WavesDoubleTheSpeedOfOneRequest) {
   const double plain = Show("1 request, no drafts", TokensPerSecond(1, 0, kNever));
   double batched = 0;
-  for (int drafts = 1; drafts <= 3; ++drafts) {
+  for (int drafts = 1; drafts <= 5; ++drafts) {
     batched = std::max(batched, Show(fmt::format("1 request, {} drafts verified together", drafts),
                                      TokensPerSecond(1, drafts, kPublished, {.adaptive = false, .waves = false})));
   }
