@@ -19,6 +19,12 @@ namespace {
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
+#ifdef __SANITIZE_THREAD__
+constexpr size_t kLongMessage = 1 << 14;  // It looks up a suppression for each word.
+#else
+constexpr size_t kLongMessage = 1 << 22;
+#endif
+
 int FreePort() {
   const int probe = socket(AF_INET, SOCK_STREAM, 0);
   sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
@@ -57,8 +63,8 @@ TEST_F(Hosts, JoinInAnyOrderAndReachEachOtherInOrder) {
   ExpectContact(head, middle);
   constexpr int kMessages = 3000;  // More than ZeroMQ would queue by default.
   for (int i = 0; i < kMessages; ++i) middle.Send(2, Topic::kTickets, std::to_string(i));
-  head.Send(2, Topic::kMasks, std::string(1 << 22, 'm'));
-  EXPECT_EQ(last.Receive(0, Topic::kMasks).size(), 1 << 22);
+  head.Send(2, Topic::kMasks, std::string(kLongMessage, 'm'));
+  EXPECT_EQ(last.Receive(0, Topic::kMasks).size(), kLongMessage);
   for (int i = 0; i < kMessages; ++i) ASSERT_EQ(last.Receive(1, Topic::kTickets), std::to_string(i));
 
   middle.Fail("out of luck");
