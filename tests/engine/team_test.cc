@@ -34,7 +34,9 @@ class TensorParallel : public OnEachDevice {
     std::vector<Request> requests;
     const std::vector<Chat> chats = ExpectedChats();
     requests.reserve(chats.size());
-    for (const Chat& chat : chats) requests.push_back({.prompt = chat.prompt});
+    for (const Chat& chat : chats) {
+      requests.push_back({.prompt = chat.prompt, .max_tokens = static_cast<int>(chat.output.size()) + 1});
+    }
     for (size_t i = 0; const Completion& answer : Generate(engine, requests))
       EXPECT_EQ(answer.tokens, chats[i++].output);
     EXPECT_GT(engine.Stats().accepted_tokens, engine.Stats().generation_tokens * 6 / 10);
