@@ -159,6 +159,8 @@ def _draft_extras(config: Json) -> Shapes:
 
 def list_tensors(config: Json) -> Shapes:
     layers, table = config["num_hidden_layers"], (config["vocab_size"], config["hidden_size"])
+    if 0 < len(config.get("indexer_types") or ()) < layers:
+        raise ValueError(f"indexer_types must have an entry for each of the {layers} layers, or be null")
     shapes = _under("model.", _weights(embed_tokens=table, norm=table[1:]))
     if not config.get("tie_word_embeddings"):
         shapes |= _weights(lm_head=table)
