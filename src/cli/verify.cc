@@ -50,7 +50,7 @@ std::vector<int32_t> MakePrompt(int length, const Tokenizer* tokenizer, int voca
 
 // The first stays short of index_topk, the second passes it while decoding, and the others start beyond it.
 std::vector<Request> MakeRequests(const ServingOptions& options, int max_tokens) {
-  const Checkpoint checkpoint(options.engine.model, LoadFormat::kDummy);
+  const Checkpoint checkpoint(options.engine.model, LoadFormat::kDummy, options.engine.hf_overrides);
   const ModelConfig& config = checkpoint.config();
   std::optional<Tokenizer> tokenizer;
   if (!options.skip_tokenizer_init) tokenizer.emplace(options.tokenizer.value_or(options.engine.model));

@@ -285,8 +285,7 @@ Engine::Engine(const EngineOptions& options, std::unique_ptr<Device> device)
     : Engine(options, OneRankOn(std::move(device))) {}
 
 Engine::Engine(const EngineOptions& options, Ranks ranks) {
-  const Checkpoint checkpoint(options.model, options.dummy_weights ? LoadFormat::kDummy : LoadFormat::kSafetensors,
-                              options.hf_overrides);
+  const Checkpoint checkpoint = OpenCheckpoint(options);
   const std::vector<const DeviceSpec*> hardware = ranks.hardware;
   const MemoryPlan plan = Plan(options, checkpoint, ranks);
   const size_t before = AvailableBytes(hardware, /*with_driver=*/true);

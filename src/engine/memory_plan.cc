@@ -105,4 +105,9 @@ MemoryPlan PlanMemory(const EngineOptions& options, const Checkpoint& checkpoint
   return plan;
 }
 
+Checkpoint OpenCheckpoint(const EngineOptions& options) {
+  return Checkpoint(options.model, options.dummy_weights ? LoadFormat::kDummy : LoadFormat::kSafetensors,
+                    options.hf_overrides);
+}
+
 }  // namespace winnow

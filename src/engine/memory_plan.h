@@ -69,4 +69,7 @@ struct MemoryPlan {
 MemoryPlan PlanMemory(const EngineOptions& options, const Checkpoint& checkpoint,
                       std::span<const DeviceSpec* const> devices);
 
+// The checkpoint that the options name, with their --load-format and --hf-overrides.
+Checkpoint OpenCheckpoint(const EngineOptions& options);
+
 }  // namespace winnow

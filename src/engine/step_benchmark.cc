@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "checkpoint/checkpoint.h"
+#include "engine/memory_plan.h"
 #include "engine/page_pool.h"
 #include "engine/planner.h"
 #include "engine/worker.h"
@@ -209,8 +210,7 @@ class Bench {
 }  // namespace
 
 StepTiming BenchmarkStep(const EngineOptions& options, const TimedStep& step) {
-  const Checkpoint checkpoint(options.model, options.dummy_weights ? LoadFormat::kDummy : LoadFormat::kSafetensors,
-                              options.hf_overrides);
+  const Checkpoint checkpoint = OpenCheckpoint(options);
   Validate(options, step, checkpoint.config());
   const std::unique_ptr<Device> device = OpenDevice(options.device);
   const Capacity capacity = CapacityFor(options, step, *device);

@@ -81,7 +81,7 @@ EngineOptions Plainest(EngineOptions options, int context) {
   options.enable_prefix_caching = false;
   options.enforce_eager = true;
   options.max_model_len = context;
-  const Checkpoint checkpoint(options.model, options.dummy_weights ? LoadFormat::kDummy : LoadFormat::kSafetensors);
+  const Checkpoint checkpoint = OpenCheckpoint(options);
   const Ranks ranks = OpenRanks(options);
   options.device_ids = RankGpus(options);
   while (options.pipeline_parallel_size > 1) {

@@ -29,6 +29,13 @@ def test_a_changed_output_is_a_mismatch(tmp_path):
     assert not json.loads((tmp_path / "report").read_text())["agrees"]
 
 
+def test_prompts_pass_an_overridden_index_topk(tmp_path):
+    result = verify(tmp_path / "report", "--hf-overrides", '{"index_topk": 256}')
+    assert result.returncode == 0, result.stderr
+    report = json.loads((tmp_path / "report").read_text())
+    assert sum(each["prompt_tokens"] > 256 for each in report["comparisons"]) == 4
+
+
 def test_a_failure_is_in_the_report(tmp_path):
     result = verify(tmp_path / "report", "--max-model-len", "100")
     assert result.returncode == 1
