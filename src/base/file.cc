@@ -31,7 +31,10 @@ std::string ReadTextFile(const std::filesystem::path& path) {
 
 std::string ReadPythonJson(const std::filesystem::path& path) {
   static constexpr std::string_view kWords[] = {"NaN", "Infinity", "-Infinity"};
-  const std::string text = ReadTextFile(path);
+  std::string text = ReadTextFile(path);
+  // An index of weights has tens of megabytes, and none of these words.
+  const auto is_absent = [&](std::string_view word) { return text.find(word) == std::string::npos; };
+  if (std::ranges::all_of(kWords, is_absent)) return text;
   std::string json;
   bool quoted = false;
   for (std::string_view rest = text; !rest.empty();) {
