@@ -5,7 +5,7 @@
 #include "device/tensors.h"
 
 // The operations of a forward pass. Products take BF16 inputs and sum in FP32. On one device, a row's result is the
-// same bit for bit whatever the other rows are, and however many.
+// same bit for bit whatever the other rows are, up to kMaxExactRows of them.
 namespace winnow {
 
 // out[r] = source[index[r]], or zeros where the index is negative: an embedding, a stage's input, or a choice of rows.

@@ -26,6 +26,11 @@ inline constexpr int kColumnStep = 64;  // Every matrix has a multiple of this m
 inline constexpr int kPageTokens = 64;
 inline constexpr int kNormTile = 16;
 
+// An operation on at most this many rows gives each the same bits, whatever the other rows are and however many. In a
+// larger one a GPU may use kernels that round differently, though always in the same way for the same rows. The CPU
+// has no such limit.
+inline constexpr int kMaxExactRows = 256;
+
 // `count` matrices of one shape: one for each head or expert, or just one.
 struct MatrixShape {
   Encoding encoding;
