@@ -1,2 +1,5 @@
 add_executable(scheduler_bench scheduler.cc)
 target_link_libraries(scheduler_bench PRIVATE winnow_engine)
+
+add_executable(operations_bench operations.cc)
+target_link_libraries(operations_bench PRIVATE winnow_device)
