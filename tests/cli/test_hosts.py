@@ -1,6 +1,7 @@
 """Several hosts, as processes on loopback. With a GPU they share it, and NCCL takes them for hosts of their own."""
 
 import contextlib
+import json
 import shutil
 import signal
 import socket
@@ -10,6 +11,17 @@ import pytest
 from harness import ENDLESS, EXPECTED, MODEL, PATIENCE, ROOT, THREE_DRAFTS, Process, Server, events, wait_until, winnow
 
 HELLO = EXPECTED["chats"][0]
+TEXT = EXPECTED["scored"][-1]["ids"][::3]  # Garbled, so that many drafts fail.
+CRAMPED = ("--max-model-len", "192", "--num-gpu-blocks-override", "3", "--max-num-batched-tokens", "64")
+SEEDED = {"seed": 5, "ignore_eos": True, "logprobs": 2}
+HOT = SEEDED | {"prompt": TEXT[:10], "temperature": 3, "max_tokens": 16}
+# The first three start on one page and need another. The last passes index_topk, and ends at the context's limit.
+CROWD = [
+    SEEDED | {"prompt": TEXT[:40], "max_tokens": 26, "temperature": 0, "echo": True},
+    SEEDED | {"prompt": TEXT[40:80], "max_tokens": 26, "temperature": 1, "top_p": 0.9},
+    SEEDED | {"prompt": TEXT[80:120], "max_tokens": 26, "temperature": 1.5, "frequency_penalty": 2},
+    SEEDED | {"prompt": TEXT[:180], "max_tokens": None, "temperature": 2},
+]
 
 
 class Hosts(contextlib.ExitStack):
@@ -19,13 +31,12 @@ class Hosts(contextlib.ExitStack):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
 
-    def start(self, kind, rank, *arguments, count=2, stages=1, model=MODEL):
-        flags = (
-            f"--nnodes {count} --node-rank {rank} --master-port {self.port} -pp {count * stages} --max-model-len 32K"
-        )
+    def start(self, kind, rank, *arguments, count=2, stages=1, group=1, model=MODEL):
+        flags = f"--nnodes {count} --node-rank {rank} --master-port {self.port} -pp {count * stages} -tp {group}"
+        flags += f" --device-ids {','.join('0' * stages * group)} --max-model-len 32K"
         host = kind(
             self.folders.mktemp("host"),
-            *(model, *flags.split(), "--device-ids", ",".join("0" * stages), *["--headless"][:rank], *arguments),
+            *(model, *flags.split(), *["--headless"][:rank], *arguments),
             WINNOW_CLUSTER_KEY="k" * 32,
             NCCL_HOSTID=f"host{rank}",
             NCCL_SOCKET_IFNAME="lo",
@@ -35,10 +46,10 @@ class Hosts(contextlib.ExitStack):
         self.callback(host.process.kill)
         return host
 
-    def serve(self, *arguments, count=2, stages=1):
+    def serve(self, *arguments, count=2, **layout):
         """Host 0 starts last."""
-        others = [self.start(Process, rank, *arguments, count=count, stages=stages) for rank in range(1, count)]
-        head = self.start(Server, 0, *arguments, count=count, stages=stages)
+        others = [self.start(Process, rank, *arguments, count=count, **layout) for rank in range(1, count)]
+        head = self.start(Server, 0, *arguments, count=count, **layout)
         wait_until(lambda: all("is ready" in other.log() for other in others))
         return head, *others
 
@@ -64,6 +75,62 @@ def test_hosts_give_one_ranks_output_and_stop_together(hosts, server, count, sta
 
     cluster[signalled].process.terminate()
     assert statuses(*cluster) == [0] * count
+
+
+@pytest.fixture(scope="module", params=["tiny", "tiny-tp2", "glm", "deepseek", "mimo"])
+def deployment(request, tmp_path_factory):
+    """A model's flags, its layout on each host, and its answers to HOT and CROWD with no stages, drafts or graphs."""
+    flags, layout = CRAMPED, {"model": MODEL, "group": 2 if request.param == "tiny-tp2" else 1}
+    if config := json.loads((ROOT / "tests/data/random_models.json").read_text()).get(request.param):
+        layout |= {"model": tmp_path_factory.mktemp("model"), "stages": 2 if request.param == "glm" else 1}
+        (layout["model"] / "config.json").write_text(json.dumps(config))
+        flags += ("--load-format", "dummy", "--tokenizer", MODEL)
+    plain = f"-tp {layout['group']} --device-ids {','.join('0' * layout['group'])} --enforce-eager"
+    with Server(tmp_path_factory.mktemp("server"), layout["model"], *flags, *plain.split()) as server:
+        replies = [server.complete(**body) for body in (HOT, *CROWD)]
+    assert replies[-1]["usage"]["total_tokens"] == 192
+    return flags, layout, [reply["choices"] for reply in replies]
+
+
+def answer_crowd(server):
+    """Its first arrives while another request streams, and the rest once that has hung up."""
+    with contextlib.ExitStack() as stack:
+
+        def send(body):
+            return stack.enter_context(contextlib.closing(server.send("/v1/completions", body)))
+
+        quitter = send(HOT | {"max_tokens": None, "stream": True})
+        next(events(quitter.getresponse()))
+        first = send(CROWD[0])
+        quitter.close()
+        return [json.load(each.getresponse())["choices"] for each in (first, *map(send, CROWD[1:]))]
+
+
+@pytest.mark.parametrize("drafting", ["0-drafts", "1-drafts", "1-waves", "3-drafts", "3-waves", "7-drafts", "7-waves"])
+def test_drafts_and_traffic_change_no_output(hosts, deployment, drafting):
+    flags, layout, expected = deployment
+    depth, waves = int(drafting[0]), drafting.endswith("waves")
+    if depth:
+        config = {"num_speculative_tokens": depth, "adaptive": False, "waves": waves}
+        flags += ("--speculative-config", json.dumps(config))
+    head, other = hosts.serve(*flags, **layout)
+
+    assert head.complete(**HOT)["choices"] == expected[0]
+    if depth:
+        metrics = head.metrics()
+        assert 0 < metrics["spec_decode_num_accepted_tokens_total"] < metrics["spec_decode_num_draft_tokens_total"]
+        assert (metrics["inter_token_latency_seconds_count"] == HOT["max_tokens"] - 1) == waves, "a step a token"
+
+    def has_met_every_event():
+        """A fast server can finish a request before the next arrives."""
+        assert answer_crowd(head) == expected[1:]
+        head.wait_until_idle()
+        metrics = head.metrics()
+        return metrics["num_preemptions_total"] and metrics['request_success_total{finished_reason="abort"}']
+
+    wait_until(has_met_every_event)
+    head.process.terminate()
+    assert statuses(head, other) == [0, 0]
 
 
 @pytest.mark.parametrize(("number", "reason"), [(signal.SIGKILL, "has gone"), (signal.SIGSTOP, "has been silent")])

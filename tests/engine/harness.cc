@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <condition_variable>
@@ -84,6 +85,21 @@ std::vector<Completion> Generate(Engine& engine, const std::vector<Request>& req
 
 Completion GenerateOne(Engine& engine, const Request& request) { return Generate(engine, {request})[0]; }
 
+std::vector<Completion> GenerateInTurn(Engine& engine, const std::vector<Request>& requests) {
+  std::vector<Completion> completions;
+  completions.reserve(requests.size());
+  for (const Request& request : requests) completions.push_back(GenerateOne(engine, request));
+  return completions;
+}
+
+bool RanWaves(const std::vector<Completion>& completions) {
+  return std::ranges::any_of(completions, [](const Completion& completion) {
+    return std::ranges::any_of(completion.updates, [](const Update& update) {
+      return !update.finish_reason && update.accepted_drafts == std::ssize(update.tokens);
+    });
+  });
+}
+
 void ExpectSameResults(const std::vector<Completion>& actual, const std::vector<Completion>& expected) {
   ASSERT_EQ(actual.size(), expected.size());
   for (size_t i = 0; i < actual.size(); ++i) {
@@ -91,6 +107,15 @@ void ExpectSameResults(const std::vector<Completion>& actual, const std::vector<
     EXPECT_EQ(actual[i].tokens, expected[i].tokens) << "request " << i;
     EXPECT_TRUE(actual[i].Fingerprint() == expected[i].Fingerprint()) << "logprobs or end of request " << i;
   }
+}
+
+Request Seeded(Tokens prompt, const Sampling& sampling, std::optional<int> max_tokens) {
+  return {.prompt = std::move(prompt),
+          .sampling = sampling,
+          .seed = 5,
+          .max_tokens = max_tokens,
+          .ignore_eos = true,
+          .logprobs = 2};
 }
 
 EngineOptions TinyOptions(DeviceKind kind, int drafts) {

@@ -34,8 +34,14 @@ using Observer = std::function<void(size_t index, const Completion&, const std::
 // Runs the requests to their ends. They reach the scheduler together, so the steps are the same in every run.
 std::vector<Completion> Generate(Engine& engine, const std::vector<Request>& requests, const Observer& observer = {});
 Completion GenerateOne(Engine& engine, const Request& request);
+std::vector<Completion> GenerateInTurn(Engine& engine, const std::vector<Request>& requests);
 
+// Whether some draft was accepted by a step that had no row for it.
+bool RanWaves(const std::vector<Completion>& completions);
 void ExpectSameResults(const std::vector<Completion>& actual, const std::vector<Completion>& expected);
+
+// It runs to its length, with logprobs.
+Request Seeded(Tokens prompt, const Sampling& sampling, std::optional<int> max_tokens);
 
 // The bundled model, with a small cache, from which a repeated prompt gets nothing.
 EngineOptions TinyOptions(DeviceKind kind, int drafts = 0);

@@ -8,11 +8,9 @@
 #include <future>
 #include <map>
 #include <memory>
-#include <nlohmann/json.hpp>
 #include <numeric>
 #include <utility>
 
-#include "base/file.h"
 #include "engine/harness.h"
 #include "engine/watched_device.h"
 #include "support/devices.h"
@@ -25,18 +23,6 @@ using testing::HasSubstr;
 constexpr int kContext = 192;
 const SpeculationOptions kBatched{.adaptive = false, .waves = false};
 const SpeculationOptions kWaves{.adaptive = false, .waves = true};
-
-constexpr std::array kTinySplits{"1,3", "2,2", "3,1", "1,1,2", "1,2,1", "2,1,1", "1,1,1,1"};
-constexpr std::array kDrafts{3, 7, 0, 1};
-
-Request Seeded(Tokens prompt, const Sampling& sampling, std::optional<int> max_tokens) {
-  return {.prompt = std::move(prompt),
-          .sampling = sampling,
-          .seed = 5,
-          .max_tokens = max_tokens,
-          .ignore_eos = true,
-          .logprobs = 2};
-}
 
 Request Penalized() {
   return Seeded(NoisyPrompt(3, 50), {.temperature = 1.5, .repetition_penalty = 1.5, .frequency_penalty = 2}, 30);
@@ -52,22 +38,6 @@ std::vector<Request> MixedRequests() {
   return requests;
 }
 
-std::vector<Completion> GenerateInTurn(Engine& engine, const std::vector<Request>& requests) {
-  std::vector<Completion> completions;
-  completions.reserve(requests.size());
-  for (const Request& request : requests) completions.push_back(GenerateOne(engine, request));
-  return completions;
-}
-
-// Whether some draft was accepted by a step that had no row for it.
-bool RanWaves(const std::vector<Completion>& completions) {
-  return std::ranges::any_of(completions, [](const Completion& completion) {
-    return std::ranges::any_of(completion.updates, [](const Update& update) {
-      return !update.finish_reason && update.accepted_drafts == std::ssize(update.tokens);
-    });
-  });
-}
-
 class Pipeline : public OnEachDevice {
  protected:
   static EngineOptions Options(int stages, int drafts, const SpeculationOptions& speculation = {}) {
@@ -80,17 +50,9 @@ class Pipeline : public OnEachDevice {
     return options;
   }
 
-  static EngineOptions Split(const std::string& partition, int drafts, const SpeculationOptions& speculation) {
-    EngineOptions options = Options(static_cast<int>(std::ranges::count(partition, ',')) + 1, drafts, speculation);
-    options.layer_partition = partition;
-    return options;
-  }
-
   // Each request alone on one rank, with no drafts and no graphs.
-  static std::vector<Completion> Plainest(const EngineOptions& like, const std::vector<Request>& requests) {
+  static std::vector<Completion> Plainest(const std::vector<Request>& requests) {
     EngineOptions options = Options(1, 0);
-    options.model = like.model;
-    options.dummy_weights = like.dummy_weights;
     options.enforce_eager = true;
     Engine engine(options);
     return GenerateInTurn(engine, requests);
@@ -99,30 +61,8 @@ class Pipeline : public OnEachDevice {
   static const std::vector<Completion>& Expected() {
     static std::map<DeviceKind, std::vector<Completion>> by_device;
     std::vector<Completion>& completions = by_device[GetParam()];
-    if (completions.empty()) completions = Plainest(Options(1, 0), MixedRequests());
+    if (completions.empty()) completions = Plainest(MixedRequests());
     return completions;
-  }
-
-  // Random drafts stand only through the noise that they share with the samples, so these requests are hot. Each
-  // partition takes the next number of drafts, and every four change between waves and batches.
-  static void ExpectOneRanksResults(const nlohmann::json& config, const std::vector<std::string>& partitions) {
-    const TempFolder folder;
-    folder.Write("config.json", config.dump());
-    const std::vector<Request> requests{Seeded(NoisyPrompt(0, 12), {.temperature = 2}, 12),
-                                        Seeded(NoisyPrompt(1, 5), {}, 4)};
-    std::vector<Completion> expected;
-    for (size_t turn = 0; turn < partitions.size(); ++turn) {
-      SCOPED_TRACE(partitions[turn]);
-      const int drafts = kDrafts[turn % kDrafts.size()];
-      EngineOptions options = Split(partitions[turn], drafts, turn / kDrafts.size() % 2 == 0 ? kWaves : kBatched);
-      options.model = folder.path();
-      options.dummy_weights = true;
-      if (expected.empty()) expected = Plainest(options, requests);
-      Engine engine(options);
-      const std::vector<Completion> completions = Generate(engine, requests);
-      ExpectSameResults(completions, expected);
-      EXPECT_EQ(engine.Stats().accepted_tokens > 0, drafts > 0);
-    }
   }
 
   // With `T` as the device of each rank.
@@ -138,13 +78,12 @@ class Pipeline : public OnEachDevice {
 };
 WINNOW_TEST_ON_EACH_DEVICE(Pipeline);
 
-TEST_P(Pipeline, EverySplitGivesOneRanksResults) {
-  for (int turn = 0; const char* partition : kTinySplits) {
-    const int drafts = kDrafts[turn++ % kDrafts.size()];
-    SCOPED_TRACE(fmt::format("{} with {} drafts", partition, drafts));
-    Engine engine(Split(partition, drafts, turn % 2 == 0 ? kBatched : SpeculationOptions{}));
+TEST_P(Pipeline, AnAdaptiveDepthGivesOneRanksResults) {
+  for (const int stages : {2, 3, 4}) {
+    SCOPED_TRACE(fmt::format("{} stages", stages));
+    Engine engine(Options(stages, 7));
     ExpectSameResults(Generate(engine, MixedRequests()), Expected());
-    EXPECT_EQ(engine.Stats().accepted_tokens > 0, drafts > 0);
+    EXPECT_GT(engine.Stats().accepted_tokens, 0);
   }
 }
 
@@ -224,7 +163,7 @@ class HoledMask : public MaskSource {
 TEST_P(Pipeline, MasksReachTheLastStageInBatchesAndInWaves) {
   std::vector<Request> requests{Seeded(StoryPrompt(2), {.temperature = 1}, 60), Seeded(StoryPrompt(3), {}, 30)};
   requests[0].mask_source = std::make_shared<HoledMask>();
-  const std::vector<Completion> expected = Plainest(Options(4, 3), requests);
+  const std::vector<Completion> expected = Plainest(requests);
   for (const SpeculationOptions& speculation : {kBatched, kWaves}) {
     Engine engine(Options(4, 3, speculation));
     const std::vector<Completion> results = Generate(engine, requests);
@@ -247,77 +186,6 @@ TEST_P(Pipeline, SyntheticAcceptanceKeepsToItsRates) {
     EXPECT_EQ(stats.accepted_per_position.back(), 0);
     for (const int i : {1, 2}) EXPECT_NEAR(1.0 * stats.accepted_per_position[i] / stats.drafts, rates[i], 0.08) << i;
   }
-}
-
-nlohmann::json SmallConfig() {
-  auto config = nlohmann::json::parse(ReadTextFile(std::filesystem::path(kTinyModel) / "config.json"));
-  for (const char* key : {"quantization_config", "indexer_types", "mlp_layer_types"}) config.erase(key);
-  config.update({{"hidden_size", 128},
-                 {"num_attention_heads", 2},
-                 {"num_key_value_heads", 2},
-                 {"intermediate_size", 64},
-                 {"moe_intermediate_size", 64},
-                 {"index_n_heads", 8},
-                 {"index_topk", 8}});
-  return config;
-}
-
-// Only layers 0, 1, 2, 6 and 10 have indexers.
-TEST_P(Pipeline, CarriesSelectionsThroughRunsOfSharedLayers) {
-  nlohmann::json config = SmallConfig();
-  config["num_hidden_layers"] = 12;
-  std::vector<std::string> partitions{"1,1,1,1,1,1,1,1,1,1,1,1", "3,2,3,4"};
-  for (int cut = 1; cut < 12; ++cut) partitions.push_back(fmt::format("{},{}", cut, 12 - cut));
-  ExpectOneRanksResults(config, partitions);
-}
-
-// It takes minutes: ask for it with --gtest_also_run_disabled_tests.
-TEST_P(Pipeline, DISABLED_AllSplitsGiveOneRanksResults) {
-  for (const char* partition : kTinySplits) {
-    for (const int drafts : kDrafts) {
-      for (const SpeculationOptions& speculation : {kBatched, kWaves}) {
-        SCOPED_TRACE(fmt::format("{} with {} drafts, waves {}", partition, drafts, speculation.waves));
-        Engine engine(Split(partition, drafts, speculation));
-        ExpectSameResults(GenerateInTurn(engine, MixedRequests()), Expected());
-      }
-    }
-  }
-  nlohmann::json config = SmallConfig();
-  config["num_hidden_layers"] = 12;
-  std::vector<std::string> partitions;
-  for (unsigned cuts = 1; cuts < 1U << 11; ++cuts) {
-    std::vector<int> sizes{1};
-    for (int layer = 0; layer < 11; ++layer) {
-      if ((cuts >> layer & 1) != 0) sizes.push_back(0);
-      ++sizes.back();
-    }
-    partitions.push_back(fmt::format("{}", fmt::join(sizes, ",")));
-  }
-  ExpectOneRanksResults(config, partitions);
-}
-
-TEST_P(Pipeline, RunsDeepSeek) {
-  auto config = nlohmann::json::parse(ReadTextFile("bench/deepseek-v3.2/config.json"));
-  config.erase("quantization_config");
-  config.update({{"vocab_size", 1024},
-                 {"hidden_size", 128},
-                 {"num_hidden_layers", 3},
-                 {"first_k_dense_replace", 1},
-                 {"num_attention_heads", 2},
-                 {"q_lora_rank", 128},
-                 {"index_n_heads", 8},
-                 {"index_topk", 8},
-                 {"intermediate_size", 64},
-                 {"moe_intermediate_size", 64},
-                 {"n_routed_experts", 32}});
-  ExpectOneRanksResults(config, {"1,2", "2,1"});
-}
-
-TEST_P(Pipeline, RunsMimo) {
-  ExpectOneRanksResults(nlohmann::json::parse(R"({"model_type": "mimo", "vocab_size": 1024, "hidden_size": 128,
-      "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 2,
-      "head_dim": 64, "max_position_embeddings": 2048, "rms_norm_eps": 1e-5, "num_nextn_predict_layers": 1})"),
-                        {"1,1"});
 }
 
 Request Endless() { return {.prompt = StoryPrompt(0), .ignore_eos = true}; }
