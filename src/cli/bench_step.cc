@@ -57,6 +57,8 @@ class BenchStep : public Command {
     flags.Value("--batch", "N", "Sequences (1)", [this](Text value) { step_.batch = ParseCount(value); });
     flags.Value("--rows", "N", "Rows a sequence (1)", [this](Text value) { step_.rows = ParseCount(value); });
     flags.Switch("--prefill", "Time the prefill of --context tokens instead", step_.prefill);
+    flags.Value("--steps", "N", "Steps in each repeat (50, or 3 of prefill)",
+                [this](Text value) { step_.steps = ParseCount(value); });
     flags.Switch("--json", "Print one line of JSON", json_);
     DeclareStepFlags(flags, source_, options_);
   }

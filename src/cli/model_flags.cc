@@ -6,6 +6,7 @@
 #include "base/environment.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "cli/compilation_config.h"
 #include "cli/protocol_flags.h"
 #include "cli/speculative_config.h"
 #include "cli/values.h"
@@ -104,6 +105,10 @@ void DeclareStep(const Flags& flags, EngineOptions& options) {
     options.kv_cache_dtype = kFormats[ParseChoice(value, {"auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla"})];
   });
   flags.Switch("--enforce-eager", "Launch kernels one by one, without CUDA graphs", options.enforce_eager);
+  if (Variable("VLLM_USE_BREAKABLE_CUDAGRAPH") == "0") options.cudagraph_mode = GraphMode::kFullDecodeOnly;
+  flags.Value("--compilation-config", "JSON",
+              R"(Also -cc. Which steps run from graphs: {"cudagraph_mode":"PIECEWISE"})",
+              [&](Text value) { ParseCompilationConfig(value, options); });
 }
 
 void DeclareCapacity(const Flags& flags, EngineOptions& options) {

@@ -72,6 +72,7 @@ Json ToJson(const MemoryPlan& plan) {
           {"max_num_seqs", plan.capacity.slots},
           {"max_num_batched_tokens", plan.capacity.rows},
           {"num_speculative_tokens", plan.capacity.drafts},
+          {"cudagraph_mode", NameOf(plan.capacity.graphs)},
           {"kv_cache_dtype", plan.CacheType()},
           {"cache_tokens", plan.CacheTokens()},
           {"cache_bytes_per_token", plan.TokenBytes()},

@@ -81,6 +81,8 @@ Json ToJson(const Answer& answer) {
   return {{"tokens", answer.tokens}, {"logprobs", answer.logprobs}, {"error", answer.error}};
 }
 
+bool IsEager(const EngineOptions& options) { return options.Graphs(/*on_gpu=*/true) == GraphMode::kNone; }
+
 Json ToJson(const Trial& trial) {
   const EngineOptions& options = trial.options;
   return {{"device", trial.device},
@@ -89,7 +91,7 @@ Json ToJson(const Trial& trial) {
           {"device_ids", RankGpus(options)},
           {"layer_partition", OrNull(options.layer_partition)},
           {"cuda_capability", OrNull(options.device.cuda_capability)},
-          {"enforce_eager", options.enforce_eager},
+          {"enforce_eager", IsEager(options)},
           {"num_speculative_tokens", options.num_speculative_tokens},
           {"adaptive", options.speculation.adaptive},
           {"waves", options.speculation.waves},
@@ -123,7 +125,7 @@ void PrintSetup(const char* name, const Trial& trial) {
   const EngineOptions& options = trial.options;
   fmt::print("{:<11}{:.1f} tokens/s: -pp {}, -tp {}, {} drafts, {}, on {}\n", name, trial.tokens_per_second,
              options.pipeline_parallel_size, options.tensor_parallel_size, options.num_speculative_tokens,
-             options.enforce_eager ? "eager" : "graphs", trial.device);
+             IsEager(options) ? "eager" : "graphs", trial.device);
 }
 
 void Print(const Verification& result, const std::vector<Request>& requests) {

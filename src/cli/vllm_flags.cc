@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <span>
 #include <string>
 #include <string_view>
@@ -29,9 +30,8 @@ constexpr Group kIdle[] = {
     {"kernel-config= attention-backend= attention-config= moe-backend= linear-backend= all2all-backend= "
      "enable-flashinfer-autotune disable-cascade-attn model-impl= performance-mode=",
      "It chooses among vLLM's kernels"},
-    {"compilation-config= optimization-level= max-cudagraph-capture-size= cudagraph-capture-sizes* "
-     "max-seq-len-to-capture=",
-     "Nothing is compiled at start-up, and only --enforce-eager turns graphs off"},
+    {"optimization-level= max-cudagraph-capture-size= cudagraph-capture-sizes* max-seq-len-to-capture=",
+     "Nothing is compiled at start-up, and the graphs' sizes follow from --max-num-seqs"},
     {"distributed-executor-backend= api-server-count= disable-frontend-multiprocessing",
      "There is one process on each host"},
     {"enable-expert-parallel", "It chooses how vLLM's ranks divide their work"},
@@ -91,10 +91,11 @@ void DeclareOtherVllmFlags(const Flags& flags) {
 }
 
 void LogIdleVariables() {
+  constexpr std::string_view kRead[] = {"VLLM_API_KEY", "VLLM_PP_LAYER_PARTITION", "VLLM_USE_BREAKABLE_CUDAGRAPH"};
   std::vector<std::string_view> names;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view name = SplitList(*entry, '=').front();
-    if (name.starts_with("VLLM_") && name != "VLLM_API_KEY" && name != "VLLM_PP_LAYER_PARTITION") names.push_back(name);
+    if (name.starts_with("VLLM_") && std::ranges::count(kRead, name) == 0) names.push_back(name);
   }
   if (!names.empty()) LogInfo("These variables have no effect: {}", fmt::join(names, ", "));
 }

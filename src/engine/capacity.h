@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "device/tensors.h"
+#include "engine/options.h"
 #include "model/stage.h"
 
 namespace winnow {
@@ -21,8 +22,10 @@ struct Capacity {
   int chain = 1;    // Rows of a decoding sequence: its newest token, then its drafts.
   int drafts = 0;   // Made in each step. When serving, chain - 1.
   int top_logprobs = 0;
-  int scored_rows = 0;  // Prompt rows whose logits are held at once, if that is more than the samples need.
-  int stages = 1;       // Of the pipeline.
+  int scored_rows = 0;        // Prompt rows whose logits are held at once, if that is more than the samples need.
+  int stages = 1;             // Of the pipeline.
+  int exact_rows = kMaxSize;  // In a larger step, the device may round differently.
+  GraphMode graphs = GraphMode::kNone;
   bool prefix_caching = false;
   std::optional<LayerRange> layers;
   Shard shard;
@@ -34,6 +37,12 @@ struct Capacity {
   int LogitRows() const { return std::max(Samples(), scored_rows); }
   // Draft steps after the first may write this many cache rows past a sequence's accepted ones.
   int Lookahead() const { return std::max(drafts - 1, 0); }
+  // The largest step with prefill that runs from graphs. A larger one hides its launches, and padding could change how
+  // it rounds.
+  int PiecewisePrefillRows() const {
+    return graphs == GraphMode::kPiecewise || graphs == GraphMode::kFullAndPiecewise ? std::min(rows, kMaxExactRows)
+                                                                                     : 0;
+  }
 
   ModelOptions ForModel() const {
     return {.layers = layers,

@@ -110,6 +110,7 @@ Terms ListTerms(const EngineOptions& options, const Checkpoint& checkpoint, cons
       {"--kv-cache-dtype", Show(options.kv_cache_dtype)},
       {"--enable-prefix-caching", Show(options.enable_prefix_caching)},
       {"--enforce-eager", Show(options.enforce_eager)},
+      {"cudagraph_mode", std::string(NameOf(options.Graphs(device.IsGpu())))},
       {"--max-logprobs", Show(options.max_logprobs)},
       {"--seed", Show(options.seed)},
       {"--speculative-config.num_speculative_tokens", Show(options.num_speculative_tokens)},

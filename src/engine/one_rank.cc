@@ -19,7 +19,10 @@ class OneRank final : public Executor {
       return std::nullopt;
     }
     if (next) team_.Launch(*next);
-    if (in_flight_) scheduler.Finish(*in_flight_, team_.Finish(*in_flight_));
+    if (in_flight_) {
+      scheduler.Finish(*in_flight_, team_.Finish(*in_flight_));
+      for (const Timing& timing : team_.Timings(*in_flight_)) scheduler.Observe(timing);
+    }
     // Masks depend on the tokens and drafts that have just come back. The forward pass runs while they are built.
     if (next && next->IsMasked()) team_.Resume(*next, scheduler.BuildMasks(*next));
     in_flight_ = std::move(next);

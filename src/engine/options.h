@@ -1,11 +1,13 @@
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "comm/cluster.h"
@@ -13,8 +15,18 @@
 
 namespace winnow {
 
+// Which steps run from graphs. See GraphSizes.
+enum class GraphMode : uint8_t {
+  kNone,
+  kPiecewise,         // Decode steps and short prefills, all in pieces.
+  kFullDecodeOnly,    // Decode steps, as one graph wherever they can.
+  kFullAndPiecewise,  // Those, and short prefills in pieces.
+};
+inline constexpr std::array<std::string_view, 4> kGraphModeNames = {"NONE", "PIECEWISE", "FULL_DECODE_ONLY",
+                                                                    "FULL_AND_PIECEWISE"};
+constexpr std::string_view NameOf(GraphMode mode) { return kGraphModeNames[static_cast<size_t>(mode)]; }
+
 struct SpeculationOptions {
-  // For a pipeline. One rank always verifies num_speculative_tokens drafts together.
   bool adaptive = true;  // num_speculative_tokens is only the ceiling.
   bool waves = true;     // Drafts may follow their token through idle stages, a row at a time.
 
@@ -62,7 +74,8 @@ struct EngineOptions {
   std::optional<CacheFormat> kv_cache_dtype;  // By default, what the checkpoint asks for.
 
   bool enable_prefix_caching = true;
-  bool enforce_eager = false;
+  bool enforce_eager = false;  // Overrides cudagraph_mode.
+  std::optional<GraphMode> cudagraph_mode;
   int num_speculative_tokens = 0;
   SpeculationOptions speculation;
   int max_logprobs = 20;
@@ -79,6 +92,11 @@ struct EngineOptions {
   int FirstRank() const { return FirstStage() * tensor_parallel_size; }
   std::chrono::duration<double> StallTimeout(bool on_gpu) const {
     return stall_timeout.value_or(on_gpu ? kGpuStallTimeout : kCpuStallTimeout);
+  }
+  // The CPU has no launches to save, and would pay for a prefill's padding.
+  GraphMode Graphs(bool on_gpu) const {
+    if (enforce_eager) return GraphMode::kNone;
+    return cudagraph_mode.value_or(on_gpu ? GraphMode::kFullAndPiecewise : GraphMode::kFullDecodeOnly);
   }
   bool SetsCacheSize() const { return kv_cache_memory_bytes || num_gpu_blocks_override; }
 };

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/units.h"
+#include "engine/graph_sizes.h"
 #include "engine/partition.h"
 #include "engine/ranks.h"
 #include "engine/worker.h"
@@ -38,6 +39,8 @@ Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int co
   capacity.stages = setup.Stages();
   capacity.shard.ranks = options.tensor_parallel_size;
   capacity.cache_format = Stage(checkpoint, {.cache_format = options.kv_cache_dtype}).cache_format;
+  if (smallest.device->IsGpu()) capacity.exact_rows = kMaxExactRows;
+  capacity.graphs = options.Graphs(smallest.device->IsGpu());
   capacity.prefix_caching = options.enable_prefix_caching;
   capacity.drafts = options.num_speculative_tokens;
   capacity.chain = 1 + capacity.drafts;
@@ -199,7 +202,7 @@ MemoryPlan Planner::PlanContext(const Setup& setup, int context) {
     Capacity rank = plan.capacity;
     rank.layers = stages[i / rank.shard.ranks];
     rank.shard.rank = i % rank.shard.ranks;
-    plan.ranks.push_back(Measure(rank, options.enforce_eager, setup.seats[i]));
+    plan.ranks.push_back(Measure(rank, setup.seats[i]));
     plan.ranks.back().budget = Budget(options, setup.seats[i]);
   }
   plan.capacity.pages = ChoosePages(setup, plan);
@@ -235,7 +238,7 @@ std::vector<LayerRange> Planner::Split(const Setup& setup, Capacity capacity) {
     std::optional<Candidate>& candidate = candidates[range.begin * layers_ + range.end - 1];
     if (!candidate) {
       capacity.layers = range;
-      candidate = {MeasureBuffers(capacity, options.enforce_eager, device)};
+      candidate = {MeasureBuffers(capacity, device)};
       for (const LayerCost& layer : std::span(layers).first(range.end).subspan(range.begin)) {
         candidate->memory.weights += layer.weights;
         candidate->time += layer.time;
@@ -257,9 +260,9 @@ std::vector<LayerRange> Planner::Split(const Setup& setup, Capacity capacity) {
   return BalanceStages(layers_, stages, costs, {.needed = needed, .usable = usable});
 }
 
-RankPlan Planner::Measure(const Capacity& capacity, bool eager, const Seat& seat) {
+RankPlan Planner::Measure(const Capacity& capacity, const Seat& seat) {
   const DeviceSpec& device = *seat.device;
-  RankPlan rank = MeasureBuffers(capacity, eager, device);
+  RankPlan rank = MeasureBuffers(capacity, device);
   rank.device = device.Name();
   rank.kernel_tier = device.KernelTier();
   rank.driver = DriverBytes(seat, capacity.shard);
@@ -275,7 +278,7 @@ RankPlan Planner::Measure(const Capacity& capacity, bool eager, const Seat& seat
   return rank;
 }
 
-RankPlan Planner::MeasureBuffers(const Capacity& capacity, bool eager, const DeviceSpec& device) const {
+RankPlan Planner::MeasureBuffers(const Capacity& capacity, const DeviceSpec& device) const {
   const Stage stage(checkpoint_, capacity.ForModel());
   const BufferMemory buffers = PlanBuffers(stage, device);
   const size_t input =
@@ -285,7 +288,7 @@ RankPlan Planner::MeasureBuffers(const Capacity& capacity, bool eager, const Dev
           .cache = buffers.page * capacity.pages,
           .workspace =
               buffers.activations + buffers.workspace + input + Worker::DeviceBytes(capacity, stage.config.vocabulary),
-          .graphs = eager ? 0 : device.GraphBytes(Worker::EstimateGraphKernels(capacity, stage)),
+          .graphs = device.GraphBytes(GraphSizes(capacity, stage.last).EstimateKernels(capacity, stage)),
           .page = buffers.page};
 }
 

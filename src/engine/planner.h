@@ -60,7 +60,7 @@ class Planner {
   // Without remedies.
   MemoryPlan Plan(const Setup& setup);
   // What a given capacity costs. The budget is left at 0.
-  RankPlan Measure(const Capacity& capacity, bool eager, const Seat& seat);
+  RankPlan Measure(const Capacity& capacity, const Seat& seat);
 
  private:
   // Of a layer as a stage of its own, so the first and the last count what goes with them.
@@ -71,7 +71,7 @@ class Planner {
 
   MemoryPlan PlanContext(const Setup& setup, int context);
   std::vector<LayerRange> Split(const Setup& setup, Capacity capacity);
-  RankPlan MeasureBuffers(const Capacity& capacity, bool eager, const DeviceSpec& device) const;
+  RankPlan MeasureBuffers(const Capacity& capacity, const DeviceSpec& device) const;
 
   const WeightMemory& Weights(const ModelOptions& options, const DeviceSpec& device);
   const std::vector<LayerCost>& LayerCosts(Capacity capacity, int depth, const DeviceSpec& device);

@@ -79,7 +79,8 @@ std::vector<Knob> Flags(const Setup& setup, const MemoryPlan& failed) {
   return {
       options.max_model_len ? ShorterContext(capacity.context) : Knob(),
       Switch(capacity.drafts > 0, "no --speculative-config", [](Setup& s) { s.options.num_speculative_tokens = 0; }),
-      Switch(on_gpu && !options.enforce_eager, "--enforce-eager", [](Setup& s) { s.options.enforce_eager = true; }),
+      Switch(on_gpu && capacity.graphs != GraphMode::kNone, "--enforce-eager",
+             [](Setup& s) { s.options.enforce_eager = true; }),
       Halving("--max-num-seqs", &EngineOptions::max_num_seqs, capacity.slots, 1),
       Halving("--max-num-batched-tokens", &EngineOptions::max_num_batched_tokens, capacity.rows,
               std::max(capacity.chain, kFewestRows)),

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <exception>
+#include <iterator>
 #include <numeric>
 #include <utility>
 
 #include "base/error.h"
+#include "engine/step_tables.h"
 
 namespace winnow {
 namespace {
@@ -13,6 +15,13 @@ namespace {
 // A step waits so long for masks, which is about what its forward pass hides. A sequence that misses that deadline, or
 // takes half of it to build its own, no longer keeps steps waiting.
 constexpr auto kMaskPatience = std::chrono::milliseconds(5);
+
+void Merge(Step& step, Step later) {
+  std::ranges::move(later.changes.admissions, std::back_inserter(step.changes.admissions));
+  std::ranges::move(later.changes.grants, std::back_inserter(step.changes.grants));
+  std::ranges::move(later.entries, std::back_inserter(step.entries));
+  step.position_bound = std::max(step.position_bound, later.position_bound);
+}
 
 }  // namespace
 
@@ -40,27 +49,28 @@ void Scheduler::Cancel(RequestId id) {
 }
 
 std::optional<Step> Scheduler::Plan() {
-  Step step;
-  if (capacity_.IsPipeline()) {
-    step.tactic = policy_.Choose(std::max(DecodingCount(), 1));
-    // More steps than stages would only queue, and be smaller. Waves are few, and must not wait for stale ones.
-    if ((step.tactic.waves ? prefills_in_flight_ : steps_in_flight_) >= capacity_.stages) return std::nullopt;
+  if (held_chunks_) return std::exchange(held_chunks_, std::nullopt);
+  Step step{.tactic = policy_.Choose(std::max(DecodingCount(), 1))};
+  // More steps than stages would only queue, and be smaller. Waves are few, and must not wait for stale ones.
+  if (capacity_.IsPipeline() && (step.tactic.waves ? prefills_in_flight_ : steps_in_flight_) >= capacity_.stages) {
+    return std::nullopt;
   }
   const bool starved = capacity_.IsPipeline() ? PlanLinks(step) : PlanChains(step);
-  int budget = capacity_.rows;
-  for (const Entry& entry : step.entries) budget -= entry.rows;
-
-  // Chunks are handed out in order of age, so only the youngest sequence can be part of the way through its prefill.
-  if (!running_.empty()) PlanChunk(*running_.back(), budget, step);
-  while (!starved && budget > 0 && !waiting_.empty() && TryAdmit(*waiting_.front(), step)) {
-    PlanChunk(*running_.back(), budget, step);
-  }
-  if (step.entries.empty()) return std::nullopt;
-  for (const Entry& entry : step.entries) {
-    if (!entry.IsChain()) Publish(*owners_[entry.slot]);
-  }
+  const int decode_rows = StepSize::Of(step).rows;
+  Step chunks{.tactic = step.tactic};
+  PlanChunks(capacity_.rows - decode_rows, /*may_admit=*/!starved, chunks);
+  const int prefill_rows = StepSize::Of(chunks).rows;
+  if (decode_rows + prefill_rows == 0) return std::nullopt;
   ++steps_in_flight_;
-  prefills_in_flight_ += step.IsDecodeOnly() ? 0 : 1;
+  prefills_in_flight_ += prefill_rows > 0 ? 1 : 0;
+
+  step.split_off = decode_rows > 0 && decode_rows <= std::min(kExactDecodeRows, capacity_.exact_rows) &&
+                   decode_rows + prefill_rows > capacity_.exact_rows;
+  if (step.split_off) {
+    held_chunks_ = std::move(chunks);
+  } else {
+    Merge(step, std::move(chunks));
+  }
   return step;
 }
 
@@ -73,8 +83,9 @@ bool Scheduler::PlanChains(Step& step) {
     if (job.prefilled < job.prefill_end || will_have_ended) continue;
     if (job.slow_masks && (job.steps_in_flight > 0 || !job.sequence.masks().Await().complete)) continue;
 
-    const int reach = Reach(job, capacity_.chain);
-    if (TryGrow(job, reach, owed, step)) Enter(job, job.sequence.Chain(job.slot, capacity_.chain), reach, step);
+    const int rows = 1 + job.drafts;
+    const int reach = Reach(job, rows);
+    if (TryGrow(job, reach, owed, step)) Enter(job, job.sequence.Chain(job.slot, rows), reach, step);
   }
   return owed > 0;
 }
@@ -119,6 +130,15 @@ bool Scheduler::TryGrow(Job& job, int reach, int& owed, Step& step) {
   }
   Grant(job, missing, step);
   return true;
+}
+
+// Chunks are handed out in order of age, so only the youngest sequence can be part of the way through its prefill.
+void Scheduler::PlanChunks(int budget, bool may_admit, Step& step) {
+  if (!running_.empty()) PlanChunk(*running_.back(), budget, step);
+  while (may_admit && budget > 0 && !waiting_.empty() && TryAdmit(*waiting_.front(), step)) {
+    PlanChunk(*running_.back(), budget, step);
+  }
+  for (const Entry& entry : step.entries) Publish(*owners_[entry.slot]);
 }
 
 void Scheduler::PlanChunk(Job& job, int& budget, Step& step) {
@@ -210,6 +230,7 @@ void Scheduler::Enter(Job& job, Entry entry, int reach, Step& step) {
   ++job.steps_in_flight;
   job.least_unseen += std::min(entry.samples, 1);
   job.most_unseen += entry.samples;
+  job.drafts = step.tactic.depth;
   step.position_bound = std::max(step.position_bound, reach);
   step.entries.push_back(std::move(entry));
 }
@@ -227,6 +248,7 @@ Masks Scheduler::BuildMasks(const Step& step) {
       job.slow_masks = !status.complete || status.cost > kMaskPatience / 2;
       if (!status.complete) {
         std::fill(masks.index.begin() + first_sample, masks.index.end(), Masks::kLate);
+        job.drafts = entry.rows - 1;
         continue;
       }
     }
@@ -257,7 +279,7 @@ void Scheduler::Absorb(const Step& step, std::vector<Outcome> outcomes) {
 }
 
 void Scheduler::Retire(const Step& step) {
-  --steps_in_flight_;
+  steps_in_flight_ -= step.split_off ? 0 : 1;
   prefills_in_flight_ -= step.IsDecodeOnly() ? 0 : 1;
   for (const Entry& entry : step.entries) {
     Job& job = *owners_[entry.slot];
@@ -294,7 +316,7 @@ void Scheduler::Count(Job& job, const Update& update) {
     counts_.drafts += position == 0 ? 1 : 0;
     counts_.accepted_per_position[position] += i < update.accepted_drafts ? 1 : 0;
   }
-  if (capacity_.IsPipeline()) policy_.Observe(update);
+  policy_.Observe(update);
 }
 
 void Scheduler::Leave(Job& job, Status status) {
@@ -334,6 +356,9 @@ void Scheduler::CheckIntegrity(const std::deque<Step>& in_flight) const {
   std::vector<int> steps(capacity_.slots);
   for (const Step& step : in_flight) {
     for (const Entry& entry : step.entries) ++steps[entry.slot];
+  }
+  if (held_chunks_) {
+    for (const Entry& entry : held_chunks_->entries) ++steps[entry.slot];
   }
 
   std::vector<int> page_owners(capacity_.pages);

@@ -34,11 +34,17 @@ struct Delivery {
 // On one rank, every decoding sequence is in every step. In a pipeline they are spread over as many steps as there are
 // stages, and a sequence waits for its tokens to come back, unless it has drafts to send as waves.
 //
+// A few decode rows never share a step with so much prefill that they could be rounded differently: they go first, as
+// a step of their own.
+//
 // A masked sequence's rows are planned once their masks are there. Only on one rank do they go ahead of them, for as
 // long as those come in time.
 class Scheduler {
  public:
-  // The rest is for a pipeline: see SpeculationPolicy.
+  // With more decode rows, a step of their own would cost too much.
+  static constexpr int kExactDecodeRows = 32;
+
+  // For the rest, see SpeculationPolicy.
   explicit Scheduler(const Capacity& capacity, const SpeculationOptions& speculation = {}, int lanes = 1);
 
   void Add(RequestId id, Sequence sequence);
@@ -90,6 +96,7 @@ class Scheduler {
     int least_unseen = 0;  // Bounds on how many tokens those steps will bring.
     int most_unseen = 0;
     uint64_t last_turn = 0;  // Orders the jobs by when a pipeline last took their links.
+    int drafts = 0;          // On one rank, those that the device's chain has after the steps in flight.
     bool slow_masks = false;
 
     int cached_tokens = 0;
@@ -107,6 +114,8 @@ class Scheduler {
   // Gets the job pages for `reach` tokens, if need be from younger ones. Older ones are waiting for `owed` pages, and
   // if this one must wait too, it adds to them.
   bool TryGrow(Job& job, int reach, int& owed, Step& step);
+  // Adds prefill, of at most `budget` rows.
+  void PlanChunks(int budget, bool may_admit, Step& step);
   void PlanChunk(Job& job, int& budget, Step& step);
   bool TryAdmit(Job& job, Step& step);
   std::vector<PagePool::Hit> FindPrefix(const Job& job) const;
@@ -126,8 +135,9 @@ class Scheduler {
 
   Capacity capacity_;
   SpeculationPolicy policy_;
-  int steps_in_flight_ = 0;
-  int prefills_in_flight_ = 0;  // Those of them that have a chunk.
+  std::optional<Step> held_chunks_;  // The second half of a split step.
+  int steps_in_flight_ = 0;          // The two halves count as one.
+  int prefills_in_flight_ = 0;       // Those of them that have a chunk.
   uint64_t turns_ = 0;
 
   PagePool pool_;

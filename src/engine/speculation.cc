@@ -25,21 +25,24 @@ void CostCurve::Observe(int rows, double milliseconds) {
   std::erase_if(points_, [this](const auto& entry) { return entry.second.seen <= observations_ - kCostMemory; });
 }
 
-// Costs rise with the rows, but ever more slowly, so straight lines from the origin through the points stay below them.
+// More rows never take less time in all, nor more time each.
 double CostCurve::At(int rows) const {
   const auto above = points_.lower_bound(rows);
   if (above == points_.end()) return points_.rbegin()->second.milliseconds;
-  if (above == points_.begin()) return above->second.milliseconds * rows / above->first;
-  const auto below = std::prev(above);
-  return std::lerp(below->second.milliseconds, above->second.milliseconds,
-                   static_cast<double>(rows - below->first) / (above->first - below->first));
+  const double share = above->second.milliseconds * rows / above->first;
+  if (above == points_.begin() || above->first == rows) return share;
+  return std::max(share, std::prev(above)->second.milliseconds);
 }
 
 SpeculationPolicy::SpeculationPolicy(const SpeculationOptions& options, int max_depth, int stages, int lanes)
     : options_(options), max_depth_(max_depth), lanes_(lanes), stages_(stages), acceptance_(max_depth) {}
 
 void SpeculationPolicy::Observe(const Timing& timing) {
-  (timing.stage == Timing::kDraftPass ? draft_ : stages_[timing.stage]).Observe(timing.rows, timing.milliseconds);
+  if (timing.stage == Timing::kDraftPass) return draft_.Observe(timing.rows, timing.milliseconds);
+  const int chain = 1 + timing.passes;
+  const double drafting = draft_.IsKnown() ? timing.passes * draft_.At(timing.rows / chain) : 0;
+  // No pass takes longer than the model's own.
+  stages_[timing.stage].Observe(timing.rows, std::max(timing.milliseconds - drafting, timing.milliseconds / chain));
 }
 
 void SpeculationPolicy::Observe(const Update& update) {
@@ -57,6 +60,7 @@ void SpeculationPolicy::Observe(const Update& update) {
 Tactic SpeculationPolicy::Choose(int sequences) const {
   const auto stages = static_cast<int>(stages_.size());
   const bool may_wave = options_.waves && max_depth_ > 0 && sequences < stages;
+  if (stages == 1 && (sequences == 1 || !KnowsCosts())) return {.depth = max_depth_};
   if (!options_.adaptive || !KnowsCosts()) {
     const bool waves = may_wave && 2 * sequences <= stages;
     const int depth = options_.adaptive && !waves ? std::min(max_depth_, 1) : max_depth_;

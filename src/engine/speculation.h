@@ -28,8 +28,8 @@ class CostCurve {
   int64_t observations_ = 0;
 };
 
-// Chooses how a pipeline speculates: whichever way promises the most tokens a second, by the acceptance and the costs
-// that it has seen.
+// Chooses how to speculate: whichever way promises the most tokens a second, by the acceptance and the costs that it
+// has seen. On one stage a lone sequence always has the full depth, since that is the case which it is set for.
 class SpeculationPolicy {
  public:
   // At most `lanes` of the stages can run at the same time.

@@ -58,7 +58,7 @@ struct Entry {
   bool IsChain() const { return tokens.empty(); }
 };
 
-// How a pipeline speculates.
+// How a step speculates. On one rank, only the depth counts.
 struct Tactic {
   int depth = 0;       // Drafts that a chain is to have.
   bool waves = false;  // A chain's links go in steps of their own, one after another.
@@ -70,6 +70,7 @@ struct Step {
   std::vector<Entry> entries;  // Chains first.
   int position_bound = 0;      // Above every position that the step may reach, drafting included.
   Tactic tactic;
+  bool split_off = false;  // It has the chains of a mixed step, whose chunks are the next.
 
   bool IsDecodeOnly() const { return entries.back().IsChain(); }
   bool IsMasked() const { return std::ranges::any_of(entries, &Entry::masked); }
@@ -107,6 +108,7 @@ struct Timing {
   int stage = 0;
   int rows = 0;
   double milliseconds = 0;
+  int passes = 0;  // Draft passes that one graph ran with the step, whose chains all had as many drafts.
 };
 
 }  // namespace winnow

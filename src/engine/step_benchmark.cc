@@ -38,6 +38,7 @@ void Validate(const EngineOptions& options, const TimedStep& step, const ModelCo
   ValidateOptions(options);
   require("context", step.context, std::min(config.max_positions, Capacity::kMaxSize));
   require("rows", step.rows, Capacity::kMaxSize);
+  require("steps", step.steps.value_or(1), Capacity::kMaxSize);
   const int chain = std::max(step.rows, 1 + options.num_speculative_tokens);
   require("batch", step.batch, Capacity::kMaxSize / std::max(chain, PagesFor(step.context + 2 * chain)));
   if (step.rows != 1 && step.prefill) throw FieldError("rows", "--rows does not apply to --prefill.");
@@ -56,6 +57,7 @@ Capacity CapacityFor(const EngineOptions& options, const TimedStep& step, const 
   Capacity capacity;
   capacity.slots = step.batch;
   capacity.shard.ranks = options.tensor_parallel_size;
+  capacity.graphs = options.Graphs(device.IsGpu());
   capacity.cache_format = options.kv_cache_dtype;
   capacity.drafts = options.num_speculative_tokens;
   capacity.chain = std::max(step.rows, 1 + capacity.drafts);
@@ -74,15 +76,15 @@ Capacity CapacityFor(const EngineOptions& options, const TimedStep& step, const 
 // Stands in for the scheduler, the previous stage and the stage's other ranks, and times the worker.
 class Bench {
  public:
-  Bench(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, const TimedStep& timed, bool eager)
+  Bench(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, const TimedStep& timed)
       : device_(device),
         config_(checkpoint.config()),
         capacity_(capacity),
         timed_(timed),
         input_memory_(Arena::Build(device, [this](Arena& arena) { input_.Layout(arena, config_, capacity_.rows); })),
         mirrors_(capacity.shard.ranks > 1 ? ConnectToMirrors(device, capacity.shard.ranks) : nullptr),
-        worker_(device, checkpoint, capacity, eager || timed.prefill,
-                {.hidden = input_.hidden, .selection = input_.selection}, {}, mirrors_.get()) {
+        worker_(device, checkpoint, capacity, {.hidden = input_.hidden, .selection = input_.selection}, {},
+                mirrors_.get()) {
     worker_.model().RandomizeCaches(random_());
     PagePool pool(capacity.pages);
     SlotChanges changes;
@@ -145,7 +147,7 @@ class Bench {
   std::vector<Step> MakeSteps() { return timed_.prefill ? MakePrefill() : std::vector{MakeDecode()}; }
 
   Step MakeDecode() const {
-    Step step{.position_bound = Limit(timed_, capacity_)};
+    Step step{.position_bound = Limit(timed_, capacity_), .tactic = {.depth = capacity_.drafts}};
     for (int slot = 0; slot < capacity_.slots; ++slot) {
       step.entries.push_back({.slot = slot, .rows = capacity_.chain, .samples = capacity_.chain});
     }
@@ -158,7 +160,7 @@ class Bench {
     for (int slot = 0; slot < capacity_.slots; ++slot) {
       for (int position = 0; position < timed_.context;) {
         if (budget == 0) {
-          steps.emplace_back();
+          steps.push_back({.tactic = {.depth = capacity_.drafts}});
           budget = capacity_.rows;
         }
         const int rows = std::min(timed_.context - position, budget);
@@ -215,7 +217,7 @@ StepTiming BenchmarkStep(const EngineOptions& options, const TimedStep& step) {
   const std::unique_ptr<Device> device = OpenDevice(options.device);
   const Capacity capacity = CapacityFor(options, step, *device);
   const DeviceMemory memory = device->Memory();
-  const RankPlan plan = Planner(checkpoint).Measure(capacity, options.enforce_eager, {device.get(), memory});
+  const RankPlan plan = Planner(checkpoint).Measure(capacity, {device.get(), memory});
   if (plan.Total() > memory.free + memory.driver) {
     throw Error(
         "The step does not fit on {}: it takes {}, of which weights take {} and the cache {}. Use fewer --layers, or a "
@@ -223,10 +225,11 @@ StepTiming BenchmarkStep(const EngineOptions& options, const TimedStep& step) {
         device->Name(), Bytes(plan.Total()), Bytes(plan.weights), Bytes(plan.cache));
   }
 
-  const Schedule schedule = step.prefill ? kPrefillSchedule : kDecodeSchedule;
+  Schedule schedule = step.prefill ? kPrefillSchedule : kDecodeSchedule;
+  if (step.steps) schedule = {.warm_up = std::min(schedule.warm_up, *step.steps), .steps = *step.steps};
   StepTiming timing{.device = device->Name(), .steps = schedule.steps};
   timing.read_gb_per_s = device->MeasureReadBandwidth() / 1e9;
-  Bench bench(*device, checkpoint, capacity, step, options.enforce_eager);
+  Bench bench(*device, checkpoint, capacity, step);
   for (int i = 0; i < schedule.warm_up; ++i) {
     bench.Run(1);
     timing.distinct_experts += bench.DistinctExperts();

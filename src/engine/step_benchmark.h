@@ -13,11 +13,12 @@ namespace winnow {
 // The step to time. With EngineOptions::num_speculative_tokens, it is a whole speculative round.
 struct TimedStep {
   std::optional<std::pair<int, int>>
-      layers;            // From the first up to the second, as one pipeline stage. By default, all.
-  int context = 8192;    // Cached tokens in each sequence.
-  int batch = 1;         // Sequences.
-  int rows = 1;          // Rows of each sequence. A speculative round has 1 + its drafts instead.
-  bool prefill = false;  // Times the prefill of `context` tokens instead.
+      layers;                // From the first up to the second, as one pipeline stage. By default, all.
+  int context = 8192;        // Cached tokens in each sequence.
+  int batch = 1;             // Sequences.
+  int rows = 1;              // Rows of each sequence. A speculative round has 1 + its drafts instead.
+  bool prefill = false;      // Times the prefill of `context` tokens instead.
+  std::optional<int> steps;  // In each repeat.
 };
 
 struct StepTiming {

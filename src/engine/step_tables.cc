@@ -96,7 +96,7 @@ void StepInputs::Write(const Step& step, const StepSize& size) const {
   for (; at.rows < size.rows; ++at.rows) {
     rows.slot[at.rows] = rows.token[at.rows] = next_token[at.rows] = -1;
     rows.position[at.rows] = ChainLink(0);
-    sample_row[at.samples++] = at.rows;
+    if (at.samples < size.samples) sample_row[at.samples++] = at.rows;
   }
   rows.slot[size.rows] = -1;
   std::fill(runs + at.runs, runs + size.runs, SampledRun{.first_row = size.rows});
@@ -107,9 +107,9 @@ StepOutputs::StepOutputs(std::byte* block, const StepSize& size, const Capacity&
       draft_count(capacity.IsPipeline() ? 0 : capacity.drafts),
       stride(1 + capacity.top_logprobs) {
   Packer packer(block);
+  drafts = packer.Take<int32_t>(static_cast<size_t>(draft_count) * size.runs);
   emitted = packer.Take<int32_t>(size.runs);
   samples = packer.Take<int32_t>(size.samples);
-  drafts = packer.Take<int32_t>(static_cast<size_t>(draft_count) * size.runs);
   bytes_without_logprobs = packer.used();
   logprobs = packer.Take<TokenLogprob>(static_cast<size_t>(size.samples) * stride);
   prompt_logprobs = packer.Take<TokenLogprob>(static_cast<size_t>(size.scored) * stride);
@@ -138,7 +138,7 @@ std::vector<Outcome> StepOutputs::Read(const Step& step) const {
       outcome.logprobs.push_back(ReadLogprobs(logprobs + int64_t{at.samples + j} * stride, entry.top_logprobs));
     }
     // As ExtendChainsOp puts them in the chain.
-    for (int j = 0; j < draft_count && !outcome.tokens.empty(); ++j) {
+    for (int j = 0; j < std::min(step.tactic.depth, draft_count) && !outcome.tokens.empty(); ++j) {
       outcome.drafts.push_back(std::max(drafts[j * run_count + at.runs], 0));
     }
     at.samples += entry.samples;

@@ -14,6 +14,7 @@
 namespace winnow {
 
 // The lengths of a step's arrays, padding included. They alone decide the layout, so a graph's never changes.
+// The rows come first in one block and the drafts in the other, so that a piece depends on a single length.
 struct StepSize {
   int rows = 0;
   int samples = 0;
@@ -54,9 +55,9 @@ struct StepOutputs {
   int run_count;
   int draft_count;
   int stride;                     // Of a line of logprobs.
+  int32_t* drafts;                // [draft_count, runs] A step fills as many lines as its depth.
   int32_t* emitted;               // [runs]
   int32_t* samples;               // [samples]
-  int32_t* drafts;                // [draft_count, runs]
   TokenLogprob* logprobs;         // [samples, stride]
   TokenLogprob* prompt_logprobs;  // [scored, stride]
   size_t bytes_without_logprobs;

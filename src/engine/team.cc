@@ -50,10 +50,9 @@ void Team::Load(const Deployment& deployment, int rank, Member& member) {
       member.input.Layout(arena, deployment.checkpoint.config(), capacity.rows);
     });
   }
-  member.worker =
-      std::make_unique<Worker>(*member.device, deployment.checkpoint, capacity, deployment.options.enforce_eager,
-                               Handoff{.hidden = member.input.hidden, .selection = member.input.selection},
-                               deployment.progress(rank), member.peers);
+  member.worker = std::make_unique<Worker>(*member.device, deployment.checkpoint, capacity,
+                                           Handoff{.hidden = member.input.hidden, .selection = member.input.selection},
+                                           deployment.progress(rank), member.peers);
 }
 
 void Team::Follow(int rank, Member& member) {

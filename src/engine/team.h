@@ -34,6 +34,7 @@ class Team {
   void Resume(const Step& step, const Masks& masks);
   std::vector<Outcome> Finish(const Step& step);
   void Wait();
+  std::vector<Timing> Timings(const Step& step) const { return members_.front().worker->Timings(step); }
   std::vector<int32_t> Draft(const Step& step, int pass);
   void ReplaceDrafts(const Step& step, int pass, const std::vector<int32_t>& drafts);
 

@@ -1,33 +1,12 @@
 #include "engine/worker.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "base/error.h"
+#include "engine/graph_sizes.h"
 
 namespace winnow {
 namespace {
-
-// Every number of sequences up to 8 has graphs, and then four numbers to each doubling: under a fifth is padding.
-std::vector<int> GraphSizes(int slots) {
-  std::vector<int> sizes;
-  for (int sequences = 0; sequences < slots;) {
-    sequences += std::max(static_cast<int>(std::bit_floor(static_cast<unsigned>(sequences))) / 4, 1);
-    sizes.push_back(std::min(sequences, slots));
-  }
-  return sizes;
-}
-
-// The decode steps that have graphs, by what they are looked up with.
-std::map<int, StepSize> GraphSteps(const Capacity& capacity) {
-  std::map<int, StepSize> steps;
-  if (capacity.IsPipeline()) {
-    for (const int rows : GraphSizes(capacity.Samples())) steps[rows] = StepSize::OfRows(rows, capacity.slots);
-  } else {
-    for (const int count : GraphSizes(capacity.slots)) steps[count] = StepSize::OfChains(count, capacity.chain);
-  }
-  return steps;
-}
 
 ModelOptions WithProgress(ModelOptions options, const LoadProgress& progress) {
   options.progress = progress;
@@ -84,34 +63,7 @@ size_t Worker::DeviceBytes(const Capacity& capacity, int vocabulary) {
   return Arena::Measure([&](Arena& arena) { Arrays().Layout(arena, capacity, vocabulary); });
 }
 
-int64_t Worker::EstimateGraphKernels(const Capacity& capacity, const Stage& stage) {
-  constexpr int kSelectionKernels = 3;  // For each chunk of rows that the indexer scores.
-  const bool sliced = stage.shard.ranks > 1;
-  const int sampling_kernels = sliced ? 11 : 7;  // With the head, and for a draft with its input.
-  const int layer_kernels = (stage.config.grouped ? 7 : 10) + (sliced ? 2 : 0);
-  int indexers = 0;
-  for (int layer = stage.layers.begin; layer < stage.layers.end; ++layer) {
-    indexers += stage.config.Kind(layer).indexer ? 1 : 0;
-  }
-  const auto selection = [&](int rows) {
-    return stage.config.grouped ? 0
-                                : kSelectionKernels * CeilDiv(sizeof(float) * rows * stage.context, stage.score_bytes);
-  };
-
-  const int copies = stage.last ? 2 : 1;  // The last stage also records each step in halves.
-  size_t kernels = 0;
-  for (const auto& [key, size] : GraphSteps(capacity)) {
-    kernels += copies * (layer_kernels * (stage.layers.end - stage.layers.begin) + indexers * selection(size.rows) +
-                         (stage.last ? sampling_kernels : 0));
-  }
-  const int passes = stage.last ? capacity.drafts * (capacity.IsPipeline() ? 1 : copies) : 0;
-  for (const int sequences : GraphSizes(capacity.slots)) {
-    kernels += passes * (layer_kernels + selection(sequences) + sampling_kernels);
-  }
-  return static_cast<int64_t>(kernels);
-}
-
-Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, bool eager, const Handoff& input,
+Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, const Handoff& input,
                const LoadProgress& progress, Communicator* peers)
     : device_(device),
       capacity_(capacity),
@@ -124,50 +76,65 @@ Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& cap
   for (Landing& landing : landings_) {
     landing.outputs = device_.AllocatePinned(StepOutputs(nullptr, StepSize::Largest(capacity), capacity).bytes);
     landing.done = device_.CreateEvent();
+    if (PassesWithin(capacity.drafts) == 0) continue;
+    landing.started = device_.CreateEvent();
+    landing.drafting = device_.CreateEvent();
   }
   if (capacity.IsPipeline()) {
-    draft_landing_ = {device_.AllocatePinned(capacity.slots * sizeof(int32_t)), device_.CreateEvent()};
+    draft_landing_ = {.outputs = device_.AllocatePinned(capacity.slots * sizeof(int32_t)),
+                      .done = device_.CreateEvent()};
   }
-  if (!eager) RecordGraphs();
+  RecordGraphs();
   device_.Synchronize();
 }
 
 void Worker::RecordGraphs() {
+  const GraphSizes sizes(capacity_, model_.IsLastStage());
   const int bound = capacity_.context;
-  for (const auto& step : GraphSteps(capacity_)) {
-    const StepSize& size = step.second;
-    Graphs& graphs = graphs_[step.first];
-    graphs.size = size;
-    graphs.whole = device_.Record([&] {
-      RunForward(size, bound);
+  for (const StepSize& size : sizes.whole) {
+    const auto run = [&] {
+      RunForward(size.rows, bound);
       RunSampling(size, bound, /*masked=*/false);
-    });
-    if (!model_.IsLastStage()) continue;
-    graphs.forward = device_.Record([&] { RunForward(size, bound); });
-    graphs.masked_sampling = device_.Record([&] { RunSampling(size, bound, /*masked=*/true); });
+      for (int pass = 0; pass < PassesWithin(capacity_.drafts); ++pass) RunDraftPass(pass, size.runs, bound);
+    };
+    whole_graphs_[size.rows] = {size, device_.Record(run)};
   }
-  if (!capacity_.IsPipeline() || !model_.IsLastStage()) return;
-  for (const int count : GraphSizes(capacity_.slots)) {
+  for (const int rows : sizes.forward) forward_graphs_[rows] = device_.Record([&] { RunForward(rows, bound); });
+  for (const int count : sizes.drafts) {
     for (int pass = 0; pass < capacity_.drafts; ++pass) {
-      draft_graphs_[count].push_back(device_.Record([&] { RunDraftPass(pass, count, bound, arrays_.drafts); }));
+      draft_graphs_[count].push_back(device_.Record([&] { RunDraftPass(pass, count, bound); }));
     }
   }
 }
 
-const Worker::Graphs* Worker::GraphsFor(const Step& step) const {
-  if (graphs_.empty() || !step.IsDecodeOnly()) return nullptr;
-  const int key = capacity_.IsPipeline() ? StepSize::Of(step).rows : static_cast<int>(step.entries.size());
-  return &graphs_.lower_bound(key)->second;
-}
+Worker::Route Worker::RouteOf(const Step& step) const {
+  const StepSize size = StepSize::Of(step);
+  Route route{.size = size, .tips = size.runs};
+  if (forward_graphs_.empty() || (!step.IsDecodeOnly() && size.rows > capacity_.PiecewisePrefillRows())) return route;
 
-StepSize Worker::PaddedSize(const Step& step) const {
-  const Graphs* graphs = GraphsFor(step);
-  return graphs != nullptr ? graphs->size : StepSize::Of(step);
+  const auto forward = forward_graphs_.lower_bound(size.rows);
+  route.size.rows = forward->first;
+  route.forward = forward->second.get();
+  if (size.runs > 0 && !draft_graphs_.empty()) {
+    const auto drafts = draft_graphs_.lower_bound(size.runs);
+    route.size.runs = route.tips = drafts->first;
+    route.drafts = &drafts->second;
+  }
+
+  const bool at_full_depth = size.rows == size.runs * capacity_.chain && step.tactic.depth == capacity_.drafts;
+  const bool is_usual = step.IsDecodeOnly() && !step.IsMasked() && (at_full_depth || capacity_.IsPipeline());
+  if (is_usual && !whole_graphs_.empty()) {
+    const WholeStep& whole = whole_graphs_.lower_bound(size.rows)->second;
+    route.size = whole.size;
+    route.whole = whole.graph.get();
+  }
+  return route;
 }
 
 std::optional<int> Worker::KernelCount(const Step& step) const {
-  const Graphs* graphs = GraphsFor(step);
-  return graphs != nullptr ? std::optional(graphs->whole->KernelCount()) : std::nullopt;
+  const Route route = RouteOf(step);
+  const Graph* graph = model_.IsLastStage() ? route.whole : route.forward;
+  return graph != nullptr ? std::optional(graph->KernelCount()) : std::nullopt;
 }
 
 void Worker::Apply(const SlotChanges& changes) {
@@ -195,23 +162,30 @@ void Worker::Launch(const Step& step) {
     const bool counts_drafts = entry.penalized && entry.links.size() > 1 && model_.IsLastStage();
     if (counts_drafts) Upload(device_, arrays_.sequences.Chain(entry.slot), entry.links);
   }
-  const StepSize size = PaddedSize(step);
-  staging_.resize(StepInputs(nullptr, size).bytes);
-  StepInputs(staging_.data(), size).Write(step, size);
+  const Landing& landing = landings_[launched_ % kMaxStepsInFlight];
+  if (landing.started) landing.started->Record();
+  const Route route = RouteOf(step);
+  staging_.resize(StepInputs(nullptr, route.size).bytes);
+  StepInputs(staging_.data(), route.size).Write(step, route.size);
   Upload(device_, arrays_.inputs, staging_);
 
-  const bool masked = step.IsMasked() && model_.IsLastStage();
-  if (const Graphs* graphs = GraphsFor(step)) {
-    (masked ? graphs->forward : graphs->whole)->Launch();
-  } else {
-    RunForward(size, step.position_bound);
-    if (!masked) RunSampling(size, step.position_bound, /*masked=*/false);
+  if (route.whole != nullptr) {
+    route.whole->Launch();
+    return QueueDownload(step, route.size);
   }
-  if (!masked) QueueDownload(step);
+  if (route.forward != nullptr) {
+    route.forward->Launch();
+  } else {
+    RunForward(route.size.rows, step.position_bound);
+  }
+  if (!model_.IsLastStage()) return QueueDownload(step, route.size);
+  RunPromptLogprobs(route.size);
+  if (!step.IsMasked()) Conclude(step, route, /*masked=*/false);
 }
 
 void Worker::Resume(const Step& step, const Masks& masks) {
-  const StepSize size = PaddedSize(step);
+  const Route route = RouteOf(step);
+  const StepSize& size = route.size;
   staging_.resize(StepMasks(nullptr, size, masks.bits.size()).bytes);
   StepMasks(staging_.data(), size, masks.bits.size()).Write(masks, size);
   Upload(device_, arrays_.masks, staging_);
@@ -222,18 +196,26 @@ void Worker::Resume(const Step& step, const Masks& masks) {
     }
     row += entry.rows;
   }
-
-  if (const Graphs* graphs = GraphsFor(step)) {
-    graphs->masked_sampling->Launch();
-  } else {
-    RunSampling(size, step.position_bound, /*masked=*/true);
-  }
-  QueueDownload(step);
+  Conclude(step, route, /*masked=*/true);
 }
 
-void Worker::QueueDownload(const Step& step) {
+void Worker::Conclude(const Step& step, const Route& route, bool masked) {
+  RunSampling(route.size, step.position_bound, masked);
+  const Landing& landing = landings_[launched_ % kMaxStepsInFlight];
+  if (landing.drafting) landing.drafting->Record();
+  for (int pass = 0; pass < PassesWithin(step.tactic.depth) && route.tips > 0; ++pass)
+    LaunchDraftPass(step, route, pass);
+  QueueDownload(step, route.size);
+}
+
+void Worker::LaunchDraftPass(const Step& step, const Route& route, int pass) {
+  if (route.drafts != nullptr) return (*route.drafts)[pass]->Launch();
+  RunDraftPass(pass, route.tips, step.position_bound);
+}
+
+void Worker::QueueDownload(const Step& step, const StepSize& size) {
   const Landing& landing = landings_[launched_++ % kMaxStepsInFlight];
-  const size_t bytes = model_.IsLastStage() ? StepOutputs(nullptr, PaddedSize(step), capacity_).BytesFor(step) : 0;
+  const size_t bytes = model_.IsLastStage() ? StepOutputs(nullptr, size, capacity_).BytesFor(step) : 0;
   if (bytes > 0) device_.Download(landing.outputs.get(), arrays_.outputs, bytes);
   landing.done->Record();
 }
@@ -247,16 +229,27 @@ std::byte* Worker::Wait() {
 
 std::vector<Outcome> Worker::Read(const Step& step, std::byte* block) const {
   if (!model_.IsLastStage()) return {};
-  return StepOutputs(block, PaddedSize(step), capacity_).Read(step);
+  return StepOutputs(block, RouteOf(step).size, capacity_).Read(step);
+}
+
+std::vector<Timing> Worker::Timings(const Step& step) const {
+  const Landing& landing = landings_[(finished_ - 1) % kMaxStepsInFlight];
+  if (!landing.started) return {};
+  const StepSize size = StepSize::Of(step);
+  const int depth = step.tactic.depth;
+  if (RouteOf(step).whole != nullptr) return {{0, size.rows, landing.done->MillisecondsSince(*landing.started), depth}};
+
+  std::vector<Timing> timings;
+  if (step.IsDecodeOnly()) timings.push_back({0, size.rows, landing.drafting->MillisecondsSince(*landing.started)});
+  if (depth > 0 && size.runs > 0) {
+    timings.push_back({Timing::kDraftPass, size.runs, landing.done->MillisecondsSince(*landing.drafting) / depth});
+  }
+  return timings;
 }
 
 std::vector<int32_t> Worker::Draft(const Step& step, int pass) {
+  LaunchDraftPass(step, RouteOf(step), pass);
   const int count = StepSize::Of(step).runs;
-  if (GraphsFor(step) != nullptr) {
-    draft_graphs_.lower_bound(count)->second[pass]->Launch();
-  } else {
-    RunDraftPass(pass, count, step.position_bound, arrays_.drafts);
-  }
   auto* landed = reinterpret_cast<int32_t*>(draft_landing_.outputs.get());
   device_.Download(landed, arrays_.drafts, count * sizeof(int32_t));
   draft_landing_.done->Record();
@@ -283,13 +276,15 @@ Pass Worker::MakePass(const Rows& rows, int position_bound) const {
           .position_bound = position_bound};
 }
 
-void Worker::RunForward(const StepSize& size, int position_bound) {
-  const StepInputs in(arrays_.inputs, size);
-  const StepOutputs out(arrays_.outputs, size, capacity_);
+void Worker::RunForward(int rows, int position_bound) {
+  const StepInputs in(arrays_.inputs, {.rows = rows});
   if (!capacity_.IsPipeline()) device_.Run(OpenRowsOp{.rows = in.rows, .sequences = arrays_.sequences});
   output_ = model_.Forward(MakePass(in.rows, position_bound), input_);
-  if (!model_.IsLastStage()) return;
+}
 
+void Worker::RunPromptLogprobs(const StepSize& size) {
+  const StepInputs in(arrays_.inputs, size);
+  const StepOutputs out(arrays_.outputs, size, capacity_);
   for (int first = 0; first < size.scored; first += capacity_.LogitRows()) {
     const int count = std::min(size.scored - first, capacity_.LogitRows());
     const float* logits = model_.Logits(count, in.scored_row + first);
@@ -306,7 +301,6 @@ void Worker::RunForward(const StepSize& size, int position_bound) {
 }
 
 void Worker::RunSampling(const StepSize& size, int position_bound, bool masked) {
-  if (!model_.IsLastStage()) return;
   const StepInputs in(arrays_.inputs, size);
   const StepOutputs out(arrays_.outputs, size, capacity_);
   if (size.samples > 0) {
@@ -340,21 +334,16 @@ void Worker::RunSampling(const StepSize& size, int position_bound, bool masked) 
                          .tips = Tips(size.runs),
                          .tip_index = arrays_.tip_index});
   }
-  if (capacity_.drafts > 0) RunDrafts(in, out, position_bound);
-}
-
-void Worker::RunDrafts(const StepInputs& in, const StepOutputs& out, int position_bound) {
+  if (capacity_.drafts == 0) return;
   Rows shifted = in.rows;
   shifted.token = in.next_token;
   model_.CacheDraftRows(MakePass(shifted, position_bound));
-
-  for (int pass = 0; pass < out.draft_count && out.run_count > 0; ++pass) {
-    RunDraftPass(pass, out.run_count, position_bound, out.drafts + int64_t{pass} * out.run_count);
-  }
 }
 
-void Worker::RunDraftPass(int pass, int count, int position_bound, int32_t* drafts) {
+void Worker::RunDraftPass(int pass, int count, int position_bound) {
   const Rows tips = Tips(count);
+  const StepOutputs out(arrays_.outputs, {.runs = count}, capacity_);
+  int32_t* const drafts = capacity_.IsPipeline() ? arrays_.drafts : out.drafts + int64_t{pass} * count;
   model_.Sample(SampleOp{.count = count,
                          .logits = model_.Draft(pass, MakePass(tips, position_bound), arrays_.tip_index),
                          .rows = tips,

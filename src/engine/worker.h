@@ -33,11 +33,9 @@ class Worker {
 
   // What a worker allocates on the device besides its Model.
   static size_t DeviceBytes(const Capacity& capacity, int vocabulary);
-  // About how many kernels all of its graphs hold on a GPU.
-  static int64_t EstimateGraphKernels(const Capacity& capacity, const Stage& stage);
 
-  // Loads the model and, unless `eager`, records the graphs. A stage that is not the first reads `input` in each step.
-  Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, bool eager, const Handoff& input = {},
+  // Loads the model and records the graphs. A stage that is not the first reads `input` in each step.
+  Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, const Handoff& input = {},
          const LoadProgress& progress = {}, Communicator* peers = nullptr);
 
   // Queues a step. On the last stage a masked one stops after its forward pass, and must be resumed before another is
@@ -49,6 +47,8 @@ class Worker {
   // Its two halves, between which is the block that came down.
   std::byte* Wait();
   std::vector<Outcome> Read(const Step& step, std::byte* block) const;
+  // What that step took, where one rank chooses its depth by it.
+  std::vector<Timing> Timings(const Step& step) const;
   // What each step leaves for the next stage.
   const Handoff& output() const { return output_; }
 
@@ -78,31 +78,43 @@ class Worker {
     std::byte* masks = nullptr;
   };
 
-  // A decode step of one size: whole, and in the halves between which masks arrive.
-  struct Graphs {
+  struct WholeStep {
     StepSize size;
-    std::unique_ptr<Graph> whole;
-    std::unique_ptr<Graph> forward;
-    std::unique_ptr<Graph> masked_sampling;
+    std::unique_ptr<Graph> graph;
+  };
+  using DraftPasses = std::vector<std::unique_ptr<Graph>>;
+
+  // How a step runs. What has no graph is launched directly.
+  struct Route {
+    StepSize size;  // With the padding.
+    Graph* whole = nullptr;
+    Graph* forward = nullptr;
+    const DraftPasses* drafts = nullptr;
+    int tips = 0;  // The rows of a draft pass.
   };
 
-  // Where a step's outputs come down.
+  // Where a step's outputs come down, and the points that it passes.
   struct Landing {
     Buffer outputs{nullptr, nullptr};
     std::unique_ptr<Event> done;
+    std::unique_ptr<Event> started;  // These two only if Timings has any to give.
+    std::unique_ptr<Event> drafting;
   };
 
   void RecordGraphs();
-  // Null if the step runs eagerly.
-  const Graphs* GraphsFor(const Step& step) const;
-  StepSize PaddedSize(const Step& step) const;
-  void QueueDownload(const Step& step);
+  Route RouteOf(const Step& step) const;
+  // In a pipeline the passes are no part of a step.
+  int PassesWithin(int depth) const { return capacity_.IsPipeline() ? 0 : depth; }
+  // All that follows the forward pass, where the step is not one graph.
+  void Conclude(const Step& step, const Route& route, bool masked);
+  void LaunchDraftPass(const Step& step, const Route& route, int pass);
+  void QueueDownload(const Step& step, const StepSize& size);
 
   // These call only Device::Run, and are the same whether recorded or not.
-  void RunForward(const StepSize& size, int position_bound);
+  void RunForward(int rows, int position_bound);
+  void RunPromptLogprobs(const StepSize& size);
   void RunSampling(const StepSize& size, int position_bound, bool masked);
-  void RunDrafts(const StepInputs& in, const StepOutputs& out, int position_bound);
-  void RunDraftPass(int pass, int count, int position_bound, int32_t* drafts);
+  void RunDraftPass(int pass, int count, int position_bound);
   Pass MakePass(const Rows& rows, int position_bound) const;
   Rows Tips(int count) const;
 
@@ -113,8 +125,10 @@ class Worker {
   Model model_;
   Arrays arrays_;
   Arena arena_;
-  std::map<int, Graphs> graphs_;  // By the number of sequences, or in a pipeline of rows.
-  std::map<int, std::vector<std::unique_ptr<Graph>>> draft_graphs_;  // A pipeline's passes, by the number of sequences.
+  // See GraphSizes. The first two are by rows.
+  std::map<int, WholeStep> whole_graphs_;
+  std::map<int, std::unique_ptr<Graph>> forward_graphs_;
+  std::map<int, DraftPasses> draft_graphs_;
 
   std::vector<std::byte> staging_;  // The host's copy of a block on its way up.
   std::array<Landing, kMaxStepsInFlight> landings_;

@@ -64,6 +64,7 @@ def test_a_missing_command(arguments, named):
         (["--threads", "0"], "--threads"),
         (["--gpu-memory-utilization", "92"], "--gpu-memory-utilization"),
         *((["--max-model-len", size], "--max-model-len") for size in ("8x", "0", "1.5", "k", "nan", "4G")),
+        (["-cc.cudagraph_mode", "HALF"], "FULL_DECODE_ONLY"),
         (["--speculative-config", "mtp"], "--speculative-config"),
         (["--speculative-config", '{"method": "eagle"}'], "method"),
         (["--speculative-config", '{"num_speculative_tokens": 0}'], "num_speculative_tokens"),
@@ -160,6 +161,24 @@ def settled(*arguments):
     return report["max_model_len"], report["max_num_seqs"], report["num_speculative_tokens"], has_graphs
 
 
+@pytest.mark.parametrize(
+    ("flags", "breakable", "mode"),
+    [
+        ("", "1", "FULL_AND_PIECEWISE"),
+        ("", "0", "FULL_DECODE_ONLY"),
+        ("-cc 3", "", "FULL_AND_PIECEWISE"),
+        ("-cc.cudagraph_mode=piecewise", "0", "PIECEWISE"),
+        ("-cc.cudagraph_mode=FULL", "", "FULL_AND_PIECEWISE"),
+        ('--compilation-config {"cudagraph_mode":"NONE"}', "", "NONE"),
+        ("--enforce-eager -cc.cudagraph_mode=FULL", "", "NONE"),
+    ],
+)
+def test_graph_modes(flags, breakable, mode):
+    result = winnow("plan", MODEL, "--gpus", "8GiB", "--json", *flags.split(), VLLM_USE_BREAKABLE_CUDAGRAPH=breakable)
+    report = json.loads(result.stdout)
+    assert (report["cudagraph_mode"], report["ranks"][0]["graph_bytes"] > 0) == (mode, mode != "NONE")
+
+
 def test_prefixes_and_dotted_json():
     parts = "--speculative_config.num_speculative_tokens=2 --speculative-config.method mtp --spec.adaptive=False"
     rest = (MODEL, *THREE_DRAFTS, "--max-model", "1K", "--no-enf")
@@ -232,7 +251,7 @@ def test_a_config_alone_serves_token_ids(serve, tmp_path):
 
 
 def test_flags_that_have_no_effect_say_so(serve):
-    line = "-O3 -cc.cudagraph_mode=NONE --cudagraph-capture-sizes 1 2 4 -q fp8 --no-enable-lora --swap-space=16"
+    line = "-O3 -cc.mode=3 --cudagraph-capture-sizes 1 2 4 -q fp8 --no-enable-lora --swap-space=16"
     log = serve(MODEL, *line.split(), VLLM_USE_DEEP_GEMM="secret").log()
     idle = {"optimization-level", "compilation-config", "cudagraph-capture-sizes", "quantization", "swap-space"}
     assert sorted(re.findall(r"--(\S+) has no effect", log)) == sorted(idle)

@@ -36,7 +36,7 @@ TEST_P(Generation, AnswersEveryChatAsTheOracleDoes) {
     output_tokens += std::ssize(chat.output);
   }
   for (const int drafts : {0, 3}) {
-    Engine engine(TinyOptions(GetParam(), drafts));
+    Engine engine(WithLargeSteps(TinyOptions(GetParam(), drafts)));
     const std::vector<Completion> completions = Generate(engine, requests);
     for (size_t i = 0; i < chats.size(); ++i) {
       EXPECT_EQ(completions[i].tokens, chats[i].output) << "chat " << i << " with " << drafts << " drafts";
@@ -60,7 +60,7 @@ TEST_P(Generation, ScoresPromptsAsTheOracleDoes) {
   std::vector<Request> requests;
   requests.reserve(texts.size());
   for (const ScoredText& text : texts) requests.push_back({.prompt = text.ids, .max_tokens = 0, .prompt_logprobs = 2});
-  Engine engine(TinyOptions(GetParam(), 1));
+  Engine engine(WithLargeSteps(TinyOptions(GetParam(), 1)));
   const std::vector<Completion> completions = Generate(engine, requests);
 
   for (size_t i = 0; i < texts.size(); ++i) {

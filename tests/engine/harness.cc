@@ -123,9 +123,16 @@ EngineOptions TinyOptions(DeviceKind kind, int drafts) {
           .device = TestOptions(kind),
           .max_model_len = 1536,
           .max_num_seqs = 12,
-          .max_num_batched_tokens = 512,
+          .max_num_batched_tokens = kind == DeviceKind::kCpu ? 512 : kMaxExactRows,
           .enable_prefix_caching = false,
-          .num_speculative_tokens = drafts};
+          .cudagraph_mode = GraphMode::kFullAndPiecewise,
+          .num_speculative_tokens = drafts,
+          .speculation = {.adaptive = false}};
+}
+
+EngineOptions WithLargeSteps(EngineOptions options) {
+  options.max_num_batched_tokens = 2 * kMaxExactRows;
+  return options;
 }
 
 void LinkTinyModel(const TempFolder& folder) {

@@ -43,8 +43,10 @@ void ExpectSameResults(const std::vector<Completion>& actual, const std::vector<
 // It runs to its length, with logprobs.
 Request Seeded(Tokens prompt, const Sampling& sampling, std::optional<int> max_tokens);
 
-// The bundled model, with a small cache, from which a repeated prompt gets nothing.
+// The bundled model, with a small cache, from which a repeated prompt gets nothing. Its depth is pinned, and no step
+// is large enough for a GPU to round differently.
 EngineOptions TinyOptions(DeviceKind kind, int drafts = 0);
+EngineOptions WithLargeSteps(EngineOptions options);
 // Fills `folder` with links to the bundled model's files, so that a test can replace one.
 void LinkTinyModel(const TempFolder& folder);
 // The bundled model as GLM-5 and DeepSeek are: each draft step selects its own keys and writes cache rows.

@@ -62,8 +62,8 @@ class SimulatedDevice {
     std::vector<Outcome> outcomes;
     for (const Entry& entry : step.entries) {
       Slot& slot = slots_.at(entry.slot);
-      Outcome& outcome = outcomes.emplace_back(entry.IsChain() ? RunChain(slot) : RunChunk(slot, entry));
-      if (!outcome.tokens.empty()) AdvanceAndDraft(slot, outcome);
+      Outcome& outcome = outcomes.emplace_back(entry.IsChain() ? RunChain(slot, entry) : RunChunk(slot, entry));
+      if (!outcome.tokens.empty()) AdvanceAndDraft(slot, step.tactic.depth, outcome);
     }
     return {outcomes};
   }
@@ -137,9 +137,10 @@ class SimulatedDevice {
     return outcome;
   }
 
-  Outcome RunChain(const Slot& slot) {
+  Outcome RunChain(const Slot& slot, const Entry& entry) {
     const int first = slot.state.position;
-    const int live = std::min(capacity_.chain, slot.state.limit - first);
+    const int live = std::min(entry.rows, slot.state.limit - first);
+    EXPECT_TRUE(live <= 0 || entry.rows == std::ssize(slot.chain)) << "All its drafts are verified, and no stale one.";
     for (int link = 0; link < live; ++link) Cell(slot, first + link) = slot.chain.at(link);
     Outcome outcome;
     for (int link = 0; link < live && (link == 0 || slot.chain[link] == outcome.tokens.back()); ++link) {
@@ -149,11 +150,11 @@ class SimulatedDevice {
   }
 
   // Most drafts are right. Each but the first writes a cache row, as without index sharing.
-  void AdvanceAndDraft(Slot& slot, Outcome& outcome) {
+  void AdvanceAndDraft(Slot& slot, int depth, Outcome& outcome) {
     slot.state.position += static_cast<int>(outcome.tokens.size());
     Tokens text = Text(slot, slot.state.position);
     text.push_back(outcome.tokens.back());
-    for (int step = 0; step < capacity_.drafts; ++step) {
+    for (int step = 0; step < depth; ++step) {
       const int row = slot.state.position - 1 + step;
       if (step > 0 && row + 2 < slot.state.limit) Cell(slot, row) = -1;
       text.push_back(Guess(text));
@@ -170,8 +171,8 @@ class SimulatedDevice {
   int bound_ = 0;
 };
 
-// Random arrivals and cancellations on a starved cache, with several steps in flight. A pipeline's costs are random
-// too, so that its tactic keeps changing.
+// Random arrivals and cancellations on a starved cache, with several steps in flight. Costs are random too, so
+// that the tactic keeps changing.
 class Simulation {
  public:
   explicit Simulation(unsigned seed, int stages = 1) : random_(seed), stages_(stages) {}
@@ -218,6 +219,7 @@ class Simulation {
     capacity.rows = capacity.Samples() + (Draw(0, 1) == 0 ? Draw(0, 5) : Draw(0, 150));
     capacity.pages = PagesFor(capacity.context) + Draw(0, 3);
     capacity.prefix_caching = Draw(0, 2) > 0;
+    capacity.exact_rows = Draw(1, 64);
     return capacity;
   }
 
@@ -256,8 +258,15 @@ class Simulation {
 
   void Launch(const Step& step) {
     int rows = 0;
-    for (const Entry& entry : step.entries) rows += entry.rows;
+    int decode_rows = 0;
+    for (const Entry& entry : step.entries) {
+      rows += entry.rows;
+      decode_rows += entry.IsChain() ? entry.rows : 0;
+    }
     EXPECT_LE(rows, capacity_.rows);
+    const bool is_promised =
+        decode_rows > 0 && decode_rows <= std::min(Scheduler::kExactDecodeRows, capacity_.exact_rows);
+    EXPECT_TRUE(!is_promised || rows <= capacity_.exact_rows);
     EXPECT_LE(step.position_bound, capacity_.context);
     EXPECT_TRUE(std::ranges::is_partitioned(step.entries, &Entry::IsChain));
 
@@ -286,7 +295,7 @@ class Simulation {
   }
 
   void TakeReport() {
-    if (capacity_.IsPipeline()) scheduler_.Observe({Draw(-1, stages_ - 1), Draw(1, 6), Draw(1, 100) / 10.0});
+    scheduler_.Observe({Draw(-1, stages_ - 1), Draw(1, 6), Draw(1, 100) / 10.0});
     scheduler_.Absorb(in_flight_.front(), outcomes_.front().front());
     outcomes_.front().pop_front();
     if (!outcomes_.front().empty()) return;
@@ -428,8 +437,10 @@ TEST_F(Preemption, ResumesOnlyOnceAllItsTokensHaveComeBack) {
 }
 
 TEST(Scheduler, ALongPrefillLeavesAStreamItsTurnsAndKeepsItsPlaceInTheQueue) {
-  for (const int stages : {1, 4}) {
-    const Capacity capacity{.slots = 3, .rows = 16, .context = 640, .pages = 20, .stages = stages};
+  // With 8 exact rows, each step is split in two.
+  for (const auto& [stages, exact_rows] : {std::pair{1, 16}, {4, 16}, {1, 8}, {4, 8}}) {
+    const Capacity capacity{
+        .slots = 3, .rows = 16, .context = 640, .pages = 20, .stages = stages, .exact_rows = exact_rows};
     std::mt19937 random;
     SimulatedDevice device(capacity, random);
     Scheduler scheduler(capacity);
@@ -439,17 +450,37 @@ TEST(Scheduler, ALongPrefillLeavesAStreamItsTurnsAndKeepsItsPlaceInTheQueue) {
     std::deque<Step> in_flight;
     std::map<RequestId, int> tokens;
     int steps = 0;
-    for (; !tokens.contains(1); ++steps) {
+    const auto chunks = [&] { return std::ranges::count(in_flight, false, &Step::split_off); };
+    while (!tokens.contains(1)) {
       EXPECT_FALSE(tokens.contains(2));
-      for (std::optional<Step> step; std::ssize(in_flight) < stages && (step = scheduler.Plan());) {
-        in_flight.push_back(*step);
-      }
+      for (std::optional<Step> step; chunks() < stages && (step = scheduler.Plan());) in_flight.push_back(*step);
+      EXPECT_TRUE(chunks() == stages || steps > 30) << "A stage is idle.";
+      steps += in_flight.front().split_off ? 0 : 1;
       scheduler.Finish(in_flight.front(), device.Run(in_flight.front()).front());
       in_flight.pop_front();
       for (const Delivery& delivery : scheduler.TakeDeliveries()) ++tokens[delivery.id];
     }
     EXPECT_GE(tokens[0], steps / stages) << "A token for each trip through the stages.";
     EXPECT_LE(steps, CeilDiv(600, capacity.rows - 1));
+  }
+}
+
+TEST(Scheduler, ARequestThatNeedsTheWholeCacheIsNotStarvedBySmallOnes) {
+  constexpr int kSmallTokens = 8;
+  constexpr RequestId kLarge = 20;
+  const Capacity capacity{.slots = 4, .rows = 256, .context = 256, .pages = 4};
+  std::mt19937 random;
+  SimulatedDevice device(capacity, random);
+  Scheduler scheduler(capacity);
+  // One arrives with each step, which is more than can be served.
+  RequestId id = 0;
+  for (bool answered = false; !answered; ++id) {
+    ASSERT_LT(id, (kLarge / capacity.slots + 2) * kSmallTokens) << "Those before it have had time enough.";
+    const Request request{.prompt = Tokens(id == kLarge ? 200 : 1, 1), .max_tokens = kSmallTokens};
+    scheduler.Add(id, Sequence(request, {.max_model_len = capacity.context}, 0));
+    const Step step = scheduler.Plan().value();
+    scheduler.Finish(step, device.Run(step).front());
+    for (const Delivery& delivery : scheduler.TakeDeliveries()) answered = answered || delivery.id == kLarge;
   }
 }
 

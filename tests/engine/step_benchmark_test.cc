@@ -57,7 +57,8 @@ TEST_P(StepBenchmark, CountsTheDraftsInARound) {
 }
 
 TEST_P(StepBenchmark, TimesAPrefillInChunks) {
-  const StepTiming timing = Run({.context = 70, .batch = 2, .prefill = true}, 2);
+  const StepTiming timing = Run({.context = 70, .batch = 2, .prefill = true, .steps = 2}, 2);
+  EXPECT_EQ(timing.steps, 2);
   EXPECT_GT(timing.ms_per_step, 0);
   EXPECT_GT(timing.distinct_experts, 6);
   EXPECT_EQ(timing.kernels_per_layer, std::nullopt);
@@ -72,6 +73,7 @@ TEST_P(StepBenchmark, RefusesAStepThatMakesNoSense) {
   expect_refusal({.context = 32769}, 0, "--context");
   expect_refusal({.batch = 0}, 0, "--batch");
   expect_refusal({.rows = 0}, 0, "--rows");
+  expect_refusal({.steps = 0}, 0, "--steps");
   expect_refusal({.rows = 2, .prefill = true}, 0, "--rows");
   expect_refusal({.rows = 2}, 3, "has 4 rows");
   expect_refusal({.context = 32768, .batch = 30000}, 0, "does not fit");

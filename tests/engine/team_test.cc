@@ -23,14 +23,13 @@ class TensorParallel : public OnEachDevice {
     options.tensor_parallel_size = ranks;
     options.pipeline_parallel_size = stages;
     options.device_ids.assign(options.RankCount(), 0);
-    options.speculation.adaptive = false;
     if (stages == 2) options.layer_partition = "3,1";  // The second stage is handed a selection.
     return options;
   }
 
   static void ExpectTheOraclesValues(int ranks, int stages) {
     constexpr double kAllowedMeanError = 0.10;
-    Engine engine(Options(ranks, stages, 3));
+    Engine engine(WithLargeSteps(Options(ranks, stages, 3)));
     std::vector<Request> requests;
     const std::vector<Chat> chats = ExpectedChats();
     requests.reserve(chats.size());

@@ -103,6 +103,18 @@ TEST_P(DenseTest, ChunksStagesAndGraphsChangeNoBit) {
   EXPECT_EQ(Run(model, {.chunk = 37, .cuts = {1}, .draft_steps = 1, .graph = true}), whole);
 }
 
+TEST_P(DenseTest, PagesBeyond4GiBChangeNoBit) {
+  const auto device = OpenTestDevice(GetParam());
+  if (!device->IsGpu() || device->Memory().free < size_t{30} << 30) GTEST_SKIP() << "It needs a large GPU.";
+  const DenseModel model("mimo");
+  const size_t page_values = Stage(Checkpoint(model.Write()), {}).GroupedCache().PageValues();
+  for (const int chunk : {4, 2048}) {
+    const auto far_page = static_cast<int>((size_t{1} << 32) / page_values);
+    EXPECT_EQ(Run(model, {.chunk = chunk, .draft_steps = 0, .far_page = far_page}),
+              Run(model, {.chunk = chunk, .draft_steps = 0}));
+  }
+}
+
 // E4M3 rounds by up to 2^-4, which is 16 times as much as BF16.
 TEST_P(DenseTest, AnFp8CacheStaysClose) {
   const DenseModel model("qwen2");

@@ -80,13 +80,13 @@ TEST_P(ModelTest, MatchesTransformers) {
 }
 
 TEST_P(ModelTest, MatchesTransformersWithFp8Caches) {
-  const Scores exact = ScoreShort(kTinyModel);
+  const Scores exact = ScoreShort(kTinyModel, {.chunk = kMaxExactRows});
   const auto with_rounded_keys = ReadScoredCases(nlohmann::json::parse(ReadTextFile("tests/data/fp8_cache.json")));
   for (const CacheFormat cache : {CacheFormat::kFp8, CacheFormat::kScaledFp8}) {
     for (const ScoredCase& scored : cache == CacheFormat::kFp8 ? with_rounded_keys : ScoredCases()) {
       ExpectWithinLimits(Score(*device_, kTinyModel, scored.ids, {.cache_format = cache}), scored.expected, cache);
     }
-    const Scores whole = ScoreShort(kTinyModel, {.cache_format = cache});
+    const Scores whole = ScoreShort(kTinyModel, {.chunk = kMaxExactRows, .cache_format = cache});
     EXPECT_FALSE(whole == exact);
     EXPECT_TRUE(ScoreShort(kTinyModel, {.chunk = 6, .cache_format = cache}) == whole);
   }
@@ -134,9 +134,10 @@ TEST_P(ModelTest, EachMistakeInTheConfigBreaksTheLimit) {
 }
 
 TEST_P(ModelTest, ChunksChangeNoBit) {
-  const Scores whole = ScoreShort(kTinyModel);
+  const int largest = device_->IsGpu() ? kMaxExactRows : RunOptions().chunk;
+  const Scores whole = ScoreShort(kTinyModel, {.chunk = largest});
   for (const int chunk : {1, 6, 64, 100}) EXPECT_TRUE(ScoreShort(kTinyModel, {.chunk = chunk}) == whole) << chunk;
-  EXPECT_TRUE(ScoreShort(kTinyModel, {.score_bytes = 0}) == whole);
+  EXPECT_TRUE(ScoreShort(kTinyModel, {.chunk = largest, .score_bytes = 0}) == whole);
   EXPECT_TRUE(ScoreShort(kTinyModel, {.chunk = 150, .score_bytes = 50'000}) == whole);
 }
 
@@ -152,6 +153,24 @@ TEST_P(ModelTest, StagesChangeNoBit) {
 
 TEST_P(ModelTest, GraphsChangeNoBit) {
   EXPECT_TRUE(ScoreShort(kTinyModel, {.chunk = 32, .graph = true}) == ScoreShort(kTinyModel, {.chunk = 32}));
+}
+
+// An offset that lost its high bits would land on the first half of the sequence.
+TEST_P(ModelTest, PagesBeyond4GiBChangeNoBit) {
+  if (!device_->IsGpu() || device_->Memory().free < size_t{30} << 30) GTEST_SKIP() << "It needs a large GPU.";
+  const EditedCheckpoint one_layer(
+      R"({"num_hidden_layers": 1, "indexer_types": ["full"], "mlp_layer_types": ["dense"]})");
+  const auto& ids = ScoredCases()[2].ids;
+  // 2^32 values of the latent cache, and 2^32 bytes of the indexer's.
+  for (const auto& [cache, page_size] : {std::pair<CacheFormat, size_t>{CacheFormat::kBf16, kPageTokens * kKeyDim},
+                                         {CacheFormat::kFp8, sizeof(IndexPage)}}) {
+    for (const int chunk : {4, 100, 2048}) {
+      RunOptions options{.chunk = chunk, .draft_steps = 0, .cache_format = cache};
+      const Scores near = Score(*device_, one_layer.path(), ids, options);
+      options.far_page = static_cast<int>((size_t{1} << 32) / page_size);
+      EXPECT_TRUE(Score(*device_, one_layer.path(), ids, options) == near) << page_size << ", chunks of " << chunk;
+    }
+  }
 }
 
 TEST_P(ModelTest, RunsWithoutMtpTensors) {

@@ -101,13 +101,14 @@ Scores Score(Device& device, const std::filesystem::path& folder, const std::vec
                              .context = context,
                              .score_bytes = options.score_bytes,
                              .cache_format = options.cache_format};
-    stages.emplace_back(checkpoint, stage, pages, device).RandomizeCaches(chunk);
+    stages.emplace_back(checkpoint, stage, options.far_page + pages, device).RandomizeCaches(chunk);
   }
   Model& last = stages.back();
 
   Uploader upload(device);
   std::vector<int32_t> page_ids(pages);
   std::iota(page_ids.rbegin(), page_ids.rend(), 0);
+  if (options.far_page > 0) std::iota(page_ids.begin() + pages / 2, page_ids.end(), options.far_page + pages / 2);
   const PageTable table{upload(page_ids), pages};
   std::vector<int32_t> padded = ids;
   padded.resize(ids.size() + options.draft_steps);

@@ -63,6 +63,7 @@ struct RunOptions {
   size_t score_bytes = ModelOptions{}.score_bytes;
   bool graph = false;  // Records each pass, then launches it.
   std::optional<CacheFormat> cache_format{};
+  int far_page = 0;  // If set, the second half of the sequence lies about so many pages further on.
 };
 
 // Feeds a sequence its own tokens, as drafts too. Its pages are out of order, and start full of random data.

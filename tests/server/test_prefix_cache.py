@@ -16,7 +16,8 @@ def cached(reply):
 
 @pytest.fixture
 def caching(serve):
-    return serve(MODEL, *THREE_DRAFTS, "--enable-prompt-tokens-details")
+    """In larger steps, a GPU may round a cold prompt in another way."""
+    return serve(MODEL, *THREE_DRAFTS, "--enable-prompt-tokens-details", "--max-num-batched-tokens", "256")
 
 
 def test_a_shared_start_is_reused_and_counted(caching):

@@ -1,0 +1,125 @@
+// How one rank's draft depth follows its load.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <random>
+#include <set>
+#include <thread>
+
+#include "engine/harness.h"
+#include "engine/speculation.h"
+#include "engine/watched_device.h"
+#include "support/devices.h"
+
+namespace winnow::test {
+namespace {
+
+constexpr int kDrafts = 3;
+
+// The depth of most steps, with the published acceptance. A step reads its weights once, until its arithmetic takes
+// longer.
+int UsualDepth(SpeculationPolicy& policy, int sequences) {
+  constexpr std::array<double, kDrafts> kSurvival{0.84, 0.66, 0.49};
+  const auto step_ms = [](int rows) { return std::max(10.0, 0.1 * rows); };
+  std::mt19937 random;
+  std::array<int, 1 + kDrafts> steps{};
+  policy.Observe({Timing::kDraftPass, 1, step_ms(1) / 20});  // After a prefill.
+  for (int step = 0, verified = kDrafts; step < 200; ++step) {
+    const int depth = policy.Choose(sequences).depth;
+    ++steps.at(depth);
+    const int rows = sequences * (1 + verified);
+    const double pass_ms = step_ms(sequences) / 20;
+    if (verified == kDrafts && depth == kDrafts) {
+      policy.Observe({0, rows, step_ms(rows) + depth * pass_ms, depth});
+    } else {
+      policy.Observe({0, rows, step_ms(rows)});
+      if (depth > 0) policy.Observe({Timing::kDraftPass, sequences, pass_ms});
+    }
+    for (int i = 0; i < sequences; ++i) {
+      const double luck = static_cast<double>(random()) * 0x1p-32;
+      const auto accepted = static_cast<int>(std::ranges::count_if(kSurvival, [&](double x) { return luck < x; }));
+      policy.Observe(Update{.drafts = Tokens(verified), .accepted_drafts = std::min(accepted, verified)});
+    }
+    verified = depth;
+  }
+  EXPECT_GE(std::ranges::max(steps), 170) << sequences << " sequences";
+  return static_cast<int>(std::ranges::max_element(steps) - steps.begin());
+}
+
+TEST(DepthPolicy, FallsAsLoadRisesAndComesBack) {
+  SpeculationPolicy policy({}, kDrafts, /*stages=*/1, /*lanes=*/1);
+  for (const auto& [sequences, best] : {std::pair{1, 3}, {8, 3}, {50, 1}, {400, 0}, {8, 3}}) {
+    EXPECT_EQ(UsualDepth(policy, sequences), best) << sequences << " sequences";
+  }
+  SpeculationPolicy pinned({.adaptive = false}, kDrafts, /*stages=*/1, /*lanes=*/1);
+  EXPECT_EQ(UsualDepth(pinned, 400), kDrafts);
+}
+
+// Its clock tells random times.
+class ErraticDevice : public WatchedDevice {
+ public:
+  using WatchedDevice::WatchedDevice;
+
+  std::unique_ptr<Event> CreateEvent() override {
+    return std::make_unique<Erratic>(WatchedDevice::CreateEvent(), random_);
+  }
+
+ private:
+  class Erratic : public Event {
+   public:
+    Erratic(std::unique_ptr<Event> real, std::mt19937& random) : real_(std::move(real)), random_(random) {}
+    void Record() override { real_->Record(); }
+    void Wait() override { real_->Wait(); }
+    double MillisecondsSince(const Event& /*earlier*/) const override { return 1 + random_() % 100; }
+
+   private:
+    std::unique_ptr<Event> real_;
+    std::mt19937& random_;
+  };
+
+  std::mt19937 random_;
+};
+
+// Forbids the even tokens. Some masks take so long that their chain is withdrawn from its step.
+class Tardy : public MaskSource {
+ public:
+  void Allow(std::span<const int32_t> output, std::span<const int32_t> drafts, std::span<uint32_t> mask) override {
+    if (drafts.empty() && output.size() % 3 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(6));
+    std::ranges::fill(mask, 0xAAAAAAAA);
+  }
+};
+
+class Depth : public OnEachDevice {};
+WINNOW_TEST_ON_EACH_DEVICE(Depth);
+
+TEST_P(Depth, ChangesOnOneRankAndChangesNoBit) {
+  std::vector<Request> requests;
+  for (int i = 0; i < 9; ++i) {
+    requests.push_back({.prompt = i % 2 == 0 ? StoryPrompt(i) : NoisyPrompt(i, 30 * i / 2),
+                        .sampling = {.temperature = 1, .frequency_penalty = i % 3 == 0 ? 1.0F : 0.0F},
+                        .seed = i,
+                        .max_tokens = 20 + 4 * i,
+                        .ignore_eos = true,
+                        .logprobs = 1,
+                        .mask_source = i == 2 ? std::make_shared<Tardy>() : nullptr});
+  }
+  Engine plain(TinyOptions(GetParam()));
+  EngineOptions options = TinyOptions(GetParam(), kDrafts);
+  options.speculation.adaptive = true;
+  Engine engine(options, std::make_unique<ErraticDevice>(GetParam()));
+  const std::vector<Completion> completions = Generate(engine, requests);
+  ExpectSameResults(completions, Generate(plain, requests));
+
+  std::set<size_t> depths;
+  for (const Completion& completion : completions) {
+    // The first update has no drafts, and the last few may have lost some to the limit.
+    for (size_t i = 1; i + kDrafts < completion.updates.size(); ++i) depths.insert(completion.updates[i].drafts.size());
+  }
+  EXPECT_GE(depths.size(), 2);
+  EXPECT_GT(engine.Stats().accepted_tokens, 0);
+}
+
+}  // namespace
+}  // namespace winnow::test
