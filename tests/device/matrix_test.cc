@@ -88,6 +88,7 @@ class Matrices : public DeviceTest {
          reinterpret_cast<const std::byte*>(table.data()), zero_points.data(), nullptr, groups, factor},
         Placement::kWhole);
     for (const int batch : {6, 256}) ExpectValues(matrix, expected, batch);
+    if (!device().IsGpu()) ExpectValues(matrix, expected, 1);  // Its registers then hold a whole panel.
   }
 };
 WINNOW_TEST_ON_EACH_DEVICE(Matrices);

@@ -50,12 +50,14 @@ struct PanelLayout {
 // Fills kBlockCols inputs from `col` on with code(output, input within the block, bits).
 template <int kBits, typename Code>
 void FillBlock(const Panel& panel, int col, Code code) {
-  constexpr int kWords = kBits == 4 ? kPanelRows / 2 : kPanelRows;
-  using Word = std::conditional_t<kBits == 16, uint16_t, uint8_t>;
+  constexpr int kWords = kBits == 4 ? kNibbleWords : kPanelRows;
+  using Word = std::conditional_t<kBits == 16, uint16_t, std::conditional_t<kBits == 8, uint8_t, uint32_t>>;
   Word* block = reinterpret_cast<Word*>(panel.codes) + ptrdiff_t{col} * kWords;
   for (int r = 0; r < kWords; ++r) {
     for (int c = 0; c < kBlockCols; ++c) {
-      block[c * kWords + r] = code(r, c, kBits) | (kBits == 4 ? code(r + kWords, c, kBits) << 4 : 0);
+      Word word = 0;
+      for (int n = 0; n < kPanelRows / kWords; ++n) word |= code(n * kWords + r, c, kBits) << n * kBits;
+      block[c * kWords + r] = word;
     }
   }
 }
@@ -109,6 +111,15 @@ void PackPanel(const Panel& panel, const HostMatrix& source, bool transposed, in
 }
 
 }  // namespace
+
+constexpr std::array<uint32_t, kPanelRows / 2> kInt4Masks = [] {
+  std::array<uint32_t, kPanelRows / 2> masks{};
+  for (uint32_t output = 0; output < masks.size(); ++output) {
+    const uint32_t bit = output / kNibbleWords * 4;
+    masks[output] = (127 + 23 - bit) << 23 | 0xF << bit;
+  }
+  return masks;
+}();
 
 Panel PanelOf(const Matrix& matrix, int index, int panel) {
   const size_t before = static_cast<size_t>(index) * PanelCount(matrix.shape) + panel;

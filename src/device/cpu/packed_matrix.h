@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -13,6 +14,11 @@ namespace winnow::cpu {
 
 inline constexpr int kPanelRows = 64;
 inline constexpr int kBlockCols = kColumnStep;
+inline constexpr int kNibbleWords = kPanelRows / 8;  // Of 32 bits, for one input's 4-bit codes.
+
+// For each output of a half word: the bits of its code, and the exponent of the FP32 value in which the lowest is
+// worth 1. The kernels must not see the values, or the compiler rearranges their masking into more instructions.
+extern const std::array<uint32_t, kPanelRows / 2> kInt4Masks;
 
 // A panel's scales and zero points. A line of the table serves `run` inputs, and an entry of it `repeat` outputs.
 struct PanelTable {
@@ -30,7 +36,7 @@ struct PanelTable {
 struct Panel {
   WeightFormat format = WeightFormat::kBf16;
   int cols = 0;
-  std::byte* codes = nullptr;  // [cols, kPanelRows] With 4 bits, a byte holds outputs i and i + 32.
+  std::byte* codes = nullptr;  // [cols, kPanelRows] With 4 bits, nibble n of word i is output n * kNibbleWords + i.
   PanelTable table;
   bool block_scaled = false;  // It is FP8 with one FP32 scale for each kBlockCols inputs.
 };

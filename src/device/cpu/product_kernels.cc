@@ -14,6 +14,7 @@
 #define HWY_TARGET_INCLUDE "device/cpu/product_kernels.cc"
 #include <hwy/foreach_target.h>
 
+#include "device/cpu/lines-inl.h"
 #include "device/cpu/simd-inl.h"
 
 // Arrays of vectors stay in registers only if the loops over them are unrolled.
@@ -52,13 +53,18 @@ struct Tile {
     }
   }
 
-  // sums[r] += column[r * stride] * line
-  template <typename T>
-  HWY_INLINE void AddOuterProduct(const float* column, ptrdiff_t stride, const T* line) {
-    WINNOW_UNROLL for (ptrdiff_t v = 0; v < Vectors; ++v) {
-      const Floats values = Read(line + v * kLanes);
+  // sums[r] += column[r * stride] * the line's values from `first` on
+  template <typename Line>
+  HWY_INLINE void AddOuterProduct(const float* column, ptrdiff_t stride, const Line& line, int first) {
+    // The registers left beside the sums hold only the shorter side of the product.
+    constexpr int kHeld = Rows > Vectors ? Vectors : 1;
+    WINNOW_UNROLL for (int start = 0; start < Vectors; start += kHeld) {
+      Floats values[kHeld];
+      WINNOW_UNROLL for (int v = 0; v < kHeld; ++v) values[v] = line.At(first + (start + v) * kLanes);
       WINNOW_UNROLL for (int r = 0; r < Rows; ++r) {
-        sums[r][v] = hn::MulAdd(Splat(column[r * stride]), values, sums[r][v]);
+        WINNOW_UNROLL for (int v = 0; v < kHeld; ++v) {
+          sums[r][start + v] = hn::MulAdd(Splat(column[r * stride]), values[v], sums[r][start + v]);
+        }
       }
     }
   }
@@ -82,31 +88,31 @@ HWY_INLINE void Decode(const T* from, int count, float* to) {
   for (int i = 0; i < count; i += kLanes) Write(Read(from + i), to + i);
 }
 
-// The weights of up to kBlockCols inputs, but for a scale. A line has one input's.
-template <typename Value, typename Scale>
+// The weights of up to kBlockCols inputs.
+template <typename Line, typename Scale>
 struct Run {
-  const Value* lines;  // [depth, kPanelRows]
-  int col;             // The first input.
-  int depth;           // A multiple of kLeastDepth.
+  const std::byte* codes;  // [depth, Line::kBytes]
+  int col;                 // The first input.
+  int depth;               // A multiple of kLeastDepth.
   Scale scale;
+  const float* zeros = nullptr;
+
+  // It also asks for what lies ahead, since the hardware's prefetcher stops at the end of each page.
+  HWY_INLINE Line Fetch(ptrdiff_t c) const {
+    const std::byte* line = codes + c * Line::kBytes;
+    if constexpr (!std::is_same_v<Line, PlainLine<float>>) {
+      constexpr int kAheadBytes = std::max(kBlockCols * Line::kBytes, 4096);
+      for (int i = 0; i < Line::kBytes; i += 64) hwy::Prefetch(line + kAheadBytes + i);
+    }
+    return {line, zeros};
+  }
 };
 
 constexpr int kLeastDepth = 16;
 
-// Asks for what lies ahead of the codes of a line, since the hardware's prefetcher stops at the end of each page.
-template <int kLineBytes>
-HWY_INLINE void PrefetchAhead(const std::byte* codes, ptrdiff_t line) {
-  constexpr int kAheadBytes = std::max(kBlockCols * kLineBytes, 4096);
-  for (int i = 0; i < kLineBytes; i += 64) hwy::Prefetch(codes + kAheadBytes + line * kLineBytes + i);
-}
-
-// sums[i] += run x[i], for `count` inputs, at most Inputs. The run was read from `codes`, of kLineBytes a line.
-template <int Inputs, int kLineBytes, typename Value, typename Scale>
-void MultiplyInRegisters(const Run<Value, Scale>& run, const std::byte* codes, const Bf16* const* x, int count,
-                         PanelSums* sums) {
-  if constexpr (Inputs > 1) {
-    if (count < Inputs) return MultiplyInRegisters<Inputs - 1, kLineBytes>(run, codes, x, count, sums);
-  }
+// sums[i] += run x[i], for that many inputs.
+template <int Inputs, typename Line, typename Scale>
+HWY_INLINE void MultiplyTile(const Run<Line, Scale>& run, const Bf16* const* x, PanelSums* sums) {
   HWY_ALIGN float inputs[Inputs][kBlockCols];
   for (int i = 0; i < Inputs; ++i) {
     Decode(x[i] + run.col, run.depth, inputs[i]);
@@ -114,115 +120,65 @@ void MultiplyInRegisters(const Run<Value, Scale>& run, const std::byte* codes, c
     hwy::Prefetch(x[i] + run.col + kBlockCols + kBlockCols / 2);
   }
   constexpr int kVectors = TileVectors(Inputs);
+#pragma GCC unroll 2  // A line's shifts and masks are then constants, where the inputs are few.
   for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
     Tile<Inputs, kVectors> tile;
-    for (ptrdiff_t c = 0; c < run.depth; ++c) {
-      PrefetchAhead<kLineBytes>(codes, c);
-      tile.AddOuterProduct(&inputs[0][c], kBlockCols, run.lines + c * kPanelRows + row);
-    }
+    for (ptrdiff_t c = 0; c < run.depth; ++c) tile.AddOuterProduct(&inputs[0][c], kBlockCols, run.Fetch(c), row);
     tile.AddTo(&sums[0][row], kPanelRows, run.scale.From(row));
   }
 }
 
-// The same for any number of inputs.
-template <typename Scale>
-void MultiplyDecoded(const Run<float, Scale>& run, const Bf16* const* x, int count, PanelSums* sums) {
-  for (int i = 0; i < count; i += kTileInputs) {
-    MultiplyInRegisters<kTileInputs, 0>(run, nullptr, x + i, count - i, sums + i);
+// The same for `count` inputs, at most Inputs.
+template <int Inputs = kTileInputs, typename Line, typename Scale>
+void MultiplyInRegisters(const Run<Line, Scale>& run, const Bf16* const* x, int count, PanelSums* sums) {
+  if constexpr (Inputs > 1) {
+    if (count < Inputs) return MultiplyInRegisters<Inputs - 1>(run, x, count, sums);
   }
+  MultiplyTile<Inputs>(run, x, sums);
+}
+
+using DecodedBlock = float[kBlockCols][kPanelRows];
+
+// The same for any number.
+template <typename Scale>
+void MultiplyDecoded(const DecodedBlock& block, int col, int depth, Scale scale, const Bf16* const* x, int count,
+                     PanelSums* sums) {
+  const Run<PlainLine<float>, Scale> run{reinterpret_cast<const std::byte*>(block), col, depth, scale};
+  for (int i = 0; i < count; i += kTileInputs) MultiplyInRegisters(run, x + i, count - i, sums + i);
 }
 
 // Few inputs decode the values in registers, and many share a decoded copy. Decoding is exact, so the sums agree.
-template <int kLineBytes, typename Value, typename Scale>
-HWY_INLINE void Multiply(const Run<Value, Scale>& run, const std::byte* codes, const Bf16* const* x, int count,
-                         PanelSums* sums) {
-  if (count <= kTileInputs) return MultiplyInRegisters<kTileInputs, kLineBytes>(run, codes, x, count, sums);
-  HWY_ALIGN float decoded[kBlockCols][kPanelRows];
-  for (ptrdiff_t c = 0; c < run.depth; ++c) {
-    PrefetchAhead<kLineBytes>(codes, c);
-    Decode(run.lines + c * kPanelRows, kPanelRows, decoded[c]);
+template <typename Line, typename Scale>
+HWY_INLINE void Multiply(const Run<Line, Scale>& run, const Bf16* const* x, int count, PanelSums* sums) {
+  if (count == 1) return MultiplyTile<1>(run, x, sums);  // A call would cost a good part of a short run.
+  if (count <= kTileInputs) return MultiplyInRegisters(run, x, count, sums);
+  HWY_ALIGN DecodedBlock block;
+  for (int c = 0; c < run.depth; ++c) {
+    const Line line = run.Fetch(c);
+    WINNOW_UNROLL for (int row = 0; row < kPanelRows; row += kLanes) Write(line.At(row), &block[c][row]);
   }
-  MultiplyDecoded(Run<float, Scale>{decoded[0], run.col, run.depth, run.scale}, x, count, sums);
+  MultiplyDecoded(block, run.col, run.depth, run.scale, x, count, sums);
 }
 
 // For codes that Read turns into weights, but for one scale to a block.
 template <typename Code>
 void MultiplyPlain(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
-  constexpr int kLineBytes = kPanelRows * sizeof(Code);
+  using Line = PlainLine<Code>;
   const auto* scales = reinterpret_cast<const float*>(panel.table.scales);
   for (int col = 0; col < panel.cols; col += kBlockCols) {
-    const std::byte* codes = panel.codes + ptrdiff_t{col} * kLineBytes;
-    const float scale = std::is_same_v<Code, Fp8> ? scales[col / kBlockCols] * kFp8ReadFactor : 1;
-    Multiply<kLineBytes>(Run<Code, OneScale>{reinterpret_cast<const Code*>(codes), col, kBlockCols, {scale}}, codes, x,
-                         count, sums);
+    const float scale = std::is_same_v<Code, Fp8> ? scales[col / kBlockCols] * Line::kFactor : 1;
+    Multiply(Run<Line, OneScale>{panel.codes + ptrdiff_t{col} * Line::kBytes, col, kBlockCols, {scale}}, x, count,
+             sums);
   }
 }
 
-// Quantised codes. Expand turns one line into values that Read takes, which are its weights over the scale and kFactor.
-struct Fp8Codes {
-  using Value = Fp8;
-  static constexpr int kLineBytes = kPanelRows;
-  static constexpr float kFactor = kFp8ReadFactor;
-
-  static HWY_INLINE void Expand(const uint8_t* line, const uint8_t* /*zero_points*/, Value* values) {
-    std::memcpy(values, line, kLineBytes);
-  }
-};
-
-struct Int8Codes {
-  using Value = int16_t;
-  static constexpr int kLineBytes = kPanelRows;
-  static constexpr float kFactor = 1;
-
-  static HWY_INLINE void Expand(const uint8_t* line, const uint8_t* zero_points, Value* values) {
-    const hn::CappedTag<int16_t, kPanelRows> halves;
-    const auto widen = [&](const uint8_t* from) HWY_ATTR {
-      return hn::PromoteTo(halves, hn::LoadU(hn::Rebind<uint8_t, decltype(halves)>(), from));
-    };
-    WINNOW_UNROLL for (size_t i = 0; i < kPanelRows; i += hn::MaxLanes(halves)) {
-      hn::StoreU(widen(line + i) - widen(zero_points + i), halves, values + i);
-    }
-  }
-};
-
-template <bool kFloat>
-struct NibbleCodes {
-  using Value = int8_t;
-  static constexpr int kLineBytes = kPanelRows / 2;
-  static constexpr float kFactor = kFloat ? 0.5F : 1;
-
-  static HWY_INLINE void Expand(const uint8_t* line, const uint8_t* zero_points, Value* values) {
-    WINNOW_UNROLL for (size_t i = 0; i < kLineBytes; i += hn::MaxLanes(kBytes)) {
-      const Bytes pairs = hn::LoadU(kBytes, line + i);
-      Store(pairs & hn::Set(kBytes, 0xF), zero_points + i, values + i);
-      Store(hn::ShiftRight<4>(pairs), zero_points + kLineBytes + i, values + kLineBytes + i);
-    }
-  }
-
- private:
-  static constexpr hn::CappedTag<uint8_t, kLineBytes> kBytes{};
-  using Bytes = hn::Vec<hn::CappedTag<uint8_t, kLineBytes>>;
-
-  static HWY_INLINE void Store(Bytes codes, const uint8_t* zero_points, Value* to) {
-    hn::StoreU(kFloat ? Doubled(codes) : codes - hn::LoadU(kBytes, zero_points), kBytes,
-               reinterpret_cast<uint8_t*>(to));
-  }
-
-  static HWY_INLINE Bytes Doubled(Bytes codes) {
-    alignas(16) static constexpr int8_t kValues[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-#if HWY_TARGET == HWY_SCALAR
-    return hn::Set(kBytes, kValues[hn::GetLane(codes)]);
-#else
-    return hn::TableLookupBytes(hn::LoadDup128(kBytes, reinterpret_cast<const uint8_t*>(kValues)), codes);
-#endif
-  }
-};
-
 // One line of a PanelTable at a time, with an entry for every output.
+template <typename Line>
 class TableLine {
  public:
-  HWY_INLINE TableLine(const Panel& panel, float factor) : table_(panel.table), factor_(factor * *table_.factor) {
-    std::memset(zero_points, Encoding{panel.format}.DefaultZeroPoint(), kPanelRows);
+  HWY_INLINE explicit TableLine(const Panel& panel) : table_(panel.table), factor_(Line::kFactor * *table_.factor) {
+    const auto zero_point = static_cast<float>(Encoding{panel.format}.DefaultZeroPoint());
+    for (int row = 0; row < kPanelRows; row += kLanes) SetZeros(Splat(zero_point), row);
   }
 
   HWY_INLINE void MoveTo(int line) {
@@ -233,16 +189,21 @@ class TableLine {
     if (table_.scale_type == ScaleType::kF16) ReadScales<F16>(first);
     if (table_.scale_type == ScaleType::kFp8) ReadScales<Fp8>(first);
     if (table_.zero_points == nullptr) return;
-    if (table_.repeat == 1) std::memcpy(zero_points, table_.zero_points + first, kPanelRows);
-    for (int row = 0; row < kPanelRows && table_.repeat > 1; row += table_.repeat) {
-      std::memset(zero_points + row, table_.zero_points[first + row / table_.repeat], table_.repeat);
+    const uint8_t* zero_points = table_.zero_points + first;
+    for (int row = 0; row < kPanelRows; row += kLanes) {
+      SetZeros(table_.repeat == 1 ? Read(zero_points + row) : Splat(zero_points[row / table_.repeat]), row);
     }
   }
 
   HWY_ALIGN float scales[kPanelRows];
-  HWY_ALIGN uint8_t zero_points[kPanelRows];
+  HWY_ALIGN float zeros[kPanelRows];  // As Line takes them.
 
  private:
+  HWY_INLINE void SetZeros(Floats zero_points, int row) {
+    if constexpr (std::is_same_v<Line, Int4Line>) zero_points += Line::Power(row);
+    Write(zero_points, zeros + row);
+  }
+
   template <typename T>
   HWY_INLINE void ReadScales(ptrdiff_t first) {
     const T* entries = reinterpret_cast<const T*>(table_.scales) + first;
@@ -272,48 +233,43 @@ class TableLine {
 
 // For codes with a scale for each output and group of inputs, where the groups are long enough to apply it to their
 // sums.
-template <typename Codes>
+template <typename Line>
 void MultiplyGrouped(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
   const int group = panel.table.run;
   const int depth = std::gcd(group, kBlockCols);
-  TableLine line(panel, Codes::kFactor);
-  HWY_ALIGN typename Codes::Value values[kBlockCols][kPanelRows];
-  for (int col = 0; col < panel.cols; col += depth) {
-    line.MoveTo(col / group);
-    const std::byte* codes = panel.codes + ptrdiff_t{col} * Codes::kLineBytes;
-    for (ptrdiff_t c = 0; c < depth; ++c) {
-      Codes::Expand(reinterpret_cast<const uint8_t*>(codes) + c * Codes::kLineBytes, line.zero_points, values[c]);
+  TableLine<Line> entries(panel);
+  for (int line = 0, col = 0; col < panel.cols; ++line) {
+    entries.MoveTo(line);
+    for (const int end = std::min(col + group, panel.cols); col < end; col += depth) {
+      const std::byte* codes = panel.codes + ptrdiff_t{col} * Line::kBytes;
+      Multiply(Run<Line, Scales>{codes, col, depth, {entries.scales}, entries.zeros}, x, count, sums);
     }
-    Multiply<Codes::kLineBytes>(Run<typename Codes::Value, Scales>{values[0], col, depth, {line.scales}}, codes, x,
-                                count, sums);
   }
 }
 
 // For any others, whose scales are applied to each weight.
-template <typename Codes>
+template <typename Line>
 void MultiplyScattered(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
   const PanelTable& table = panel.table;
-  TableLine line(panel, Codes::kFactor);
+  TableLine<Line> entries(panel);
   for (int col = 0; col < panel.cols; col += kBlockCols) {
-    HWY_ALIGN float decoded[kBlockCols][kPanelRows];
+    const std::byte* codes = panel.codes + ptrdiff_t{col} * Line::kBytes;
+    const Run<Line, Scales> run{codes, col, kBlockCols, {entries.scales}, entries.zeros};
+    HWY_ALIGN DecodedBlock block;
     for (int c = 0; c < kBlockCols; ++c) {
-      line.MoveTo(table.line_of != nullptr ? table.line_of[col + c] : (col + c) / table.run);
-      PrefetchAhead<Codes::kLineBytes>(panel.codes, col + c);
-      HWY_ALIGN typename Codes::Value values[kPanelRows];
-      Codes::Expand(reinterpret_cast<const uint8_t*>(panel.codes) + ptrdiff_t{col + c} * Codes::kLineBytes,
-                    line.zero_points, values);
-      WINNOW_UNROLL for (int row = 0; row < kPanelRows; row += kLanes) {
-        Write(Read(values + row) * Read(line.scales + row), &decoded[c][row]);
-      }
+      entries.MoveTo(table.line_of != nullptr ? table.line_of[col + c] : (col + c) / table.run);
+      const Line line = run.Fetch(c);
+      WINNOW_UNROLL for (int row = 0; row < kPanelRows; row += kLanes)
+          Write(line.At(row) * run.scale.At(row), &block[c][row]);
     }
-    MultiplyDecoded(Run<float, OneScale>{decoded[0], col, kBlockCols, {1}}, x, count, sums);
+    MultiplyDecoded(block, col, kBlockCols, OneScale{1}, x, count, sums);
   }
 }
 
-template <typename Codes>
+template <typename Line>
 void MultiplyTabled(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
   const bool grouped = panel.table.line_of == nullptr && panel.table.run % kLeastDepth == 0;
-  (grouped ? MultiplyGrouped<Codes> : MultiplyScattered<Codes>)(panel, x, count, sums);
+  (grouped ? MultiplyGrouped<Line> : MultiplyScattered<Line>)(panel, x, count, sums);
 }
 
 }  // namespace
@@ -326,13 +282,13 @@ void MultiplyPanel(const Panel& panel, const Bf16* const* x, int count, PanelSum
     case WeightFormat::kF16:
       return MultiplyPlain<F16>(panel, x, count, sums);
     case WeightFormat::kFp8:
-      return (panel.block_scaled ? MultiplyPlain<Fp8> : MultiplyTabled<Fp8Codes>)(panel, x, count, sums);
+      return (panel.block_scaled ? MultiplyPlain<Fp8> : MultiplyTabled<PlainLine<Fp8>>)(panel, x, count, sums);
     case WeightFormat::kInt8:
-      return MultiplyTabled<Int8Codes>(panel, x, count, sums);
+      return MultiplyTabled<Int8Line>(panel, x, count, sums);
     case WeightFormat::kInt4:
-      return MultiplyTabled<NibbleCodes<false>>(panel, x, count, sums);
+      return MultiplyTabled<Int4Line>(panel, x, count, sums);
     case WeightFormat::kFp4:
-      return MultiplyTabled<NibbleCodes<true>>(panel, x, count, sums);
+      return MultiplyTabled<Fp4Line>(panel, x, count, sums);
   }
 }
 
@@ -370,7 +326,7 @@ void MixLatents(const float* weights, int stride, const Bf16* const* keys, int c
   constexpr int kVectors = TileVectors(kHeadGroup);
   for (int i = 0; i < kLatentDim; i += kVectors * kLanes) {
     Tile<kHeadGroup, kVectors> tile;
-    for (int s = 0; s < count; ++s) tile.AddOuterProduct(weights + s, stride, keys[s] + i);
+    for (int s = 0; s < count; ++s) tile.AddOuterProduct(weights + s, stride, PlainLine<Bf16>{keys[s]}, i);
     tile.AddTo(sums + i, kLatentDim, OneScale{1});
   }
 }
@@ -384,7 +340,8 @@ void ScorePage(const IndexHeads& queries, const IndexPage& page, int count, floa
     Tile<kKeys, 1> totals;
     for (int head = 0; head < queries.heads; head += kVectors * kLanes) {
       Tile<kKeys, kVectors> dots;
-      for (int i = 0; i < kIndexDim; ++i) dots.AddOuterProduct(&keys[0][i], kIndexDim, &queries.values[i][head]);
+      for (int i = 0; i < kIndexDim; ++i)
+        dots.AddOuterProduct(&keys[0][i], kIndexDim, PlainLine<float>{queries.values[i]}, head);
       WINNOW_UNROLL for (int v = 0; v < kVectors; ++v) {
         const Floats weights = Read(&queries.weights[head + v * kLanes]);
         WINNOW_UNROLL for (int s = 0; s < kKeys; ++s) {

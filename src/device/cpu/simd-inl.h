@@ -49,7 +49,7 @@ HWY_INLINE Floats Read(const F16* from) {
   return hn::PromoteTo(kF, hn::BitCast(Tag<hwy::float16_t>(), bits));
 }
 
-template <std::signed_integral Narrow>
+template <std::integral Narrow>
 HWY_INLINE Floats Read(const Narrow* from) {
   return hn::ConvertTo(kF, hn::PromoteTo(kI, hn::LoadU(Tag<Narrow>(), from)));
 }
