@@ -55,11 +55,15 @@ def measure(winnow: Path, flags: str) -> dict[str, Any]:
     return {"command": shlex.join(["winnow", *arguments]), **result}
 
 
+def floor_ms(result: dict[str, Any]) -> float:
+    return float(result["floor_bytes"] / result["read_gb_per_s"] / 1e6)
+
+
 def summarize(result: dict[str, Any]) -> str:
     if "error" in result:
         return str(result["error"])
-    floor_ms = result["floor_bytes"] / result["read_gb_per_s"] / 1e6
-    return f"{result['ms_per_step']:8.3f} ms, floor {floor_ms:7.3f}, {floor_ms / result['ms_per_step']:4.0%}"
+    ms, floor = result["ms_per_step"], floor_ms(result)
+    return f"{ms:8.3f} ms, floor {floor:7.3f}, {floor / ms:4.0%}"
 
 
 def main() -> int:
