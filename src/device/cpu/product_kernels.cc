@@ -189,9 +189,9 @@ class TableLine {
     if (table_.scale_type == ScaleType::kF16) ReadScales<F16>(first);
     if (table_.scale_type == ScaleType::kFp8) ReadScales<Fp8>(first);
     if (table_.zero_points == nullptr) return;
-    const uint8_t* zero_points = table_.zero_points + first;
     for (int row = 0; row < kPanelRows; row += kLanes) {
-      SetZeros(table_.repeat == 1 ? Read(zero_points + row) : Splat(zero_points[row / table_.repeat]), row);
+      const uint8_t* entry = table_.zero_points + first + (table_.repeat == 1 ? row : row / table_.repeat);
+      SetZeros(table_.repeat == 1 ? Read(entry) : Splat(*entry), row);
     }
   }
 
