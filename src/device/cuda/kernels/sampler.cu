@@ -93,6 +93,26 @@ __global__ __launch_bounds__(kPartThreads) void ProposeKernel(const __grid_const
   if (threadIdx.x == 0) op.proposals[int64_t{blockIdx.x} * op.stride + blockIdx.y] = best;
 }
 
+// Whether the tokens above `drawn` hold less than top_p of the probability of those from `floor` up. That is settled as
+// soon as enough is found at or below it, which is usually early.
+__device__ bool TopPKeeps(const Line& line, int vocabulary, const Proposal& all, uint32_t floor, float drawn) {
+  constexpr int kStretch = 8 * kSelectThreads;
+  if (drawn == all.peak) return true;
+  const float top_p = line.sampling().top_p;
+  const float enough = (1.001F - top_p) * all.mass;  // The margin covers every rounding.
+  float larger = 0;
+  float total = 0;
+  for (int begin = 0; begin < vocabulary; begin += kStretch) {
+    line.ForEach(begin, min(begin + kStretch, vocabulary), [&](int, float z) {
+      const float mass = OrderedKey(z) >= floor ? __expf(z - all.peak) : 0;
+      total += mass;
+      larger += z > drawn ? mass : 0;
+    });
+    if (BlockReduce(total - larger, 0.0F, Add{}) > enough) return true;
+  }
+  return BlockReduce(larger, 0.0F, Add{}) < top_p * BlockReduce(total, 0.0F, Add{});
+}
+
 // The winner among the tokens that min-p, top-k and top-p leave, given the winner among all.
 __device__ int Truncate(const Line& line, int vocabulary, const Proposal& draw) {
   const Sampling& sampling = line.sampling();
@@ -106,18 +126,8 @@ __device__ int Truncate(const Line& line, int vocabulary, const Proposal& draw) 
   }
   if (OrderedKey(line.Z(token)) < floor) token = line.DrawFrom(0, vocabulary, floor).token;
 
-  while (sampling.top_p < 1) {
-    const float drawn = line.Z(token);
-    if (drawn == draw.peak) break;
-    float larger = 0;
-    float total = 0;
-    line.ForEach(0, vocabulary, [&](int, float z) {
-      const float mass = OrderedKey(z) >= floor ? __expf(z - draw.peak) : 0;
-      total += mass;
-      larger += z > drawn ? mass : 0;
-    });
-    if (BlockReduce(larger, 0.0F, Add{}) < sampling.top_p * BlockReduce(total, 0.0F, Add{})) break;
-    token = line.DrawFrom(0, vocabulary, OrderedKey(drawn) + 1).token;
+  while (sampling.top_p < 1 && !TopPKeeps(line, vocabulary, draw, floor, line.Z(token))) {
+    token = line.DrawFrom(0, vocabulary, OrderedKey(line.Z(token)) + 1).token;
   }
   return token;
 }
