@@ -3,12 +3,14 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <memory>
 #include <random>
 #include <set>
 #include <thread>
 
 #include "engine/harness.h"
+#include "engine/scheduler.h"
 #include "engine/speculation.h"
 #include "engine/watched_device.h"
 #include "support/devices.h"
@@ -57,6 +59,41 @@ TEST(DepthPolicy, FallsAsLoadRisesAndComesBack) {
   EXPECT_EQ(UsualDepth(pinned, 400), kDrafts);
 }
 
+// Allows everything. Its masks after the first wait until it is opened.
+class Gated : public MaskSource {
+ public:
+  void Allow(std::span<const int32_t> output, std::span<const int32_t> /*drafts*/, std::span<uint32_t> mask) override {
+    if (!output.empty()) open.wait(false);
+    std::ranges::fill(mask, ~0U);
+  }
+
+  std::atomic<bool> open = false;
+};
+
+TEST(DepthPolicy, AWithdrawnChainKeepsItsLengthWhenTheDepthFalls) {
+  Scheduler scheduler({.slots = 2, .rows = 16, .context = 64, .pages = 2, .chain = 1 + kDrafts, .drafts = kDrafts});
+  const EngineInfo info{.vocabulary = 2, .max_model_len = 64, .num_speculative_tokens = kDrafts};
+  const auto gate = std::make_shared<Gated>();
+  scheduler.Add(0, Sequence({.prompt = {1}, .mask_source = gate}, info, 0));
+  scheduler.Add(1, Sequence({.prompt = {1}}, info, 0));
+  const Outcome drafted{.tokens = {1}, .drafts = Tokens(kDrafts, 0)};
+  scheduler.Finish(scheduler.Plan().value(), {drafted, drafted});
+
+  scheduler.Observe({.rows = 2, .milliseconds = 1});
+  scheduler.Observe({.stage = Timing::kDraftPass, .rows = 2, .milliseconds = 100});
+  const Step step = scheduler.Plan().value();
+  EXPECT_EQ(step.tactic.depth, 0);
+  EXPECT_EQ(scheduler.BuildMasks(step).index.at(0), Masks::kLate);
+  scheduler.Finish(step, {{}, {.tokens = {1}}});
+
+  scheduler.Cancel(1);
+  gate->open = true;
+  gate->open.notify_all();
+  std::optional<Step> next;
+  while (!(next = scheduler.Plan())) std::this_thread::yield();
+  EXPECT_EQ(next->entries.at(0).rows, 1 + kDrafts);
+}
+
 // Its clock tells random times.
 class ErraticDevice : public WatchedDevice {
  public:
@@ -95,9 +132,11 @@ class Depth : public OnEachDevice {};
 WINNOW_TEST_ON_EACH_DEVICE(Depth);
 
 TEST_P(Depth, ChangesOnOneRankAndChangesNoBit) {
+  constexpr int kRequests = 9;
   std::vector<Request> requests;
-  for (int i = 0; i < 9; ++i) {
-    requests.push_back({.prompt = i % 2 == 0 ? StoryPrompt(i) : NoisyPrompt(i, 30 * i / 2),
+  requests.reserve(kRequests);
+  for (int i = 0; i < kRequests; ++i) {
+    requests.push_back({.prompt = i % 2 == 0 ? StoryPrompt(i) : NoisyPrompt(i, 15 * i),
                         .sampling = {.temperature = 1, .frequency_penalty = i % 3 == 0 ? 1.0F : 0.0F},
                         .seed = i,
                         .max_tokens = 20 + 4 * i,
