@@ -158,8 +158,11 @@ TEST_P(ModelTest, GraphsChangeNoBit) {
 // An offset that lost its high bits would land on the first half of the sequence.
 TEST_P(ModelTest, PagesBeyond4GiBChangeNoBit) {
   if (!device_->IsGpu() || device_->Memory().free < size_t{30} << 30) GTEST_SKIP() << "It needs a large GPU.";
-  const EditedCheckpoint one_layer(
-      R"({"num_hidden_layers": 1, "indexer_types": ["full"], "mlp_layer_types": ["dense"]})");
+  EditedCheckpoint one_layer(R"({"num_hidden_layers": 1, "indexer_types": ["full"], "mlp_layer_types": ["dense"]})");
+  std::erase_if(one_layer.tensors(), [](const auto& entry) {
+    return entry.first.starts_with("model.layers.") && !entry.first.starts_with("model.layers.0.");
+  });
+  one_layer.WriteTensors();
   const auto& ids = ScoredCases()[2].ids;
   // 2^32 values of the latent cache, and 2^32 bytes of the indexer's.
   for (const auto& [cache, page_size] : {std::pair<CacheFormat, size_t>{CacheFormat::kBf16, kPageTokens * kKeyDim},
