@@ -15,7 +15,7 @@ namespace winnow::cuda {
 
 // Estimates of what the driver allocates by itself. The engine's GpuMemory test prints the real figures.
 size_t EstimateDriverBytes(const Gpu& gpu);
-inline constexpr size_t kGraphKernelBytes = size_t{10} << 10;
+inline constexpr size_t kGraphKernelBytes = size_t{5} << 10;
 
 std::string TierName(const Gpu& gpu);
 
