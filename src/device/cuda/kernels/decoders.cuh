@@ -178,33 +178,21 @@ class IntegerDecoder : public DecoderBase<kBits / 4, kGroups * sizeof(IntegerRec
   __device__ ScaledOperands<kGroups> Decode(const StagedUnit<kBits / 4>& in) const {
     const bool has_zero_points = record_bytes_ == IntegerDecoder::kRecordBytes;
     ScaledOperands<kGroups> out;
-    uint32_t zero_points[kGroups];  // The upper row's in the first byte, and the lower's in the second.
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       const auto& record = *reinterpret_cast<const IntegerRecord*>(in.record + group * (record_bytes_ >> 1));
-      const uint32_t scales = *reinterpret_cast<const uint32_t*>(record.scales[Lane() / 4]);
-      out.scales[group] = f16_scales_ ? UnpackF16(scales) : UnpackBf16(scales);
-      zero_points[group] =
+      const uint32_t bits = *reinterpret_cast<const uint32_t*>(record.scales[Lane() / 4]);
+      const float2 scales = f16_scales_ ? UnpackF16(bits) : UnpackBf16(bits);
+      out.scales[group] = {scales.x / kIntegerStep, scales.y / kIntegerStep};
+      const uint32_t zero_points =
           has_zero_points ? *reinterpret_cast<const uint16_t*>(record.zero_points[Lane() / 4]) : 0x101U << (kBits - 1);
-    }
-    uint4 octets[kLaneOctets];
-    const auto zero_point = [&](int i) {
-      return PermuteBytes(zero_points[i / 2 % kGroups], kIntegerBase, i % 2 == 0 ? 0x5050 : 0x5151);
-    };
 #pragma unroll
-    for (int i = 0; i < kLaneOctets; ++i) {
-      if constexpr (kBits == 4) octets[i] = WidenInt4(in.words[i], zero_point(i));
-      if constexpr (kBits == 8) octets[i] = WidenInt8(in.words[2 * i], in.words[2 * i + 1]);
-    }
-    if (kBits == 8 && has_zero_points) {  // A difference of two bytes is still exact.
-#pragma unroll
-      for (int i = 0; i < kLaneOctets; ++i) {
-        const uint32_t offset = WidenInt8(zero_point(i) ^ Twice(0x80));
-        octets[i] = SubtractBf16(octets[i], {offset, offset, offset, offset});
+      for (int i = 2 * group; i < 2 * group + kLaneOctets / kGroups; ++i) {
+        const uint32_t offset = IntegerOffset(zero_points, i % 2);
+        if constexpr (kBits == 4) out.codes.Set(i, WidenInt4(in.words[i], offset));
+        if constexpr (kBits == 8) out.codes.Set(i, WidenInt8(in.words[2 * i], in.words[2 * i + 1], offset));
       }
     }
-#pragma unroll
-    for (int i = 0; i < kLaneOctets; ++i) out.codes.Set(i, octets[i]);
     return out;
   }
 
@@ -304,10 +292,15 @@ class TabledDecoder : public DecoderBase<2> {
 #pragma unroll
       for (int i = 0; i < kLaneOctets; ++i) codes[i] = widen(i);
     };
+    const auto whole = [](uint4 steps) {
+      const auto pair = [](uint32_t values) { return MultiplyBf16(values, PowerOfTwo(6)); };
+      return uint4{pair(steps.x), pair(steps.y), pair(steps.z), pair(steps.w)};
+    };
+    const uint32_t offset = IntegerOffset(Encoding{weights_.format}.DefaultZeroPoint(), 0);
     if (weights_.format == WeightFormat::kInt8)
-      return each([&](int i) { return WidenInt8(in.words[2 * i], in.words[2 * i + 1]); });
+      return each([&](int i) { return whole(WidenInt8(in.words[2 * i], in.words[2 * i + 1], offset)); });
     if (weights_.format == WeightFormat::kInt4)
-      return each([&](int i) { return WidenInt4(in.words[i], kIntegerBase | Twice(8)); });
+      return each([&](int i) { return whole(WidenInt4(in.words[i], offset)); });
     if (weights_.format == WeightFormat::kFp4)
       return each([&](int i) { return WidenFp4(in.words[i], PowerOfTwo(126)); });
     each([&](int i) { return WidenFp8(in.words[2 * i], in.words[2 * i + 1]); });

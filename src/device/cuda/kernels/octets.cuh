@@ -30,22 +30,26 @@ __device__ inline uint4 WidenFp8(uint32_t first, uint32_t second) {
   return {WidenFp8<0>(first), WidenFp8<1>(first), WidenFp8<0>(second), WidenFp8<1>(second)};
 }
 
-// Seven bits under the exponent of 128 make the number 128 + bits.
-inline constexpr uint32_t kIntegerBase = PowerOfTwo(7);
+// BF16's first 256 bit patterns are evenly spaced from zero, 2^-133 apart. So one FMA turns a small integer into its
+// difference from a zero point, though only times kIntegerStep: no BF16 factor is large enough to make up the rest.
+inline constexpr float kIntegerStep = 1.0F / 64;
 
-// The low byte of each half, in two's complement. Its top bit, under the same exponent, makes 128 or 256.
-__device__ inline uint32_t WidenInt8(uint32_t pair) {
-  return SubtractBf16(MaskAndSet(pair, Twice(0x7F), kIntegerBase), MaskAndSet(pair, Twice(0x80), kIntegerBase));
+// What the two functions below add, for the zero point in byte `i` of a word.
+__device__ inline uint32_t IntegerOffset(uint32_t zero_points, int i) {
+  return MultiplyBf16(PermuteBytes(zero_points, 0, 0x4040 + 0x101 * i), PowerOfTwo(127) | Twice(0x8000));
 }
 
-__device__ inline uint4 WidenInt8(uint32_t first, uint32_t second) {
-  return {WidenInt8(first), WidenInt8(first >> 8), WidenInt8(second), WidenInt8(second >> 8)};
+__device__ inline uint4 WidenInt8(uint32_t first, uint32_t second, uint32_t offset) {
+  const auto pair = [&](uint32_t codes, uint32_t bytes) {
+    return FmaBf16(PermuteBytes(codes, 0, bytes), PowerOfTwo(127), offset);
+  };
+  return {pair(first, 0x4140), pair(first, 0x4342), pair(second, 0x4140), pair(second, 0x4342)};
 }
 
-// `offset` is kIntegerBase with the zero point in each half.
 __device__ inline uint4 WidenInt4(uint32_t codes, uint32_t offset) {
-  const auto pair = [&](int i) { return SubtractBf16(MaskAndSet(codes >> 4 * i, Twice(0xF), kIntegerBase), offset); };
-  return {pair(0), pair(1), pair(2), pair(3)};
+  const auto low = [&](uint32_t bytes) { return FmaBf16(bytes & Twice(0xF), PowerOfTwo(127), offset); };
+  const auto high = [&](uint32_t bytes) { return FmaBf16(bytes & Twice(0xF0), PowerOfTwo(123), offset); };
+  return {low(codes), high(codes), low(codes >> 8), high(codes >> 8)};
 }
 
 // An FP4 code is a BF16 number times 2^126 if its sign is at bit 15 and the rest at bits 8 to 6. The first three codes
@@ -70,8 +74,7 @@ __device__ inline uint32_t UnpackFp4(uint32_t codes) {
 __device__ inline uint32_t PackWord(WeightFormat format, const uint32_t (&codes)[kOctet], int word) {
   if (BitsPerWeight(format) == 16) return codes[2 * word] | codes[2 * word + 1] << 16;
   const uint32_t* four = codes + word % 2 * 4;
-  if (format == WeightFormat::kFp8) return four[0] | four[1] << 8 | four[2] << 16 | four[3] << 24;
-  if (format == WeightFormat::kInt8) return (four[0] | four[2] << 8 | four[1] << 16 | four[3] << 24) ^ 0x80808080U;
+  if (BitsPerWeight(format) == 8) return four[0] | four[1] << 8 | four[2] << 16 | four[3] << 24;
   uint32_t packed = 0;
 #pragma unroll
   for (int i = 0; i < kOctet; ++i) {
