@@ -8,7 +8,7 @@
 namespace winnow::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 64;
 constexpr int kPollsBeforeWatch = 1024;
 
 template <typename Op>
@@ -75,10 +75,14 @@ __global__ __launch_bounds__(kThreads) void AllReduceKernel(const __grid_constan
   const AllReduceOp& op = params.op;
   const int row_packets = op.out.normed.width / 4;
   PrefetchToL2(op.next_norm + (blockIdx.x * kThreads + threadIdx.x) % row_packets * 4);
+  ReleaseSuccessor();  // A product, which reads only weights until it has waited.
   AwaitPredecessor();
   Courier courier(params.post);
   const int packets = op.rows * row_packets;
   for (int i = courier.lane(); i - Lane() < packets; i += gridDim.x * kThreads) {
+    const int row = i < packets ? i / row_packets : -1;
+    const int col = i % row_packets * 4;
+    const HiddenInputs ending = LoadHidden(op.out, op.next_norm, op.add, row, col);
     float4 sum = {};
     if (i < packets) {
       uint2 all[kMaxGroupRanks];
@@ -88,7 +92,7 @@ __global__ __launch_bounds__(kThreads) void AllReduceKernel(const __grid_constan
         if (r < params.post.ranks) sum = sum + UnpackBf16(all[r]);
       }
     }
-    StoreHidden(op.out, op.next_norm, op.add, i < packets ? i / row_packets : -1, i % row_packets * 4, sum);
+    StoreHidden(op.out, ending, op.add, row, col, sum);
   }
 }
 

@@ -19,6 +19,7 @@ winnow_library(cuda
     kernels/finish_projections.cu
     kernels/fp4_product.cu
     kernels/grouped_attention.cu
+    kernels/mix.cu
     kernels/pack.cu
     kernels/probe.cu
     kernels/product.cu

@@ -28,7 +28,9 @@ WINNOW_PORTABLE constexpr int UnitBytes(WeightFormat format) {
 inline constexpr int kNarrowWarps = 8;
 inline constexpr int kRingCodeBytes = 4 * 1024;  // For each tile that a warp holds.
 inline constexpr int kRingBytes = kRingCodeBytes + 256;
+inline constexpr int kSecondRecordsBytes = 512;  // More, for a ring that two tiles share.
 inline constexpr int kMaxRingStages = 4;
+inline constexpr int kMaxNarrowExpertRows = 64;
 
 WINNOW_PORTABLE constexpr size_t NarrowWarpBytes(int tiles, int staged_rows) {
   return size_t{kRingBytes} * tiles + sizeof(Bf16) * kUnitCols * kMaxRingStages * staged_rows;
@@ -48,21 +50,22 @@ inline constexpr size_t kFp4ScratchBytes = size_t{32} << 20;
 
 inline constexpr int kMaxRouterSlices = 8;
 
-// The experts' down product for few rows: a warp for each of one row's experts, and BF16 results for every choice.
+// The experts' fused down product: a warp for each of one row's experts, and BF16 results for every choice.
 inline constexpr int kMaxDownWarps = 9;
-inline constexpr int kMaxNarrowExpertRows = 64;
 
-constexpr size_t DownSharedBytes(int warps, int staged_rows, int pairs) {
-  return NarrowWarpBytes(1, staged_rows) * warps + sizeof(Bf16) * kTileRows * pairs;
+constexpr size_t DownSharedBytes(int warps, int rows, int pairs) {
+  return NarrowWarpBytes(1, rows) * warps + sizeof(Bf16) * kTileRows * pairs;
 }
 
 // Attention takes the selection in splits, which it folds together in order, and a split in tiles.
 inline constexpr int kAttentionWarps = 8;
 inline constexpr int kTileKeys = 32;
-inline constexpr int kSplitKeys = 128;
 inline constexpr int kKeyQuarters = 4;  // Warps that share one query-key product.
 
 inline constexpr int kMaxKeyStages = 4;
+
+// Few heads make few blocks for a split, so they get shorter ones.
+WINNOW_PORTABLE constexpr int SplitKeys(int heads) { return heads <= 16 ? 64 : 128; }
 
 // A tile's 128-byte lines are swizzled, and the rows below are padded, against bank conflicts.
 using KeyTile = Bf16[kTileKeys][kKeyDim];
@@ -78,7 +81,7 @@ struct AttentionShared {
 
 constexpr size_t AttentionSharedBytes(int head_tiles, int stages, int keys) {
   return sizeof(KeyTile) * stages + sizeof(AttentionShared<kMmaRows>) * head_tiles +
-         sizeof(int32_t) * RoundUp(keys, kSplitKeys);
+         sizeof(int32_t) * RoundUp(keys, kTileKeys);
 }
 
 // Grouped attention deals a sequence's pages out to splits. A block has two pages of one head in shared memory.
@@ -106,8 +109,7 @@ inline constexpr size_t kPortableDynamicBytes = kPortableSharedBytes - kStaticSh
 
 static_assert(NarrowWarpBytes(2, 0) * kNarrowWarps <= kPortableDynamicBytes);
 static_assert(kWideSharedBytes <= kPortableDynamicBytes);
-static_assert(DownSharedBytes(kMaxDownWarps - 1, kMmaRows, kMaxNarrowExpertRows*(kMaxExpertsPerToken + 1)) <=
-              kPortableDynamicBytes);
+static_assert(DownSharedBytes(kMaxDownWarps, kMmaRows, (kMaxExpertsPerToken + 1) * kMmaRows) <= kPortableDynamicBytes);
 static_assert(AttentionSharedBytes(2, 2, 2048) <= kPortableDynamicBytes);
 
 }  // namespace winnow::cuda

@@ -52,6 +52,8 @@ PackedMatrix LayOut(const MatrixShape& shape, std::byte* start, size_t& bytes) {
   table.lines = shape.transposed ? shape.cols : tiles * kTileRows;
   table.places = shape.transposed ? shape.rows : shape.cols;
   table.groups = CeilDiv(table.places, encoding.group_cols);
+  table.whole_tiles =
+      shape.transposed && !encoding.scattered && (table.groups == 1 || encoding.group_cols % kTileRows == 0);
   const size_t entries = static_cast<size_t>(table.groups) * table.lines;
   WINNOW_CHECK(table.groups <= std::numeric_limits<uint16_t>::max() && entries <= std::numeric_limits<int>::max());
   take(table.scales, entries);

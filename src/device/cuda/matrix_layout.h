@@ -36,12 +36,13 @@ struct alignas(16) IntegerRecord {
 // In place of records, for the decoders that look up each weight's scale. A line is a row of the source, and a place
 // one of its columns.
 struct ScaleTable {
-  float* scales = nullptr;         // [matrix, groups, lines]
+  float* scales = nullptr;         // [matrix, groups, lines] Those of integers are divided by kIntegerStep.
   uint8_t* zero_points = nullptr;  // The same, or null.
   uint16_t* group_of = nullptr;    // [matrix, 2, places] The second is for a gated matrix's up rows.
   int groups = 0;
   int lines = 0;
   int places = 0;
+  bool whole_tiles = false;  // Transposed, each tile lies within a group.
 
   WINNOW_PORTABLE uint16_t* GroupsOf(int matrix, bool up) const { return group_of + (2LL * matrix + up) * places; }
   WINNOW_PORTABLE int64_t Entry(int matrix, int group, int line) const {

@@ -47,6 +47,7 @@ Product Linear(const Matrix& matrix, int rows, const ProductInput& input, const 
 Product PerHead(const Matrix& matrices, int rows, const ProductInput& input, const ProductOutput& output) {
   Product product = Unsplit(matrices, rows, input, output);
   product.batches = matrices.shape.count;
+  product.splits = ChooseSplits(matrices.shape, matrices.shape.count);
   return product;
 }
 
@@ -71,8 +72,9 @@ Product RouterLogits(const Workspace& space, const FeedForwardOp& op) {
   const MatrixShape& shape = op.router.gate.shape;
   WINNOW_CHECK(!shape.encoding.IsQuantized());  // Records cannot be sliced so.
   const int slices = ChooseRouterSlices(shape.cols);
-  Product product = Unsplit(op.router.gate, op.rows.count, From(op.hidden.normed),
-                            To(space.router_logits, slices * shape.rows, shape.rows));
+  const int stride = RoundUp(shape.rows, 4);
+  Product product =
+      Unsplit(op.router.gate, op.rows.count, From(op.hidden.normed), To(space.router_logits, slices * stride, stride));
   product.batches = slices;
   product.weights.units /= slices;
   product.weights.matrix_stride = product.weights.units;
@@ -119,22 +121,26 @@ void MixtureOfExperts(Queue& queue, const Workspace& space, const FeedForwardOp&
   products.back().groups = groups;
   products.back().on_fp4_cores = on_fp4_cores;
   products.back().pairs_per_input_row = pairs_per_row;
+  products.back().follows_routing = true;
   Launch(queue, space, kernel, products);
 
   const MixParams mix = {rows, per_token, has_shared, space.expert_weights, op.Out(), op.next_norm, op.Adds()};
-  if (!kernel.wide) {
+  const int splits = ChooseSplits({.rows = hidden, .cols = width}, per_token);
+  if (FusesDown(rows, splits)) {
     const PackedMatrix shared = has_shared ? Packed(op.shared.down) : PackedMatrix{};
     LaunchExpertsDown(queue, {mix, Packed(op.experts.down), shared, groups, space.inner, width});
     return;
   }
-  products = {Unsplit(op.experts.down, rows, From(space.inner, width), To(space.expert_outputs, hidden))};
-  products.back().groups = groups;
-  products.back().on_fp4_cores = on_fp4_cores;
+  products.clear();
   if (has_shared) {
     Bf16* shared_outputs = space.expert_outputs + static_cast<ptrdiff_t>(per_token) * hidden;
     products.push_back(Unsplit(op.shared.down, rows, From(shared_inner, pairs_per_row * width),
                                To(shared_outputs, pairs_per_row * hidden)));
   }
+  products.push_back(Unsplit(op.experts.down, rows, From(space.inner, width), To(space.expert_outputs, hidden)));
+  products.back().groups = groups;
+  products.back().on_fp4_cores = on_fp4_cores;
+  for (Product& product : products) product.splits = splits;
   Launch(queue, space, kernel, products);
   LaunchMix(queue, mix, space.expert_outputs);
 }
@@ -200,11 +206,7 @@ void Attend(Queue& queue, const Workspace& space, const AttendOp& op, bool selec
 
   const Product value_up = PerHead(op.value_up, rows, From(space.attended, heads * kLatentDim, kLatentDim),
                                    To(op.out, heads * value_dim, value_dim));
-  if (kernel.split) {
-    LaunchFoldAndProject(queue, params, ListProducts(ChooseGroupedProduct(rows), {&value_up, 1}));
-  } else {
-    LaunchProducts(queue, ChooseGroupedProduct(rows), {&value_up, 1});
-  }
+  LaunchProducts(queue, ChooseGroupedProduct(rows), {&value_up, 1});
 }
 
 void PrepareGrouped(Queue& queue, const Workspace& space, const PrepareGroupedOp& op) {

@@ -34,8 +34,9 @@ struct Grid {
 };
 
 // A stream of kernels. From Hopper on, each starts while the one before it still runs, so that it can fetch weights.
-// Every kernel calls AwaitPredecessor before it lets its successor start. So when a kernel starts, only the one just
-// before it can be unfinished: until it has waited, it may read whatever that one does not write.
+// Most call AwaitPredecessor before they let their successor start. Then only that one kernel can be unfinished, and
+// until the successor has waited, it may read whatever that one does not write. A few short kernels call
+// ReleaseSuccessor first, and say why their successor can do without this.
 class Queue {
  public:
   explicit Queue(const Gpu& gpu);

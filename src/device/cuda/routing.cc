@@ -83,6 +83,8 @@ ProductKernel ChooseGroupedProduct(int rows) {
   return {.wide = true, .tiles = kWideWarpTiles, .rows = kWideRows};
 }
 
+bool FusesDown(int rows, int splits) { return rows <= kMmaRows && splits == 1; }
+
 bool SuitsFp4Cores(const MatrixShape& shape, int rows) {
   constexpr int kLeastRows = 512;
   const size_t copy_bytes = size_t{9} * RoundUp(shape.rows, kFp4Rows) * shape.cols / 16;
@@ -94,16 +96,17 @@ bool SuitsFp4Cores(const MatrixShape& shape, int rows) {
 int MaxSplitRows(int heads) { return std::clamp(1024 / heads, 1, kMaxNarrowExpertRows); }
 
 AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k) {
-  const bool split = top_k > kSplitKeys && rows <= MaxSplitRows(heads);
-  const int blocks_per_group = rows * (split ? CeilDiv(top_k, kSplitKeys) : 1);
+  const int split_keys = SplitKeys(heads);
+  const bool split = top_k > split_keys && rows <= MaxSplitRows(heads);
+  const int blocks_per_group = rows * (split ? CeilDiv(top_k, split_keys) : 1);
   // More heads in a block gather the keys fewer times, as long as enough blocks are left.
   for (const int head_tiles : {4, 2, 1}) {
     const int block_heads = head_tiles * kMmaRows;
     const int blocks = blocks_per_group * CeilDiv(heads, block_heads);
     if (head_tiles > 1 && (heads <= block_heads / 2 || blocks * 4 < gpu.multiprocessors * 3)) continue;
     // A split's block leaves room for the kernel before it, so that it can start early.
-    for (int stages = split ? 3 : kMaxKeyStages; stages >= 2; --stages) {
-      const size_t shared_bytes = AttentionSharedBytes(head_tiles, stages, split ? kSplitKeys : top_k);
+    for (int stages = split ? std::min(split_keys / kTileKeys, 3) : kMaxKeyStages; stages >= 2; --stages) {
+      const size_t shared_bytes = AttentionSharedBytes(head_tiles, stages, split ? split_keys : top_k);
       if (shared_bytes + kStaticSharedBytes <= gpu.shared_bytes) return {head_tiles, split, stages, shared_bytes};
     }
   }

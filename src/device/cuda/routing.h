@@ -75,13 +75,17 @@ ProductKernel ChooseProduct(int rows);
 // For matrices that come one to a head or an expert. Few rows always take the narrowest kernel.
 ProductKernel ChooseGroupedProduct(int rows);
 
+// Whether one kernel makes the experts' down products and their weighted sum. It gives each product to a single warp,
+// which suits those that are few and short. Others stream better as a product of their own.
+bool FusesDown(int rows, int splits);
+
 // Whether FP4 tensor cores should take a matrix's product, where there are any. Its weights are first copied into their
 // layout, which only so many rows for each matrix repay. `rows` is the total over its experts.
 bool SuitsFp4Cores(const MatrixShape& shape, int rows);
 
 struct AttentionKernel {
   int head_tiles = 1;  // Of kMmaRows heads, in one block.
-  bool split = false;  // Each split has its own block, and the value product folds them.
+  bool split = false;  // Each split has its own block, and the next kernel folds them.
   int stages = 2;      // Tiles of keys in shared memory.
   size_t shared_bytes = 0;
 };

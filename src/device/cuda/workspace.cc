@@ -35,7 +35,7 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
 
   next = start;
   const size_t split_rows = std::min(workload.rows, MaxSplitRows(std::max(workload.heads, 1)));
-  const size_t splits = split_rows * workload.heads * CeilDiv(workload.index_top_k, kSplitKeys);
+  const size_t splits = split_rows * workload.heads * CeilDiv(workload.index_top_k, SplitKeys(workload.heads));
   take(space.attended, rows * workload.heads * kLatentDim);
   take(space.split_sums, splits * kLatentDim);
   take(space.split_norms, splits * 2);
@@ -55,12 +55,12 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
   const int choices = workload.rows * workload.experts_per_token;
   const size_t pairs = rows + choices;
   const size_t groups = MaxExpertGroups(choices, workload.experts, kMmaRows);
-  take(space.router_logits, rows * ChooseRouterSlices(workload.hidden) * workload.experts);
+  take(space.router_logits, rows * ChooseRouterSlices(workload.hidden) * RoundUp(workload.experts, 4));
   take(space.expert_weights, choices);
   take(space.group_experts, groups);
   take(space.group_pairs, groups * kWideRows);
   take(space.inner, std::max(pairs * workload.expert_width, rows * workload.dense_width));
-  take(space.expert_outputs, ChooseGroupedProduct(workload.rows).wide ? pairs * workload.hidden : 0);
+  take(space.expert_outputs, pairs * workload.hidden);
 
   next = start;
   take(space.proposals, static_cast<size_t>(workload.logit_rows) * CeilDiv(workload.vocabulary, kProposalTokens));

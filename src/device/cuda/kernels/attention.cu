@@ -8,13 +8,11 @@
 #include "device/cuda/kernels/attention.h"
 #include "device/cuda/kernels/attention_math.cuh"
 #include "device/cuda/kernels/key_tile.cuh"
-#include "device/cuda/kernels/narrow_product.cuh"
 
 namespace winnow::cuda {
 namespace {
 
 constexpr int kThreads = kAttentionWarps * kWarpSize;
-constexpr int kSplitTiles = kSplitKeys / kTileKeys;
 constexpr int kQuarterSteps = kKeyDim / kKeyQuarters / 16;
 constexpr int kWarpDims = kLatentDim / kAttentionWarps;
 constexpr int kDimTiles = kWarpDims / 16;
@@ -25,14 +23,15 @@ static_assert(kAttentionWarps == kKeyQuarters * kTileKeys / 16 && kAttentionWarp
 // one.
 __device__ int LatentDim(int column) { return column / kWarpDims * kWarpDims + column % kWarpDims / 4; }
 
-__device__ void StoreAttended(const AttentionParams& params, int64_t row_head, int column, float4 values) {
-  Bf16* to = params.attended + row_head * kLatentDim + LatentDim(column);
-  const uint2 pairs = PackBf16(values);
-  to[0] = {static_cast<uint16_t>(pairs.x)};
-  to[16] = {static_cast<uint16_t>(pairs.x >> 16)};
-  to[32] = {static_cast<uint16_t>(pairs.y)};
-  to[48] = {static_cast<uint16_t>(pairs.y >> 16)};
+template <int kCount>
+__device__ void StoreAttended(const AttentionParams& params, int64_t row_head, int column,
+                              const float (&values)[kCount]) {
+  Bf16* to = params.attended + row_head * kLatentDim + LatentDim(column) + column % 4 * 16;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) to[16 * i] = {static_cast<uint16_t>(PackBf16(values[i], 0))};
 }
+
+__device__ int SplitKeys(const AttendOp& op) { return cuda::SplitKeys(op.value_up.shape.count); }
 
 // One block's work on kHeadTiles * 8 heads of a row. In the softmax, a warp has one head of each head tile.
 template <int kHeadTiles>
@@ -53,29 +52,35 @@ class AttentionBlock {
   __device__ AttentionShared<kHeads>& shared() { return shared_; }
   __device__ int tiles() const { return tiles_; }
 
-  // Finds `count` keys of the selection in the cache. Returns whether those that StartFetching takes are older than any
-  // row of this pass.
-  __device__ bool Locate(int first, int count, bool prefetch) {
+  // Finds `count` keys of the selection in the cache. Returns how many of them, the first, are older than this pass.
+  __device__ int Locate(int first, int count, bool prefetch) {
     const int slot = __ldcg(op_.rows.slot + row_);
     const int newest_old = __ldcg(op_.rows.position + row_) - op_.rows.count;
     int present = 0;
-    bool is_new = false;
+    int old = 0;
     for (int base = 0; base < count; base += kThreads) {
       const int i = base + threadIdx.x;
       const bool listed = i < count && first + i < op_.top_k;
       const int position = listed ? __ldcg(op_.selection + int64_t{row_} * op_.top_k + first + i) : -1;
       const int token = slot >= 0 && position >= 0 ? static_cast<int>(op_.page_table.Locate(slot, position)) : -1;
       if (i < count) tokens_[i] = token;
-      if (prefetch && token >= 0) PrefetchKey(op_.cache, token);
-      is_new |= i < (stages_ - 1) * kTileKeys && position > newest_old;
+      if (prefetch && token >= 0 && i >= stages_ * kTileKeys) PrefetchKey(op_.cache, token);
       present += __syncthreads_count(token >= 0);
+      old += __syncthreads_count(token >= 0 && position <= newest_old);
     }
     tiles_ = CeilDiv(present, int{kTileKeys});
-    return !__syncthreads_or(is_new);
+    return old;
   }
 
-  __device__ void StartFetching() {
-    for (int tile = 0; tile < stages_ - 1; ++tile) FetchTile(tile, tile);
+  // These two fill the ring: first they copy, and then widen, those of its keys that lie from `begin` to `end`.
+  __device__ void StartFetching(int begin, int end) {
+    ForOwnKeys(begin, end, [&](int tile) { FetchKeys(op_.cache, tokens_ + tile * kTileKeys, keys_[tile]); });
+    CommitCopies();
+  }
+
+  __device__ void FinishFetching(int begin, int end) {
+    AwaitCopies<0>();
+    ForOwnKeys(begin, end, [&](int tile) { WidenKeys(op_.cache, keys_[tile]); });
   }
 
   __device__ void LoadQueries() {
@@ -96,12 +101,14 @@ class AttentionBlock {
   __device__ void RunSplit(int begin, Sums& sums, float2 (&norms)[kHeadTiles]) {
 #pragma unroll
     for (float2& norm : norms) norm = {-INFINITY, 0};
-    for (int tile = begin; tile < min(begin + kSplitTiles, tiles_); ++tile) {
-      static_assert(kMaxKeyStages == 4);
-      stages_ == 4 ? AwaitCopies<2>() : stages_ == 3 ? AwaitCopies<1>() : AwaitCopies<0>();
-      WidenKeys(op_.cache, keys_[stage_]);
+    for (int tile = begin; tile < min(begin + SplitKeys(op_) / kTileKeys, tiles_); ++tile) {
+      if (tile >= stages_) {
+        static_assert(kMaxKeyStages == 4);
+        stages_ == 4 ? AwaitCopies<2>() : stages_ == 3 ? AwaitCopies<1>() : AwaitCopies<0>();
+        WidenKeys(op_.cache, keys_[stage_]);
+      }
       __syncthreads();
-      FetchTile(tile + stages_ - 1, (stage_ == 0 ? stages_ : stage_) - 1);
+      if (tile > 0) FetchTile(tile + stages_ - 1, (stage_ == 0 ? stages_ : stage_) - 1);
       Score();
       __syncthreads();
       Softmax(tile, norms);
@@ -139,6 +146,15 @@ class AttentionBlock {
  private:
   __device__ static int SumHead(int head_tile, int i) { return head_tile * kMmaRows + Lane() % 4 * 2 + i % 2; }
 
+  template <typename Use>
+  __device__ void ForOwnKeys(int begin, int end, Use use) const {
+#pragma unroll 1
+    for (int tile = 0; tile < min(stages_, tiles_); ++tile) {
+      const int key = tile * kTileKeys + threadIdx.x / kKeyThreads;
+      if (key >= begin && key < end) use(tile);
+    }
+  }
+
   __device__ void FetchTile(int tile, int stage) {
     if (tile < tiles_) FetchKeys(op_.cache, tokens_ + tile * kTileKeys, keys_[stage]);
     CommitCopies();
@@ -163,7 +179,8 @@ class AttentionBlock {
     }
   }
 
-  // A lane has one key. Its norm.y counts only that lane's keys until the split ends.
+  // A lane has one key. Its norm.y counts only that lane's keys until the split ends. Peaks are whole numbers of bits,
+  // so that scaling a sum from one to another is exact.
   __device__ void Softmax(int tile, float2 (&norms)[kHeadTiles]) {
     const bool present = tokens_[tile * kTileKeys + Lane()] >= 0;
     float dots[kHeadTiles] = {};
@@ -175,7 +192,7 @@ class AttentionBlock {
     for (int h = 0; h < kHeadTiles; ++h) {
       const int head = h * kMmaRows + Warp();
       const float score = present ? dots[h] * (op_.scale * static_cast<float>(M_LOG2E)) : -INFINITY;
-      const float peak = fmaxf(norms[h].x, WarpMax(score));
+      const float peak = fmaxf(norms[h].x, WarpMax(ceilf(score)));
       const float decay = Exp2(norms[h].x - peak);
       const Bf16 probability = {static_cast<uint16_t>(PackBf16(Exp2(score - peak), 0))};
       norms[h] = {peak, fmaf(norms[h].y, decay, ToFloat(probability))};
@@ -228,11 +245,19 @@ __global__ __launch_bounds__(kThreads, kHeadTiles < 4 ? 2 : 1) void AttendToSpli
   Block block(params, blockIdx.z, first_head);
 
   if (params.selection_is_fresh) AwaitPredecessor();
-  const bool starts_early = block.Locate(blockIdx.y * kSplitKeys, kSplitKeys, /*prefetch=*/blockIdx.x == 0);
-  if (!starts_early) AwaitPredecessor();
-  block.StartFetching();
-  AwaitPredecessor();
-  block.LoadQueries();
+  const int split_keys = SplitKeys(params.op);
+  const int old_keys = block.Locate(blockIdx.y * split_keys, split_keys, /*prefetch=*/blockIdx.x == 0);
+  // First the keys that need no wait, and then the rest. One loop does both, so that its code is fetched only once.
+  int begin = 0;
+#pragma unroll 1
+  for (bool waits = params.selection_is_fresh;; waits = true, begin = old_keys) {
+    const int end = waits ? split_keys : old_keys;
+    if (waits) AwaitPredecessor();
+    block.StartFetching(begin, end);
+    if (waits) block.LoadQueries();
+    block.FinishFetching(begin, end);
+    if (waits) break;
+  }
   typename Block::Sums sums = {};
   float2 norms[kHeadTiles];
   block.RunSplit(0, sums, norms);
@@ -263,12 +288,13 @@ __global__ __launch_bounds__(kThreads, kHeadTiles == 1
   auto& fold = block.shared().fold;
 
   AwaitPredecessor();
-  block.Locate(0, RoundUp(params.op.top_k, int{kSplitKeys}), /*prefetch=*/false);
-  block.StartFetching();
+  block.Locate(0, RoundUp(params.op.top_k, int{kTileKeys}), /*prefetch=*/false);
+  block.StartFetching(0, INT32_MAX);
   block.LoadQueries();
+  block.FinishFetching(0, INT32_MAX);
   typename Block::Sums totals = {};
   Fold folds[kHeadTiles];
-  for (int begin = 0; begin < block.tiles(); begin += kSplitTiles) {
+  for (int begin = 0; begin < block.tiles(); begin += SplitKeys(params.op) / kTileKeys) {
     typename Block::Sums sums = {};
     float2 norms[kHeadTiles];
     block.RunSplit(begin, sums, norms);
@@ -289,60 +315,59 @@ __global__ __launch_bounds__(kThreads, kHeadTiles == 1
 
   Block::ForEachQuad(totals, [&](int head, int column, float4 values) {
     if (first_head + head >= heads) return;
-    StoreAttended(params, int64_t{row} * heads + first_head + head, column,
-                  values * (block.tiles() > 0 ? fold[2][head] : 0));
+    values = values * (block.tiles() > 0 ? fold[2][head] : 0);
+    StoreAttended(params, int64_t{row} * heads + first_head + head, column, {values.x, values.y, values.z, values.w});
   });
 }
 
-// Folds four columns of one head. A whole warp calls it for the same head.
-__device__ void FoldSplits(const AttentionParams& params, int row_head, int column) {
-  constexpr int kInFlight = 16;
-  const int splits = CeilDiv(params.op.top_k, int{kSplitKeys});
+constexpr int kFoldThreads = 128;
+
+// The grid is [heads of all rows, parts of a head], and a thread has two columns. Taking up to kAtOnce splits to their
+// common peak in one go gives the bits that Fold gives one by one.
+template <int kAtOnce>
+__global__ __launch_bounds__(kFoldThreads) void FoldKernel(const __grid_constant__ AttentionParams params) {
+  const int splits = CeilDiv(params.op.top_k, SplitKeys(params.op));
+  const int column = (blockIdx.y * kFoldThreads + threadIdx.x) * 2;
+  const float2* norms = params.split_norms + blockIdx.x * splits + Lane();
+  const auto* sums = reinterpret_cast<const float2*>(params.split_sums + blockIdx.x * splits * kLatentDim + column);
+  ReleaseSuccessor();  // The value product, which reads only weights until it has waited.
+  AwaitPredecessor();
+
   Fold fold;
-  float4 total = {};
-  for (int base = 0; base < splits; base += kInFlight) {
-    const int first = row_head * splits + base;
-    const float2 lane_norm = base + Lane() < splits ? params.split_norms[first + Lane()] : float2{};
-    float4 sums[kInFlight];
+  float2 total = {};
+#pragma unroll 1
+  for (int first = 0; first < splits; first += kAtOnce, norms += kAtOnce, sums += kAtOnce * kLatentDim / 2) {
+    const int count = min(splits - first, kAtOnce);
+    const float2 norm = Lane() < count ? *norms : float2{-INFINITY, 0};
+    float2 parts[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      sums[i] = base + i < splits ? Load4(params.split_sums + first * kLatentDim + column + i * kLatentDim) : float4{};
-    }
+    for (int i = 0; i < kAtOnce; ++i) parts[i] = i < count ? sums[i * kLatentDim / 2] : float2{};
+
+    const float peak = WarpMax(norm.x);
+    if (peak == -INFINITY) break;  // These splits have no keys.
+    const float decay = fold.Add({peak, 0}).x;
+    const float factor = Exp2(norm.x - fold.peak);
+    total = {total.x * decay, total.y * decay};
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const float2 norm = {__shfl_sync(kAllLanes, lane_norm.x, i), __shfl_sync(kAllLanes, lane_norm.y, i)};
-      if (norm.y == 0) continue;  // It has no keys.
-      total = Fold::Apply(fold.Add(norm), total, sums[i]);
+    for (int i = 0; i < kAtOnce; ++i) {
+      const float its = __shfl_sync(kAllLanes, factor, i);
+      total = {fmaf(parts[i].x, its, total.x), fmaf(parts[i].y, its, total.y)};
+      fold.total += __shfl_sync(kAllLanes, norm.y * factor, i);
     }
   }
-  StoreAttended(params, row_head, column, total * fold.Inverse());
-}
-
-struct FoldParams {
-  AttentionParams attention;
-  ProductList value_up;
-};
-
-// Blocks that share a head each fold it, and write the same values.
-__global__ __launch_bounds__(kNarrowWarps* kWarpSize,
-                             2) void FoldAndProjectKernel(const __grid_constant__ FoldParams params) {
-  RunNarrowBlock<Decoders::kAll, 1, 1>(params.value_up, blockIdx.x, [&](const ProductBlock& block) {
-    constexpr int kRowThreads = kLatentDim / 4;
-    const int end = min((block.group + 1) * kMmaRows, block.product.rows);
-    for (int row = block.group * kMmaRows + threadIdx.x / kRowThreads; row < end; row += blockDim.x / kRowThreads) {
-      FoldSplits(params.attention, row * block.product.batches + block.batch, threadIdx.x % kRowThreads * 4);
-    }
-    __syncthreads();
-  });
+  StoreAttended(params, blockIdx.x, column, {total.x * fold.Inverse(), total.y * fold.Inverse()});
 }
 
 template <int kHeadTiles>
 void Launch(Queue& queue, const AttentionKernel& kernel, const AttentionParams& params) {
   const int rows = params.op.rows.count;
-  const int groups = CeilDiv(params.op.value_up.shape.count, kHeadTiles * kMmaRows);
+  const int heads = params.op.value_up.shape.count;
+  const int groups = CeilDiv(heads, kHeadTiles * kMmaRows);
   if (kernel.split) {
-    const dim3 blocks(groups, CeilDiv(params.op.top_k, kSplitKeys), rows);
-    queue.Launch(AttendToSplitKernel<kHeadTiles>, {blocks, kThreads, kernel.shared_bytes}, params);
+    const int splits = CeilDiv(params.op.top_k, cuda::SplitKeys(heads));
+    queue.Launch(AttendToSplitKernel<kHeadTiles>, {dim3(groups, splits, rows), kThreads, kernel.shared_bytes}, params);
+    queue.Launch(splits <= 16 ? FoldKernel<16> : FoldKernel<32>,
+                 {dim3(rows * heads, kLatentDim / (2 * kFoldThreads)), kFoldThreads}, params);
   } else {
     queue.Launch(AttendToRowKernel<kHeadTiles>, {dim3(groups * rows), kThreads, kernel.shared_bytes}, params);
   }
@@ -353,11 +378,6 @@ void Launch(Queue& queue, const AttentionKernel& kernel, const AttentionParams& 
 void LaunchAttention(Queue& queue, const AttentionKernel& kernel, const AttentionParams& params) {
   const auto launch = kernel.head_tiles == 1 ? Launch<1> : kernel.head_tiles == 2 ? Launch<2> : Launch<4>;
   launch(queue, kernel, params);
-}
-
-void LaunchFoldAndProject(Queue& queue, const AttentionParams& params, const ProductList& value_up) {
-  queue.Launch(FoldAndProjectKernel, {dim3(value_up.blocks), kNarrowWarps * kWarpSize, value_up.shared_bytes},
-               FoldParams{params, value_up});
 }
 
 }  // namespace winnow::cuda

@@ -33,10 +33,7 @@ struct AttentionParams {
   bool selection_is_fresh = true;  // The kernel just before may have written it.
 };
 
-// Fills `attended`, or the splits.
+// Fills `attended`.
 void LaunchAttention(Queue& queue, const AttentionKernel& kernel, const AttentionParams& params);
-
-// Folds the splits into `attended` while the weights of `value_up`, a list of the narrowest product, arrive.
-void LaunchFoldAndProject(Queue& queue, const AttentionParams& params, const ProductList& value_up);
 
 }  // namespace winnow::cuda

@@ -223,6 +223,8 @@ class TabledDecoder : public DecoderBase<2> {
 
   __device__ SplitOperands Decode(const Staged& in) const {
     uint4 codes[kLaneOctets];
+    if (kTransposed && weights_.table.whole_tiles && IsInteger() && weights_.scale_type == ScaleType::kBf16)
+      return DecodeWholeTile(in);
     Widen(in, codes);
     SplitOperands out;
 #pragma unroll
@@ -241,6 +243,42 @@ class TabledDecoder : public DecoderBase<2> {
   }
 
  private:
+  __device__ bool IsInteger() const { return Encoding{weights_.format}.DefaultZeroPoint() != 0; }
+
+  // The usual transposed matrix. A lane's two rows share their scales, and the rest of a product of two BF16
+  // numbers is one FMA away.
+  __device__ SplitOperands DecodeWholeTile(const Staged& in) const {
+    int entries[kOctet];
+    float scales[2][kOctet];
+    Locate(in, 0, entries);
+    Gather(weights_.table.scales, entries, scales[0]);
+    Gather(weights_.table.scales + kUnitCols / 2, entries, scales[1]);
+    uint4 codes[kLaneOctets];
+    WidenIntegers(in, codes);
+#pragma unroll
+    for (int half = 0; half < 2 && weights_.zero_points; ++half, entries[0] += kUnitCols / 2) {
+      const uint4 offsets = Offsets(entries);
+      codes[2 * half] = SubtractBf16(codes[2 * half], offsets);
+      codes[2 * half + 1] = SubtractBf16(codes[2 * half + 1], offsets);
+    }
+    SplitOperands out;
+#pragma unroll
+    for (int i = 0; i < kLaneOctets; ++i) {
+      uint32_t high[4] = {codes[i].x, codes[i].y, codes[i].z, codes[i].w};
+      uint32_t low[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const uint32_t code = high[j];
+        const uint32_t scale = PackBf16(scales[i / 2][2 * j], scales[i / 2][2 * j + 1]);
+        high[j] = MultiplyBf16(code, scale);
+        low[j] = FmaBf16(code, scale, high[j] ^ Twice(0x8000));
+      }
+      out.high.Set(i, {high[0], high[1], high[2], high[3]});
+      out.low.Set(i, {low[0], low[1], low[2], low[3]});
+    }
+    return out;
+  }
+
   // Finds the entries of an octet's weights within the matrix's table. Transposed, they follow the first.
   __device__ void Locate(const Staged& in, int octet, int (&entries)[kOctet]) const {
     const ScaleTable& table = weights_.table;
@@ -282,28 +320,31 @@ class TabledDecoder : public DecoderBase<2> {
     uint8_t zero_points[kOctet];
     Gather(weights_.table.zero_points, entries, zero_points);
     const int usual = Encoding{weights_.format}.DefaultZeroPoint();
-    const auto pair = [&](int j) { return PackBf16(zero_points[j] - usual, zero_points[j + 1] - usual); };
+    const auto pair = [&](int j) {
+      return PackBf16((zero_points[j] - usual) * kIntegerStep, (zero_points[j + 1] - usual) * kIntegerStep);
+    };
     return {pair(0), pair(2), pair(4), pair(6)};
   }
 
-  // Gives each code less the default zero point.
-  __device__ void Widen(const Staged& in, uint4 (&codes)[kLaneOctets]) const {
-    const auto each = [&](auto widen) {
+  // These give each code less the default zero point. An integer's is in steps of kIntegerStep, as its offset is.
+  __device__ void WidenIntegers(const Staged& in, uint4 (&codes)[kLaneOctets]) const {
+    if (weights_.format == WeightFormat::kInt8) {
 #pragma unroll
-      for (int i = 0; i < kLaneOctets; ++i) codes[i] = widen(i);
-    };
-    const auto whole = [](uint4 steps) {
-      const auto pair = [](uint32_t values) { return MultiplyBf16(values, PowerOfTwo(6)); };
-      return uint4{pair(steps.x), pair(steps.y), pair(steps.z), pair(steps.w)};
-    };
-    const uint32_t offset = IntegerOffset(Encoding{weights_.format}.DefaultZeroPoint(), 0);
-    if (weights_.format == WeightFormat::kInt8)
-      return each([&](int i) { return whole(WidenInt8(in.words[2 * i], in.words[2 * i + 1], offset)); });
-    if (weights_.format == WeightFormat::kInt4)
-      return each([&](int i) { return whole(WidenInt4(in.words[i], offset)); });
-    if (weights_.format == WeightFormat::kFp4)
-      return each([&](int i) { return WidenFp4(in.words[i], PowerOfTwo(126)); });
-    each([&](int i) { return WidenFp8(in.words[2 * i], in.words[2 * i + 1]); });
+      for (int i = 0; i < kLaneOctets; ++i)
+        codes[i] = WidenInt8(in.words[2 * i], in.words[2 * i + 1], IntegerOffset(128, 0));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kLaneOctets; ++i) codes[i] = WidenInt4(in.words[i], IntegerOffset(8, 0));
+    }
+  }
+
+  __device__ void Widen(const Staged& in, uint4 (&codes)[kLaneOctets]) const {
+    if (IsInteger()) return WidenIntegers(in, codes);
+    const bool is_fp4 = weights_.format == WeightFormat::kFp4;
+#pragma unroll
+    for (int i = 0; i < kLaneOctets; ++i) {
+      codes[i] = is_fp4 ? WidenFp4(in.words[i], PowerOfTwo(126)) : WidenFp8(in.words[2 * i], in.words[2 * i + 1]);
+    }
   }
 
   const PackedMatrix& weights_;

@@ -10,7 +10,7 @@ namespace winnow::cuda {
 struct RouteParams {
   Rows rows;
   Router router;
-  const float* logits = nullptr;  // [rows, slices, experts] To be summed over the slices.
+  const float* logits = nullptr;  // [rows, slices, experts rounded up to fours] To be summed over the slices.
   int slices = 0;
   int32_t* chosen = nullptr;  // [rows, experts_per_token]
   float* weights = nullptr;   // [rows, experts_per_token]
@@ -40,10 +40,10 @@ struct ExpertsDownParams {
   int inner_stride = 0;
 };
 
-// For few rows: the down products and their weighted sum, in one kernel.
+// For up to kMmaRows rows: the down products and their weighted sum, in one kernel.
 void LaunchExpertsDown(Queue& queue, const ExpertsDownParams& params);
 
-// For many rows: the same sum, of down products that are in `outputs`, [pairs, hidden].
+// The same sum, of down products that are in `outputs`, [pairs, hidden].
 void LaunchMix(Queue& queue, const MixParams& params, const Bf16* outputs);
 
 }  // namespace winnow::cuda

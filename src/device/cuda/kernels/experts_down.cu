@@ -1,4 +1,4 @@
-// The experts' down products and their weighted sum.
+// The experts' down products and their weighted sum, for few rows of narrow experts.
 
 #include <algorithm>
 
@@ -8,19 +8,7 @@
 namespace winnow::cuda {
 namespace {
 
-// Adds four outputs of a row's pairs, which lie `stride` apart, to the residual stream. See StoreHidden for who calls.
-__device__ void Mix(const MixParams& params, int row, int col, const Bf16* outputs, int stride) {
-  float4 sum = {};
-  if (row >= 0) {
-    const int count = params.experts_per_token;
-#pragma unroll 8
-    for (int j = 0; j < count; ++j) sum = Fma(Load4(outputs + j * stride), params.weights[row * count + j], sum);
-    if (params.shared) sum = sum + Load4(outputs + count * stride);
-  }
-  StoreHidden(params.hidden, params.next_norm, params.add, row, col, sum);
-}
-
-// One expert's product for up to kMmaRows rows: first the shared expert's, then the routed groups.
+// One expert's product: first the shared expert's, then the routed groups.
 struct Job {
   bool shared = false;
   int matrix = -1;  // -1 after the last job.
@@ -29,13 +17,11 @@ struct Job {
 
 __device__ Job FindJob(const ExpertsDownParams& params, int index) {
   const MixParams& mix = params.mix;
-  const int group = index - (mix.shared ? CeilDiv(mix.rows, int{kMmaRows}) : 0);
+  const int group = index - mix.shared;
+  const int row = Lane() / 4;
+  if (group < 0) return {true, 0, row < mix.rows ? (row + 1) * (mix.experts_per_token + 1) - 1 : -1};
   if (group >= params.groups.capacity) return {};
-  if (group >= 0) {
-    return {false, __ldcg(params.groups.expert + group), __ldcg(params.groups.pairs + group * kMmaRows + Lane() / 4)};
-  }
-  const int row = index * kMmaRows + Lane() / 4;
-  return {true, 0, row < mix.rows ? (row + 1) * (mix.experts_per_token + 1) - 1 : -1};
+  return {false, __ldcg(params.groups.expert + group), __ldcg(params.groups.pairs + group * kMmaRows + row)};
 }
 
 // A block makes one tile of outputs, and its warps take the jobs in turn. Routing is two kernels back, so they know
@@ -47,11 +33,17 @@ __global__ __launch_bounds__(kMaxDownWarps* kWarpSize, kSet == Decoders::kLean ?
   const int tile = blockIdx.x;
   const int warp = UniformWarp();
   const int warps = static_cast<int>(blockDim.x) / kWarpSize;
-  const int pairs_per_row = mix.experts_per_token + 1;
-  const int staged_rows = min(mix.rows, kMmaRows);
-  const int warp_bytes = static_cast<int>(NarrowWarpBytes(1, staged_rows));
+  const int warp_bytes = static_cast<int>(NarrowWarpBytes(1, mix.rows));
   auto* outputs = reinterpret_cast<Bf16(*)[kTileRows]>(DynamicShared() + warps * warp_bytes);  // [pairs]
-  if (threadIdx.x == 0) PrefetchToL2(mix.next_norm + tile * kTileRows);
+  // The first warp's sum will need these. They are older than the kernel before this one.
+  __shared__ float weights_of[kMmaRows * kMaxExpertsPerToken];
+  __shared__ HiddenInputs endings[kWarpSize];
+  const int row = Lane() / 4 < mix.rows ? Lane() / 4 : -1;
+  const int col = Lane() % 4 * 4;
+  if (warp == warps - 1) {
+    endings[Lane()] = LoadHidden(mix.hidden, mix.next_norm, mix.add, row, tile * kTileRows + col);
+    for (int i = Lane(); i < mix.rows * mix.experts_per_token; i += kWarpSize) weights_of[i] = __ldcg(mix.weights + i);
+  }
 
   Job next = FindJob(params, warp);
   for (int index = warp; __all_sync(kAllLanes, next.matrix >= 0); index += warps) {
@@ -60,7 +52,7 @@ __global__ __launch_bounds__(kMaxDownWarps* kWarpSize, kSet == Decoders::kLean ?
     const PackedMatrix& weights = __all_sync(kAllLanes, job.shared) ? params.shared : params.experts;
     float sums[1][1][4] = {};
     WithDecoder<kSet>(weights.decoder, [&]<typename Format>(std::type_identity<Format>) {
-      WarpProduct<Format, 1, 1> stream(DynamicShared() + warp * warp_bytes, staged_rows, weights, job.matrix, tile, 0,
+      WarpProduct<Format, 1, 1> stream(DynamicShared() + warp * warp_bytes, mix.rows, weights, job.matrix, tile, 0,
                                        weights.units);
       AwaitPredecessor();
       stream.SetInputs({job.pair >= 0 ? params.inner + int64_t{job.pair} * params.inner_stride : nullptr});
@@ -75,46 +67,27 @@ __global__ __launch_bounds__(kMaxDownWarps* kWarpSize, kSet == Decoders::kLean ?
   AwaitPredecessor();  // For the warps that had no job.
   __syncthreads();
 
-  for (int first = warp * kMmaRows; first < mix.rows; first += warps * kMmaRows) {
-    const int row = first + Lane() / 4;
-    const int col = Lane() % 4 * 4;
-    Mix(mix, row < mix.rows ? row : -1, tile * kTileRows + col, &outputs[row * pairs_per_row][col], kTileRows);
-  }
-}
+  if (warp > 0) return;
 
-struct MixKernelParams {
-  MixParams mix;
-  const Bf16* outputs;
-};
-
-constexpr int kMixThreads = 256;
-
-__global__ __launch_bounds__(kMixThreads) void MixKernel(const __grid_constant__ MixKernelParams params) {
-  AwaitPredecessor();
-  const int width = params.mix.hidden.normed.width;
-  const int row = blockIdx.x;
-  const int col = static_cast<int>(blockIdx.y * kMixThreads + threadIdx.x) * 4;
-  const Bf16* outputs = params.outputs + int64_t{row} * (params.mix.experts_per_token + 1) * width;
-  Mix(params.mix, col < width ? row : -1, col, outputs + col, width);
+  const int count = mix.experts_per_token;
+  const int first = max(row, 0) * (count + 1);
+  float4 sum = {};
+#pragma unroll 8
+  for (int j = 0; j < count; ++j) sum = Fma(Load4(&outputs[first + j][col]), weights_of[max(row, 0) * count + j], sum);
+  if (mix.shared) sum = sum + Load4(&outputs[first + count][col]);
+  StoreHidden(mix.hidden, endings[Lane()], mix.add, row, tile * kTileRows + col, sum);
 }
 
 }  // namespace
 
 void LaunchExpertsDown(Queue& queue, const ExpertsDownParams& params) {
   const int pairs = params.mix.rows * (params.mix.experts_per_token + 1);
-  const int staged_rows = std::min(params.mix.rows, kMmaRows);
-  int warps = std::min(pairs, kMaxDownWarps);
-  while (DownSharedBytes(warps, staged_rows, pairs) > kPortableDynamicBytes) --warps;
+  const int warps = std::clamp(pairs, 1, kMaxDownWarps);
   const int blocks = params.experts.tiles;
   const Grid grid = {dim3(blocks), warps * kWarpSize,
-                     SpreadSharedBytes(queue.gpu(), blocks, DownSharedBytes(warps, staged_rows, pairs))};
+                     SpreadSharedBytes(queue.gpu(), blocks, DownSharedBytes(warps, params.mix.rows, pairs))};
   const bool lean = !SplitsWeights(params.experts.decoder) && !SplitsWeights(params.shared.decoder);
   queue.Launch(lean ? ExpertsDownKernel<Decoders::kLean> : ExpertsDownKernel<Decoders::kAll>, grid, params);
-}
-
-void LaunchMix(Queue& queue, const MixParams& params, const Bf16* outputs) {
-  const dim3 blocks(params.rows, CeilDiv(params.hidden.normed.width, 4 * kMixThreads));
-  queue.Launch(MixKernel, {blocks, kMixThreads}, MixKernelParams{params, outputs});
 }
 
 }  // namespace winnow::cuda

@@ -54,6 +54,11 @@ struct Turn : Rotation {
   }
 };
 
+// Where there are queries, their product has run since that of the keys.
+__device__ void AwaitKeys(const Params& params) {
+  if (params.op.queries == nullptr) AwaitPredecessor();
+}
+
 __device__ void CacheLatent(const Params& params, int row, int position, int64_t token) {
   constexpr int kSteps = kLatentDim / (4 * kWarpSize);
   const PrepareAttentionOp& op = params.op;
@@ -62,6 +67,7 @@ __device__ void CacheLatent(const Params& params, int row, int position, int64_t
 #pragma unroll
   for (int i = 0; i < kSteps; ++i) weights[i] = Load4(op.attention.kv_a_norm + (i * kWarpSize + Lane()) * 4);
 
+  AwaitKeys(params);
   const float* from = params.in.latent + int64_t{row} * kKeyDim;
   const float2 pair = {from[kLatentDim + turn.first], from[kLatentDim + turn.second]};
   float4 values[kSteps];
@@ -105,6 +111,7 @@ __device__ void CacheIndexKey(const Params& params, int row, int position, int64
   const float4 weights = turn.LoadIndexVector(op.indexer.k_norm);
   const float4 biases = turn.LoadIndexVector(op.indexer.k_norm_bias);
 
+  AwaitKeys(params);
   float4 values = turn.LoadIndexVector(params.in.index_key + int64_t{row} * kIndexDim);
   const float mean = WarpReduce(Sum(values), Add{}) / kIndexDim;
   values = values + float4{-mean, -mean, -mean, -mean};
@@ -124,6 +131,7 @@ __device__ void TurnQueries(const Params& params, int row, int position, int fir
     const Bf16* from = params.in.queries + (int64_t{row} * heads + head) * (nope + kRopeDim) + nope;
     return float2{ToFloat(from[turn.first]), ToFloat(from[turn.second])};
   };
+  AwaitPredecessor();
   Sweep(first_head, min(first_head + kJobHeads, heads), 1, load, [&](int head, float2 pair) {
     turn.Store(op.queries + (int64_t{row} * heads + head) * kKeyDim + kLatentDim, pair.x, pair.y);
   });
@@ -133,6 +141,7 @@ __device__ void QuantizeIndexQuery(const Params& params, int row, int position, 
   const IndexQueries& out = params.op.index_queries;
   const Turn turn(params.op.index_rope, position);
   const int64_t at = int64_t{row} * out.heads + head;
+  AwaitPredecessor();
   const float weight = params.in.index_weights[at] * rsqrtf(static_cast<float>(out.heads * kIndexDim));
   const float4 values = turn.LoadIndexVector(params.in.index_queries + at * kIndexDim);
   const float scale = turn.StoreIndexVector(out.values + at * kIndexDim, values);
@@ -140,28 +149,26 @@ __device__ void QuantizeIndexQuery(const Params& params, int row, int position, 
 }
 
 __global__ __launch_bounds__(kNarrowWarps* kWarpSize,
-                             4) void FinishProjectionsKernel(const __grid_constant__ Params params) {
+                             3) void FinishProjectionsKernel(const __grid_constant__ Params params) {
+  ReleaseSuccessor();  // Attention or the indexer, which start with what earlier passes and layers left.
   if (blockIdx.x >= params.job_blocks)
-    return RunNarrowBlock<Decoders::kKeyUp, 1, 1>(params.products, blockIdx.x - params.job_blocks);
+    return RunNarrowBlock<Decoders::kKeyUp, 1>(params.products, blockIdx.x - params.job_blocks);
 
   const PrepareAttentionOp& op = params.op;
   const int row = (blockIdx.x * kNarrowWarps + Warp()) / params.row_jobs;
   const int job = (blockIdx.x * kNarrowWarps + Warp()) % params.row_jobs;
-  // The kernel before this one is a projection, which writes none of what is read before the wait.
+  // The kernel before this one is a projection, so each job waits only when it comes to read that.
   const int slot = row < op.rows.count ? __ldcg(op.rows.slot + row) : -1;
   const int position = slot >= 0 ? __ldcg(op.rows.position + row) : 0;
   const bool caches = (job == 0 && op.latent_cache.keys != nullptr) || (job == 1 && op.index_cache != nullptr);
   const int64_t token = slot >= 0 && caches ? op.page_table.Locate(slot, position) : 0;
-  if (caches && job == 0) PrefetchToL2(op.attention.kv_a_norm + Lane() * (kLatentDim / kWarpSize));
-  if (caches && job == 1) PrefetchToL2(op.indexer.k_norm + Lane() * 4);
-  if (caches && job == 1) PrefetchToL2(op.indexer.k_norm_bias + Lane() * 4);
+  if (slot >= 0) {
+    if (job >= 2 + params.query_jobs) return QuantizeIndexQuery(params, row, position, job - 2 - params.query_jobs);
+    if (job >= 2) return TurnQueries(params, row, position, (job - 2) * kJobHeads);
+    if (caches && job == 1) CacheIndexKey(params, row, position, token);
+    if (caches && job == 0) CacheLatent(params, row, position, token);
+  }
   AwaitPredecessor();
-  if (slot < 0) return;
-
-  if (job >= 2 + params.query_jobs) return QuantizeIndexQuery(params, row, position, job - 2 - params.query_jobs);
-  if (job >= 2) return TurnQueries(params, row, position, (job - 2) * kJobHeads);
-  if (caches && job == 1) CacheIndexKey(params, row, position, token);
-  if (caches && job == 0) CacheLatent(params, row, position, token);
 }
 
 }  // namespace
@@ -171,7 +178,9 @@ void LaunchFinishProjections(Queue& queue, const PrepareAttentionOp& op, const P
   const int query_jobs = op.queries != nullptr ? CeilDiv(op.attention.heads, kJobHeads) : 0;
   const int row_jobs = 2 + query_jobs + (op.index_queries.values != nullptr ? op.index_queries.heads : 0);
   const int job_blocks = CeilDiv(op.rows.count * row_jobs, kNarrowWarps);
-  const Grid grid = {dim3(job_blocks + products.blocks), kNarrowWarps * kWarpSize, products.shared_bytes};
+  const size_t shared_bytes =
+      products.blocks > 0 ? SpreadSharedBytes(queue.gpu(), products.blocks, products.shared_bytes) : 0;
+  const Grid grid = {dim3(job_blocks + products.blocks), kNarrowWarps * kWarpSize, shared_bytes};
   queue.Launch(FinishProjectionsKernel, grid, Params{op, projections, products, query_jobs, row_jobs, job_blocks});
 }
 

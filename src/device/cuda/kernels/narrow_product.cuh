@@ -75,11 +75,12 @@ class WarpProduct {
                          int first_unit, int units)
       : cursor_(weights, matrix, first_tile, first_unit),
         ring_(*reinterpret_cast<Ring*>(memory)),
-        inputs_(memory + kTiles * kRingBytes, staged_rows),
+        inputs_(memory + kRingRoom, staged_rows),
+        lane_place_(&ring_.pieces[0][0][0][Lane()]),
         units_(units) {
 #pragma unroll
     for (int unit = 0; unit < kStages; ++unit) {
-      cursor_.Fetch(unit, unit < units_, ring_, unit);
+      Fetch(unit, unit);
       CommitCopies();
     }
   }
@@ -99,8 +100,6 @@ class WarpProduct {
 
   // Afterwards the memory is free.
   __device__ void Run(float (&sums)[kTiles][kRowTiles][4]) {
-    // A turn of the ring is unrolled where that makes its addresses constants and the rest of a unit's work is short.
-    constexpr int kTurn = kTiles == 1 && !std::is_same_v<Weights, SplitOperands> ? kStages : 1;
 #pragma unroll 1
     for (int first = 0; first < units_; first += kTurn) {
 #pragma unroll
@@ -115,9 +114,22 @@ class WarpProduct {
   static constexpr int kUnitBytes = Format::kPieces * kWarpSize * sizeof(uint4);
   static constexpr int kStages = std::min(kRingCodeBytes / kUnitBytes, kMaxRingStages);
   using Ring = WeightRing<Format, kTiles, kStages>;
-  static_assert(sizeof(Ring) <= kTiles * kRingBytes && std::has_single_bit(unsigned{kStages}));
+  static constexpr int kRingRoom = kRowTiles > 1 ? kTiles* kRingBytes : kRingBytes + (kTiles - 1) * kSecondRecordsBytes;
+  static_assert(sizeof(Ring) <= kRingRoom && std::has_single_bit(unsigned{kStages}));
 
   using Weights = typename WeightCursor<Format, kTiles>::Weights;
+  // A turn of the ring is unrolled where that makes its addresses constants and the rest of a unit's work is short.
+  static constexpr int kTurn = kRowTiles == 1 && !std::is_same_v<Weights, SplitOperands> ? kStages : 1;
+
+  __device__ void Fetch(int unit, int stage) {
+    cursor_.Fetch(unit, unit < units_, ring_, stage, [&](bool wanted, uint4* to, const uint4* from) {
+      if constexpr (kTurn == 1) {
+        CopyAsyncIf(wanted, to, from);
+      } else {
+        CopyOnceIf(wanted, lane_place_ + static_cast<int>(to - &ring_.pieces[0][0][0][Lane()]), from);
+      }
+    });
+  }
 
   __device__ void RunUnit(int unit, int stage, float (&sums)[kTiles][kRowTiles][4]) {
     AwaitCopies<kStages - 1>();
@@ -130,7 +142,7 @@ class WarpProduct {
     for (int tile = 0; tile < kTiles; ++tile) weights[tile] = cursor_.Read(unit, ring_, stage, tile);
     __syncwarp();
 
-    cursor_.Fetch(unit + kStages, unit + kStages < units_, ring_, stage);
+    Fetch(unit + kStages, stage);
     inputs_.Fetch(unit + kStages, stage);
     CommitCopies();
 #pragma unroll
@@ -142,51 +154,48 @@ class WarpProduct {
   WeightCursor<Format, kTiles> cursor_;
   Ring& ring_;
   std::conditional_t<kRowTiles == 1, StagedInputs, DirectInputs<kRowTiles>> inputs_;
+  OpaquePlace lane_place_;
   int units_;
 };
 
-// One block of kNarrowWarps warps: `splits` of them share each set of tiles. `make_input(block)` is called by the whole
-// block once the kernel before has finished, and before activations are read.
-template <Decoders kSet, int kTiles, int kRowTiles, typename MakeInput>
-__device__ inline void RunNarrowBlock(const ProductList& list, int block_index, MakeInput make_input) {
-  static_assert(kRowTiles * sizeof(SumTile) <= kRingBytes && kNarrowWarps == kMmaRows);
+// One block of kNarrowWarps warps: `splits` of them share each set of tiles.
+template <Decoders kSet, int kRowTiles>
+__device__ inline void RunNarrowBlock(const ProductList& list, int block_index) {
+  constexpr int kMostTiles = 2;
+  static_assert(kMostTiles * kRowTiles * sizeof(SumTile) <= (kRowTiles == 1 ? 1 : 2) * kRingBytes &&
+                kNarrowWarps == kMmaRows);
   __shared__ RowEnding endings[kRowTiles * kMmaRows];
 
   const ProductBlock block = FindBlock(list, block_index, /*rows_first=*/true);
   const Product& product = block.product;
-  const bool routed = product.groups.expert != nullptr;
-  if (routed) AwaitPredecessor();
+  if (product.follows_routing) AwaitPredecessor();
   const int matrix = block.MatrixIndex();
   int outputs[kRowTiles];  // Of row lane / 4 in each row tile.
 #pragma unroll
   for (int r = 0; r < kRowTiles; ++r) outputs[r] = block.OutputRow(kRowTiles * kMmaRows, r * kMmaRows + Lane() / 4);
-  if (matrix < 0) return;
+  if (matrix < 0) return AwaitPredecessor();
 
   const int warp = UniformWarp();
+  const int warp_tiles = WarpTiles(product.weights, kRowTiles);
   const int split_bits = __ffs(product.splits) - 1;
-  const int block_tiles = (kNarrowWarps >> split_bits) * kTiles;
+  const int block_tiles = (kNarrowWarps >> split_bits) * warp_tiles;
   const int first_tile = block.tile_block * block_tiles;
-  const int warp_tile = first_tile + (warp >> split_bits) * kTiles;
+  const int warp_tile = first_tile + (warp >> split_bits) * warp_tiles;
   const int run = (product.weights.units + product.splits - 1) >> split_bits;
   const int first_unit = (warp & (product.splits - 1)) * run;
   const int units = warp_tile < product.weights.tiles ? min(run, product.weights.units - first_unit) : 0;
-  if (product.output.norm != nullptr && Lane() < kTiles && warp_tile + Lane() < product.weights.tiles) {
+  if (product.output.norm != nullptr && Lane() < warp_tiles && warp_tile + Lane() < product.weights.tiles) {
     PrefetchToL2(product.output.norm + (warp_tile + Lane()) * kTileRows);
   }
 
-  const int warp_bytes = static_cast<int>(NarrowWarpBytes(kTiles, list.staged_rows));
+  const bool norms = product.input.x.squares != nullptr;
+  const int warp_bytes = list.shared_bytes / kNarrowWarps;
   std::byte* memory = DynamicShared() + warp * warp_bytes;
-  float sums[kTiles][kRowTiles][4] = {};
   WithDecoder<kSet>(product.weights.decoder, [&]<typename Format>(std::type_identity<Format>) {
+    constexpr int kTiles = kRowTiles > 1 || Format::kPieces == 1 ? 2 : 1;
     WarpProduct<Format, kTiles, kRowTiles> stream(memory, list.staged_rows, product.weights, matrix, warp_tile,
                                                   first_unit, units);
-    if (product.independent) {
-      ReleaseSuccessor();
-    } else if (!routed) {
-      AwaitPredecessor();
-    }
-    make_input(block);
-
+    if (product.input.index != nullptr) AwaitPredecessor();
     const Bf16* rows[kRowTiles];
     int warp_outputs[kRowTiles];
 #pragma unroll
@@ -194,34 +203,43 @@ __device__ inline void RunNarrowBlock(const ProductList& list, int block_index, 
       rows[r] = block.Input(block.InputRow(outputs[r]), first_unit * kUnitCols);
       warp_outputs[r] = __shfl_sync(kAllLanes, outputs[r], warp * 4);
     }
+    product.independent ? ReleaseSuccessor() : AwaitPredecessor();
     stream.SetInputs(rows);
-    PrepareEndings(block, warp_outputs, endings + warp, kMmaRows);
+    if (norms && warp_outputs[0] >= 0) PrepareEndings(block, warp_outputs, endings + warp, kMmaRows);
+    float sums[kTiles][kRowTiles][4] = {};
     stream.Run(sums);
+#pragma unroll
+    for (int i = 0; i < kTiles * kRowTiles; ++i) {
+      reinterpret_cast<SumTile*>(memory)[i].Write(sums[i / kRowTiles][i % kRowTiles]);
+    }
   });
 
+  // A job is to add up and store one row tile of one tile. What it reads arrives while the other warps finish.
+  const auto job_tile = [&](int job) {
+    const int tile = first_tile + job / kRowTiles;
+    return job < block_tiles * kRowTiles && tile < product.weights.tiles ? tile : -1;
+  };
+  int row = outputs[0];
 #pragma unroll
-  for (int i = 0; i < kTiles * kRowTiles; ++i) {
-    reinterpret_cast<SumTile*>(memory)[i].Write(sums[i / kRowTiles][i % kRowTiles]);
-  }
+  for (int r = 1; r < kRowTiles; ++r) row = warp % kRowTiles == r ? outputs[r] : row;
+  HiddenInputs inputs = LoadTileEnding(block, job_tile(warp), row);
   __syncthreads();
 
-  for (int job = warp; job < block_tiles * kRowTiles; job += kNarrowWarps) {
-    const int tile = first_tile + job / kRowTiles;
-    if (tile >= product.weights.tiles) break;
-    const std::byte* first = DynamicShared() + (job / (kTiles * kRowTiles) << split_bits) * warp_bytes;
+#pragma unroll 1
+  for (int job = warp; job_tile(job) >= 0; job += kNarrowWarps) {
+    if (job > warp) inputs = LoadTileEnding(block, job_tile(job), row);
+    const int team = job / kRowTiles >> (warp_tiles - 1);
+    const std::byte* first =
+        DynamicShared() + (team << split_bits) * warp_bytes + (job - team * warp_tiles * kRowTiles) * sizeof(SumTile);
     float4 total = {};
 #pragma unroll
     for (int split = 0; split < kNarrowWarps; ++split) {
-      if (split >= product.splits) continue;
-      total = total + reinterpret_cast<const SumTile*>(first + split * warp_bytes)[job % (kTiles * kRowTiles)].Read();
+      const float4 part = reinterpret_cast<const SumTile*>(first + (split & (product.splits - 1)) * warp_bytes)->Read();
+      total = split < product.splits ? total + part : total;
     }
-    StoreTile(block, tile, endings[job % kRowTiles * kMmaRows + Lane() / 4], total);
+    const float scale = norms ? endings[job % kRowTiles * kMmaRows + Lane() / 4].scale : 1;
+    StoreTile(block, job_tile(job), {row, scale}, total, inputs);
   }
-}
-
-template <Decoders kSet, int kTiles, int kRowTiles>
-__device__ inline void RunNarrowBlock(const ProductList& list, int block_index) {
-  RunNarrowBlock<kSet, kTiles, kRowTiles>(list, block_index, [](const ProductBlock&) {});
 }
 
 }  // namespace winnow::cuda

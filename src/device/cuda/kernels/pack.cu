@@ -98,7 +98,7 @@ struct OctetPlace {
   __device__ void StoreInTable(int input, const Scaling& scaling) const {
     const ScaleTable& table = to.table;
     const int64_t entry = table.Entry(matrix, scaling.group, to.transposed ? input : row);
-    table.scales[entry] = Scale(scaling);
+    table.scales[entry] = Scale(scaling) / (Encoding{to.format}.DefaultZeroPoint() != 0 ? kIntegerStep : 1);
     if (to.zero_points) table.zero_points[entry] = scaling.zero_point;
     if (to.transposed && input == 0) table.GroupsOf(matrix, false)[row] = scaling.group;
     if (!to.transposed && StartsAHalf()) table.GroupsOf(matrix, Lower())[input] = scaling.group;

@@ -5,27 +5,32 @@
 namespace winnow::cuda {
 namespace {
 
-template <Decoders kSet, int kTiles, int kRowTiles>
+template <Decoders kSet, int kRowTiles>
 __global__ __launch_bounds__(kNarrowWarps* kWarpSize,
                              kSet == Decoders::kLean
-                                 ? 4 / kTiles
+                                 ? (kRowTiles == 1 ? 4 : 2)
                                  : 2) void NarrowProductKernel(const __grid_constant__ ProductList list) {
-  RunNarrowBlock<kSet, kTiles, kRowTiles>(list, blockIdx.x);
+  RunNarrowBlock<kSet, kRowTiles>(list, blockIdx.x);
 }
 
 }  // namespace
 
 ProductList ListProducts(const ProductKernel& kernel, std::span<const Product> products) {
   ProductList list;
+  int extra_bytes = 0;
   for (const Product& product : products) {
-    const int block_tiles = kernel.wide ? kWideTiles : kNarrowWarps / product.splits * kernel.tiles;
+    const int block_tiles =
+        kernel.wide ? kWideTiles : kNarrowWarps / product.splits * WarpTiles(product.weights, kernel.rows / kMmaRows);
     const int tile_blocks = CeilDiv(product.weights.tiles, block_tiles);
     const int groups = product.groups.expert != nullptr ? product.groups.capacity : CeilDiv(product.rows, kernel.rows);
     list.entries[list.count++] = {product, list.blocks, tile_blocks, groups};
     list.blocks += tile_blocks * product.batches * groups;
-    if (kernel.rows == kMmaRows) list.staged_rows = std::clamp(product.rows, list.staged_rows, kMmaRows);
+    if (kernel.rows != kMmaRows) continue;
+    list.staged_rows = std::clamp(product.rows, list.staged_rows, kMmaRows);
+    if (WarpTiles(product.weights, 1) > 1) extra_bytes = kSecondRecordsBytes;
   }
-  list.shared_bytes = list.count > 0 ? NarrowWarpBytes(kernel.tiles, list.staged_rows) * kNarrowWarps : 0;
+  list.shared_bytes =
+      list.count > 0 ? (NarrowWarpBytes(kernel.tiles, list.staged_rows) + extra_bytes) * kNarrowWarps : 0;
   return list;
 }
 
@@ -34,10 +39,10 @@ void LaunchProducts(Queue& queue, const ProductKernel& kernel, std::span<const P
   const bool lean =
       std::ranges::none_of(products, [](const Product& product) { return SplitsWeights(product.weights.decoder); });
   const ProductList list = ListProducts(lean ? kernel : kNarrowest, products);
-  const auto narrow = !lean               ? NarrowProductKernel<Decoders::kAll, 1, 1>
-                      : kernel.rows == 8  ? NarrowProductKernel<Decoders::kLean, 1, 1>
-                      : kernel.rows == 16 ? NarrowProductKernel<Decoders::kLean, 2, 2>
-                                          : NarrowProductKernel<Decoders::kLean, 2, 4>;
+  const auto narrow = !lean               ? NarrowProductKernel<Decoders::kAll, 1>
+                      : kernel.rows == 8  ? NarrowProductKernel<Decoders::kLean, 1>
+                      : kernel.rows == 16 ? NarrowProductKernel<Decoders::kLean, 2>
+                                          : NarrowProductKernel<Decoders::kLean, 4>;
   queue.Launch(
       narrow,
       {dim3(list.blocks), kNarrowWarps * kWarpSize, SpreadSharedBytes(queue.gpu(), list.blocks, list.shared_bytes)},

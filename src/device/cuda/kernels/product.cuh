@@ -37,13 +37,17 @@ class WeightCursor {
   // Starts to copy a unit, if it `exists`. They are counted from the first, and must be taken in order.
   template <typename Ring>
   __device__ void Fetch(int unit, bool exists, Ring& ring, int stage) {
+    Fetch(unit, exists, ring, stage, [](bool wanted, uint4* to, const uint4* from) { CopyAsyncIf(wanted, to, from); });
+  }
+
+  template <typename Ring, typename Copy>
+  __device__ void Fetch(int unit, bool exists, Ring& ring, int stage, Copy copy_codes) {
     const int record = ((first_unit_ + unit) >> decoder_.RecordShift()) * decoder_.RecordBytes();
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
       for (int i = 0; i < Format::kPieces; ++i) {
-        CopyAsyncIf(exists && i < decoder_.Pieces(), &ring.pieces[stage][tile][i][Lane()],
-                    codes_[tile] + i * kWarpSize);
+        copy_codes(exists && i < decoder_.Pieces(), &ring.pieces[stage][tile][i][Lane()], codes_[tile] + i * kWarpSize);
       }
       codes_[tile] += decoder_.Pieces() * kWarpSize;
       if constexpr (Format::kRecordBytes > 0) {
@@ -89,7 +93,7 @@ struct ProductBlock {
   // The row that the group's i-th of `size` writes, or -1.
   __device__ int OutputRow(int size, int i) const {
     const int at = group * size + i;
-    if (product.groups.pairs != nullptr) return product.groups.pairs[at];
+    if (product.groups.pairs != nullptr) return __ldcg(product.groups.pairs + at);
     return at < product.rows ? at : -1;
   }
 
@@ -106,7 +110,9 @@ struct ProductBlock {
   }
 
   // -1 for a group that routing left empty.
-  __device__ int MatrixIndex() const { return product.groups.expert != nullptr ? product.groups.expert[group] : batch; }
+  __device__ int MatrixIndex() const {
+    return product.groups.expert != nullptr ? __ldcg(product.groups.expert + group) : batch;
+  }
 };
 
 // With `rows_first`, neighbouring blocks share weights instead of rows. Expert groups never do, so that the empty ones
@@ -165,8 +171,15 @@ struct alignas(16) SumTile {
 
 __device__ inline float Swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
 
-// The epilogue. A whole warp calls it, each lane with what SumTile::Read gave it.
-__device__ inline void StoreTile(const ProductBlock& block, int tile, RowEnding ending, float4 sums) {
+// What StoreTile will need for the lane's row. A negative tile needs nothing.
+__device__ inline HiddenInputs LoadTileEnding(const ProductBlock& block, int tile, int row) {
+  const ProductOutput& out = block.product.output;
+  return LoadHidden(out.hidden, out.norm, out.add, tile < 0 ? -1 : row, tile * kTileRows + Lane() % 4 * 4);
+}
+
+// The epilogue. A whole warp calls it, each lane with four outputs of row lane / 4.
+__device__ inline void StoreTile(const ProductBlock& block, int tile, RowEnding ending, float4 sums,
+                                 const HiddenInputs& inputs) {
   const ProductOutput& out = block.product.output;
   const float4 values = sums * ending.scale;
   const int col = Lane() % 4 * 4;
@@ -193,8 +206,12 @@ __device__ inline void StoreTile(const ProductBlock& block, int tile, RowEnding 
       return;
     }
     case Epilogue::kHidden:
-      return StoreHidden(out.hidden, out.norm, out.add, ending.row, output, values);
+      return StoreHidden(out.hidden, inputs, out.add, ending.row, output, values);
   }
+}
+
+__device__ inline void StoreTile(const ProductBlock& block, int tile, RowEnding ending, float4 sums) {
+  StoreTile(block, tile, ending, sums, LoadTileEnding(block, tile, ending.row));
 }
 
 }  // namespace winnow::cuda

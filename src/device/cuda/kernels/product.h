@@ -60,6 +60,7 @@ struct Product {
 
   // It neither reads what the kernel before it writes, nor writes what that one reads, so it need not wait.
   bool independent = false;
+  bool follows_routing = false;  // The kernel before it writes the groups.
   bool on_fp4_cores = false;
 };
 
@@ -67,6 +68,12 @@ void LaunchProducts(Queue& queue, const ProductKernel& kernel, std::span<const P
 
 // Rounds the activations to NVFP4, with a scale of their own for each row. `memory` is Workspace::fp4_memory.
 void LaunchFp4Product(Queue& queue, const Fp4Library& library, std::byte* memory, const Product& product);
+
+// The tiles that a warp of a narrow kernel holds. Those of 4-bit codes are so small that two fit into one's ring, where
+// they share the cost of their activations.
+WINNOW_PORTABLE int WarpTiles(const PackedMatrix& weights, int row_tiles) {
+  return row_tiles > 1 || (BitsPerWeight(weights.format) == 4 && !weights.HasTable()) ? 2 : 1;
+}
 
 // What a kernel gets: the products, and the blocks that belong to each.
 struct ProductList {
@@ -85,7 +92,7 @@ struct ProductList {
 
   // For narrow products.
   int staged_rows = 0;  // In each warp's ring.
-  size_t shared_bytes = 0;
+  unsigned shared_bytes = 0;
 };
 
 ProductList ListProducts(const ProductKernel& kernel, std::span<const Product> products);

@@ -63,8 +63,7 @@ __device__ inline void CopyAsync(void* to, const void* from, bool present = true
                : "memory");
 }
 
-// Starts to copy if `wanted`, without a branch. It takes no L2 cache hint, because ptxas 13.0 can turn a hinted copy
-// into an illegal instruction.
+// Starts to copy if `wanted`, without a branch.
 __device__ inline void CopyAsyncIf(bool wanted, uint4* to, const uint4* from) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(SharedAddress(to)),
@@ -77,6 +76,40 @@ __device__ inline void CopyAsyncIf(bool wanted, uint2* to, const uint2* from) {
       "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 8; }" ::"r"(SharedAddress(to)),
       "l"(from), "r"(int{wanted})
       : "memory");
+}
+
+// A lane's place in shared memory, which the compiler cannot trace. ptxas makes an illegal instruction of a copy that
+// has a cache hint if part of its address is in a uniform register. So only constants may be added.
+class OpaquePlace {
+ public:
+  __device__ explicit OpaquePlace(uint4* place)
+      : address_(__shfl_xor_sync(~0U, __shfl_xor_sync(~0U, SharedAddress(place), 1), 1)) {}
+
+  __device__ OpaquePlace operator+(int places) const {
+    OpaquePlace sum = *this;
+    sum.address_ += places * sizeof(uint4);
+    return sum;
+  }
+
+  __device__ uint32_t address() const { return address_; }
+
+ private:
+  uint32_t address_;
+};
+
+// For what will not be read again soon. It is the first to leave L2, so that code and activations stay there. Only
+// Hopper's machine code, where that is known to work, has the hint.
+__device__ inline void CopyOnceIf(bool wanted, OpaquePlace to, const uint4* from) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr uint64_t kEvictFirst = 0x12F0000000000000;  // What createpolicy gives.
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %3; }" ::"r"(
+          to.address()),
+      "l"(from), "r"(int{wanted}), "l"(kEvictFirst)
+      : "memory");
+#else
+  CopyAsyncIf(wanted, static_cast<uint4*>(__cvta_shared_to_generic(to.address())), from);
+#endif
 }
 
 __device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -6,35 +6,38 @@
 namespace winnow::cuda {
 namespace {
 
-constexpr int kThreads = kMaxExperts;
 constexpr int kBlockRows = 8;
+constexpr int kThreads = kBlockRows * kWarpSize;
+constexpr int kThreadExperts = kMaxExperts / kThreads;
 
 struct Scores {
   float score[kBlockRows][kMaxExperts];
   uint32_t key[kBlockRows][kMaxExperts];  // Of score + bias. 0 is below every expert.
-  int32_t chosen[kBlockRows * kMaxExpertsPerToken];
+  int counts[kMaxExperts];
+  int group_of[kMaxExperts];
 };
 
-// A thread for each expert.
-__device__ void Score(const RouteParams& params, int first_row, int rows, float bias, Scores& scores) {
-  const int experts = params.router.gate.shape.rows;
-  const int expert = threadIdx.x;
-  if (expert >= experts) return;
-  float logits[kBlockRows] = {};
+// A thread for four experts of a row.
+template <int kExperts>
+__device__ void Score(const RouteParams& params, int first_row, int rows, const float (&biases)[4], Scores& scores) {
+  const int stride = RoundUp(params.router.gate.shape.rows, 4);
+  const int first = threadIdx.x * 4 % kExperts;
+#pragma unroll 1
+  for (int r = threadIdx.x * 4 / kExperts; r < rows && first < stride; r += kThreads * 4 / kExperts) {
+    const float* slices = params.logits + int64_t{first_row + r} * params.slices * stride + first;
+    float4 parts[kMaxRouterSlices];
 #pragma unroll
-  for (int r = 0; r < kBlockRows; ++r) {
-    const float* slices = params.logits + int64_t{first_row + r} * params.slices * experts + expert;
+    for (int i = 0; i < kMaxRouterSlices; ++i) parts[i] = i < params.slices ? Load4(slices + i * stride) : float4{};
+    float4 sum = {};
 #pragma unroll
-    for (int slice = 0; slice < kMaxRouterSlices; ++slice) {
-      logits[r] += r < rows && slice < params.slices ? slices[slice * experts] : 0;
+    for (const float4& part : parts) sum = sum + part;
+    const float logits[4] = {sum.x, sum.y, sum.z, sum.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float score = __fdividef(1, 1 + __expf(-logits[i]));
+      scores.score[r][first + i] = score;
+      scores.key[r][first + i] = max(OrderedKey(score + biases[i]), 1U);
     }
-  }
-#pragma unroll
-  for (int r = 0; r < kBlockRows; ++r) {
-    if (r >= rows) break;
-    const float score = 1 / (1 + expf(-logits[r]));
-    scores.score[r][expert] = score;
-    scores.key[r][expert] = max(OrderedKey(score + bias), 1U);
   }
 }
 
@@ -61,9 +64,9 @@ __device__ void DropGroups(const Router& router, uint32_t* keys) {
   __syncwarp();
 }
 
-// Lane j ends up with the row's j-th choice.
+// Lane j returns the row's j-th choice, or -1.
 template <int kLaneExperts>
-__device__ void Choose(const RouteParams& params, int row, bool live, Scores& scores) {
+__device__ int Choose(const RouteParams& params, int row, bool live, Scores& scores) {
   const float* score = scores.score[Warp()];
   uint32_t* key = scores.key[Warp()];
   const Router& router = params.router;
@@ -92,33 +95,51 @@ __device__ void Choose(const RouteParams& params, int row, bool live, Scores& sc
     if (Lane() == j) mine = expert;
   }
 
-  if (Lane() >= router.experts_per_token) return;
+  if (Lane() >= router.experts_per_token) return -1;
   const int at = row * router.experts_per_token + Lane();
-  params.chosen[at] = scores.chosen[Warp() * router.experts_per_token + Lane()] = live ? mine : -1;
-  params.weights[at] = (router.normalize ? score[mine] / (total + 1e-20F) : score[mine]) * router.scale;
+  params.weights[at] = (router.normalize ? __fdividef(score[mine], total + 1e-20F) : score[mine]) * router.scale;
+  return params.chosen[at] = live ? mine : -1;
+}
+
+__device__ void ClearGroups(const ExpertGroups& groups, int* by_expert) {
+  for (int i = threadIdx.x; i < kMaxExperts; i += kThreads) by_expert[i] = 0;
+  for (int i = threadIdx.x; i < groups.capacity; i += kThreads) groups.expert[i] = -1;
+  for (int i = threadIdx.x; i < groups.capacity * groups.size; i += kThreads) groups.pairs[i] = -1;
+}
+
+// One block's rows fit into one group for each expert, which the first thread to choose it opens.
+__device__ void GroupOwnChoices(const RouteParams& params, int expert, int* counts, int& opened, int* group_of) {
+  static_assert(kBlockRows <= kMmaRows);
+  const int place = expert >= 0 ? atomicAdd(&counts[expert], 1) : -1;
+  if (place == 0) params.groups.expert[group_of[expert] = atomicAdd(&opened, 1)] = expert;
+  __syncthreads();
+  const int pair = Warp() * (params.router.experts_per_token + 1) + Lane();
+  if (place >= 0) params.groups.pairs[group_of[expert] * params.groups.size + place] = pair;
 }
 
 // A counting sort. The order within an expert varies from run to run, which changes no row's arithmetic.
-__device__ void Group(const RouteParams& params, const Scores& scores) {
-  __shared__ int cursor[kMaxExperts];
+__device__ void Group(const RouteParams& params, int* cursor) {
   const ExpertGroups& groups = params.groups;
   const int per_row = params.router.experts_per_token;
   const int choices = params.rows.count * per_row;
-  const auto chosen = [&](int i) { return gridDim.x == 1 ? scores.chosen[i] : __ldcg(params.chosen + i); };
+  const auto chosen = [&](int i) { return __ldcg(params.chosen + i); };
 
-  cursor[threadIdx.x] = 0;
-  for (int i = threadIdx.x; i < groups.capacity; i += kThreads) groups.expert[i] = -1;
-  for (int i = threadIdx.x; i < groups.capacity * groups.size; i += kThreads) groups.pairs[i] = -1;
+  ClearGroups(groups, cursor);
   __syncthreads();
   for (int i = threadIdx.x; i < choices; i += kThreads) {
     if (const int expert = chosen(i); expert >= 0) atomicAdd(&cursor[expert], 1);
   }
   __syncthreads();
 
-  const int count = CeilDiv(cursor[threadIdx.x], groups.size);
-  const int first = BlockPrefixSum(count).before;
-  for (int i = 0; i < count; ++i) groups.expert[first + i] = threadIdx.x;
-  cursor[threadIdx.x] = first * groups.size;
+  int* own = cursor + threadIdx.x * kThreadExperts;
+  int count = 0;
+  for (int i = 0; i < kThreadExperts; ++i) count += CeilDiv(own[i], groups.size);
+  int next = BlockPrefixSum(count).before;
+  for (int i = 0; i < kThreadExperts; ++i) {
+    const int end = next + CeilDiv(own[i], groups.size);
+    own[i] = next * groups.size;
+    for (; next < end; ++next) groups.expert[next] = threadIdx.x * kThreadExperts + i;
+  }
   __syncthreads();
   for (int i = threadIdx.x; i < choices; i += kThreads) {
     if (const int expert = chosen(i); expert >= 0) groups.pairs[atomicAdd(&cursor[expert], 1)] = i + i / per_row;
@@ -126,25 +147,35 @@ __device__ void Group(const RouteParams& params, const Scores& scores) {
 }
 
 __device__ bool FinishesLast(unsigned* finished_blocks) {
-  if (gridDim.x == 1) return __syncthreads_or(true);
   __threadfence();
   __syncthreads();
   return __syncthreads_or(threadIdx.x == 0 && atomicInc(finished_blocks, gridDim.x - 1) == gridDim.x - 1);
 }
 
 template <int kLaneExperts>
-__global__ __launch_bounds__(kThreads, 2) void RouteKernel(const __grid_constant__ RouteParams params) {
+__global__ __launch_bounds__(kThreads, 4) void RouteKernel(const __grid_constant__ RouteParams params) {
   Scores& scores = *reinterpret_cast<Scores*>(DynamicShared());
-  const float bias = threadIdx.x < params.router.gate.shape.rows ? params.router.bias[threadIdx.x] : 0;
+  __shared__ int opened;
+  constexpr int kExperts = kLaneExperts * kWarpSize;
+  float biases[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    biases[i] =
+        params.router.bias[min(static_cast<int>(threadIdx.x) * 4 % kExperts + i, params.router.gate.shape.rows - 1)];
+  }
   const int first_row = blockIdx.x * kBlockRows;
   const int rows = min(kBlockRows, params.rows.count - first_row);
   const bool live = Warp() < rows && __ldcg(params.rows.slot + first_row + Warp()) >= 0;
+  const bool alone = gridDim.x == 1;
+  if (alone) ClearGroups(params.groups, scores.counts);
+  if (threadIdx.x == 0) opened = 0;
   AwaitPredecessor();  // The router's product.
 
-  Score(params, first_row, rows, bias, scores);
+  Score<kExperts>(params, first_row, rows, biases, scores);
   __syncthreads();
-  if (Warp() < rows) Choose<kLaneExperts>(params, first_row + Warp(), live, scores);
-  if (FinishesLast(params.finished_blocks)) Group(params, scores);
+  const int expert = Warp() < rows ? Choose<kLaneExperts>(params, first_row + Warp(), live, scores) : -1;
+  if (alone) return GroupOwnChoices(params, expert, scores.counts, opened, scores.group_of);
+  if (FinishesLast(params.finished_blocks)) Group(params, scores.counts);
 }
 
 }  // namespace

@@ -44,10 +44,11 @@ __device__ Keys LoadKeys(const ScoreKeysOp& op, int slot, int first) {
 
 template <int kHeadTiles>
 __global__ __launch_bounds__(kWarps* kWarpSize) void ScoreKeysKernel(const __grid_constant__ ScoreKeysOp op) {
-  AwaitPredecessor();
   const int row = blockIdx.x;
-  const int slot = op.rows.slot[row];
-  const int count = op.rows.position[row] + 1;
+  const int slot = __ldcg(op.rows.slot + row);
+  const int count = __ldcg(op.rows.position + row) + 1;
+  ReleaseSuccessor();  // Top-k, which reads only the rows until it has waited.
+  AwaitPredecessor();
   if (slot < 0 || count <= op.top_k) return;
   const int share = RoundUp(CeilDiv(count, static_cast<int>(gridDim.y)), int{kBlockKeys});
   const int begin = blockIdx.y * share + Warp() * kWarpKeys;

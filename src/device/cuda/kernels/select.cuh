@@ -38,8 +38,9 @@ class Selector {
 
   __device__ Selector(int count, Load load) : count_(count), load_(load), first_(LoadRun(threadIdx.x * kRun)) {}
 
-  // The k-th largest key, for k from 1 to the count, found a digit at a time.
-  __device__ Threshold FindThreshold(int k) const {
+  // The k-th largest key, for k from 1 to the count, found a digit at a time. Unless it must be `exact`, the search
+  // ends at any key that has just k at or above it.
+  __device__ Threshold FindThreshold(int k, bool exact = true) const {
     __shared__ Threshold found;
     int* histogram = SelectionHistogram();
     const int high_bin = kSelectBins - 1 - 2 * static_cast<int>(threadIdx.x);
@@ -66,11 +67,13 @@ class Selector {
       const int wanted = threshold.ties - BlockPrefixSum(high + low).before;
       if (wanted > 0 && wanted <= high + low) {
         const uint32_t bin = wanted <= high ? high_bin : high_bin - 1;
-        found = {threshold.key | bin << shift, wanted <= high ? wanted : wanted - high};
+        const bool takes_all = !exact && bin > 0 && (wanted == high || wanted == high + low);
+        found = {threshold.key | bin << shift, takes_all ? kAll : wanted <= high ? wanted : wanted - high};
       }
       __syncthreads();
       threshold = found;
       known_bits = ~0U << shift;
+      if (threshold.ties == kAll) break;
     }
     return threshold;
   }
@@ -78,7 +81,7 @@ class Selector {
   // Calls emit(rank, index) for the k largest keys, ranked by index. The lower index wins a tie.
   template <typename Emit>
   __device__ void SelectLargest(int k, Emit emit) const {
-    const Threshold threshold = FindThreshold(k);
+    const Threshold threshold = FindThreshold(k, /*exact=*/false);
     int larger_so_far = 0;
     int equal_so_far = 0;
     ForEachRun([&](int first, const Run& run) {
@@ -101,6 +104,7 @@ class Selector {
  private:
   // A thread takes runs of neighbouring keys, and keeps its first in registers. Past the end keys are 0, and lose.
   static constexpr int kRun = 8;
+  static constexpr int kAll = INT32_MAX;  // Ties.
   struct Run {
     uint32_t keys[kRun];
   };

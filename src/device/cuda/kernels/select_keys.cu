@@ -19,7 +19,10 @@ struct Params {
   SelectKeysOp op;
   uint32_t* maxima;  // [rows, kMaxScoreChunks] Null if no row is cut.
 
-  __device__ int Count(int row) const { return op.rows.slot[row] < 0 ? 0 : op.rows.position[row] + 1; }
+  __device__ int Count(int row) const {
+    const int position = __ldcg(op.rows.position + row);
+    return __ldcg(op.rows.slot + row) < 0 ? 0 : position + 1;
+  }
   __device__ const float* Scores(int row) const { return op.scores + int64_t{row} * op.stride; }
 
   // A chunk has 2^bits scores, from one thread's four to one warp's. 0 for a row that is not cut.
@@ -53,34 +56,38 @@ __global__ __launch_bounds__(kMaximaThreads) void ChunkMaximaKernel(const __grid
 }
 
 __global__ __launch_bounds__(kSelectThreads) void SelectKeysKernel(const __grid_constant__ Params params) {
-  AwaitPredecessor();
   const int row = blockIdx.x;
   const int count = params.Count(row);
   const int top_k = params.op.top_k;
   const float* scores = params.Scores(row);
   int32_t* selection = params.op.selection + int64_t{row} * top_k;
+  AwaitPredecessor();
   if (count <= top_k) {
     for (int i = threadIdx.x; i < top_k; i += kSelectThreads) selection[i] = i < count ? i : -1;
     return;
   }
+  // Gathered here first: scattered stores to memory would take a third of the kernel's time.
+  auto* chosen = reinterpret_cast<int32_t*>(DynamicShared());  // [top_k]
   const int bits = params.ChunkBits(count);
   if (bits == 0) {
-    SelectAmong(count, [=](int i) {
-      return OrderedKeys(Load4(scores + i));
-    }).SelectLargest(top_k, [&](int rank, int i) { selection[rank] = i; });
-    return;
+    const auto keys = [=](int i) { return OrderedKeys(Load4(scores + i)); };
+    SelectAmong(count, keys).SelectLargest(top_k, [&](int rank, int i) { chosen[rank] = i; });
+  } else {
+    int32_t* chunks = chosen + top_k;
+    const auto maxima = [&](int i) {
+      return *reinterpret_cast<const uint4*>(params.maxima + row * kMaxScoreChunks + i);
+    };
+    SelectAmong(CeilDiv(count, 1 << bits), maxima).SelectLargest(top_k, [&](int rank, int i) { chunks[rank] = i; });
+    __syncthreads();
+    const auto position = [&](int i) { return (chunks[i >> bits] << bits) + (i & ((1 << bits) - 1)); };
+    const auto keys = [&](int i) { return OrderedKeys(Load4(scores + position(i))); };
+    const int overhang = max(((chunks[top_k - 1] + 1) << bits) - count, 0);
+    SelectAmong((top_k << bits) - overhang, keys).SelectLargest(top_k, [&](int rank, int i) {
+      chosen[rank] = position(i);
+    });
   }
-
-  auto* chunks = reinterpret_cast<int32_t*>(DynamicShared());  // [top_k]
-  const auto maxima = [&](int i) { return *reinterpret_cast<const uint4*>(params.maxima + row * kMaxScoreChunks + i); };
-  SelectAmong(CeilDiv(count, 1 << bits), maxima).SelectLargest(top_k, [&](int rank, int i) { chunks[rank] = i; });
   __syncthreads();
-  const auto position = [&](int i) { return (chunks[i >> bits] << bits) + (i & ((1 << bits) - 1)); };
-  const auto keys = [&](int i) { return OrderedKeys(Load4(scores + position(i))); };
-  const int overhang = max(((chunks[top_k - 1] + 1) << bits) - count, 0);
-  SelectAmong((top_k << bits) - overhang, keys).SelectLargest(top_k, [&](int rank, int i) {
-    selection[rank] = position(i);
-  });
+  for (int i = threadIdx.x; i < top_k; i += kSelectThreads) selection[i] = chosen[i];
 }
 
 }  // namespace
@@ -93,7 +100,7 @@ void LaunchSelectKeys(Queue& queue, const SelectKeysOp& op, uint32_t* maxima) {
     const int shares = std::min(CeilDiv(2 * queue.gpu().multiprocessors, rows), CeilDiv(op.stride, 4 * kMaximaThreads));
     queue.Launch(ChunkMaximaKernel, {dim3(rows, shares), kMaximaThreads}, params);
   }
-  queue.Launch(SelectKeysKernel, {dim3(rows), kSelectThreads, cuts ? op.top_k * sizeof(int32_t) : 0}, params);
+  queue.Launch(SelectKeysKernel, {dim3(rows), kSelectThreads, (cuts ? 2 : 1) * op.top_k * sizeof(int32_t)}, params);
 }
 
 }  // namespace winnow::cuda

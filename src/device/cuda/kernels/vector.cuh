@@ -138,6 +138,7 @@ __device__ inline void InverseRms(const Normed& x, const int (&rows)[kRows], flo
   const int tiles = x.width / kNormTile;
   float sums[kRows] = {};
   constexpr int kInFlight = kRows > 4 ? 1 : 4;
+#pragma unroll 1
   for (int base = 4 * Lane(); base < tiles; base += kInFlight * 4 * kWarpSize) {
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
@@ -150,32 +151,47 @@ __device__ inline void InverseRms(const Normed& x, const int (&rows)[kRows], flo
   }
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    const float mean = WarpReduce(sums[r], Add{}) / static_cast<float>(x.width);
+    const float mean = __fdividef(WarpReduce(sums[r], Add{}), static_cast<float>(x.width));
     scales[r] = rows[r] >= 0 ? rsqrtf(mean + x.epsilon) : 1.0F;
   }
 }
 
+// What StoreHidden reads. A kernel that loads it early does not wait for it at its end.
+struct HiddenInputs {
+  float4 weights;
+  uint2 residual;
+};
+
+__device__ inline HiddenInputs LoadHidden(const Hidden& out, const float* norm, bool add, int row, int col) {
+  if (row < 0 || out.normed.values == nullptr) return {};
+  if (!add || out.residual == nullptr) return {Load4(norm + col)};
+  return {Load4(norm + col),
+          __ldcg(reinterpret_cast<const uint2*>(out.residual + int64_t{row} * out.normed.width + col))};
+}
+
 // Stores four values of a row, starting at `col`, as a Hidden, or as a Normed alone if there is no residual. A whole
 // warp calls it, with four neighbouring lanes to each tile. A negative row stores nothing.
-__device__ inline void StoreHidden(const Hidden& out, const float* norm, bool add, int row, int col, float4 values) {
+__device__ inline void StoreHidden(const Hidden& out, const HiddenInputs& in, bool add, int row, int col,
+                                   float4 values) {
   const int64_t at = int64_t{row} * out.normed.width + col;
   if (out.normed.values == nullptr) {
     if (row >= 0) Store4(out.residual + at, values);
     return;
   }
-  if (row >= 0) {
-    const float4 weights = Load4(norm + col);
-    if (out.residual != nullptr) {
-      const uint2 rounded = PackBf16(add ? values + Load4(out.residual + at) : values);
-      *reinterpret_cast<uint2*>(out.residual + at) = rounded;
-      values = UnpackBf16(rounded);
-    }
-    Store4(out.normed.values + at, values * weights);
+  if (out.residual != nullptr) {
+    const uint2 rounded = PackBf16(add ? values + UnpackBf16(in.residual) : values);
+    if (row >= 0) *reinterpret_cast<uint2*>(out.residual + at) = rounded;
+    values = UnpackBf16(rounded);
   }
+  if (row >= 0) Store4(out.normed.values + at, values * in.weights);
   float squares = Sum(values * values);
   squares += ShuffleXor(squares, 1);
   squares += ShuffleXor(squares, 2);
-  if (row >= 0 && col % kNormTile == 0) out.normed.squares[at / kNormTile] = squares;
+  if (row >= 0 && col % kNormTile == 0) out.normed.squares[static_cast<uint64_t>(at) / kNormTile] = squares;
+}
+
+__device__ inline void StoreHidden(const Hidden& out, const float* norm, bool add, int row, int col, float4 values) {
+  StoreHidden(out, LoadHidden(out, norm, add, row, col), add, row, col, values);
 }
 
 }  // namespace winnow::cuda

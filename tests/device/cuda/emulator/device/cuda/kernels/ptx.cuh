@@ -44,6 +44,9 @@ void CopyAsyncIf(bool wanted, T* to, const T* from) {
   if (wanted) emulator::StartCopy(to, from, sizeof(T));
 }
 
+using OpaquePlace = uint4*;
+inline void CopyOnceIf(bool wanted, OpaquePlace to, const uint4* from) { CopyAsyncIf(wanted, to, from); }
+
 using emulator::CommitCopies;
 
 template <int kPending>
