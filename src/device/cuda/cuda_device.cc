@@ -231,8 +231,10 @@ std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options, const cuda:
   cuda::Check(cudaSetDevice(options.gpu), "selecting the GPU");
   cudaDeviceProp properties{};
   cuda::Check(cudaGetDeviceProperties(&properties, options.gpu), "describing the GPU");
-  const cuda::Gpu real = {properties.major * 10 + properties.minor, properties.multiProcessorCount,
-                          properties.sharedMemPerBlockOptin};
+  const cuda::Gpu real = {.capability = properties.major * 10 + properties.minor,
+                          .multiprocessors = properties.multiProcessorCount,
+                          .shared_bytes = properties.sharedMemPerBlockOptin,
+                          .warpgroups = cuda::HasWarpgroupKernelsForCurrentGpu()};
   const auto open = [&](const cuda::Gpu& routed) {
     return std::make_unique<cuda::CudaDevice>(options.gpu, properties.name, real, routed,
                                               fp4_library ? fp4_library : cuda::CublasLt());

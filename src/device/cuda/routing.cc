@@ -15,7 +15,9 @@ Gpu RouteAs(const Gpu& real, std::optional<int> capability) {
   size_t shared_bytes = kPortableSharedBytes;
   if (*capability == 80 || *capability == 87) shared_bytes = size_t{163} * 1024;
   if (*capability >= 90 && *capability < 120) shared_bytes = size_t{227} * 1024;
-  return {*capability, real.multiprocessors, std::min(shared_bytes, real.shared_bytes)};
+  Gpu routed = {*capability, real.multiprocessors, std::min(shared_bytes, real.shared_bytes)};
+  routed.warpgroups &= real.warpgroups;
+  return routed;
 }
 
 size_t SpreadSharedBytes(const Gpu& gpu, int blocks, size_t needed) {

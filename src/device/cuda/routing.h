@@ -19,6 +19,7 @@ struct Gpu {
   int multiprocessors = 0;
   size_t shared_bytes = 0;  // The most that one block may use.
   bool fp4_cores = capability >= 100;
+  bool warpgroups = capability == 90;  // Hopper's own instructions, which only a build for sm_90a has.
 
   bool HasDependentLaunch() const { return capability >= 90; }
   // No such GPU has run the tests, so it must pass a check at start-up.

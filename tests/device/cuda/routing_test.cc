@@ -21,6 +21,16 @@ TEST(Routing, AnOlderCapabilityBringsItsLimits) {
   EXPECT_THROW(RouteAs(kHopper, 100), Error);
 }
 
+TEST(Routing, OnlyHopperItselfHasWarpgroups) {
+  EXPECT_TRUE(RouteAs(kHopper, 90).warpgroups);
+  EXPECT_FALSE(RouteAs(kHopper, 89).warpgroups);
+  EXPECT_FALSE(kNewest.warpgroups);
+  EXPECT_FALSE(RouteAs(kNewest, 90).warpgroups);
+  Gpu from_ptx = kHopper;
+  from_ptx.warpgroups = false;
+  EXPECT_FALSE(RouteAs(from_ptx, 90).warpgroups);
+}
+
 TEST(Routing, GroupedAttentionFitsTheSmallestGpuAndItsWorkspace) {
   for (const CacheFormat format : {CacheFormat::kBf16, CacheFormat::kFp8}) {
     for (const int group : {1, 3, 4, 7, 16, 64, 71}) {

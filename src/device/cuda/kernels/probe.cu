@@ -1,3 +1,4 @@
+#include "device/cuda/kernels/hopper.cuh"
 #include "device/cuda/kernels/probe.h"
 #include "device/cuda/kernels/vector.cuh"
 
@@ -23,11 +24,20 @@ __global__ __launch_bounds__(kThreads) void ReadKernel(const Params params) {
   if (digest == 0x9E3779B9U) params.words->x = digest;  // Keeps the loads from being optimised away.
 }
 
+// Its bound tells the host what the code that this GPU loads was compiled for.
+__global__ __launch_bounds__(WINNOW_HOPPER ? kWarpgroupThreads : kWarpSize) void TargetKernel(Params) {}
+
 }  // namespace
 
 bool HasKernelsForCurrentGpu() {
   cudaFuncAttributes attributes{};
   return cudaFuncGetAttributes(&attributes, ReadKernel) == cudaSuccess;
+}
+
+bool HasWarpgroupKernelsForCurrentGpu() {
+  cudaFuncAttributes attributes{};
+  return cudaFuncGetAttributes(&attributes, TargetKernel) == cudaSuccess &&
+         attributes.maxThreadsPerBlock == kWarpgroupThreads;
 }
 
 void LaunchRead(Queue& queue, std::byte* memory, size_t bytes) {

@@ -8,6 +8,7 @@
 namespace winnow::cuda {
 
 bool HasKernelsForCurrentGpu();
+bool HasWarpgroupKernelsForCurrentGpu();
 
 // Reads `bytes`, a multiple of 16, as fast as it can. It may write over the first word.
 void LaunchRead(Queue& queue, std::byte* memory, size_t bytes);

@@ -67,7 +67,7 @@ struct cudaDeviceProp {
 
 struct cudaFuncAttributes {
   size_t sharedSizeBytes, localSizeBytes;
-  int ptxVersion;
+  int ptxVersion, maxThreadsPerBlock;
 };
 
 struct cudaLaunchAttribute {

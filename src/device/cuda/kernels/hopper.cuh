@@ -1,0 +1,180 @@
+#pragma once
+
+#include "device/cuda/kernels/vector.cuh"
+
+// Hopper's own instructions, by name. They exist only in code for sm_90a. For any other target a kernel that uses them
+// is empty, and routing never chooses it: see Gpu::warpgroups.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define WINNOW_HOPPER 1
+#else
+#define WINNOW_HOPPER 0
+#endif
+
+namespace winnow::cuda {
+
+inline constexpr int kWarpgroupWarps = 4;
+inline constexpr int kWarpgroupThreads = kWarpgroupWarps * kWarpSize;
+
+#if WINNOW_HOPPER
+
+// Dynamic shared memory, aligned as swizzled operands need.
+template <typename T>
+__device__ inline T& SwizzledShared() {
+  extern __shared__ __align__(1024) uint4 swizzled_memory[];
+  return *reinterpret_cast<T*>(swizzled_memory);
+}
+
+// A whole warpgroup gives up registers, or waits for those that others give up.
+template <int kRegisters>
+__device__ inline void ShrinkRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ inline void GrowRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// One of the block's numbered barriers, for `threads` in all. __syncthreads has number 0.
+__device__ inline void SyncAt(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ inline void ArriveAt(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// A barrier in shared memory. It starts a new phase whenever it has had its count of arrivals.
+class Barrier {
+ public:
+  __device__ void Init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(SharedAddress(this)), "r"(arrivals) : "memory");
+  }
+
+  __device__ void Arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(SharedAddress(this)) : "memory");
+  }
+
+  // One arrival for a whole warp.
+  __device__ void ArriveAsWarp() {
+    __syncwarp();
+    if (Lane() == 0) Arrive();
+  }
+
+  // Until the phase of that parity has ended. The first is even.
+  __device__ void Await(int parity) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(
+            SharedAddress(this)),
+        "r"(parity)
+        : "memory");
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// A thread that has written an operand to shared memory calls this before the barrier that hands it on.
+__device__ inline void PublishOperands() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The inverse of LoadMatrices.
+__device__ inline void StoreMatrices(void* row, const uint4& a) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(SharedAddress(row)), "r"(a.x),
+               "r"(a.y), "r"(a.z), "r"(a.w)
+               : "memory");
+}
+
+// An operand of warpgroup products in shared memory: lines of 128 bytes, in which the 16 bytes at `piece` lie at
+// piece ^ line % 8. A line runs along the sum, unless the operand is transposed. Then it holds 64 outputs, and the next
+// 64 are `panel_bytes` further on.
+class SharedOperand {
+ public:
+  __device__ explicit SharedOperand(const void* lines, int panel_bytes = 16)
+      : low_(SharedAddress(lines) % (1 << 18) / 16 | panel_bytes / 16 << 16) {}
+
+  __device__ SharedOperand operator+(int bytes) const { return SharedOperand(low_ + bytes / 16); }
+  __device__ uint64_t descriptor() const { return uint64_t{1} << 62 | uint64_t{8 * 128 / 16} << 32 | low_; }
+
+ private:
+  __device__ explicit SharedOperand(uint32_t low) : low_(low) {}
+
+  uint32_t low_;
+};
+
+// Products run in the background. These keep the compiler from touching their sums meanwhile.
+template <int kCount>
+__device__ inline void PinSums(float (&sums)[kCount]) {
+#pragma unroll
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+template <int kCount>
+__device__ inline void BeginProducts(float (&sums)[kCount]) {
+  PinSums(sums);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ inline void CommitProducts() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for this warp's products, but for the last kPending groups.
+template <int kPending = 0, int kCount>
+__device__ inline void AwaitProducts(float (&sums)[kCount]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  PinSums(sums);
+}
+
+// clang-format off
+#define WINNOW_SUMS_8(s, i) \
+  "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3]), "+f"(s[i + 4]), "+f"(s[i + 5]), "+f"(s[i + 6]), "+f"(s[i + 7])
+#define WINNOW_SUMS_32(s, i) WINNOW_SUMS_8(s, i), WINNOW_SUMS_8(s, i + 8), WINNOW_SUMS_8(s, i + 16), WINNOW_SUMS_8(s, i + 24)
+#define WINNOW_SUMS_64(s, i) WINNOW_SUMS_32(s, i), WINNOW_SUMS_32(s, i + 32)
+#define WINNOW_PLACES_32 \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define WINNOW_PLACES_64 WINNOW_PLACES_32 \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60" \
+  ",%61,%62,%63"
+#define WINNOW_PLACES_128 WINNOW_PLACES_64 \
+  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92" \
+  ",%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116" \
+  ",%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+// clang-format on
+
+// sums[64 x n] = a[64 x 16] b[16 x n] in BF16, plus the old sums if `add`. Each warp has 16 rows, and holds an operand
+// and each 8 columns of sums as for Mma. So n is twice the number of a thread's sums.
+__device__ inline void WarpgroupMma(float (&sums)[32], const uint4& a, SharedOperand b, bool add) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
+      "{" WINNOW_PLACES_32 "}, {%32,%33,%34,%35}, %36, add, 1, 1, 0; }"
+      : WINNOW_SUMS_32(sums, 0)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor()), "r"(int{add}));
+}
+
+__device__ inline void WarpgroupMma(float (&sums)[32], SharedOperand a, SharedOperand b, bool add) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
+      "{" WINNOW_PLACES_32 "}, %32, %33, add, 1, 1, 0, 0; }"
+      : WINNOW_SUMS_32(sums, 0)
+      : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{add}));
+}
+
+// The same with `b` transposed.
+__device__ inline void WarpgroupMmaTransposed(float (&sums)[128], SharedOperand a, SharedOperand b, bool add) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %130, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 "
+      "{" WINNOW_PLACES_128 "}, %128, %129, add, 1, 1, 0, 1; }"
+      : WINNOW_SUMS_64(sums, 0), WINNOW_SUMS_64(sums, 64)
+      : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{add}));
+}
+
+// The same for a[64 x 32] in FP8, of which a word holds four values where it held two. Sums keep only about 14 bits.
+__device__ inline void WarpgroupMmaFp8(float (&sums)[64], const uint4& a, SharedOperand b, bool add) {
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %69, 0; wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 "
+      "{" WINNOW_PLACES_64 "}, {%64,%65,%66,%67}, %68, add, 1, 1; }"
+      : WINNOW_SUMS_64(sums, 0)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor()), "r"(int{add}));
+}
+
+#endif
+
+}  // namespace winnow::cuda
