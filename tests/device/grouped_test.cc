@@ -63,7 +63,9 @@ Batch Span(int slot, int first, int end) {
 
 // Chains that cross a page's end or stop at one, a first token, and dead rows. Then the same among a whole prompt.
 Batch FewRows() { return Join({Span(0, 2173, 2178), Batch(1), Span(1, 126, 130), Span(2, 0, 1), Span(3, 62, 64)}); }
-Batch ManyRows() { return Join({Span(0, 2173, 2178), Span(2, 0, 1), Batch(1000), Span(1, 0, 130), Span(3, 62, 64)}); }
+Batch ManyRows(int rows = 1138) {
+  return Join({Span(0, 2173, 2178), Span(2, 0, 1), Batch(rows - 138), Span(1, 0, 130), Span(3, 62, 64)});
+}
 
 std::vector<Bf16> RandomBf16(uint64_t key, int count, float deviation) {
   std::vector<Bf16> values(count);
@@ -372,7 +374,8 @@ TEST_P(GroupedTest, PrepareMatchesTheReferenceAndWritesOnlyItsRows) {
 TEST_P(GroupedTest, PreparedRowsAreTheSameInAnyBatch) {
   GroupedLayer layer(device(), kShapes[1]);
   const Outputs few = layer.Prepare(FewRows());
-  EXPECT_EQ(DifferencesInBits(Pick(layer.Prepare(ManyRows()), ManyRows(), FewRows()), few), "");
+  EXPECT_EQ(DifferencesInBits(Pick(layer.Prepare(ManyRows(kMaxExactRows)), ManyRows(kMaxExactRows), FewRows()), few),
+            "");
 }
 
 TEST_P(GroupedTest, AttentionMatchesTheReferenceAndIsTheSameInAnyBatch) {

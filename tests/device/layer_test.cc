@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <map>
 #include <numeric>
 #include <tuple>
 
@@ -13,6 +15,9 @@ namespace {
 constexpr const char* kOpNames[] = {"Gather",        "Join",           "Project",       "ProjectFresh", "Prepare",
                                     "PrepareShared", "PrepareQueries", "PrepareCaches", "Score",        "Select",
                                     "Attend",        "Dense",          "Sparse",        "Logits"};
+
+constexpr LayerOp kProductOps[] = {LayerOp::kProject, LayerOp::kPrepare, LayerOp::kAttend,
+                                   LayerOp::kDense,   LayerOp::kSparse,  LayerOp::kLogits};
 
 constexpr LayerCase kPlain{.name = "plain FP8"};
 
@@ -173,10 +178,8 @@ class LayerTest : public testing::TestWithParam<std::tuple<DeviceKind, int>> {
 
   // Groups matter to one operation only, and formats to those that multiply.
   static std::vector<LayerCase> WithVariants(std::vector<LayerCase> layers) {
-    using enum LayerOp;
-    for (const LayerOp multiplies : {kProject, kPrepare, kAttend, kDense, kSparse, kLogits}) {
-      if (op() == multiplies) layers.insert(layers.end(), std::begin(kQuantized), std::end(kQuantized));
-    }
+    if (std::ranges::count(kProductOps, op()) > 0)
+      layers.insert(layers.end(), std::begin(kQuantized), std::end(kQuantized));
     if (op() == LayerOp::kSparse) layers.insert(layers.end(), {kOddGroups, kMostGroups});
     return layers;
   }
@@ -221,6 +224,23 @@ using LayerOnCpu = LayerTest;
 using LayerOnGpu = LayerTest;
 using LayerRealShapes = LayerTest;
 
+class LargePass : public LayerTest {
+ protected:
+  // Each product on the way to an output may round its weights to BF16, and one that makes a Hidden also its sums.
+  static Outputs Run(LayerRunner& runner, int rows) {
+    using enum LayerOp;
+    const std::map<LayerOp, int> roundings = {{kProject, 2}, {kProjectFresh, 1}, {kPrepare, 4}, {kPrepareCaches, 1},
+                                              {kAttend, 1},  {kDense, 3},        {kSparse, 2},  {kLogits, 1}};
+    Outputs outputs = runner.Run(op(), Ids(rows));
+    for (RowOutputs& row : outputs) {
+      for (auto& [name, output] : row) output.roundings_before += roundings.at(op());
+    }
+    return outputs;
+  }
+};
+
+using LargePassRealShapes = LargePass;
+
 TEST_P(Layer, MatchesTheReference) {
   for (const LayerCase& layer : WithVariants({kPlain, kOneHead, kMixed, kFortyHeads, kLimits})) {
     if (FailedEnough()) return;
@@ -237,7 +257,7 @@ TEST_P(Layer, MatchesTheReference) {
 }
 
 TEST_P(Layer, RowsAreIndependent) {
-  for (const LayerCase& layer : WithVariants({kPlain, kOneHead, kMixed})) ExpectIndependentRows(layer, 300);
+  for (const LayerCase& layer : WithVariants({kPlain, kOneHead, kMixed})) ExpectIndependentRows(layer, kMaxExactRows);
 }
 
 TEST_P(LayerOnCpu, ThreadsChangeNoBit) {
@@ -263,6 +283,48 @@ TEST_P(LayerRealShapes, RowsAreIndependent) {
   for (const LayerCase& layer : {Glm(kFp8), kDeepSeek}) ExpectIndependentRows(layer, 70);
 }
 
+// The most rows give a block several jobs, and an expert several groups.
+TEST_P(LargePass, MatchesTheReference) {
+  for (const LayerCase& layer : WithVariants({kPlain, kOneHead, kMixed, kFortyHeads, kLimits})) {
+    if (FailedEnough()) return;
+    if (layer.heads > kMixed.heads && op() != LayerOp::kSparse) continue;  // The reference would take long.
+    const int most = op() == LayerOp::kSparse ? 600 : 300;
+    const Outputs all = Reference(layer, op(), Ids(most));
+    LayerRunner runner(SharedDevice(kind()), layer, most);
+    for (const int rows : {kMaxExactRows + 1, most}) {
+      SCOPED_TRACE(fmt::format("{}, {} rows", layer.name, rows));
+      const Outputs actual = Run(runner, rows);
+      Report(DifferencesBeyondRounding(actual, {all.begin(), all.begin() + rows}));
+      Report(DifferencesInBits(Run(runner, rows), actual));
+    }
+  }
+}
+
+// A rank's experts are so narrow that their rows stay in shared memory. With 32 of them, groups are of every large
+// size.
+TEST_P(LargePassRealShapes, MatchesSmallPasses) {
+  constexpr int kPasses = 5;
+  LayerCase rank = Glm(kFp8);
+  rank.name = "a rank of GLM-5.2";
+  rank.heads = 8;
+  rank.experts = 32;
+  rank.expert_width = rank.shared_width = 256;
+  for (const LayerCase& layer : {kGlmInt4, kDeepSeek, rank}) {
+    SCOPED_TRACE(layer.name);
+    LayerRunner runner(SharedDevice(kind()), layer, kPasses * kMaxExactRows);
+    Outputs expected;
+    for (int pass = 0; pass < kPasses; ++pass) {
+      std::ranges::move(runner.Run(op(), Ids(kMaxExactRows, pass * kMaxExactRows)), std::back_inserter(expected));
+    }
+    Report(DifferencesBeyondRounding(Run(runner, kPasses * kMaxExactRows), expected));
+  }
+}
+
+template <typename... Ops>
+auto OnGpu(Ops... ops) {
+  return testing::Combine(testing::Values(DeviceKind::kCuda), testing::Values(static_cast<int>(ops)...));
+}
+
 template <typename... Kinds>
 auto EveryOp(Kinds... kinds) {
   return testing::Combine(testing::Values(kinds...), testing::Range(0, static_cast<int>(std::size(kOpNames))));
@@ -276,6 +338,11 @@ INSTANTIATE_TEST_SUITE_P(, Layer, EveryOp(DeviceKind::kCpu, DeviceKind::kCuda), 
 INSTANTIATE_TEST_SUITE_P(, LayerOnCpu, EveryOp(DeviceKind::kCpu), Name);
 INSTANTIATE_TEST_SUITE_P(, LayerOnGpu, EveryOp(DeviceKind::kCuda), Name);
 INSTANTIATE_TEST_SUITE_P(, LayerRealShapes, EveryOp(DeviceKind::kCuda), Name);
+INSTANTIATE_TEST_SUITE_P(, LargePass,
+                         OnGpu(LayerOp::kProject, LayerOp::kProjectFresh, LayerOp::kPrepare, LayerOp::kPrepareCaches,
+                               LayerOp::kAttend, LayerOp::kDense, LayerOp::kSparse, LayerOp::kLogits),
+                         Name);
+INSTANTIATE_TEST_SUITE_P(, LargePassRealShapes, OnGpu(LayerOp::kProject, LayerOp::kSparse), Name);
 
 }  // namespace
 }  // namespace winnow::test

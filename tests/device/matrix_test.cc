@@ -19,25 +19,27 @@ Ints Below(int end) {
 
 class Matrices : public DeviceTest {
  protected:
-  // Reads a matrix back through a product with the identity, `batch` rows at a time.
+  // Reads a matrix back through a product with the identity, `batch` rows at a time. A longer batch repeats it.
   static void ExpectValues(const Matrix& matrix, const Floats& expected, int batch) {
     const int cols = matrix.shape.cols;
     const int rows = matrix.shape.rows;
     Workload workload = kSmallWorkload;
-    workload.rows = workload.logit_rows = workload.hidden = cols;
+    const int count = std::max(cols, batch);
+    workload.rows = workload.logit_rows = count;
+    workload.hidden = cols;
     workload.vocabulary = rows;
     device().ReserveWorkspace(workload);
 
     std::vector<Bf16> identity(static_cast<size_t>(cols) * cols);
     for (int c = 0; c < cols; ++c) identity[c * cols + c] = ToBf16(1);
-    Ints order(cols);
-    std::iota(order.begin(), order.end(), 0);
+    Ints order(count);
+    for (int i = 0; i < count; ++i) order[i] = i % cols;
     const Array values(device(), identity);
     const Array squares(device(), Floats(identity.size() / kNormTile, kNormTile));  // An RMS of 1.
     const Array index(device(), order);
-    const Array<float> logits(device(), expected.size(), "the logits");
-    for (int first = 0; first < cols; first += batch) {
-      device().Run(LogitsOp{std::min(batch, cols - first),
+    const Array<float> logits(device(), static_cast<size_t>(count) * rows, "the logits");
+    for (int first = 0; first < count; first += batch) {
+      device().Run(LogitsOp{std::min(batch, count - first),
                             {values.data(), squares.data(), cols, 0},
                             index.data() + first,
                             matrix,
@@ -46,10 +48,13 @@ class Matrices : public DeviceTest {
 
     // A reciprocal root's error; and a GPU holds 17 bits of a weight whose scale it looks up.
     const bool tabled = device().IsGpu() && cuda::Packed(matrix).HasTable();
-    const float tolerance = 0x1p-21F + (tabled ? 0x1p-17F : 0);
+    // In a large pass it may round each to BF16, from a product of 15 bits.
+    const bool rounded = device().IsGpu() && batch > kMaxExactRows && matrix.shape.encoding != kBf16;
+    const float tolerance = 0x1p-21F + (tabled ? 0x1p-17F : 0) + (rounded ? 0x1p-8F + 0x1p-15F : 0);
     const Floats actual = logits.Read();
-    for (int at = 0; at < rows * cols; ++at) {
-      const float value = actual[at % cols * rows + at / cols];
+    for (int i = 0; i < count * rows; ++i) {
+      const int at = i % rows * cols + i / rows % cols;
+      const float value = actual[i];
       if (std::abs(value - expected[at]) <= tolerance * std::abs(expected[at])) continue;
       ADD_FAILURE() << fmt::format("in batches of {}, weight [{},{}] is {} for {}", batch, at / cols, at % cols, value,
                                    expected[at]);
@@ -87,7 +92,7 @@ class Matrices : public DeviceTest {
         {encoding, shape.rows, shape.cols, reinterpret_cast<const std::byte*>(bytes.data()), bytes.size() / shape.rows,
          reinterpret_cast<const std::byte*>(table.data()), zero_points.data(), nullptr, groups, factor},
         Placement::kWhole);
-    for (const int batch : {6, 256}) ExpectValues(matrix, expected, batch);
+    for (const int batch : {6, 256, 257}) ExpectValues(matrix, expected, batch);
     if (!device().IsGpu()) ExpectValues(matrix, expected, 1);  // Its registers then hold a whole panel.
   }
 };
@@ -97,7 +102,7 @@ TEST_P(Matrices, EveryFiniteFp8CodeKeepsItsValue) {
   Ints codes = Below(256);
   codes[0x7F] = codes[0xFF] = 0;
   ExpectEveryCombination({WeightFormat::kFp8, ScaleType::kBf16, 128, 128}, codes,
-                         std::vector{ToBf16(3e-5F), ToBf16(7)});
+                         std::vector{ToBf16(3e-5F), ToBf16(7), ToBf16(300)});
 }
 
 // The least scales are subnormal, and so is half of FP4's unit.
@@ -128,7 +133,8 @@ TEST_P(Matrices, HoldWhatWasWrittenOrRandomized) {
                                 key,
                                 key == 0 ? Source::kRandomize : Source::kWindows};
         const Floats values = matrix.Values(0);
-        ExpectValues(LoadedMatrix(device(), matrix).view(), values, 48);
+        const LoadedMatrix loaded(device(), matrix);
+        for (const int batch : {48, 300}) ExpectValues(loaded.view(), values, batch);
         if (HasFailure()) return;
         const double squares = std::inner_product(values.begin(), values.end(), values.begin(), 0.0);
         if (key == 0) {

@@ -13,6 +13,7 @@
 #include "comm/cuda/nccl.h"
 #include "comm/groups.h"
 #include "device/cuda/cuda_device.h"
+#include "device/cuda/kernels/experts.h"
 
 namespace winnow {
 namespace {
@@ -62,7 +63,9 @@ class GpuCommunicator final : public Communicator {
       wiring_->nccl->Sum(post_.rank, op.partial, static_cast<size_t>(op.rows) * op.out.normed.width, queue.stream());
       queue.Fence();
     }
-    LaunchExchange(queue, Post{}, op);
+    // What is left to do is what a layer does with its shared expert's output.
+    LaunchMix(queue, {.rows = op.rows, .shared = true, .hidden = op.out, .next_norm = op.next_norm, .add = op.add},
+              op.partial);
   }
 
   void Run(const AllGatherOp& op) override { Mail(op); }

@@ -18,6 +18,7 @@ winnow_library(cuda
     kernels/finish_grouped.cu
     kernels/finish_projections.cu
     kernels/fp4_product.cu
+    kernels/group_pairs.cu
     kernels/grouped_attention.cu
     kernels/mix.cu
     kernels/pack.cu
@@ -28,6 +29,7 @@ winnow_library(cuda
     kernels/sampler.cu
     kernels/score_keys.cu
     kernels/select_keys.cu
+    kernels/warpgroup_product.cu
     kernels/wide_product.cu
   PUBLIC winnow_base
   PRIVATE winnow_cpu winnow_cuda_routing)
@@ -35,6 +37,6 @@ winnow_library(cuda
 if(WINNOW_EMULATE_CUDA)
   emulate_cuda(winnow_cuda)
 else()
-  target_sources(winnow_cuda PRIVATE modules.cc)
+  target_sources(winnow_cuda PRIVATE box_map.cc modules.cc)
   target_link_libraries(winnow_cuda PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()

@@ -43,6 +43,16 @@ inline constexpr int kWideTiles = kWideWarps * kWideWarpTiles;
 inline constexpr int kWideRows = 64;
 inline constexpr size_t kWideSharedBytes = size_t{97} * 1024;
 
+// Warpgroup products: a job is 128 outputs of some rows, which the tensor cores take in multiples of 16. One
+// instruction takes 256. A job may have a few more, since a pass of 8,192 rows gives that many to an average expert.
+inline constexpr int kJobTiles = kWideTiles;
+inline constexpr int kWholeJobRows = 256;
+inline constexpr int kMaxJobRows = 288;
+inline constexpr int kJobRowStep = 16;
+inline constexpr int kMaxJobStages = 12;
+inline constexpr int kMaxRecordBytes = 96;
+inline constexpr int kJobCommonBytes = 22'528;  // Beside the stages.
+
 // FP4 products take rows in groups, and as many groups at a time as there is room for.
 inline constexpr int kFp4Rows = 128;
 inline constexpr size_t kFp4StagingBytes = size_t{256} << 20;

@@ -240,7 +240,10 @@ std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options, const cuda:
                                               fp4_library ? fp4_library : cuda::CublasLt());
   };
   cuda::Gpu routed = cuda::RouteAs(real, options.cuda_capability);
-  if (fp4_library) routed.fp4_cores = true;
+  if (fp4_library) {  // As on Blackwell.
+    routed.fp4_cores = true;
+    routed.warpgroups = false;
+  }
   if (!routed.IsUntried()) return open(routed);
   return cuda::TunedOrPortable(open(routed), open(cuda::RouteAs(real, cuda::kPortableCapability)));
 }

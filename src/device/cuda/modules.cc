@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/log.h"
+#include "device/cuda/driver.h"
 
 namespace winnow::cuda {
 namespace {
@@ -18,14 +19,6 @@ std::vector<const void*>& Markers() {
 }
 
 #if CUDART_VERSION >= 12050
-
-// Calls the driver through the runtime, so that the program also starts where there is no driver to link with.
-template <typename Function, typename... Args>
-bool CallDriver(const char* name, Args... args) {
-  void* function = nullptr;
-  return cudaGetDriverEntryPointByVersion(name, &function, 12040, cudaEnableDefault) == cudaSuccess &&
-         function != nullptr && reinterpret_cast<Function*>(function)(args...) == CUDA_SUCCESS;
-}
 
 // Every thread's stack grows at the first launch of a kernel that needs more, unless that is done beforehand.
 bool LoadKernel(CUfunction kernel) {

@@ -51,7 +51,7 @@ Product PerHead(const Matrix& matrices, int rows, const ProductInput& input, con
   return product;
 }
 
-// Those that suit FP4 tensor cores go there, if there are any, and the rest to `kernel` together.
+// Those that suit FP4 tensor cores go there, if there are any, and the rest together to warpgroups or to `kernel`.
 void Launch(Queue& queue, const Workspace& space, const ProductKernel& kernel, std::vector<Product> products) {
   const auto on_fp4_cores = [&](const Product& product) {
     return product.on_fp4_cores && space.fp4_library != nullptr;
@@ -60,7 +60,14 @@ void Launch(Queue& queue, const Workspace& space, const ProductKernel& kernel, s
     if (on_fp4_cores(product)) LaunchFp4Product(queue, *space.fp4_library, space.fp4_memory, product);
   }
   std::erase_if(products, on_fp4_cores);
-  LaunchProducts(queue, kernel, products);
+  const auto for_warpgroups = [&](const Product& product) {
+    return SuitsWarpgroups(queue.gpu(), product.rows) && product.groups.size != kWideRows;
+  };
+  if (std::ranges::all_of(products, for_warpgroups)) {
+    LaunchWarpgroupProducts(queue, products, space.row_scales, space.finished_blocks);
+  } else {
+    LaunchProducts(queue, kernel, products);
+  }
 }
 
 void Launch(Queue& queue, const Workspace& space, const Product& product) {
@@ -68,10 +75,10 @@ void Launch(Queue& queue, const Workspace& space, const Product& product) {
 }
 
 // Each slice of columns is a batch, with logits of its own.
-Product RouterLogits(const Workspace& space, const FeedForwardOp& op) {
+Product RouterLogits(const Gpu& gpu, const Workspace& space, const FeedForwardOp& op) {
   const MatrixShape& shape = op.router.gate.shape;
   WINNOW_CHECK(!shape.encoding.IsQuantized());  // Records cannot be sliced so.
-  const int slices = ChooseRouterSlices(shape.cols);
+  const int slices = SuitsWarpgroups(gpu, op.rows.count) ? 1 : ChooseRouterSlices(shape.cols);
   const int stride = RoundUp(shape.rows, 4);
   Product product =
       Unsplit(op.router.gate, op.rows.count, From(op.hidden.normed), To(space.router_logits, slices * stride, stride));
@@ -97,17 +104,25 @@ void MixtureOfExperts(Queue& queue, const Workspace& space, const FeedForwardOp&
   const bool has_shared = op.shared.down.data != nullptr;
   const int width = std::max(op.experts.down.shape.cols, has_shared ? op.shared.down.shape.cols : 0);
   const int hidden = op.hidden.normed.width;
-  const ProductKernel kernel = ChooseGroupedProduct(rows);
+  const ProductKernel kernel = ChooseExpertProduct(queue.gpu(), rows, rows * per_token, op.router.gate.shape.rows);
   const bool on_fp4_cores = space.fp4_library != nullptr && SuitsFp4Cores(op.experts.gate_up.shape, rows * per_token) &&
                             SuitsFp4Cores(op.experts.down.shape, rows * per_token) && kernel.wide;
   const int group_size = on_fp4_cores ? kFp4Rows : kernel.rows;
   const ExpertGroups groups = {MaxExpertGroups(rows * per_token, op.router.gate.shape.rows, group_size), group_size,
-                               space.group_experts, space.group_pairs};
+                               space.group_experts, space.group_pairs, space.group_count};
 
-  const Product logits = RouterLogits(space, op);
+  const Product logits = RouterLogits(queue.gpu(), space, op);
   Launch(queue, space, logits);
-  LaunchRoute(queue, {op.rows, op.router, space.router_logits, logits.batches, op.chosen, space.expert_weights, groups,
-                      space.finished_blocks});
+  const RouteParams route = {op.rows,
+                             op.router,
+                             space.router_logits,
+                             logits.batches,
+                             op.chosen,
+                             space.expert_weights,
+                             groups,
+                             space.finished_blocks};
+  LaunchRoute(queue, route);
+  if (kernel.wide) LaunchGroupPairs(queue, route);
 
   // The shared expert goes first: it needs no routing, so it keeps the memory busy meanwhile.
   Bf16* shared_inner = space.inner + static_cast<ptrdiff_t>(per_token) * width;
@@ -188,7 +203,7 @@ void PrepareAttention(Queue& queue, const Workspace& space, const PrepareAttenti
                                    space.index_weights};
   const ProductKernel absorb = ChooseGroupedProduct(rows);
   LaunchFinishProjections(queue, op, projections, absorb.wide ? ProductList{} : ListProducts(absorb, products));
-  if (absorb.wide) LaunchProducts(queue, absorb, products);
+  if (absorb.wide) Launch(queue, space, absorb, products);
 }
 
 void Attend(Queue& queue, const Workspace& space, const AttendOp& op, bool selection_is_fresh) {
@@ -206,7 +221,7 @@ void Attend(Queue& queue, const Workspace& space, const AttendOp& op, bool selec
 
   const Product value_up = PerHead(op.value_up, rows, From(space.attended, heads * kLatentDim, kLatentDim),
                                    To(op.out, heads * value_dim, value_dim));
-  LaunchProducts(queue, ChooseGroupedProduct(rows), {&value_up, 1});
+  Launch(queue, space, ChooseGroupedProduct(rows), {value_up});
 }
 
 void PrepareGrouped(Queue& queue, const Workspace& space, const PrepareGroupedOp& op) {
@@ -222,7 +237,7 @@ void PrepareGrouped(Queue& queue, const Workspace& space, const PrepareGroupedOp
     add(op.weights.k, query_width);
     add(op.weights.v, query_width + kv_width);
   }
-  LaunchProducts(queue, ChooseProduct(op.rows.count), products);
+  Launch(queue, space, ChooseProduct(op.rows.count), products);
   LaunchFinishGrouped(queue, op, space.grouped_projections);
 }
 

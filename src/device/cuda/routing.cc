@@ -87,6 +87,44 @@ ProductKernel ChooseGroupedProduct(int rows) {
 
 bool FusesDown(int rows, int splits) { return rows <= kMmaRows && splits == 1; }
 
+ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, int experts) {
+  ProductKernel kernel = ChooseGroupedProduct(rows);
+  // Room for a popular expert. Any more would only shorten the ring.
+  const int ample = RoundUp(4 * choices / experts, kJobRowStep);
+  if (SuitsWarpgroups(gpu, rows)) kernel.rows = std::clamp(ample, kWideRows, kMaxJobRows);
+  return kernel;
+}
+
+bool SuitsWarpgroups(const Gpu& gpu, int rows) { return gpu.warpgroups && rows > kMaxExactRows; }
+
+int ChooseJobRows(const Gpu& gpu, int rows, int row_jobs) {
+  constexpr int kDecodingRows = 24;  // Decoding a job's weights takes about as long as multiplying so many more.
+  constexpr int kLeastRows = 64;
+  // Smaller jobs may leave fewer multiprocessors idle in the last round.
+  const auto time = [&](int size) {
+    return CeilDiv(CeilDiv(rows, size) * row_jobs, gpu.multiprocessors) * (size + kDecodingRows);
+  };
+  int best = kWholeJobRows;
+  for (int size = kWholeJobRows; size >= kLeastRows; size -= kJobRowStep) best = time(size) < time(best) ? size : best;
+  return best;
+}
+
+int ChooseRunJobs(const Gpu& gpu, int units, int jobs, int neighbours) {
+  constexpr int kRunUnits = 24;  // Enough to hide the wait for the next run's rows.
+  constexpr int kLeastRuns = 8;  // For each block, so that they end together.
+  int run = std::max(std::min(kRunUnits / units, jobs / (kLeastRuns * gpu.multiprocessors)), 1);
+  while (neighbours % run != 0) --run;
+  return run;
+}
+
+JobRing ChooseJobRing(const Gpu& gpu, int job_rows, int unit_bytes) {
+  const int input_bytes = RoundUp(job_rows, 2 * kJobRowStep) * kUnitCols * int{sizeof(Bf16)};
+  const int stage_bytes = input_bytes + kJobTiles * unit_bytes;
+  const size_t with_records = stage_bytes + kJobTiles * kMaxRecordBytes;
+  const int stages = std::min(static_cast<int>((gpu.shared_bytes - kJobCommonBytes) / with_records), kMaxJobStages);
+  return {input_bytes, unit_bytes, stage_bytes, stages, kJobCommonBytes + stages * with_records};
+}
+
 bool SuitsFp4Cores(const MatrixShape& shape, int rows) {
   constexpr int kLeastRows = 512;
   const size_t copy_bytes = size_t{9} * RoundUp(shape.rows, kFp4Rows) * shape.cols / 16;

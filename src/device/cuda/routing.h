@@ -80,6 +80,31 @@ ProductKernel ChooseGroupedProduct(int rows);
 // which suits those that are few and short. Others stream better as a product of their own.
 bool FusesDown(int rows, int splits);
 
+// For the routed experts' products, of `choices` rows in all. Its rows are the size of their groups. Warpgroups take
+// only those larger than the wide kernel's, which streams the weights of experts with few rows faster.
+ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, int experts);
+
+// Whether the products of so many rows are done by warpgroups, in place of the wide kernel. They round scaled weights.
+bool SuitsWarpgroups(const Gpu& gpu, int rows);
+
+// The rows in a job of theirs. The matrices make `row_jobs` jobs of any one run of rows.
+int ChooseJobRows(const Gpu& gpu, int rows, int row_jobs);
+
+// How many of a launch's `jobs` a block claims at a time: a divisor of `neighbours`, so many of which have the same
+// rows.
+int ChooseRunJobs(const Gpu& gpu, int units, int jobs, int neighbours);
+
+// A stage holds one unit's columns of a job's rows and weights.
+struct JobRing {
+  int input_bytes = 0;
+  int unit_bytes = 0;
+  int stage_bytes = 0;  // Without the records.
+  int stages = 0;
+  size_t shared_bytes = 0;
+};
+
+JobRing ChooseJobRing(const Gpu& gpu, int job_rows, int unit_bytes);
+
 // Whether FP4 tensor cores should take a matrix's product, where there are any. Its weights are first copied into their
 // layout, which only so many rows for each matrix repay. `rows` is the total over its experts.
 bool SuitsFp4Cores(const MatrixShape& shape, int rows);

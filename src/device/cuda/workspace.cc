@@ -17,6 +17,7 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
     space.bytes = std::max(space.bytes, next);
   };
   take(space.finished_blocks, 1);
+  if (gpu.warpgroups) take(space.row_scales, std::max(workload.rows, workload.logit_rows));
   if (gpu.fp4_cores && workload.fp4_weights) take(space.fp4_memory, kFp4ScratchBytes + kFp4StagingBytes);
 
   // Each operation's arrays start here again: its first kernel writes only after the last operation has finished.
@@ -59,6 +60,7 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
   take(space.expert_weights, choices);
   take(space.group_experts, groups);
   take(space.group_pairs, groups * kWideRows);
+  take(space.group_count, 1);
   take(space.inner, std::max(pairs * workload.expert_width, rows * workload.dense_width));
   take(space.expert_outputs, pairs * workload.hidden);
 

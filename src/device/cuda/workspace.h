@@ -14,6 +14,7 @@ namespace winnow::cuda {
 // What passes between the kernels of one operation.
 struct Workspace {
   unsigned* finished_blocks = nullptr;  // Starts as zero, and is left so.
+  float* row_scales = nullptr;          // For warpgroup products within any operation.
 
   // PrepareAttentionOp. See Projections for the shapes.
   Bf16* query_latent = nullptr;
@@ -44,6 +45,7 @@ struct Workspace {
   float* expert_weights = nullptr;
   int32_t* group_experts = nullptr;
   int32_t* group_pairs = nullptr;
+  int32_t* group_count = nullptr;
   Bf16* inner = nullptr;
   Bf16* expert_outputs = nullptr;
 

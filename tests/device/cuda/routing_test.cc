@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "device/cuda/config.h"
+#include "device/cuda/workspace.h"
 
 namespace winnow::cuda {
 namespace {
@@ -80,6 +81,51 @@ TEST(Routing, AMultiprocessorHoldsJustItsShareOfAnEarlyKernel) {
   EXPECT_EQ(resident(512), 4U);
   EXPECT_EQ(SpreadSharedBytes(kHopper, 2304, 37'000), 37'000U);
   EXPECT_EQ(SpreadSharedBytes(RouteAs(kHopper, 80), 164, 37'000), 37'000U);
+}
+
+TEST(Routing, WarpgroupsTakeOnlyPassesThatMayRoundDifferently) {
+  EXPECT_FALSE(SuitsWarpgroups(kHopper, kMaxExactRows));
+  EXPECT_TRUE(SuitsWarpgroups(kHopper, kMaxExactRows + 1));
+  Gpu from_ptx = kHopper;
+  from_ptx.warpgroups = false;
+  for (const Gpu& gpu : {from_ptx, RouteAs(kHopper, 80), kNewest}) EXPECT_FALSE(SuitsWarpgroups(gpu, 8192));
+}
+
+TEST(Routing, JobsFillTheLastRoundAndFitSharedMemory) {
+  EXPECT_EQ(ChooseJobRows(kHopper, 8192, 132), kWholeJobRows);
+  EXPECT_EQ(ChooseJobRows(kHopper, 8192, 2), 128) << "the router";
+  EXPECT_EQ(ChooseJobRows(kHopper, 8192, 21), 224) << "q_a and kv_a, for which 256 would take 5.1 rounds";
+  EXPECT_EQ(ChooseRunJobs(kHopper, 4, 24'000, 48), 6);
+  EXPECT_EQ(ChooseRunJobs(kHopper, 4, 24'000, 7), 1);
+  EXPECT_EQ(ChooseRunJobs(kHopper, 96, 24'000, 48), 1);
+  EXPECT_EQ(ChooseRunJobs(kHopper, 4, 1000, 48), 1);
+  for (int rows = kJobRowStep; rows <= kMaxJobRows; rows += kJobRowStep) {
+    for (const WeightFormat format : {WeightFormat::kInt4, WeightFormat::kFp8, WeightFormat::kBf16}) {
+      const JobRing ring = ChooseJobRing(kHopper, rows, UnitBytes(format));
+      EXPECT_LE(ring.shared_bytes, kHopper.shared_bytes);
+      EXPECT_GE(ring.stages, 3);
+      EXPECT_EQ(ring.stage_bytes % 1024, 0) << "swizzling needs that";
+    }
+  }
+}
+
+TEST(Routing, ExpertsGroupsGrowWithTheirRowsAndFitTheWorkspace) {
+  const auto size = [](const Gpu& gpu, int rows, int per_token = 8, int experts = 256) {
+    return ChooseExpertProduct(gpu, rows, rows * per_token, experts).rows;
+  };
+  EXPECT_EQ(size(kHopper, 64), kMmaRows);
+  EXPECT_EQ(size(kHopper, 512), kWideRows);
+  EXPECT_EQ(size(kHopper, 1024), 128);
+  EXPECT_EQ(size(kHopper, 8192), kMaxJobRows);
+  EXPECT_EQ(size(RouteAs(kHopper, 80), 8192), kWideRows);
+  for (const int experts : {2, 37, 256, kMaxExperts}) {
+    for (int rows = 1; rows <= 8192; ++rows) {
+      const int group = size(kHopper, rows, 2, experts);
+      ASSERT_LE(MaxExpertGroups(2 * rows, experts, group) * group,
+                MaxExpertGroups(2 * rows, experts, kMmaRows) * kWideRows)
+          << rows << " rows, " << experts << " experts";
+    }
+  }
 }
 
 TEST(Routing, RefusesASelectionThatNoKernelHolds) {

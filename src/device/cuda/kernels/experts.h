@@ -18,8 +18,11 @@ struct RouteParams {
   unsigned* finished_blocks = nullptr;  // Zero before and after.
 };
 
-// Chooses each row's experts, and groups the pairs by expert.
+// Chooses each row's experts. It also groups the pairs by expert, if the groups are of kMmaRows.
 void LaunchRoute(Queue& queue, const RouteParams& params);
+
+// Makes larger groups, whose size is a multiple of kJobRowStep.
+void LaunchGroupPairs(Queue& queue, const RouteParams& params);
 
 struct MixParams {
   int rows = 0;

@@ -40,6 +40,16 @@ __device__ inline void SyncAt(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// The same, and returns for how many of them the condition `holds`.
+__device__ inline int CountAt(int barrier, int threads, bool holds) {
+  int count;
+  asm volatile("{ .reg .pred holds; setp.ne.b32 holds, %3, 0; bar.red.popc.u32 %0, %1, %2, holds; }"
+               : "=r"(count)
+               : "r"(barrier), "r"(threads), "r"(int{holds})
+               : "memory");
+  return count;
+}
+
 __device__ inline void ArriveAt(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
@@ -61,6 +71,16 @@ class Barrier {
     if (Lane() == 0) Arrive();
   }
 
+  // Arrives once the copies that this thread has started with CopyAsync are complete.
+  __device__ void ArriveAfterCopies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(SharedAddress(this)) : "memory");
+  }
+
+  // It will also wait for so many bytes of CopyBox.
+  __device__ void Expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(SharedAddress(this)), "r"(bytes) : "memory");
+  }
+
   // Until the phase of that parity has ended. The first is even.
   __device__ void Await(int parity) {
     asm volatile(
@@ -74,6 +94,14 @@ class Barrier {
   uint64_t state_;
 };
 
+// Starts to copy a box of the matrix that `map` describes.
+__device__ inline void CopyBox(void* to, const void* map, int col, int row, Barrier& done) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               :
+               : "r"(SharedAddress(to)), "l"(map), "r"(col), "r"(row), "r"(SharedAddress(&done))
+               : "memory");
+}
+
 // A thread that has written an operand to shared memory calls this before the barrier that hands it on.
 __device__ inline void PublishOperands() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -81,6 +109,12 @@ __device__ inline void PublishOperands() { asm volatile("fence.proxy.async.share
 __device__ inline void StoreMatrices(void* row, const uint4& a) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(SharedAddress(row)), "r"(a.x),
                "r"(a.y), "r"(a.z), "r"(a.w)
+               : "memory");
+}
+
+__device__ inline void StoreMatricesTransposed(void* row, const uint4& a) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(SharedAddress(row)),
+               "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w)
                : "memory");
 }
 

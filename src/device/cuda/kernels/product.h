@@ -44,6 +44,7 @@ struct ExpertGroups {
   int size = 0;               // The rows that the kernel takes at once.
   int32_t* expert = nullptr;  // [capacity] -1 after the last group.
   int32_t* pairs = nullptr;   // [capacity, size] Padded with -1.
+  int32_t* count = nullptr;   // Of the groups. Only LaunchGroupPairs writes it.
 };
 
 struct Product {
@@ -65,6 +66,11 @@ struct Product {
 };
 
 void LaunchProducts(Queue& queue, const ProductKernel& kernel, std::span<const Product> products);
+
+// For products of the same rows, of which only one may have groups and only one input may be normed. `row_scales` has
+// room for a float a row, and `claimed_jobs` is zero before and after.
+void LaunchWarpgroupProducts(Queue& queue, std::span<const Product> products, float* row_scales,
+                             unsigned* claimed_jobs);
 
 // Rounds the activations to NVFP4, with a scale of their own for each row. `memory` is Workspace::fp4_memory.
 void LaunchFp4Product(Queue& queue, const Fp4Library& library, std::byte* memory, const Product& product);

@@ -175,7 +175,7 @@ __global__ __launch_bounds__(kThreads, 4) void RouteKernel(const __grid_constant
   __syncthreads();
   const int expert = Warp() < rows ? Choose<kLaneExperts>(params, first_row + Warp(), live, scores) : -1;
   if (alone) return GroupOwnChoices(params, expert, scores.counts, opened, scores.group_of);
-  if (FinishesLast(params.finished_blocks)) Group(params, scores.counts);
+  if (params.groups.size == kMmaRows && FinishesLast(params.finished_blocks)) Group(params, scores.counts);
 }
 
 }  // namespace

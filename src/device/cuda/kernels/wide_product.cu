@@ -30,23 +30,31 @@ struct Stages {
 template <typename Format>
 __device__ void MultiplyUnit(const WeightCursor<Format, kWideWarpTiles>& cursor, int unit, Stages<Format>& stages,
                              int row_tiles, Sums& sums) {
+  using Weights = typename WeightCursor<Format, kWideWarpTiles>::Weights;
+  // Tiles share the loads of their inputs, unless their weights are split, which leaves registers for only one.
+  constexpr int kTogether = std::is_same_v<Weights, SplitOperands> ? 1 : kWideWarpTiles;
   const int stage = unit % Stages<Format>::kCount;
-  typename WeightCursor<Format, kWideWarpTiles>::Weights weights[kWideWarpTiles];
 #pragma unroll
-  for (int tile = 0; tile < kWideWarpTiles; ++tile)
-    weights[tile] = cursor.Read(unit, stages.weights[Warp()], stage, tile);
+  for (int first = 0; first < kWideWarpTiles; first += kTogether) {
+    Weights weights[kTogether];
 #pragma unroll
-  for (int r = 0; r < kRowTiles; ++r) {
-    if (r % 4 == 0 && r >= row_tiles) break;  // Coarsely, so that the products in between can overlap.
-    const int row = r * kMmaRows + Lane() / 4;
-    const UnitInput x = {stages.Input(stage, row, Lane() % 4), stages.Input(stage, row, Lane() % 4 + 4)};
+    for (int i = 0; i < kTogether; ++i) weights[i] = cursor.Read(unit, stages.weights[Warp()], stage, first + i);
 #pragma unroll
-    for (int tile = 0; tile < kWideWarpTiles; ++tile) weights[tile].MultiplyAdd(x, sums[tile][r]);
+    for (int r = 0; r < kRowTiles; ++r) {
+      // Coarsely, so that the products in between can overlap.
+      if ((r == 2 || r == 4) && r >= row_tiles) break;
+      const int row = r * kMmaRows + Lane() / 4;
+      const UnitInput x = {stages.Input(stage, row, Lane() % 4), stages.Input(stage, row, Lane() % 4 + 4)};
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) weights[i].MultiplyAdd(x, sums[first + i][r]);
+    }
   }
 }
 
+// Leaves its results in `turned`, which lies over the stages.
 template <typename Format>
-__device__ void Multiply(const ProductBlock& block, int first_tile, int row_tiles, Sums& totals) {
+__device__ void Multiply(const ProductBlock& block, const int* input_rows, int first_tile, int row_tiles,
+                         SumTile* turned) {
   constexpr int kStages = Stages<Format>::kCount;
   static_assert(sizeof(Stages<Format>) <= kWideSharedBytes);
   auto& stages = *reinterpret_cast<Stages<Format>*>(DynamicShared());
@@ -57,8 +65,7 @@ __device__ void Multiply(const ProductBlock& block, int first_tile, int row_tile
   const auto row_of = [](int i) { return static_cast<int>(i * kThreads + threadIdx.x) / kRowChunks; };
   const Bf16* rows[kThreadChunks];
 #pragma unroll
-  for (int i = 0; i < kThreadChunks; ++i)
-    rows[i] = block.Input(block.InputRow(block.OutputRow(kWideRows, row_of(i))), 0);
+  for (int i = 0; i < kThreadChunks; ++i) rows[i] = block.Input(input_rows[row_of(i)], 0);
 
   WeightCursor<Format, kWideWarpTiles> cursor(product.weights, block.MatrixIndex(), first_tile, 0);
   const auto fetch = [&](int unit) {
@@ -73,6 +80,7 @@ __device__ void Multiply(const ProductBlock& block, int first_tile, int row_tile
   };
 
   for (int unit = 0; unit < kStages - 1; ++unit) fetch(unit);
+  Sums totals = {};
   for (int unit = 0; unit < units;) {
     Sums sums = {};
     for (const int end = min(unit + CeilDiv(units, product.splits), units); unit < end; ++unit) {
@@ -84,10 +92,15 @@ __device__ void Multiply(const ProductBlock& block, int first_tile, int row_tile
 #pragma unroll
     for (int i = 0; i < kWideWarpTiles * kRowTiles * 4; ++i) (&totals[0][0][0])[i] += (&sums[0][0][0])[i];
   }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kWideWarpTiles * kRowTiles; ++i) turned[i].Write(totals[i % kWideWarpTiles][i / kWideWarpTiles]);
+  __syncwarp();
 }
 
 __global__ __launch_bounds__(kThreads, 2) void WideProductKernel(const __grid_constant__ ProductList list) {
   __shared__ RowEnding endings[kWideRows];
+  __shared__ int input_rows[kWideRows];
   AwaitPredecessor();
   const ProductBlock block = FindBlock(list, blockIdx.x, /*rows_first=*/false);
   if (block.MatrixIndex() < 0) return;
@@ -96,19 +109,14 @@ __global__ __launch_bounds__(kThreads, 2) void WideProductKernel(const __grid_co
 #pragma unroll
   for (int i = 0; i < kWideRows / kWideWarps; ++i) outputs[i] = block.OutputRow(kWideRows, i * kWideWarps + Warp());
   PrepareEndings(block, outputs, endings + Warp(), kWideWarps);
-  const int rows = __syncthreads_count(threadIdx.x < kWideRows && block.OutputRow(kWideRows, threadIdx.x) >= 0);
+  if (threadIdx.x < kWideRows) input_rows[threadIdx.x] = block.InputRow(block.OutputRow(kWideRows, threadIdx.x));
+  const int rows = __syncthreads_count(threadIdx.x < kWideRows && input_rows[threadIdx.x] >= 0);
   const int row_tiles = CeilDiv(rows, int{kMmaRows});
   const int first_tile = block.tile_block * kWideTiles + Warp() * kWideWarpTiles;
-  Sums totals = {};
-  WithDecoder<Decoders::kAll>(block.product.weights.decoder, [&]<typename Format>(std::type_identity<Format>) {
-    Multiply<Format>(block, first_tile, row_tiles, totals);
-  });
-  __syncthreads();
-
   SumTile* turned = reinterpret_cast<SumTile*>(DynamicShared()) + Warp() * kWideWarpTiles * kRowTiles;
-#pragma unroll
-  for (int i = 0; i < kWideWarpTiles * kRowTiles; ++i) turned[i].Write(totals[i % kWideWarpTiles][i / kWideWarpTiles]);
-  __syncwarp();
+  WithDecoder<Decoders::kAll>(block.product.weights.decoder, [&]<typename Format>(std::type_identity<Format>) {
+    Multiply<Format>(block, input_rows, first_tile, row_tiles, turned);
+  });
   for (int i = 0; i < kWideWarpTiles * row_tiles; ++i) {
     const int tile = first_tile + i % kWideWarpTiles;
     if (tile >= block.product.weights.tiles) continue;

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/numeric.h"
+#include "device/cuda/box_map.h"
 #include "device/cuda/modules.h"
 #include "threads.h"
 
@@ -163,3 +164,5 @@ cudaError_t cudaLaunchEmulated(const cudaLaunchConfig_t& config, std::function<v
 }
 
 void winnow::cuda::LoadModules() {}  // The kernels are part of the program.
+
+bool winnow::cuda::MapBoxes(BoxMap&, Bf16*, int, int, int, int) { return false; }  // Only Hopper has them.
