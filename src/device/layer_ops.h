@@ -89,6 +89,7 @@ struct ScoreKeysOp {
   int top_k = 0;
   float* scores = nullptr;  // [rows, stride]
   int stride = 0;           // A multiple of kPageTokens, above every position.
+  int pass_rows = 0;        // Of the pass that these rows are a part of, if it has more. kMaxExactRows counts those.
 };
 
 // The `top_k` positions up to a row's own with the largest scores, exactly: the lower position wins a tie, and -0

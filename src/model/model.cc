@@ -251,7 +251,8 @@ void Model::SelectKeys(int layer, const Pass& pass) {
                               .page_table = pass.page_table,
                               .top_k = top_k,
                               .scores = activations_.scores,
-                              .stride = stride});
+                              .stride = stride,
+                              .pass_rows = pass.rows.count});
     }
     device_.Run(SelectKeysOp{.rows = rows,
                              .scores = activations_.scores,

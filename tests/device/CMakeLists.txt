@@ -9,7 +9,7 @@ set_source_files_properties(${optimized} PROPERTIES COMPILE_OPTIONS -O2)
 winnow_test(device
   SOURCES
     ${optimized} cpu_test.cc cuda/decoder_test.cc cuda/startup_check_test.cc
-    harness.cc layer_test.cc memory_test.cc sampling_test.cc
+    harness.cc large_pass_test.cc layer_test.cc memory_test.cc sampling_test.cc
     selection_test.cc sequence_test.cc
   LIBRARIES winnow_device winnow_cpu winnow_cuda winnow_cuda_routing hwy::hwy)
 

@@ -12,11 +12,13 @@ namespace {
 
 // Two right answers differ in the order of their FP32 sums, and so now and then in which way a value is rounded.
 //  - A sum of up to 16,384 terms on tensor cores, which truncate, drifts by up to 1,024 steps of 2^-24.
+//  - Hopper's FP8 tensor cores truncate at about 2^-13 of the sum so far, in each of a product's four steps.
 //  - The last rounding moves a value by at most one step of its type: 2^-7 of it in BF16, 2^-3 in FP8.
 //  - An earlier rounding to BF16 reaches a value through a rotation or a product that keeps magnitudes, so by at most
 //    a step of the row's largest value.
 //  - Over a row, even if the two round quite independently, each rounding adds an RMS error of under half a step.
 constexpr double kSumError = 0x1p-14;
+constexpr double kFp8SumError = 0x1p-11;
 constexpr double kBf16Step = 0x1p-7;
 
 double Step(Precision precision) {
@@ -68,9 +70,10 @@ void CompareWithinRounding(const Output& actual, const Doubles& expected, size_t
   if (actual.precision == Precision::kCheckedByRunner) return;
   const bool exact = actual.precision == Precision::kExact;
   const double step = Step(actual.precision);
+  const double sum_error = actual.precision == Precision::kFp8Sum ? kFp8SumError : kSumError;
   double peak = 0;
   for (const double value : expected) peak = std::max(peak, std::abs(value));
-  const double floor = exact ? 0 : (kSumError + actual.roundings_before * kBf16Step) * peak;
+  const double floor = exact ? 0 : (sum_error + actual.roundings_before * kBf16Step) * peak;
 
   double errors = 0;
   double squares = 0;
@@ -87,7 +90,7 @@ void CompareWithinRounding(const Output& actual, const Doubles& expected, size_t
     errors += error * error;
     squares += expected[col] * expected[col];
   }
-  const double allowed = kSumError + std::sqrt(step * step + actual.roundings_before * kBf16Step * kBf16Step) / 2;
+  const double allowed = sum_error + std::sqrt(step * step + actual.roundings_before * kBf16Step * kBf16Step) / 2;
   if (!exact && errors > allowed * allowed * squares) report.Rms(row, std::sqrt(errors / squares), allowed);
 }
 

@@ -183,7 +183,7 @@ std::vector<std::byte> LayerCase::EncodeKey(const Doubles& key) const {
     bytes.resize(bytes.size() + sizeof value);
     std::memcpy(&bytes[bytes.size() - sizeof value], &value, sizeof value);
   };
-  Floats scales(5, kCacheScale);
+  Floats scales(5, cache_scale);
   const int fp8_values = cache == CacheFormat::kBf16 ? 0 : cache == CacheFormat::kFp8 ? 576 : 512;
   if (cache == CacheFormat::kScaledFp8) {
     scales.assign(4, 0);
@@ -207,7 +207,7 @@ Doubles LayerCase::DecodeKey(const std::byte* bytes) const {
     } else if (cache == CacheFormat::kScaledFp8 && i >= 512) {
       key[i] = ToFloat(at(Bf16{}, 528 + 2 * (i - 512)));
     } else {
-      const float scale = cache == CacheFormat::kFp8 ? kCacheScale : at(0.0F, 512 + i / 128 * 4);
+      const float scale = cache == CacheFormat::kFp8 ? cache_scale : at(0.0F, 512 + i / 128 * 4);
       key[i] = ToFloat(ToBf16(ToFloat(at(Fp8{}, i)) * scale));
     }
   }

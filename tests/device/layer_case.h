@@ -67,12 +67,12 @@ struct LayerCase {
   static constexpr int kTokens = 11;
   static constexpr float kEpsilon = 0.01F;  // Large enough for its absence to show.
   static constexpr float kAttentionScale = 0.0625F;
-  static constexpr float kCacheScale = 0.03F;
   static constexpr float kRoutedScale = 2.5F;
 
   const char* name = "";
   Encoding format = kFp8;
   CacheFormat cache = CacheFormat::kBf16;
+  float cache_scale = 0.03F;  // For CacheFormat::kFp8.
   bool fp4_activations = false;
   bool randomize = false;  // See TestMatrix::Source.
   int hidden = 192;
@@ -131,6 +131,7 @@ enum class Precision : uint8_t {
   kExact,
   kFloat,
   kFloatTimesScale,  // Times a power of two, which a peak at a boundary can move by one step.
+  kFp8Sum,           // A float, that FP8 tensor cores may have summed.
   kBf16,
   kFp8,
   kCheckedByRunner,  // It follows from other outputs. Only comparisons of bits look at it.

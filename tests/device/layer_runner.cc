@@ -279,7 +279,7 @@ class LayerRunner::Batch {
         .page_table = paging.view()};
     if (MakesQueries(kind)) op.queries = queries.data();
     if (MakesIndexQueries(kind)) op.index_queries = {layer_.index_heads, index_queries.data(), index_weights.data()};
-    if (MakesKey(kind)) op.latent_cache = {latent_cache.data(), layer_.cache, LayerCase::kCacheScale};
+    if (MakesKey(kind)) op.latent_cache = {latent_cache.data(), layer_.cache, layer_.cache_scale};
     if (MakesIndexKey(kind)) {
       op.indexer = {weights_[Weight::kIndexQuery], weights_[Weight::kIndexKey], weights_[Vector::kIndexNorm],
                     weights_[Vector::kIndexBias], weights_[Weight::kIndexWeights]};
@@ -372,7 +372,8 @@ class LayerRunner::Batch {
     for (size_t row = 0; row < ids_.size(); ++row) {
       const float* line = &values[row * ScoreStride()];
       if (const int count = ScoredCount(ids_[row]); count > 0) {
-        outputs_[row]["scores"] = {ToDoubles(line, count), Precision::kFloat};
+        outputs_[row]["scores"] = {ToDoubles(line, count),
+                                   rows_ > kMaxExactRows ? Precision::kFp8Sum : Precision::kFloat};
       } else {
         Check(IsPoison(line, ScoreStride() * sizeof(float)), static_cast<int>(row), "a skipped row got scores");
       }
@@ -408,7 +409,7 @@ class LayerRunner::Batch {
                          queries.data(),
                          selection.data(),
                          layer_.top_k,
-                         {cache.data(), layer_.cache, LayerCase::kCacheScale},
+                         {cache.data(), layer_.cache, layer_.cache_scale},
                          paging.view(),
                          LayerCase::kAttentionScale,
                          weights_[Weight::kValueUp],

@@ -14,12 +14,14 @@ winnow_library(cuda
     queue.cc
     transfer.cc
     kernels/attention.cu
+    kernels/band_attention.cu
     kernels/experts_down.cu
     kernels/finish_grouped.cu
     kernels/finish_projections.cu
     kernels/fp4_product.cu
     kernels/group_pairs.cu
     kernels/grouped_attention.cu
+    kernels/list_bands.cu
     kernels/mix.cu
     kernels/pack.cu
     kernels/probe.cu
@@ -28,6 +30,7 @@ winnow_library(cuda
     kernels/rowwise.cu
     kernels/sampler.cu
     kernels/score_keys.cu
+    kernels/score_tiles.cu
     kernels/select_keys.cu
     kernels/warpgroup_product.cu
     kernels/wide_product.cu

@@ -109,6 +109,23 @@ struct BandCounters {
   int32_t claimed_jobs;
 };
 
+// Latent attention for many rows takes those of one sequence, among a few neighbours, together.
+inline constexpr int kMaxBandRows = 8;
+inline constexpr int kMaxBandTopK = 2048;
+inline constexpr int kBandTileKeys = 64;
+
+struct alignas(16) ListedTile {
+  int32_t tokens[kBandTileKeys];  // Cache indices.
+  uint64_t masks[kMaxBandRows];   // Those of them that each row selects.
+};
+
+struct alignas(16) KeyBand {
+  int32_t first_row;   // Of the neighbours.
+  uint32_t members;    // A bit for each of them.
+  int32_t first_tile;  // Of the union of the members' selections.
+  int32_t tiles;
+};
+
 // Top-k cuts long rows of scores into chunks, unless there are rows enough to fill the GPU.
 inline constexpr int kMaxScoreChunks = 32768;
 inline constexpr int kMaxChunkedRows = 256;

@@ -98,6 +98,7 @@ class CudaDevice final : public GpuSpec<Device> {
     if (wants_fp4 && fp4_library_) workspace_.fp4_library = &fp4_library_;
     Fill(workspace_memory_.get(), 0xFF, workspace_.bytes);  // NaN, so that a read of what was never written shows.
     Fill(workspace_.finished_blocks, 0, sizeof(unsigned));
+    Fill(workspace_.key_band_counters, 0, sizeof(BandCounters));
   }
 
   void Upload(void* to, const void* from, size_t bytes) override {
@@ -138,7 +139,7 @@ class CudaDevice final : public GpuSpec<Device> {
     PrepareAttention(queue(), workspace_, op);
     prepared_at_ = queue_.launches();
   }
-  void Run(const ScoreKeysOp& op) override { LaunchScoreKeys(queue(), op); }
+  void Run(const ScoreKeysOp& op) override { ScoreKeys(queue(), op); }
   void Run(const SelectKeysOp& op) override { LaunchSelectKeys(queue(), op, workspace_.chunk_maxima); }
   void Run(const AttendOp& op) override { Attend(queue(), workspace_, op, queue_.launches() != prepared_at_); }
   void Run(const PrepareGroupedOp& op) override { PrepareGrouped(queue(), workspace_, op); }

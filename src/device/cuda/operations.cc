@@ -206,18 +206,25 @@ void PrepareAttention(Queue& queue, const Workspace& space, const PrepareAttenti
   if (absorb.wide) Launch(queue, space, absorb, products);
 }
 
+void ScoreKeys(Queue& queue, const ScoreKeysOp& op) {
+  (ScoresInTiles(queue.gpu(), std::max(op.rows.count, op.pass_rows)) ? LaunchScoreTiles : LaunchScoreKeys)(queue, op);
+}
+
 void Attend(Queue& queue, const Workspace& space, const AttendOp& op, bool selection_is_fresh) {
   const int rows = op.rows.count;
   const int heads = op.value_up.shape.count;
   const int value_dim = op.value_up.shape.rows;
-  const AttentionKernel kernel = ChooseAttention(queue.gpu(), rows, heads, op.top_k);
-  const AttentionParams params = {op,
-                                  space.attended,
-                                  space.split_sums,
-                                  reinterpret_cast<float2*>(space.split_norms),
-                                  kernel.stages,
-                                  selection_is_fresh};
-  LaunchAttention(queue, kernel, params);
+  if (const int band_rows = ChooseBandRows(queue.gpu(), rows, heads, op.top_k)) {
+    const BandAttentionParams params = {
+        op, band_rows, space.attended, space.key_bands, space.band_lists, space.key_band_counters};
+    LaunchListBands(queue, params);
+    LaunchBandAttention(queue, params);
+  } else {
+    const AttentionKernel kernel = ChooseAttention(queue.gpu(), rows, heads, op.top_k);
+    LaunchAttention(queue, kernel,
+                    {op, space.attended, space.split_sums, reinterpret_cast<float2*>(space.split_norms), kernel.stages,
+                     selection_is_fresh});
+  }
 
   const Product value_up = PerHead(op.value_up, rows, From(space.attended, heads * kLatentDim, kLatentDim),
                                    To(op.out, heads * value_dim, value_dim));

@@ -10,6 +10,7 @@ namespace winnow::cuda {
 
 void Project(Queue& queue, const Workspace& space, const ProjectOp& op);
 void PrepareAttention(Queue& queue, const Workspace& space, const PrepareAttentionOp& op);
+void ScoreKeys(Queue& queue, const ScoreKeysOp& op);
 void Attend(Queue& queue, const Workspace& space, const AttendOp& op, bool selection_is_fresh);
 void PrepareGrouped(Queue& queue, const Workspace& space, const PrepareGroupedOp& op);
 void AttendGrouped(Queue& queue, const Workspace& space, const AttendGroupedOp& op);

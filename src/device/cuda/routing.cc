@@ -153,6 +153,14 @@ AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k) 
   throw Error("index_topk {} needs more shared memory than this GPU has", top_k);
 }
 
+int ChooseBandRows(const Gpu& gpu, int rows, int heads, int top_k) {
+  if (!gpu.warpgroups || rows <= kMaxExactRows || top_k > kMaxBandTopK || top_k % 4 != 0) return 0;
+  // A wider band has more keys, so it pays only once every multiprocessor has one.
+  return std::clamp(kBlockQueries / heads, 1, std::min(CeilDiv(rows, gpu.multiprocessors), kMaxBandRows));
+}
+
+bool ScoresInTiles(const Gpu& gpu, int pass_rows) { return gpu.warpgroups && pass_rows > kMaxExactRows; }
+
 int MaxGroupedSplitRows(int heads) { return std::clamp(4096 / heads, 1, 128); }
 
 GroupedKernel ChooseGroupedAttention(const Gpu& gpu, int rows, int heads, const KvCache& cache) {

@@ -122,6 +122,12 @@ int MaxSplitRows(int heads);
 // Throws Error if the selection is too long for this GPU.
 AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k);
 
+// Hopper attends to many rows in bands, of at most so many. 0 where ChooseAttention's kernel serves.
+int ChooseBandRows(const Gpu& gpu, int rows, int heads, int top_k);
+
+// Whether the indexer scores tiles of rows on FP8 tensor cores, in a pass of so many rows.
+bool ScoresInTiles(const Gpu& gpu, int pass_rows);
+
 struct GroupedKernel {
   int band_rows = 1;    // The most in one block.
   int group_parts = 1;  // The blocks that it takes to hold a group of query heads.

@@ -17,6 +17,7 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
     space.bytes = std::max(space.bytes, next);
   };
   take(space.finished_blocks, 1);
+  take(space.key_band_counters, 1);
   if (gpu.warpgroups) take(space.row_scales, std::max(workload.rows, workload.logit_rows));
   if (gpu.fp4_cores && workload.fp4_weights) take(space.fp4_memory, kFp4ScratchBytes + kFp4StagingBytes);
 
@@ -40,6 +41,10 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
   take(space.attended, rows * workload.heads * kLatentDim);
   take(space.split_sums, splits * kLatentDim);
   take(space.split_norms, splits * 2);
+  if (workload.heads > 0 && ChooseBandRows(gpu, workload.rows, workload.heads, workload.index_top_k) > 0) {
+    take(space.key_bands, rows);
+    take(space.band_lists, rows * CeilDiv(workload.index_top_k, kBandTileKeys));
+  }
 
   next = start;
   const GroupedHeads& grouped = workload.grouped;

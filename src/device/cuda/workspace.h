@@ -13,8 +13,11 @@ namespace winnow::cuda {
 
 // What passes between the kernels of one operation.
 struct Workspace {
-  unsigned* finished_blocks = nullptr;  // Starts as zero, and is left so.
-  float* row_scales = nullptr;          // For warpgroup products within any operation.
+  // These start as zeros, and are left so.
+  unsigned* finished_blocks = nullptr;
+  BandCounters* key_band_counters = nullptr;
+
+  float* row_scales = nullptr;  // For warpgroup products within any operation.
 
   // PrepareAttentionOp. See Projections for the shapes.
   Bf16* query_latent = nullptr;
@@ -31,6 +34,9 @@ struct Workspace {
   Bf16* attended = nullptr;
   float* split_sums = nullptr;
   float* split_norms = nullptr;  // In pairs.
+  // And see BandAttentionParams.
+  KeyBand* key_bands = nullptr;
+  ListedTile* band_lists = nullptr;
 
   float* grouped_projections = nullptr;  // PrepareGroupedOp.
 

@@ -65,6 +65,31 @@ TEST(Routing, AttentionFitsEveryGpuAndItsWorkspace) {
   }
 }
 
+TEST(Routing, OnlyLargePassesOnHopperTakeBandsAndTiles) {
+  EXPECT_EQ(ChooseBandRows(kHopper, kMaxExactRows, 64, 2048), 0);
+  EXPECT_EQ(ChooseBandRows(kHopper, kMaxExactRows + 1, 64, 2048), 1);
+  EXPECT_EQ(ChooseBandRows(kHopper, 8192, 64, 2052), 0);
+  EXPECT_EQ(ChooseBandRows(kHopper, 8192, 64, 33), 0);
+  EXPECT_FALSE(ScoresInTiles(kHopper, kMaxExactRows));
+  EXPECT_TRUE(ScoresInTiles(kHopper, kMaxExactRows + 1));
+  for (const Gpu& other : {RouteAs(kHopper, 80), kNewest}) {
+    EXPECT_EQ(ChooseBandRows(other, 8192, 64, 2048), 0);
+    EXPECT_FALSE(ScoresInTiles(other, 8192));
+  }
+}
+
+TEST(Routing, BandsFillABlockOnceTheyFillTheGpu) {
+  EXPECT_EQ(ChooseBandRows(kHopper, 8192, 128, 2048), 1);
+  EXPECT_EQ(ChooseBandRows(kHopper, 8192, 12, 2048), 5);
+  EXPECT_EQ(ChooseBandRows(kHopper, 8192, 8, 2048), 8);
+  EXPECT_EQ(ChooseBandRows(kHopper, 8192, 1, 2048), kMaxBandRows);
+  EXPECT_EQ(ChooseBandRows(kHopper, 512, 8, 2048), 4);
+  // The workspace is sized for the most rows.
+  for (int rows = 1; rows < 2000; ++rows) {
+    EXPECT_LE(ChooseBandRows(kHopper, rows, 8, 2048), ChooseBandRows(kHopper, rows + 1, 8, 2048));
+  }
+}
+
 TEST(Routing, OneRowsAttentionIsSpreadOverTheGpu) {
   const AttentionKernel kernel = ChooseAttention(kHopper, 1, 64, 2048);
   EXPECT_TRUE(kernel.split);

@@ -19,6 +19,7 @@ void LaunchFinishProjections(Queue& queue, const PrepareAttentionOp& op, const P
                              const ProductList& products);
 
 void LaunchScoreKeys(Queue& queue, const ScoreKeysOp& op);
+void LaunchScoreTiles(Queue& queue, const ScoreKeysOp& op);  // See ScoresInTiles.
 
 // `maxima` is [min(rows, kMaxChunkedRows), kMaxScoreChunks].
 void LaunchSelectKeys(Queue& queue, const SelectKeysOp& op, uint32_t* maxima);
@@ -35,5 +36,18 @@ struct AttentionParams {
 
 // Fills `attended`.
 void LaunchAttention(Queue& queue, const AttentionKernel& kernel, const AttentionParams& params);
+
+// For many rows on Hopper. Each row brings room for the tiles of its own selection.
+struct BandAttentionParams {
+  AttendOp op;
+  int band_rows = 0;
+  Bf16* attended = nullptr;          // [rows, heads, kLatentDim]
+  KeyBand* bands = nullptr;          // [rows]
+  ListedTile* lists = nullptr;       // [rows, top_k / kBandTileKeys]
+  BandCounters* counters = nullptr;  // They start as zeros, and the second kernel leaves them so.
+};
+
+void LaunchListBands(Queue& queue, const BandAttentionParams& params);
+void LaunchBandAttention(Queue& queue, const BandAttentionParams& params);
 
 }  // namespace winnow::cuda

@@ -118,6 +118,22 @@ __device__ inline void StoreMatricesTransposed(void* row, const uint4& a) {
                : "memory");
 }
 
+// Accesses to shared memory that the compiler keeps in their order.
+__device__ inline uint4 LoadInOrder(const uint4& from) {
+  uint4 a;
+  asm volatile("ld.volatile.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(a.x), "=r"(a.y), "=r"(a.z), "=r"(a.w)
+               : "r"(SharedAddress(&from))
+               : "memory");
+  return a;
+}
+
+__device__ inline void StoreInOrder(uint4& to, const uint4& a) {
+  asm volatile("st.volatile.shared.v4.u32 [%0], {%1,%2,%3,%4};" ::"r"(SharedAddress(&to)), "r"(a.x), "r"(a.y), "r"(a.z),
+               "r"(a.w)
+               : "memory");
+}
+
 // An operand of warpgroup products in shared memory: lines of 128 bytes, in which the 16 bytes at `piece` lie at
 // piece ^ line % 8. A line runs along the sum, unless the operand is transposed. Then it holds 64 outputs, and the next
 // 64 are `panel_bytes` further on.
@@ -126,13 +142,17 @@ class SharedOperand {
   __device__ explicit SharedOperand(const void* lines, int panel_bytes = 16)
       : low_(SharedAddress(lines) % (1 << 18) / 16 | panel_bytes / 16 << 16) {}
 
-  __device__ SharedOperand operator+(int bytes) const { return SharedOperand(low_ + bytes / 16); }
-  __device__ uint64_t descriptor() const { return uint64_t{1} << 62 | uint64_t{8 * 128 / 16} << 32 | low_; }
+  // Or else one that is not swizzled, and lies as [2][64] pieces.
+  __device__ static SharedOperand Plain(const void* pieces) { return {SharedOperand(pieces, 64 * 16).low_, 128 / 16}; }
+
+  __device__ SharedOperand operator+(int bytes) const { return {low_ + bytes / 16, high_}; }
+  __device__ uint64_t descriptor() const { return uint64_t{high_} << 32 | low_; }
 
  private:
-  __device__ explicit SharedOperand(uint32_t low) : low_(low) {}
+  __device__ SharedOperand(uint32_t low, uint32_t high) : low_(low), high_(high) {}
 
   uint32_t low_;
+  uint32_t high_ = 1 << 30 | 8 * 128 / 16;  // The swizzle, and the distance between each 8 lines.
 };
 
 // Products run in the background. These keep the compiler from touching their sums meanwhile.
@@ -142,10 +162,12 @@ __device__ inline void PinSums(float (&sums)[kCount]) {
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
 
+__device__ inline void FenceProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
 template <int kCount>
 __device__ inline void BeginProducts(float (&sums)[kCount]) {
   PinSums(sums);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  FenceProducts();
 }
 
 __device__ inline void CommitProducts() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

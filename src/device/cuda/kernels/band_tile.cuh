@@ -1,0 +1,146 @@
+#pragma once
+
+#include "device/cuda/kernels/hopper.cuh"
+#include "device/cuda/kernels/octets.cuh"
+
+// Gathers keys from a latent cache of any format into operands of warpgroup products.
+namespace winnow::cuda {
+
+#if WINNOW_HOPPER
+
+inline constexpr int kPanelLines = 64;
+static_assert(kBandTileKeys == kPanelLines && kRopeDim == 64);
+
+// 64 dimensions of 64 keys or queries. See SharedOperand.
+struct Panel {
+  uint4 lines[kPanelLines][8];
+
+  __device__ uint4& operator()(int line, int octet) { return lines[line][octet ^ line & 7]; }
+};
+
+struct BandTile {
+  Panel latent[2][4];
+  Panel rope;  // No value comes from it, so the probabilities then take its place.
+};
+
+// One warpgroup's half of a tile's latents, and for the second the rotated keys too. Eight threads copy each key, and a
+// thread copies from four. FP8 codes land where the first half of their values will be, and that thread widens them.
+template <CacheFormat kFormat>
+class HalfTile {
+ public:
+  static constexpr int kOctets = kLatentDim / 2 / 8;
+
+  __device__ HalfTile(BandTile& tile, int half) : latent_(tile.latent[half]), rope_(tile.rope), half_(half) {}
+
+  __device__ static int Line(int i) { return threadIdx.x % kWarpgroupThreads / 8 + 16 * i; }
+  __device__ static int Piece() { return Lane() % 8; }
+
+  // The two octets of 16 codes go to different panels, against bank conflicts. Queries and sums follow that order.
+  __device__ uint4& Octet(int line, int octet) const {
+    if (kFormat == CacheFormat::kBf16) return latent_[octet / 8](line, octet % 8);
+    return latent_[octet / 16 * 2 + octet % 2](line, octet % 16 / 2);
+  }
+
+  __device__ void FetchLatents(const LatentCache& cache, int4 tokens) const {
+    constexpr int kCopies = kFormat == CacheFormat::kBf16 ? 4 : 2;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const std::byte* from = Key(cache, tokens, i) + half_ * kCopies * 128 + Piece() * 16;
+#pragma unroll
+      for (int copy = 0; copy < kCopies; ++copy) CopyAsync(&Own(latent_[copy * 4 / kCopies], i), from + copy * 128);
+    }
+    if (kFormat == CacheFormat::kScaledFp8) {
+      CopyAsync(&Own(latent_[1], 0), Key(cache, tokens, Piece() / 2) + offsetof(ScaledFp8Key, scales));
+    }
+  }
+
+  __device__ void FetchRope(const LatentCache& cache, int4 tokens) const {
+    if constexpr (kFormat == CacheFormat::kFp8) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        CopyAsync(&RopeOctet(i, 0), Key(cache, tokens, 2 * i + Piece() / 4) + kLatentDim + Piece() % 4 * 16);
+      }
+    } else {
+      constexpr int kStart = kKeyBytes - kRopeDim * sizeof(Bf16);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) CopyAsync(&Own(rope_, i), Key(cache, tokens, i) + kStart + Piece() * 16);
+    }
+  }
+
+  // A whole warp calls it, once its copies have arrived.
+  __device__ void Widen(const LatentCache& cache) const {
+    if constexpr (kFormat == CacheFormat::kScaledFp8) {
+      const float own = reinterpret_cast<const float*>(&Own(latent_[1], 0))[2 * half_ + Piece() % 2];
+      WidenBy([&](int part) { return Scale(__shfl_sync(kAllLanes, own, part, 8)); });
+    } else if (cache.scale != 1) {
+      WidenBy([&](int) { return Scale(cache.scale); });
+    } else {
+      WidenBy([](int) { return [](uint4 values) { return values; }; });
+    }
+  }
+
+ private:
+  static constexpr int kKeyBytes = LatentKeyBytes(kFormat);
+  static constexpr int kLineStep = 16 * 8;  // From one of a thread's lines to the next, in octets.
+
+  // In two terms of BF16, which is enough for a product that is rounded to one.
+  struct Scale {
+    uint32_t high;
+    uint32_t low;
+
+    __device__ explicit Scale(float scale) : high(PackBf16(scale, scale)) {
+      const float rest = scale - UnpackBf16(high).x;
+      low = PackBf16(rest, rest);
+    }
+
+    __device__ uint4 operator()(uint4 values) const {
+      const auto times = [&](uint32_t pair) { return FmaBf16(pair, high, MultiplyBf16(pair, low)); };
+      return {times(values.x), times(values.y), times(values.z), times(values.w)};
+    }
+  };
+
+  __device__ static const std::byte* Key(const LatentCache& cache, int4 tokens, int i) {
+    const int low = i % 2 == 0 ? tokens.x : tokens.y;
+    const int high = i % 2 == 0 ? tokens.z : tokens.w;
+    return cache.keys + int64_t{i < 2 ? low : high} * kKeyBytes;
+  }
+
+  __device__ static uint4& Own(Panel& panel, int i) { return (&panel(Line(0), Piece()))[i * kLineStep]; }
+
+  // Four threads copy a rotated key that is FP8, so each has only two.
+  __device__ uint4& RopeOctet(int i, int second) const {
+    return (&rope_(Line(Piece() / 4), Piece() % 4 * 2 + second))[2 * i * kLineStep];
+  }
+
+  // A thread has 16 codes from each of eight parts: two in each of its keys. With so few registers to spare, the
+  // compiler would not load ahead unless it were made to.
+  template <typename ScaleOf>
+  __device__ void WidenBy(ScaleOf scale_of) const {
+    const auto widen = [&](int part, uint4 codes, uint4& first, uint4& second) {
+      const auto scale = scale_of(part);
+      StoreInOrder(first, scale(WidenFp8(codes.x, codes.y)));
+      StoreInOrder(second, scale(WidenFp8(codes.z, codes.w)));
+    };
+    const auto place = [&](int part, int second) -> uint4& { return Own(latent_[part % 2 * 2 + second], part / 2); };
+    uint4 next = LoadInOrder(place(0, 0));
+#pragma unroll
+    for (int part = 0; part < 8; ++part) {
+      const uint4 codes = next;
+      if (part < 7) next = LoadInOrder(place(part + 1, 0));
+      widen(part, codes, place(part, 0), place(part, 1));
+    }
+    if (half_ == 1 && kFormat == CacheFormat::kFp8) {
+      const uint4 codes[2] = {RopeOctet(0, 0), RopeOctet(1, 0)};
+#pragma unroll
+      for (int i = 0; i < 2; ++i) widen(0, codes[i], RopeOctet(i, 0), RopeOctet(i, 1));
+    }
+  }
+
+  Panel* latent_;
+  Panel& rope_;
+  int half_;
+};
+
+#endif
+
+}  // namespace winnow::cuda
