@@ -33,6 +33,7 @@ constexpr LargePass kPasses[] = {
     Attend("AttendWith128HeadsInScaledFp8", 257, 128, CacheFormat::kScaledFp8),
     Attend("AttendToAnOddNumberOfKeys", 257, 8, CacheFormat::kBf16, 33),
     {LayerOp::kScore, 300, {.name = "ScoreWith5Heads", .index_heads = 5}},
+    {LayerOp::kScore, 300, {.name = "ScoreWith24Heads", .index_heads = 24}},
     {LayerOp::kScore, 261, {.name = "ScoreWith32Heads", .index_heads = 32, .top_k = 2048, .context = 5000}},
     {LayerOp::kScore, 259, {.name = "ScoreWith40Heads", .index_heads = 40}},
     {LayerOp::kScore, 300, {.name = "ScoreWith64Heads", .index_heads = 64, .context = 1100}},
@@ -58,12 +59,12 @@ std::vector<T> Sample(const std::vector<T>& all) {
   return some;
 }
 
-class LargePassRealShapes : public testing::TestWithParam<LargePass> {
+class LargeAttentionRealShapes : public testing::TestWithParam<LargePass> {
  protected:
   void SetUp() override { SkipWithoutGpu(); }
 };
 
-TEST_P(LargePassRealShapes, MatchesTheReferenceAndTheCpu) {
+TEST_P(LargeAttentionRealShapes, MatchesTheReferenceAndTheCpu) {
   const auto& [op, rows, layer] = GetParam();
   const Ints ids = Runs(rows);
   LayerRunner runner(SharedDevice(DeviceKind::kCuda), layer, rows);
@@ -74,7 +75,7 @@ TEST_P(LargePassRealShapes, MatchesTheReferenceAndTheCpu) {
   EXPECT_EQ(DifferencesInBits(runner.Run(op, ids), actual), "") << "in a second run";
 }
 
-INSTANTIATE_TEST_SUITE_P(Cuda, LargePassRealShapes, testing::ValuesIn(kPasses),
+INSTANTIATE_TEST_SUITE_P(Cuda, LargeAttentionRealShapes, testing::ValuesIn(kPasses),
                          [](const testing::TestParamInfo<LargePass>& info) { return info.param.layer.name; });
 
 }  // namespace

@@ -90,6 +90,12 @@ constexpr LayerCase kQuantized[] = {
     {.name = "int4 in order of activation", .format = kActOrder, .heads = 2, .index_heads = 3, .shared_format = kNvfp4},
 };
 
+// Hopper has its own attention for so many heads. These selections end inside a split, in runs of unequal length.
+constexpr LayerCase kManyHeads[] = {
+    {.name = "32 heads, 700 keys", .cache = CacheFormat::kFp8, .heads = 32, .top_k = 700, .context = 1100},
+    {.name = "41 heads, 530 keys", .cache = CacheFormat::kScaledFp8, .heads = 41, .top_k = 530, .context = 1100},
+};
+
 // Neither the groups nor their size suit a warp, and every score + bias is negative.
 constexpr LayerCase kOddGroups{.name = "2 of 7 groups of 5 experts, negative biases",
                                .experts = 35,
@@ -180,6 +186,9 @@ class LayerTest : public testing::TestWithParam<std::tuple<DeviceKind, int>> {
   static std::vector<LayerCase> WithVariants(std::vector<LayerCase> layers) {
     if (std::ranges::count(kProductOps, op()) > 0)
       layers.insert(layers.end(), std::begin(kQuantized), std::end(kQuantized));
+    if (op() == LayerOp::kAttend && kind() == DeviceKind::kCuda) {
+      layers.insert(layers.end(), std::begin(kManyHeads), std::end(kManyHeads));
+    }
     if (op() == LayerOp::kSparse) layers.insert(layers.end(), {kOddGroups, kMostGroups});
     return layers;
   }

@@ -26,6 +26,7 @@ winnow_library(cuda
     kernels/pack.cu
     kernels/probe.cu
     kernels/product.cu
+    kernels/resident_attention.cu
     kernels/route.cu
     kernels/rowwise.cu
     kernels/sampler.cu

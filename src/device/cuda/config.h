@@ -30,22 +30,21 @@ inline constexpr int kRingCodeBytes = 4 * 1024;  // For each tile that a warp ho
 inline constexpr int kRingBytes = kRingCodeBytes + 256;
 inline constexpr int kSecondRecordsBytes = 512;  // More, for a ring that two tiles share.
 inline constexpr int kMaxRingStages = 4;
-inline constexpr int kMaxNarrowExpertRows = 64;
 
 WINNOW_PORTABLE constexpr size_t NarrowWarpBytes(int tiles, int staged_rows) {
   return size_t{kRingBytes} * tiles + sizeof(Bf16) * kUnitCols * kMaxRingStages * staged_rows;
 }
 
-// Wide products: a block makes 128 outputs for 64 rows.
-inline constexpr int kWideWarps = 4;
+// Wide products: a block makes 128 outputs for 64 rows, or 256 for 32.
 inline constexpr int kWideWarpTiles = 2;
-inline constexpr int kWideTiles = kWideWarps * kWideWarpTiles;
 inline constexpr int kWideRows = 64;
 inline constexpr size_t kWideSharedBytes = size_t{97} * 1024;
 
+WINNOW_PORTABLE constexpr int WideWarps(int rows) { return 4 * kWideRows / rows; }
+
 // Warpgroup products: a job is 128 outputs of some rows, which the tensor cores take in multiples of 16. One
 // instruction takes 256. A job may have a few more, since a pass of 8,192 rows gives that many to an average expert.
-inline constexpr int kJobTiles = kWideTiles;
+inline constexpr int kJobTiles = 8;
 inline constexpr int kWholeJobRows = 256;
 inline constexpr int kMaxJobRows = 288;
 inline constexpr int kJobRowStep = 16;
@@ -93,6 +92,14 @@ constexpr size_t AttentionSharedBytes(int head_tiles, int stages, int keys) {
   return sizeof(KeyTile) * stages + sizeof(AttentionShared<kMmaRows>) * head_tiles +
          sizeof(int32_t) * RoundUp(keys, kTileKeys);
 }
+
+// On Hopper, a block holds a whole split for many heads. The splits are dealt out to runs, which are folded apart.
+inline constexpr int kResidentKeys = 128;
+inline constexpr int kMaxResidentSplits = 16;
+inline constexpr int kSplitRuns = 4;
+
+// The sums that blocks leave for each head.
+WINNOW_PORTABLE constexpr int ResidentPartials(bool whole_runs) { return whole_runs ? kSplitRuns : kMaxResidentSplits; }
 
 // Grouped attention deals a sequence's pages out to splits. A block has two pages of one head in shared memory.
 inline constexpr int kPageSplits = 32;

@@ -61,7 +61,7 @@ void Launch(Queue& queue, const Workspace& space, const ProductKernel& kernel, s
   }
   std::erase_if(products, on_fp4_cores);
   const auto for_warpgroups = [&](const Product& product) {
-    return SuitsWarpgroups(queue.gpu(), product.rows) && product.groups.size != kWideRows;
+    return SuitsWarpgroups(queue.gpu(), product.rows) && (product.groups.expert == nullptr || kernel.rows > kWideRows);
   };
   if (std::ranges::all_of(products, for_warpgroups)) {
     LaunchWarpgroupProducts(queue, products, space.row_scales, space.finished_blocks);
@@ -90,6 +90,14 @@ Product RouterLogits(const Gpu& gpu, const Workspace& space, const FeedForwardOp
   return product;
 }
 
+bool HasLeanCodes(const FeedForwardOp& op) {
+  const auto lean = [](const Matrix& matrix) {
+    return matrix.data == nullptr || !SplitsWeights(ChooseDecoder(matrix.shape));
+  };
+  return op.experts.gate_up.shape.encoding.IsQuantized() && lean(op.experts.gate_up) && lean(op.experts.down) &&
+         lean(op.shared.gate_up) && lean(op.shared.down);
+}
+
 void DenseMlp(Queue& queue, const Workspace& space, const FeedForwardOp& op) {
   const int width = op.shared.down.shape.cols;
   Launch(queue, space, Linear(op.shared.gate_up, op.rows.count, From(op.hidden.normed), ToGated(space.inner, width)));
@@ -104,7 +112,8 @@ void MixtureOfExperts(Queue& queue, const Workspace& space, const FeedForwardOp&
   const bool has_shared = op.shared.down.data != nullptr;
   const int width = std::max(op.experts.down.shape.cols, has_shared ? op.shared.down.shape.cols : 0);
   const int hidden = op.hidden.normed.width;
-  const ProductKernel kernel = ChooseExpertProduct(queue.gpu(), rows, rows * per_token, op.router.gate.shape.rows);
+  const ProductKernel kernel =
+      ChooseExpertProduct(queue.gpu(), rows, rows * per_token, op.router.gate.shape.rows, HasLeanCodes(op));
   const bool on_fp4_cores = space.fp4_library != nullptr && SuitsFp4Cores(op.experts.gate_up.shape, rows * per_token) &&
                             SuitsFp4Cores(op.experts.down.shape, rows * per_token) && kernel.wide;
   const int group_size = on_fp4_cores ? kFp4Rows : kernel.rows;
@@ -201,13 +210,14 @@ void PrepareAttention(Queue& queue, const Workspace& space, const PrepareAttenti
   }
   const Projections projections = {space.latent, space.queries, space.index_key, space.index_queries,
                                    space.index_weights};
-  const ProductKernel absorb = ChooseGroupedProduct(rows);
+  const ProductKernel absorb = ChooseHeadProduct(rows);
   LaunchFinishProjections(queue, op, projections, absorb.wide ? ProductList{} : ListProducts(absorb, products));
   if (absorb.wide) Launch(queue, space, absorb, products);
 }
 
 void ScoreKeys(Queue& queue, const ScoreKeysOp& op) {
-  (ScoresInTiles(queue.gpu(), std::max(op.rows.count, op.pass_rows)) ? LaunchScoreTiles : LaunchScoreKeys)(queue, op);
+  const bool in_tiles = ScoresInTiles(queue.gpu(), std::max(op.rows.count, op.pass_rows), op.queries.heads);
+  (in_tiles ? LaunchScoreTiles : LaunchScoreKeys)(queue, op);
 }
 
 void Attend(Queue& queue, const Workspace& space, const AttendOp& op, bool selection_is_fresh) {
@@ -219,16 +229,19 @@ void Attend(Queue& queue, const Workspace& space, const AttendOp& op, bool selec
         op, band_rows, space.attended, space.key_bands, space.band_lists, space.key_band_counters};
     LaunchListBands(queue, params);
     LaunchBandAttention(queue, params);
+  } else if (const auto resident = ChooseResidentAttention(queue.gpu(), rows, heads, op.top_k)) {
+    auto* const norms = reinterpret_cast<float2*>(space.resident_norms);
+    LaunchResidentAttention(queue, {op, *resident, space.attended, space.resident_sums, norms, selection_is_fresh});
   } else {
     const AttentionKernel kernel = ChooseAttention(queue.gpu(), rows, heads, op.top_k);
-    LaunchAttention(queue, kernel,
-                    {op, space.attended, space.split_sums, reinterpret_cast<float2*>(space.split_norms), kernel.stages,
-                     selection_is_fresh});
+    auto* const norms = reinterpret_cast<float2*>(space.split_norms);
+    LaunchAttention(queue, kernel, {op, space.attended, space.split_sums, norms, kernel.stages, selection_is_fresh});
   }
 
-  const Product value_up = PerHead(op.value_up, rows, From(space.attended, heads * kLatentDim, kLatentDim),
-                                   To(op.out, heads * value_dim, value_dim));
-  Launch(queue, space, ChooseGroupedProduct(rows), {value_up});
+  Product value_up = PerHead(op.value_up, rows, From(space.attended, heads * kLatentDim, kLatentDim),
+                             To(op.out, heads * value_dim, value_dim));
+  value_up.releases_early = true;  // The output projection follows.
+  Launch(queue, space, ChooseHeadProduct(rows), {value_up});
 }
 
 void PrepareGrouped(Queue& queue, const Workspace& space, const PrepareGroupedOp& op) {

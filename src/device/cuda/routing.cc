@@ -6,6 +6,11 @@
 #include "base/error.h"
 
 namespace winnow::cuda {
+namespace {
+
+constexpr ProductKernel Wide(int rows) { return {true, kWideWarpTiles, rows, WideWarps(rows)}; }
+
+}  // namespace
 
 Gpu RouteAs(const Gpu& real, std::optional<int> capability) {
   if (!capability) return real;
@@ -54,7 +59,7 @@ const char* DecoderName(Decoder decoder) {
 }
 
 int ChooseSplits(const MatrixShape& shape, int matrices) {
-  constexpr int kEnoughWarps = 3000;  // To fill a large GPU once.
+  constexpr int kEnoughWarps = 1500;  // To keep a large GPU's memory busy.
   constexpr int kLongestRun = 16;     // In units. Longer runs leave a long tail.
   const int tiles = CeilDiv(shape.rows, kTileRows) * matrices;
   const int units = shape.cols / kUnitCols;
@@ -77,22 +82,19 @@ ProductKernel ChooseProduct(int rows) {
   if (rows <= 8) return kNarrowest;
   if (rows <= 16) return {.tiles = 2, .rows = 16};
   if (rows <= 128) return {.tiles = 2, .rows = 32};
-  return {.wide = true, .tiles = kWideWarpTiles, .rows = kWideRows};
+  return Wide(kWideRows);
 }
 
-ProductKernel ChooseGroupedProduct(int rows) {
-  if (rows <= kMaxNarrowExpertRows) return kNarrowest;
-  return {.wide = true, .tiles = kWideWarpTiles, .rows = kWideRows};
-}
+ProductKernel ChooseHeadProduct(int rows) { return rows <= 32 ? kNarrowest : Wide(kWideRows); }
 
 bool FusesDown(int rows, int splits) { return rows <= kMmaRows && splits == 1; }
 
-ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, int experts) {
-  ProductKernel kernel = ChooseGroupedProduct(rows);
+ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, int experts, bool lean_codes) {
+  if (rows <= 64 || choices <= 4 * experts) return kNarrowest;
+  if (lean_codes && choices <= 40 * experts) return Wide(kWideRows / 2);
   // Room for a popular expert. Any more would only shorten the ring.
   const int ample = RoundUp(4 * choices / experts, kJobRowStep);
-  if (SuitsWarpgroups(gpu, rows)) kernel.rows = std::clamp(ample, kWideRows, kMaxJobRows);
-  return kernel;
+  return SuitsWarpgroups(gpu, rows) && ample > kWideRows ? JobKernel(std::min(ample, kMaxJobRows)) : Wide(kWideRows);
 }
 
 bool SuitsWarpgroups(const Gpu& gpu, int rows) { return gpu.warpgroups && rows > kMaxExactRows; }
@@ -133,7 +135,7 @@ bool SuitsFp4Cores(const MatrixShape& shape, int rows) {
          copy_bytes + group_bytes <= kFp4StagingBytes;
 }
 
-int MaxSplitRows(int heads) { return std::clamp(1024 / heads, 1, kMaxNarrowExpertRows); }
+int MaxSplitRows(int heads) { return std::clamp(1024 / heads, 1, 64); }
 
 AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k) {
   const int split_keys = SplitKeys(heads);
@@ -154,12 +156,24 @@ AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k) 
 }
 
 int ChooseBandRows(const Gpu& gpu, int rows, int heads, int top_k) {
-  if (!gpu.warpgroups || rows <= kMaxExactRows || top_k > kMaxBandTopK || top_k % 4 != 0) return 0;
+  if (!SuitsWarpgroups(gpu, rows) || top_k > kMaxBandTopK || top_k % 4 != 0) return 0;
   // A wider band has more keys, so it pays only once every multiprocessor has one.
   return std::clamp(kBlockQueries / heads, 1, std::min(CeilDiv(rows, gpu.multiprocessors), kMaxBandRows));
 }
 
-bool ScoresInTiles(const Gpu& gpu, int pass_rows) { return gpu.warpgroups && pass_rows > kMaxExactRows; }
+bool ScoresInTiles(const Gpu& gpu, int pass_rows, int heads) { return SuitsWarpgroups(gpu, pass_rows) && heads > 16; }
+
+std::optional<ResidentKernel> ChooseResidentAttention(const Gpu& gpu, int rows, int heads, int top_k) {
+  const int splits = CeilDiv(top_k, kResidentKeys);
+  if (!gpu.warpgroups || rows > kMaxExactRows || heads < 32 || splits > kMaxResidentSplits) return std::nullopt;
+  const auto blocks = [&](int block_heads, int partials) { return rows * CeilDiv(heads, block_heads) * partials; };
+  const int most_heads = heads > 32 ? 64 : 32;
+  const bool whole_runs = blocks(most_heads, kMaxResidentSplits) > 2 * gpu.multiprocessors;
+  const int partials = ResidentPartials(whole_runs);
+  int block_heads = whole_runs ? 32 : 16;
+  while (block_heads < most_heads && blocks(block_heads, partials) > gpu.multiprocessors) block_heads *= 2;
+  return ResidentKernel{block_heads, whole_runs};
+}
 
 int MaxGroupedSplitRows(int heads) { return std::clamp(4096 / heads, 1, 128); }
 

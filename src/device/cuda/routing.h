@@ -68,21 +68,24 @@ struct ProductKernel {
   bool wide = false;
   int tiles = 1;  // Of weights, in one warp.
   int rows = 0;   // That one block multiplies.
+  int warps = kNarrowWarps;
 };
 
 inline constexpr ProductKernel kNarrowest = {.tiles = 1, .rows = kMmaRows};
 
+constexpr ProductKernel JobKernel(int rows) { return {.wide = true, .rows = rows, .warps = kJobTiles}; }
+
 ProductKernel ChooseProduct(int rows);
-// For matrices that come one to a head or an expert. Few rows always take the narrowest kernel.
-ProductKernel ChooseGroupedProduct(int rows);
+ProductKernel ChooseHeadProduct(int rows);  // For matrices that come one to a head.
 
 // Whether one kernel makes the experts' down products and their weighted sum. It gives each product to a single warp,
 // which suits those that are few and short. Others stream better as a product of their own.
 bool FusesDown(int rows, int splits);
 
-// For the routed experts' products, of `choices` rows in all. Its rows are the size of their groups. Warpgroups take
-// only those larger than the wide kernel's, which streams the weights of experts with few rows faster.
-ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, int experts);
+// For the routed experts' products, of `choices` rows in all. Its rows are the size of their groups, and warpgroups
+// take those larger than kWideRows. `lean_codes`: the routed experts are quantised, and no expert's decoder
+// SplitsWeights.
+ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, int experts, bool lean_codes);
 
 // Whether the products of so many rows are done by warpgroups, in place of the wide kernel. They round scaled weights.
 bool SuitsWarpgroups(const Gpu& gpu, int rows);
@@ -125,8 +128,17 @@ AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k);
 // Hopper attends to many rows in bands, of at most so many. 0 where ChooseAttention's kernel serves.
 int ChooseBandRows(const Gpu& gpu, int rows, int heads, int top_k);
 
-// Whether the indexer scores tiles of rows on FP8 tensor cores, in a pass of so many rows.
-bool ScoresInTiles(const Gpu& gpu, int pass_rows);
+// Whether the indexer scores tiles of rows on FP8 tensor cores, in a pass of so many rows. A tile has room for
+// 32 heads at least, so it would be mostly wasted on few.
+bool ScoresInTiles(const Gpu& gpu, int pass_rows, int heads);
+
+struct ResidentKernel {
+  int block_heads = 0;
+  bool whole_runs = false;  // A block folds a run of splits, or else takes one.
+};
+
+// Hopper's kernel for many heads. It serves all passes of up to kMaxExactRows rows, or none.
+std::optional<ResidentKernel> ChooseResidentAttention(const Gpu& gpu, int rows, int heads, int top_k);
 
 struct GroupedKernel {
   int band_rows = 1;    // The most in one block.

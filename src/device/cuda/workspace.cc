@@ -3,6 +3,19 @@
 #include <algorithm>
 
 namespace winnow::cuda {
+namespace {
+
+// Fewer rows may have more of them.
+size_t MostResidentPartials(const Gpu& gpu, const Workload& workload) {
+  int most = 0;
+  for (int rows = 1; rows <= std::min(workload.rows, kMaxExactRows); ++rows) {
+    const auto kernel = ChooseResidentAttention(gpu, rows, workload.heads, workload.index_top_k);
+    if (kernel) most = std::max(most, rows * workload.heads * ResidentPartials(kernel->whole_runs));
+  }
+  return most;
+}
+
+}  // namespace
 
 int MaxExpertGroups(int choices, int experts, int group_size) {
   return std::min(choices, experts + choices / group_size);
@@ -39,12 +52,17 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
   const size_t split_rows = std::min(workload.rows, MaxSplitRows(std::max(workload.heads, 1)));
   const size_t splits = split_rows * workload.heads * CeilDiv(workload.index_top_k, SplitKeys(workload.heads));
   take(space.attended, rows * workload.heads * kLatentDim);
+  const size_t after_attended = next;
   take(space.split_sums, splits * kLatentDim);
   take(space.split_norms, splits * 2);
   if (workload.heads > 0 && ChooseBandRows(gpu, workload.rows, workload.heads, workload.index_top_k) > 0) {
     take(space.key_bands, rows);
     take(space.band_lists, rows * CeilDiv(workload.index_top_k, kBandTileKeys));
   }
+  next = after_attended;
+  const size_t partials = MostResidentPartials(gpu, workload);
+  take(space.resident_sums, partials * kLatentDim);
+  take(space.resident_norms, partials > 0 ? std::min<size_t>(rows, kMaxExactRows) * workload.heads * kMaxResidentSplits * 2 : 0);
 
   next = start;
   const GroupedHeads& grouped = workload.grouped;

@@ -37,6 +37,9 @@ struct Workspace {
   // And see BandAttentionParams.
   KeyBand* key_bands = nullptr;
   ListedTile* band_lists = nullptr;
+  // Or ResidentAttentionParams.
+  Bf16* resident_sums = nullptr;
+  float* resident_norms = nullptr;
 
   float* grouped_projections = nullptr;  // PrepareGroupedOp.
 

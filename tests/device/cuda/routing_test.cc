@@ -58,7 +58,6 @@ TEST(Routing, AttentionFitsEveryGpuAndItsWorkspace) {
           EXPECT_LE(kernel.shared_bytes + kStaticSharedBytes, gpu.shared_bytes);
           if (!kernel.split) continue;
           EXPECT_LE(rows, MaxSplitRows(heads));
-          EXPECT_FALSE(ChooseGroupedProduct(rows).wide) << "only the narrow kernel can fold splits";
         }
       }
     }
@@ -70,11 +69,12 @@ TEST(Routing, OnlyLargePassesOnHopperTakeBandsAndTiles) {
   EXPECT_EQ(ChooseBandRows(kHopper, kMaxExactRows + 1, 64, 2048), 1);
   EXPECT_EQ(ChooseBandRows(kHopper, 8192, 64, 2052), 0);
   EXPECT_EQ(ChooseBandRows(kHopper, 8192, 64, 33), 0);
-  EXPECT_FALSE(ScoresInTiles(kHopper, kMaxExactRows));
-  EXPECT_TRUE(ScoresInTiles(kHopper, kMaxExactRows + 1));
+  EXPECT_FALSE(ScoresInTiles(kHopper, kMaxExactRows, 32));
+  EXPECT_FALSE(ScoresInTiles(kHopper, 8192, 4));
+  EXPECT_TRUE(ScoresInTiles(kHopper, kMaxExactRows + 1, 32));
   for (const Gpu& other : {RouteAs(kHopper, 80), kNewest}) {
     EXPECT_EQ(ChooseBandRows(other, 8192, 64, 2048), 0);
-    EXPECT_FALSE(ScoresInTiles(other, 8192));
+    EXPECT_FALSE(ScoresInTiles(other, 8192, 32));
   }
 }
 
@@ -94,6 +94,29 @@ TEST(Routing, OneRowsAttentionIsSpreadOverTheGpu) {
   const AttentionKernel kernel = ChooseAttention(kHopper, 1, 64, 2048);
   EXPECT_TRUE(kernel.split);
   EXPECT_LT(kernel.head_tiles, ChooseAttention(kHopper, 4096, 64, 2048).head_tiles);
+}
+
+TEST(Routing, ResidentAttentionServesEveryExactPassOrNone) {
+  for (int rows = 1; rows <= kMaxExactRows; ++rows) {
+    for (const int heads : {32, 41, 64, 128}) EXPECT_TRUE(ChooseResidentAttention(kHopper, rows, heads, 2048));
+    EXPECT_FALSE(ChooseResidentAttention(kHopper, rows, 16, 2048));
+    EXPECT_FALSE(ChooseResidentAttention(kHopper, rows, 64, 2049));
+    EXPECT_FALSE(ChooseResidentAttention(RouteAs(kHopper, 89), rows, 64, 2048));
+    EXPECT_FALSE(ChooseResidentAttention(kNewest, rows, 64, 2048));
+  }
+  EXPECT_FALSE(ChooseResidentAttention(kHopper, kMaxExactRows + 1, 64, 2048));
+}
+
+TEST(Routing, ResidentBlocksTakeMoreAsRowsFillTheGpu) {
+  const auto work = [](int rows, int heads) {
+    const ResidentKernel kernel = ChooseResidentAttention(kHopper, rows, heads, 2048).value_or(ResidentKernel{});
+    return std::pair(kernel.block_heads, kernel.whole_runs);
+  };
+  EXPECT_EQ(work(1, 64), std::pair(16, false));
+  EXPECT_EQ(work(4, 64), std::pair(32, false));
+  EXPECT_EQ(work(6, 64), std::pair(64, false));
+  EXPECT_EQ(work(32, 64), std::pair(64, true));
+  EXPECT_EQ(work(kMaxExactRows, 32), std::pair(32, true));
 }
 
 TEST(Routing, AMultiprocessorHoldsJustItsShareOfAnEarlyKernel) {
@@ -136,11 +159,12 @@ TEST(Routing, JobsFillTheLastRoundAndFitSharedMemory) {
 
 TEST(Routing, ExpertsGroupsGrowWithTheirRowsAndFitTheWorkspace) {
   const auto size = [](const Gpu& gpu, int rows, int per_token = 8, int experts = 256) {
-    return ChooseExpertProduct(gpu, rows, rows * per_token, experts).rows;
+    return ChooseExpertProduct(gpu, rows, rows * per_token, experts, /*lean_codes=*/true).rows;
   };
   EXPECT_EQ(size(kHopper, 64), kMmaRows);
-  EXPECT_EQ(size(kHopper, 512), kWideRows);
-  EXPECT_EQ(size(kHopper, 1024), 128);
+  EXPECT_EQ(size(kHopper, 512), kWideRows / 2);
+  EXPECT_EQ(ChooseExpertProduct(kHopper, 512, 4096, 256, /*lean_codes=*/false).rows, kWideRows);
+  EXPECT_EQ(size(kHopper, 1536), 192);
   EXPECT_EQ(size(kHopper, 8192), kMaxJobRows);
   EXPECT_EQ(size(RouteAs(kHopper, 80), 8192), kWideRows);
   for (const int experts : {2, 37, 256, kMaxExperts}) {

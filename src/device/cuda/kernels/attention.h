@@ -50,4 +50,18 @@ struct BandAttentionParams {
 void LaunchListBands(Queue& queue, const BandAttentionParams& params);
 void LaunchBandAttention(Queue& queue, const BandAttentionParams& params);
 
+// For few rows of many heads on Hopper.
+struct ResidentAttentionParams {
+  AttendOp op;
+  ResidentKernel kernel;
+  Bf16* attended = nullptr;  // [rows, heads, kLatentDim]
+  Bf16* sums = nullptr;      // [rows, heads, ResidentPartials, kLatentDim]
+  float2* norms = nullptr;   // [rows, heads, kMaxResidentSplits] As split_norms.
+  bool selection_is_fresh = true;
+
+  WINNOW_PORTABLE int Queries() const { return op.rows.count * op.value_up.shape.count; }
+};
+
+void LaunchResidentAttention(Queue& queue, const ResidentAttentionParams& params);
+
 }  // namespace winnow::cuda

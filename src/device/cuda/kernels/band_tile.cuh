@@ -71,9 +71,9 @@ class HalfTile {
   __device__ void Widen(const LatentCache& cache) const {
     if constexpr (kFormat == CacheFormat::kScaledFp8) {
       const float own = reinterpret_cast<const float*>(&Own(latent_[1], 0))[2 * half_ + Piece() % 2];
-      WidenBy([&](int part) { return Scale(__shfl_sync(kAllLanes, own, part, 8)); });
+      WidenBy([&](int part) { return Bf16Factor(__shfl_sync(kAllLanes, own, part, 8)); });
     } else if (cache.scale != 1) {
-      WidenBy([&](int) { return Scale(cache.scale); });
+      WidenBy([&](int) { return Bf16Factor(cache.scale); });
     } else {
       WidenBy([](int) { return [](uint4 values) { return values; }; });
     }
@@ -82,22 +82,6 @@ class HalfTile {
  private:
   static constexpr int kKeyBytes = LatentKeyBytes(kFormat);
   static constexpr int kLineStep = 16 * 8;  // From one of a thread's lines to the next, in octets.
-
-  // In two terms of BF16, which is enough for a product that is rounded to one.
-  struct Scale {
-    uint32_t high;
-    uint32_t low;
-
-    __device__ explicit Scale(float scale) : high(PackBf16(scale, scale)) {
-      const float rest = scale - UnpackBf16(high).x;
-      low = PackBf16(rest, rest);
-    }
-
-    __device__ uint4 operator()(uint4 values) const {
-      const auto times = [&](uint32_t pair) { return FmaBf16(pair, high, MultiplyBf16(pair, low)); };
-      return {times(values.x), times(values.y), times(values.z), times(values.w)};
-    }
-  };
 
   __device__ static const std::byte* Key(const LatentCache& cache, int4 tokens, int i) {
     const int low = i % 2 == 0 ? tokens.x : tokens.y;

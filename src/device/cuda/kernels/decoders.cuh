@@ -162,13 +162,13 @@ class Fp4Decoder : public DecoderBase<1, sizeof(Fp4Record)> {
   float2 factors_;
 };
 
-// A unit has kGroups groups, or lies within one.
-template <int kBits, int kGroups>
+// A unit has kGroups groups, or lies within one. kSymmetric promises that there are no zero points.
+template <int kBits, int kGroups, bool kSymmetric = false>
 class IntegerDecoder : public DecoderBase<kBits / 4, kGroups * sizeof(IntegerRecord)> {
  public:
   __device__ IntegerDecoder(const PackedMatrix& weights, int matrix)
       : IntegerDecoder::DecoderBase(weights, matrix),
-        record_bytes_(weights.record_bytes),
+        record_bytes_(kSymmetric ? kGroups * offsetof(IntegerRecord, zero_points) : weights.record_bytes),
         record_shift_(kGroups == 1 ? weights.record_shift : 0),
         f16_scales_(weights.scale_type == ScaleType::kF16) {}
 
@@ -366,12 +366,17 @@ constexpr bool Includes(Decoders set, Decoder decoder) {
 
 // Calls body(std::type_identity<the decoder's class>).
 template <Decoders kSet, typename Body>
-__device__ inline void WithDecoder(Decoder decoder, Body body) {
+__device__ inline void WithDecoder(const PackedMatrix& weights, Body body) {
+  // Int4 is near the limit of instruction issue, and zero points take a tenth of its instructions.
+  if constexpr (kSet == Decoders::kLean) {
+    using Symmetric = IntegerDecoder<4, 1, /*kSymmetric=*/true>;
+    if (weights.decoder == Decoder::kInt4 && !weights.zero_points) return body(std::type_identity<Symmetric>{});
+  }
 #define WINNOW_DECODER(name, ...)                                                         \
   case Decoder::name:                                                                     \
     if constexpr (Includes(kSet, Decoder::name)) body(std::type_identity<__VA_ARGS__>{}); \
     return
-  switch (decoder) {
+  switch (weights.decoder) {
     WINNOW_DECODER(kBf16, Bf16Decoder);
     WINNOW_DECODER(kF16, F16Decoder);
     WINNOW_DECODER(kFp8, Fp8Decoder);

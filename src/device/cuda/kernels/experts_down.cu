@@ -51,7 +51,7 @@ __global__ __launch_bounds__(kMaxDownWarps* kWarpSize, kSet == Decoders::kLean ?
     next = FindJob(params, index + warps);
     const PackedMatrix& weights = __all_sync(kAllLanes, job.shared) ? params.shared : params.experts;
     float sums[1][1][4] = {};
-    WithDecoder<kSet>(weights.decoder, [&]<typename Format>(std::type_identity<Format>) {
+    WithDecoder<kSet>(weights, [&]<typename Format>(std::type_identity<Format>) {
       WarpProduct<Format, 1, 1> stream(DynamicShared() + warp * warp_bytes, mix.rows, weights, job.matrix, tile, 0,
                                        weights.units);
       AwaitPredecessor();

@@ -118,6 +118,22 @@ __device__ inline void StoreMatricesTransposed(void* row, const uint4& a) {
                : "memory");
 }
 
+// Two matrices, of which a lane has what it has of a product's sums. Lanes 8i to 8i + 7 give the places of their
+// columns.
+__device__ inline void StoreMatricesTransposed(void* column, const uint2& a) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1,%2};" ::"r"(SharedAddress(column)), "r"(a.x),
+               "r"(a.y)
+               : "memory");
+}
+
+// CopyAsync if `wanted`, without a branch.
+__device__ inline void CopyOrZeroIf(bool wanted, void* to, const void* from, bool present) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(
+                   SharedAddress(to)),
+               "l"(from), "r"(present ? 16 : 0), "r"(int{wanted})
+               : "memory");
+}
+
 // Accesses to shared memory that the compiler keeps in their order.
 __device__ inline uint4 LoadInOrder(const uint4& from) {
   uint4 a;
@@ -205,12 +221,29 @@ __device__ inline void WarpgroupMma(float (&sums)[32], const uint4& a, SharedOpe
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor()), "r"(int{add}));
 }
 
-__device__ inline void WarpgroupMma(float (&sums)[32], SharedOperand a, SharedOperand b, bool add) {
-  asm volatile(
-      "{ .reg .pred add; setp.ne.b32 add, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
-      "{" WINNOW_PLACES_32 "}, %32, %33, add, 1, 1, 0, 0; }"
-      : WINNOW_SUMS_32(sums, 0)
-      : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{add}));
+// The same with `a` in shared memory, for n of 16, 32 or 64.
+template <bool kTransposeA = false, int kCount>
+__device__ inline void WarpgroupMma(float (&sums)[kCount], SharedOperand a, SharedOperand b, bool add) {
+  if constexpr (kCount == 8) {
+    asm volatile(
+        "{ .reg .pred add; setp.ne.b32 add, %10, 0; wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 "
+        "{%0,%1,%2,%3,%4,%5,%6,%7}, %8, %9, add, 1, 1, %11, 0; }"
+        : WINNOW_SUMS_8(sums, 0)
+        : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{add}), "n"(int{kTransposeA}));
+  } else if constexpr (kCount == 16) {
+    asm volatile(
+        "{ .reg .pred add; setp.ne.b32 add, %18, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
+        "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, %16, %17, add, 1, 1, %19, 0; }"
+        : WINNOW_SUMS_8(sums, 0), WINNOW_SUMS_8(sums, 8)
+        : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{add}), "n"(int{kTransposeA}));
+  } else {
+    static_assert(kCount == 32);
+    asm volatile(
+        "{ .reg .pred add; setp.ne.b32 add, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
+        "{" WINNOW_PLACES_32 "}, %32, %33, add, 1, 1, %35, 0; }"
+        : WINNOW_SUMS_32(sums, 0)
+        : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{add}), "n"(int{kTransposeA}));
+  }
 }
 
 // The same with `b` transposed.

@@ -168,6 +168,7 @@ __device__ inline void RunNarrowBlock(const ProductList& list, int block_index) 
 
   const ProductBlock block = FindBlock(list, block_index, /*rows_first=*/true);
   const Product& product = block.product;
+  if (product.releases_early) ReleaseSuccessor();
   if (product.follows_routing) AwaitPredecessor();
   const int matrix = block.MatrixIndex();
   int outputs[kRowTiles];  // Of row lane / 4 in each row tile.
@@ -191,7 +192,7 @@ __device__ inline void RunNarrowBlock(const ProductList& list, int block_index) 
   const bool norms = product.input.x.squares != nullptr;
   const int warp_bytes = list.shared_bytes / kNarrowWarps;
   std::byte* memory = DynamicShared() + warp * warp_bytes;
-  WithDecoder<kSet>(product.weights.decoder, [&]<typename Format>(std::type_identity<Format>) {
+  WithDecoder<kSet>(product.weights, [&]<typename Format>(std::type_identity<Format>) {
     constexpr int kTiles = kRowTiles > 1 || Format::kPieces == 1 ? 2 : 1;
     WarpProduct<Format, kTiles, kRowTiles> stream(memory, list.staged_rows, product.weights, matrix, warp_tile,
                                                   first_unit, units);

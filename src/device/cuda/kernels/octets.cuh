@@ -18,6 +18,25 @@ __device__ inline uint4 SubtractBf16(uint4 a, uint4 b) {
   return {SubtractBf16(a.x, b.x), SubtractBf16(a.y, b.y), SubtractBf16(a.z, b.z), SubtractBf16(a.w, b.w)};
 }
 
+// A factor in two terms, which is enough for a product that is rounded to one. Rounding the factor itself would put the
+// same error into all of its products.
+class Bf16Factor {
+ public:
+  __device__ explicit Bf16Factor(float factor) : high_(PackBf16(factor, factor)) {
+    const float rest = factor - UnpackBf16(high_).y;
+    low_ = PackBf16(rest, rest);
+  }
+
+  __device__ uint32_t Times(uint32_t pair) const { return FmaBf16(pair, high_, MultiplyBf16(pair, low_)); }
+  __device__ uint4 operator()(uint4 pairs) const {
+    return {Times(pairs.x), Times(pairs.y), Times(pairs.z), Times(pairs.w)};
+  }
+
+ private:
+  uint32_t high_;
+  uint32_t low_;
+};
+
 // Two of a word's four FP8 codes. Each byte is sign-extended and shifted into place, which leaves its exponent 120 too
 // low; one multiplication mends that, subnormals included.
 template <int kPair>

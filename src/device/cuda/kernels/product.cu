@@ -19,8 +19,9 @@ ProductList ListProducts(const ProductKernel& kernel, std::span<const Product> p
   ProductList list;
   int extra_bytes = 0;
   for (const Product& product : products) {
-    const int block_tiles =
-        kernel.wide ? kWideTiles : kNarrowWarps / product.splits * WarpTiles(product.weights, kernel.rows / kMmaRows);
+    const int block_tiles = kernel.wide
+                                ? kernel.warps * kernel.tiles
+                                : kNarrowWarps / product.splits * WarpTiles(product.weights, kernel.rows / kMmaRows);
     const int tile_blocks = CeilDiv(product.weights.tiles, block_tiles);
     const int groups = product.groups.expert != nullptr ? product.groups.capacity : CeilDiv(product.rows, kernel.rows);
     list.entries[list.count++] = {product, list.blocks, tile_blocks, groups};
@@ -35,7 +36,7 @@ ProductList ListProducts(const ProductKernel& kernel, std::span<const Product> p
 }
 
 void LaunchProducts(Queue& queue, const ProductKernel& kernel, std::span<const Product> products) {
-  if (kernel.wide) return LaunchWideProducts(queue, ListProducts(kernel, products));
+  if (kernel.wide) return LaunchWideProducts(queue, kernel, ListProducts(kernel, products));
   const bool lean =
       std::ranges::none_of(products, [](const Product& product) { return SplitsWeights(product.weights.decoder); });
   const ProductList list = ListProducts(lean ? kernel : kNarrowest, products);

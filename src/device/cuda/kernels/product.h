@@ -62,6 +62,7 @@ struct Product {
   // It neither reads what the kernel before it writes, nor writes what that one reads, so it need not wait.
   bool independent = false;
   bool follows_routing = false;  // The kernel before it writes the groups.
+  bool releases_early = false;   // The kernel after it reads only weights until it has waited. See Queue.
   bool on_fp4_cores = false;
 };
 
@@ -103,6 +104,6 @@ struct ProductList {
 
 ProductList ListProducts(const ProductKernel& kernel, std::span<const Product> products);
 
-void LaunchWideProducts(Queue& queue, const ProductList& list);
+void LaunchWideProducts(Queue& queue, const ProductKernel& kernel, const ProductList& list);
 
 }  // namespace winnow::cuda

@@ -130,12 +130,7 @@ __device__ inline Operands Rounded(const ScaledOperands<kGroups>& weights, bool 
   if (bf16_scales) {
     return each([](uint32_t codes, float scale) { return MultiplyBf16(codes, PackBf16(scale, scale)); });
   }
-  // Rounding the scale too would put the same error into all of its weights.
-  return each([](uint32_t codes, float scale) {
-    const uint32_t high = PackBf16(scale, scale);
-    const float rest = scale - UnpackBf16(high).y;
-    return FmaBf16(codes, high, MultiplyBf16(codes, PackBf16(rest, rest)));
-  });
+  return each([](uint32_t codes, float scale) { return Bf16Factor(scale).Times(codes); });
 }
 
 // `staged` lacks only its words.

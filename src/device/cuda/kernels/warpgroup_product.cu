@@ -283,10 +283,9 @@ class Multiplier {
                                 Uniform(job.header.rows)};
       if (header.product < 0) return;
       const Product& product = params_.list.entries[header.product].product;
-      WithDecoder<Decoders::kAll>(product.weights.decoder,
-                                  [&]<typename Format>(std::type_identity<Format>) __attribute__((always_inline)) {
-                                    Multiply<Format>(product.weights, header, sums);
-                                  });
+      WithDecoder<Decoders::kAll>(
+          product.weights, [&]<typename Format>(std::type_identity<Format>)
+                               __attribute__((always_inline)) { Multiply<Format>(product.weights, header, sums); });
       if (product.input.x.squares != nullptr) ScaleRows(job, sums);
       switch (product.output.epilogue) {
         case Epilogue::kFloat:
@@ -503,8 +502,8 @@ void LaunchWarpgroupProducts(Queue& queue, std::span<const Product> products, fl
   const ExpertGroups& groups = ordered.back().groups;
   int row_jobs = 0;
   for (const Product& product : ordered) row_jobs += CeilDiv(product.weights.tiles, kJobTiles) * product.batches;
-  const ProductKernel kernel = {
-      .wide = true, .rows = groups.expert != nullptr ? groups.size : ChooseJobRows(queue.gpu(), first.rows, row_jobs)};
+  const ProductKernel kernel =
+      JobKernel(groups.expert != nullptr ? groups.size : ChooseJobRows(queue.gpu(), first.rows, row_jobs));
   Params params = {.list = ListProducts(kernel, ordered),
                    .ring = ChooseJobRing(queue.gpu(), kernel.rows, unit_bytes),
                    .rows = kernel.rows,
