@@ -179,9 +179,9 @@ class Engine::Loop {
 
   void Main() {
     try {
-      for (std::optional<Executor::Clock::time_point> due; TakeMessages(due); Publish()) {
+      for (bool busy = false; TakeMessages(busy); Publish()) {
         watchdog_->Begin();
-        due = executor_->Advance(scheduler_);
+        busy = executor_->Advance(scheduler_);
         if (!watchdog_->End()) return;
       }
       executor_->Stop();
@@ -208,18 +208,11 @@ class Engine::Loop {
     wake_.notify_one();
   }
 
-  // Waits until there is something to do, or the executor is due. Returns false when it is time to stop.
-  bool TakeMessages(std::optional<Executor::Clock::time_point> due) {
+  // Unless `busy`, waits until there is something to do. Returns false when it is time to stop.
+  bool TakeMessages(bool busy) {
     std::unique_lock lock(mutex_);
-    const auto has_work = [&] {
-      return due == Executor::kAtOnce || stopping_ || woken_ || !inbox_.arrivals.empty() ||
-             !inbox_.cancellations.empty();
-    };
-    if (due) {
-      wake_.wait_until(lock, *due, has_work);
-    } else {
-      wake_.wait(lock, has_work);
-    }
+    wake_.wait(
+        lock, [&] { return busy || stopping_ || woken_ || !inbox_.arrivals.empty() || !inbox_.cancellations.empty(); });
     woken_ = false;
     if (stopping_) return false;
     Inbox inbox = std::exchange(inbox_, {});

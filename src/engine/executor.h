@@ -1,9 +1,7 @@
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <memory>
-#include <optional>
 
 #include "checkpoint/checkpoint.h"
 #include "engine/memory_plan.h"
@@ -15,14 +13,11 @@ namespace winnow {
 // Holds the model on its ranks, and runs a scheduler's steps there. Only the engine's thread calls it.
 class Executor {
  public:
-  using Clock = std::chrono::steady_clock;
-  static constexpr Clock::time_point kAtOnce{};
-
   virtual ~Executor() = default;
 
-  // Launches and finishes the steps that it can. Returns when to call it again, unless the scheduler gets a message or
-  // the executor asks sooner. Throws if a rank has failed.
-  virtual std::optional<Clock::time_point> Advance(Scheduler& scheduler) = 0;
+  // Launches and finishes the steps that it can. Returns whether to call it again at once, and not only when the
+  // scheduler gets a message or the executor asks. Throws if a rank has failed.
+  virtual bool Advance(Scheduler& scheduler) = 0;
   // Waits until the devices are idle.
   virtual void Stop() = 0;
 };

@@ -1,3 +1,4 @@
+#include <optional>
 #include <utility>
 
 #include "base/error.h"
@@ -12,11 +13,11 @@ class OneRank final : public Executor {
   explicit OneRank(const Deployment& deployment) : team_(deployment, 0) {}
 
   // The device always has the next step queued while the host looks at the last one's tokens.
-  std::optional<Clock::time_point> Advance(Scheduler& scheduler) override {
+  bool Advance(Scheduler& scheduler) override {
     std::optional<Step> next = scheduler.Plan();
     if (!next && !in_flight_) {
       WINNOW_CHECK(scheduler.MayRest());
-      return std::nullopt;
+      return false;
     }
     if (next) team_.Launch(*next);
     if (in_flight_) {
@@ -26,7 +27,7 @@ class OneRank final : public Executor {
     // Masks depend on the tokens and drafts that have just come back. The forward pass runs while they are built.
     if (next && next->IsMasked()) team_.Resume(*next, scheduler.BuildMasks(*next));
     in_flight_ = std::move(next);
-    return kAtOnce;
+    return true;
   }
 
   void Stop() override { team_.device().Synchronize(); }

@@ -1,8 +1,10 @@
 #include <atomic>
+#include <chrono>
 #include <deque>
 #include <future>
 #include <mutex>
 #include <numeric>
+#include <optional>
 #include <string>
 #include <thread>
 #include <utility>
@@ -13,6 +15,7 @@
 #include "engine/executor.h"
 #include "engine/hosts.h"
 #include "engine/pipeline_stage.h"
+#include "engine/watchdog.h"
 
 namespace winnow {
 namespace {
@@ -27,12 +30,13 @@ class Pipeline final : public Executor {
         group_size_(deployment.options.tensor_parallel_size),
         first_stage_(deployment.options.FirstStage()),
         cluster_(deployment.options.cluster),
-        ranks_(deployment.options.HostStages()) {
+        stations_(deployment.options.HostStages()),
+        watchdog_(stall_timeout_, [this] { Fail(DescribeStall()); }) {
     Connect(deployment);
     Load(deployment);
     if (cluster_ != nullptr) AwaitHosts(deployment.options);
     try {
-      for (int i = 0; i < std::ssize(ranks_); ++i) threads_.emplace_back([this, i] { Main(i); });
+      for (int i = 0; i < std::ssize(stations_); ++i) threads_.emplace_back([this, i] { Main(i); });
       if (cluster_ != nullptr) ListenToHosts();
     } catch (...) {
       Close();
@@ -42,7 +46,7 @@ class Pipeline final : public Executor {
 
   ~Pipeline() override { Join(); }
 
-  std::optional<Clock::time_point> Advance(Scheduler& scheduler) override {
+  bool Advance(Scheduler& scheduler) override {
     ThrowFailure();
     for (Report& report : reports_.PopAll()) {
       for (const Timing& timing : report.timings) scheduler.Observe(timing);
@@ -50,15 +54,16 @@ class Pipeline final : public Executor {
       if (!report.last) continue;
       scheduler.Retire(in_flight_.front());
       in_flight_.pop_front();
+      if (in_flight_.empty()) watchdog_.End();
     }
     while (std::optional<Step> step = scheduler.Plan()) {
-      if (in_flight_.empty()) last_progress_ = Clock::now();
-      ranks_.front().inbox.Push({.step = *step});
+      if (in_flight_.empty()) watchdog_.Begin();
+      stations_.front().inbox.Push({.step = *step});
       if (step->IsMasked()) SendMasks(scheduler.BuildMasks(*step));
       in_flight_.push_back(std::move(*step));
     }
     WINNOW_CHECK(!in_flight_.empty() || scheduler.MayRest());
-    return in_flight_.empty() ? std::nullopt : std::optional(CheckProgress());
+    return false;
   }
 
   void Stop() override {
@@ -67,8 +72,9 @@ class Pipeline final : public Executor {
   }
 
  private:
-  struct Rank {
-    Device* device = nullptr;
+  // A stage, and its place in the line.
+  struct Station {
+    Device* device = nullptr;    // Its first rank's.
     std::shared_ptr<Link> from;  // Null for the first stage of all...
     std::shared_ptr<Link> to;    // ...and for the last.
     std::unique_ptr<PipelineStage> stage;
@@ -77,24 +83,24 @@ class Pipeline final : public Executor {
   };
 
   void Connect(const Deployment& deployment) {
-    for (size_t i = 0; i < ranks_.size(); ++i) ranks_[i].device = deployment.ranks.devices[i * group_size_].get();
-    ranks_.front().from = deployment.ranks.from_host;
-    ranks_.back().to = deployment.ranks.to_host;
-    for (int i = 0; i + 1 < std::ssize(ranks_); ++i) {
+    for (size_t i = 0; i < stations_.size(); ++i) stations_[i].device = deployment.ranks.devices[i * group_size_].get();
+    stations_.front().from = deployment.ranks.from_host;
+    stations_.back().to = deployment.ranks.to_host;
+    for (int i = 0; i + 1 < std::ssize(stations_); ++i) {
       const int boundary = deployment.plan.StageLayers(first_stage_ + i).end;
       const auto row = PipelineStage::RowBytes(deployment.checkpoint.config(), boundary);
       const size_t bytes = std::reduce(row.begin(), row.end()) * deployment.plan.capacity.rows;
-      ranks_[i].to = ranks_[i + 1].from = OpenHostLink(*ranks_[i].device, *ranks_[i + 1].device, bytes);
+      stations_[i].to = stations_[i + 1].from = OpenHostLink(*stations_[i].device, *stations_[i + 1].device, bytes);
     }
   }
 
-  // All ranks at once.
+  // All stages at once.
   void Load(const Deployment& deployment) {
     std::vector<std::future<void>> loads;
-    loads.reserve(ranks_.size());
-    for (int stage = first_stage_; Rank & rank : ranks_) {
-      loads.push_back(std::async(std::launch::async, [&rank, &deployment, index = stage++] {
-        rank.stage = std::make_unique<PipelineStage>(deployment, index, rank.from.get(), rank.to.get());
+    loads.reserve(stations_.size());
+    for (int stage = first_stage_; Station & station : stations_) {
+      loads.push_back(std::async(std::launch::async, [&station, &deployment, index = stage++] {
+        station.stage = std::make_unique<PipelineStage>(deployment, index, station.from.get(), station.to.get());
       }));
     }
     for (std::future<void>& load : loads) load.get();
@@ -105,7 +111,7 @@ class Pipeline final : public Executor {
     if (host == 0) Listen<Report>(LastHost(), Topic::kReports, [this](Report report) { Deliver(std::move(report)); });
     if (host > 0) {
       Listen<Ticket>(host - 1, Topic::kTickets,
-                     [this](Ticket ticket) { ranks_.front().inbox.Push(std::move(ticket)); });
+                     [this](Ticket ticket) { stations_.front().inbox.Push(std::move(ticket)); });
     }
     if (host == LastHost()) Listen<Masks>(0, Topic::kMasks, [this](Masks masks) { masks_.Push(std::move(masks)); });
   }
@@ -139,7 +145,7 @@ class Pipeline final : public Executor {
   }
 
   void Deliver(Report report) {
-    last_progress_ = Clock::now();
+    watchdog_.Extend();
     reports_.Push(std::move(report));
     wake_();
   }
@@ -149,7 +155,7 @@ class Pipeline final : public Executor {
       try {
         for (;;) RunStep(index);
       } catch (const Closed&) {
-        ranks_[index].device->Synchronize();  // Steps in flight still write to the link's memory and the worker's.
+        stations_[index].device->Synchronize();  // Steps in flight still write to the link's memory and the worker's.
       }
     } catch (const std::exception& error) {
       Fail(fmt::format("rank {}: {}", RankOf(index), error.what()));
@@ -157,34 +163,28 @@ class Pipeline final : public Executor {
   }
 
   void RunStep(int index) {
-    Rank& rank = ranks_[index];
-    Ticket ticket = rank.inbox.Pop();
-    if (!rank.to) {
-      rank.stage->Conclude(std::move(ticket), masks_, [this](Report report) { SendReport(std::move(report)); });
+    Station& station = stations_[index];
+    Ticket ticket = station.inbox.Pop();
+    if (!station.to) {
+      station.stage->Conclude(std::move(ticket), masks_, [this](Report report) { SendReport(std::move(report)); });
     } else {
-      rank.stage->Relay(ticket);
-      if (&rank == &ranks_.back()) {
+      station.stage->Relay(ticket);
+      if (&station == &stations_.back()) {
         cluster_->Send(cluster_->host() + 1, Topic::kTickets, Encode(ticket));
       } else {
-        ranks_[index + 1].inbox.Push(std::move(ticket));
+        stations_[index + 1].inbox.Push(std::move(ticket));
       }
     }
-    ++rank.passed;
-    last_progress_ = Clock::now();
+    ++station.passed;
+    watchdog_.Extend();
   }
 
-  // Returns when the pipeline will count as stalled, unless a rank hands on a step before.
-  Clock::time_point CheckProgress() {
-    const auto deadline = last_progress_.load() + std::chrono::duration_cast<Clock::duration>(stall_timeout_);
-    if (Clock::now() < deadline) return deadline;
+  std::string DescribeStall() const {
     // Those before the culprit may be waiting for it, but those after it have run out of steps.
-    int64_t rank = std::ssize(ranks_) - 1;
-    while (rank > 0 && ranks_[rank].passed == ranks_[rank - 1].passed) --rank;
-    const std::string reason =
-        fmt::format("the pipeline has stalled at rank {}{} for {} s, which is the --stall-timeout", RankOf(rank),
-                    cluster_ != nullptr ? " or after it" : "", stall_timeout_.count());
-    Fail(reason);
-    throw Error("{}", reason);
+    int64_t index = std::ssize(stations_) - 1;
+    while (index > 0 && stations_[index].passed == stations_[index - 1].passed) --index;
+    return fmt::format("the pipeline has stalled at rank {}{} for {} s, which is the --stall-timeout", RankOf(index),
+                       cluster_ != nullptr ? " or after it" : "", stall_timeout_.count());
   }
 
   void Fail(const std::string& reason) {
@@ -205,14 +205,15 @@ class Pipeline final : public Executor {
   void Close() {
     if (cluster_ != nullptr) cluster_->Stop();
     masks_.Close();
-    for (Rank& rank : ranks_) {
-      rank.inbox.Close();
-      if (rank.from) rank.from->Close();
-      if (rank.to) rank.to->Close();
+    for (Station& station : stations_) {
+      station.inbox.Close();
+      if (station.from) station.from->Close();
+      if (station.to) station.to->Close();
     }
   }
 
   void Join() {
+    watchdog_.End();
     Close();
     threads_.clear();
   }
@@ -222,15 +223,15 @@ class Pipeline final : public Executor {
   const int group_size_;
   const int first_stage_;
   Cluster* const cluster_;
-  std::vector<Rank> ranks_;  // The first of each stage.
-  Channel<Masks> masks_;     // To the last rank.
+  std::vector<Station> stations_;  // This host's.
+  Channel<Masks> masks_;           // To the last stage.
   Channel<Report> reports_;
-  std::atomic<Clock::time_point> last_progress_;
   std::deque<Step> in_flight_;
 
   std::mutex mutex_;
   std::optional<std::string> failure_;  // The first.
 
+  Watchdog watchdog_;  // Runs while steps are in flight.
   std::vector<std::jthread> threads_;
 };
 

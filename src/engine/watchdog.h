@@ -10,7 +10,7 @@
 
 namespace winnow {
 
-// Notices a thread that does not come back from its work, and calls `on_stall` in its place, once.
+// Notices work that makes no progress between Begin and End, and calls `on_stall` on a thread of its own, once.
 class Watchdog {
  public:
   Watchdog(std::chrono::duration<double> timeout, std::function<void()> on_stall)
@@ -23,8 +23,14 @@ class Watchdog {
     ticks_ = 0;
   }
 
+  // Gives work that has begun the whole timeout again.
+  void Extend() {
+    const std::scoped_lock lock(mutex_);
+    if (ticks_ != kResting && ticks_ != kStalled) ticks_ = 0;
+  }
+
   // False if it is too late: `on_stall` is or was running.
-  [[nodiscard]] bool End() {
+  bool End() {
     const std::scoped_lock lock(mutex_);
     if (ticks_ == kStalled) return false;
     ticks_ = kResting;
@@ -34,7 +40,7 @@ class Watchdog {
  private:
   // Counting ticks overlooks a time in which the whole process was suspended. The two more let a rank's own wait, with
   // the same timeout, end first and name the culprit.
-  static constexpr int kTicks = 10;
+  static constexpr int kTicks = 20;
   static constexpr int kStalled = kTicks + 2;
   static constexpr int kResting = -1;
 

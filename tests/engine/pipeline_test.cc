@@ -254,6 +254,23 @@ TEST_P(Pipeline, AStalledRankEndsEveryRequestAndTheEngine) {
   }
 }
 
+TEST_P(Pipeline, NeitherLongWorkNorRestIsAStall) {
+  constexpr std::chrono::milliseconds kTimeout(1500);
+  constexpr auto kLonger = kTimeout * 6 / 5;
+  EngineOptions options = Options(3, 0);
+  options.max_model_len = 8192;
+  options.stall_timeout = kTimeout;
+  Engine engine(options);
+  const auto end = std::chrono::steady_clock::now() + kLonger;
+  // With so many requests, some step is always in flight.
+  Generate(engine, std::vector(6, Endless()), [&](size_t index, auto& /*so_far*/, auto& ids) {
+    if (std::chrono::steady_clock::now() > end) engine.Cancel(ids[index]);
+  });
+  EXPECT_EQ(engine.Failure(), std::nullopt);
+  std::this_thread::sleep_for(kLonger);
+  EXPECT_EQ(engine.Failure(), std::nullopt);
+}
+
 TEST_P(Pipeline, ShutdownCancelsOpenRequests) {
   Completion result;
   {
