@@ -9,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "engine/token_mask.h"
+
 namespace winnow {
 
 struct ChainMasks::Shared {
@@ -19,8 +21,7 @@ struct ChainMasks::Shared {
     if (failure || masks.size() > drafts.size()) return true;
     if (masks.empty()) return false;
     // The sample cannot equal a draft that its mask forbids, so the links from that draft on will be rejected.
-    const int32_t draft = drafts[masks.size() - 1];
-    return (masks.back()[draft / 32] >> (draft % 32) & 1U) == 0;
+    return !Allows(masks.back(), drafts[masks.size() - 1]);
   }
 
   // The source runs unlocked, on copies.

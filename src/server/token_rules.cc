@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "engine/token_mask.h"
 #include "text/reply/parser.h"
 
 namespace winnow {
@@ -11,10 +12,6 @@ namespace {
 
 using Tokens = std::span<const int32_t>;
 using Mask = std::span<uint32_t>;
-
-bool Allows(Mask mask, int32_t token) { return (mask[token / 32] >> (token % 32) & 1U) != 0; }
-void Permit(Mask mask, int32_t token) { mask[token / 32] |= 1U << (token % 32); }
-void Forbid(Mask mask, int32_t token) { mask[token / 32] &= ~(1U << (token % 32)); }
 
 // The output, and then the drafts.
 struct Written {

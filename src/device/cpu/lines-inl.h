@@ -7,9 +7,11 @@
 #define WINNOW_LINES_INL_H
 #endif
 
+#include <array>
 #include <cstdint>
 #include <type_traits>
 
+#include "base/numeric.h"
 #include "device/cpu/packed_matrix.h"
 #include "device/cpu/simd-inl.h"
 
@@ -73,7 +75,14 @@ struct Fp4Line {
   static constexpr int kBytes = kPanelRows / 2;
   static constexpr float kTopByte = 1 << 24;
   static constexpr float kFactor = 0.5F / kTopByte;
-  alignas(16) static constexpr int8_t kDoubled[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+  alignas(16) static constexpr auto kDoubled = [] {
+    std::array<int8_t, 16> doubled{};
+    for (int code = 0; code < 8; ++code) {
+      doubled[code] = static_cast<int8_t>(kDoubledFp4 >> 4 * code & 0xF);
+      doubled[code + 8] = static_cast<int8_t>(-doubled[code]);
+    }
+    return doubled;
+  }();
 
   HWY_INLINE Floats At(int output) const {
     const Words words = NibbleWords(codes, output);
@@ -81,12 +90,12 @@ struct Fp4Line {
 #if HWY_TARGET <= HWY_AVX3
     // A vector holds all 16 weights, and the permutation ignores all but the low nibble of an index.
     const Words bits = hn::ShiftLeft<2>(hn::ShiftRight<3>(hn::Iota(kW, 0)) + SplatWord(nibble));
-    return {_mm512_permutexvar_ps((words >> bits).raw, (Read(kDoubled) * Splat(kTopByte)).raw)};
+    return {_mm512_permutexvar_ps((words >> bits).raw, (Read(kDoubled.data()) * Splat(kTopByte)).raw)};
 #elif HWY_TARGET == HWY_SCALAR
     return Splat(static_cast<float>(kDoubled[hn::GetLane(words) >> nibble * 4 & 0xF]) * kTopByte);
 #else
     // One look-up serves the four nibbles that are the same half of their bytes. A second moves one byte to the top.
-    const Words table = hn::BitCast(kW, hn::LoadDup128(hn::Repartition<int8_t, FloatTag>(), kDoubled));
+    const Words table = hn::BitCast(kW, hn::LoadDup128(hn::Repartition<int8_t, FloatTag>(), kDoubled.data()));
     const Words bytes = hn::TableLookupBytes(table, hn::ShiftRightSame(words, nibble % 2 * 4) & SplatWord(0x0F0F0F0F));
     const Words byte = hn::ShiftLeft<2>(hn::Iota(kW, 0) & SplatWord(3)) + SplatWord(nibble / 2);
     const Words top = hn::TableLookupBytesOr0(bytes, hn::ShiftLeft<24>(byte) | SplatWord(0x808080));
