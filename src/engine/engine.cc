@@ -1,27 +1,23 @@
 #include "engine/engine.h"
 
-#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <exception>
 #include <map>
 #include <mutex>
 #include <random>
-#include <set>
-#include <span>
 #include <thread>
 #include <utility>
 
 #include "base/error.h"
 #include "base/log.h"
-#include "base/progress.h"
 #include "base/random.h"
-#include "base/units.h"
 #include "checkpoint/checkpoint.h"
 #include "engine/executor.h"
 #include "engine/hosts.h"
 #include "engine/memory_plan.h"
 #include "engine/scheduler.h"
+#include "engine/startup_log.h"
 #include "engine/validation.h"
 #include "engine/watchdog.h"
 
@@ -33,62 +29,11 @@ uint64_t RandomSeed() {
   return std::uniform_int_distribution<uint64_t>()(source);
 }
 
-std::span<const RankPlan> OwnRanks(const EngineOptions& options, const MemoryPlan& plan) {
-  return std::span(plan.ranks).subspan(options.FirstRank(), options.HostRanks());
-}
-
 MemoryPlan Plan(const EngineOptions& options, const Checkpoint& checkpoint, Ranks& ranks) {
   if (options.cluster == nullptr) return PlanMemory(options, checkpoint, ranks.hardware);
   CompareHosts(options, checkpoint, ranks);
   LinkHosts(options, ranks);  // First, so that the plan sees what NCCL has taken.
   return PlanHosts(options, checkpoint, ranks);
-}
-
-void LogPlan(const EngineOptions& options, const MemoryPlan& plan) {
-  if (options.log_plan) {
-    for (const std::string& line : plan.Report()) LogInfo("{}", line);
-  }
-  for (const std::string& warning : plan.warnings) LogWarning("{}", warning);
-  if (!options.speculation.synthetic_rates.empty()) {
-    LogWarning(
-        "SYNTHETIC ACCEPTANCE: drafts are accepted by chance, so THE TEXT IS MEANINGLESS. Use it only for timing");
-  }
-  if (!plan.Fits()) return;
-  for (const RankPlan& rank : OwnRanks(options, plan)) {
-    std::string part = rank.shard.ranks > 1 ? fmt::format("shard {} of ", rank.shard.rank) : "";
-    if (plan.capacity.IsPipeline()) part += fmt::format("layers {}-{} of ", rank.layers.begin, rank.layers.end - 1);
-    LogInfo("Loading {}{} on {}: {} of weights, and {} of cache for {} tokens", part, options.model.string(),
-            rank.device, Bytes(rank.weights), Bytes(rank.cache), plan.CacheTokens());
-  }
-}
-
-// What the GPUs have left for us. They report only what is free, so what other programs take or give back counts too.
-size_t AvailableBytes(std::span<const DeviceSpec* const> hardware, bool with_driver) {
-  size_t bytes = 0;
-  for (const DeviceSpec* device : std::set(hardware.begin(), hardware.end())) {
-    const DeviceMemory memory = device->Memory();
-    bytes += memory.free + (with_driver ? memory.driver : 0);
-  }
-  return bytes;
-}
-
-void LogUse(std::span<const RankPlan> ranks, size_t before, size_t after) {
-  const size_t used = before - std::min(before, after);
-  size_t planned = 0;
-  for (const RankPlan& rank : ranks) planned += rank.Total();
-  LogInfo("Using {} of GPU memory, {:.1f}% of the {} planned", Bytes(used),
-          100 * static_cast<double>(used) / static_cast<double>(planned), Bytes(planned));
-}
-
-// One bar for all of this host's ranks.
-std::function<LoadProgress(int)> ShowLoading(const EngineOptions& options, const MemoryPlan& plan) {
-  std::vector<Progress::Part> parts(options.FirstRank());
-  for (const RankPlan& rank : OwnRanks(options, plan)) parts.push_back({0, rank.weights});
-  return [parts, progress = std::make_shared<Progress>("Loaded", parts)](int rank) -> LoadProgress {
-    return [progress, rank, size = static_cast<double>(parts[rank].size)](size_t done, size_t total) {
-      progress->Set(rank, static_cast<size_t>(static_cast<double>(done) / static_cast<double>(total) * size));
-    };
-  };
 }
 
 Ranks OneRankOn(std::unique_ptr<Device> device) {
@@ -287,8 +232,7 @@ Engine::Engine(const EngineOptions& options, Ranks ranks) {
 
   loop_ = std::make_unique<Loop>(options, std::move(ranks), checkpoint, plan);
   // The other threads leave the devices alone until a request comes.
-  if (hardware.front()->IsGpu())
-    LogUse(OwnRanks(options, plan), before, AvailableBytes(hardware, /*with_driver=*/false));
+  if (hardware.front()->IsGpu()) LogUse(options, plan, before, AvailableBytes(hardware, /*with_driver=*/false));
 }
 
 Engine::~Engine() { loop_->Stop(); }

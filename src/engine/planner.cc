@@ -12,6 +12,7 @@
 #include "engine/partition.h"
 #include "engine/ranks.h"
 #include "engine/worker.h"
+#include "model/floor.h"
 
 namespace winnow {
 namespace {

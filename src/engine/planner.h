@@ -13,6 +13,7 @@
 #include "device/device_spec.h"
 #include "engine/memory_plan.h"
 #include "engine/options.h"
+#include "model/footprint.h"
 
 namespace winnow {
 

@@ -14,6 +14,7 @@
 #include "engine/page_pool.h"
 #include "engine/planner.h"
 #include "engine/worker.h"
+#include "model/floor.h"
 
 namespace winnow {
 namespace {

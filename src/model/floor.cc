@@ -1,8 +1,8 @@
+#include "model/floor.h"
+
 #include <algorithm>
 #include <cmath>
 #include <initializer_list>
-
-#include "model/stage.h"
 
 namespace winnow {
 namespace {

@@ -2,11 +2,8 @@
 
 #include <algorithm>
 #include <string_view>
-#include <utility>
 
 #include "base/error.h"
-#include "model/buffers.h"
-#include "model/weights.h"
 
 namespace winnow {
 namespace {
@@ -106,23 +103,6 @@ Workload Stage::DeviceWorkload() const {
           .experts_per_token = config.experts_per_token,
           .grouped = config.grouped ? GroupedHeads{Heads(), grouped.heads, grouped.head_dim} : GroupedHeads{},
           .fp4_weights = fp4_weights};
-}
-
-WeightMemory PlanWeights(const Checkpoint& checkpoint, const Stage& stage, const DeviceSpec& device) {
-  Arena counter;
-  WeightLayout layout = LayOutWeights(checkpoint, stage, device, counter);
-  return {.bytes = counter.used(), .matrices = std::move(layout.matrices)};
-}
-
-BufferMemory PlanBuffers(const Stage& stage, const DeviceSpec& device) {
-  return {.activations = Arena::Measure([&](Arena& arena) { LayOutActivations(stage, arena); }),
-          .workspace = device.WorkspaceBytes(stage.DeviceWorkload()),
-          .page = Arena::Measure([&](Arena& arena) { LayOutCaches(stage, 1, arena); })};
-}
-
-ModelMemory PlanModel(const Checkpoint& checkpoint, const ModelOptions& options, const DeviceSpec& device) {
-  const Stage stage(checkpoint, options);
-  return {PlanBuffers(stage, device), PlanWeights(checkpoint, stage, device).bytes};
 }
 
 }  // namespace winnow

@@ -2,14 +2,13 @@
 
 #include <cstddef>
 #include <optional>
-#include <vector>
 
 #include "checkpoint/checkpoint.h"
 #include "device/device.h"
 #include "model/loading.h"
 #include "model/shard.h"
 
-// What one device holds of a model, and what that costs.
+// What one device holds of a model.
 namespace winnow {
 
 // Layers `begin` to `end` - 1.
@@ -60,42 +59,5 @@ struct Stage {
   size_t TokenBytes() const;  // In one layer's latent or grouped cache.
   Workload DeviceWorkload() const;
 };
-
-// Exactly what a Model will allocate, in bytes of device memory. No weight is read.
-struct WeightMemory {
-  size_t bytes = 0;
-  std::vector<MatrixShape> matrices;
-};
-
-struct BufferMemory {
-  size_t activations = 0;
-  size_t workspace = 0;  // The device's own.
-  size_t page = 0;       // kPageTokens tokens in every cache of the stage.
-};
-
-// This visits every module, and so is by far the slower. It throws Error if the device cannot hold one of them.
-WeightMemory PlanWeights(const Checkpoint& checkpoint, const Stage& stage, const DeviceSpec& device);
-BufferMemory PlanBuffers(const Stage& stage, const DeviceSpec& device);
-
-struct ModelMemory : BufferMemory {
-  size_t weights = 0;
-
-  size_t Total(size_t pages) const { return weights + activations + workspace + pages * page; }
-};
-
-// Both together.
-ModelMemory PlanModel(const Checkpoint& checkpoint, const ModelOptions& options, const DeviceSpec& device);
-
-struct StepShape {
-  int sequences = 1;
-  int rows = 1;                 // Of each sequence.
-  int context = 0;              // Cached tokens of each sequence.
-  double distinct_experts = 0;  // In a sparse layer, on average.
-  int drafts = 0;
-};
-
-// The least that a decode step reads: the weights that it needs, at their size in the checkpoint, and its cache rows.
-// A weight counts once in the target's pass, and once in each draft step, since each waits for the one before.
-size_t FloorBytes(const Checkpoint& checkpoint, const ModelOptions& options, const StepShape& step);
 
 }  // namespace winnow

@@ -10,6 +10,8 @@
 #include "base/file.h"
 #include "base/random.h"
 #include "checkpoint/edited_checkpoint.h"
+#include "model/floor.h"
+#include "model/model_memory.h"
 #include "model/runner.h"
 #include "support/devices.h"
 

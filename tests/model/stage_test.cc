@@ -3,6 +3,8 @@
 #include <gtest/gtest.h>
 
 #include "checkpoint/edited_checkpoint.h"
+#include "model/floor.h"
+#include "model/model_memory.h"
 #include "support/devices.h"
 
 namespace winnow::test {

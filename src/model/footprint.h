@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "model/stage.h"
+
+// Exactly what a Model will allocate, in bytes of device memory. No weight is read.
+namespace winnow {
+
+struct WeightMemory {
+  size_t bytes = 0;
+  std::vector<MatrixShape> matrices;
+};
+
+struct BufferMemory {
+  size_t activations = 0;
+  size_t workspace = 0;  // The device's own.
+  size_t page = 0;       // kPageTokens tokens in every cache of the stage.
+};
+
+// This visits every module, and so is by far the slower. It throws Error if the device cannot hold one of them.
+WeightMemory PlanWeights(const Checkpoint& checkpoint, const Stage& stage, const DeviceSpec& device);
+BufferMemory PlanBuffers(const Stage& stage, const DeviceSpec& device);
+
+}  // namespace winnow
