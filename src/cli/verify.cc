@@ -78,7 +78,10 @@ Json OrNull(const std::optional<T>& value) {
 }
 
 Json ToJson(const Answer& answer) {
-  return {{"tokens", answer.tokens}, {"logprobs", answer.logprobs}, {"error", answer.error}};
+  return {{"tokens", answer.tokens},
+          {"logprobs", answer.logprobs},
+          {"error", answer.error},
+          {"cached_tokens", answer.cached_tokens}};
 }
 
 bool IsEager(const EngineOptions& options) { return options.Graphs(/*on_gpu=*/true) == GraphMode::kNone; }
@@ -91,6 +94,7 @@ Json ToJson(const Trial& trial) {
           {"device_ids", RankGpus(options)},
           {"layer_partition", OrNull(options.layer_partition)},
           {"cuda_capability", OrNull(options.device.cuda_capability)},
+          {"max_num_batched_tokens", OrNull(options.max_num_batched_tokens)},
           {"enforce_eager", IsEager(options)},
           {"num_speculative_tokens", options.num_speculative_tokens},
           {"adaptive", options.speculation.adaptive},

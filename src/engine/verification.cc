@@ -37,6 +37,7 @@ std::future<TimedAnswer> Start(Engine& engine, const Request& request) {
     for (const Logprobs& logprobs : update.prompt_logprobs) answer.logprobs.push_back(logprobs.chosen.logprob);
     for (const Logprobs& logprobs : update.logprobs) answer.logprobs.push_back(logprobs.chosen.logprob);
     answer.error = update.error;
+    answer.cached_tokens = update.cached_tokens;
     if (update.finish_reason) done->set_value(std::move(answer));
   });
   return result;
@@ -61,13 +62,18 @@ Trial RunInTurn(Engine& engine, const EngineOptions& options, const std::vector<
 bool RunGiven(const EngineOptions& options, const std::vector<Request>& requests, Verification& result) {
   Ranks ranks = OpenRanks(options);
   const bool on_gpu = ranks.devices.front()->IsGpu();
+  const int step_rows = PlanMemory(options, OpenCheckpoint(options), ranks.hardware).capacity.rows;
   Engine engine(options, std::move(ranks));
   result.given = RunInTurn(engine, options, requests);
+  // Its default depends on the drafts and stages, and a GPU may round other chunks in another way.
+  result.given.options.max_num_batched_tokens = step_rows;
 
   std::vector<std::future<TimedAnswer>> started;
   for (size_t i = 0; i < requests.size(); ++i) {
     result.comparisons.push_back({.request = i, .answer = result.given.answers[i]});
-    started.push_back(Start(engine, requests[i]));
+    Request again = requests[i];
+    if (i + 1 < requests.size()) again.cache_salt += "together";
+    started.push_back(Start(engine, again));
   }
   for (size_t i = 0; i < requests.size(); ++i) {
     result.comparisons.push_back({.request = i, .together = true, .answer = started[i].get()});
@@ -133,7 +139,7 @@ Verification Verify(const EngineOptions& given, const std::vector<Request>& requ
   const bool on_gpu = RunGiven(given, requests, result);
 
   LogInfo("Running the plainest set-up that fits");
-  const EngineOptions plainest = Plainest(given, context);
+  const EngineOptions plainest = Plainest(result.given.options, context);
   Engine reference(plainest);
   result.plainest = RunInTurn(reference, plainest, requests);
   for (Comparison& comparison : result.comparisons) {

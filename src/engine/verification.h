@@ -14,6 +14,7 @@ struct Answer {
   std::vector<int32_t> tokens;
   std::vector<float> logprobs;
   std::string error;
+  int cached_tokens = 0;  // Of the prompt.
 };
 
 // What one set-up made of the requests, each by itself.
@@ -51,6 +52,7 @@ Verdict Judge(Engine& reference, const Request& request, const Answer& expected,
 
 // The plainest set-up has no drafts, graphs or prefix cache, and its pipeline is shortened for as long as the model
 // fits. The two are loaded one after the other. The requests must have seeds and max_tokens, and ask for logprobs.
+// When they run together, only the last may find its prompt in the cache.
 Verification Verify(const EngineOptions& given, const std::vector<Request>& requests);
 
 }  // namespace winnow

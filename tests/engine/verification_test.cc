@@ -35,5 +35,26 @@ TEST(Verification, AToleranceExcusesAnotherPathButNotWrongLogprobs) {
   EXPECT_FALSE(Judge(engine, request, expected, other, 0.1).agrees);
 }
 
+TEST(Verification, PrefillsPromptsTogetherAndTakesOneFromTheCache) {
+  EngineOptions options = TinyOptions(DeviceKind::kCpu);
+  options.enable_prefix_caching = true;
+  const Verification result = Verify(options, {Seeded(NoisyPrompt(0, 70), {}, 2), Seeded(NoisyPrompt(1, 70), {}, 2),
+                                               Seeded(NoisyPrompt(2, 70), {}, 2)});
+  std::vector<int> cached;
+  for (const Comparison& comparison : result.comparisons) {
+    EXPECT_TRUE(comparison.verdict.agrees);
+    if (comparison.together) cached.push_back(comparison.answer.cached_tokens);
+  }
+  EXPECT_EQ(cached, (std::vector{0, 0, kPageTokens}));
+}
+
+TEST(Verification, ThePlainestSetUpKeepsTheGivenChunks) {
+  EngineOptions options = TinyOptions(DeviceKind::kCpu, 3);
+  options.max_num_seqs = 150;
+  options.max_num_batched_tokens.reset();
+  const Verification result = Verify(options, {Seeded(StoryPrompt(0), {}, 2)});
+  EXPECT_EQ(result.plainest.options.max_num_batched_tokens, 150 * 4);
+}
+
 }  // namespace
 }  // namespace winnow::test
