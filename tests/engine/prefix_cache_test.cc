@@ -1,8 +1,11 @@
 // A hit changes nothing but the rows that run: not the tokens, the logprobs or the drafts.
 #include <gtest/gtest.h>
 
+#include <nlohmann/json.hpp>
 #include <random>
+#include <tuple>
 
+#include "base/file.h"
 #include "engine/harness.h"
 #include "support/devices.h"
 
@@ -76,6 +79,36 @@ TEST_P(PrefixCache, AHitGivesTheColdOutputAndDrafts) {
     expect_hit(scored, 0);
     EXPECT_EQ(warm.Stats().prefix_hits, drafts > 0 ? 320 : 384);
     EXPECT_EQ(warm.Stats().prefix_queries, 180 + 200 + 141 + 128 + 70);
+  }
+}
+
+// DeepSeek's and MiMo's later draft steps write cache rows, and MiMo's cache is not latent.
+TEST_P(PrefixCache, HoldsForEveryModelInStagesAndShards) {
+  const auto models = nlohmann::json::parse(ReadTextFile("tests/data/random_models.json"));
+  for (const auto& [name, stages, shards] :
+       {std::tuple{"glm", 3, 1}, {"deepseek", 1, 1}, {"deepseek", 2, 2}, {"mimo", 1, 1}, {"mimo", 2, 2}}) {
+    SCOPED_TRACE(testing::Message() << name << " -pp " << stages << " -tp " << shards);
+    const TempFolder folder;
+    folder.Write("config.json", models.at(name).dump());
+    EngineOptions options = Warm(3);
+    options.model = folder.path();
+    options.dummy_weights = true;
+    options.pipeline_parallel_size = stages;
+    options.tensor_parallel_size = shards;
+    options.device_ids.assign(options.RankCount(), 0);
+    options.speculation.waves = false;  // They would spread the drafts over updates by chance.
+    Engine engine(options);
+
+    // The answer fills the second page.
+    const Tokens prompt = NoisyPrompt(0, 120);
+    Request request = Seeded(Join(prompt, 120, GenerateOne(engine, Seeded(prompt, 12)).tokens), 8);
+    const Completion warm = GenerateOne(engine, request);
+    request.cache_salt = "cold";
+    const Completion cold = GenerateOne(engine, request);
+    EXPECT_EQ(warm.updates.back().cached_tokens, 2 * kPageTokens);
+    EXPECT_EQ(cold.updates.back().cached_tokens, 0);
+    ExpectSameResults({warm}, {cold});
+    EXPECT_EQ(Drafts(warm), Drafts(cold));
   }
 }
 
