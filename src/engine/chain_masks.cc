@@ -6,9 +6,11 @@
 #include <exception>
 #include <limits>
 #include <mutex>
+#include <system_error>
 #include <utility>
 #include <vector>
 
+#include "base/error.h"
 #include "engine/token_mask.h"
 
 namespace winnow {
@@ -111,8 +113,13 @@ void ChainMasks::Follow(std::span<const int32_t> output, std::span<const int32_t
   shared.drafts.assign(drafts.begin(), drafts.end());
   shared.cost = {};
 
-  if (!builder_.joinable() && !shared.IsComplete()) builder_ = std::thread(&Shared::Build, shared_);
   shared.changed.notify_all();
+  if (builder_.joinable() || shared.IsComplete()) return;
+  try {
+    builder_ = std::thread(&Shared::Build, shared_);
+  } catch (const std::system_error& error) {
+    shared.failure = std::make_exception_ptr(Error("Cannot start a thread for the token masks: {}", error.what()));
+  }
 }
 
 ChainMasks::Status ChainMasks::Await(Clock::time_point deadline) const {

@@ -36,8 +36,8 @@ class ChainMasks {
   // Waits for the chain to be complete, if there is time.
   Status Await(Clock::time_point deadline = {}) const;
 
-  // Gives `count` samples the masks of the links from `first_link` on, as far as there are any. Throws what the source
-  // has thrown.
+  // Gives `count` samples the masks of the links from `first_link` on, as far as there are any. Throws if they
+  // could not be built.
   void CopyTo(int first_link, int count, int first_sample, Masks& masks) const;
 
  private:

@@ -1,6 +1,7 @@
 // What the engine generates: the expected values, the model's distribution, the ends of requests, and masks.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <array>
@@ -392,6 +393,32 @@ TEST_P(Generation, ASlowMaskHoldsUpOnlyItsOwnRequest) {
     EXPECT_EQ(results[0].finish_reason, FinishReason::kCancelled);
     ExpectSameResults({results[1], results[2]}, {expected[1], expected[2]});
   }
+}
+
+// While it lasts no thread can start, as at a container's limit.
+class NoMoreThreads {
+ public:
+  NoMoreThreads() {
+    pthread_getattr_default_np(&usual_);
+    pthread_attr_t impossible;
+    pthread_attr_init(&impossible);
+    pthread_attr_setstacksize(&impossible, size_t{1} << 60);
+    pthread_setattr_default_np(&impossible);
+  }
+  ~NoMoreThreads() { pthread_setattr_default_np(&usual_); }
+
+ private:
+  pthread_attr_t usual_{};
+};
+
+TEST(Masks, ARequestWithoutAThreadForThemFailsAlone) {
+  Engine engine(TinyOptions(DeviceKind::kCpu, 3));
+  const Chat chat = ExpectedChats()[0];
+  const NoMoreThreads limit;
+  const std::vector<Completion> results = Generate(
+      engine, {{.prompt = chat.prompt, .mask_source = std::make_shared<ShiftingMask>()}, {.prompt = chat.prompt}});
+  EXPECT_THAT(results[0].error, HasSubstr("Cannot start a thread"));
+  EXPECT_EQ(results[1].tokens, chat.output);
 }
 
 // Allows everything for three tokens, and then nothing.

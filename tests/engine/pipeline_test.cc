@@ -5,10 +5,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <future>
 #include <map>
 #include <memory>
 #include <numeric>
+#include <thread>
 #include <utility>
 
 #include "engine/harness.h"
