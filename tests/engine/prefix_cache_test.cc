@@ -89,7 +89,9 @@ TEST_P(PrefixCache, HoldsForEveryModelInStagesAndShards) {
        {std::tuple{"glm", 3, 1}, {"deepseek", 1, 1}, {"deepseek", 2, 2}, {"mimo", 1, 1}, {"mimo", 2, 2}}) {
     SCOPED_TRACE(testing::Message() << name << " -pp " << stages << " -tp " << shards);
     const TempFolder folder;
-    folder.Write("config.json", models.at(name).dump());
+    nlohmann::json config = models.at(name);
+    config["intermediate_size"] = config["moe_intermediate_size"] = 2 * kColumnStep;
+    folder.Write("config.json", config.dump());
     EngineOptions options = Warm(3);
     options.model = folder.path();
     options.dummy_weights = true;
