@@ -256,16 +256,30 @@ TEST_P(Pipeline, AStalledRankEndsEveryRequestAndTheEngine) {
   }
 }
 
+class SluggishDevice : public WatchedDevice {
+ public:
+  using WatchedDevice::WatchedDevice;
+
+  void Upload(void* to, const void* from, size_t bytes) override {
+    if (slow) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    WatchedDevice::Upload(to, from, bytes);
+  }
+
+  std::atomic<bool> slow = false;
+};
+
 TEST_P(Pipeline, NeitherLongWorkNorRestIsAStall) {
   constexpr std::chrono::milliseconds kTimeout(1500);
   constexpr auto kLonger = kTimeout * 6 / 5;
   EngineOptions options = Options(3, 0);
-  options.max_model_len = 8192;
   options.stall_timeout = kTimeout;
-  Engine engine(options);
+  Ranks ranks = OpenAs<SluggishDevice>(3);
+  auto& last = dynamic_cast<SluggishDevice&>(*ranks.devices.back());
+  Engine engine(options, std::move(ranks));
+  last.slow = true;
   const auto end = std::chrono::steady_clock::now() + kLonger;
-  // With so many requests, some step is always in flight.
-  Generate(engine, std::vector(6, Endless()), [&](size_t index, auto& /*so_far*/, auto& ids) {
+  // Some step is always waiting for the last stage.
+  Generate(engine, std::vector(3, Endless()), [&](size_t index, auto& /*so_far*/, auto& ids) {
     if (std::chrono::steady_clock::now() > end) engine.Cancel(ids[index]);
   });
   EXPECT_EQ(engine.Failure(), std::nullopt);
