@@ -91,7 +91,7 @@ bool FusesDown(int rows, int splits) { return rows <= kMmaRows && splits == 1; }
 
 ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, int experts, bool lean_codes) {
   if (rows <= 64 || choices <= 4 * experts) return kNarrowest;
-  if (lean_codes && choices <= 40 * experts) return Wide(kWideRows / 2);
+  if (lean_codes && choices <= 24 * experts) return Wide(kWideRows / 2);
   // Room for a popular expert. Any more would only shorten the ring.
   const int ample = RoundUp(4 * choices / experts, kJobRowStep);
   return SuitsWarpgroups(gpu, rows) && ample > kWideRows ? JobKernel(std::min(ample, kMaxJobRows)) : Wide(kWideRows);

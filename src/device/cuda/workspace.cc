@@ -62,7 +62,8 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
   next = after_attended;
   const size_t partials = MostResidentPartials(gpu, workload);
   take(space.resident_sums, partials * kLatentDim);
-  take(space.resident_norms, partials > 0 ? std::min<size_t>(rows, kMaxExactRows) * workload.heads * kMaxResidentSplits * 2 : 0);
+  take(space.resident_norms,
+       partials > 0 ? std::min<size_t>(rows, kMaxExactRows) * workload.heads * kMaxResidentSplits * 2 : 0);
 
   next = start;
   const GroupedHeads& grouped = workload.grouped;

@@ -65,9 +65,8 @@ class Job {
   }
 
   __device__ const ListedTile* list() const { return params_.lists + band_.first_tile; }
-  __device__ int tiles() const {
-    return __shfl_sync(kAllLanes, band_.tiles, 0);
-  }  // The compiler learns that all agree.
+  // The compiler learns that all lanes agree.
+  __device__ int tiles() const { return __shfl_sync(kAllLanes, band_.tiles, 0); }
 
   __device__ int Row(int query) const { return (skipped_ + query) / Heads(); }
   __device__ bool Has(int query) const { return Row(query) < params_.band_rows && (band_.members >> Row(query) & 1); }

@@ -162,7 +162,8 @@ class Fp4Decoder : public DecoderBase<1, sizeof(Fp4Record)> {
   float2 factors_;
 };
 
-// A unit has kGroups groups, or lies within one. kSymmetric promises that there are no zero points.
+// A unit has kGroups groups, or lies within one. kSymmetric promises that there are no zero points. The weights come
+// out times kIntegerStep: see MissingFactor.
 template <int kBits, int kGroups, bool kSymmetric = false>
 class IntegerDecoder : public DecoderBase<kBits / 4, kGroups * sizeof(IntegerRecord)> {
  public:
@@ -182,13 +183,13 @@ class IntegerDecoder : public DecoderBase<kBits / 4, kGroups * sizeof(IntegerRec
     for (int group = 0; group < kGroups; ++group) {
       const auto& record = *reinterpret_cast<const IntegerRecord*>(in.record + group * (record_bytes_ >> 1));
       const uint32_t bits = *reinterpret_cast<const uint32_t*>(record.scales[Lane() / 4]);
-      const float2 scales = f16_scales_ ? UnpackF16(bits) : UnpackBf16(bits);
-      out.scales[group] = {scales.x / kIntegerStep, scales.y / kIntegerStep};
+      out.scales[group] = f16_scales_ ? UnpackF16(bits) : UnpackBf16(bits);
       const uint32_t zero_points =
           has_zero_points ? *reinterpret_cast<const uint16_t*>(record.zero_points[Lane() / 4]) : 0x101U << (kBits - 1);
+      const uint32_t offsets = IntegerOffsets(PermuteBytes(zero_points, 0, 0x4140));
 #pragma unroll
       for (int i = 2 * group; i < 2 * group + kLaneOctets / kGroups; ++i) {
-        const uint32_t offset = IntegerOffset(zero_points, i % 2);
+        const uint32_t offset = RepeatHalf(offsets, i % 2);
         if constexpr (kBits == 4) out.codes.Set(i, WidenInt4(in.words[i], offset));
         if constexpr (kBits == 8) out.codes.Set(i, WidenInt8(in.words[2 * i], in.words[2 * i + 1], offset));
       }
@@ -201,6 +202,11 @@ class IntegerDecoder : public DecoderBase<kBits / 4, kGroups * sizeof(IntegerRec
   int record_shift_;
   bool f16_scales_;
 };
+
+// What all of a decoder's weights lack. It is a power of two, so it changes no bit of a sum to apply it at the end.
+__device__ inline float MissingFactor(Decoder decoder) {
+  return decoder == Decoder::kInt8 || decoder == Decoder::kInt4 || decoder == Decoder::kInt4By32 ? 1 / kIntegerStep : 1;
+}
 
 // Looks each weight's scale and zero point up in a ScaleTable.
 template <bool kTransposed>
@@ -331,10 +337,10 @@ class TabledDecoder : public DecoderBase<2> {
     if (weights_.format == WeightFormat::kInt8) {
 #pragma unroll
       for (int i = 0; i < kLaneOctets; ++i)
-        codes[i] = WidenInt8(in.words[2 * i], in.words[2 * i + 1], IntegerOffset(128, 0));
+        codes[i] = WidenInt8(in.words[2 * i], in.words[2 * i + 1], IntegerOffsets(Twice(128)));
     } else {
 #pragma unroll
-      for (int i = 0; i < kLaneOctets; ++i) codes[i] = WidenInt4(in.words[i], IntegerOffset(8, 0));
+      for (int i = 0; i < kLaneOctets; ++i) codes[i] = WidenInt4(in.words[i], IntegerOffsets(Twice(8)));
     }
   }
 

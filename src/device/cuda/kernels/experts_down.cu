@@ -61,7 +61,7 @@ __global__ __launch_bounds__(kMaxDownWarps* kWarpSize, kSet == Decoders::kLean ?
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int owner = __shfl_sync(kAllLanes, job.pair, (Lane() % 4 * 2 + i % 2) * 4);
-      if (owner >= 0) outputs[owner][Lane() / 4 + i / 2 * 8] = ToBf16(sums[0][0][i]);
+      if (owner >= 0) outputs[owner][Lane() / 4 + i / 2 * 8] = ToBf16(sums[0][0][i] * MissingFactor(weights.decoder));
     }
   }
   AwaitPredecessor();  // For the warps that had no job.

@@ -18,7 +18,8 @@ class StagedInputs {
   __device__ StagedInputs(std::byte* memory, int rows) {
     const int row = min(Lane() / 4, rows - 1);
     for (int half = 0; half < 2; ++half) {
-      halves_[half] = reinterpret_cast<uint4*>(memory) + row * kMaxRingStages * 8 + (half ^ row % 2) * 4 + Lane() % 4;
+      const int place = row * kMaxRingStages * 8 + (half ^ row % 2) * 4 + Lane() % 4;
+      halves_[half] = Opaque(reinterpret_cast<uint4*>(memory) + place);
     }
   }
 
@@ -239,7 +240,7 @@ __device__ inline void RunNarrowBlock(const ProductList& list, int block_index) 
       total = split < product.splits ? total + part : total;
     }
     const float scale = norms ? endings[job % kRowTiles * kMmaRows + Lane() / 4].scale : 1;
-    StoreTile(block, job_tile(job), {row, scale}, total, inputs);
+    StoreTile(block, job_tile(job), {row, scale * MissingFactor(product.weights.decoder)}, total, inputs);
   }
 }
 

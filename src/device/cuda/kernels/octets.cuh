@@ -53,9 +53,9 @@ __device__ inline uint4 WidenFp8(uint32_t first, uint32_t second) {
 // difference from a zero point, though only times kIntegerStep: no BF16 factor is large enough to make up the rest.
 inline constexpr float kIntegerStep = 1.0F / 64;
 
-// What the two functions below add, for the zero point in byte `i` of a word.
-__device__ inline uint32_t IntegerOffset(uint32_t zero_points, int i) {
-  return MultiplyBf16(PermuteBytes(zero_points, 0, 0x4040 + 0x101 * i), PowerOfTwo(127) | Twice(0x8000));
+// What the two functions below add, for the zero point in each half of a word.
+__device__ inline uint32_t IntegerOffsets(uint32_t zero_points) {
+  return MultiplyBf16(zero_points, PowerOfTwo(127) | Twice(0x8000));
 }
 
 __device__ inline uint4 WidenInt8(uint32_t first, uint32_t second, uint32_t offset) {

@@ -92,10 +92,14 @@ class OpaquePlace {
   }
 
   __device__ uint32_t address() const { return address_; }
+  __device__ uint4* pointer() const { return static_cast<uint4*>(__cvta_shared_to_generic(address_)); }
 
  private:
   uint32_t address_;
 };
+
+// The same address, which then takes one register. Otherwise the compiler may keep its terms as well.
+__device__ inline uint4* Opaque(uint4* place) { return OpaquePlace(place).pointer(); }
 
 // For what will not be read again soon. It is the first to leave L2, so that code and activations stay there. Only
 // Hopper's machine code, where that is known to work, has the hint.
@@ -108,7 +112,7 @@ __device__ inline void CopyOnceIf(bool wanted, OpaquePlace to, const uint4* from
       "l"(from), "r"(int{wanted}), "l"(kEvictFirst)
       : "memory");
 #else
-  CopyAsyncIf(wanted, static_cast<uint4*>(__cvta_shared_to_generic(to.address())), from);
+  CopyAsyncIf(wanted, to.pointer(), from);
 #endif
 }
 
@@ -154,6 +158,16 @@ __device__ inline uint4 LoadMatricesTransposed(const Bf16* row) {
 __device__ inline uint32_t PermuteBytes(uint32_t low, uint32_t high, uint32_t selector) {
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(low) : "r"(low), "r"(high), "r"(selector));
   return low;
+}
+
+// One half of a word in both. An operand of FmaBf16 gets this for nothing.
+__device__ inline uint32_t RepeatHalf(uint32_t pair, bool high) {
+  if (high) {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(pair));
+  } else {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(pair));
+  }
+  return pair;
 }
 
 // (value & mask) | bits. The compiler would take two instructions, since one has room for only one constant.

@@ -19,8 +19,6 @@ constexpr int kWarps = 2 * kWarpgroupWarps;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kKeys = kResidentKeys;
 constexpr int kKeyOctets = kKeyDim / kOctet;
-constexpr int kSumOctets = kLatentDim / kOctet;
-constexpr float kNoPeak = -FLT_MAX;  // Of a split without keys. Unlike infinity, it can be subtracted from itself.
 static_assert(kKeys == kWarps * 16 && kKeyParts == 4 && kRopeDim == 64);
 
 // Keys or queries, as panels of 64 dimensions: see SharedOperand. Odd panels swap neighbouring octets, so that threads
@@ -47,6 +45,9 @@ struct Shared {
 static_assert(sizeof(Shared<64>) <= size_t{227} * 1024);
 
 #if WINNOW_HOPPER
+
+constexpr int kSumOctets = kLatentDim / kOctet;
+constexpr float kNoPeak = -FLT_MAX;  // Of a split without keys. Unlike infinity, it can be subtracted from itself.
 
 // A warp copies 16 keys, eight threads to each, in parts of 128 dimensions. The rotated ones make a fifth part. FP8
 // codes land where the first half of their values will be, and the thread that copied them widens them there.

@@ -142,7 +142,12 @@ __device__ inline Operands RoundedWeights(const Format& decoder, bool bf16_scale
     return Transposed(Rounded(decoder.Decode(staged), /*bf16_scales=*/false));
   } else {
     unit.ReadTransposed(staged.words);
-    return Rounded(decoder.Decode(staged), bf16_scales);
+    auto weights = decoder.Decode(staged);
+    if constexpr (requires { weights.scales; }) {  // Integers. See MissingFactor.
+#pragma unroll
+      for (float2& scales : weights.scales) scales = {scales.x / kIntegerStep, scales.y / kIntegerStep};
+    }
+    return Rounded(weights, bf16_scales);
   }
 }
 

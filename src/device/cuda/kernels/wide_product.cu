@@ -30,7 +30,10 @@ class WideBlock {
   __device__ void Multiply(int row_tiles, SumTile* turned) {
     const int units = product_.weights.units;
     for (int unit = 0; unit < kStages - 1; ++unit) Fetch(unit, unit);
-    Sums totals = {};
+    // These are seldom used. In registers they would leave none for one product to start while another runs.
+    float4 totals[kWideWarpTiles * kRowTiles];
+#pragma unroll 1
+    for (float4& total : totals) total = {};
     for (int unit = 0, stage = 0, spent = kStages - 1; unit < units;) {
       Sums sums = {};
       for (const int end = min(unit + CeilDiv(units, product_.splits), units); unit < end; ++unit) {
@@ -42,12 +45,16 @@ class WideBlock {
         stage = stage + 1 == kStages ? 0 : stage + 1;
       }
 #pragma unroll
-      for (int i = 0; i < kWideWarpTiles * kRowTiles * 4; ++i) (&totals[0][0][0])[i] += (&sums[0][0][0])[i];
+      for (int i = 0; i < kWideWarpTiles * kRowTiles; ++i) {
+        const float* four = sums[i % kWideWarpTiles][i / kWideWarpTiles];
+        if (i / kWideWarpTiles < row_tiles)
+          totals[i] = Fma({four[0], four[1], four[2], four[3]}, MissingFactor(product_.weights.decoder), totals[i]);
+      }
     }
     __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kWideWarpTiles * kRowTiles; ++i)
-      turned[i].Write(totals[i % kWideWarpTiles][i / kWideWarpTiles]);
+#pragma unroll 1
+    for (int i = 0; i < kWideWarpTiles * row_tiles; ++i)
+      turned[i].Write({totals[i].x, totals[i].y, totals[i].z, totals[i].w});
     __syncwarp();
   }
 

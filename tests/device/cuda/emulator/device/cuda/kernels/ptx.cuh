@@ -45,6 +45,7 @@ void CopyAsyncIf(bool wanted, T* to, const T* from) {
 }
 
 using OpaquePlace = uint4*;
+inline uint4* Opaque(uint4* place) { return place; }
 inline void CopyOnceIf(bool wanted, OpaquePlace to, const uint4* from) { CopyAsyncIf(wanted, to, from); }
 
 using emulator::CommitCopies;
@@ -119,6 +120,8 @@ inline uint32_t MaskAndSet(uint32_t value, uint32_t mask, uint32_t bits) { retur
 inline uint32_t FmaBf16(uint32_t a, uint32_t b, uint32_t c) {
   return PackBf16(HalfOf(a, 0) * HalfOf(b, 0) + HalfOf(c, 0), HalfOf(a, 1) * HalfOf(b, 1) + HalfOf(c, 1));
 }
+
+inline uint32_t RepeatHalf(uint32_t pair, bool high) { return (high ? pair >> 16 : pair & 0xFFFF) * 0x10001; }
 
 inline float2 UnpackF16(uint32_t pair) {
   return {ToFloat(F16{static_cast<uint16_t>(pair)}), ToFloat(F16{static_cast<uint16_t>(pair >> 16)})};
