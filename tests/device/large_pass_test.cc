@@ -73,6 +73,11 @@ TEST_P(LargeAttentionRealShapes, MatchesTheReferenceAndTheCpu) {
   EXPECT_EQ(DifferencesBeyondRounding(actual, LayerRunner(SharedDevice(DeviceKind::kCpu), layer, rows).Run(op, ids)),
             "");
   EXPECT_EQ(DifferencesInBits(runner.Run(op, ids), actual), "") << "in a second run";
+
+  constexpr int kChunk = kMaxExactRows + 8;
+  if (rows <= kChunk) return;
+  EXPECT_EQ(DifferencesInBits(runner.Run(op, Runs(kChunk)), {actual.begin(), actual.begin() + kChunk}), "")
+      << "in a shorter pass";
 }
 
 INSTANTIATE_TEST_SUITE_P(Cuda, LargeAttentionRealShapes, testing::ValuesIn(kPasses),

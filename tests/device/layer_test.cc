@@ -96,6 +96,13 @@ constexpr LayerCase kManyHeads[] = {
     {.name = "41 heads, 530 keys", .cache = CacheFormat::kScaledFp8, .heads = 41, .top_k = 530, .context = 1100},
 };
 
+// 257 rows give each of these experts about 32, for which Hopper has a kernel of its own.
+constexpr LayerCase kShortJobs[] = {
+    {.name = "16 experts in int4", .format = kInt4, .hidden = 576, .experts = 16, .shared_format = kInt8},
+    {.name = "16 in asymmetric int4", .format = kInt4By32, .experts = 16, .shared_format = kAwq},
+    {.name = "16 in NVFP4", .format = kNvfp4, .experts = 16, .shared_format = kBf16},
+};
+
 // Neither the groups nor their size suit a warp, and every score + bias is negative.
 constexpr LayerCase kOddGroups{.name = "2 of 7 groups of 5 experts, negative biases",
                                .experts = 35,
@@ -294,7 +301,9 @@ TEST_P(LayerRealShapes, RowsAreIndependent) {
 
 // The most rows give a block several jobs, and an expert several groups.
 TEST_P(LargePass, MatchesTheReference) {
-  for (const LayerCase& layer : WithVariants({kPlain, kOneHead, kMixed, kFortyHeads, kLimits})) {
+  std::vector<LayerCase> layers = WithVariants({kPlain, kOneHead, kMixed, kFortyHeads, kLimits});
+  if (op() == LayerOp::kSparse) layers.insert(layers.end(), std::begin(kShortJobs), std::end(kShortJobs));
+  for (const LayerCase& layer : layers) {
     if (FailedEnough()) return;
     if (layer.heads > kMixed.heads && op() != LayerOp::kSparse) continue;  // The reference would take long.
     const int most = op() == LayerOp::kSparse ? 600 : 300;
@@ -316,9 +325,11 @@ TEST_P(LargePassRealShapes, MatchesSmallPasses) {
   LayerCase rank = Glm(kFp8);
   rank.name = "a rank of GLM-5.2";
   rank.heads = 8;
-  rank.experts = 32;
   rank.expert_width = rank.shared_width = 256;
-  for (const LayerCase& layer : {kGlmInt4, kDeepSeek, rank}) {
+  LayerCase busy_rank = rank;
+  busy_rank.name = "the same with 32 experts";
+  busy_rank.experts = 32;
+  for (const LayerCase& layer : {kGlmInt4, kDeepSeek, rank, busy_rank}) {
     SCOPED_TRACE(layer.name);
     LayerRunner runner(SharedDevice(kind()), layer, kPasses * kMaxExactRows);
     Outputs expected;

@@ -47,6 +47,7 @@ WINNOW_PORTABLE constexpr int WideWarps(int rows) { return 4 * kWideRows / rows;
 inline constexpr int kJobTiles = 8;
 inline constexpr int kWholeJobRows = 256;
 inline constexpr int kMaxJobRows = 288;
+inline constexpr int kShortJobRows = 64;  // With no more, a multiprocessor has registers for two blocks.
 inline constexpr int kJobRowStep = 16;
 inline constexpr int kMaxJobStages = 12;
 inline constexpr int kMaxRecordBytes = 96;

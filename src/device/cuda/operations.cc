@@ -61,7 +61,7 @@ void Launch(Queue& queue, const Workspace& space, const ProductKernel& kernel, s
   }
   std::erase_if(products, on_fp4_cores);
   const auto for_warpgroups = [&](const Product& product) {
-    return SuitsWarpgroups(queue.gpu(), product.rows) && (product.groups.expert == nullptr || kernel.rows > kWideRows);
+    return SuitsWarpgroups(queue.gpu(), product.rows) && (product.groups.expert == nullptr || kernel.jobs);
   };
   if (std::ranges::all_of(products, for_warpgroups)) {
     LaunchWarpgroupProducts(queue, products, space.row_scales, space.finished_blocks);

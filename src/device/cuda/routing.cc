@@ -92,9 +92,11 @@ bool FusesDown(int rows, int splits) { return rows <= kMmaRows && splits == 1; }
 ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, int experts, bool lean_codes) {
   if (rows <= 64 || choices <= 4 * experts) return kNarrowest;
   if (lean_codes && choices <= 24 * experts) return Wide(kWideRows / 2);
+  if (!SuitsWarpgroups(gpu, rows)) return Wide(kWideRows);
+  if (lean_codes && choices <= 56 * experts) return JobKernel(kShortJobRows);
   // Room for a popular expert. Any more would only shorten the ring.
   const int ample = RoundUp(4 * choices / experts, kJobRowStep);
-  return SuitsWarpgroups(gpu, rows) && ample > kWideRows ? JobKernel(std::min(ample, kMaxJobRows)) : Wide(kWideRows);
+  return ample > kShortJobRows ? JobKernel(std::min(ample, kMaxJobRows)) : Wide(kWideRows);
 }
 
 bool SuitsWarpgroups(const Gpu& gpu, int rows) { return gpu.warpgroups && rows > kMaxExactRows; }
@@ -119,11 +121,13 @@ int ChooseRunJobs(const Gpu& gpu, int units, int jobs, int neighbours) {
   return run;
 }
 
-JobRing ChooseJobRing(const Gpu& gpu, int job_rows, int unit_bytes) {
+JobRing ChooseJobRing(const Gpu& gpu, int job_rows, int unit_bytes, int blocks) {
+  constexpr size_t kReservedBytes = 1024;  // By the driver, for each block.
+  const size_t room = (gpu.shared_bytes + kReservedBytes) / blocks - kReservedBytes;
   const int input_bytes = RoundUp(job_rows, 2 * kJobRowStep) * kUnitCols * int{sizeof(Bf16)};
   const int stage_bytes = input_bytes + kJobTiles * unit_bytes;
   const size_t with_records = stage_bytes + kJobTiles * kMaxRecordBytes;
-  const int stages = std::min(static_cast<int>((gpu.shared_bytes - kJobCommonBytes) / with_records), kMaxJobStages);
+  const int stages = std::min(static_cast<int>((room - kJobCommonBytes) / with_records), kMaxJobStages);
   return {input_bytes, unit_bytes, stage_bytes, stages, kJobCommonBytes + stages * with_records};
 }
 
@@ -157,8 +161,7 @@ AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k) 
 
 int ChooseBandRows(const Gpu& gpu, int rows, int heads, int top_k) {
   if (!SuitsWarpgroups(gpu, rows) || top_k > kMaxBandTopK || top_k % 4 != 0) return 0;
-  // A wider band has more keys, so it pays only once every multiprocessor has one.
-  return std::clamp(kBlockQueries / heads, 1, std::min(CeilDiv(rows, gpu.multiprocessors), kMaxBandRows));
+  return static_cast<int>(std::bit_floor<unsigned>(std::clamp(kBlockQueries / heads, 1, kMaxBandRows)));
 }
 
 bool ScoresInTiles(const Gpu& gpu, int pass_rows, int heads) { return SuitsWarpgroups(gpu, pass_rows) && heads > 16; }

@@ -69,11 +69,12 @@ struct ProductKernel {
   int tiles = 1;  // Of weights, in one warp.
   int rows = 0;   // That one block multiplies.
   int warps = kNarrowWarps;
+  bool jobs = false;  // For warpgroups.
 };
 
 inline constexpr ProductKernel kNarrowest = {.tiles = 1, .rows = kMmaRows};
 
-constexpr ProductKernel JobKernel(int rows) { return {.wide = true, .rows = rows, .warps = kJobTiles}; }
+constexpr ProductKernel JobKernel(int rows) { return {.wide = true, .rows = rows, .warps = kJobTiles, .jobs = true}; }
 
 ProductKernel ChooseProduct(int rows);
 ProductKernel ChooseHeadProduct(int rows);  // For matrices that come one to a head.
@@ -82,9 +83,8 @@ ProductKernel ChooseHeadProduct(int rows);  // For matrices that come one to a h
 // which suits those that are few and short. Others stream better as a product of their own.
 bool FusesDown(int rows, int splits);
 
-// For the routed experts' products, of `choices` rows in all. Its rows are the size of their groups, and warpgroups
-// take those larger than kWideRows. `lean_codes`: the routed experts are quantised, and no expert's decoder
-// SplitsWeights.
+// For the routed experts' products, of `choices` rows in all. Its rows are the size of their groups. `lean_codes`: the
+// routed experts are quantised, and no expert's decoder SplitsWeights.
 ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, int experts, bool lean_codes);
 
 // Whether the products of so many rows are done by warpgroups, in place of the wide kernel. They round scaled weights.
@@ -106,7 +106,8 @@ struct JobRing {
   size_t shared_bytes = 0;
 };
 
-JobRing ChooseJobRing(const Gpu& gpu, int job_rows, int unit_bytes);
+// For so many blocks on a multiprocessor.
+JobRing ChooseJobRing(const Gpu& gpu, int job_rows, int unit_bytes, int blocks);
 
 // Whether FP4 tensor cores should take a matrix's product, where there are any. Its weights are first copied into their
 // layout, which only so many rows for each matrix repay. `rows` is the total over its experts.
@@ -125,7 +126,8 @@ int MaxSplitRows(int heads);
 // Throws Error if the selection is too long for this GPU.
 AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k);
 
-// Hopper attends to many rows in bands, of at most so many. 0 where ChooseAttention's kernel serves.
+// Hopper attends to many rows in bands, of at most so many. 0 where another kernel serves. The order of a row's sums
+// depends on its band, so the width is a power of two that all such passes share: chunks of a prompt then agree.
 int ChooseBandRows(const Gpu& gpu, int rows, int heads, int top_k);
 
 // Whether the indexer scores tiles of rows on FP8 tensor cores, in a pass of so many rows. A tile has room for

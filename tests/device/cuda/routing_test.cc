@@ -78,16 +78,12 @@ TEST(Routing, OnlyLargePassesOnHopperTakeBandsAndTiles) {
   }
 }
 
-TEST(Routing, BandsFillABlockOnceTheyFillTheGpu) {
+TEST(Routing, BandsAreAsWideInEveryLargePass) {
   EXPECT_EQ(ChooseBandRows(kHopper, 8192, 128, 2048), 1);
-  EXPECT_EQ(ChooseBandRows(kHopper, 8192, 12, 2048), 5);
+  EXPECT_EQ(ChooseBandRows(kHopper, 8192, 12, 2048), 4);
   EXPECT_EQ(ChooseBandRows(kHopper, 8192, 8, 2048), 8);
   EXPECT_EQ(ChooseBandRows(kHopper, 8192, 1, 2048), kMaxBandRows);
-  EXPECT_EQ(ChooseBandRows(kHopper, 512, 8, 2048), 4);
-  // The workspace is sized for the most rows.
-  for (int rows = 1; rows < 2000; ++rows) {
-    EXPECT_LE(ChooseBandRows(kHopper, rows, 8, 2048), ChooseBandRows(kHopper, rows + 1, 8, 2048));
-  }
+  EXPECT_EQ(ChooseBandRows(kHopper, kMaxExactRows + 1, 8, 2048), 8);
 }
 
 TEST(Routing, OneRowsAttentionIsSpreadOverTheGpu) {
@@ -149,8 +145,9 @@ TEST(Routing, JobsFillTheLastRoundAndFitSharedMemory) {
   EXPECT_EQ(ChooseRunJobs(kHopper, 4, 1000, 48), 1);
   for (int rows = kJobRowStep; rows <= kMaxJobRows; rows += kJobRowStep) {
     for (const WeightFormat format : {WeightFormat::kInt4, WeightFormat::kFp8, WeightFormat::kBf16}) {
-      const JobRing ring = ChooseJobRing(kHopper, rows, UnitBytes(format));
-      EXPECT_LE(ring.shared_bytes, kHopper.shared_bytes);
+      const int blocks = rows == kShortJobRows ? 2 : 1;
+      const JobRing ring = ChooseJobRing(kHopper, rows, UnitBytes(format), blocks);
+      EXPECT_LE(ring.shared_bytes * blocks + size_t{1024} * (blocks - 1), kHopper.shared_bytes);
       EXPECT_GE(ring.stages, 3);
       EXPECT_EQ(ring.stage_bytes % 1024, 0) << "swizzling needs that";
     }
@@ -164,7 +161,8 @@ TEST(Routing, ExpertsGroupsGrowWithTheirRowsAndFitTheWorkspace) {
   EXPECT_EQ(size(kHopper, 64), kMmaRows);
   EXPECT_EQ(size(kHopper, 512), kWideRows / 2);
   EXPECT_EQ(ChooseExpertProduct(kHopper, 512, 4096, 256, /*lean_codes=*/false).rows, kWideRows);
-  EXPECT_EQ(size(kHopper, 1536), 192);
+  EXPECT_EQ(size(kHopper, 1024), kShortJobRows);
+  EXPECT_EQ(size(kHopper, 2048), 256);
   EXPECT_EQ(size(kHopper, 8192), kMaxJobRows);
   EXPECT_EQ(size(RouteAs(kHopper, 80), 8192), kWideRows);
   for (const int experts : {2, 37, 256, kMaxExperts}) {

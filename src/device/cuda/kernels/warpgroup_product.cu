@@ -1,6 +1,7 @@
 // Products of hundreds of rows, on Hopper. A block stays on its multiprocessor and claims one job after another: 128
 // outputs of up to 288 rows. One warpgroup fetches rows and codes into a ring of stages, a unit of columns in each, and
 // runs ahead into the next job. The other two each decode four tiles into registers and multiply the rows by them.
+// Short jobs are bound by that decoding instead, so they get two blocks on each multiprocessor.
 
 #include <algorithm>
 #include <numeric>
@@ -34,7 +35,6 @@ constexpr int kLineChunks = kUnitCols * sizeof(Bf16) / sizeof(uint4);
 constexpr int kGatherStep = 32;  // In rows.
 constexpr int kBandRows = 32;    // That the epilogue takes at a time.
 
-using Sums = float[kMaxJobRows / 2];
 using Lines = uint4[kLineChunks];
 
 __device__ uint4& Swizzled(Lines* lines, int row, int chunk) { return lines[row][chunk ^ (row % kLineChunks)]; }
@@ -119,6 +119,7 @@ class SharedMemory {
   const Params& params_;
 };
 
+template <int kRows>
 class Fetcher {
  public:
   __device__ explicit Fetcher(const Params& params) : params_(params), shared_(params), common_(shared_.common()) {}
@@ -138,7 +139,7 @@ class Fetcher {
  private:
   static constexpr int kTileThreads = kWarpgroupThreads / kJobTiles;
   static constexpr int kRowsAtOnce = kWarpgroupThreads / kLineChunks;
-  static constexpr int kThreadRows = CeilDiv(kMaxJobRows, kWarpgroupThreads);
+  static constexpr int kThreadRows = CeilDiv(kRows, kWarpgroupThreads);
 
   // Where a job's rows come from.
   enum class Source : uint8_t { kBoxes, kGathered, kResident };
@@ -151,7 +152,7 @@ class Fetcher {
     if (Thread() == 0) job.header = header;
 #pragma unroll
     for (int i = 0, at = Thread(); i < kThreadRows; ++i, at += kWarpgroupThreads) {
-      if (at >= kMaxJobRows) continue;
+      if (at >= kRows) continue;
       job.output_rows[at] = endings[i].row;
       job.scales[at] = endings[i].scale;
     }
@@ -170,7 +171,7 @@ class Fetcher {
 #pragma unroll
     for (int i = 0, at = Thread(); i < kThreadRows; ++i, at += kWarpgroupThreads) {
       const int input = block.InputRow(endings[i].row);
-      if (at < kMaxJobRows) common_.input_rows[at] = input;
+      if (at < kRows) common_.input_rows[at] = input;
       if (input >= 0 && product.input.x.squares != nullptr) {
         endings[i].scale = params_.row_scales[product.groups.pairs != nullptr ? input : endings[i].row];
       }
@@ -216,9 +217,9 @@ class Fetcher {
     const int first_row = Thread() / kLineChunks;
     const int chunk = Thread() % kLineChunks;
     const auto* inputs = reinterpret_cast<const uint4*>(block.Input(0, 0)) + chunk;
-    uint32_t row_starts[kMaxJobRows / kRowsAtOnce];
+    uint32_t row_starts[kRows / kRowsAtOnce];
 #pragma unroll
-    for (int i = 0; i < kMaxJobRows / kRowsAtOnce; ++i) {
+    for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
       // Past the last row, that one again.
       const int row = common_.input_rows[min(first_row + i * kRowsAtOnce, job.rows - 1)];
       row_starts[i] = row * (product.input.row_stride / kOctet);
@@ -251,7 +252,7 @@ class Fetcher {
       if (kSource == Source::kGathered) {
         uint4* line = &Swizzled(shared_.Inputs(stage_.slot), first_row, chunk);
 #pragma unroll
-        for (int i = 0; i < kMaxJobRows / kRowsAtOnce; ++i) {
+        for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
           if (i > 0 && i * kRowsAtOnce % kGatherStep == 0 && i * kRowsAtOnce >= job.rows) break;
           CopyAsync(line + i * kWarpgroupThreads, inputs + row_starts[i]);
         }
@@ -270,8 +271,11 @@ class Fetcher {
   int runs_ = 0;
 };
 
+template <Decoders kSet, int kRows>
 class Multiplier {
  public:
+  using Sums = float[kRows / 2];
+
   __device__ explicit Multiplier(const Params& params) : params_(params), shared_(params), common_(shared_.common()) {}
 
   __device__ __forceinline__ void Run() {
@@ -283,9 +287,9 @@ class Multiplier {
                                 Uniform(job.header.rows)};
       if (header.product < 0) return;
       const Product& product = params_.list.entries[header.product].product;
-      WithDecoder<Decoders::kAll>(
-          product.weights, [&]<typename Format>(std::type_identity<Format>)
-                               __attribute__((always_inline)) { Multiply<Format>(product.weights, header, sums); });
+      WithDecoder<kSet>(product.weights,
+                        [&]<typename Format>(std::type_identity<Format>)
+                            __attribute__((always_inline)) { Multiply<Format>(product.weights, header, sums); });
       if (product.input.x.squares != nullptr) ScaleRows(job, sums);
       switch (product.output.epilogue) {
         case Epilogue::kFloat:
@@ -335,7 +339,7 @@ class Multiplier {
 
   __device__ static void ScaleRows(const Job& job, Sums& sums) {
 #pragma unroll
-    for (int i = 0; i < kMaxJobRows / kMmaRows; ++i) {
+    for (int i = 0; i < kRows / kMmaRows; ++i) {
       const float2 scales = reinterpret_cast<const float2*>(job.scales)[i * 4 + Lane() % 4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) sums[4 * i + j] *= j % 2 == 0 ? scales.x : scales.y;
@@ -347,7 +351,7 @@ class Multiplier {
     const int output = (job.first_tile + Warp()) * kTileRows + Lane() / 4;
     float* const first = static_cast<float*>(product.output.values) + job.batch * product.output.batch_stride + output;
 #pragma unroll
-    for (int i = 0; i < kMaxJobRows / kMmaRows; ++i) {
+    for (int i = 0; i < kRows / kMmaRows; ++i) {
       const int2 rows = reinterpret_cast<const int2*>(output_rows)[i * 4 + Lane() % 4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
@@ -378,7 +382,7 @@ class Multiplier {
         static_cast<Bf16*>(out.values) + job.batch * out.batch_stride + (first_tile * kTileChunks + chunk) * kOctet;
 
 #pragma unroll
-    for (int start = 0; start < kMaxJobRows; start += kBandRows) {
+    for (int start = 0; start < kRows; start += kBandRows) {
       if (start >= job.rows) break;
       Lines* band = common_.bands[Warpgroup()][bands_++ % 2];
       int rows[kTileChunks];
@@ -444,7 +448,10 @@ class Multiplier {
 
 #endif
 
-__global__ __launch_bounds__(kThreads, 1) void WarpgroupProductKernel(const __grid_constant__ Params params) {
+template <Decoders kSet, int kRows>
+__global__ __launch_bounds__(kThreads, kRows == kShortJobRows
+                                           ? 2
+                                           : 1) void WarpgroupProductKernel(const __grid_constant__ Params params) {
 #if WINNOW_HOPPER
   Common& common = SharedMemory(params).common();
   common.stage_handover.Init();
@@ -452,11 +459,11 @@ __global__ __launch_bounds__(kThreads, 1) void WarpgroupProductKernel(const __gr
   __syncthreads();
   AwaitPredecessor();
   if (UniformWarp() >= kJobTiles) {
-    ShrinkRegisters<72>();
-    Fetcher(params).Run();
+    if constexpr (kRows > kShortJobRows) ShrinkRegisters<72>();
+    Fetcher<kRows>(params).Run();
   } else {
-    GrowRegisters<216>();
-    Multiplier(params).Run();
+    if constexpr (kRows > kShortJobRows) GrowRegisters<216>();
+    Multiplier<kSet, kRows>(params).Run();
   }
 #endif
 }
@@ -504,8 +511,10 @@ void LaunchWarpgroupProducts(Queue& queue, std::span<const Product> products, fl
   for (const Product& product : ordered) row_jobs += CeilDiv(product.weights.tiles, kJobTiles) * product.batches;
   const ProductKernel kernel =
       JobKernel(groups.expert != nullptr ? groups.size : ChooseJobRows(queue.gpu(), first.rows, row_jobs));
+  const bool short_jobs = groups.expert != nullptr && groups.size == kShortJobRows;
+  const int resident = short_jobs ? 2 : 1;
   Params params = {.list = ListProducts(kernel, ordered),
-                   .ring = ChooseJobRing(queue.gpu(), kernel.rows, unit_bytes),
+                   .ring = ChooseJobRing(queue.gpu(), kernel.rows, unit_bytes, resident),
                    .rows = kernel.rows,
                    .row_scales = row_scales,
                    .run_jobs = 1,
@@ -524,8 +533,10 @@ void LaunchWarpgroupProducts(Queue& queue, std::span<const Product> products, fl
     params.boxed[i] = product.groups.pairs == nullptr && input.index == nullptr &&
                       MapBoxes(params.maps[i], input.x.values, product.rows, cols, input.row_stride, kernel.rows);
   }
-  const int blocks = std::min(params.list.blocks / params.run_jobs, queue.gpu().multiprocessors);
-  queue.Launch(WarpgroupProductKernel, {dim3(blocks), kThreads, params.ring.shared_bytes}, params);
+  const int blocks = std::min(params.list.blocks / params.run_jobs, resident * queue.gpu().multiprocessors);
+  queue.Launch(short_jobs ? WarpgroupProductKernel<Decoders::kLean, kShortJobRows>
+                          : WarpgroupProductKernel<Decoders::kAll, kMaxJobRows>,
+               {dim3(blocks), kThreads, params.ring.shared_bytes}, params);
 }
 
 }  // namespace winnow::cuda
