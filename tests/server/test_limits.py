@@ -3,13 +3,12 @@
 import contextlib
 import http.client
 import json
-import resource
 import select
 import socket
 
 import pytest
 
-from harness import ENDLESS, MODEL, PATIENCE, Server, events, wait_until
+from harness import ENDLESS, MODEL, PATIENCE, Server, wait_until
 
 PATH = "/v1/completions"
 MAX_BODY = 64 << 20
@@ -96,16 +95,3 @@ def test_a_client_that_stops_reading_is_dropped(impatient):
         connection.connect((impatient.host, impatient.port))
         connection.sendall(head(len(body)) + body)
         wait_until(lambda: impatient.metrics()[aborts] == before + 8)
-
-
-def test_a_thousand_streams_at_once(server):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    request = {"prompt": ENDLESS["prompt"], "max_tokens": 3, "temperature": 0, "stream": True}
-    blocker = server.send(PATH, ENDLESS | {"n": 8})
-    wait_until(lambda: server.metrics()["num_requests_running"] == 8)
-    connections = [server.send(PATH, request) for _ in range(1024)]
-    wait_until(lambda: server.metrics()["num_requests_waiting"] == 1024)
-    blocker.close()
-    for connection in connections:
-        assert "".join(chunk["choices"][0]["text"] for chunk in events(connection.getresponse())) == "I should say"
-        connection.close()

@@ -1,6 +1,8 @@
 """Mixed traffic on a pipeline with drafts, prefix caching and a starved cache. For a real soak:
 
 WINNOW_SOAK_SECONDS=1200 build/venv/bin/pytest -s tests/server/test_soak.py
+
+No step has over 256 rows, so a GPU too must give the very tokens and logprobs of a plain server.
 """
 
 import collections
@@ -9,18 +11,23 @@ import itertools
 import os
 import random
 import re
+import resource
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import EXPECTED, MODEL, THREE_DRAFTS, events
+from harness import DEVICE, ENDLESS, EXPECTED, MODEL, THREE_DRAFTS, events
 
-PATH = "/v1/completions"
+PATH, CHAT = "/v1/completions", "/v1/chat/completions"
 SECONDS = float(os.environ.get("WINNOW_SOAK_SECONDS", "0"))
-CLIENTS = 6
-STARVED = "-pp 2 --device-ids 0,0 --num-gpu-blocks-override 7 --max-model-len 384 --max-num-batched-tokens 64"
+CLIENTS, ROUND, CROWD, ROUNDS_BETWEEN_CROWDS = 6, 48, 1024, 20
+CONTEXT = 384
+STARVED = f"-pp 2 --device-ids 0,0 --num-gpu-blocks-override 7 --max-model-len {CONTEXT} --max-num-batched-tokens 64"
 EXTRAS = [{}, {"temperature": 0}, {"frequency_penalty": 1}, {"n": 2}, {"logprobs": 2}, {"guided_regex": "[a-z ]{60}"}]
 BAD = [b"{", {"prompt": []}, {"prompt": [1] * 999}, {"prompt": "a", "top_p": 7}, {"prompt": "a", "guided_regex": "("}]
+CHATS = [chat for chat in EXPECTED["chats"] if len(chat["prompt_ids"] + chat["output_ids"]) < CONTEXT]
+COUNTERS = ("prefix_cache_hits_total", "spec_decode_num_accepted_tokens_total", "num_preemptions_total")
 
 
 def make_requests(count):
@@ -34,45 +41,76 @@ def make_requests(count):
 
 def act(server, cases, draw):
     request, expected = draw.choice(cases)
-    kind = draw.choice(["plain", "plain", "stream", "stream", "hang-up", "bad"])
+    kind = draw.choice(["plain", "plain", "stream", "stream", "chat", "hang-up", "early hang-up", "bad"])
     if kind == "plain":
         assert server.json(PATH, request)["choices"] == expected
     elif kind == "stream":
         parts = [part for chunk in server.stream(PATH, request) for part in chunk["choices"]]
         for choice in expected:
             assert "".join(part["text"] for part in parts if part["index"] == choice["index"]) == choice["text"]
+    elif kind == "chat":
+        chat = draw.choice(CHATS)
+        reply = server.json(CHAT, chat["request"] | {"temperature": 0, "return_token_ids": True})
+        assert reply["choices"][0]["token_ids"] == chat["output_ids"]
     elif kind == "hang-up":
         with contextlib.closing(server.send(PATH, request | {"stream": True})) as connection:
             list(itertools.islice(events(connection.getresponse()), draw.randint(0, 3)))
+    elif kind == "early hang-up":
+        with contextlib.closing(server.send(PATH, request)):
+            time.sleep(draw.uniform(0, 0.02))
     else:
         assert server.fetch(PATH, draw.choice(BAD))[0] == 400
     return kind
 
 
-def resident_megabytes(server):
-    return int(re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) / 1024
+def serve_a_crowd(server):
+    """They queue behind a very long request, so that all are open before the first ends."""
+    request = {"prompt": ENDLESS["prompt"], "max_tokens": 3, "temperature": 0, "stream": True}
+    with contextlib.ExitStack() as stack:
+        blocker = server.send(PATH, ENDLESS | {"max_tokens": 370, "n": 1024, "stream": True})
+        with contextlib.closing(blocker), blocker.getresponse():
+            connections = [stack.enter_context(contextlib.closing(server.send(PATH, request))) for _ in range(CROWD)]
+            streams = [connection.getresponse() for connection in connections]
+            assert server.metrics()["num_requests_waiting"] > CROWD
+        for stream in streams:
+            assert "".join(chunk["choices"][0]["text"] for chunk in events(stream)) == "I should say"
+
+
+def measure_memory(server):
+    """In MiB. The GPUs' includes that of other programs."""
+    _, resident, of_files, *_ = map(int, Path(f"/proc/{server.process.pid}/statm").read_text().split())
+    memory = {"Host": (resident - of_files) * resource.getpagesize() / 2**20}
+    if SECONDS and "cuda" in DEVICE:
+        used = subprocess.check_output(["nvidia-smi", "--query-gpu=memory.used", "--format=csv"], text=True)
+        memory["GPU"] = sum(map(int, re.findall(r"(\d+) MiB", used)))
+    return memory
 
 
 def test_every_answer_is_right_and_everything_comes_back(serve, plain_server):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     requests = make_requests(120 if SECONDS else 12)
     cases = [(request, plain_server.json(PATH, request)["choices"]) for request in requests]
     server = serve(MODEL, *THREE_DRAFTS, *STARVED.split())
     done = collections.Counter()
-    memory = []
+    samples = []
     end = time.monotonic() + SECONDS
     with ThreadPoolExecutor(CLIENTS) as pool:
-        while not memory or time.monotonic() < end:
-            seeds = range(done.total(), done.total() + 48)
+        while not samples or time.monotonic() < end:
+            seeds = range(len(samples) * ROUND, (len(samples) + 1) * ROUND)
             done.update(pool.map(lambda seed: act(server, cases, random.Random(seed)), seeds))
+            if len(samples) % ROUNDS_BETWEEN_CROWDS == 0:
+                serve_a_crowd(server)
+                done[f"crowd of {CROWD}"] += 1
             server.wait_until_idle()  # With every page back.
-            memory.append(resident_megabytes(server))
-            time.sleep(min(SECONDS, len(memory) % 3))
+            samples.append(measure_memory(server))
+            time.sleep(min(SECONDS, len(samples) % 3))
 
     metrics = server.metrics()
-    counts = [
-        int(metrics[f"{name}_total"]) for name in ("num_preemptions", "prefix_cache_hits", "spec_decode_num_drafts")
-    ]
-    print(f"\n{dict(done)}; preemptions, cached tokens and rounds: {counts}")
-    print(f"Resident MiB: {[round(value) for value in memory[:: len(memory) // 10 + 1]]}, and at last {memory[-1]:.0f}")
-    assert min(counts if SECONDS else counts[1:]) > 0
-    assert memory[-1] <= 1.05 * max(memory[: len(memory) // 2 + 1])
+    counts = {name: int(metrics[name]) for name in COUNTERS}
+    print(f"\n{len(samples)} rounds: {dict(done)}\n{counts}")
+    histories = {place: [sample[place] for sample in samples] for place in samples[0]}
+    for place, history in histories.items():
+        print(f"{place} MiB: {[round(each) for each in history[:: len(history) // 10 + 1]]}, at last {history[-1]:.0f}")
+    assert metrics['request_success_total{finished_reason="error"}'] == 0
+    assert all(counts[name] > 0 for name in (COUNTERS if SECONDS else COUNTERS[:-1]))
+    assert all(history[-1] <= 1.05 * max(history[: len(history) // 2 + 1]) for history in histories.values())
