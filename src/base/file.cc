@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdint>
+#include <cstdio>
 #include <fstream>
 #include <sstream>
 #include <system_error>
@@ -9,6 +11,24 @@
 #include "base/error.h"
 
 namespace winnow {
+namespace {
+
+// As PowerShell's > writes it. `bytes` start with the mark, which gives their order.
+std::string FromUtf16(std::string_view bytes, const std::filesystem::path& path) {
+  const size_t high = bytes.front() == '\xFE' ? 0 : 1;
+  std::u16string units;
+  for (size_t i = 2; i + 1 < bytes.size(); i += 2) {
+    units +=
+        static_cast<char16_t>(static_cast<uint8_t>(bytes[i + high]) << 8 | static_cast<uint8_t>(bytes[i + 1 - high]));
+  }
+  try {
+    return std::filesystem::path(units).string();  // The library's only converter that is not deprecated.
+  } catch (const std::filesystem::filesystem_error&) {
+    throw Error("{} starts as UTF-16, but is not valid as that; save it as UTF-8", path.string());
+  }
+}
+
+}  // namespace
 
 void RefuseLfsPointer(std::string_view contents, const std::filesystem::path& path) {
   if (contents.starts_with("version https://git-lfs")) {
@@ -24,6 +44,7 @@ std::string ReadTextFile(const std::filesystem::path& path) {
   contents << file.rdbuf();
   std::string text = std::move(contents).str();
   RefuseLfsPointer(text, path);
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) return FromUtf16(text, path);
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
   return text;
@@ -48,6 +69,17 @@ std::string ReadPythonJson(const std::filesystem::path& path) {
     rest.remove_prefix(piece.size());
   }
   return json;
+}
+
+void WriteTextFile(const std::filesystem::path& path, std::string_view text) {
+  std::ofstream file(path, std::ios::binary);
+  if (file << text) file.close();
+  if (!file) throw Error("cannot write {}: {}", path.string(), std::generic_category().message(errno));
+}
+
+void FlushStandardOutput() {
+  if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return;
+  throw Error("cannot write to standard output: {}", std::generic_category().message(errno));
 }
 
 bool StaysInFolder(const std::filesystem::path& name) {

@@ -9,11 +9,17 @@ namespace winnow {
 // Throws Error if these are the contents of a Git LFS pointer, which a clone without LFS has in place of a large file.
 void RefuseLfsPointer(std::string_view contents, const std::filesystem::path& path);
 
-// A text file's contents, without a byte-order mark. Throws Error naming the file and the cause.
+// A text file's contents in UTF-8, without a byte-order mark. Throws Error naming the file and the cause.
 std::string ReadTextFile(const std::filesystem::path& path);
 
-// The same for a model's JSON, in which Python may have written Infinity or NaN. Those become strings.
+// The same for JSON, in which Python may have written Infinity or NaN. Those become strings.
 std::string ReadPythonJson(const std::filesystem::path& path);
+
+// Throws Error naming the file and the cause.
+void WriteTextFile(const std::filesystem::path& path, std::string_view text);
+
+// Throws Error with the cause if anything that was printed has been lost.
+void FlushStandardOutput();
 
 // Whether `name` is a path to something within a folder. It is judged by the name alone, because the hub's cache links
 // each file to a blob elsewhere.

@@ -33,6 +33,22 @@ std::vector<Part> SmallParts(const LocateOptions& options) {
   return parts;
 }
 
+// A snapshot that was copied or mounted without the cache's blobs. An optional file would pass for absent.
+void RefuseBrokenLinks(const fs::path& folder, const LocateOptions& options) {
+  std::vector<std::string> names;
+  for (const Part& part : SmallParts(options)) {
+    names.push_back(part.required);
+    names.insert(names.end(), part.optional.begin(), part.optional.end());
+  }
+  if (options.weights) names.emplace_back(fs::is_symlink(folder / kWeightIndex) ? kWeightIndex : kSingleWeightFile);
+  for (const std::string& name : names) {
+    const fs::path path = folder / name;
+    if (!is_symlink(path) || exists(path)) continue;
+    throw Error("{} is a link to {}, which is not there; a hub snapshot needs the blobs folder two levels above it",
+                path.string(), read_symlink(path).string());
+  }
+}
+
 // Finds or makes the snapshot of one hub id.
 class Locator {
  public:
@@ -122,6 +138,7 @@ fs::path Locate(const std::string& name, const LocateOptions& options) {
   const fs::file_status status = fs::status(name, error);
   if (is_directory(status)) {
     if (options.revision) LogInfo("The revision has no effect, since {} is a local folder", name);
+    RefuseBrokenLinks(name, options);
     return name;
   }
   if (exists(status)) throw Error("'{}' is a file; give the folder that holds the model", name);

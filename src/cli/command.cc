@@ -3,10 +3,12 @@
 #include <CLI/CLI.hpp>
 
 #include <algorithm>
+#include <csignal>
 #include <cstdio>
 #include <string_view>
 
 #include "base/error.h"
+#include "base/file.h"
 #include "base/log.h"
 
 namespace winnow {
@@ -152,6 +154,7 @@ void Flags::Refuse(const std::string& name, Arity arity, const std::string& why)
 }
 
 int RunCommandLine(const CommandEntry& program, std::span<char* const> arguments) {
+  std::signal(SIGXFSZ, SIG_IGN);  // A write past `ulimit -f` then fails, and is reported as one to a full disk is.
   CLI::App app(program.summary, program.name);
   app.set_version_flag("--version", program.name + " " WINNOW_VERSION);
   app.formatter(std::make_shared<HelpFormatter>());
@@ -164,6 +167,7 @@ int RunCommandLine(const CommandEntry& program, std::span<char* const> arguments
       return kBadCommandLine;
     }
     choice.entry->command->Run();
+    FlushStandardOutput();
     return 0;
   } catch (const CLI::Success& help_or_version) {
     return app.exit(help_or_version);

@@ -6,6 +6,7 @@
 #include <cstdio>
 
 #include "base/error.h"
+#include "base/file.h"
 #include "cli/model_flags.h"
 #include "cli/values.h"
 #include "server/generation.h"
@@ -53,7 +54,7 @@ class Speedometer {
 
 void Print(std::string_view text) {
   fmt::print("{}", text);
-  if (std::fflush(stdout) != 0) throw Error("Cannot write to standard output");
+  FlushStandardOutput();
 }
 
 }  // namespace

@@ -54,7 +54,7 @@ std::vector<std::string> ParseStrings(Text text) {
 
 void DeclareAccess(const Flags& flags, ApiOptions& options) {
   if (const auto key = Variable("VLLM_API_KEY")) options.api_keys = {*key};
-  flags.List("--api-key", "KEY", "Requests under /v1 must have one of these ($VLLM_API_KEY)", options.api_keys);
+  flags.List("--api-key", "KEY", "All routes but /health and /metrics need one ($VLLM_API_KEY)", options.api_keys);
   const auto list = [&](const char* name, const char* what, std::vector<std::string>& values) {
     flags.Value(name, "JSON", fmt::format(R"(The {} of other sites' requests from a browser (["*"]))", what),
                 [&values](Text value) { values = ParseStrings(value); });

@@ -3,13 +3,13 @@
 
 #include <algorithm>
 #include <array>
-#include <fstream>
 #include <memory>
 #include <random>
 #include <string>
 #include <vector>
 
 #include "base/error.h"
+#include "base/file.h"
 #include "checkpoint/checkpoint.h"
 #include "cli/commands.h"
 #include "cli/model_flags.h"
@@ -188,11 +188,7 @@ class VerifySetup : public Command {
   }
 
  private:
-  void Write(const Json& report) const {
-    if (!(std::ofstream(report_path_) << DumpJson(report) << '\n' << std::flush)) {
-      throw Error("Cannot write the --report to '{}'", report_path_);
-    }
-  }
+  void Write(const Json& report) const { WriteTextFile(report_path_, DumpJson(report) + '\n'); }
 
   ModelSource source_;
   ServingOptions options_;

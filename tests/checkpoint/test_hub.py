@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -221,6 +222,20 @@ def test_a_killed_download_is_not_complete_and_resumes(hub, user):
     user.answers()
     assert (hub.offsets(FIRST), hub.offsets(SECOND)) == ([0, 100_000], [0])
     assert user.partial_size(FIRST) is None
+
+
+def test_a_disk_that_fills_up_is_named_and_the_download_resumes(hub, user):
+    """A limit on the size of files stands in for it."""
+    hub.faults[FIRST] = [Fault(hold=100_000)]
+    process, log = user.start()
+    wait_until(lambda: user.partial_size(FIRST) == 100_000 and user.blob(SECOND).exists())
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (200_000, 200_000))
+    hub.release.set()
+    assert process.wait(PATIENCE) == 1
+    assert f"{FIRST}: cannot write {user.blob(FIRST, '.incomplete')}: File too large" in log.read_text()
+    assert not user.blob(FIRST).exists()
+    user.answers()
+    assert hub.offsets(FIRST) == [0, 200_000]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -2,12 +2,11 @@
 
 import json
 import re
-import shutil
 import statistics
 
 import pytest
 
-from harness import DEVICE, EXPECTED, MODEL, ROOT, SMALL, THREE_DRAFTS, winnow
+from harness import DEVICE, EXPECTED, MODEL, SMALL, THREE_DRAFTS, winnow
 
 HELLO = EXPECTED["chats"][0]
 
@@ -132,14 +131,3 @@ def test_mistakes_are_named(arguments, named):
     result = winnow(*arguments, *DEVICE)
     assert (result.returncode != 0, result.stdout) == (True, "")
     assert named in result.stderr
-
-
-def test_a_folder_as_python_and_windows_save_it(tmp_path):
-    folder = shutil.copytree(ROOT / MODEL, tmp_path / "my model", copy_function=shutil.copyfile)
-    for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
-        settings = json.loads((folder / name).read_text(encoding="utf-8"))
-        settings |= {"note": 'a "NaN\\', "limits": [float("-inf"), float("inf")], "loss": float("nan")}
-        settings |= {"max_position_embeddings": 32768.0}
-        (folder / name).write_text(json.dumps(settings, indent=1), encoding="utf-8-sig", newline="\r\n")
-    result = winnow("generate", folder, "--prompt", "Hello", "--temperature", "0", *DEVICE, *SMALL)
-    assert result.stdout.startswith("I should say what I am."), result.stderr

@@ -41,5 +41,5 @@ def test_a_failure_is_in_the_report(tmp_path):
     assert result.returncode == 1
     assert "needs a --max-model-len of 236" in result.stderr
     assert "--max-model-len" in json.loads((tmp_path / "report").read_text())["error"]
-    assert "--report" in verify(tmp_path / "missing" / "report").stderr
+    assert "missing/report: No such file" in verify(tmp_path / "missing" / "report").stderr
     assert "one host" in verify(tmp_path / "report", "--nnodes", "2").stderr

@@ -4,7 +4,7 @@
 #include <random>
 #include <system_error>
 
-#include "base/error.h"
+#include "base/file.h"
 #include "base/log.h"
 #include "checkpoint/hub/names.h"
 
@@ -35,10 +35,7 @@ void Replace(const fs::path& path, const Make& make) {
 
 void WriteRecord(const fs::path& path, const std::string& text) {
   try {
-    Replace(path, [&](const fs::path& draft) {
-      std::ofstream file(draft);
-      if (!(file << text << std::flush)) throw Error("the write failed");
-    });
+    Replace(path, [&](const fs::path& draft) { WriteTextFile(draft, text); });
   } catch (const std::runtime_error& error) {
     LogWarning("Going on without {}: {}", path.string(), error.what());
   }

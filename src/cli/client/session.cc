@@ -157,14 +157,12 @@ std::optional<Acceptance> Session::Send(std::span<Exchange> batch, const std::st
 void Session::Save(const Json& results) const {
   Json record = *record_;
   record.update(results);
-  std::ofstream file(result_file_);
-  file << DumpJson(record) << '\n';
-  if (!file.flush()) throw Error("Cannot write the results to {}", result_file_.string());
+  WriteTextFile(result_file_, DumpJson(record) + '\n');
   LogInfo("Saved {}", result_file_.string());
 }
 
 void ReadJsonLines(const fs::path& path, const std::function<void(const Fields&)>& read) {
-  const std::string text = ReadTextFile(path);
+  const std::string text = ReadPythonJson(path);
   int number = 0;
   for (const std::string_view line : SplitList(text, '\n')) {
     ++number;
