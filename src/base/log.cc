@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cstdio>
 #include <memory>
+#include <string>
 
 namespace winnow {
 namespace {
@@ -28,13 +29,30 @@ spdlog::level::level_enum ToSpdlog(LogLevel level) {
   return kLevels.at(static_cast<size_t>(level));
 }
 
+// A message may quote a request, which must neither start a line of its own nor drive the terminal.
+std::string EscapeControls(std::string_view message) {
+  std::string text;
+  unsigned char before = 0;
+  for (const unsigned char byte : message) {
+    const bool is_c1 = before == 0xC2 && byte >= 0x80 && byte < 0xA0;  // Two bytes in UTF-8.
+    if (is_c1) text.pop_back();
+    if (is_c1 || byte < ' ' || byte == 0x7F) {
+      text += fmt::format("\\x{:02x}", byte);
+    } else {
+      text += static_cast<char>(byte);
+    }
+    before = byte;
+  }
+  return text;
+}
+
 }  // namespace
 
 void SetLogLevel(LogLevel level) { Logger().set_level(ToSpdlog(level)); }
 
 void WriteLog(LogLevel level, std::string_view message) {
   ShowStatus("");
-  Logger().log(ToSpdlog(level), message);
+  Logger().log(ToSpdlog(level), EscapeControls(message));
 }
 
 bool LogIsTerminal() {

@@ -2,12 +2,13 @@
 
 import http.client
 import json
+import re
 
 import anthropic
 import openai
 import pytest
 
-from harness import EXPECTED, MODEL, PATIENCE, Server
+from harness import EXPECTED, MODEL, PATIENCE, ROOT, Server
 
 HELLO = EXPECTED["chats"][0]
 KEY = {"Authorization": "Bearer one"}
@@ -40,6 +41,33 @@ def test_a_wrong_key_is_refused(guarded, key):
     for path in ("/v1/models", "/llm/v1/models", "/v1/unknown"):
         status, _, body = request(guarded, "GET", path, {"Authorization": key})
         assert (status, json.loads(body)) == (401, {"error": "Unauthorized"})
+
+
+def test_every_route_but_two_needs_a_key(guarded):
+    routes = re.findall(r'Route\{"(\w+)", "(.+?)"', (ROOT / "src/server/api.cc").read_text())
+    assert len(routes) > 10
+    assert {path for method, path in routes if request(guarded, method, path, {})[0] != 401} == {"/health", "/metrics"}
+    for path in ("/health/../v1/models", "/metrics/", "//v1/models", "/v1/models?/health"):
+        assert request(guarded, "GET", path, {})[0] == 401
+
+
+def test_a_users_text_stays_text(serve):
+    name = 'a"} 1\nforged{b="\\'
+    server = serve(MODEL, "--served-model-name", name, "--enable-request-id-headers")
+    assert r'model_name="a\"} 1\nforged{b=\"\\"}' in server.fetch("/metrics")[1].decode()
+
+    schema = {"type": "json_schema", "json_schema": {"$ref": "é\nerror forged\x1b\x9b"}}
+    server.complete("a", max_tokens=1, response_format={"type": "structural_tag", "format": schema})
+    assert r"é\x0aerror forged\x1b\x9b" in server.log()
+
+    for given, answer in [
+        (b"a\r\n forged: b", b"x-request-id: a forged: b\r\n"),
+        (b"a\rforged: b", b"400 Bad Request"),
+    ]:
+        with server.socket() as connection, connection.makefile("rb") as stream:
+            connection.sendall(b"GET /health HTTP/1.0\r\nX-Request-Id: " + given + b"\r\n\r\n")
+            reply = stream.read()
+        assert (answer in reply, re.search(rb"[\r\n]forged", reply)) == (True, None)
 
 
 def test_each_client_sends_its_key_in_its_own_way(guarded):
