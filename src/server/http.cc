@@ -7,6 +7,7 @@
 #include <cctype>
 #include <chrono>
 #include <exception>
+#include <new>
 #include <thread>
 #include <type_traits>
 #include <unordered_set>
@@ -22,6 +23,7 @@
 #include <boost/asio/use_awaitable.hpp>
 #include <boost/asio/write.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
+#include <boost/beast/core/read_size.hpp>
 #include <boost/beast/http.hpp>
 
 #include "base/error.h"
@@ -35,18 +37,38 @@ namespace http = boost::beast::http;
 using asio::awaitable;
 using asio::use_awaitable;
 using asio::ip::tcp;
+using boost::beast::read_size;
 using boost::system::error_code;
 using boost::system::system_error;
 
 using Clock = std::chrono::steady_clock;
 
 constexpr uint64_t kMaxBodyBytes = uint64_t{64} << 20;  // A prompt of a million tokens takes about 8 MB.
-constexpr uint64_t kMaxHeldBytes = 8 * kMaxBodyBytes;   // Of all the bodies that are arriving or waiting for a worker.
+constexpr uint64_t kMaxHeldBytes = 8 * kMaxBodyBytes;   // Of the bodies that are arriving, being read or leaving.
 constexpr uint32_t kMaxHeaderBytes = uint32_t{64} << 10;
 constexpr uint64_t kPieceBytes = uint64_t{64} << 10;  // Each piece of a body must pass within the idle timeout.
 constexpr size_t kReadAheadBytes = size_t{16} << 10;
+static_assert(kPieceBytes <= kMaxHeaderBytes, "The input buffer must hold a piece.");
 constexpr auto kAcceptPause = std::chrono::milliseconds(100);
 constexpr auto kSweepPeriod = std::chrono::milliseconds(100);
+
+// Beast's own body reserves the length that a client announces, before any of it has come.
+struct GrowingBody : http::string_body {
+  struct reader : http::string_body::reader {
+    using http::string_body::reader::reader;
+    static void init(const boost::optional<uint64_t>& /*length*/, error_code& error) { error = {}; }
+
+    // An exception here would be outside the connection's coroutine, and end the server.
+    size_t put(const auto& bytes, error_code& error) try {
+      return http::string_body::reader::put(bytes, error);
+    } catch (const std::bad_alloc&) {
+      error = http::error::bad_alloc;
+      return 0;
+    }
+  };
+};
+
+using RequestParser = http::request_parser<GrowingBody>;
 
 void LogFailure(const std::exception_ptr& failure) {
   try {
@@ -127,18 +149,32 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void Hold(uint64_t bytes) { service_.held_bytes += bytes - std::exchange(held_bytes_, bytes); }
 
+  // Beast's own limit overlooks the fields that it has already taken from the buffer.
+  awaitable<error_code> ReadHead(RequestParser& parser) {
+    error_code error;
+    for (size_t taken = 0; !error;) {
+      const size_t used = parser.put(input_.data(), error);
+      input_.consume(used);
+      taken += used;
+      const bool unfinished = error == http::error::need_more;
+      if (taken + (unfinished ? input_.size() + 1 : 0) > kMaxHeaderBytes) co_return http::error::header_limit;
+      if (!unfinished) break;
+      const auto room = input_.prepare(read_size(input_, kPieceBytes));
+      input_.commit(co_await socket_.async_read_some(room, asio::redirect_error(use_awaitable, error)));
+    }
+    co_return error;
+  }
+
   // Returns the response to a request that cannot be read. Throws if the client has gone.
   awaitable<std::optional<HttpResponse>> Read(HttpRequest& request) {
-    http::request_parser<http::string_body> parser;
+    RequestParser parser;
     parser.header_limit(kMaxHeaderBytes);
     parser.body_limit(kMaxBodyBytes);
     auto& message = parser.get();
     keep_alive_ = false;
 
-    error_code error;
-    auto token = asio::redirect_error(use_awaitable, error);
     AwaitClient();
-    co_await http::async_read_header(socket_, input_, parser, token);
+    error_code error = co_await ReadHead(parser);
     CopyHead(message, request);
     headers_ = handler_.Headers(request);
     head_only_ = message.method() == http::verb::head;
@@ -154,10 +190,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
       }
       // Beast reads as much as the buffer has room for, which would otherwise stay at 512 bytes.
       input_.reserve(std::min(parser.content_length().value_or(kPieceBytes), kPieceBytes));
-      co_await http::async_read_some(socket_, input_, parser, token);
+      co_await http::async_read_some(socket_, input_, parser, asio::redirect_error(use_awaitable, error));
       Hold(message.body().size());
-      if (service_.held_bytes > kMaxHeldBytes && held_bytes_ > kPieceBytes) {
-        co_return handler_.Refuse(request, 503, "Too many large requests are arriving at once. Try again.");
+      if (error == http::error::bad_alloc || (service_.held_bytes > kMaxHeldBytes && held_bytes_ > kPieceBytes)) {
+        co_return handler_.Refuse(request, 503, "Too many large requests and replies are under way. Try again.");
       }
     }
     due_ = Clock::time_point::max();
@@ -170,7 +206,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (error == http::error::body_limit) {
       co_return handler_.Refuse(request, 413, fmt::format("The request's body is over {} MiB.", kMaxBodyBytes >> 20));
     }
-    if (error == http::error::header_limit) {
+    if (error == http::error::header_limit || error == http::error::buffer_overflow) {
       co_return handler_.Refuse(request, 431,
                                 fmt::format("The request's headers are over {} KiB.", kMaxHeaderBytes >> 10));
     }
@@ -189,7 +225,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   // Closing with input unread would reset the connection, and a client that is still sending would lose the response.
   awaitable<void> Dismiss(HttpResponse refusal) {
-    Hold(0);
     co_await Write(std::move(refusal));
     socket_.shutdown(tcp::socket::shutdown_send);
     AwaitClient();
@@ -235,12 +270,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
     message.keep_alive(keep_alive_);
     message.content_length(response.body.size());
     if (!head_only_) message.body() = std::move(response.body);
+    Hold(message.body().size());
     http::response_serializer<http::string_body> serializer(message);
     serializer.limit(kPieceBytes);
     while (!serializer.is_done()) {
       AwaitClient();
       co_await http::async_write_some(socket_, serializer, use_awaitable);
     }
+    Hold(0);
   }
 
   awaitable<void> Write(DeferredResponse& deferred) {
@@ -284,7 +321,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
     socket_.async_wait(tcp::socket::wait_read, [connection = weak_from_this()](error_code error) {
       const auto self = connection.lock();
       if (error || !self || !self->watching_) return;
-      self->input_.commit(self->socket_.read_some(self->input_.prepare(kReadAheadBytes), error));
+      const auto room = self->input_.prepare(read_size(self->input_, kReadAheadBytes));
+      self->input_.commit(self->socket_.read_some(room, error));
       if (error && error != asio::error::would_block) return self->Close();
       if (self->input_.size() < kReadAheadBytes) self->WatchForHangUp();  // What came is the client's next request.
     });
@@ -314,7 +352,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   asio::steady_timer alarm_;  // Never expires: cancelling it ends a Sleep.
   Service& service_;
   HttpHandler& handler_;
-  boost::beast::flat_buffer input_;
+  boost::beast::flat_buffer input_{kMaxHeaderBytes};  // Which bounds a chunked body's extensions and trailers.
   Clock::time_point due_ = Clock::time_point::max();  // For the read or the write that is under way.
   bool timed_out_ = false;
 
