@@ -96,6 +96,11 @@ void AppendCut(Json& message) {
 
 // vLLM's parsers obey either name, and a template only one.
 void AddKwargs(const Json& given, Json& kwargs) {
+  constexpr size_t kMaxKeys = 256;  // Each is compared with all before it.
+  if (given.size() > kMaxKeys) {
+    throw FieldError("chat_template_kwargs", "chat_template_kwargs may have at most {} keys, not {}", kMaxKeys,
+                     given.size());
+  }
   for (const auto& item : given.items()) {
     if (item.value().is_null()) continue;
     kwargs[item.key()] = item.value();

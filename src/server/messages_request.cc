@@ -128,9 +128,9 @@ void AddThinking(const Fields& request, Json& chat) {
   const std::optional<Fields> thinking = request.Object("thinking");
   if (!thinking) return;
   const bool enabled = thinking->RequireOneOf("type", {"enabled", "adaptive", "disabled"}) != "disabled";
-  Json kwargs = {{"enable_thinking", enabled}};
-  if (const auto given = request.Object("chat_template_kwargs")) kwargs.update(given->json());
-  chat["chat_template_kwargs"] = std::move(kwargs);
+  const std::optional<Fields> given = request.Object("chat_template_kwargs");
+  if (given && (given->Find("thinking") != nullptr || given->Find("enable_thinking") != nullptr)) return;
+  chat["chat_template_kwargs"]["enable_thinking"] = enabled;
 }
 
 void AddOutputConfig(const Fields& request, Json& chat) {

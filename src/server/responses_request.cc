@@ -65,8 +65,12 @@ class Transcript {
 
   void Append(const char* key, const std::string& text) {
     if (text.empty()) return;
-    Json& turn = Turn();
-    turn[key] = turn.contains(key) ? JoinLines({turn[key].get<std::string>(), text}) : text;
+    Json& whole = Turn()[key];
+    if (whole.is_null()) {
+      whole = text;
+    } else {
+      whole.get_ref<std::string&>() += '\n' + text;
+    }
   }
 
   void AddCall(const Fields& item, const Json& arguments) {
@@ -99,11 +103,18 @@ Json CustomParameters(const Fields& tool) {
   return {{"type", "object"}, {"properties", {{kCustomInput, input}}}, {"required", Json::array({kCustomInput})}};
 }
 
+std::string ReadNamespace(const Fields& tool) {
+  constexpr size_t kMaxBytes = 256;  // Each of its tools gets a copy.
+  std::string name = tool.RequireString("name");
+  if (name.size() > kMaxBytes) throw WrongValue(tool.Path("name"), fmt::format("at most {} bytes", kMaxBytes), name);
+  return name;
+}
+
 // Tools that OpenAI would run itself are left out. Agents declare them whatever the server.
 void AddTools(const Fields& holder, const std::optional<std::string>& space, ResponsesTools& tools, Json& chat) {
   for (const Fields& tool : holder.Objects("tools")) {
     const std::string type = tool.RequireString("type");
-    if (type == "namespace") AddTools(tool, tool.RequireString("name"), tools, chat);
+    if (type == "namespace") AddTools(tool, ReadNamespace(tool), tools, chat);
     if (type != "function" && type != "custom") continue;
 
     const ResponsesTool declared{tool.RequireString("name"), space, type == "custom"};
