@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <mutex>
 #include <optional>
+#include <unordered_set>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -29,6 +30,7 @@ namespace winnow {
 namespace {
 
 constexpr int64_t kCacheBytes = int64_t{512} << 20;
+constexpr size_t kSourceBytes = size_t{128} << 20;
 // Each request's own thread compiles its grammar, so that a large one takes no cores from the engine.
 constexpr int kCompilerThreads = 1;
 
@@ -46,6 +48,27 @@ std::vector<std::string> ListTokens(const Tokenizer& tokenizer, int vocabulary) 
   return texts;
 }
 
+// XGrammar's cache also keeps every source that it has seen, good or bad, but does not count those.
+class SourceTally {
+ public:
+  // Returns whether it is time to empty the cache.
+  bool Add(const std::string& source) {
+    constexpr size_t kEntryBytes = 1024;
+    const size_t hash = std::hash<std::string>()(source);
+    const std::scoped_lock lock(mutex_);
+    if (seen_.insert(hash).second) bytes_ += source.size() + kEntryBytes;
+    if (bytes_ <= kSourceBytes) return false;
+    seen_.clear();
+    bytes_ = 0;
+    return true;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_set<size_t> seen_;
+  size_t bytes_ = 0;
+};
+
 }  // namespace
 
 struct Grammar::Compiled {
@@ -58,6 +81,7 @@ struct GrammarCompiler::State {
   std::vector<int32_t> eos_tokens;
   std::once_flag started;
   std::optional<xgrammar::GrammarCompiler> compiler;
+  SourceTally sources;
 };
 
 GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer, int vocabulary, std::vector<int32_t> eos_tokens)
@@ -72,6 +96,7 @@ Grammar GrammarCompiler::Compile(const std::string& structural_tag) const {
                                          state.vocabulary, state.eos_tokens);
     state.compiler.emplace(tokens, kCompilerThreads, /*cache_enabled=*/true, kCacheBytes);
   });
+  if (state.sources.Add(structural_tag)) state.compiler->ClearCache();
   try {
     return Grammar(
         std::make_shared<Grammar::Compiled>(Grammar::Compiled{state.compiler->CompileStructuralTag(structural_tag)}));
