@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "server/leash.h"
 #include "server/structured_output.h"
 
 namespace winnow {
@@ -36,6 +37,7 @@ ToolUse ReadToolUse(const Fields& chat) {
   if (mode == "none") return {.forbidden = true};
 
   ToolUse use{.required = mode == "required", .several = chat.Bool("parallel_tool_calls").value_or(true) && !named};
+  const Leash::Clock::time_point deadline = Leash::Clock::now() + Leash::kPatience;
   for (const Fields& tool : chat.Objects("tools")) {
     const Fields function = *tool.Object("function");
     const std::string name = function.RequireString("name");
@@ -45,7 +47,12 @@ ToolUse ReadToolUse(const Fields& chat) {
     if (strict && parameters != nullptr) RequireEnforceable(*parameters, function.Path("parameters"));
     use.strict |= strict;
     use.tools.push_back({name, strict || use.required ? parameters : nullptr});
-    use.declared.Add(name, parameters, /*enforced=*/strict || use.required);
+    try {
+      const Leash leash(deadline);  // Each parameter may refer to all the rest of the schema.
+      use.declared.Add(name, parameters, /*enforced=*/strict || use.required);
+    } catch (const Error& error) {
+      throw FieldError("tools", "tools cannot be used: {}", error.what());
+    }
   }
   if (use.required && use.tools.empty()) {
     throw FieldError("tool_choice", "tool_choice asks for a call, but tools has {}",

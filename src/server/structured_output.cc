@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "server/leash.h"
+
 namespace winnow {
 namespace {
 
@@ -146,6 +148,7 @@ Grammar CompileGrammar(const Structure& structure, const std::string& field, con
     throw FieldError(field, "{} makes a grammar of over {} bytes", field, kMaxGrammarBytes);
   }
   try {
+    const Leash leash;
     return compiler.Compile(source);
   } catch (const Error& error) {
     throw FieldError(field, "{} cannot be made into a grammar: {}", field, error.what());
