@@ -12,4 +12,4 @@ winnow_library(server
   PUBLIC winnow_engine winnow_grammar nlohmann_json::nlohmann_json
   PRIVATE Boost::headers Threads::Threads ${PROMETHEUS_CORE})
 target_compile_definitions(winnow_server PUBLIC WINNOW_VERSION="${PROJECT_VERSION}")
-target_link_options(winnow_server INTERFACE LINKER:--wrap=_Znwm) # operator new, for leash.cc.
+target_link_options(winnow_server INTERFACE LINKER:--wrap=_Znwm,--wrap=_ZdlPv,--wrap=_ZdlPvm) # See leash.cc.

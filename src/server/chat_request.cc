@@ -23,6 +23,17 @@ struct ToolUse {
   Tools declared;
 };
 
+// Each parameter may refer to all the rest of its schema, so the work can grow with the square of that.
+void DeclareTools(const std::vector<const Json*>& schemas, ToolUse& use) try {
+  Leash().Run([&] {
+    for (size_t i = 0; i < schemas.size(); ++i) {
+      use.declared.Add(use.tools[i].name, schemas[i], /*enforced=*/use.tools[i].parameters != nullptr);
+    }
+  });
+} catch (const Error& error) {
+  throw FieldError("tools", "tools cannot be used: {}", error.what());
+}
+
 // `tools` must already have passed as part of the prompt.
 ToolUse ReadToolUse(const Fields& chat) {
   std::optional<std::string> named;
@@ -37,7 +48,7 @@ ToolUse ReadToolUse(const Fields& chat) {
   if (mode == "none") return {.forbidden = true};
 
   ToolUse use{.required = mode == "required", .several = chat.Bool("parallel_tool_calls").value_or(true) && !named};
-  const Leash::Clock::time_point deadline = Leash::Clock::now() + Leash::kPatience;
+  std::vector<const Json*> schemas;
   for (const Fields& tool : chat.Objects("tools")) {
     const Fields function = *tool.Object("function");
     const std::string name = function.RequireString("name");
@@ -47,13 +58,9 @@ ToolUse ReadToolUse(const Fields& chat) {
     if (strict && parameters != nullptr) RequireEnforceable(*parameters, function.Path("parameters"));
     use.strict |= strict;
     use.tools.push_back({name, strict || use.required ? parameters : nullptr});
-    try {
-      const Leash leash(deadline);  // Each parameter may refer to all the rest of the schema.
-      use.declared.Add(name, parameters, /*enforced=*/strict || use.required);
-    } catch (const Error& error) {
-      throw FieldError("tools", "tools cannot be used: {}", error.what());
-    }
+    schemas.push_back(parameters);
   }
+  DeclareTools(schemas, use);
   if (use.required && use.tools.empty()) {
     throw FieldError("tool_choice", "tool_choice asks for a call, but tools has {}",
                      named ? fmt::format("no `{}`", *named) : "none");

@@ -2,9 +2,11 @@
 
 #include <iterator>
 #include <mutex>
+#include <span>
 #include <utility>
 
 #include "base/error.h"
+#include "server/leash.h"
 
 namespace winnow {
 namespace {
@@ -13,6 +15,16 @@ Backlog::Share TakeShare(Backlog& backlog, const GenerationRequest& request) {
   size_t tokens = 0;
   for (const std::vector<int32_t>& prompt : request.prompts) tokens += prompt.size() * request.n;
   return {backlog, request.prompts.size() * request.n, tokens, request.n > 1 ? "n" : "prompt"};
+}
+
+// Each choice has a matcher of its own, which for some grammars is very large.
+void AddMasks(const std::shared_ptr<const TokenRules>& rules, const Tokenizer* tokenizer,
+              std::span<Request> requests) try {
+  Leash().Run([&] {
+    for (Request& request : requests) request.mask_source = MakeMasks(rules, tokenizer, request.prompt);
+  });
+} catch (const Error& error) {
+  throw FieldError("n", "The grammar cannot be followed for n = {}: {}", requests.size(), error.what());
 }
 
 }  // namespace
@@ -61,6 +73,7 @@ Generation::Generation(ServedModel& model, GenerationRequest request, std::funct
     usage_.prompt_tokens += std::ssize(prompt);
     for (int i = 0; i < request_.n; ++i) requests.push_back(AddChoice(static_cast<int>(requests.size())));
   }
+  if (rules_) AddMasks(rules_, model_.tokenizer(), requests);
   try {
     for (size_t i = 0; i < requests.size(); ++i) {
       choices_[i].id = model_.engine().Submit(
@@ -86,7 +99,6 @@ Request Generation::AddChoice(int index) {
     throw FieldError("min_tokens", "min_tokens must be at most the limit of {} tokens, not {}", most,
                      request_.rules.min_tokens);
   }
-  if (rules_) request.mask_source = MakeMasks(rules_, model_.tokenizer(), request.prompt);
 
   const ChoiceHistory history{
       .arrived = request_.arrived, .prompt_tokens = prompt_tokens, .max_tokens = request.max_tokens.value_or(room)};

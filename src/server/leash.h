@@ -1,35 +1,35 @@
 #pragma once
 
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
-
-#include "base/error.h"
+#include <functional>
 
 namespace winnow {
 
-// Stops work on a user's schema or grammar. XGrammar has no way to be stopped, yet takes hours over some of a few
-// kilobytes, and recurses through references until the stack overflows. But it allocates as it goes: so while a leash
-// lives, this thread's `operator new` throws Error once the time is up or the stack is nearly full.
+// Runs work on a user's schema or grammar, and throws Error if it takes too much time, memory or depth.
 //
-// Nothing under it may allocate where it cannot throw, as the destructor of a Json does.
+// XGrammar has no way to be stopped, yet takes hours over some grammars of a few kilobytes and gigabytes over others.
+// But it allocates as it goes, and so `operator new` stops it by throwing. The work must therefore never allocate where
+// it cannot throw, as the destructor of a Json does.
 class Leash {
  public:
-  using Clock = std::chrono::steady_clock;
-  static constexpr std::chrono::seconds kPatience{20};
+  // `patience` is for each run. Memory adds up over all of them.
+  explicit Leash(std::chrono::seconds patience = std::chrono::seconds(20)) : patience_(patience) {}
 
-  explicit Leash(Clock::time_point deadline = Clock::now() + kPatience);
-  Leash(const Leash&) = delete;
-  Leash& operator=(const Leash&) = delete;
-  ~Leash();
+  void Run(const std::function<void()>& work);
+  // On a thread with enough stack to recurse, without allocating, once for each of `source_bytes`.
+  void RunDeep(size_t source_bytes, const std::function<void()>& work);
 
-  void Check() const;
+  // For the allocator, during a run.
+  void Check(size_t more_bytes) const;
+  void Count(int64_t bytes) { held_bytes_ += bytes; }
 
  private:
-  Clock::time_point deadline_;
-  uintptr_t stack_floor_;
-  // Made ahead, since making one allocates.
-  Error too_slow_{"it takes over {} s to work through", kPatience.count()};
-  Error too_deep_{"its rules or references are nested too deep"};
+  std::chrono::seconds patience_;
+  int64_t held_bytes_ = 0;
+  std::chrono::steady_clock::time_point deadline_;
+  intptr_t stack_top_ = 0;
 };
 
 }  // namespace winnow

@@ -148,8 +148,9 @@ Grammar CompileGrammar(const Structure& structure, const std::string& field, con
     throw FieldError(field, "{} makes a grammar of over {} bytes", field, kMaxGrammarBytes);
   }
   try {
-    const Leash leash;
-    return compiler.Compile(source);
+    std::optional<Grammar> grammar;
+    Leash().RunDeep(source.size(), [&] { grammar = compiler.Compile(source); });
+    return *grammar;
   } catch (const Error& error) {
     throw FieldError(field, "{} cannot be made into a grammar: {}", field, error.what());
   }

@@ -4,7 +4,9 @@
 #include <array>
 #include <utility>
 
+#include "base/error.h"
 #include "engine/token_mask.h"
+#include "server/leash.h"
 #include "text/reply/parser.h"
 
 namespace winnow {
@@ -67,7 +69,7 @@ class RuleMasks : public MaskSource {
   void Allow(Tokens output, Tokens drafts, Mask mask) override {
     const Written written{output, drafts};
     if (matcher_) {
-      matcher_->Allow(output, drafts, mask);
+      FollowGrammar(output, drafts, mask);
     } else {
       std::ranges::fill(mask, ~0U);
     }
@@ -81,6 +83,12 @@ class RuleMasks : public MaskSource {
   }
 
  private:
+  void FollowGrammar(Tokens output, Tokens drafts, Mask mask) try {
+    leash_.Run([&] { matcher_->Allow(output, drafts, mask); });
+  } catch (const Error& error) {
+    throw Error("The grammar cannot be followed: {}", error.what());
+  }
+
   void KeepOnly(Tokens tokens, Mask mask) {
     before_.assign(mask.begin(), mask.end());
     std::ranges::fill(mask, 0);
@@ -96,6 +104,7 @@ class RuleMasks : public MaskSource {
   }
 
   std::shared_ptr<const TokenRules> rules_;
+  Leash leash_;
   std::optional<GrammarMatcher> matcher_;
   std::optional<ThinkingBudget> budget_;
   std::vector<uint32_t> before_;  // The mask, before the rule that is being applied.

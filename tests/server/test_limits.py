@@ -105,7 +105,7 @@ EXCESSES = {
     "n must be at most 1024": (PATH, lambda: SHORT | {"n": 2**31 - 1}, 16),
     "split it into several": (PATH, lambda: {"prompt": [[5] * 30_000] * 16, "n": 1024}, 64),
     "grammar of over": (PATH, lambda: SHORT | {"guided_json": {"const": "a" * 10**7}}, 192),
-    "nested too deep": (PATH, lambda: SHORT | {"guided_json": chain(15_000)}, 192),
+    "nested too deep": (PATH, lambda: SHORT | {"guided_json": chain(15_000)}, 1024),  # Mostly stack that is not used.
     "256 keys": ("/v1/chat/completions", lambda: ASKED | {"chat_template_kwargs": many(200_000)}, 192),
     "at most 256 keys": (
         "/v1/messages",
@@ -122,6 +122,13 @@ def test_a_request_past_a_limit_is_refused_cheaply(server, cause):
     with capped(server, megabytes):
         code, reply = server.fetch(path, make())
     assert (code, cause in reply.decode()) == (400, True), reply
+
+
+@pytest.mark.skipif(SANITIZED, reason="its frames are larger than the stack is made for")
+def test_a_pattern_that_recurses_for_each_byte(server):
+    with capped(server, 256):
+        code, reply = server.fetch(PATH, SHORT | {"guided_json": {"type": "string", "pattern": "a" + "*" * 10**5}})
+    assert (code, b"nested too deep" in reply) == (400, True), reply
 
 
 def test_a_turn_of_many_items_is_not_copied_for_each(server):
