@@ -212,6 +212,10 @@ def test_a_request_that_fails_in_the_engine_fails_alone(serve, tmp_path):
         file.write(b"\xc0\x7f")
     server = serve(model, *THREE_DRAFTS)
 
+    request = {"prompt": HELLO["prompt_ids"], "seed": 3, "max_tokens": 200, "ignore_eos": True, "logit_bias": {5: -100}}
+    running = server.send(COMPLETIONS, request | {"stream": True})
+    chunks = events(running.getresponse())
+    text = next(chunks)["choices"][0]["text"]
     refusal(server, COMPLETIONS, {"prompt": [[6], [5]]}, 500, "InternalServerError")
     (event,) = server.stream(COMPLETIONS, {"prompt": [5]})
     assert event["error"]["code"] == 500
@@ -220,6 +224,9 @@ def test_a_request_that_fails_in_the_engine_fails_alone(serve, tmp_path):
     assert (event["type"], event["error"]["type"]) == ("error", "api_error")
     last = server.named_events("/v1/responses", {"input": asked})[-1]
     assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "server_error")
+    text += "".join(chunk["choices"][0]["text"] for chunk in chunks)
+    running.close()
+    assert text == server.json(COMPLETIONS, request)["choices"][0]["text"]
     assert server.json(CHAT, VALID[CHAT])["choices"][0]["message"]["content"] == reasoning_and_content(HELLO)[1]
     assert server.metrics()['request_success_total{finished_reason="error"}'] == 4
     assert server.fetch("/health")[0] == 200
