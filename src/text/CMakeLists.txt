@@ -7,9 +7,9 @@ winnow_library(text
   SOURCES
     added_tokens.cc bpe.cc chat_template.cc detokenizer.cc splitter.cc stop_matcher.cc tokenizer.cc tokenizer_file.cc
     unicode.cc
-    jinja/expression_parser.cc jinja/filters.cc jinja/functions.cc jinja/interpreter.cc jinja/lexer.cc jinja/loop.cc
-    jinja/methods.cc jinja/operators.cc jinja/parser.cc jinja/predicates.cc jinja/printing.cc jinja/strings.cc
-    jinja/value.cc
+    jinja/budget.cc jinja/expression_parser.cc jinja/filters.cc jinja/functions.cc jinja/interpreter.cc jinja/lexer.cc
+    jinja/loop.cc jinja/methods.cc jinja/operators.cc jinja/parser.cc jinja/predicates.cc jinja/printing.cc
+    jinja/strings.cc jinja/value.cc
     reply/call_reader.cc reply/parser.cc reply/tag_scanner.cc reply/tools.cc
   PUBLIC winnow_base nlohmann_json::nlohmann_json
   PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC)

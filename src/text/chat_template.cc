@@ -37,9 +37,14 @@ jinja::Value ToValue(const Json& json, int depth = 0) {
 jinja::Dict ReadConfig(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / "tokenizer_config.json";
   if (!std::filesystem::exists(path)) return {};
+  // An ordered object copies its values as it grows, and a copy recurses.
+  const auto bound_depth = [&](int depth, Json::parse_event_t /*event*/, const Json& /*value*/) {
+    if (depth > jinja::kMaxNesting) throw Error("{} is nested more than {} deep", path.string(), jinja::kMaxNesting);
+    return true;
+  };
   Json config;
   try {
-    config = Json::parse(ReadPythonJson(path));
+    config = Json::parse(ReadPythonJson(path), bound_depth);
   } catch (const Json::exception& error) {
     throw Error("{} is not valid JSON: {}", path.string(), error.what());
   }
@@ -125,7 +130,8 @@ std::string ChatTemplate::Render(const Json& messages, const Json& tools, bool a
   }
   const auto& body_with_tools = parts_->body_with_tools;
   const jinja::Block& body = body_with_tools && !tools.is_null() ? *body_with_tools : parts_->body;
-  return WithOrigin("chat template", [&] { return jinja::Render(body, variables); });
+  const jinja::Limits limits{.steps = kSteps + kStepsPerMessage * std::ssize(messages), .text_bytes = kTextBytes};
+  return WithOrigin("chat template", [&] { return jinja::Render(body, variables, limits); });
 }
 
 }  // namespace winnow

@@ -1,4 +1,4 @@
-winnow_test(text SOURCES text_test.cc LIBRARIES winnow_text)
+winnow_test(text SOURCES budget_test.cc text_test.cc LIBRARIES winnow_text)
 
 add_executable(text_driver driver.cc)
 target_link_libraries(text_driver PRIVATE winnow_text)

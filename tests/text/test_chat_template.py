@@ -131,3 +131,32 @@ def test_kwargs_cannot_replace_the_conversation(driver):
 def test_refuses_deeply_nested_json(driver):
     with pytest.raises(Refused, match="nested more than 200 deep"):
         driver.render("", json.loads("[" * 300 + "]" * 300))
+
+
+def test_refuses_a_deeply_nested_config(driver, tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text('{"a":' + "[" * 200_000 + "]" * 200_000 + ',"b":1,"c":2}')
+    with pytest.raises(Refused, match=r"tokenizer_config\.json is nested more than 200 deep"):
+        driver.render(None, folder=tmp_path)
+
+
+def test_a_conversation_of_a_million_tokens_renders(driver):
+    messages = [{"role": role, "content": "word " * 1000} for role in ["user", "assistant"] * 500]
+    assert driver.render(None, messages).count("word") == 1_000_000
+
+
+def test_too_much_work_fails_that_request_alone(serve):
+    source = (
+        "{% set text = messages[0].content %}"
+        "{% for a in range(reads|d(0)) %}{{ text == text }}{% endfor %}"
+        "{% for a in range(prints|d(1)) %}{{ text }}{% endfor %}"
+    )
+    server = serve(TINY_MODEL, "--chat-template", source)
+
+    def tokenize(text, **kwargs):
+        body = {"messages": [{"role": "system", "content": text}] * 2, "chat_template_kwargs": kwargs}
+        status, reply = server.fetch("/tokenize", body)
+        return status, json.loads(reply).get("error", {}).get("message", "").rpartition("the template ")[2]
+
+    assert tokenize("a" * 100_000, reads=100_000) == (400, f"takes more than {2**25 + 2 * 1024} steps")
+    assert tokenize("a" * 100_000, prints=100_000) == (400, f"makes a text of more than {128 << 20} bytes")
+    assert tokenize("a") == (200, "")

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "text/jinja/budget.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"
@@ -42,7 +43,7 @@ Value Indent(const Value& subject, const Arguments& arguments) {
   const std::string source = subject.AsString() + '\n';
   std::string text;
   for (const std::string_view line : SplitLines(source)) {
-    if (text.empty() ? first.IsTrue() : blank.IsTrue() || !line.empty()) text += indentation;
+    if (text.empty() ? first.IsTrue() : blank.IsTrue() || !line.empty()) Append(indentation, text);
     text.append(line) += '\n';
   }
   text.pop_back();
@@ -73,6 +74,7 @@ std::optional<Number> Parse(const Value& subject) {
   if (!subject.Is(Type::kString)) return std::nullopt;
   std::string_view text = Strip(subject.AsString(), Side::kBoth);
   if (text.starts_with('+')) text.remove_prefix(1);
+  SpendOnLooks(text.size());
   Number number{};
   const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
   if (error != std::errc() || end != text.end()) return std::nullopt;
@@ -134,10 +136,15 @@ struct SortKey {
   Value case_sensitive;
 };
 
-List ItemsOf(const Value& subject) { return Iterate(subject).AsList(); }
+List ItemsOf(const Value& subject) {
+  const Value items = Iterate(subject);
+  SpendSteps(items.AsList().size());
+  return items.AsList();
+}
 
 List Sorted(List items, const SortKey& key, const Value& reverse) {
   const auto is_before = [&](const Value& a, const Value& b) {
+    SpendSteps(1);
     return a != b && (reverse.IsTrue() ? IsLess(b, a) : IsLess(a, b));
   };
   std::ranges::stable_sort(items, is_before, key);
@@ -232,6 +239,7 @@ Value Unique(const Value& subject, const Arguments& arguments) {
 // Removes the first argument, leaving those of the filter or test that another filter applies.
 Value PopArgument(Arguments& arguments) {
   if (arguments.positional.empty()) throw Error("'{}' needs more arguments", arguments.callee);
+  SpendSteps(arguments.positional.size() + arguments.named.size());
   Value first = std::move(arguments.positional.front());
   arguments.positional.erase(arguments.positional.begin());
   return first;

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "text/jinja/budget.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"
@@ -34,6 +35,7 @@ Value RaiseException(const Arguments& arguments) {
 
 Value StrftimeNow(const Arguments& arguments) {
   const auto [format] = arguments.Bind({{"format"}});
+  SpendOnLooks(format.AsString().size());
   const std::time_t now = std::time(nullptr);
   std::tm local{};
   localtime_r(&now, &local);
@@ -73,6 +75,7 @@ std::optional<Value> FindFunction(std::string_view name) {
 Dict MakeDict(const Arguments& arguments) {
   if (arguments.positional.size() > 1) throw Error("'{}' takes at most one argument without a name", arguments.callee);
   Dict dict = arguments.positional.empty() ? Dict() : arguments.positional[0].AsDict();
+  SpendSteps(1 + 2 * dict.size());
   for (const auto& [name, value] : arguments.named) Assign(dict, name, value);
   return dict;
 }

@@ -1,7 +1,7 @@
 #include "text/jinja/interpreter.h"
 
-#include <algorithm>
 #include <deque>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -23,25 +23,34 @@ class Scope {
  public:
   explicit Scope(const Scope* parent) : parent_(parent) {}
 
+  // It hides any earlier one of that name.
+  void Add(std::string_view name, Value value) { variables_.emplace_back(name, std::move(value)); }
+
   void Set(std::string_view name, Value value) {
-    const auto found = std::ranges::find(variables_, name, &Variable::first);
-    (found == variables_.end() ? variables_.emplace_back(name, Value()) : *found).second = std::move(value);
+    const auto place = PlaceOf(name);
+    if (!place) return Add(name, std::move(value));
+    variables_[*place].second = std::move(value);
   }
 
   Value Get(std::string_view name) const {
     for (const Scope* scope = this; scope != nullptr; scope = scope->parent_) {
-      const auto found = std::ranges::find(scope->variables_, name, &Variable::first);
-      if (found != scope->variables_.end()) return found->second;
+      if (const auto place = scope->PlaceOf(name)) return scope->variables_[*place].second;
     }
     if (auto function = FindFunction(name)) return std::move(*function);
     return Value::Undefined(name);
   }
 
  private:
-  using Variable = std::pair<std::string_view, Value>;
+  std::optional<size_t> PlaceOf(std::string_view name) const {
+    SpendOnLooks(1 + variables_.size());
+    for (size_t place = variables_.size(); place-- > 0;) {
+      if (variables_[place].first == name) return place;
+    }
+    return std::nullopt;
+  }
 
   const Scope* parent_;
-  std::vector<Variable> variables_;
+  std::vector<std::pair<std::string_view, Value>> variables_;
 };
 
 void AssignTo(const Target& target, Value value, Scope& scope) {
@@ -61,13 +70,14 @@ void AssignTo(const Target& target, Value value, Scope& scope) {
 class Interpreter {
  public:
   explicit Interpreter(const Dict& variables) {
-    top_.Set("namespace", MakeFunction([this](const Arguments& arguments) {
+    top_.Add("namespace", MakeFunction([this](const Arguments& arguments) {
                return Value::Namespace(namespaces_.emplace_back(MakeDict(arguments)));
              }));
-    for (const auto& [name, value] : variables) top_.Set(name.AsString(), value);
+    for (const auto& [name, value] : variables) top_.Add(name.AsString(), value);
   }
 
-  std::string Run(const Block& body) {
+  std::string Run(const Block& body, const Limits& limits) {
+    const Budget budget(limits);
     try {
       return Captured(body, top_);
     } catch (const Error& error) {
@@ -87,6 +97,7 @@ class Interpreter {
     const DepthGuard guard(depth_, kMaxDepth);
     for (const Statement& statement : block) {
       line_ = statement.line;
+      SpendSteps(1);
       const Flow flow = std::visit([&, this](const auto& node) { return this->Execute(node, scope); }, statement.node);
       if (flow != Flow::kNext) return flow;
     }
@@ -97,6 +108,7 @@ class Interpreter {
 
   Flow Execute(const Print& node, Scope& scope) {
     AppendText(Evaluate(node.value, scope), output_);
+    RequireRoomFor(output_.size());
     return Flow::kNext;
   }
 
@@ -118,7 +130,7 @@ class Interpreter {
     bool finished_a_round = false;  // Jinja runs `else` unless some round reached the body's end.
     for (Flow flow = Flow::kNext; flow != Flow::kBreak && loop->Advance();) {
       Scope inner(&scope);
-      inner.Set("loop", Value::FromObject(loop, items));
+      inner.Add("loop", Value::FromObject(loop, items));
       AssignTo(node.target, loop->item(), inner);
       flow = Execute(node.body, inner);
       finished_a_round |= flow == Flow::kNext;
@@ -165,6 +177,7 @@ class Interpreter {
   Value Evaluate(const Expression& node, const Scope& scope) {
     const DepthGuard guard(depth_, kMaxDepth);
     const int outer_line = std::exchange(line_, node.line);
+    SpendSteps(1);
     Value value = Compute(node, scope);
     line_ = outer_line;
     return value;
@@ -258,6 +271,8 @@ class Interpreter {
 
 }  // namespace
 
-std::string Render(const Block& body, const Dict& variables) { return Interpreter(variables).Run(body); }
+std::string Render(const Block& body, const Dict& variables, const Limits& limits) {
+  return Interpreter(variables).Run(body, limits);
+}
 
 }  // namespace winnow::jinja

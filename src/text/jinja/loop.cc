@@ -2,10 +2,13 @@
 
 #include <cstdint>
 
+#include "text/jinja/budget.h"
+
 namespace winnow::jinja {
 
 bool Loop::Has(size_t index) {
   while (index >= accepted_.size() && examined_ < source_.AsList().size()) {
+    SpendSteps(1);
     const Value& item = source_.AsList()[examined_++];
     if (!filter_ || filter_(item)) accepted_.push_back(item);
   }

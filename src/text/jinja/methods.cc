@@ -2,6 +2,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "text/jinja/budget.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/strings.h"
@@ -37,6 +38,7 @@ template <Side kSide>
 Value HasAffix(const Value& self, const Arguments& arguments) {
   const auto [affixes] = arguments.Bind({{"affix"}});
   const auto matches = [&text = self.AsString()](const Value& affix) {
+    SpendOnLooks(1 + affix.AsString().size());
     return kSide == Side::kLeft ? text.starts_with(affix.AsString()) : text.ends_with(affix.AsString());
   };
   return affixes.list_kind() == ListKind::kTuple ? std::ranges::any_of(affixes.AsList(), matches) : matches(affixes);
@@ -56,17 +58,19 @@ Value ReplaceMethod(const Value& self, const Arguments& arguments) {
 Value FindMethod(const Value& self, const Arguments& arguments) {
   const auto [part] = arguments.Bind({{"sub"}});
   const std::string_view text = self.AsString();
+  SpendOnSearch(text, part.AsString());
   const size_t found = text.find(part.AsString());
-  return found == std::string_view::npos ? Value(-1) : Value(Characters(text.substr(0, found)).size());
+  return found == std::string_view::npos ? Value(-1) : Value(CountCharacters(text.substr(0, found)));
 }
 
 Value JoinMethod(const Value& self, const Arguments& arguments) {
   const auto [iterable] = arguments.Bind({{"iterable"}});
   const Value items = Iterate(iterable);
+  SpendOnLooks(items.AsList().size());
   std::string text;
   for (const Value& item : items.AsList()) {
-    if (&item != items.AsList().data()) text += self.AsString();
-    text += item.AsString();
+    if (&item != items.AsList().data()) Append(self.AsString(), text);
+    Append(item.AsString(), text);
   }
   return text;
 }

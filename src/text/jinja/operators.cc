@@ -6,6 +6,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "text/jinja/budget.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/printing.h"
 #include "text/jinja/strings.h"
@@ -86,7 +87,10 @@ Value FloorDivide(const Value& left, const Value& right) {
 }
 
 std::partial_ordering Compare(const Value& left, const Value& right) {
-  if (AreStrings(left, right)) return left.AsString() <=> right.AsString();
+  if (AreStrings(left, right)) {
+    SpendOnBytes(std::min(left.AsString().size(), right.AsString().size()));
+    return left.AsString() <=> right.AsString();
+  }
   if (AreLikeSequences(left, right)) {
     const auto [left_item, right_item] = std::ranges::mismatch(left.AsList(), right.AsList());
     if (left_item != left.AsList().end() && right_item != right.AsList().end()) return Compare(*left_item, *right_item);
@@ -97,7 +101,10 @@ std::partial_ordering Compare(const Value& left, const Value& right) {
 }
 
 bool Contains(const Value& container, const Value& item) {
-  if (container.Is(Type::kString)) return container.AsString().find(item.AsString()) != std::string::npos;
+  if (container.Is(Type::kString)) {
+    SpendOnSearch(container.AsString(), item.AsString());
+    return container.AsString().find(item.AsString()) != std::string::npos;
+  }
   if (container.Is(Type::kDict)) return Find(container.AsDict(), item) != nullptr;
   const Value items = Iterate(container);
   return std::ranges::find(items.AsList(), item) != items.AsList().end();
@@ -165,7 +172,7 @@ bool IsLess(const Value& left, const Value& right) { return std::is_lt(Compare(l
 
 size_t Length(const Value& value) {
   if (value.Is(Type::kUndefined)) return 0;
-  if (value.Is(Type::kString)) return Characters(value.AsString()).size();
+  if (value.Is(Type::kString)) return CountCharacters(value.AsString());
   if (value.Is(Type::kDict)) return value.AsDict().size();
   if (!value.Is(Type::kList) || value.list_kind() == ListKind::kGenerator) value.FailAs("a value with a length");
   return value.AsList().size();
@@ -234,6 +241,7 @@ Value Repeat(const Value& unit, const Value& times) {
     Items result;
     if (items.empty()) return result;
     if (count > kMaxRepeatedSize / std::ssize(items)) throw Error("a value repeated {} times is too large", count);
+    SpendOnLooks(std::max<int64_t>(count, 0) * items.size());
     for (int64_t i = 0; i < count; ++i) result.insert(result.end(), items.begin(), items.end());
     return result;
   };

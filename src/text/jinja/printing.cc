@@ -6,6 +6,7 @@
 #include <cmath>
 #include <utility>
 
+#include "text/jinja/budget.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/strings.h"
 #include "text/unicode.h"
@@ -31,6 +32,7 @@ bool AppendShortEscape(char32_t character, std::u32string_view characters, std::
 }
 
 void AppendStringRepr(std::string_view string, std::string& text) {
+  SpendOnLooks(string.size());
   const auto has = [&](char c) { return string.find(c) != std::string_view::npos; };
   const char quote = has('\'') && !has('"') ? '"' : '\'';
   text += quote;
@@ -49,6 +51,8 @@ void AppendStringRepr(std::string_view string, std::string& text) {
 }
 
 void AppendRepr(const Value& value, std::string& text) {
+  SpendSteps(1);
+  RequireRoomFor(text.size());
   if (value.Is(Type::kString)) {
     AppendStringRepr(value.AsString(), text);
   } else if (value.Is(Type::kUndefined)) {
@@ -89,6 +93,7 @@ class JsonWriter {
   JsonWriter(const JsonStyle& style, std::string& text) : style_(style), text_(text) {}
 
   void Write(const Value& value) {
+    SpendSteps(1);
     if (value.Is(Type::kString)) {
       WriteString(value.AsString());
     } else if (IsListOrTuple(value)) {
@@ -116,7 +121,7 @@ class JsonWriter {
 
   void Write(const Dict::value_type& entry) {
     WriteString(entry.first.Is(Type::kString) ? entry.first.AsString() : ScalarText(entry.first));
-    text_ += style_.key_separator;
+    Append(style_.key_separator, text_);
     Write(entry.second);
   }
 
@@ -125,7 +130,7 @@ class JsonWriter {
     text_ += open;
     ++level_;
     for (const auto& item : items) {
-      if (&item != items.data()) text_ += style_.item_separator;
+      if (&item != items.data()) Append(style_.item_separator, text_);
       BreakLine();
       Write(item);
     }
@@ -136,11 +141,13 @@ class JsonWriter {
 
   void BreakLine() {
     if (!style_.indent) return;
+    SpendOnLooks(level_);
     text_ += '\n';
-    for (int i = 0; i < level_; ++i) text_ += *style_.indent;
+    for (int i = 0; i < level_; ++i) Append(*style_.indent, text_);
   }
 
   void WriteString(std::string_view string) {
+    SpendOnLooks(string.size());
     text_ += '"';
     while (!string.empty()) {
       const std::string_view bytes = string.substr(0, FirstCharacter(string).size);
@@ -181,7 +188,7 @@ void AppendText(const Value& value, std::string& text) {
       text += FloatText(value.AsFloat());
       break;
     case Type::kString:
-      text += value.AsString();
+      Append(value.AsString(), text);
       break;
     case Type::kDict:
       AppendDictRepr(value.AsDict(), text);

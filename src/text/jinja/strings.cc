@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "text/jinja/budget.h"
 #include "text/unicode.h"
 
 namespace winnow::jinja {
@@ -38,20 +39,34 @@ std::string_view Take(std::string_view& text, Side side, size_t size) {
 template <typename Predicate>
 std::string_view TakeWhile(std::string_view& text, Side side, Predicate predicate) {
   std::string_view rest = text;
-  while (!rest.empty() && predicate(EndCharacter(rest, side))) Take(rest, side, EndCharacter(rest, side).size());
+  while (!rest.empty()) {
+    const std::string_view character = EndCharacter(rest, side);
+    SpendOnLooks(character.size());
+    if (!predicate(character)) break;
+    Take(rest, side, character.size());
+  }
   return Take(text, side, text.size() - rest.size());
 }
 
 }  // namespace
 
 std::vector<std::string_view> Characters(std::string_view text) {
+  SpendOnBytes(text.size() * sizeof(std::string_view));
   std::vector<std::string_view> characters;
   while (!text.empty()) characters.push_back(Take(text, Side::kLeft, FirstCharacter(text).size));
   return characters;
 }
 
+size_t CountCharacters(std::string_view text) {
+  SpendOnLooks(text.size());
+  size_t count = 0;
+  for (; !text.empty(); ++count) PopCharacter(text);
+  return count;
+}
+
 std::string_view Strip(std::string_view text, Side side, std::optional<std::string_view> characters) {
   const auto is_stripped = [&](std::string_view character) {
+    if (characters) SpendOnBytes(characters->size());
     return characters ? characters->find(character) != std::string_view::npos : IsSpace(character);
   };
   if (side != Side::kRight) TakeWhile(text, Side::kLeft, is_stripped);
@@ -64,7 +79,9 @@ std::vector<std::string_view> Split(std::string_view text, std::optional<std::st
   std::vector<std::string_view> parts;
   if (separator) {
     if (separator->empty()) throw Error("cannot split at an empty separator");
+    SpendOnSearch(text, *separator);
     while (std::ssize(parts) != count) {
+      SpendSteps(1);
       const size_t found = from == Side::kLeft ? text.find(*separator) : text.rfind(*separator);
       if (found == std::string_view::npos) break;
       parts.push_back(Take(text, from, from == Side::kLeft ? found : text.size() - found - separator->size()));
@@ -84,6 +101,7 @@ std::vector<std::string_view> Split(std::string_view text, std::optional<std::st
 std::vector<std::string_view> SplitLines(std::string_view text) {
   std::vector<std::string_view> lines;
   while (!text.empty()) {
+    SpendSteps(1);
     lines.push_back(TakeWhile(text, Side::kLeft, [](std::string_view c) { return !IsLineBreak(PopCharacter(c)); }));
     if (text.starts_with("\r\n")) text.remove_prefix(1);
     if (!text.empty()) PopCharacter(text);
@@ -92,11 +110,13 @@ std::vector<std::string_view> SplitLines(std::string_view text) {
 }
 
 std::string Replace(std::string_view text, std::string_view from, std::string_view to, int64_t count) {
+  SpendOnSearch(text, from);
   std::string result;
   for (int64_t done = 0; done != count; ++done) {
     const size_t found = text.find(from);
     if (found == std::string_view::npos) break;
-    result.append(text.substr(0, found)).append(to);
+    result += text.substr(0, found);
+    Append(to, result);
     text.remove_prefix(found + from.size());
     if (text.empty()) break;
     if (from.empty()) result += Take(text, Side::kLeft, FirstCharacter(text).size);
@@ -105,6 +125,7 @@ std::string Replace(std::string_view text, std::string_view from, std::string_vi
 }
 
 std::string ChangeCase(std::string_view text, Case target) {
+  SpendOnLooks(text.size());
   std::string result;
   while (!text.empty()) {
     const auto character = static_cast<utf8proc_int32_t>(PopCharacter(text));

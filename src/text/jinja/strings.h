@@ -13,6 +13,7 @@ enum class Side : uint8_t { kLeft, kRight, kBoth };
 enum class Case : uint8_t { kLower, kUpper, kCapitalized };
 
 std::vector<std::string_view> Characters(std::string_view text);
+size_t CountCharacters(std::string_view text);
 
 // Removes any of `characters`, or else white space.
 std::string_view Strip(std::string_view text, Side side, std::optional<std::string_view> characters = std::nullopt);

@@ -3,17 +3,30 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "text/jinja/budget.h"
 
 namespace winnow::jinja {
+namespace {
 
-Value::Value(std::string value) : data_(std::make_shared<const std::string>(std::move(value))) {}
+std::shared_ptr<const std::string> Share(std::string text) {
+  SpendSteps(1);
+  SpendOnBytes(text.size());
+  RequireRoomFor(text.size());
+  return std::make_shared<const std::string>(std::move(text));
+}
+
+}  // namespace
+
+Value::Value(std::string value) : data_(Share(std::move(value))) {}
 
 Value::Value(List items, ListKind kind) : list_kind_(kind) {
+  SpendSteps(1 + items.size());
   for (const Value& item : items) NestAround(item);
   data_ = std::make_shared<const List>(std::move(items));
 }
 
 Value::Value(Dict entries) {
+  SpendSteps(1 + 2 * entries.size());
   for (const auto& [key, value] : entries) {
     NestAround(key);
     NestAround(value);
@@ -23,7 +36,7 @@ Value::Value(Dict entries) {
 
 Value Value::Undefined(std::string_view name) {
   Value value;
-  value.data_ = Missing{std::make_shared<const std::string>(name)};
+  value.data_ = Missing{Share(std::string(name))};
   return value;
 }
 
@@ -113,11 +126,13 @@ std::string Value::Describe() const {
 void Value::FailAs(std::string_view expected) const { throw Error("expected {}, found {}", expected, Describe()); }
 
 bool operator==(const Value& left, const Value& right) {
+  SpendOnLooks(1);
   if (left.IsInteger() && right.IsInteger()) return left.AsInteger() == right.AsInteger();
   if (left.IsNumber() && right.IsNumber()) return left.AsFloat() == right.AsFloat();
   if (left.type() != right.type()) return false;
   switch (left.type()) {
     case Type::kString:
+      if (left.AsString().size() == right.AsString().size()) SpendOnBytes(left.AsString().size());
       return left.AsString() == right.AsString();
     case Type::kList:
       return left.list_kind() == right.list_kind() && left.AsList() == right.AsList();
@@ -153,6 +168,7 @@ void Assign(Dict& dict, Value key, Value value) {
 Value Object::Call(const Arguments& arguments) { throw Error("'{}' cannot be called", arguments.callee); }
 
 std::vector<std::optional<Value>> Arguments::Match(std::span<const std::string_view> names) const {
+  SpendOnLooks(names.size() * named.size());
   if (positional.size() > names.size()) {
     throw Error("'{}' takes at most {} arguments, not {}", callee, names.size(), positional.size());
   }
