@@ -13,32 +13,20 @@
 #include "base/log.h"
 #include "comm/channel.h"
 #include "comm/endpoint.h"
+#include "comm/header.h"
 #include "comm/wire.h"
 
 namespace winnow {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+using Header = MessageHeader;
+using Kind = Header::Kind;
 
 constexpr std::chrono::milliseconds kBeatPeriod{200};
 // A host that has hung up may have said why just before.
 constexpr std::chrono::milliseconds kLastWords{400};
 constexpr size_t kTopics = static_cast<size_t>(Topic::kTensors) + 1;
-
-enum class Kind : uint8_t { kHello, kEnd, kBeat, kStopRequest, kMail };
-
-// This and Hello must stay as they are, so that any two versions can tell each other apart.
-struct Header {
-  Kind kind = Kind::kMail;
-  Topic topic = Topic::kSetup;
-  uint16_t from = 0;
-  uint16_t to = 0;
-};
-
-struct Hello {
-  std::string version;
-  int hosts = 0;
-};
 
 struct Letter {
   Header header;

@@ -2,6 +2,7 @@
 
 #include <boost/pfr/core.hpp>
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -13,15 +14,16 @@
 
 #include "base/error.h"
 
-// Plain values as bytes, for hosts that run the same version: whatever is trivially copyable, and strings, vectors,
+// Plain values as bytes, for hosts that run the same version: numbers and enumerations, and strings, vectors, arrays,
 // maps, optionals and aggregates of these. Fields are found by the compiler, so a new one cannot be forgotten.
+// Any bytes are safe to decode. What the values mean is not checked: a host that has joined is trusted.
 namespace winnow {
 
 class WireWriter {
  public:
   template <typename T>
   void Put(const T& value) {
-    if constexpr (std::is_trivially_copyable_v<T>) {
+    if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
       bytes.append(reinterpret_cast<const char*>(&value), sizeof(T));
     } else if constexpr (std::ranges::range<T>) {
       Put(uint64_t{value.size()});
@@ -66,18 +68,28 @@ class WireReader {
 
   template <typename T>
   void Get(T& value) {
-    if constexpr (std::is_trivially_copyable_v<T>) {
+    if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
       Require(rest_.size() >= sizeof(T));
       rest_.copy(reinterpret_cast<char*>(&value), sizeof(T));
       rest_.remove_prefix(sizeof(T));
     } else if constexpr (std::ranges::range<T>) {
-      const auto size = Take<uint64_t>();
-      Require(size <= rest_.size());
-      value.resize(size);
-      for (auto& element : value) Get(element);
+      // It grows as its elements arrive, so that a false size allocates nothing.
+      for (auto left = Take<uint64_t>(); left > 0; --left) value.push_back(Take<typename T::value_type>());
     } else {
       boost::pfr::for_each_field(value, [this](auto& field) { this->Get(field); });
     }
+  }
+
+  void Get(bool& value) {
+    const auto byte = Take<uint8_t>();
+    Require(byte <= 1);
+    value = byte == 1;
+  }
+
+  template <typename T, size_t kSize>
+  void Get(std::array<T, kSize>& array) {
+    Require(Take<uint64_t>() == kSize);
+    for (T& element : array) Get(element);
   }
 
   template <typename T>
@@ -87,7 +99,11 @@ class WireReader {
 
   template <typename Key, typename Value>
   void Get(std::map<Key, Value>& map) {
-    for (auto left = Take<uint64_t>(); left > 0; --left) Get(map[Take<Key>()]);
+    for (auto left = Take<uint64_t>(); left > 0; --left) {
+      Key key = Take<Key>();
+      Require(map.empty() || map.rbegin()->first < key);
+      Get(map[std::move(key)]);
+    }
   }
 
   std::string_view rest_;

@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <array>
 #include <map>
 #include <vector>
 
@@ -131,15 +132,30 @@ struct Outer {
   int number = 0;
   std::vector<Inner> list;
   std::map<std::string, double> table;
+  std::array<char, 2> id{};
   bool operator==(const Outer&) const = default;
 };
 
 TEST(Wire, CarriesNestedValuesAndRefusesAnyOtherLength) {
-  const Outer value{.number = -3, .list = {{"a", "b"}, {}}, .table = {{"x", 0.5}, {"y", 2}}};
+  const Outer value{.number = -3, .list = {{"a", "b"}, {}}, .table = {{"x", 0.5}, {"y", 2}}, .id = {1, 2}};
   const std::string bytes = Encode(value);
   EXPECT_EQ(Decode<Outer>(bytes), value);
   for (size_t size = 0; size < bytes.size(); ++size) EXPECT_THROW(Decode<Outer>(bytes.substr(0, size)), Error);
   EXPECT_THROW(Decode<Outer>(bytes + '\0'), Error);
+}
+
+TEST(Wire, RefusesWhatNoHostWrites) {
+  struct Padded {
+    bool flag = false;
+    int number = 0;
+  };
+  std::string bytes = Encode(Padded{true, 7});
+  EXPECT_EQ(bytes.size(), sizeof(bool) + sizeof(int));
+  bytes[0] = 2;
+  EXPECT_THROW(Decode<Padded>(bytes), Error);
+  using Table = std::map<int, int>;
+  EXPECT_THROW(Decode<Table>(Encode(std::vector<Table::value_type>{{1, 0}, {1, 0}})), Error);
+  EXPECT_THROW(Decode<std::vector<Inner>>(Encode(~uint64_t{0})), Error);
 }
 
 }  // namespace
