@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <bit>
 #include <cerrno>
-#include <cstring>
 #include <deque>
 #include <future>
 #include <set>
@@ -103,7 +102,7 @@ std::vector<float> Tensor::ToFloats() const {
   WINNOW_CHECK(WidensToFloat());
   std::vector<float> values(Elements());
   if (dtype == "F32") {
-    std::memcpy(values.data(), data, Bytes());
+    for (size_t i = 0; i < values.size(); ++i) values[i] = LoadUnaligned<float>(data, i);
   } else if (dtype == "BF16") {
     for (size_t i = 0; i < values.size(); ++i) values[i] = ToFloat(LoadUnaligned<Bf16>(data, i));
   } else {

@@ -97,7 +97,7 @@ void ReadMerge(const json& merge, Bpe& bpe) {
   const auto left_bytes = SpelledBytes(left);
   const auto right_bytes = SpelledBytes(right);
   if (!left_bytes || !right_bytes || !bpe.AddMerge(*left_bytes, *right_bytes)) {
-    throw Error("the merge {} needs a token that is not in the vocabulary", merge.dump());
+    throw Error("the merge of '{}' and '{}' needs a token that is not in the vocabulary", left, right);
   }
 }
 

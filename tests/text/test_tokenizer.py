@@ -150,7 +150,7 @@ SPLIT = ("pre_tokenizer", "pretokenizers", 0)
         (("model", "type"), "Unigram", "Unigram"),
         (("model", "byte_fallback"), True, "byte_fallback"),
         (("model", "dropout"), 0.1, "dropout"),
-        (("model", "merges", 0), ["zz", "qq"], '["zz","qq"]'),
+        (("model", "merges", 0), ["zz", "qq"], "'zz' and 'qq'"),
         (("model", "vocab"), 3, "malformed"),
         (("added_tokens", 0, "lstrip"), True, "lstrip"),
         (("added_tokens", 0, "id"), -1, "token id -1"),
@@ -172,3 +172,10 @@ def test_refuses_by_name(driver, tmp_path, path, value, named):
     parent[path[-1]] = value
     with pytest.raises(Refused, match=f"tokenizer.json.*{re.escape(named)}"):
         driver.encode(save(description, tmp_path), "a")
+
+
+def test_a_message_does_not_print_deeply_nested_json(driver, tmp_path):
+    nested = "[" * 200_000 + "]" * 200_000
+    (tmp_path / "tokenizer.json").write_text('{"model": {"vocab": {}, "merges": [["a", "b", ' + nested + "]]}}")
+    with pytest.raises(Refused, match="the merge of 'a' and 'b'"):
+        driver.encode(tmp_path, "a")
