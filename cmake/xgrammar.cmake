@@ -43,4 +43,4 @@ set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 COMPILE_WARNING_AS_ERR
 # The time goes into matching tokens. What only reads a grammar takes longer to optimise than it will ever run.
 list(FILTER xgrammar_sources INCLUDE REGEX "(_converter|converter_ext/[a-z0-9_]*|_parser|_printer|structural_tag)\\.cc$")
 list(FILTER xgrammar_sources EXCLUDE REGEX "/earley_parser\\.cc$")
-set_source_files_properties(${xgrammar_sources} PROPERTIES COMPILE_OPTIONS -Og)
+set_source_files_properties(${xgrammar_sources} PROPERTIES COMPILE_OPTIONS $<IF:$<CXX_COMPILER_ID:GNU>,-Og,-O0>)

@@ -23,6 +23,10 @@ build_needs=(
 )
 test_needs=(libgtest-dev=gtest/gtest.h libgmock-dev=gmock/gmock.h python3-venv=python:ensurepip)
 package_needs=(dpkg-dev=dpkg-shlibdeps file=file)
+sanitizer_needs=(
+  clang-19=clang++-19 libclang-rt-19-dev=/usr/lib/llvm-19/lib/clang/19/include/fuzzer/FuzzedDataProvider.h
+  llvm-19=llvm-symbolizer-19
+)
 lint_needs=(clang-format-19=clang-format-19 clang-tidy-19=clang-tidy-19)
 
 say() { echo "winnow: $*" >&2; }
@@ -35,6 +39,7 @@ fail() {
 has() {
   local dir prefixes
   case $1 in
+    /*) [[ -e $1 ]] ;;
     *.h | *.hpp)
       IFS=: read -ra prefixes <<<"${CMAKE_PREFIX_PATH:-}"
       for dir in "${include_dirs[@]}" "${prefixes[@]/%//include}"; do

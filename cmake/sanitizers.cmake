@@ -1,0 +1,59 @@
+# WINNOW_SANITIZE: one build under AddressSanitizer and UndefinedBehaviorSanitizer, for the tests and the fuzzer.
+# Instrumented code is slow to compile, so only what the tests and the fuzzer spend their time in is optimised.
+
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  message(FATAL_ERROR "WINNOW_SANITIZE needs Clang, which brings libFuzzer")
+endif()
+
+set(fuzzed winnow_checkpoint winnow_text winnow_server wire_fuzz) # The last holds all of comm/wire.h.
+set(optimized winnow_cpu ${fuzzed})
+
+# Parsing these would take half of the time.
+set(headers
+  <algorithm> <chrono> <condition_variable> <deque> <filesystem> <fstream> <functional> <future> <random> <ranges>
+  <set> <span> <variant> <fmt/format.h> <nlohmann/json.hpp>)
+file(CONFIGURE OUTPUT empty.cc CONTENT "")
+add_library(source_headers OBJECT ${PROJECT_BINARY_DIR}/empty.cc)
+add_library(test_headers OBJECT ${PROJECT_BINARY_DIR}/empty.cc)
+target_precompile_headers(source_headers PRIVATE ${headers})
+target_precompile_headers(test_headers PRIVATE ${headers} <gmock/gmock.h>)
+
+# Every finding ends the program. Only libstdc++ can see a view or a vector overrun within its allocation.
+# The precompiled headers serve every level of optimisation, which Clang would refuse. It also flags a call inside
+# libstdc++ 12's own stable_sort.
+set(sanitize -fsanitize=address,undefined)
+set(flags ${sanitize} -fno-sanitize-recover=all -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS
+  "SHELL:-Xclang -fno-validate-pch" -Wno-deprecated-declarations)
+target_compile_options(source_headers PRIVATE ${flags})
+target_compile_options(test_headers PRIVATE ${flags})
+
+function(winnow_sanitize folder)
+  get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
+  list(REMOVE_ITEM targets fuzz_main) # It has no sources.
+  foreach(target IN LISTS targets)
+    target_compile_options(${target} PRIVATE ${flags} -O0)
+    target_link_options(${target} PRIVATE ${sanitize})
+    if(target IN_LIST optimized)
+      target_compile_options(${target} PRIVATE -O1)
+    endif()
+    if(target IN_LIST fuzzed)
+      target_compile_options(${target} PRIVATE -fsanitize=fuzzer-no-link)
+    endif()
+    if(target MATCHES "_test$")
+      target_precompile_headers(${target} REUSE_FROM test_headers)
+    else()
+      target_precompile_headers(${target} REUSE_FROM source_headers)
+    endif()
+  endforeach()
+  get_directory_property(inner DIRECTORY ${folder} SUBDIRECTORIES)
+  foreach(each IN LISTS inner)
+    winnow_sanitize(${each})
+  endforeach()
+endfunction()
+
+# XGrammar, in the top folder, is not ours to mend and is not instrumented.
+get_directory_property(folders SUBDIRECTORIES)
+list(FILTER folders EXCLUDE REGEX "/emulator$")
+foreach(folder IN LISTS folders)
+  winnow_sanitize(${folder})
+endforeach()

@@ -1,0 +1,23 @@
+# NAME_fuzz is a libFuzzer program in the `asan` build. In any build, given files, it runs its target on each.
+if(WINNOW_SANITIZE)
+  add_library(fuzz_main INTERFACE)
+  target_link_options(fuzz_main INTERFACE -fsanitize=fuzzer)
+else()
+  add_library(fuzz_main STATIC replay.cc)
+endif()
+
+function(winnow_fuzzer name)
+  add_executable(${name}_fuzz ${name}.cc)
+  target_link_libraries(${name}_fuzz PRIVATE ${ARGN} winnow_test_support fuzz_main)
+  target_compile_options(${name}_fuzz PRIVATE -O0)
+  set_target_properties(${name}_fuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  file(GLOB cases CONFIGURE_DEPENDS cases/${name}/*)
+  add_test(NAME ${name}_cases COMMAND ${name}_fuzz ${cases} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+endfunction()
+
+winnow_fuzzer(jinja winnow_text)
+winnow_fuzzer(reply winnow_text)
+winnow_fuzzer(request winnow_server)
+winnow_fuzzer(safetensors winnow_checkpoint)
+winnow_fuzzer(tokenizer winnow_text)
+winnow_fuzzer(wire winnow_comm)
