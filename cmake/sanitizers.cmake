@@ -1,22 +1,12 @@
-# WINNOW_SANITIZE: one build under AddressSanitizer and UndefinedBehaviorSanitizer, for the tests and the fuzzer.
-# Instrumented code is slow to compile, so only what the tests and the fuzzer spend their time in is optimised.
+# WINNOW_SANITIZE: one build under AddressSanitizer and UndefinedBehaviorSanitizer, for the tests and the fuzzers.
+# Instrumented code is slow to compile, so only what they spend their time in is optimised.
 
-if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
-  message(FATAL_ERROR "WINNOW_SANITIZE needs Clang, which brings libFuzzer")
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang" OR NOT WINNOW_TESTS)
+  message(FATAL_ERROR "WINNOW_SANITIZE needs WINNOW_TESTS, and Clang, which brings libFuzzer")
 endif()
 
 set(fuzzed winnow_checkpoint winnow_text winnow_server wire_fuzz) # The last holds all of comm/wire.h.
 set(optimized winnow_cpu ${fuzzed})
-
-# Parsing these would take half of the time.
-set(headers
-  <algorithm> <chrono> <condition_variable> <deque> <filesystem> <fstream> <functional> <future> <random> <ranges>
-  <set> <span> <variant> <fmt/format.h> <nlohmann/json.hpp>)
-file(CONFIGURE OUTPUT empty.cc CONTENT "")
-add_library(source_headers OBJECT ${PROJECT_BINARY_DIR}/empty.cc)
-add_library(test_headers OBJECT ${PROJECT_BINARY_DIR}/empty.cc)
-target_precompile_headers(source_headers PRIVATE ${headers})
-target_precompile_headers(test_headers PRIVATE ${headers} <gmock/gmock.h>)
 
 # Every finding ends the program. Only libstdc++ can see a view or a vector overrun within its allocation.
 # The precompiled headers serve every level of optimisation, which Clang would refuse. It also flags a call inside
@@ -24,8 +14,19 @@ target_precompile_headers(test_headers PRIVATE ${headers} <gmock/gmock.h>)
 set(sanitize -fsanitize=address,undefined)
 set(flags ${sanitize} -fno-sanitize-recover=all -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS
   "SHELL:-Xclang -fno-validate-pch" -Wno-deprecated-declarations)
-target_compile_options(source_headers PRIVATE ${flags})
-target_compile_options(test_headers PRIVATE ${flags})
+
+# Parsing these for each file would take a third of the time.
+set(headers
+  <algorithm> <chrono> <condition_variable> <deque> <filesystem> <fstream> <functional> <future> <random> <ranges>
+  <set> <span> <variant> <fmt/format.h> <nlohmann/json.hpp>)
+file(CONFIGURE OUTPUT empty.cc CONTENT "")
+foreach(target IN ITEMS source_headers test_headers)
+  add_library(${target} OBJECT ${PROJECT_BINARY_DIR}/empty.cc)
+  target_compile_options(${target} PRIVATE ${flags})
+  target_precompile_headers(${target} PRIVATE ${headers})
+endforeach()
+target_precompile_headers(test_headers PRIVATE <gmock/gmock.h>)
+target_link_libraries(test_headers PRIVATE GTest::gmock)
 
 function(winnow_sanitize folder)
   get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
@@ -51,9 +52,18 @@ function(winnow_sanitize folder)
   endforeach()
 endfunction()
 
-# XGrammar, in the top folder, is not ours to mend and is not instrumented.
+# XGrammar, in the top folder, is not ours and is not instrumented.
 get_directory_property(folders SUBDIRECTORIES)
 list(FILTER folders EXCLUDE REGEX "/emulator$")
 foreach(folder IN LISTS folders)
   winnow_sanitize(${folder})
 endforeach()
+
+# The SIMD kernels have only their addresses checked: the other checks keep vectors out of registers, and make every
+# test of a model several times slower.
+file(GLOB kernels src/device/cpu/*_kernels.cc)
+set_property(SOURCE ${kernels} TARGET_DIRECTORY winnow_cpu APPEND PROPERTY COMPILE_OPTIONS
+  -O2 -fno-sanitize=undefined -fno-sanitize-address-use-after-scope)
+# No fuzzer reaches Boost.Beast, which is the slowest to compile.
+set_property(SOURCE src/server/http.cc TARGET_DIRECTORY winnow_server APPEND PROPERTY COMPILE_OPTIONS
+  -O0 -fno-sanitize=fuzzer-no-link)

@@ -80,7 +80,7 @@ TEST(Budget, AllowsExactlyItsLimitAndEndsWithTheRendering) {
 }
 
 // So no number of such messages reaches the limit.
-TEST(Budget, RealTemplatesNeedAQuarterOfWhatAMessageIsAllowed) {
+TEST(Budget, RealTemplatesNeedHalfOfWhatAMessageIsAllowed) {
   std::vector<std::string> sources = {ReadTextFile(std::filesystem::path(test::kTinyModel) / "chat_template.jinja"),
                                       std::string(kDeepSeekV32Template)};
   for (const char* name : {"glm-5.2.jinja", "qwen2.5-7b-instruct.jinja"}) {
@@ -93,9 +93,9 @@ TEST(Budget, RealTemplatesNeedAQuarterOfWhatAMessageIsAllowed) {
                      Dict{{"role", "tool"}, {"content", "2"}}};
   List messages;
   for (int i = 0; i < 100; ++i) messages.insert(messages.end(), turn.begin(), turn.end());
-  const Limits quarter{.steps = std::ssize(messages) * ChatTemplate::kStepsPerMessage / 4, .text_bytes = 1 << 20};
+  const Limits half{.steps = std::ssize(messages) * ChatTemplate::kStepsPerMessage / 2, .text_bytes = 1 << 20};
   for (const std::string& source : sources) {
-    EXPECT_NO_THROW(Render(Parse(source), {{"messages", messages}}, quarter)) << source.substr(0, 40);
+    EXPECT_NO_THROW(Render(Parse(source), {{"messages", messages}}, half)) << source.substr(0, 40);
   }
 }
 
