@@ -11,10 +11,11 @@
 #include <thread>
 
 #include "device/cpu/host.h"
+#include "device/cpu/product_kernels.h"
 #include "device/cpu/search_kernels.h"
 #include "device/cpu/thread_pool.h"
 #include "device/cpu/vector_kernels.h"
-#include "device/harness.h"
+#include "device/test_matrix.h"
 #include "support/files.h"
 
 namespace winnow::test {
@@ -124,6 +125,33 @@ TEST(CpuKernels, RoundAsTheScalarFunctionsDo) {
   for (size_t i = 0; i < values.size(); ++i) {
     ASSERT_EQ(halves[i].bits, ToBf16(values[i]).bits) << values[i];
     ASSERT_EQ(codes[i].bits, ToFp8(values[i]).bits) << values[i];
+  }
+}
+
+// One panel of integer codes, by a vector of ones with `outlier` among them.
+Floats ProductWithOutlier(const TestMatrix& matrix, float outlier) {
+  const LoadedMatrix loaded(SharedDevice(DeviceKind::kCpu), matrix);
+  std::vector<Bf16> x(matrix.shape.cols, ToBf16(1));
+  x[5] = ToBf16(outlier);
+  const Bf16* input = x.data();
+  alignas(64) cpu::PanelSums sums;
+  cpu::MultiplyPanel(cpu::PanelOf(loaded.view(), 0, 0), &input, 1, &sums);
+  return {std::begin(sums), std::end(sums)};
+}
+
+TEST(CpuKernels, IntegerProductsKeepSmallInputsBesideALargeOne) {
+  for (const Encoding& encoding : {kInt8, kInt4By32, kNvfp4}) {
+    const TestMatrix matrix{{encoding, cpu::kPanelRows, 128}, 1};
+    for (const float outlier : {-0x1.FEp14F, 0x1.FEp14F}) {  // The largest beside which 1 is a whole step.
+      Doubles x(128, 1);
+      x[5] = outlier;
+      const Doubles expected = Product(matrix.Values(0), x);
+      const Floats actual = ProductWithOutlier(matrix, outlier);
+      for (size_t row = 0; row < actual.size(); ++row) ASSERT_NEAR(actual[row], expected[row], 0.01) << row;
+    }
+    for (const float outlier : {INFINITY, NAN}) {
+      for (const float sum : ProductWithOutlier(matrix, outlier)) ASSERT_FALSE(std::isfinite(sum));
+    }
   }
 }
 

@@ -1,5 +1,5 @@
-// A line is one input's codes in a panel. At(output) gives a vector of its weights from that output on, exactly, but
-// for their scale and kFactor. Products are bound by these instructions, so each vector takes only two or three.
+// A line is the codes of one or two inputs in a panel. At(output) gives a vector of them from that output on. Products
+// are bound by these instructions, so each vector takes only two or three.
 #if defined(WINNOW_LINES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef WINNOW_LINES_INL_H
 #undef WINNOW_LINES_INL_H
@@ -7,6 +7,7 @@
 #define WINNOW_LINES_INL_H
 #endif
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <type_traits>
@@ -15,96 +16,145 @@
 #include "device/cpu/packed_matrix.h"
 #include "device/cpu/simd-inl.h"
 
+// Arrays of vectors stay in registers only if the loops over them are unrolled.
+#define WINNOW_UNROLL _Pragma("GCC unroll 8")
+
 HWY_BEFORE_NAMESPACE();
 namespace winnow::cpu::HWY_NAMESPACE {
 
+// One input's weights, exactly, but for their scale and kFactor.
 template <typename Code>
 struct PlainLine {
+  using Lane = float;
+  static constexpr int kInputs = 1;
   static constexpr int kBytes = kPanelRows * sizeof(Code);
   static constexpr float kFactor = std::is_same_v<Code, Fp8> ? kFp8ReadFactor : 1;
+  static constexpr float kOffset = 0;
 
   HWY_INLINE Floats At(int output) const { return Read(static_cast<const Code*>(codes) + output); }
 
   const void* codes;
-  const float* zeros = nullptr;
 };
 
-struct Int8Line {
-  static constexpr int kBytes = kPanelRows;
+// Two inputs' codes, one in each half of a lane. A weight is its code less the zero point and kOffset, times its scale
+// and kFactor.
+template <int Bits>
+struct PairLine {
+  using Lane = int32_t;
+  static constexpr int kInputs = 2;
+  static constexpr int kBytes = PairWords(Bits) * sizeof(Lane);
   static constexpr float kFactor = 1;
+  static constexpr float kOffset = 0;
 
-  HWY_INLINE Floats At(int output) const {
-    return Read(static_cast<const uint8_t*>(codes) + output) - Read(zeros + output);
+  HWY_INLINE Ints At(int output) const {
+    const Ints words = hn::LoadU(kI, static_cast<const Lane*>(codes) + output % PairWords(Bits));
+    if constexpr (Bits == 16) return words;
+    const auto mask = static_cast<int32_t>(((1U << Bits) - 1) * 0x10001);
+    return hn::ShiftRightSame(words, output / PairWords(Bits) * Bits) & hn::Set(kI, mask);
   }
 
   const void* codes;
-  const float* zeros;  // [kPanelRows] The zero points.
 };
 
-// In each lane, the word that holds the output's 4-bit code.
-HWY_INLINE Words NibbleWords(const void* codes, [[maybe_unused]] int output) {
-#if HWY_TARGET <= HWY_AVX3
-  return {_mm512_broadcast_i64x4(_mm256_loadu_si256(static_cast<const __m256i*>(codes)))};
+// Twice an FP4 value is a whole number, from -12 to 12. The stored code 0 stands for -12, so looking up all bytes
+// leaves the upper ones zero.
+struct Fp4Line : PairLine<4> {
+  static constexpr float kFactor = 0.5F;
+  static constexpr float kOffset = 12;
+  alignas(16) static constexpr auto kRaised = [] {
+    std::array<uint8_t, 16> raised{};
+    for (int code = 0; code < 16; ++code) {
+      const auto doubled = static_cast<float>(kDoubledFp4 >> code % 8 * 4 & 0xF);
+      raised[code ^ kFp4Flip] = static_cast<uint8_t>(code < 8 ? kOffset + doubled : kOffset - doubled);
+    }
+    return raised;
+  }();
+
+  HWY_INLINE Ints At(int output) const {
+    const Ints pairs = PairLine::At(output);
+#if HWY_TARGET == HWY_SCALAR
+    return hn::Set(kI, kRaised[hn::GetLane(pairs) & 0xF] | kRaised[hn::GetLane(pairs) >> 16] << 16);
 #else
-  return hn::LoadU(kW, static_cast<const uint32_t*>(codes) + output % kNibbleWords);
+    return hn::TableLookupBytes(hn::LoadDup128(hn::Repartition<uint8_t, FloatTag>(), kRaised.data()), pairs);
+#endif
+  }
+};
+
+// sums + a * b. With pairs, it adds the products of both halves.
+HWY_INLINE Floats AddProducts(Floats a, Floats b, Floats sums) { return hn::MulAdd(a, b, sums); }
+
+HWY_INLINE Ints AddProducts(Ints a, Ints b, Ints sums) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  const hn::Repartition<int16_t, FloatTag> halves;
+  Ints unused = hn::Zero(kI);
+  sums = hn::ReorderWidenMulAccumulate(kI, hn::BitCast(halves, a), hn::BitCast(halves, b), sums, unused);
+  asm("" : "+v"(sums.raw));  // GCC would keep each sum twice, as two types of vector, and run out of registers.
+  return sums;
+#else
+  const Ints lows = hn::ShiftRight<16>(hn::ShiftLeft<16>(a)) * hn::ShiftRight<16>(hn::ShiftLeft<16>(b));
+  return sums + lows + hn::ShiftRight<16>(a) * hn::ShiftRight<16>(b);
 #endif
 }
 
-// A code is not moved within its half word. It is masked into the mantissa of the power of two that makes its lowest
-// bit worth 1, and that power is subtracted with the zero point.
-struct Int4Line {
-  static constexpr int kBytes = kPanelRows / 2;
-  static constexpr float kFactor = 1;
-  static constexpr int kHalf = kPanelRows / 2;
-  static constexpr uint32_t kExponent = 0xFF << 23;
+inline constexpr int kLeastDepth = 16;  // Of a run of inputs that share their scales.
 
-  static HWY_INLINE Words Mask(int output) { return hn::LoadU(kW, &kInt4Masks[output % kHalf]); }
-  static HWY_INLINE Floats Power(int output) { return hn::BitCast(kF, Mask(output) & SplatWord(kExponent)); }
+// kBlockCols inputs, as the lines with this kind of lane multiply them.
+template <typename Lane>
+struct InputBlock;
 
-  HWY_INLINE Floats At(int output) const {
-    const Words half = hn::ShiftRightSame(NibbleWords(codes, output), output / kHalf * 16) | SplatWord(kExponent);
-    return hn::BitCast(kF, half & Mask(output)) - Read(zeros + output);
+template <>
+struct alignas(64) InputBlock<float> {
+  HWY_INLINE void Take(const Bf16* x) {
+    for (int i = 0; i < kBlockCols; i += kLanes) Write(Read(x + i), lanes + i);
   }
 
-  const void* codes;
-  const float* zeros;  // [kPanelRows] The zero points plus Power.
+  float lanes[kBlockCols];
 };
 
-// Twice an FP4 value is a whole number. It is read as the top byte of an integer.
-struct Fp4Line {
-  static constexpr int kBytes = kPanelRows / 2;
-  static constexpr float kTopByte = 1 << 24;
-  static constexpr float kFactor = 0.5F / kTopByte;
-  alignas(16) static constexpr auto kDoubled = [] {
-    std::array<int8_t, 16> doubled{};
-    for (int code = 0; code < 8; ++code) {
-      doubled[code] = static_cast<int8_t>(kDoubledFp4 >> 4 * code & 0xF);
-      doubled[code + 8] = static_cast<int8_t>(-doubled[code]);
-    }
-    return doubled;
-  }();
+// Pairs of 16-bit integers, in steps of 2^-14 of the largest input's power of two. Inputs within a factor of 128 of the
+// largest are exact, and no other moves by over 1/128 of what rounding that one to BF16 may have moved it.
+template <>
+struct alignas(64) InputBlock<int32_t> {
+  HWY_INLINE void Take(const Bf16* x) {
+    const hn::CappedTag<int32_t, kLeastDepth / 2> ints;
+    const hn::RebindToFloat<decltype(ints)> floats;
+    constexpr int kStep = std::min(kLanes, kLeastDepth / 2);
+    const auto* words = reinterpret_cast<const int32_t*>(x);
 
-  HWY_INLINE Floats At(int output) const {
-    const Words words = NibbleWords(codes, output);
-    const int nibble = output / kNibbleWords;
-#if HWY_TARGET <= HWY_AVX3
-    // A vector holds all 16 weights, and the permutation ignores all but the low nibble of an index.
-    const Words bits = hn::ShiftLeft<2>(hn::ShiftRight<3>(hn::Iota(kW, 0)) + SplatWord(nibble));
-    return {_mm512_permutexvar_ps((words >> bits).raw, (Read(kDoubled.data()) * Splat(kTopByte)).raw)};
-#elif HWY_TARGET == HWY_SCALAR
-    return Splat(static_cast<float>(kDoubled[hn::GetLane(words) >> nibble * 4 & 0xF]) * kTopByte);
-#else
-    // One look-up serves the four nibbles that are the same half of their bytes. A second moves one byte to the top.
-    const Words table = hn::BitCast(kW, hn::LoadDup128(hn::Repartition<int8_t, FloatTag>(), kDoubled.data()));
-    const Words bytes = hn::TableLookupBytes(table, hn::ShiftRightSame(words, nibble % 2 * 4) & SplatWord(0x0F0F0F0F));
-    const Words byte = hn::ShiftLeft<2>(hn::Iota(kW, 0) & SplatWord(3)) + SplatWord(nibble / 2);
-    const Words top = hn::TableLookupBytesOr0(bytes, hn::ShiftLeft<24>(byte) | SplatWord(0x808080));
-    return hn::ConvertTo(kF, hn::BitCast(kI, top));
-#endif
+    const auto exponent = hn::Set(ints, 0xFF << 23);
+    auto power = hn::Set(ints, 15 << 23);  // So that the step is a normal number.
+    WINNOW_UNROLL for (int i = 0; i < kBlockCols / 2; i += kStep) {
+      const auto both = hn::LoadU(ints, words + i);
+      power = hn::Max(power, hn::Max(both & exponent, hn::ShiftLeft<16>(both) & exponent));
+    }
+    // An input that is not finite makes the step infinite, and then no product is finite either.
+    const auto steps = hn::BitCast(floats, hn::MaxOfLanes(ints, power)) * hn::Set(floats, 0x1p-14F);
+    const auto inverse = hn::BitCast(floats, hn::Set(ints, 254 << 23) - hn::BitCast(ints, steps));
+    step = hn::GetLane(steps);
+
+    auto total = hn::Zero(floats);
+    totals[0] = 0;
+    WINNOW_UNROLL for (int run = 0; run < kBlockCols / kLeastDepth; ++run) {
+      for (int i = run * kLeastDepth / 2; i < (run + 1) * kLeastDepth / 2; i += kStep) {
+        const auto both = hn::LoadU(ints, words + i);
+        const auto low = hn::NearestInt(hn::BitCast(floats, hn::ShiftLeft<16>(both)) * inverse);
+        const auto high = hn::NearestInt(hn::BitCast(floats, both & hn::Set(ints, ~0xFFFF)) * inverse);
+        hn::Store((low & hn::Set(ints, 0xFFFF)) | hn::ShiftLeft<16>(high), ints, lanes + i);
+        total = total + hn::ConvertTo(floats, low) + hn::ConvertTo(floats, high);
+      }
+      totals[run + 1] = hn::GetLane(hn::SumOfLanes(floats, total));
+    }
   }
 
-  const void* codes;
-  const float* zeros;
+  // From the sums of code * integer over `depth` inputs from `first` on, those of (code - zero) * input.
+  HWY_INLINE Floats Restore(Ints sums, Floats zeros, int first, int depth) const {
+    const float total = totals[(first + depth) / kLeastDepth] - totals[first / kLeastDepth];
+    return hn::NegMulAdd(zeros, Splat(total), hn::ConvertTo(kF, sums)) * Splat(step);
+  }
+
+  int32_t lanes[kBlockCols / 2];
+  float step;
+  float totals[kBlockCols / kLeastDepth + 1];  // Of the integers before each run.
 };
 
 }  // namespace winnow::cpu::HWY_NAMESPACE

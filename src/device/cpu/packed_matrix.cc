@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
-#include <type_traits>
 
 #include "base/error.h"
 #include "device/cpu/vector_kernels.h"
@@ -47,17 +46,28 @@ struct PanelLayout {
   size_t bytes = 0;
 };
 
-// Fills kBlockCols inputs from `col` on with code(output, input within the block, bits).
+// These fill kBlockCols inputs from `col` on with code(output, input within the block, bits).
+template <typename Word, typename Code>
+void FillPlain(const Panel& panel, int col, Code code) {
+  Word* block = reinterpret_cast<Word*>(panel.codes) + ptrdiff_t{col} * kPanelRows;
+  for (int r = 0; r < kPanelRows; ++r) {
+    for (int c = 0; c < kBlockCols; ++c) block[c * kPanelRows + r] = code(r, c, 8 * sizeof(Word));
+  }
+}
+
 template <int kBits, typename Code>
-void FillBlock(const Panel& panel, int col, Code code) {
-  constexpr int kWords = kBits == 4 ? kNibbleWords : kPanelRows;
-  using Word = std::conditional_t<kBits == 16, uint16_t, std::conditional_t<kBits == 8, uint8_t, uint32_t>>;
-  Word* block = reinterpret_cast<Word*>(panel.codes) + ptrdiff_t{col} * kWords;
+void FillPairs(const Panel& panel, int col, Code code) {
+  constexpr int kWords = PairWords(kBits);
+  uint32_t* block = reinterpret_cast<uint32_t*>(panel.codes) + ptrdiff_t{col} / 2 * kWords;
   for (int r = 0; r < kWords; ++r) {
-    for (int c = 0; c < kBlockCols; ++c) {
-      Word word = 0;
-      for (int n = 0; n < kPanelRows / kWords; ++n) word |= code(n * kWords + r, c, kBits) << n * kBits;
-      block[c * kWords + r] = word;
+    for (int c = 0; c < kBlockCols; c += 2) {
+      uint32_t word = panel.format == WeightFormat::kFp4 ? kFp4Flip * 0x11111111U : 0;
+      for (int n = 0; n < kPanelRows / kWords; ++n) {
+        const uint32_t low = code(n * kWords + r, c, kBits);
+        const uint32_t high = code(n * kWords + r, c + 1, kBits);
+        word ^= (low | high << 16) << n * kBits;
+      }
+      block[c / 2 * kWords + r] = word;
     }
   }
 }
@@ -65,8 +75,9 @@ void FillBlock(const Panel& panel, int col, Code code) {
 template <typename Code>
 void FillBlock(const Panel& panel, int col, const Code& code) {
   const int bits = BitsPerWeight(panel.format);
-  if (bits == 16) return FillBlock<16>(panel, col, code);
-  bits == 8 ? FillBlock<8>(panel, col, code) : FillBlock<4>(panel, col, code);
+  if (bits == 16) return FillPlain<uint16_t>(panel, col, code);
+  if (panel.format == WeightFormat::kFp8) return FillPlain<uint8_t>(panel, col, code);
+  bits == 8 ? FillPairs<8>(panel, col, code) : FillPairs<4>(panel, col, code);
 }
 
 struct Entry {
@@ -111,15 +122,6 @@ void PackPanel(const Panel& panel, const HostMatrix& source, bool transposed, in
 }
 
 }  // namespace
-
-constexpr std::array<uint32_t, kPanelRows / 2> kInt4Masks = [] {
-  std::array<uint32_t, kPanelRows / 2> masks{};
-  for (uint32_t output = 0; output < masks.size(); ++output) {
-    const uint32_t bit = output / kNibbleWords * 4;
-    masks[output] = (127 + 23 - bit) << 23 | 0xF << bit;
-  }
-  return masks;
-}();
 
 Panel PanelOf(const Matrix& matrix, int index, int panel) {
   const size_t before = static_cast<size_t>(index) * PanelCount(matrix.shape) + panel;

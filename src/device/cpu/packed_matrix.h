@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -14,11 +13,11 @@ namespace winnow::cpu {
 
 inline constexpr int kPanelRows = 64;
 inline constexpr int kBlockCols = kColumnStep;
-inline constexpr int kNibbleWords = kPanelRows / 8;  // Of 32 bits, for one input's 4-bit codes.
 
-// For each output of a half word: the bits of its code, and the exponent of the FP32 value in which the lowest is
-// worth 1. The kernels must not see the values, or the compiler rearranges their masking into more instructions.
-extern const std::array<uint32_t, kPanelRows / 2> kInt4Masks;
+// Integer and FP4 codes are stored two inputs at a time, one in each half of so many 32-bit words. Field n of word i's
+// halves is output n * PairWords + i.
+constexpr int PairWords(int bits) { return kPanelRows * bits / 16; }
+inline constexpr int kFp4Flip = 0xF;  // FP4 codes are stored with these bits inverted.
 
 // A panel's scales and zero points. A line of the table serves `run` inputs, and an entry of it `repeat` outputs.
 struct PanelTable {
@@ -36,7 +35,7 @@ struct PanelTable {
 struct Panel {
   WeightFormat format = WeightFormat::kBf16;
   int cols = 0;
-  std::byte* codes = nullptr;  // [cols, kPanelRows] With 4 bits, nibble n of word i is output n * kNibbleWords + i.
+  std::byte* codes = nullptr;  // [cols, kPanelRows], or in pairs.
   PanelTable table;
   bool block_scaled = false;  // It is FP8 with one FP32 scale for each kBlockCols inputs.
 };

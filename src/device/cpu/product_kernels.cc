@@ -17,9 +17,6 @@
 #include "device/cpu/lines-inl.h"
 #include "device/cpu/simd-inl.h"
 
-// Arrays of vectors stay in registers only if the loops over them are unrolled.
-#define WINNOW_UNROLL _Pragma("GCC unroll 8")
-
 HWY_BEFORE_NAMESPACE();
 namespace winnow::cpu::HWY_NAMESPACE {
 namespace {
@@ -45,25 +42,27 @@ struct Scales {
   HWY_INLINE Scales From(int output) const { return {values + output}; }
 };
 
-template <int Rows, int Vectors>
+template <int Rows, int Vectors, typename Lane = float>
 struct Tile {
+  using Vector = hn::Vec<Tag<Lane>>;
+
   HWY_INLINE Tile() {
     WINNOW_UNROLL for (int r = 0; r < Rows; ++r) {
-      WINNOW_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = hn::Zero(kF);
+      WINNOW_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = hn::Zero(Tag<Lane>());
     }
   }
 
   // sums[r] += column[r * stride] * the line's values from `first` on
   template <typename Line>
-  HWY_INLINE void AddOuterProduct(const float* column, ptrdiff_t stride, const Line& line, int first) {
+  HWY_INLINE void AddOuterProduct(const Lane* column, ptrdiff_t stride, const Line& line, int first) {
     // The registers left beside the sums hold only the shorter side of the product.
     constexpr int kHeld = Rows > Vectors ? Vectors : 1;
     WINNOW_UNROLL for (int start = 0; start < Vectors; start += kHeld) {
-      Floats values[kHeld];
+      Vector values[kHeld];
       WINNOW_UNROLL for (int v = 0; v < kHeld; ++v) values[v] = line.At(first + (start + v) * kLanes);
       WINNOW_UNROLL for (int r = 0; r < Rows; ++r) {
         WINNOW_UNROLL for (int v = 0; v < kHeld; ++v) {
-          sums[r][start + v] = hn::MulAdd(Splat(column[r * stride]), values[v], sums[r][start + v]);
+          sums[r][start + v] = AddProducts(hn::Set(Tag<Lane>(), column[r * stride]), values[v], sums[r][start + v]);
         }
       }
     }
@@ -80,7 +79,7 @@ struct Tile {
     }
   }
 
-  Floats sums[Rows][Vectors];
+  Vector sums[Rows][Vectors];
 };
 
 template <typename T>
@@ -88,76 +87,103 @@ HWY_INLINE void Decode(const T* from, int count, float* to) {
   for (int i = 0; i < count; i += kLanes) Write(Read(from + i), to + i);
 }
 
+// How a line looks once its vectors have been stored.
+template <typename Line>
+using DecodedLine = std::conditional_t<Line::kInputs == 1, PlainLine<float>, PairLine<16>>;
+
 // The weights of up to kBlockCols inputs.
 template <typename Line, typename Scale>
 struct Run {
-  const std::byte* codes;  // [depth, Line::kBytes]
-  int col;                 // The first input.
+  const std::byte* codes;  // [Lines(), Line::kBytes]
+  int first;               // Its first input, within their block.
   int depth;               // A multiple of kLeastDepth.
   Scale scale;
-  const float* zeros = nullptr;
+  const float* zeros = nullptr;  // [kPanelRows] For pairs.
+
+  HWY_INLINE int Lines() const { return depth / Line::kInputs; }
 
   // It also asks for what lies ahead, since the hardware's prefetcher stops at the end of each page.
-  HWY_INLINE Line Fetch(ptrdiff_t c) const {
-    const std::byte* line = codes + c * Line::kBytes;
-    if constexpr (!std::is_same_v<Line, PlainLine<float>>) {
-      constexpr int kAheadBytes = std::max(kBlockCols * Line::kBytes, 4096);
+  HWY_INLINE Line Fetch(ptrdiff_t index) const {
+    const std::byte* line = codes + index * Line::kBytes;
+    if constexpr (!std::is_same_v<Line, DecodedLine<Line>>) {
+      constexpr int kAheadBytes = std::max(kBlockCols / Line::kInputs * Line::kBytes, 4096);
       for (int i = 0; i < Line::kBytes; i += 64) hwy::Prefetch(line + kAheadBytes + i);
     }
-    return {line, zeros};
+    return {line};
   }
 };
 
-constexpr int kLeastDepth = 16;
+template <typename Line>
+HWY_INLINE const std::byte* CodesFrom(const Panel& panel, ptrdiff_t col) {
+  return panel.codes + col * (Line::kBytes / Line::kInputs);
+}
+
+template <typename Line>
+using BlockFor = InputBlock<typename Line::Lane>;
+
+template <typename Block>
+HWY_INLINE void TakeInputs(const Bf16* const* x, int count, int col, Block* blocks) {
+  for (int i = 0; i < count; ++i) {
+    blocks[i].Take(x[i] + col);
+    hwy::Prefetch(x[i] + col + kBlockCols);
+    hwy::Prefetch(x[i] + col + kBlockCols + kBlockCols / 2);
+  }
+}
 
 // sums[i] += run x[i], for that many inputs.
 template <int Inputs, typename Line, typename Scale>
-HWY_INLINE void MultiplyTile(const Run<Line, Scale>& run, const Bf16* const* x, PanelSums* sums) {
-  HWY_ALIGN float inputs[Inputs][kBlockCols];
-  for (int i = 0; i < Inputs; ++i) {
-    Decode(x[i] + run.col, run.depth, inputs[i]);
-    hwy::Prefetch(x[i] + run.col + kBlockCols);
-    hwy::Prefetch(x[i] + run.col + kBlockCols + kBlockCols / 2);
-  }
+HWY_INLINE void MultiplyTile(const Run<Line, Scale>& run, const BlockFor<Line>* x, PanelSums* sums) {
   constexpr int kVectors = TileVectors(Inputs);
-#pragma GCC unroll 2  // A line's shifts and masks are then constants, where the inputs are few.
+  constexpr ptrdiff_t kStride = sizeof(*x) / sizeof(x->lanes[0]);
+  const auto* column = reinterpret_cast<const typename Line::Lane*>(x) + run.first / Line::kInputs;
+#pragma GCC unroll 2  // A line's shifts are then constants, where the inputs are few.
   for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
-    Tile<Inputs, kVectors> tile;
-    for (ptrdiff_t c = 0; c < run.depth; ++c) tile.AddOuterProduct(&inputs[0][c], kBlockCols, run.Fetch(c), row);
-    tile.AddTo(&sums[0][row], kPanelRows, run.scale.From(row));
+    Tile<Inputs, kVectors, typename Line::Lane> tile;
+    for (ptrdiff_t c = 0; c < run.Lines(); ++c) tile.AddOuterProduct(column + c, kStride, run.Fetch(c), row);
+    if constexpr (Line::kInputs == 2) {
+      Tile<Inputs, kVectors> restored;
+      WINNOW_UNROLL for (int i = 0; i < Inputs; ++i) {
+        WINNOW_UNROLL for (ptrdiff_t v = 0; v < kVectors; ++v) {
+          restored.sums[i][v] = x[i].Restore(tile.sums[i][v], Read(run.zeros + row + v * kLanes), run.first, run.depth);
+        }
+      }
+      restored.AddTo(&sums[0][row], kPanelRows, run.scale.From(row));
+    } else {
+      tile.AddTo(&sums[0][row], kPanelRows, run.scale.From(row));
+    }
   }
 }
 
 // The same for `count` inputs, at most Inputs.
 template <int Inputs = kTileInputs, typename Line, typename Scale>
-void MultiplyInRegisters(const Run<Line, Scale>& run, const Bf16* const* x, int count, PanelSums* sums) {
+void MultiplyInRegisters(const Run<Line, Scale>& run, const BlockFor<Line>* x, int count, PanelSums* sums) {
   if constexpr (Inputs > 1) {
     if (count < Inputs) return MultiplyInRegisters<Inputs - 1>(run, x, count, sums);
   }
   MultiplyTile<Inputs>(run, x, sums);
 }
 
-using DecodedBlock = float[kBlockCols][kPanelRows];
-
 // The same for any number.
-template <typename Scale>
-void MultiplyDecoded(const DecodedBlock& block, int col, int depth, Scale scale, const Bf16* const* x, int count,
-                     PanelSums* sums) {
-  const Run<PlainLine<float>, Scale> run{reinterpret_cast<const std::byte*>(block), col, depth, scale};
+template <typename Line, typename Scale>
+void MultiplyDecoded(const Run<Line, Scale>& run, const BlockFor<Line>* x, int count, PanelSums* sums) {
   for (int i = 0; i < count; i += kTileInputs) MultiplyInRegisters(run, x + i, count - i, sums + i);
 }
 
 // Few inputs decode the values in registers, and many share a decoded copy. Decoding is exact, so the sums agree.
 template <typename Line, typename Scale>
-HWY_INLINE void Multiply(const Run<Line, Scale>& run, const Bf16* const* x, int count, PanelSums* sums) {
+HWY_INLINE void Multiply(const Run<Line, Scale>& run, const BlockFor<Line>* x, int count, PanelSums* sums) {
   if (count == 1) return MultiplyTile<1>(run, x, sums);  // A call would cost a good part of a short run.
   if (count <= kTileInputs) return MultiplyInRegisters(run, x, count, sums);
-  HWY_ALIGN DecodedBlock block;
-  for (int c = 0; c < run.depth; ++c) {
+  using Lane = typename Line::Lane;
+  HWY_ALIGN Lane block[kBlockCols / Line::kInputs][kPanelRows];
+  for (int c = 0; c < run.Lines(); ++c) {
     const Line line = run.Fetch(c);
-    WINNOW_UNROLL for (int row = 0; row < kPanelRows; row += kLanes) Write(line.At(row), &block[c][row]);
+    WINNOW_UNROLL for (int row = 0; row < kPanelRows; row += kLanes) {
+      hn::Store(line.At(row), Tag<Lane>(), &block[c][row]);
+    }
   }
-  MultiplyDecoded(block, run.col, run.depth, run.scale, x, count, sums);
+  const auto* decoded = reinterpret_cast<const std::byte*>(block);
+  MultiplyDecoded(Run<DecodedLine<Line>, Scale>{decoded, run.first, run.depth, run.scale, run.zeros}, x, count, sums);
 }
 
 // For codes that Read turns into weights, but for one scale to a block.
@@ -165,10 +191,11 @@ template <typename Code>
 void MultiplyPlain(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
   using Line = PlainLine<Code>;
   const auto* scales = reinterpret_cast<const float*>(panel.table.scales);
+  BlockFor<Line> inputs[kMaxPanelInputs];
   for (int col = 0; col < panel.cols; col += kBlockCols) {
+    TakeInputs(x, count, col, inputs);
     const float scale = std::is_same_v<Code, Fp8> ? scales[col / kBlockCols] * Line::kFactor : 1;
-    Multiply(Run<Line, OneScale>{panel.codes + ptrdiff_t{col} * Line::kBytes, col, kBlockCols, {scale}}, x, count,
-             sums);
+    Multiply(Run<Line, OneScale>{CodesFrom<Line>(panel, col), 0, kBlockCols, {scale}}, inputs, count, sums);
   }
 }
 
@@ -178,7 +205,7 @@ class TableLine {
  public:
   HWY_INLINE explicit TableLine(const Panel& panel) : table_(panel.table), factor_(Line::kFactor * *table_.factor) {
     const auto zero_point = static_cast<float>(Encoding{panel.format}.DefaultZeroPoint());
-    for (int row = 0; row < kPanelRows; row += kLanes) SetZeros(Splat(zero_point), row);
+    std::ranges::fill(zeros, zero_point + Line::kOffset);
   }
 
   HWY_INLINE void MoveTo(int line) {
@@ -191,19 +218,14 @@ class TableLine {
     if (table_.zero_points == nullptr) return;
     for (int row = 0; row < kPanelRows; row += kLanes) {
       const uint8_t* entry = table_.zero_points + first + (table_.repeat == 1 ? row : row / table_.repeat);
-      SetZeros(table_.repeat == 1 ? Read(entry) : Splat(*entry), row);
+      Write(table_.repeat == 1 ? Read(entry) : Splat(*entry), zeros + row);
     }
   }
 
   HWY_ALIGN float scales[kPanelRows];
-  HWY_ALIGN float zeros[kPanelRows];  // As Line takes them.
+  HWY_ALIGN float zeros[kPanelRows];
 
  private:
-  HWY_INLINE void SetZeros(Floats zero_points, int row) {
-    if constexpr (std::is_same_v<Line, Int4Line>) zero_points += Line::Power(row);
-    Write(zero_points, zeros + row);
-  }
-
   template <typename T>
   HWY_INLINE void ReadScales(ptrdiff_t first) {
     const T* entries = reinterpret_cast<const T*>(table_.scales) + first;
@@ -238,11 +260,14 @@ void MultiplyGrouped(const Panel& panel, const Bf16* const* x, int count, PanelS
   const int group = panel.table.run;
   const int depth = std::gcd(group, kBlockCols);
   TableLine<Line> entries(panel);
+  BlockFor<Line> inputs[kMaxPanelInputs];
   for (int line = 0, col = 0; col < panel.cols; ++line) {
     entries.MoveTo(line);
     for (const int end = std::min(col + group, panel.cols); col < end; col += depth) {
-      const std::byte* codes = panel.codes + ptrdiff_t{col} * Line::kBytes;
-      Multiply(Run<Line, Scales>{codes, col, depth, {entries.scales}, entries.zeros}, x, count, sums);
+      const int first = col % kBlockCols;
+      if (first == 0) TakeInputs(x, count, col, inputs);
+      const Run<Line, Scales> run{CodesFrom<Line>(panel, col), first, depth, {entries.scales}, entries.zeros};
+      Multiply(run, inputs, count, sums);
     }
   }
 }
@@ -253,16 +278,24 @@ void MultiplyScattered(const Panel& panel, const Bf16* const* x, int count, Pane
   const PanelTable& table = panel.table;
   TableLine<Line> entries(panel);
   for (int col = 0; col < panel.cols; col += kBlockCols) {
-    const std::byte* codes = panel.codes + ptrdiff_t{col} * Line::kBytes;
-    const Run<Line, Scales> run{codes, col, kBlockCols, {entries.scales}, entries.zeros};
-    HWY_ALIGN DecodedBlock block;
+    const Run<Line, Scales> run{CodesFrom<Line>(panel, col), 0, kBlockCols, {entries.scales}};
+    HWY_ALIGN float block[kBlockCols][kPanelRows];
     for (int c = 0; c < kBlockCols; ++c) {
       entries.MoveTo(table.line_of != nullptr ? table.line_of[col + c] : (col + c) / table.run);
-      const Line line = run.Fetch(c);
-      WINNOW_UNROLL for (int row = 0; row < kPanelRows; row += kLanes)
+      const Line line = run.Fetch(c / Line::kInputs);
+      WINNOW_UNROLL for (int row = 0; row < kPanelRows; row += kLanes) {
+        if constexpr (Line::kInputs == 2) {
+          const Floats codes = hn::ConvertTo(kF, hn::ShiftRightSame(line.At(row), c % 2 * 16) & hn::Set(kI, 0xFFFF));
+          Write((codes - Read(entries.zeros + row)) * run.scale.At(row), &block[c][row]);
+        } else {
           Write(line.At(row) * run.scale.At(row), &block[c][row]);
+        }
+      }
     }
-    MultiplyDecoded(block, col, kBlockCols, OneScale{1}, x, count, sums);
+    const auto* decoded = reinterpret_cast<const std::byte*>(block);
+    InputBlock<float> inputs[kMaxPanelInputs];
+    TakeInputs(x, count, col, inputs);
+    MultiplyDecoded(Run<PlainLine<float>, OneScale>{decoded, 0, kBlockCols, {1}}, inputs, count, sums);
   }
 }
 
@@ -284,9 +317,9 @@ void MultiplyPanel(const Panel& panel, const Bf16* const* x, int count, PanelSum
     case WeightFormat::kFp8:
       return (panel.block_scaled ? MultiplyPlain<Fp8> : MultiplyTabled<PlainLine<Fp8>>)(panel, x, count, sums);
     case WeightFormat::kInt8:
-      return MultiplyTabled<Int8Line>(panel, x, count, sums);
+      return MultiplyTabled<PairLine<8>>(panel, x, count, sums);
     case WeightFormat::kInt4:
-      return MultiplyTabled<Int4Line>(panel, x, count, sums);
+      return MultiplyTabled<PairLine<4>>(panel, x, count, sums);
     case WeightFormat::kFp4:
       return MultiplyTabled<Fp4Line>(panel, x, count, sums);
   }

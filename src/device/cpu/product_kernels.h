@@ -3,7 +3,8 @@
 #include "device/cpu/packed_matrix.h"
 #include "device/tensors.h"
 
-// The SIMD kernels that are bound by multiply-adds or by reading weights. All sum in FP32, in a fixed order.
+// The SIMD kernels that are bound by multiply-adds or by reading weights. All sum in FP32, in a fixed order, but
+// for integer and FP4 codes within a run of up to kBlockCols inputs, which are summed as integers: see InputBlock.
 namespace winnow::cpu {
 
 inline constexpr int kMaxPanelInputs = 48;  // Their sums and a decoded block fit in the first-level cache.
