@@ -1,6 +1,7 @@
 // The only file that sees Asio and Beast, which are slow to compile.
 #include "server/http.h"
 
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -101,6 +102,7 @@ struct Service {
   asio::thread_pool& workers;
   std::chrono::seconds idle_timeout;
   uint64_t held_bytes = 0;
+  bool worked = false;  // Since free memory was last returned to the system.
 };
 
 // One client's socket. Its methods run on the network thread.
@@ -121,6 +123,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
       answering_ = false;
     } while (keep_alive_ && socket_.is_open());
   }
+
+  bool answering() const { return answering_; }
 
   void CloseWhenIdle() {
     keep_alive_ = false;
@@ -245,6 +249,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (request.body.empty()) {
       reply = handle();
     } else {
+      service_.worked = true;
       reply = co_await OnWorker(handle);
     }
     Hold(0);
@@ -367,6 +372,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool woken_ = false;
 };
 
+// Left alone, glibc raises both thresholds for good once a large block is freed. Each thread's heap then keeps
+// megabytes at its end, out of malloc_trim's reach.
+void KeepHeapsShrinking() {
+  mallopt(M_TRIM_THRESHOLD, 128 << 10);
+  mallopt(M_MMAP_THRESHOLD, 4 << 20);
+}
+
 }  // namespace
 
 void RaiseOpenFileLimit() {
@@ -394,13 +406,14 @@ class HttpServer::Listener {
 
   void Run(HttpHandler& handler) {
     RaiseOpenFileLimit();
+    KeepHeapsShrinking();
     acceptor_.set_option(tcp::acceptor::reuse_address(true));
     acceptor_.listen();
     LogInfo("Listening on {}", Url());
 
     Service service{handler, workers_, idle_timeout_};
     asio::co_spawn(network_, Accept(service), LogFailure);
-    asio::co_spawn(network_, Sweep(), LogFailure);
+    asio::co_spawn(network_, Sweep(service), LogFailure);
     network_.run();
   }
 
@@ -434,11 +447,16 @@ class HttpServer::Listener {
   }
 
   // One timer for all costs a stream nothing for each token.
-  awaitable<void> Sweep() {
+  awaitable<void> Sweep(Service& service) {
     asio::steady_timer timer(network_);
     while (acceptor_.is_open() || !connections_.empty()) {
       const Clock::time_point now = Clock::now();
       for (const auto& connection : connections_) connection->EnforceDeadline(now);
+      // Otherwise each thread's heap keeps the most that it has ever held.
+      if (service.worked && std::ranges::none_of(connections_, &Connection::answering)) {
+        service.worked = false;
+        asio::post(workers_, [] { malloc_trim(0); });
+      }
       timer.expires_after(kSweepPeriod);
       co_await timer.async_wait(use_awaitable);
     }

@@ -102,8 +102,8 @@ def test_every_answer_is_right_and_everything_comes_back(serve, plain_server):
                 serve_a_crowd(server)
                 done[f"crowd of {CROWD}"] += 1
             server.wait_until_idle()  # With every page back.
+            time.sleep(min(SECONDS, 0.5 + len(samples) % 2))
             samples.append(measure_memory(server))
-            time.sleep(min(SECONDS, len(samples) % 3))
 
     metrics = server.metrics()
     counts = {name: int(metrics[name]) for name in COUNTERS}
