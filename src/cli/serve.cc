@@ -28,6 +28,7 @@ class Serve : public Command {
     if (server_.headless != (server_.cluster.host > 0)) {
       throw Error("--headless goes with a --node-rank above 0, and only then: host 0 alone serves HTTP");
     }
+    Supervisor::TakeSignals();
     LogIdleVariables();
     options_.engine.log_plan = true;
     if (server_.headless) {

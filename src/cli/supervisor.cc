@@ -49,7 +49,7 @@ void ExitSoon(int status) {
 
 }  // namespace
 
-Supervisor::Supervisor(Cluster* cluster) : cluster_(cluster) {
+void Supervisor::TakeSignals() {
   for (const int number : {SIGINT, SIGTERM}) std::signal(number, [](int /*signal*/) { ++signals; });
 }
 

@@ -14,8 +14,11 @@ namespace winnow {
 // force, since a rank that has stalled would keep it for ever.
 class Supervisor {
  public:
-  // Takes the signals over. `cluster` is null on a lone host.
-  explicit Supervisor(Cluster* cluster);
+  // From here on, SIGINT and SIGTERM are counted for a Supervisor to act on. It comes before anything slow.
+  static void TakeSignals();
+
+  // `cluster` is null on a lone host.
+  explicit Supervisor(Cluster* cluster) : cluster_(cluster) {}
 
   // Runs `work`, unless the process is ended first. There is nothing to finish: a download resumes where it was cut,
   // and the driver frees the GPUs.
