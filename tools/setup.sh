@@ -10,6 +10,8 @@ include_dirs=(/usr/include /usr/include/*-linux-gnu /usr/local/include)
 # shellcheck source=/dev/null
 system=$(. /etc/os-release 2>/dev/null && echo "$ID-${VERSION_ID:-}") || system=unknown
 if [[ $system == debian-12 ]]; then boost=libboost1.81-dev; else boost=libboost-dev; fi
+# Version 22 skips the system's headers, and so takes a third of the time.
+if [[ $system == debian-12 ]]; then tidy=clang-tidy-22; else tidy=clang-tidy-19; fi
 
 # Each need is PACKAGE=PROOF. The proof that it is there is a header, a Python module or a program.
 build_needs=(
@@ -27,7 +29,7 @@ sanitizer_needs=(
   clang-19=clang++-19 libclang-rt-19-dev=/usr/lib/llvm-19/lib/clang/19/include/fuzzer/FuzzedDataProvider.h
   llvm-19=llvm-symbolizer-19
 )
-lint_needs=(clang-format-19=clang-format-19 clang-tidy-19=clang-tidy-19)
+lint_needs=(clang-format-19=clang-format-19 "$tidy=$tidy")
 
 say() { echo "winnow: $*" >&2; }
 
