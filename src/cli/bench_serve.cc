@@ -172,10 +172,10 @@ class BenchServe : public Command {
   Json Repeat(int round) {
     std::vector<Exchange> batch = MakeBatch(prompts_, round);
     const std::optional<Acceptance> acceptance = session_.Send(batch, fmt::format("Repeat {}: served", round));
-    const std::vector<Timing> timings(batch.begin(), batch.end());
+    const std::vector<RequestTiming> timings(batch.begin(), batch.end());
     Json repeat = {{"figures", ComputeFigures(timings)}};
     AddAcceptance(acceptance, repeat["figures"]);
-    for (const Timing& timing : timings) {
+    for (const RequestTiming& timing : timings) {
       if (first_error_.empty()) first_error_ = timing.error;
       repeat["requests"].push_back({{"sent", timing.sent},
                                     {"chunks", timing.chunks},

@@ -1,16 +1,19 @@
-"""The rules of docs/architecture.md on what may include what."""
+"""The rules of docs/architecture.md on what may include what, and C++'s on names."""
 
+import collections
 import re
 
 from harness import ROOT
 
 SOURCE = ROOT / "src"
 FOLDERS = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"), re.MULTILINE)
-INCLUDES = [
-    (path.relative_to(SOURCE), included)
+TEXTS = {
+    path.relative_to(SOURCE): path.read_text(encoding="utf-8")
     for path in SOURCE.rglob("*")
     if path.suffix in {".h", ".cc", ".cuh", ".cu"}
-    for included in re.findall(r'^#include ("[^"]+|<[^>]+)', path.read_text(encoding="utf-8"), re.MULTILINE)
+}
+INCLUDES = [
+    (path, included) for path, text in TEXTS.items() for included in re.findall(r'(?m)^#include ("[^"]+|<[^>]+)', text)
 ]
 
 
@@ -26,3 +29,19 @@ def test_cuda_stays_in_its_two_folders():
         ("device", "cuda"),
         ("comm", "cuda"),
     }
+
+
+def test_no_two_types_have_one_name():
+    """The linker would silently give both the same destructor."""
+    homes = collections.defaultdict(set)
+    for path, text in TEXTS.items():
+        scope = []
+        for line in text.splitlines():
+            if opened := re.fullmatch(r"namespace ?([\w:]*) \{", line):
+                scope.append(opened[1] or str(path))
+            elif line.startswith("}  // namespace"):
+                scope.pop()
+            elif defined := re.match(r"(?:struct|class|enum class) (?:alignas\(\w+\) )?([\w:]+)[^;]* \{", line):
+                homes["::".join([*scope, defined[1]])].add(path)
+    assert len(homes) > 100
+    assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}

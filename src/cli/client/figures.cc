@@ -24,7 +24,8 @@ void AddLatencies(const char* name, const std::vector<double>& seconds, Json& fi
 
 }  // namespace
 
-Timing::Timing(const Exchange& exchange) : sent(exchange.sent), ended(exchange.ended), error(exchange.error) {
+RequestTiming::RequestTiming(const Exchange& exchange)
+    : sent(exchange.sent), ended(exchange.ended), error(exchange.error) {
   if (!error.empty()) return;
   try {
     bool counted = false;
@@ -49,14 +50,14 @@ Timing::Timing(const Exchange& exchange) : sent(exchange.sent), ended(exchange.e
   }
 }
 
-Json ComputeFigures(std::span<const Timing> requests) {
+Json ComputeFigures(std::span<const RequestTiming> requests) {
   std::vector<double> ttft;
   std::vector<double> tpot;
   std::vector<double> itl;
   std::vector<double> e2el;
   int64_t input = 0;
   int64_t output = 0;
-  for (const Timing& request : requests) {
+  for (const RequestTiming& request : requests) {
     if (!request.error.empty()) continue;
     const std::vector<double>& chunks = request.chunks;
     ttft.push_back(chunks.front());
@@ -68,7 +69,7 @@ Json ComputeFigures(std::span<const Timing> requests) {
     input += request.input_tokens;
     output += request.output_tokens;
   }
-  const double duration = std::ranges::max_element(requests, {}, &Timing::ended)->ended;
+  const double duration = std::ranges::max_element(requests, {}, &RequestTiming::ended)->ended;
   Json figures = {{"completed", ttft.size()},
                   {"failed", requests.size() - ttft.size()},
                   {"duration", duration},

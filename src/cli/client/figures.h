@@ -12,8 +12,8 @@
 namespace winnow {
 
 // One streamed request.
-struct Timing {
-  explicit Timing(const Exchange& exchange);
+struct RequestTiming {
+  explicit RequestTiming(const Exchange& exchange);
 
   double sent;
   double ended;
@@ -24,7 +24,7 @@ struct Timing {
 };
 
 // Of one run, by name. Those that no request gives a value for are absent.
-Json ComputeFigures(std::span<const Timing> requests);
+Json ComputeFigures(std::span<const RequestTiming> requests);
 
 // Between the two nearest values, as NumPy's. `values` must not be empty.
 double Percentile(std::vector<double> values, double percent);
