@@ -10,7 +10,8 @@ size_t MostResidentPartials(const Gpu& gpu, const Workload& workload) {
   int most = 0;
   for (int rows = 1; rows <= std::min(workload.rows, kMaxExactRows); ++rows) {
     const auto kernel = ChooseResidentAttention(gpu, rows, workload.heads, workload.index_top_k);
-    if (kernel) most = std::max(most, rows * workload.heads * ResidentPartials(kernel->whole_runs));
+    if (!kernel) return 0;
+    most = std::max(most, rows * workload.heads * ResidentPartials(kernel->whole_runs));
   }
   return most;
 }
