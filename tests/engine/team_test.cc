@@ -96,8 +96,8 @@ TEST_P(TensorParallel, DraftsGraphsAndStagesChangeNoBit) {
 TEST_P(TensorParallel, EndsInTheMiddleOfAStep) {
   std::atomic<int> endings = 0;
   {
-    Engine engine(Options(2, 2, 3));
     std::atomic<bool> started = false;
+    Engine engine(Options(2, 2, 3));
     engine.Submit({.prompt = StoryPrompt(0), .max_tokens = 1000, .ignore_eos = true}, [&](const Update& update) {
       endings += update.finish_reason == FinishReason::kCancelled ? 1 : 0;
       started = true;

@@ -112,7 +112,7 @@ void RunBlock() {
 }  // namespace
 
 void RunGrid(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
-  static thread_local const std::unique_ptr<Block> kOwned(new Block);
+  static thread_local const auto kOwned = std::make_unique_for_overwrite<Block>();
   block = kOwned.get();
   gridDim = config.gridDim;
   blockDim = config.blockDim;
