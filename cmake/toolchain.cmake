@@ -21,7 +21,11 @@ if(WINNOW_CUDA)
     set(CMAKE_CUDA_ARCHITECTURES native)
   endif()
   enable_language(CUDA)
-  find_package(CUDAToolkit REQUIRED)
+  # For a project that requires 3.25, Debian 12's CMake marks nvToolsExt as deprecated, and fails if CUDA lacks it.
+  block()
+    set(CMAKE_MINIMUM_REQUIRED_VERSION 3.24)
+    find_package(CUDAToolkit REQUIRED)
+  endblock()
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20) # Debian 12's CMake 3.25.1 does not know nvcc's flag.
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA_STANDARD 20)
