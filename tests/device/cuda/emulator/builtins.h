@@ -43,6 +43,7 @@ inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
 inline float __int_as_float(int x) { return std::bit_cast<float>(x); }
 inline float __uint_as_float(unsigned x) { return std::bit_cast<float>(x); }
 inline int __clz(unsigned x) { return std::countl_zero(x); }
+inline unsigned __popc(unsigned x) { return std::popcount(x); }
 inline int __ffs(unsigned x) { return x == 0 ? 0 : std::countr_zero(x) + 1; }
 
 template <typename T>
@@ -50,8 +51,10 @@ T __ldcg(const T* from) {
   return *from;
 }
 #define __ldcs __ldcg
+#define __ldg __ldcg
 
 inline int atomicAdd(int* to, int value) { return std::exchange(*to, *to + value); }
+inline unsigned atomicOr(unsigned* to, unsigned bits) { return std::exchange(*to, *to | bits); }
 inline unsigned atomicInc(unsigned* to, unsigned last) { return std::exchange(*to, *to >= last ? 0 : *to + 1); }
 
 inline void __threadfence() {}
@@ -83,6 +86,10 @@ T ReduceWarp(T value, Reduce /*reduce*/) {
 
 inline void __syncwarp() { emulator::ReduceWarp(0, std::bit_or()); }
 inline bool __all_sync(unsigned /*mask*/, bool vote) { return emulator::ReduceWarp(vote, std::logical_and()); }
+
+inline unsigned __ballot_sync(unsigned /*mask*/, bool vote) {
+  return emulator::ReduceWarp(unsigned{vote} << threadIdx.x % emulator::kLanes, std::bit_or());
+}
 
 template <typename T>
 T __reduce_add_sync(unsigned /*mask*/, T value) {
