@@ -4,8 +4,10 @@
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
+#include <cctype>
 #include <cstdio>
 #include <memory>
 #include <string>
@@ -25,7 +27,7 @@ spdlog::logger& Logger() {
 }
 
 spdlog::level::level_enum ToSpdlog(LogLevel level) {
-  constexpr std::array kLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn, spdlog::level::err};
+  constexpr std::array kLevels = {spdlog::level::info, spdlog::level::warn, spdlog::level::err};
   return kLevels.at(static_cast<size_t>(level));
 }
 
@@ -49,6 +51,16 @@ std::string EscapeControls(std::string_view message) {
 }  // namespace
 
 void SetLogLevel(LogLevel level) { Logger().set_level(ToSpdlog(level)); }
+
+std::optional<LogLevel> FindLogLevel(std::string_view name) {
+  const auto is = [name](std::string_view known) {
+    return std::ranges::equal(name, known, {}, [](unsigned char letter) { return std::toupper(letter); });
+  };
+  if (is("NOTSET") || is("DEBUG") || is("INFO")) return LogLevel::kInfo;
+  if (is("WARNING") || is("WARN")) return LogLevel::kWarning;
+  if (is("ERROR") || is("CRITICAL") || is("FATAL")) return LogLevel::kError;
+  return std::nullopt;
+}
 
 void WriteLog(LogLevel level, std::string_view message) {
   ShowStatus("");

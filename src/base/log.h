@@ -3,15 +3,19 @@
 #include <fmt/core.h>
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <utility>
 
 // The log goes to standard error, so that standard output carries only a command's result.
 namespace winnow {
 
-enum class LogLevel : uint8_t { kDebug, kInfo, kWarning, kError };
+enum class LogLevel : uint8_t { kInfo, kWarning, kError };
 
 void SetLogLevel(LogLevel level);
+// By Python's name for it, in any case. Those beyond either end give the nearest.
+std::optional<LogLevel> FindLogLevel(std::string_view name);
+
 void WriteLog(LogLevel level, std::string_view message);
 
 bool LogIsTerminal();

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <string_view>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/log.h"
@@ -16,6 +17,13 @@ namespace {
 
 constexpr int kFailed = 1;
 constexpr int kBadCommandLine = 2;
+
+void ReadLogLevel() {
+  const std::string name = Variable("VLLM_LOGGING_LEVEL").value_or("INFO");
+  const std::optional<LogLevel> level = FindLogLevel(name);
+  if (!level) throw Error("VLLM_LOGGING_LEVEL must be DEBUG, INFO, WARNING, ERROR or CRITICAL, but is '{}'.", name);
+  SetLogLevel(*level);
+}
 
 FlagTable ListFlags(const CLI::App& app) {
   FlagTable flags;
@@ -160,6 +168,7 @@ int RunCommandLine(const CommandEntry& program, std::span<char* const> arguments
   app.formatter(std::make_shared<HelpFormatter>());
   const Choice choice(program, arguments);
   try {
+    ReadLogLevel();
     Declare(app, program);
     Parse(app, choice, arguments);
     if (!choice.entry->command) {

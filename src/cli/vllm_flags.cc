@@ -91,7 +91,8 @@ void DeclareOtherVllmFlags(const Flags& flags) {
 }
 
 void LogIdleVariables() {
-  constexpr std::string_view kRead[] = {"VLLM_API_KEY", "VLLM_PP_LAYER_PARTITION", "VLLM_USE_BREAKABLE_CUDAGRAPH"};
+  constexpr std::string_view kRead[] = {"VLLM_API_KEY", "VLLM_LOGGING_LEVEL", "VLLM_PP_LAYER_PARTITION",
+                                        "VLLM_USE_BREAKABLE_CUDAGRAPH"};
   std::vector<std::string_view> names;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view name = SplitList(*entry, '=').front();

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from harness import DEVICE, EXPECTED, MODEL, ROOT, THREE_DRAFTS, winnow
+from harness import DEVICE, EXPECTED, MODEL, ROOT, SMALL, THREE_DRAFTS, winnow
 
 SYNTHETIC = ("--spec.num_speculative_tokens", "2", "--spec.rejection_sample_method", "synthetic")
 
@@ -256,6 +256,23 @@ def test_flags_that_have_no_effect_say_so(serve):
     idle = {"optimization-level", "compilation-config", "cudagraph-capture-sizes", "quantization", "swap-space"}
     assert sorted(re.findall(r"--(\S+) has no effect", log)) == sorted(idle)
     assert "These variables have no effect: VLLM_USE_DEEP_GEMM\n" in log
+
+
+@pytest.mark.parametrize(
+    ("level", "logged"),
+    [("", {"info", "warning"}), ("DEBUG", {"info", "warning"}), ("warning", {"warning"}), ("CRITICAL", set())],
+)
+def test_the_log_level(level, logged):
+    flags = ("--prompt", "Hello", "--max-tokens", "1", *SYNTHETIC, "--spec.synthetic_acceptance_length", "2")
+    result = winnow("generate", MODEL, *DEVICE, *SMALL, *flags, VLLM_LOGGING_LEVEL=level)
+    assert result.returncode == 0
+    assert set(re.findall(r"^(info|warning) ", result.stderr, re.MULTILINE)) == logged
+
+
+def test_an_unknown_log_level_is_refused():
+    result = winnow("plan", MODEL, "--gpus", "8GiB", VLLM_LOGGING_LEVEL="loud")
+    assert result.returncode == 1
+    assert re.search("VLLM_LOGGING_LEVEL must be .*WARNING.*'loud'", result.stderr)
 
 
 def test_fewer_layers_keep_their_weights_and_the_draft_layer(serve, tmp_path):
