@@ -59,6 +59,7 @@ void RefuseIfSet(const json& object, const char* key, std::string_view owner) {
 }
 
 int32_t ReadId(const json& value) {
+  if (value.is_number_float()) throw Error("token id {} is not an integer", value.get<double>());
   const auto id = value.get<int64_t>();
   if (id < 0 || id > kMaxTokenId) throw Error("token id {} is not between 0 and {}", id, kMaxTokenId);
   return static_cast<int32_t>(id);

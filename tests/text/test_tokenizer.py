@@ -154,6 +154,8 @@ SPLIT = ("pre_tokenizer", "pretokenizers", 0)
         (("model", "vocab"), 3, "malformed"),
         (("added_tokens", 0, "lstrip"), True, "lstrip"),
         (("added_tokens", 0, "id"), -1, "token id -1"),
+        (("added_tokens", 0, "id"), 1.5, "token id 1.5 is not an integer"),
+        (("added_tokens", 0, "id"), 1e99, "is not an integer"),
         (("pre_tokenizer",), {"type": "Metaspace"}, "Metaspace"),
         (("pre_tokenizer",), None, "ByteLevel"),
         (("pre_tokenizer", "pretokenizers", 1, "add_prefix_space"), True, "add_prefix_space"),
