@@ -4,13 +4,13 @@
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <atomic>
-#include <cctype>
 #include <cstdio>
 #include <memory>
 #include <string>
+
+#include "base/ascii.h"
 
 namespace winnow {
 namespace {
@@ -53,9 +53,7 @@ std::string EscapeControls(std::string_view message) {
 void SetLogLevel(LogLevel level) { Logger().set_level(ToSpdlog(level)); }
 
 std::optional<LogLevel> FindLogLevel(std::string_view name) {
-  const auto is = [name](std::string_view known) {
-    return std::ranges::equal(name, known, {}, [](unsigned char letter) { return std::toupper(letter); });
-  };
+  const auto is = [name](std::string_view known) { return EqualButForCase(name, known); };
   if (is("NOTSET") || is("DEBUG") || is("INFO")) return LogLevel::kInfo;
   if (is("WARNING") || is("WARN")) return LogLevel::kWarning;
   if (is("ERROR") || is("CRITICAL") || is("FATAL")) return LogLevel::kError;

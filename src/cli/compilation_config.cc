@@ -4,9 +4,9 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
-#include <cctype>
 #include <string>
 
+#include "base/ascii.h"
 #include "base/log.h"
 #include "server/json.h"
 
@@ -16,8 +16,7 @@ namespace {
 constexpr const char* kModeKey = "cudagraph_mode";
 
 GraphMode ReadMode(const Json& value) {
-  std::string name = value.is_string() ? value.get<std::string>() : "";
-  for (char& letter : name) letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
+  const std::string name = value.is_string() ? AsciiUpper(value.get<std::string>()) : "";
   // In vLLM it also covers mixed steps, which here take pieces.
   if (name == "FULL") return GraphMode::kFullAndPiecewise;
   const auto* found = std::ranges::find(kGraphModeNames, name);

@@ -1,9 +1,9 @@
 #include "server/access.h"
 
 #include <algorithm>
-#include <cctype>
 #include <string_view>
 
+#include "base/ascii.h"
 #include "text/jinja/strings.h"
 
 namespace winnow {
@@ -11,10 +11,6 @@ namespace {
 
 constexpr const char* kAskedMethod = "access-control-request-method";
 constexpr const char* kAskedHeaders = "access-control-request-headers";
-
-bool EqualButForCase(std::string_view a, std::string_view b) {
-  return std::ranges::equal(a, b, [](unsigned char x, unsigned char y) { return std::tolower(x) == std::tolower(y); });
-}
 
 // Its time depends on the length of the guess alone, and so tells nothing of the key.
 bool IsKey(std::string_view guess, std::string_view key) {

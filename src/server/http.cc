@@ -5,7 +5,6 @@
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <cctype>
 #include <chrono>
 #include <exception>
 #include <new>
@@ -27,6 +26,7 @@
 #include <boost/beast/core/read_size.hpp>
 #include <boost/beast/http.hpp>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/log.h"
 
@@ -84,11 +84,7 @@ void CopyHead(const http::request_header<>& head, HttpRequest& request) {
   const std::string_view target = head.target();
   request.method = head.method() == http::verb::head ? "GET" : std::string_view(head.method_string());
   request.path = target.substr(0, target.find('?'));
-  for (const auto& field : head) {
-    std::string name(field.name_string());
-    std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
-    request.headers[name] = field.value();
-  }
+  for (const auto& field : head) request.headers[AsciiLower(field.name_string())] = field.value();
 }
 
 template <typename Work>

@@ -2,10 +2,11 @@
 
 #include <curl/curl.h>
 
-#include <algorithm>
 #include <cctype>
 #include <exception>
 #include <utility>
+
+#include "base/ascii.h"
 
 namespace winnow::hub {
 namespace {
@@ -33,9 +34,7 @@ Reply ReadReply(CURL* curl) {
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
   Reply reply{.status = static_cast<int>(status)};
   for (curl_header* header = nullptr; (header = curl_easy_nextheader(curl, CURLH_HEADER, -1, header)) != nullptr;) {
-    std::string name = header->name;
-    std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
-    reply.headers[name] = header->value;
+    reply.headers[AsciiLower(header->name)] = header->value;
   }
   return reply;
 }

@@ -4,11 +4,11 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
 #include <cstdint>
 #include <system_error>
 
+#include "base/ascii.h"
 #include "base/environment.h"
 #include "base/error.h"
 #include "base/file.h"
@@ -36,8 +36,8 @@ fs::path PathOr(const std::optional<std::string>& value, const fs::path& fallbac
   return value->starts_with("~/") ? Home() / value->substr(2) : fs::path(*value);
 }
 
-bool IsTrue(std::string value) {
-  std::ranges::transform(value, value.begin(), [](unsigned char letter) { return std::tolower(letter); });
+bool IsTrue(std::string_view text) {
+  const std::string value = AsciiLower(text);
   return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 
