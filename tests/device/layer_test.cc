@@ -96,9 +96,11 @@ constexpr LayerCase kManyHeads[] = {
     {.name = "41 heads, 530 keys", .cache = CacheFormat::kScaledFp8, .heads = 41, .top_k = 530, .context = 1100},
 };
 
-// 257 rows give each of these experts about 32, for which Hopper has a kernel of its own.
+// 257 rows give each of these experts about 32, for Hopper's short jobs. With an even number of units, those scale two
+// at a time.
 constexpr LayerCase kShortJobs[] = {
     {.name = "16 experts in int4", .format = kInt4, .hidden = 576, .experts = 16, .shared_format = kInt8},
+    {.name = "16 in int4, 4 units long", .format = kInt4, .hidden = 256, .experts = 16, .expert_width = 256},
     {.name = "16 in asymmetric int4", .format = kInt4By32, .experts = 16, .shared_format = kAwq},
     {.name = "16 in NVFP4", .format = kNvfp4, .experts = 16, .shared_format = kBf16},
 };
@@ -296,7 +298,8 @@ TEST_P(LayerRealShapes, MatchesTheCpu) {
 }
 
 TEST_P(LayerRealShapes, RowsAreIndependent) {
-  for (const LayerCase& layer : {Glm(kFp8), kDeepSeek}) ExpectIndependentRows(layer, 70);
+  for (const LayerCase& layer : {Glm(kFp8), kGlmInt4, kGlmNvfp4, kDeepSeek})
+    ExpectIndependentRows(layer, kMaxExactRows);
 }
 
 // The most rows give a block several jobs, and an expert several groups.

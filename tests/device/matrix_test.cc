@@ -145,6 +145,18 @@ TEST_P(Matrices, HoldWhatWasWrittenOrRandomized) {
   }
 }
 
+// On a GPU, only so many outputs give each warp two tiles, or a few tens of rows a kernel other than the narrow one.
+TEST_P(Matrices, ManyOutputsKeepTheirValuesInEveryBatch) {
+  if (!device().IsGpu()) GTEST_SKIP();
+  for (const Encoding& encoding : {kInt4, kAwq, kInt4By32, kNvfp4, kFp8, kF16}) {
+    SCOPED_TRACE(Describe(encoding));
+    const TestMatrix matrix{{encoding, 110'001, 192}, 1};
+    const Floats values = matrix.Values(0);
+    const LoadedMatrix loaded(device(), matrix);
+    for (const int batch : {8, 24, 40}) ExpectValues(loaded.view(), values, batch);
+  }
+}
+
 // It is larger than the buffer through which a GPU takes it.
 TEST_P(Matrices, ALongMatrixArrivesWhole) {
   const TestMatrix matrix{{kActOrder, 230'000, 64}, 1};

@@ -22,10 +22,12 @@ winnow_library(cuda
     kernels/group_pairs.cu
     kernels/grouped_attention.cu
     kernels/list_bands.cu
+    kernels/long_jobs.cu
     kernels/mix.cu
     kernels/pack.cu
     kernels/probe.cu
     kernels/product.cu
+    kernels/product_ends.cu
     kernels/resident_attention.cu
     kernels/route.cu
     kernels/rowwise.cu
@@ -33,7 +35,7 @@ winnow_library(cuda
     kernels/score_keys.cu
     kernels/score_tiles.cu
     kernels/select_keys.cu
-    kernels/warpgroup_product.cu
+    kernels/short_jobs.cu
     kernels/wide_product.cu
   PUBLIC winnow_base
   PRIVATE winnow_cpu winnow_cuda_routing)

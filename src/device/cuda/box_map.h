@@ -3,16 +3,20 @@
 #include <cstddef>
 
 #include "base/numeric.h"
+#include "device/cuda/matrix_layout.h"
 
 namespace winnow::cuda {
 
-// Describes a matrix to Hopper's copy engine, which fetches it in boxes of kUnitCols columns. They arrive swizzled as a
-// SharedOperand, with zeros for rows that the matrix lacks.
+// Describes a matrix to Hopper's copy engine, which fetches it in boxes, with zeros for what the matrix lacks.
 struct alignas(64) BoxMap {
   std::byte opaque[128];
 };
 
-// Returns false if this CUDA cannot.
+// Boxes of kUnitCols columns, which arrive swizzled as a SharedOperand. Returns false if this CUDA cannot.
 bool MapBoxes(BoxMap& map, Bf16* values, int rows, int cols, int row_stride, int box_rows);
+
+// Boxes of some units of some tiles, which arrive tile by tile. A row is a tile, and a column kCodeColumnBytes of it.
+inline constexpr int kCodeColumnBytes = 8;
+void MapCodes(BoxMap& map, const PackedMatrix& weights, int box_units, int box_tiles);
 
 }  // namespace winnow::cuda

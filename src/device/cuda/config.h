@@ -26,13 +26,22 @@ WINNOW_PORTABLE constexpr int UnitBytes(WeightFormat format) {
 
 // Narrow products: each warp streams its weights through a ring of its own.
 inline constexpr int kNarrowWarps = 8;
-inline constexpr int kRingCodeBytes = 4 * 1024;  // For each tile that a warp holds.
+inline constexpr int kRingCodeBytes = 4 * 1024;
 inline constexpr int kRingBytes = kRingCodeBytes + 256;
 inline constexpr int kSecondRecordsBytes = 512;  // More, for a ring that two tiles share.
 inline constexpr int kMaxRingStages = 4;
 
-WINNOW_PORTABLE constexpr size_t NarrowWarpBytes(int tiles, int staged_rows) {
-  return size_t{kRingBytes} * tiles + sizeof(Bf16) * kUnitCols * kMaxRingStages * staged_rows;
+WINNOW_PORTABLE constexpr int RingStages(int unit_bytes) {
+  return kRingCodeBytes / unit_bytes < kMaxRingStages ? kRingCodeBytes / unit_bytes : kMaxRingStages;
+}
+
+// Where a row's activations start in a ring. Neighbours start in different halves of the banks.
+WINNOW_PORTABLE constexpr int RingRowStart(int row) {
+  return int{sizeof(Bf16)} * kUnitCols * kMaxRingStages * row + (row + 1) / 2 * 64;
+}
+
+WINNOW_PORTABLE constexpr size_t NarrowWarpBytes(int rows) {
+  return kRingBytes + RoundUp(RingRowStart(rows - 1) + RingRowStart(1) - 64, 128);
 }
 
 // Wide products: a block makes 128 outputs for 64 rows, or 256 for 32.
@@ -42,12 +51,16 @@ inline constexpr size_t kWideSharedBytes = size_t{97} * 1024;
 
 WINNOW_PORTABLE constexpr int WideWarps(int rows) { return 4 * kWideRows / rows; }
 
-// Warpgroup products: a job is 128 outputs of some rows, which the tensor cores take in multiples of 16. One
-// instruction takes 256. A job may have a few more, since a pass of 8,192 rows gives that many to an average expert.
+// Short jobs, on Hopper: 256 outputs of up to 64 rows.
+inline constexpr int kShortJobTiles = 16;
+inline constexpr int kShortJobRows = 64;
+inline constexpr int kShortJobCommonBytes = 13'312;  // Beside the stages.
+
+// Long jobs: 128 outputs of some rows, which the tensor cores take in multiples of 16. One instruction takes 256. A
+// job may have a few more, since a pass of 8,192 rows gives that many to an average expert.
 inline constexpr int kJobTiles = 8;
 inline constexpr int kWholeJobRows = 256;
 inline constexpr int kMaxJobRows = 288;
-inline constexpr int kShortJobRows = 64;  // With no more, a multiprocessor has registers for two blocks.
 inline constexpr int kJobRowStep = 16;
 inline constexpr int kMaxJobStages = 12;
 inline constexpr int kMaxRecordBytes = 96;
@@ -59,12 +72,16 @@ inline constexpr size_t kFp4StagingBytes = size_t{256} << 20;
 inline constexpr size_t kFp4ScratchBytes = size_t{32} << 20;
 
 inline constexpr int kMaxRouterSlices = 8;
+inline constexpr int kMaxSlicedRows = 2048;  // More make enough blocks by themselves.
+
+// Those of up to kMmaRows rows, and the shared expert.
+inline constexpr int kMaxChainedGroups = kMmaRows * kMaxExpertsPerToken + 1;
 
 // The experts' fused down product: a warp for each of one row's experts, and BF16 results for every choice.
 inline constexpr int kMaxDownWarps = 9;
 
 constexpr size_t DownSharedBytes(int warps, int rows, int pairs) {
-  return NarrowWarpBytes(1, rows) * warps + sizeof(Bf16) * kTileRows * pairs;
+  return NarrowWarpBytes(rows) * warps + sizeof(Bf16) * kTileRows * pairs;
 }
 
 // Attention takes the selection in splits, which it folds together in order, and a split in tiles.
@@ -142,7 +159,7 @@ inline constexpr int kMaxChunkedRows = 256;
 inline constexpr size_t kStaticSharedBytes = 1024;
 inline constexpr size_t kPortableDynamicBytes = kPortableSharedBytes - kStaticSharedBytes;
 
-static_assert(NarrowWarpBytes(2, 0) * kNarrowWarps <= kPortableDynamicBytes);
+static_assert((NarrowWarpBytes(kMmaRows) + kSecondRecordsBytes) * kNarrowWarps <= kPortableDynamicBytes);
 static_assert(kWideSharedBytes <= kPortableDynamicBytes);
 static_assert(DownSharedBytes(kMaxDownWarps, kMmaRows, (kMaxExpertsPerToken + 1) * kMmaRows) <= kPortableDynamicBytes);
 static_assert(AttentionSharedBytes(2, 2, 2048) <= kPortableDynamicBytes);

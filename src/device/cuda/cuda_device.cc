@@ -98,6 +98,7 @@ class CudaDevice final : public GpuSpec<Device> {
     if (wants_fp4 && fp4_library_) workspace_.fp4_library = &fp4_library_;
     Fill(workspace_memory_.get(), 0xFF, workspace_.bytes);  // NaN, so that a read of what was never written shows.
     Fill(workspace_.finished_blocks, 0, sizeof(unsigned));
+    Fill(workspace_.inner_tiles, 0, sizeof(unsigned) * kMaxChainedGroups);
     Fill(workspace_.key_band_counters, 0, sizeof(BandCounters));
   }
 

@@ -9,7 +9,7 @@ namespace winnow::cuda {
 namespace {
 
 int RecordBytes(Decoder decoder, bool zero_points) {
-  const int group_bytes = zero_points ? sizeof(IntegerRecord) : offsetof(IntegerRecord, zero_points);
+  const int group_bytes = IntegerRecordBytes(zero_points);
   if (decoder == Decoder::kInt8 || decoder == Decoder::kInt4) return group_bytes;
   if (decoder == Decoder::kInt4By32) return 2 * group_bytes;
   if (decoder == Decoder::kFp4) return sizeof(Fp4Record);
@@ -26,6 +26,7 @@ PackedMatrix LayOut(const MatrixShape& shape, std::byte* start, size_t& bytes) {
   const Decoder decoder = ChooseDecoder(shape);
   const int tiles = CeilDiv(shape.rows, kTileRows);
   const int units = shape.cols / kUnitCols;
+  WINNOW_CHECK(int64_t{shape.count} * tiles * units <= std::numeric_limits<int>::max());  // A terabyte, at least.
   PackedMatrix packed{.decoder = decoder,
                       .format = encoding.format,
                       .scale_type = encoding.scale_type,
@@ -34,11 +35,12 @@ PackedMatrix LayOut(const MatrixShape& shape, std::byte* start, size_t& bytes) {
                       .transposed = shape.transposed,
                       .rows = shape.rows,
                       .tiles = tiles,
+                      .all_tiles = tiles * shape.count,
                       .units = units,
                       .tile_stride = units,
-                      .matrix_stride = int64_t{tiles} * units,
+                      .matrix_stride = tiles * units,
                       .record_bytes = RecordBytes(decoder, encoding.zero_points)};
-  take(packed.codes, packed.matrix_stride * UnitBytes(encoding.format));
+  take(packed.codes, static_cast<size_t>(packed.matrix_stride) * UnitBytes(encoding.format));
 
   if (decoder == Decoder::kInt8 || decoder == Decoder::kInt4) {
     packed.record_shift = std::bit_width(static_cast<unsigned>(encoding.group_cols - 1) / kUnitCols);

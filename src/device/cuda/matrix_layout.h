@@ -10,13 +10,17 @@
 // upper half of each tile, and their up rows in the lower.
 //
 // A unit is a few pieces of 512 bytes, of which each lane of a warp takes 16, already in the order of its tensor-core
-// operands. Lane (g, t) gets four octets: rows g and g + 8 at columns 8t to 8t + 7, then the same 32 columns further
-// on. That is not the hardware's order of columns, but a sum does not mind, and it lets a lane read activations 16
-// bytes at a time.
+// operands. Lane (g, t) gets four octets: one of row g and one of row g + 8, then the same 32 columns further on. An
+// octet is the t-th pair of every eight of those columns.
 namespace winnow::cuda {
 
 inline constexpr int kOctet = 8;
 inline constexpr int kLaneOctets = 4;
+
+// Packed columns count along the octets. This gives the matrix's own column for one, and is its own inverse.
+WINNOW_PORTABLE constexpr int SourceColumn(int packed) {
+  return (packed & ~30) | (packed & 6) << 2 | (packed & 24) >> 2;
+}
 
 // The scales that travel with a unit's codes are its record. A pair is for the tile's upper half and for its lower.
 struct alignas(8) Fp8Record {
@@ -24,7 +28,7 @@ struct alignas(8) Fp8Record {
 };
 
 struct alignas(16) Fp4Record {
-  Fp8 scales[kOctet][2][kLaneOctets];  // By g, t / 2 and the lane's octet.
+  Fp8 scales[kOctet][kLaneOctets][2];  // By g, the lane's octet, and its half.
 };
 
 // For one group of inputs, so a unit may have two, or share one. Without zero points it ends where they would start.
@@ -33,8 +37,12 @@ struct alignas(16) IntegerRecord {
   uint8_t zero_points[kOctet][2];
 };
 
+WINNOW_PORTABLE constexpr int IntegerRecordBytes(bool zero_points) {
+  return zero_points ? sizeof(IntegerRecord) : offsetof(IntegerRecord, zero_points);
+}
+
 // In place of records, for the decoders that look up each weight's scale. A line is a row of the source, and a place
-// one of its columns.
+// one of its columns. Whichever of them runs along the sum is in packed order.
 struct ScaleTable {
   float* scales = nullptr;         // [matrix, groups, lines] Those of integers are divided by kIntegerStep.
   uint8_t* zero_points = nullptr;  // The same, or null.
@@ -61,9 +69,10 @@ struct PackedMatrix {
   std::byte* codes = nullptr;
   int rows = 0;
   int tiles = 0;
-  int units = 0;              // That one output sums over.
-  int tile_stride = 0;        // In units.
-  int64_t matrix_stride = 0;  // In units.
+  int all_tiles = 0;      // Of all the matrices.
+  int units = 0;          // That one output sums over.
+  int tile_stride = 0;    // In units.
+  int matrix_stride = 0;  // In units.
 
   std::byte* records = nullptr;  // [matrix][tile][tile_records]
   int record_bytes = 0;
@@ -74,12 +83,20 @@ struct PackedMatrix {
 
   WINNOW_PORTABLE bool HasTable() const { return decoder == Decoder::kTabled || decoder == Decoder::kTransposed; }
 
+  WINNOW_PORTABLE uint32_t UnitIndex(int matrix, int tile, int unit) const {
+    return matrix * matrix_stride + tile * tile_stride + unit;
+  }
+
+  WINNOW_PORTABLE uint32_t RecordIndex(int matrix, int tile, int unit) const {
+    return (matrix * tiles + tile) * tile_records + (unit >> record_shift);
+  }
+
   WINNOW_PORTABLE std::byte* Codes(int matrix, int tile, int unit) const {
-    return codes + (matrix * matrix_stride + int64_t{tile} * tile_stride + unit) * UnitBytes(format);
+    return codes + size_t{UnitIndex(matrix, tile, unit)} * UnitBytes(format);
   }
 
   WINNOW_PORTABLE std::byte* Record(int matrix, int tile, int unit) const {
-    return records + ((int64_t{matrix} * tiles + tile) * tile_records + (unit >> record_shift)) * record_bytes;
+    return records + size_t{RecordIndex(matrix, tile, unit)} * record_bytes;
   }
 };
 

@@ -51,7 +51,13 @@ Product PerHead(const Matrix& matrices, int rows, const ProductInput& input, con
   return product;
 }
 
-// Those that suit FP4 tensor cores go there, if there are any, and the rest together to warpgroups or to `kernel`.
+ProductKernel Choose(const Gpu& gpu, const Workspace& space, const std::vector<Product>& products) {
+  std::vector<ProductSize> sizes(products.size());
+  std::ranges::transform(products, sizes.begin(), &Product::Size);
+  return ChooseProduct(gpu, products.empty() ? 0 : products.front().rows, sizes, space.partial_floats);
+}
+
+// Those that suit FP4 tensor cores go there, if there are any, and the rest together to `kernel`.
 void Launch(Queue& queue, const Workspace& space, const ProductKernel& kernel, std::vector<Product> products) {
   const auto on_fp4_cores = [&](const Product& product) {
     return product.on_fp4_cores && space.fp4_library != nullptr;
@@ -60,25 +66,18 @@ void Launch(Queue& queue, const Workspace& space, const ProductKernel& kernel, s
     if (on_fp4_cores(product)) LaunchFp4Product(queue, *space.fp4_library, space.fp4_memory, product);
   }
   std::erase_if(products, on_fp4_cores);
-  const auto for_warpgroups = [&](const Product& product) {
-    return SuitsWarpgroups(queue.gpu(), product.rows) && (product.groups.expert == nullptr || kernel.jobs);
-  };
-  if (std::ranges::all_of(products, for_warpgroups)) {
-    LaunchWarpgroupProducts(queue, products, space.row_scales, space.finished_blocks);
-  } else {
-    LaunchProducts(queue, kernel, products);
-  }
+  LaunchProducts(queue, kernel, products, {space.row_scales, space.finished_blocks, space.partial_sums});
 }
 
-void Launch(Queue& queue, const Workspace& space, const Product& product) {
-  Launch(queue, space, ChooseProduct(product.rows), {product});
+void Launch(Queue& queue, const Workspace& space, const std::vector<Product>& products) {
+  Launch(queue, space, Choose(queue.gpu(), space, products), products);
 }
 
 // Each slice of columns is a batch, with logits of its own.
-Product RouterLogits(const Gpu& gpu, const Workspace& space, const FeedForwardOp& op) {
+Product RouterLogits(const Workspace& space, const FeedForwardOp& op) {
   const MatrixShape& shape = op.router.gate.shape;
   WINNOW_CHECK(!shape.encoding.IsQuantized());  // Records cannot be sliced so.
-  const int slices = SuitsWarpgroups(gpu, op.rows.count) ? 1 : ChooseRouterSlices(shape.cols);
+  const int slices = op.rows.count > kMaxSlicedRows ? 1 : ChooseRouterSlices(shape.cols);
   const int stride = RoundUp(shape.rows, 4);
   Product product =
       Unsplit(op.router.gate, op.rows.count, From(op.hidden.normed), To(space.router_logits, slices * stride, stride));
@@ -90,6 +89,21 @@ Product RouterLogits(const Gpu& gpu, const Workspace& space, const FeedForwardOp
   return product;
 }
 
+void Route(Queue& queue, const Workspace& space, const FeedForwardOp& op, const ExpertGroups& groups) {
+  const Product logits = RouterLogits(space, op);
+  Launch(queue, space, {logits});
+  const RouteParams route = {op.rows,
+                             op.router,
+                             space.router_logits,
+                             logits.batches,
+                             op.chosen,
+                             space.expert_weights,
+                             groups,
+                             space.finished_blocks};
+  LaunchRoute(queue, route);
+  if (groups.size > kMmaRows) LaunchGroupPairs(queue, route);
+}
+
 bool HasLeanCodes(const FeedForwardOp& op) {
   const auto lean = [](const Matrix& matrix) {
     return matrix.data == nullptr || !SplitsWeights(ChooseDecoder(matrix.shape));
@@ -98,11 +112,25 @@ bool HasLeanCodes(const FeedForwardOp& op) {
          lean(op.shared.gate_up) && lean(op.shared.down);
 }
 
+// One launch for some narrow products and their `takers`, each of which takes the outputs of one. An expert's second
+// product then streams while others' first ones end. Only the last may have several groups.
+std::vector<Product> Chained(std::vector<Product> products, const std::vector<Product>& takers, unsigned* counts) {
+  for (size_t i = 0; i < takers.size(); ++i) {
+    Product taker = takers[i];
+    taker.input_tiles = products[i].made_tiles = counts + i;
+    taker.all_input_tiles = products[i].weights.tiles;
+    taker.independent = products[i].independent;
+    taker.follows_routing = products[i].follows_routing;
+    products.push_back(taker);
+  }
+  return products;
+}
+
 void DenseMlp(Queue& queue, const Workspace& space, const FeedForwardOp& op) {
   const int width = op.shared.down.shape.cols;
-  Launch(queue, space, Linear(op.shared.gate_up, op.rows.count, From(op.hidden.normed), ToGated(space.inner, width)));
+  Launch(queue, space, {Linear(op.shared.gate_up, op.rows.count, From(op.hidden.normed), ToGated(space.inner, width))});
   Launch(queue, space,
-         Linear(op.shared.down, op.rows.count, From(space.inner, width), To(op.Out(), op.next_norm, op.Adds())));
+         {Linear(op.shared.down, op.rows.count, From(space.inner, width), To(op.Out(), op.next_norm, op.Adds()))});
 }
 
 void MixtureOfExperts(Queue& queue, const Workspace& space, const FeedForwardOp& op) {
@@ -115,23 +143,12 @@ void MixtureOfExperts(Queue& queue, const Workspace& space, const FeedForwardOp&
   const ProductKernel kernel =
       ChooseExpertProduct(queue.gpu(), rows, rows * per_token, op.router.gate.shape.rows, HasLeanCodes(op));
   const bool on_fp4_cores = space.fp4_library != nullptr && SuitsFp4Cores(op.experts.gate_up.shape, rows * per_token) &&
-                            SuitsFp4Cores(op.experts.down.shape, rows * per_token) && kernel.wide;
+                            SuitsFp4Cores(op.experts.down.shape, rows * per_token) && !kernel.IsNarrow();
   const int group_size = on_fp4_cores ? kFp4Rows : kernel.rows;
   const ExpertGroups groups = {MaxExpertGroups(rows * per_token, op.router.gate.shape.rows, group_size), group_size,
                                space.group_experts, space.group_pairs, space.group_count};
 
-  const Product logits = RouterLogits(queue.gpu(), space, op);
-  Launch(queue, space, logits);
-  const RouteParams route = {op.rows,
-                             op.router,
-                             space.router_logits,
-                             logits.batches,
-                             op.chosen,
-                             space.expert_weights,
-                             groups,
-                             space.finished_blocks};
-  LaunchRoute(queue, route);
-  if (kernel.wide) LaunchGroupPairs(queue, route);
+  Route(queue, space, op, groups);
 
   // The shared expert goes first: it needs no routing, so it keeps the memory busy meanwhile.
   Bf16* shared_inner = space.inner + static_cast<ptrdiff_t>(per_token) * width;
@@ -146,33 +163,38 @@ void MixtureOfExperts(Queue& queue, const Workspace& space, const FeedForwardOp&
   products.back().on_fp4_cores = on_fp4_cores;
   products.back().pairs_per_input_row = pairs_per_row;
   products.back().follows_routing = true;
-  Launch(queue, space, kernel, products);
 
   const MixParams mix = {rows, per_token, has_shared, space.expert_weights, op.Out(), op.next_norm, op.Adds()};
   const int splits = ChooseSplits({.rows = hidden, .cols = width}, per_token);
   if (FusesDown(rows, splits)) {
+    Launch(queue, space, kernel, products);
     const PackedMatrix shared = has_shared ? Packed(op.shared.down) : PackedMatrix{};
     LaunchExpertsDown(queue, {mix, Packed(op.experts.down), shared, groups, space.inner, width});
     return;
   }
-  products.clear();
+  std::vector<Product> downs;
   if (has_shared) {
     Bf16* shared_outputs = space.expert_outputs + static_cast<ptrdiff_t>(per_token) * hidden;
-    products.push_back(Unsplit(op.shared.down, rows, From(shared_inner, pairs_per_row * width),
-                               To(shared_outputs, pairs_per_row * hidden)));
+    downs.push_back(Unsplit(op.shared.down, rows, From(shared_inner, pairs_per_row * width),
+                            To(shared_outputs, pairs_per_row * hidden)));
   }
-  products.push_back(Unsplit(op.experts.down, rows, From(space.inner, width), To(space.expert_outputs, hidden)));
-  products.back().groups = groups;
-  products.back().on_fp4_cores = on_fp4_cores;
-  for (Product& product : products) product.splits = splits;
-  Launch(queue, space, kernel, products);
-  LaunchMix(queue, mix, space.expert_outputs);
+  downs.push_back(Unsplit(op.experts.down, rows, From(space.inner, width), To(space.expert_outputs, hidden)));
+  downs.back().groups = groups;
+  downs.back().on_fp4_cores = on_fp4_cores;
+  for (Product& product : downs) product.splits = splits;
+  if (rows <= kMmaRows) {
+    Launch(queue, space, kernel, Chained(products, downs, space.inner_tiles));
+  } else {
+    Launch(queue, space, kernel, products);
+    Launch(queue, space, kernel, downs);
+  }
+  LaunchMix(queue, mix, space.expert_outputs, space.inner_tiles);
 }
 
 }  // namespace
 
 void Project(Queue& queue, const Workspace& space, const ProjectOp& op) {
-  Launch(queue, space, Linear(op.weights, op.rows, From(op.x, op.Stride()), To(op.out, op.next_norm, op.add)));
+  Launch(queue, space, {Linear(op.weights, op.rows, From(op.x, op.Stride()), To(op.out, op.next_norm, op.add))});
 }
 
 void PrepareAttention(Queue& queue, const Workspace& space, const PrepareAttentionOp& op) {
@@ -195,12 +217,12 @@ void PrepareAttention(Queue& queue, const Workspace& space, const PrepareAttenti
     products.push_back(
         Linear(attention.q_a, rows, From(op.x), To({.normed = query_latent}, attention.q_a_norm, false)));
   }
-  Launch(queue, space, ChooseProduct(rows), products);
+  Launch(queue, space, products);
 
   products.clear();
   if (has_index_queries) add(indexer.wq_b, query_latent, space.index_queries);
   if (has_queries) add(attention.q_b, query_latent, space.queries);
-  Launch(queue, space, ChooseProduct(rows), products);
+  Launch(queue, space, products);
 
   products.clear();
   if (has_queries) {
@@ -210,9 +232,10 @@ void PrepareAttention(Queue& queue, const Workspace& space, const PrepareAttenti
   }
   const Projections projections = {space.latent, space.queries, space.index_key, space.index_queries,
                                    space.index_weights};
-  const ProductKernel absorb = ChooseHeadProduct(rows);
-  LaunchFinishProjections(queue, op, projections, absorb.wide ? ProductList{} : ListProducts(absorb, products));
-  if (absorb.wide) Launch(queue, space, absorb, products);
+  const ProductKernel absorb = Choose(queue.gpu(), space, products);
+  LaunchFinishProjections(queue, op, projections,
+                          absorb.IsNarrow() ? ListProducts(queue.gpu(), absorb, products) : ProductList{});
+  if (!absorb.IsNarrow()) Launch(queue, space, absorb, products);
 }
 
 void ScoreKeys(Queue& queue, const ScoreKeysOp& op) {
@@ -241,7 +264,7 @@ void Attend(Queue& queue, const Workspace& space, const AttendOp& op, bool selec
   Product value_up = PerHead(op.value_up, rows, From(space.attended, heads * kLatentDim, kLatentDim),
                              To(op.out, heads * value_dim, value_dim));
   value_up.releases_early = true;  // The output projection follows.
-  Launch(queue, space, ChooseHeadProduct(rows), {value_up});
+  Launch(queue, space, {value_up});
 }
 
 void PrepareGrouped(Queue& queue, const Workspace& space, const PrepareGroupedOp& op) {
@@ -257,7 +280,7 @@ void PrepareGrouped(Queue& queue, const Workspace& space, const PrepareGroupedOp
     add(op.weights.k, query_width);
     add(op.weights.v, query_width + kv_width);
   }
-  Launch(queue, space, ChooseProduct(op.rows.count), products);
+  Launch(queue, space, products);
   LaunchFinishGrouped(queue, op, space.grouped_projections);
 }
 
@@ -278,7 +301,7 @@ void FeedForward(Queue& queue, const Workspace& space, const FeedForwardOp& op) 
 void Logits(Queue& queue, const Workspace& space, const LogitsOp& op) {
   Product product = Linear(op.head, op.count, From(op.x), To(op.logits, op.Stride()));
   product.input.index = op.index;
-  Launch(queue, space, product);
+  Launch(queue, space, {product});
 }
 
 }  // namespace winnow::cuda

@@ -8,7 +8,24 @@
 namespace winnow::cuda {
 namespace {
 
-constexpr ProductKernel Wide(int rows) { return {true, kWideWarpTiles, rows, WideWarps(rows)}; }
+constexpr ProductKernel Wide(int rows) { return {ProductKind::kWide, rows}; }
+
+// Rows are dealt out evenly to as few jobs as hold them.
+ProductKernel ShortJobs(int rows) {
+  return {ProductKind::kShortJobs, RoundUp(CeilDiv(rows, CeilDiv(rows, kShortJobRows)), kJobRowStep)};
+}
+
+// The narrow kernel starts sooner than the others. But each kMmaRows rows take all of the weights from L2, and each
+// tile all of the rows.
+bool SuitsNarrowGroups(const Gpu& gpu, int rows, std::span<const ProductSize> sizes) {
+  constexpr int kMostRows = 128;
+  constexpr size_t kMostBytes = size_t{512} * 1024;  // For each multiprocessor.
+  size_t bytes = 0;
+  for (const ProductSize& size : sizes) {
+    bytes += (size.unit_bytes + sizeof(Bf16) * kMmaRows * kUnitCols) * size.tiles * size.units * size.batches;
+  }
+  return rows <= kMostRows && bytes * CeilDiv(rows, kMmaRows) <= kMostBytes * gpu.multiprocessors;
+}
 
 }  // namespace
 
@@ -78,25 +95,51 @@ int ChooseRouterSlices(int cols) {
   return slices;
 }
 
-ProductKernel ChooseProduct(int rows) {
-  if (rows <= 8) return kNarrowest;
-  if (rows <= 16) return {.tiles = 2, .rows = 16};
-  if (rows <= 128) return {.tiles = 2, .rows = 32};
-  return Wide(kWideRows);
+int ProductKernel::Tiles() const {
+  if (kind == ProductKind::kWide) return WideWarps(rows) * kWideWarpTiles;
+  return kind == ProductKind::kShortJobs ? kShortJobTiles : kJobTiles;
 }
 
-ProductKernel ChooseHeadProduct(int rows) { return rows <= 32 ? kNarrowest : Wide(kWideRows); }
+size_t PartialSumFloats(const ProductSize& size, int rows) {
+  return size_t{kTileRows} * size.tiles * size.batches * size.splits * RoundUp(rows, kMmaRows);
+}
+
+ProductKernel ChooseProduct(const Gpu& gpu, int rows, std::span<const ProductSize> sizes, size_t room) {
+  if (rows <= kMmaRows || SuitsNarrowGroups(gpu, rows, sizes)) return {};
+  if (SuitsWarpgroups(gpu, rows)) return {ProductKind::kLongJobs};
+  const bool half = rows <= kWideRows / 2 && std::ranges::none_of(sizes, SplitsWeights, &ProductSize::decoder);
+  ProductKernel kernel = gpu.warpgroups ? ShortJobs(rows) : Wide(half ? kWideRows / 2 : kWideRows);
+
+  int64_t blocks = 0;
+  size_t floats = 0;
+  bool has_splits = false;
+  for (const ProductSize& size : sizes) {
+    blocks += int64_t{CeilDiv(size.tiles, kernel.Tiles())} * size.batches * CeilDiv(rows, kernel.rows);
+    floats += PartialSumFloats(size, rows);
+    has_splits |= size.splits > 1;
+  }
+  const int64_t places = int64_t{gpu.multiprocessors} * (gpu.warpgroups ? 1 : 2);
+  kernel.apart = 5 * blocks < 4 * places && has_splits && floats <= room;
+  return kernel;
+}
+
+int ChooseWarpTiles(const Gpu& gpu, const ProductSize& size, int groups) {
+  const int64_t blocks = int64_t{size.tiles} * size.batches * size.splits * groups / (2 * kNarrowWarps);
+  return blocks >= int64_t{3} * gpu.multiprocessors ? UnitsTogether(size.decoder) : 1;
+}
 
 bool FusesDown(int rows, int splits) { return rows <= kMmaRows && splits == 1; }
 
 ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, int experts, bool lean_codes) {
-  if (rows <= 64 || choices <= 4 * experts) return kNarrowest;
-  if (lean_codes && choices <= 24 * experts) return Wide(kWideRows / 2);
-  if (!SuitsWarpgroups(gpu, rows)) return Wide(kWideRows);
-  if (lean_codes && choices <= 56 * experts) return JobKernel(kShortJobRows);
-  // Room for a popular expert. Any more would only shorten the ring.
-  const int ample = RoundUp(4 * choices / experts, kJobRowStep);
-  return ample > kShortJobRows ? JobKernel(std::min(ample, kMaxJobRows)) : Wide(kWideRows);
+  if (!gpu.warpgroups) {
+    if (rows <= 64 || choices <= 4 * experts) return {};
+    return Wide(lean_codes && choices <= 24 * experts ? kWideRows / 2 : kWideRows);
+  }
+  if (rows <= 24) return {};
+  // Each has room for a popular expert. Any more would only shorten the ring.
+  if (choices <= 16 * experts) return ShortJobs(kShortJobRows / 2);
+  if (choices <= 80 * experts || !SuitsWarpgroups(gpu, rows)) return ShortJobs(kShortJobRows);
+  return {ProductKind::kLongJobs, kMaxJobRows};
 }
 
 bool SuitsWarpgroups(const Gpu& gpu, int rows) { return gpu.warpgroups && rows > kMaxExactRows; }
@@ -121,14 +164,28 @@ int ChooseRunJobs(const Gpu& gpu, int units, int jobs, int neighbours) {
   return run;
 }
 
-JobRing ChooseJobRing(const Gpu& gpu, int job_rows, int unit_bytes, int blocks) {
-  constexpr size_t kReservedBytes = 1024;  // By the driver, for each block.
-  const size_t room = (gpu.shared_bytes + kReservedBytes) / blocks - kReservedBytes;
+JobRing ChooseJobRing(const Gpu& gpu, int job_rows, int unit_bytes) {
   const int input_bytes = RoundUp(job_rows, 2 * kJobRowStep) * kUnitCols * int{sizeof(Bf16)};
   const int stage_bytes = input_bytes + kJobTiles * unit_bytes;
   const size_t with_records = stage_bytes + kJobTiles * kMaxRecordBytes;
-  const int stages = std::min(static_cast<int>((room - kJobCommonBytes) / with_records), kMaxJobStages);
+  const int stages = std::min(static_cast<int>((gpu.shared_bytes - kJobCommonBytes) / with_records), kMaxJobStages);
   return {input_bytes, unit_bytes, stage_bytes, stages, kJobCommonBytes + stages * with_records};
+}
+
+JobRing ChooseShortJobRing(const Gpu& gpu, const ProductKernel& kernel, std::span<const ProductSize> sizes) {
+  int input_bytes = 0;
+  int code_bytes = 0;
+  bool has_totals = false;
+  for (const ProductSize& size : sizes) {
+    input_bytes = std::max(input_bytes, UnitsTogether(size.decoder) * kernel.rows * kUnitCols * int{sizeof(Bf16)});
+    code_bytes = std::max(code_bytes, UnitsTogether(size.decoder) * size.unit_bytes);
+    has_totals |= size.splits > 1 && !kernel.apart;
+  }
+  const size_t beside =
+      kShortJobCommonBytes + (has_totals ? sizeof(float) * kTileRows * kShortJobTiles * kernel.rows : 0);
+  const int stage_bytes = input_bytes + kShortJobTiles * (code_bytes + 2 * kMaxRecordBytes);
+  const int stages = std::min(static_cast<int>((gpu.shared_bytes - beside) / stage_bytes), kMaxJobStages);
+  return {input_bytes, code_bytes, stage_bytes, stages, beside + static_cast<size_t>(stages) * stage_bytes};
 }
 
 bool SuitsFp4Cores(const MatrixShape& shape, int rows) {

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 
 #include "device/cuda/config.h"
 #include "device/grouped_ops.h"
@@ -58,26 +59,52 @@ WINNOW_PORTABLE constexpr bool SplitsWeights(Decoder decoder) {
   return decoder == Decoder::kF16 || decoder == Decoder::kTabled || decoder == Decoder::kTransposed;
 }
 
+// Units of 4-bit codes are so small that kernels take two at a time.
+WINNOW_PORTABLE constexpr int UnitsTogether(Decoder decoder) {
+  return decoder == Decoder::kFp4 || decoder == Decoder::kInt4 || decoder == Decoder::kInt4By32 ? 2 : 1;
+}
+
 // Into how many runs of columns a matrix's sums are split: 1, 2, 4 or 8. `matrices` of them are read at a time.
 int ChooseSplits(const MatrixShape& shape, int matrices);
 
 // The router's matrix is too small to fill a GPU, so it is cut into slices of columns that separate blocks sum.
 int ChooseRouterSlices(int cols);
 
-struct ProductKernel {
-  bool wide = false;
-  int tiles = 1;  // Of weights, in one warp.
-  int rows = 0;   // That one block multiplies.
-  int warps = kNarrowWarps;
-  bool jobs = false;  // For warpgroups.
+enum class ProductKind : uint8_t {
+  kNarrow,
+  kWide,
+  kShortJobs,  // On Hopper.
+  kLongJobs,   // The same. Only these round scaled weights.
 };
 
-inline constexpr ProductKernel kNarrowest = {.tiles = 1, .rows = kMmaRows};
+struct ProductKernel {
+  ProductKind kind = ProductKind::kNarrow;
+  int rows = kMmaRows;  // That one block or job multiplies.
+  bool apart = false;   // Each split has its own blocks or jobs, and the next kernel adds their sums.
 
-constexpr ProductKernel JobKernel(int rows) { return {.wide = true, .rows = rows, .warps = kJobTiles, .jobs = true}; }
+  bool IsNarrow() const { return kind == ProductKind::kNarrow; }
+  int Tiles() const;  // That one block or job makes, unless it is narrow.
+};
 
-ProductKernel ChooseProduct(int rows);
-ProductKernel ChooseHeadProduct(int rows);  // For matrices that come one to a head.
+// One product of a launch.
+struct ProductSize {
+  int tiles = 0;
+  int units = 0;
+  int unit_bytes = 0;
+  int splits = 1;
+  int batches = 1;
+  Decoder decoder = Decoder::kBf16;
+};
+
+// What a product's sums take, if they are made apart.
+size_t PartialSumFloats(const ProductSize& size, int rows);
+
+// For the products of one launch. `room` is for their sums.
+ProductKernel ChooseProduct(const Gpu& gpu, int rows, std::span<const ProductSize> sizes, size_t room);
+
+// The tiles that a warp of the narrow kernel holds. Two that fit into one's ring share the cost of their activations,
+// but that must leave enough blocks.
+int ChooseWarpTiles(const Gpu& gpu, const ProductSize& size, int groups);
 
 // Whether one kernel makes the experts' down products and their weighted sum. It gives each product to a single warp,
 // which suits those that are few and short. Others stream better as a product of their own.
@@ -87,27 +114,27 @@ bool FusesDown(int rows, int splits);
 // routed experts are quantised, and no expert's decoder SplitsWeights.
 ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, int experts, bool lean_codes);
 
-// Whether the products of so many rows are done by warpgroups, in place of the wide kernel. They round scaled weights.
+// Whether a pass of so many rows takes those kernels of Hopper's whose results may depend on the other rows.
 bool SuitsWarpgroups(const Gpu& gpu, int rows);
 
-// The rows in a job of theirs. The matrices make `row_jobs` jobs of any one run of rows.
+// The rows in a long job. The matrices make `row_jobs` jobs of any one run of rows.
 int ChooseJobRows(const Gpu& gpu, int rows, int row_jobs);
 
 // How many of a launch's `jobs` a block claims at a time: a divisor of `neighbours`, so many of which have the same
 // rows.
 int ChooseRunJobs(const Gpu& gpu, int units, int jobs, int neighbours);
 
-// A stage holds one unit's columns of a job's rows and weights.
+// A stage holds one or two units' columns of a job's rows and weights.
 struct JobRing {
   int input_bytes = 0;
-  int unit_bytes = 0;
-  int stage_bytes = 0;  // Without the records.
+  int unit_bytes = 0;   // For each tile.
+  int stage_bytes = 0;  // Without the records, for long jobs.
   int stages = 0;
   size_t shared_bytes = 0;
 };
 
-// For so many blocks on a multiprocessor.
-JobRing ChooseJobRing(const Gpu& gpu, int job_rows, int unit_bytes, int blocks);
+JobRing ChooseJobRing(const Gpu& gpu, int job_rows, int unit_bytes);
+JobRing ChooseShortJobRing(const Gpu& gpu, const ProductKernel& kernel, std::span<const ProductSize> sizes);
 
 // Whether FP4 tensor cores should take a matrix's product, where there are any. Its weights are first copied into their
 // layout, which only so many rows for each matrix repay. `rows` is the total over its experts.

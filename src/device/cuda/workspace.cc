@@ -31,8 +31,12 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
     space.bytes = std::max(space.bytes, next);
   };
   take(space.finished_blocks, 1);
+  take(space.inner_tiles, kMaxChainedGroups);
   take(space.key_band_counters, 1);
-  if (gpu.warpgroups) take(space.row_scales, std::max(workload.rows, workload.logit_rows));
+  take(space.row_scales, std::max(workload.rows, workload.logit_rows));
+  // Enough for the products that need it most, whose outputs are about as many as `hidden` and have all their splits.
+  space.partial_floats = size_t{12} * workload.hidden * RoundUp(std::min(workload.rows, kMaxExactRows), kMmaRows);
+  take(space.partial_sums, space.partial_floats);
   if (gpu.fp4_cores && workload.fp4_weights) take(space.fp4_memory, kFp4ScratchBytes + kFp4StagingBytes);
 
   // Each operation's arrays start here again: its first kernel writes only after the last operation has finished.

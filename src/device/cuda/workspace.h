@@ -15,9 +15,13 @@ namespace winnow::cuda {
 struct Workspace {
   // These start as zeros, and are left so.
   unsigned* finished_blocks = nullptr;
+  unsigned* inner_tiles = nullptr;  // [kMaxChainedGroups] See Product::made_tiles.
   BandCounters* key_band_counters = nullptr;
 
-  float* row_scales = nullptr;  // For warpgroup products within any operation.
+  // For products within any operation. See ProductSpace.
+  float* row_scales = nullptr;
+  float* partial_sums = nullptr;
+  size_t partial_floats = 0;
 
   // PrepareAttentionOp. See Projections for the shapes.
   Bf16* query_latent = nullptr;

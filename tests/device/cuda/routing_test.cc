@@ -2,6 +2,10 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <limits>
+#include <tuple>
+
 #include "base/error.h"
 #include "device/cuda/config.h"
 #include "device/cuda/workspace.h"
@@ -145,10 +149,45 @@ TEST(Routing, JobsFillTheLastRoundAndFitSharedMemory) {
   EXPECT_EQ(ChooseRunJobs(kHopper, 4, 1000, 48), 1);
   for (int rows = kJobRowStep; rows <= kMaxJobRows; rows += kJobRowStep) {
     for (const WeightFormat format : {WeightFormat::kInt4, WeightFormat::kFp8, WeightFormat::kBf16}) {
-      const int blocks = rows == kShortJobRows ? 2 : 1;
-      const JobRing ring = ChooseJobRing(kHopper, rows, UnitBytes(format), blocks);
-      EXPECT_LE(ring.shared_bytes * blocks + size_t{1024} * (blocks - 1), kHopper.shared_bytes);
+      const JobRing ring = ChooseJobRing(kHopper, rows, UnitBytes(format));
+      EXPECT_LE(ring.shared_bytes, kHopper.shared_bytes);
       EXPECT_GE(ring.stages, 3);
+      EXPECT_EQ(ring.stage_bytes % 1024, 0) << "swizzling needs that";
+    }
+  }
+}
+
+TEST(Routing, FewBlocksSumTheirSplitsApartIfThereIsRoom) {
+  constexpr ProductSize kOutput = {384, 256, 1024, 8, 1, Decoder::kInt8};
+  constexpr ProductSize kRouter = {16, 16, 2048, 8, 6, Decoder::kBf16};
+  constexpr ProductSize kHead = {9680, 96, 2048, 8, 1, Decoder::kBf16};
+  const auto choose = [](const Gpu& gpu, int rows, ProductSize size, size_t room = std::numeric_limits<size_t>::max()) {
+    const ProductKernel kernel = ChooseProduct(gpu, rows, {&size, 1}, room);
+    return std::tuple(kernel.kind, kernel.rows, kernel.apart);
+  };
+  using enum ProductKind;
+  EXPECT_EQ(choose(kHopper, 8, kOutput), std::tuple(kNarrow, 8, false));
+  EXPECT_EQ(choose(kHopper, 64, kRouter), std::tuple(kNarrow, 8, false));
+  EXPECT_EQ(choose(kHopper, 9, kOutput), std::tuple(kShortJobs, 16, true));
+  EXPECT_EQ(choose(kHopper, 65, kOutput), std::tuple(kShortJobs, 48, true));
+  EXPECT_EQ(choose(kHopper, 65, kOutput, PartialSumFloats(kOutput, 65) - 1), std::tuple(kShortJobs, 48, false));
+  EXPECT_EQ(choose(kHopper, 64, kHead), std::tuple(kShortJobs, 64, false));
+  EXPECT_EQ(std::get<0>(choose(kHopper, kMaxExactRows + 1, kOutput)), kLongJobs);
+  EXPECT_EQ(choose(RouteAs(kHopper, 80), 32, kOutput), std::tuple(kWide, 32, true));
+  EXPECT_EQ(choose(RouteAs(kHopper, 80), 8192, kOutput), std::tuple(kWide, 64, false));
+}
+
+TEST(Routing, ShortJobsOfAnyTwoFormatsFitSharedMemory) {
+  constexpr ProductSize kSizes[] = {{.unit_bytes = 512, .splits = 8, .decoder = Decoder::kInt4},
+                                    {.unit_bytes = 512, .decoder = Decoder::kTabled},
+                                    {.unit_bytes = 1024, .decoder = Decoder::kFp8},
+                                    {.unit_bytes = 2048, .splits = 8, .decoder = Decoder::kBf16}};
+  for (int rows = kJobRowStep; rows <= kShortJobRows; rows += kJobRowStep) {
+    for (int i = 0; i < 16; ++i) {
+      const ProductSize pair[] = {kSizes[i / 4], kSizes[i % 4]};
+      const JobRing ring = ChooseShortJobRing(kHopper, {ProductKind::kShortJobs, rows}, pair);
+      EXPECT_LE(ring.shared_bytes, kHopper.shared_bytes);
+      EXPECT_GE(ring.stages, 2);
       EXPECT_EQ(ring.stage_bytes % 1024, 0) << "swizzling needs that";
     }
   }
@@ -158,16 +197,19 @@ TEST(Routing, ExpertsGroupsGrowWithTheirRowsAndFitTheWorkspace) {
   const auto size = [](const Gpu& gpu, int rows, int per_token = 8, int experts = 256) {
     return ChooseExpertProduct(gpu, rows, rows * per_token, experts, /*lean_codes=*/true).rows;
   };
-  EXPECT_EQ(size(kHopper, 64), kMmaRows);
-  EXPECT_EQ(size(kHopper, 512), kWideRows / 2);
-  EXPECT_EQ(ChooseExpertProduct(kHopper, 512, 4096, 256, /*lean_codes=*/false).rows, kWideRows);
-  EXPECT_EQ(size(kHopper, 1024), kShortJobRows);
-  EXPECT_EQ(size(kHopper, 2048), 256);
+  const Gpu ampere = RouteAs(kHopper, 80);
+  EXPECT_EQ(size(kHopper, 16), kMmaRows);
+  EXPECT_EQ(size(kHopper, 64), kShortJobRows / 2);
+  EXPECT_EQ(size(kHopper, 2048), kShortJobRows);
   EXPECT_EQ(size(kHopper, 8192), kMaxJobRows);
-  EXPECT_EQ(size(RouteAs(kHopper, 80), 8192), kWideRows);
+  EXPECT_EQ(size(kHopper, kMaxExactRows, 8, 8), kShortJobRows) << "long jobs would round the weights";
+  EXPECT_EQ(size(ampere, 64), kMmaRows);
+  EXPECT_EQ(size(ampere, 512), kWideRows / 2);
+  EXPECT_EQ(ChooseExpertProduct(ampere, 512, 4096, 256, /*lean_codes=*/false).rows, kWideRows);
+  EXPECT_EQ(size(ampere, 8192), kWideRows);
   for (const int experts : {2, 37, 256, kMaxExperts}) {
     for (int rows = 1; rows <= 8192; ++rows) {
-      const int group = size(kHopper, rows, 2, experts);
+      const int group = std::max(size(kHopper, rows, 2, experts), size(ampere, rows, 2, experts));
       ASSERT_LE(MaxExpertGroups(2 * rows, experts, group) * group,
                 MaxExpertGroups(2 * rows, experts, kMmaRows) * kWideRows)
           << rows << " rows, " << experts << " experts";

@@ -8,7 +8,7 @@
 // codes go to the tensor cores as they are and scales are applied to sums, or else a weight is split into two terms.
 namespace winnow::cuda {
 
-// A lane's share of a row's activations for one unit.
+// A lane's share of kMmaRows rows' activations for one unit, as LoadMatrices gives each 32 columns.
 struct UnitInput {
   uint4 halves[2];
 };
@@ -83,18 +83,29 @@ struct StagedUnit {
   const std::byte* record;
   int tile;
   int unit;
+  unsigned row = Lane() / 4;  // The upper of the lane's two.
+
+  // `first` is the lane's share of the first piece.
+  __device__ StagedUnit(const uint4* first, const std::byte* its_record, int its_tile, int its_unit)
+      : record(its_record), tile(its_tile), unit(its_unit) {
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      const uint4 piece = first[i * kWarpSize];
+      memcpy(&words[4 * i], &piece, sizeof piece);
+    }
+  }
 };
 
-// What the decoders share. A unit has at most kPieces pieces, and a record at most kRecordBytes.
-template <int kMostPieces, int kMostRecordBytes = 0>
+// What the decoders share. A unit has at most kPieces pieces, and a record has kRecordBytes.
+template <int kMostPieces, int kItsRecordBytes = 0>
 struct DecoderBase {
   static constexpr int kPieces = kMostPieces;
-  static constexpr int kRecordBytes = kMostRecordBytes;
+  static constexpr int kUnitBytes = kPieces * kWarpSize * sizeof(uint4);
+  static constexpr int kRecordBytes = kItsRecordBytes;
   using Staged = StagedUnit<kPieces>;
 
   __device__ DecoderBase(const PackedMatrix& /*weights*/, int /*matrix*/) {}
   __device__ int Pieces() const { return kPieces; }
-  __device__ int RecordBytes() const { return kRecordBytes; }
   __device__ int RecordShift() const { return 0; }
   __device__ void Prefetch(int /*tile*/) const {}  // Whatever does not travel with the codes.
 };
@@ -146,14 +157,14 @@ class Fp4Decoder : public DecoderBase<1, sizeof(Fp4Record)> {
   __device__ ScaledOperands<1> Decode(const Staged& in) const {
     // The scales make up as much of the codes' 2^126 as the largest can, and the factors the rest.
     constexpr int kRest = 7;
-    const uint32_t codes = reinterpret_cast<const uint32_t*>(in.record)[Lane() / 2];
-    const uint32_t scales[2] = {MultiplyBf16(WidenFp8<0>(codes), PowerOfTwo(126 - kRest)),
-                                MultiplyBf16(WidenFp8<1>(codes), PowerOfTwo(126 - kRest))};
+    const uint2 codes = reinterpret_cast<const uint2*>(in.record)[in.row];
+    const uint4 widened = WidenFp8(codes.x, codes.y);
+    const uint32_t scales[kLaneOctets] = {widened.x, widened.y, widened.z, widened.w};
     ScaledOperands<1> out;
     out.scales[0] = {factors_.x * (1 << kRest), factors_.y * (1 << kRest)};
 #pragma unroll
     for (int i = 0; i < kLaneOctets; ++i) {
-      out.codes.Set(i, WidenFp4(in.words[i], PermuteBytes(scales[i / 2], 0, i % 2 == 0 ? 0x1010 : 0x3232)));
+      out.codes.Set(i, WidenFp4(in.words[i], MultiplyBf16(scales[i], PowerOfTwo(126 - kRest))));
     }
     return out;
   }
@@ -162,34 +173,34 @@ class Fp4Decoder : public DecoderBase<1, sizeof(Fp4Record)> {
   float2 factors_;
 };
 
-// A unit has kGroups groups, or lies within one. kSymmetric promises that there are no zero points. The weights come
-// out times kIntegerStep: see MissingFactor.
-template <int kBits, int kGroups, bool kSymmetric = false>
-class IntegerDecoder : public DecoderBase<kBits / 4, kGroups * sizeof(IntegerRecord)> {
+// A unit has kGroups groups, or lies within one. The weights come out times kIntegerStep: see MissingFactor.
+template <int kBits, int kUnitGroups, bool kZeroPoints>
+class IntegerDecoder : public DecoderBase<kBits / 4, kUnitGroups * IntegerRecordBytes(kZeroPoints)> {
  public:
+  static constexpr int kGroups = kUnitGroups;
+
   __device__ IntegerDecoder(const PackedMatrix& weights, int matrix)
       : IntegerDecoder::DecoderBase(weights, matrix),
-        record_bytes_(kSymmetric ? kGroups * offsetof(IntegerRecord, zero_points) : weights.record_bytes),
         record_shift_(kGroups == 1 ? weights.record_shift : 0),
         f16_scales_(weights.scale_type == ScaleType::kF16) {}
 
-  __device__ int RecordBytes() const { return record_bytes_; }
   __device__ int RecordShift() const { return record_shift_; }
 
   __device__ ScaledOperands<kGroups> Decode(const StagedUnit<kBits / 4>& in) const {
-    const bool has_zero_points = record_bytes_ == IntegerDecoder::kRecordBytes;
     ScaledOperands<kGroups> out;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      const auto& record = *reinterpret_cast<const IntegerRecord*>(in.record + group * (record_bytes_ >> 1));
-      const uint32_t bits = *reinterpret_cast<const uint32_t*>(record.scales[Lane() / 4]);
+      const auto& record = *reinterpret_cast<const IntegerRecord*>(in.record + group * IntegerRecordBytes(kZeroPoints));
+      const uint32_t bits = *reinterpret_cast<const uint32_t*>(record.scales[in.row]);
       out.scales[group] = f16_scales_ ? UnpackF16(bits) : UnpackBf16(bits);
-      const uint32_t zero_points =
-          has_zero_points ? *reinterpret_cast<const uint16_t*>(record.zero_points[Lane() / 4]) : 0x101U << (kBits - 1);
-      const uint32_t offsets = IntegerOffsets(PermuteBytes(zero_points, 0, 0x4140));
+      uint32_t offsets = kDefaultOffsets<kBits>;
+      if constexpr (kZeroPoints) {
+        offsets =
+            IntegerOffsets(PermuteBytes(*reinterpret_cast<const uint16_t*>(record.zero_points[in.row]), 0, 0x4140));
+      }
 #pragma unroll
       for (int i = 2 * group; i < 2 * group + kLaneOctets / kGroups; ++i) {
-        const uint32_t offset = RepeatHalf(offsets, i % 2);
+        const uint32_t offset = kZeroPoints ? RepeatHalf(offsets, i % 2) : offsets;
         if constexpr (kBits == 4) out.codes.Set(i, WidenInt4(in.words[i], offset));
         if constexpr (kBits == 8) out.codes.Set(i, WidenInt8(in.words[2 * i], in.words[2 * i + 1], offset));
       }
@@ -198,7 +209,6 @@ class IntegerDecoder : public DecoderBase<kBits / 4, kGroups * sizeof(IntegerRec
   }
 
  private:
-  int record_bytes_;
   int record_shift_;
   bool f16_scales_;
 };
@@ -337,10 +347,10 @@ class TabledDecoder : public DecoderBase<2> {
     if (weights_.format == WeightFormat::kInt8) {
 #pragma unroll
       for (int i = 0; i < kLaneOctets; ++i)
-        codes[i] = WidenInt8(in.words[2 * i], in.words[2 * i + 1], IntegerOffsets(Twice(128)));
+        codes[i] = WidenInt8(in.words[2 * i], in.words[2 * i + 1], kDefaultOffsets<8>);
     } else {
 #pragma unroll
-      for (int i = 0; i < kLaneOctets; ++i) codes[i] = WidenInt4(in.words[i], IntegerOffsets(Twice(8)));
+      for (int i = 0; i < kLaneOctets; ++i) codes[i] = WidenInt4(in.words[i], kDefaultOffsets<4>);
     }
   }
 
@@ -357,6 +367,9 @@ class TabledDecoder : public DecoderBase<2> {
   int matrix_;
 };
 
+template <typename Format>
+using WeightsOf = decltype(std::declval<Format>().Decode(std::declval<typename Format::Staged>()));
+
 // Which decoders a kernel is compiled with.
 enum class Decoders : uint8_t {
   kLean,   // Those that do not split weights.
@@ -372,28 +385,31 @@ constexpr bool Includes(Decoders set, Decoder decoder) {
 
 // Calls body(std::type_identity<the decoder's class>).
 template <Decoders kSet, typename Body>
-__device__ inline void WithDecoder(const PackedMatrix& weights, Body body) {
-  // Int4 is near the limit of instruction issue, and zero points take a tenth of its instructions.
-  if constexpr (kSet == Decoders::kLean) {
-    using Symmetric = IntegerDecoder<4, 1, /*kSymmetric=*/true>;
-    if (weights.decoder == Decoder::kInt4 && !weights.zero_points) return body(std::type_identity<Symmetric>{});
-  }
+__device__ __forceinline__ void WithDecoder(const PackedMatrix& weights, Body body) {
 #define WINNOW_DECODER(name, ...)                                                         \
   case Decoder::name:                                                                     \
     if constexpr (Includes(kSet, Decoder::name)) body(std::type_identity<__VA_ARGS__>{}); \
+    return
+#define WINNOW_INTEGERS(name, bits, groups)                                                           \
+  case Decoder::name:                                                                                 \
+    if constexpr (Includes(kSet, Decoder::name)) {                                                    \
+      if (weights.zero_points) return body(std::type_identity<IntegerDecoder<bits, groups, true>>{}); \
+      body(std::type_identity<IntegerDecoder<bits, groups, false>>{});                                \
+    }                                                                                                 \
     return
   switch (weights.decoder) {
     WINNOW_DECODER(kBf16, Bf16Decoder);
     WINNOW_DECODER(kF16, F16Decoder);
     WINNOW_DECODER(kFp8, Fp8Decoder);
     WINNOW_DECODER(kFp4, Fp4Decoder);
-    WINNOW_DECODER(kInt8, IntegerDecoder<8, 1>);
-    WINNOW_DECODER(kInt4, IntegerDecoder<4, 1>);
-    WINNOW_DECODER(kInt4By32, IntegerDecoder<4, 2>);
+    WINNOW_INTEGERS(kInt8, 8, 1);
+    WINNOW_INTEGERS(kInt4, 4, 1);
+    WINNOW_INTEGERS(kInt4By32, 4, 2);
     WINNOW_DECODER(kTabled, TabledDecoder<false>);
     WINNOW_DECODER(kTransposed, TabledDecoder<true>);
   }
 #undef WINNOW_DECODER
+#undef WINNOW_INTEGERS
 }
 
 }  // namespace winnow::cuda

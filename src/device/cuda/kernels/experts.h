@@ -46,7 +46,8 @@ struct ExpertsDownParams {
 // For up to kMmaRows rows: the down products and their weighted sum, in one kernel.
 void LaunchExpertsDown(Queue& queue, const ExpertsDownParams& params);
 
-// The same sum, of down products that are in `outputs`, [pairs, hidden].
-void LaunchMix(Queue& queue, const MixParams& params, const Bf16* outputs);
+// The same sum, of down products that are in `outputs`, [pairs, hidden]. It also clears kMaxChainedGroups `counts`, if
+// any.
+void LaunchMix(Queue& queue, const MixParams& params, const Bf16* outputs, unsigned* counts = nullptr);
 
 }  // namespace winnow::cuda

@@ -33,7 +33,7 @@ __global__ __launch_bounds__(kMaxDownWarps* kWarpSize, kSet == Decoders::kLean ?
   const int tile = blockIdx.x;
   const int warp = UniformWarp();
   const int warps = static_cast<int>(blockDim.x) / kWarpSize;
-  const int warp_bytes = static_cast<int>(NarrowWarpBytes(1, mix.rows));
+  const int warp_bytes = static_cast<int>(NarrowWarpBytes(mix.rows));
   auto* outputs = reinterpret_cast<Bf16(*)[kTileRows]>(DynamicShared() + warps * warp_bytes);  // [pairs]
   // The first warp's sum will need these. They are older than the kernel before this one.
   __shared__ float weights_of[kMmaRows * kMaxExpertsPerToken];
@@ -50,18 +50,20 @@ __global__ __launch_bounds__(kMaxDownWarps* kWarpSize, kSet == Decoders::kLean ?
     const Job job = next;
     next = FindJob(params, index + warps);
     const PackedMatrix& weights = __all_sync(kAllLanes, job.shared) ? params.shared : params.experts;
-    float sums[1][1][4] = {};
+    float sums[1][4] = {};
     WithDecoder<kSet>(weights, [&]<typename Format>(std::type_identity<Format>) {
-      WarpProduct<Format, 1, 1> stream(DynamicShared() + warp * warp_bytes, mix.rows, weights, job.matrix, tile, 0,
-                                       weights.units);
+      WarpProduct<Format, 1> stream(DynamicShared() + warp * warp_bytes, mix.rows, weights, job.matrix, tile, 0,
+                                    weights.units,
+                                    job.pair >= 0 ? params.inner + int64_t{job.pair} * params.inner_stride : nullptr);
+      stream.StartWeights();
       AwaitPredecessor();
-      stream.SetInputs({job.pair >= 0 ? params.inner + int64_t{job.pair} * params.inner_stride : nullptr});
+      stream.StartInputs();
       stream.Run(sums);
     });
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int owner = __shfl_sync(kAllLanes, job.pair, (Lane() % 4 * 2 + i % 2) * 4);
-      if (owner >= 0) outputs[owner][Lane() / 4 + i / 2 * 8] = ToBf16(sums[0][0][i] * MissingFactor(weights.decoder));
+      if (owner >= 0) outputs[owner][Lane() / 4 + i / 2 * 8] = ToBf16(sums[0][i] * MissingFactor(weights.decoder));
     }
   }
   AwaitPredecessor();  // For the warps that had no job.

@@ -152,7 +152,7 @@ __global__ __launch_bounds__(kNarrowWarps* kWarpSize,
                              3) void FinishProjectionsKernel(const __grid_constant__ Params params) {
   ReleaseSuccessor();  // Attention or the indexer, which start with what earlier passes and layers left.
   if (blockIdx.x >= params.job_blocks)
-    return RunNarrowBlock<Decoders::kKeyUp, 1>(params.products, blockIdx.x - params.job_blocks);
+    return RunNarrowBlock<Decoders::kKeyUp>(params.products, blockIdx.x - params.job_blocks);
 
   const PrepareAttentionOp& op = params.op;
   const int row = (blockIdx.x * kNarrowWarps + Warp()) / params.row_jobs;

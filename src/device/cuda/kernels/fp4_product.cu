@@ -29,7 +29,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void UnpackWeightsKernel(const _
   const int tile = blockIdx.x;
   const int matrix = pass.Group(blockIdx.y).MatrixIndex();
   if (matrix < 0) return;
-  auto* const octets = reinterpret_cast<uint32_t*>(to.codes) + int64_t{blockIdx.y} * to.rows * (cols / kOctet);
+  auto* const bytes = reinterpret_cast<uint8_t*>(to.codes) + int64_t{blockIdx.y} * to.rows * (cols / 2);
   Fp8* const scales = to.scales + blockIdx.y * Fp4ScaleCount(to.rows, cols);
   for (int unit = Warp(); unit < from.units; unit += kWarps) {
     const uint4 piece = reinterpret_cast<const uint4*>(from.Codes(matrix, tile, unit))[Lane()];
@@ -39,9 +39,11 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void UnpackWeightsKernel(const _
     for (int i = 0; i < kLaneOctets; ++i) {
       const int row = tile * kTileRows + i % 2 * kOctet + Lane() / 4;
       const int col = unit * kUnitCols + i / 2 * 32 + Lane() % 4 * kOctet;
-      octets[(int64_t{row} * cols + col) / kOctet] = UnpackFp4(words[i]);
+      const uint32_t pairs = UnpackFp4(words[i]);
+#pragma unroll
+      for (int j = 0; j < kOctet; j += 2) bytes[(int64_t{row} * cols + SourceColumn(col + j)) / 2] = pairs >> 4 * j;
       if (col % kFp4Group == 0)
-        scales[Fp4ScaleIndex(row, col / kFp4Group, cols)] = record.scales[Lane() / 4][Lane() / 2 % 2][i];
+        scales[Fp4ScaleIndex(row, col / kFp4Group, cols)] = record.scales[Lane() / 4][i][Lane() / 2 % 2];
     }
   }
 }
@@ -62,7 +64,8 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void QuantizeInputsKernel(const 
   const ProductBlock block = pass.Group(line / kFp4Rows);
   const int output_row = block.OutputRow(kFp4Rows, line % kFp4Rows);
   RowEnding* ending = pass.endings + line;
-  PrepareEndings(block, {output_row}, ending, 0);
+  const RowEnding found = EndingOf(block, output_row);
+  if (Lane() == 0) *ending = found;
   if (output_row < 0) return;
 
   const Bf16* x = block.Input(block.InputRow(output_row), 0);
@@ -132,7 +135,7 @@ void LaunchFp4Product(Queue& queue, const Fp4Library& library, std::byte* memory
   std::byte* const staging = memory + kFp4ScratchBytes;
   const size_t one = LayOut(pass, 1, staging);
   const auto most = static_cast<int>(1 + (kFp4StagingBytes - one) / (LayOut(pass, 2, staging) - one));
-  const int all = product.groups.expert != nullptr ? product.groups.capacity : CeilDiv(product.rows, kFp4Rows);
+  const int all = product.Groups(kFp4Rows);
   constexpr int kThreads = kWarps * kWarpSize;
   for (pass.first_group = 0; pass.first_group < all; pass.first_group += most) {
     const int groups = std::min(most, all - pass.first_group);

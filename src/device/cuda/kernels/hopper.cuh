@@ -54,6 +54,13 @@ __device__ inline void ArriveAt(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// True for one lane of a warp, all of which must call it.
+__device__ inline bool IsElected() {
+  int elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF; selp.b32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected != 0;
+}
+
 // A barrier in shared memory. It starts a new phase whenever it has had its count of arrivals.
 class Barrier {
  public:
@@ -68,7 +75,7 @@ class Barrier {
   // One arrival for a whole warp.
   __device__ void ArriveAsWarp() {
     __syncwarp();
-    if (Lane() == 0) Arrive();
+    if (IsElected()) Arrive();
   }
 
   // Arrives once the copies that this thread has started with CopyAsync are complete.
@@ -94,12 +101,15 @@ class Barrier {
   uint64_t state_;
 };
 
-// Starts to copy a box of the matrix that `map` describes.
-__device__ inline void CopyBox(void* to, const void* map, int col, int row, Barrier& done) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               :
-               : "r"(SharedAddress(to)), "l"(map), "r"(col), "r"(row), "r"(SharedAddress(&done))
-               : "memory");
+// Starts to copy a box of the matrix that `map` describes. What is read only `once` is the first to leave L2.
+__device__ inline void CopyBox(void* to, const void* map, int col, int row, Barrier& done, bool once = false) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3}], [%4], %5;"
+      :
+      : "r"(SharedAddress(to)), "l"(map), "r"(col), "r"(row), "r"(SharedAddress(&done)),
+        "l"(once ? kEvictFirst : kEvictNormally)
+      : "memory");
 }
 
 // A thread that has written an operand to shared memory calls this before the barrier that hands it on.
@@ -196,12 +206,18 @@ __device__ inline void AwaitProducts(float (&sums)[kCount]) {
 }
 
 // clang-format off
-#define WINNOW_SUMS_8(s, i) \
-  "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3]), "+f"(s[i + 4]), "+f"(s[i + 5]), "+f"(s[i + 6]), "+f"(s[i + 7])
-#define WINNOW_SUMS_32(s, i) WINNOW_SUMS_8(s, i), WINNOW_SUMS_8(s, i + 8), WINNOW_SUMS_8(s, i + 16), WINNOW_SUMS_8(s, i + 24)
+#define WINNOW_SUMS_4(s, i) "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3])
+#define WINNOW_SUMS_8(s, i) WINNOW_SUMS_4(s, i), WINNOW_SUMS_4(s, i + 4)
+#define WINNOW_SUMS_16(s, i) WINNOW_SUMS_8(s, i), WINNOW_SUMS_8(s, i + 8)
+#define WINNOW_SUMS_32(s, i) WINNOW_SUMS_16(s, i), WINNOW_SUMS_16(s, i + 16)
 #define WINNOW_SUMS_64(s, i) WINNOW_SUMS_32(s, i), WINNOW_SUMS_32(s, i + 32)
-#define WINNOW_PLACES_32 \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define WINNOW_PLACES_4 "%0,%1,%2,%3"
+#define WINNOW_PLACES_8 WINNOW_PLACES_4 ",%4,%5,%6,%7"
+#define WINNOW_PLACES_12 WINNOW_PLACES_8 ",%8,%9,%10,%11"
+#define WINNOW_PLACES_16 WINNOW_PLACES_12 ",%12,%13,%14,%15"
+#define WINNOW_PLACES_20 WINNOW_PLACES_16 ",%16,%17,%18,%19"
+#define WINNOW_PLACES_24 WINNOW_PLACES_20 ",%20,%21,%22,%23"
+#define WINNOW_PLACES_32 WINNOW_PLACES_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define WINNOW_PLACES_64 WINNOW_PLACES_32 \
   ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60" \
   ",%61,%62,%63"
@@ -213,12 +229,31 @@ __device__ inline void AwaitProducts(float (&sums)[kCount]) {
 
 // sums[64 x n] = a[64 x 16] b[16 x n] in BF16, plus the old sums if `add`. Each warp has 16 rows, and holds an operand
 // and each 8 columns of sums as for Mma. So n is twice the number of a thread's sums.
-__device__ inline void WarpgroupMma(float (&sums)[32], const uint4& a, SharedOperand b, bool add) {
-  asm volatile(
-      "{ .reg .pred add; setp.ne.b32 add, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
-      "{" WINNOW_PLACES_32 "}, {%32,%33,%34,%35}, %36, add, 1, 1, 0; }"
-      : WINNOW_SUMS_32(sums, 0)
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor()), "r"(int{add}));
+// It may be 64, or a multiple of 8 up to 48. The bits are those that Mma gives.
+template <int kCount>
+__device__ inline void WarpgroupMma(float (&sums)[kCount], const uint4& a, SharedOperand b, bool add) {
+#define WINNOW_MMA(n, places, operands, predicate, ...)                                                    \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " predicate ", 0; wgmma.mma_async.sync.aligned.m64n" #n \
+               "k16.f32.bf16.bf16 {" places "}, " operands ", add, 1, 1, 0; }"                             \
+               : __VA_ARGS__                                                                               \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor()), "r"(int{add}))
+  if constexpr (kCount == 4) {
+    WINNOW_MMA(8, WINNOW_PLACES_4, "{%4,%5,%6,%7}, %8", "%9", WINNOW_SUMS_4(sums, 0));
+  } else if constexpr (kCount == 8) {
+    WINNOW_MMA(16, WINNOW_PLACES_8, "{%8,%9,%10,%11}, %12", "%13", WINNOW_SUMS_8(sums, 0));
+  } else if constexpr (kCount == 12) {
+    WINNOW_MMA(24, WINNOW_PLACES_12, "{%12,%13,%14,%15}, %16", "%17", WINNOW_SUMS_8(sums, 0), WINNOW_SUMS_4(sums, 8));
+  } else if constexpr (kCount == 16) {
+    WINNOW_MMA(32, WINNOW_PLACES_16, "{%16,%17,%18,%19}, %20", "%21", WINNOW_SUMS_16(sums, 0));
+  } else if constexpr (kCount == 20) {
+    WINNOW_MMA(40, WINNOW_PLACES_20, "{%20,%21,%22,%23}, %24", "%25", WINNOW_SUMS_16(sums, 0), WINNOW_SUMS_4(sums, 16));
+  } else if constexpr (kCount == 24) {
+    WINNOW_MMA(48, WINNOW_PLACES_24, "{%24,%25,%26,%27}, %28", "%29", WINNOW_SUMS_16(sums, 0), WINNOW_SUMS_8(sums, 16));
+  } else {
+    static_assert(kCount == 32);
+    WINNOW_MMA(64, WINNOW_PLACES_32, "{%32,%33,%34,%35}, %36", "%37", WINNOW_SUMS_32(sums, 0));
+  }
+#undef WINNOW_MMA
 }
 
 // The same with `a` in shared memory, for n of 16, 32 or 64.

@@ -10,9 +10,10 @@ constexpr int kThreads = 128;
 
 struct Params : MixParams {
   const Bf16* outputs;
+  unsigned* counts;
 };
 
-// The grid is [rows, parts of a row]. The kernel before it, a product, writes only `outputs`.
+// The grid is [rows, parts of a row]. The kernel before it, a product, writes nothing that is read before the wait.
 __global__ __launch_bounds__(kThreads) void MixKernel(const __grid_constant__ Params params) {
   const int width = params.hidden.normed.width;
   const int count = params.experts_per_token;
@@ -34,13 +35,15 @@ __global__ __launch_bounds__(kThreads) void MixKernel(const __grid_constant__ Pa
   for (int j = 0; j <= kMaxExpertsPerToken; ++j)
     sum = Fma(UnpackBf16(values[j]), __shfl_sync(kAllLanes, weight, j), sum);
   StoreHidden(params.hidden, ending, params.add, row, col, sum);
+  if (params.counts == nullptr || blockIdx.x + blockIdx.y > 0) return;
+  for (int i = threadIdx.x; i < kMaxChainedGroups; i += kThreads) params.counts[i] = 0;
 }
 
 }  // namespace
 
-void LaunchMix(Queue& queue, const MixParams& params, const Bf16* outputs) {
+void LaunchMix(Queue& queue, const MixParams& params, const Bf16* outputs, unsigned* counts) {
   queue.Launch(MixKernel, {dim3(params.rows, CeilDiv(params.hidden.normed.width, 4 * kThreads)), kThreads},
-               Params{params, outputs});
+               Params{params, outputs, counts});
 }
 
 }  // namespace winnow::cuda

@@ -9,89 +9,62 @@
 // and the ring fills while the kernel before this one still runs.
 namespace winnow::cuda {
 
-// The activations of one row tile, which travel through the ring with their weights. A multiprocessor answers loads in
+// The activations, which travel through the ring with their weights. A multiprocessor answers loads in
 // order, so one that was issued only when needed would wait for all the weights on their way from memory.
 class StagedInputs {
  public:
-  // `memory` is [rows][stage][unit]. Odd rows swap a unit's halves, so that the two rows which eight lanes read
-  // together use different banks.
-  __device__ StagedInputs(std::byte* memory, int rows) {
-    const int row = min(Lane() / 4, rows - 1);
-    for (int half = 0; half < 2; ++half) {
-      const int place = row * kMaxRingStages * 8 + (half ^ row % 2) * 4 + Lane() % 4;
-      halves_[half] = Opaque(reinterpret_cast<uint4*>(memory) + place);
-    }
-  }
-
-  __device__ void Point(int /*row_tile*/, const uint4* row, int units) {
-    next_ = row;
-    units_ = units;
+  // A row has a line for each stage. Each half is swizzled, so that eight rows' same chunk lie in different banks.
+  // `input` is row lane / 4 at the first unit, or null if there is none.
+  __device__ StagedInputs(std::byte* memory, int rows, const Bf16* input, int units)
+      : next_(reinterpret_cast<const uint4*>(input) + Lane() % 4), units_(input != nullptr ? units : 0) {
+    const auto place = [&](int row, int chunk) {
+      row = min(row, rows - 1);
+      return Opaque(reinterpret_cast<uint4*>(memory + RingRowStart(row)) + (chunk ^ row / 2));
+    };
+    to_ = place(Lane() / 4, Lane() % 4);
+    from_ = place(Lane() % kMmaRows, Lane() / kMmaRows);
   }
 
   __device__ void Fetch(int unit, int stage) {
-    CopyAsyncIf(unit < units_, halves_[0] + stage * 8, next_);
-    CopyAsyncIf(unit < units_, halves_[1] + stage * 8, next_ + 4);
-    next_ += 8;
+    CopyAsyncIf(unit < units_, to_ + stage * kUnitChunks, next_);
+    CopyAsyncIf(unit < units_, to_ + stage * kUnitChunks + 4, next_ + 4);
+    next_ += kUnitChunks;
   }
 
-  __device__ UnitInput Read(int /*row_tile*/, int stage) const {
-    return {halves_[0][stage * 8], halves_[1][stage * 8]};
+  __device__ UnitInput Read(int stage) const {
+    const auto* first = reinterpret_cast<const Bf16*>(from_ + stage * kUnitChunks);
+    return {LoadMatrices(first), LoadMatrices(first + kUnitCols / 2)};
   }
 
  private:
-  uint4* halves_[2];
+  uint4* to_;
+  const uint4* from_;
   const uint4* next_;
   int units_;
 };
 
-// The activations of several row tiles, for which the ring has no room. They are loaded a unit at a time.
-template <int kRowTiles>
-class DirectInputs {
- public:
-  __device__ DirectInputs(std::byte* /*memory*/, int /*rows*/) {}
-
-  __device__ void Point(int row_tile, const uint4* row, int units) {
-    next_[row_tile] = row;
-    present_[row_tile] = units > 0;
-  }
-
-  __device__ void Fetch(int /*unit*/, int /*stage*/) {}
-
-  __device__ UnitInput Read(int row_tile, int /*stage*/) {
-    const uint4* row = next_[row_tile];
-    next_[row_tile] += 8;
-    return present_[row_tile] ? UnitInput{row[0], row[4]} : UnitInput{};
-  }
-
- private:
-  const uint4* next_[kRowTiles];
-  bool present_[kRowTiles];
-};
-
-template <typename Format, int kTiles, int kRowTiles>
+template <typename Format, int kTiles>
 class WarpProduct {
  public:
-  // Starts to fetch weights. `memory` is NarrowWarpBytes(kTiles, staged_rows) long.
-  __device__ WarpProduct(std::byte* memory, int staged_rows, const PackedMatrix& weights, int matrix, int first_tile,
-                         int first_unit, int units)
+  // `memory` is NarrowWarpBytes(rows) long, and kSecondRecordsBytes more for two tiles.
+  __device__ WarpProduct(std::byte* memory, int rows, const PackedMatrix& weights, int matrix, int first_tile,
+                         int first_unit, int units, const Bf16* input)
       : cursor_(weights, matrix, first_tile, first_unit),
         ring_(*reinterpret_cast<Ring*>(memory)),
-        inputs_(memory + kRingRoom, staged_rows),
+        inputs_(memory + kRingRoom, rows, input, units),
         lane_place_(&ring_.pieces[0][0][0][Lane()]),
-        units_(units) {
+        units_(units) {}
+
+  // These two fill the ring. If it was `opened`, the codes are on their way already.
+  __device__ void StartWeights(bool opened = false) {
 #pragma unroll
     for (int unit = 0; unit < kStages; ++unit) {
-      Fetch(unit, unit);
+      Fetch(unit, unit, !opened);
       CommitCopies();
     }
   }
 
-  // Starts to fetch activations. Each is row lane / 4 of its row tile, at the first unit; null if there is none.
-  __device__ void SetInputs(const Bf16* const (&rows)[kRowTiles]) {
-#pragma unroll
-    for (int r = 0; r < kRowTiles; ++r) {
-      inputs_.Point(r, reinterpret_cast<const uint4*>(rows[r]) + Lane() % 4, rows[r] != nullptr ? units_ : 0);
-    }
+  __device__ void StartInputs() {
 #pragma unroll
     for (int unit = 0; unit < kStages; ++unit) {
       inputs_.Fetch(unit, unit);
@@ -100,7 +73,7 @@ class WarpProduct {
   }
 
   // Afterwards the memory is free.
-  __device__ void Run(float (&sums)[kTiles][kRowTiles][4]) {
+  __device__ void Run(float (&sums)[kTiles][4]) {
 #pragma unroll 1
     for (int first = 0; first < units_; first += kTurn) {
 #pragma unroll
@@ -112,32 +85,29 @@ class WarpProduct {
   }
 
  private:
-  static constexpr int kUnitBytes = Format::kPieces * kWarpSize * sizeof(uint4);
-  static constexpr int kStages = std::min(kRingCodeBytes / kUnitBytes, kMaxRingStages);
+  static constexpr int kStages = RingStages(Format::kUnitBytes);
   using Ring = WeightRing<Format, kTiles, kStages>;
-  static constexpr int kRingRoom = kRowTiles > 1 ? kTiles* kRingBytes : kRingBytes + (kTiles - 1) * kSecondRecordsBytes;
+  static constexpr int kRingRoom = kRingBytes + (kTiles - 1) * kSecondRecordsBytes;
   static_assert(sizeof(Ring) <= kRingRoom && std::has_single_bit(unsigned{kStages}));
 
-  using Weights = typename WeightCursor<Format, kTiles>::Weights;
+  using Weights = WeightsOf<Format>;
   // A turn of the ring is unrolled where that makes its addresses constants and the rest of a unit's work is short.
-  static constexpr int kTurn = kRowTiles == 1 && !std::is_same_v<Weights, SplitOperands> ? kStages : 1;
+  static constexpr int kTurn = std::is_same_v<Weights, SplitOperands> ? 1 : kStages;
 
-  __device__ void Fetch(int unit, int stage) {
+  __device__ void Fetch(int unit, int stage, bool codes = true) {
     cursor_.Fetch(unit, unit < units_, ring_, stage, [&](bool wanted, uint4* to, const uint4* from) {
       if constexpr (kTurn == 1) {
-        CopyAsyncIf(wanted, to, from);
+        CopyAsyncIf(wanted && codes, to, from);
       } else {
-        CopyOnceIf(wanted, lane_place_ + static_cast<int>(to - &ring_.pieces[0][0][0][Lane()]), from);
+        CopyOnceIf(wanted && codes, lane_place_ + static_cast<int>(to - &ring_.pieces[0][0][0][Lane()]), from);
       }
     });
   }
 
-  __device__ void RunUnit(int unit, int stage, float (&sums)[kTiles][kRowTiles][4]) {
+  __device__ void RunUnit(int unit, int stage, float (&sums)[kTiles][4]) {
     AwaitCopies<kStages - 1>();
     __syncwarp();
-    UnitInput x[kRowTiles];
-#pragma unroll
-    for (int r = 0; r < kRowTiles; ++r) x[r] = inputs_.Read(r, stage);
+    const UnitInput x = inputs_.Read(stage);
     Weights weights[kTiles];
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) weights[tile] = cursor_.Read(unit, ring_, stage, tile);
@@ -147,38 +117,60 @@ class WarpProduct {
     inputs_.Fetch(unit + kStages, stage);
     CommitCopies();
 #pragma unroll
-    for (int i = 0; i < kTiles * kRowTiles; ++i) {
-      weights[i / kRowTiles].MultiplyAdd(x[i % kRowTiles], sums[i / kRowTiles][i % kRowTiles]);
-    }
+    for (int tile = 0; tile < kTiles; ++tile) weights[tile].MultiplyAdd(x, sums[tile]);
   }
 
   WeightCursor<Format, kTiles> cursor_;
   Ring& ring_;
-  std::conditional_t<kRowTiles == 1, StagedInputs, DirectInputs<kRowTiles>> inputs_;
+  StagedInputs inputs_;
   OpaquePlace lane_place_;
   int units_;
 };
 
-// One block of kNarrowWarps warps: `splits` of them share each set of tiles.
-template <Decoders kSet, int kRowTiles>
-__device__ inline void RunNarrowBlock(const ProductList& list, int block_index) {
-  constexpr int kMostTiles = 2;
-  static_assert(kMostTiles * kRowTiles * sizeof(SumTile) <= (kRowTiles == 1 ? 1 : 2) * kRingBytes &&
-                kNarrowWarps == kMmaRows);
-  __shared__ RowEnding endings[kRowTiles * kMmaRows];
+// Starts to fill a warp's ring with codes, if that is simple. All else that a block must find out takes a microsecond.
+__device__ inline bool OpenRing(const ProductList& list, int block_index) {
+  const int found = FindProduct(list, block_index);
+  const ProductList::Opening& opening = list.openings[found];
+  if (opening.chunks == 0) return false;
+  const unsigned run = (block_index - list.first_blocks[found]) * kNarrowWarps + Warp();
+  const uint4* from = opening.codes + uint64_t{run} * opening.run_chunks + Lane();
+  const OpaquePlace to(reinterpret_cast<uint4*>(DynamicShared() + Warp() * (list.shared_bytes / kNarrowWarps)) +
+                       Lane());
+#pragma unroll
+  for (int i = 0; i < kRingCodeBytes / sizeof(uint4); i += kWarpSize) CopyOnceIf(i < opening.chunks, to + i, from + i);
+  return true;
+}
 
+// Blocks start in order, so those that make the inputs are running or have ended.
+__device__ inline void AwaitInputTiles(const ProductBlock& block) {
+  constexpr int kPatience = 1 << 26;  // Some tens of seconds.
+#pragma unroll 1
+  for (int tries = 0; !block.HasInputs(); ++tries) {
+    if (tries == kPatience) __trap();
+    __nanosleep(100);
+  }
+}
+
+// One block of kNarrowWarps warps: `splits` of them share each set of tiles.
+template <Decoders kSet>
+__device__ __forceinline__ void RunNarrowBlock(const ProductList& list, int block_index) {
+  static_assert(2 * sizeof(SumTile) <= kRingBytes && kNarrowWarps == kMmaRows);
+  __shared__ float row_scales[kMmaRows];
+  __shared__ int output_rows[kNarrowWarps][kMmaRows];  // The loop has no register to spare for them.
+
+  const bool opened = OpenRing(list, block_index);
   const ProductBlock block = FindBlock(list, block_index, /*rows_first=*/true);
   const Product& product = block.product;
   if (product.releases_early) ReleaseSuccessor();
-  if (product.follows_routing) AwaitPredecessor();
+  // The kernel before this one may have written which rows to take.
+  if (product.follows_routing || product.input.index != nullptr) AwaitPredecessor();
   const int matrix = block.MatrixIndex();
-  int outputs[kRowTiles];  // Of row lane / 4 in each row tile.
-#pragma unroll
-  for (int r = 0; r < kRowTiles; ++r) outputs[r] = block.OutputRow(kRowTiles * kMmaRows, r * kMmaRows + Lane() / 4);
+  int row = block.OutputRow(kMmaRows, Lane() / 4);
+  const bool has_inputs = block.HasInputs();  // Asked now, so as not to wait behind the weights.
   if (matrix < 0) return AwaitPredecessor();
 
   const int warp = UniformWarp();
-  const int warp_tiles = WarpTiles(product.weights, kRowTiles);
+  const int warp_tiles = product.warp_tiles;
   const int split_bits = __ffs(product.splits) - 1;
   const int block_tiles = (kNarrowWarps >> split_bits) * warp_tiles;
   const int first_tile = block.tile_block * block_tiles;
@@ -190,57 +182,65 @@ __device__ inline void RunNarrowBlock(const ProductList& list, int block_index) 
     PrefetchToL2(product.output.norm + (warp_tile + Lane()) * kTileRows);
   }
 
-  const bool norms = product.input.x.squares != nullptr;
+  if (Lane() % 4 == 0) output_rows[warp][Lane() / 4] = row;
+  const Normed& x = product.input.x;
+  const int input_row = block.InputRow(row);
+  const Bf16* input = block.Input(input_row, first_unit * kUnitCols);
+  const int normed_row = __shfl_sync(kAllLanes, x.squares != nullptr ? input_row : -1, warp * 4);
   const int warp_bytes = list.shared_bytes / kNarrowWarps;
   std::byte* memory = DynamicShared() + warp * warp_bytes;
-  WithDecoder<kSet>(product.weights, [&]<typename Format>(std::type_identity<Format>) {
-    constexpr int kTiles = kRowTiles > 1 || Format::kPieces == 1 ? 2 : 1;
-    WarpProduct<Format, kTiles, kRowTiles> stream(memory, list.staged_rows, product.weights, matrix, warp_tile,
-                                                  first_unit, units);
-    if (product.input.index != nullptr) AwaitPredecessor();
-    const Bf16* rows[kRowTiles];
-    int warp_outputs[kRowTiles];
-#pragma unroll
-    for (int r = 0; r < kRowTiles; ++r) {
-      rows[r] = block.Input(block.InputRow(outputs[r]), first_unit * kUnitCols);
-      warp_outputs[r] = __shfl_sync(kAllLanes, outputs[r], warp * 4);
-    }
+  const auto multiply = [&]<typename Format, int kTiles>(std::type_identity<WarpProduct<Format, kTiles>>) {
+    WarpProduct<Format, kTiles> stream(memory, list.staged_rows, product.weights, matrix, warp_tile, first_unit, units,
+                                       input);
+    stream.StartWeights(opened);
     product.independent ? ReleaseSuccessor() : AwaitPredecessor();
-    stream.SetInputs(rows);
-    if (norms && warp_outputs[0] >= 0) PrepareEndings(block, warp_outputs, endings + warp, kMmaRows);
-    float sums[kTiles][kRowTiles][4] = {};
+    if (__builtin_expect(!has_inputs, false)) AwaitInputTiles(block);
+    stream.StartInputs();
+    if (normed_row >= 0) {
+      const float scale = InverseRms(x, normed_row);
+      if (Lane() == 0) row_scales[warp] = scale;
+    }
+    float sums[kTiles][4] = {};
     stream.Run(sums);
 #pragma unroll
-    for (int i = 0; i < kTiles * kRowTiles; ++i) {
-      reinterpret_cast<SumTile*>(memory)[i].Write(sums[i / kRowTiles][i % kRowTiles]);
+    for (int tile = 0; tile < kTiles; ++tile) reinterpret_cast<SumTile*>(memory)[tile].Write(sums[tile]);
+  };
+  WithDecoder<kSet>(product.weights, [&]<typename Format>(std::type_identity<Format>) {
+    if constexpr (Format::kPieces == 1) {
+      if (warp_tiles == 2) return multiply(std::type_identity<WarpProduct<Format, 2>>{});
     }
+    multiply(std::type_identity<WarpProduct<Format, 1>>{});
   });
 
-  // A job is to add up and store one row tile of one tile. What it reads arrives while the other warps finish.
+  // A job is to add up and store one tile. What it reads arrives while the other warps finish.
   const auto job_tile = [&](int job) {
-    const int tile = first_tile + job / kRowTiles;
-    return job < block_tiles * kRowTiles && tile < product.weights.tiles ? tile : -1;
+    return job < block_tiles && first_tile + job < product.weights.tiles ? first_tile + job : -1;
   };
-  int row = outputs[0];
-#pragma unroll
-  for (int r = 1; r < kRowTiles; ++r) row = warp % kRowTiles == r ? outputs[r] : row;
+  __syncwarp();
+  row = output_rows[warp][Lane() / 4];
   HiddenInputs inputs = LoadTileEnding(block, job_tile(warp), row);
   __syncthreads();
 
 #pragma unroll 1
   for (int job = warp; job_tile(job) >= 0; job += kNarrowWarps) {
     if (job > warp) inputs = LoadTileEnding(block, job_tile(job), row);
-    const int team = job / kRowTiles >> (warp_tiles - 1);
+    const int team = job >> (warp_tiles - 1);
     const std::byte* first =
-        DynamicShared() + (team << split_bits) * warp_bytes + (job - team * warp_tiles * kRowTiles) * sizeof(SumTile);
-    float4 total = {};
+        DynamicShared() + (team << split_bits) * warp_bytes + (job - team * warp_tiles) * sizeof(SumTile);
+    float4 parts[kNarrowWarps];
 #pragma unroll
     for (int split = 0; split < kNarrowWarps; ++split) {
-      const float4 part = reinterpret_cast<const SumTile*>(first + (split & (product.splits - 1)) * warp_bytes)->Read();
-      total = split < product.splits ? total + part : total;
+      parts[split] = reinterpret_cast<const SumTile*>(first + (split & (product.splits - 1)) * warp_bytes)->Read();
     }
-    const float scale = norms ? endings[job % kRowTiles * kMmaRows + Lane() / 4].scale : 1;
+    float4 total = float4{} + parts[0];
+    if (product.splits > 1) total = total + parts[1];
+    if (product.splits > 2) total = total + parts[2] + parts[3];
+    if (product.splits > 4) total = total + parts[4] + parts[5] + parts[6] + parts[7];
+    const float scale = x.squares != nullptr ? row_scales[Lane() / 4] : 1;
     StoreTile(block, job_tile(job), {row, scale * MissingFactor(product.weights.decoder)}, total, inputs);
+    if (product.made_tiles == nullptr) continue;
+    __syncwarp();
+    if (Lane() == 0) RaiseCount(product.made_tiles + block.group);
   }
 }
 

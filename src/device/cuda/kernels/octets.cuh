@@ -38,11 +38,16 @@ class Bf16Factor {
 };
 
 // Two of a word's four FP8 codes. Each byte is sign-extended and shifted into place, which leaves its exponent 120 too
-// low; one multiplication mends that, subnormals included.
+// low.
+template <int kPair>
+__device__ inline uint32_t PlaceFp8(uint32_t codes) {
+  return PermuteBytes(codes, 0, kPair == 0 ? 0x9180 : 0xB3A2) << 4 & Twice(0x87F0);
+}
+
+// One multiplication mends that, subnormals included.
 template <int kPair>
 __device__ inline uint32_t WidenFp8(uint32_t codes) {
-  const uint32_t extended = PermuteBytes(codes, 0, kPair == 0 ? 0x9180 : 0xB3A2);
-  return MultiplyBf16((extended << 4) & Twice(0x87F0), PowerOfTwo(120));
+  return MultiplyBf16(PlaceFp8<kPair>(codes), PowerOfTwo(120));
 }
 
 __device__ inline uint4 WidenFp8(uint32_t first, uint32_t second) {
@@ -58,6 +63,10 @@ __device__ inline uint32_t IntegerOffsets(uint32_t zero_points) {
   return MultiplyBf16(zero_points, PowerOfTwo(127) | Twice(0x8000));
 }
 
+// The same for the middle of the codes' range.
+template <int kBits>
+inline constexpr uint32_t kDefaultOffsets = PowerOfTwo(kBits - 7) | Twice(0x8000);
+
 __device__ inline uint4 WidenInt8(uint32_t first, uint32_t second, uint32_t offset) {
   const auto pair = [&](uint32_t codes, uint32_t bytes) {
     return FmaBf16(PermuteBytes(codes, 0, bytes), PowerOfTwo(127), offset);
@@ -72,13 +81,16 @@ __device__ inline uint4 WidenInt4(uint32_t codes, uint32_t offset) {
 }
 
 // An FP4 code is a BF16 number times 2^126 if its sign is at bit 15 and the rest at bits 8 to 6. The first three codes
-// of each half are one shift away from there, and the fourth fills the gaps. This gives them times `factor` / 2^126.
-__device__ inline uint4 WidenFp4(uint32_t codes, uint32_t factor) {
+// of each half are one shift away from there, and the fourth fills the gaps. This gives them over 2^126, and times
+// one of the two `factors` for each four.
+__device__ inline uint4 WidenFp4(uint32_t codes, uint32_t factors) {
+  const uint32_t first = RepeatHalf(factors, false);
+  const uint32_t second = RepeatHalf(factors, true);
   constexpr uint32_t kInPlace = Twice(0x81C0);
   const uint32_t last =
       MaskAndSet(codes << 1, Twice(0x8000), MaskAndSet(codes >> 5, Twice(0x100), codes >> 4 & Twice(0xC0)));
-  return {MultiplyBf16(codes & kInPlace, factor), MultiplyBf16(codes << 3 & kInPlace, factor),
-          MultiplyBf16(codes << 6 & kInPlace, factor), MultiplyBf16(last, factor)};
+  return {MultiplyBf16(codes & kInPlace, first), MultiplyBf16(codes << 3 & kInPlace, first),
+          MultiplyBf16(codes << 6 & kInPlace, second), MultiplyBf16(last, second)};
 }
 
 // An octet of FP4 as an Encoding has it.

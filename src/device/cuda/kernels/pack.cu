@@ -46,7 +46,7 @@ struct Scaling {
   float factor;
 };
 
-// Eight weights at `col` of a packed row.
+// The octet at `col` of a packed row.
 struct OctetPlace {
   const PackedMatrix& to;
   int matrix;
@@ -75,17 +75,16 @@ struct OctetPlace {
       for (int j = 0; j < kOctet; ++j) StoreInTable(col + j, scaling_of(j));
       return;
     }
-    const int span = to.decoder == Decoder::kFp4        ? kFp4Group
-                     : to.decoder == Decoder::kInt4By32 ? 32
-                                                        : kUnitCols << to.record_shift;
+    const bool by_halves = to.decoder == Decoder::kFp4 || to.decoder == Decoder::kInt4By32;
+    const int span = by_halves ? kUnitCols / 2 : kUnitCols << to.record_shift;
     if (to.record_bytes == 0 || col % span != 0) return;
     const Scaling scaling = scaling_of(0);
     std::byte* record = to.Record(matrix, row / kTileRows, col / kUnitCols);
     if (to.decoder == Decoder::kFp8) {
       if (row % kOctet == 0) reinterpret_cast<Fp8Record*>(record)->scales[Lower()] = Scale(scaling);
     } else if (to.decoder == Decoder::kFp4) {
-      reinterpret_cast<Fp4Record*>(record)->scales[row % kOctet][col % 32 / kFp4Group][2 * Half() + Lower()] = {
-          static_cast<uint8_t>(scaling.scale_bits)};
+      Fp8* scales = reinterpret_cast<Fp4Record*>(record)->scales[row % kOctet][2 * Half() + Lower()];
+      for (int i = 0; i < 2; ++i) scales[i] = {static_cast<uint8_t>(scaling_of(i * kOctet / 2).scale_bits)};
       if (StartsAHalf() && col == 0) to.factors[matrix].scales[Lower()] = scaling.factor;
     } else {
       auto& group = *reinterpret_cast<IntegerRecord*>(record + Half() * to.record_bytes / 2);
@@ -118,21 +117,20 @@ struct PackOctet {
   Placement placement;
 
   __device__ void operator()(int64_t i) const {
-    // The octet's first weight in the source, and the step to the next.
-    const int down = to.transposed ? 1 : 0;
-    const int across = 1 - down;
     const int per_row = to.transposed ? from.cols : from.cols / kOctet;
     const auto row = static_cast<int>(i / per_row * (to.transposed ? kOctet : 1));
     const auto col = static_cast<int>(i % per_row * (to.transposed ? 1 : kOctet));
     const OctetPlace place = {to, matrix, to.transposed ? col : PackedRow(first_row + row, placement),
                               to.transposed ? first_row + row : col};
+    const auto row_of = [&](int j) { return to.transposed ? SourceColumn(row + j) : row; };
+    const auto col_of = [&](int j) { return to.transposed ? col : SourceColumn(col + j); };
     uint32_t codes[kOctet];
 #pragma unroll
-    for (int j = 0; j < kOctet; ++j) codes[j] = from.Code(row + j * down, col + j * across);
+    for (int j = 0; j < kOctet; ++j) codes[j] = from.Code(row_of(j), col_of(j));
     place.StoreCodes(codes);
     place.StoreScaling([&](int j) {
-      const int group = from.Group(col + j * across);
-      return Scaling{group, from.ScaleBits(row + j * down, group), from.ZeroPoint(row + j * down, group), from.factor};
+      const int group = from.Group(col_of(j));
+      return Scaling{group, from.ScaleBits(row_of(j), group), from.ZeroPoint(row_of(j), group), from.factor};
     });
   }
 };
@@ -149,12 +147,13 @@ struct RandomOctet {
     const int width = to.rows / 2;
     if (to.gated) row = PackedRow(row % width, row < width ? Placement::kGate : Placement::kUp);
     const OctetPlace place = {to, static_cast<int>(line / to.rows), row, static_cast<int>(i % per_row) * kOctet};
+    const auto col_of = [&](int j) { return SourceColumn(place.col + j); };
     uint32_t codes[kOctet];
 #pragma unroll
-    for (int j = 0; j < kOctet; ++j) codes[j] = dummy.Code(RandomNormal(key, i * kOctet + j));
+    for (int j = 0; j < kOctet; ++j) codes[j] = dummy.Code(RandomNormal(key, line * per_row * kOctet + col_of(j)));
     place.StoreCodes(codes);
     place.StoreScaling([&](int j) {
-      return Scaling{(to.transposed ? row : place.col + j) / dummy.encoding.group_cols, dummy.ScaleBits(),
+      return Scaling{(to.transposed ? row : col_of(j)) / dummy.encoding.group_cols, dummy.ScaleBits(),
                      dummy.encoding.DefaultZeroPoint(), dummy.Factor()};
     });
   }

@@ -62,25 +62,6 @@ __device__ inline void PartialMma(int width, float (&sums)[144], const uint4 (&a
         WINNOW_OPERANDS(b + 256 * 128), "r"(int{add}), "r"(width)
       : "memory");
 }
-
-#define WINNOW_SHORT(n)                                                 \
-  WINNOW_CASE("n" #n,                                                   \
-              WINNOW_STEP(n, WINNOW_COLUMNS_##n, "{%32,%33,%34,%35}, %48, add") \
-              WINNOW_STEP(n, WINNOW_COLUMNS_##n, "{%36,%37,%38,%39}, %49, 1")   \
-              WINNOW_STEP(n, WINNOW_COLUMNS_##n, "{%40,%41,%42,%43}, %50, 1")   \
-              WINNOW_STEP(n, WINNOW_COLUMNS_##n, "{%44,%45,%46,%47}, %51, 1"))
-
-// The same for an n of at most 64.
-__device__ inline void PartialMma(int width, float (&sums)[32], const uint4 (&a)[4], SharedOperand b, bool add) {
-  asm volatile(
-      "{ .reg .pred add, wide; setp.ne.b32 add, %52, 0; setp.ge.s32 wide, %53, 2; @wide bra.uni n64;"
-      WINNOW_SHORT(32) WINNOW_SHORT(64)
-      "done: }"
-      : WINNOW_SUMS_32(sums, 0)
-      : WINNOW_WORDS(a[0]), WINNOW_WORDS(a[1]), WINNOW_WORDS(a[2]), WINNOW_WORDS(a[3]), WINNOW_OPERANDS(b),
-        "r"(int{add}), "r"(width)
-      : "memory");
-}
 // clang-format on
 
 #endif

@@ -5,9 +5,16 @@
 #include "device/cuda/kernels/decoders.cuh"
 #include "device/cuda/kernels/product.h"
 
-// The arithmetic of a product. The narrow and the wide kernel both do theirs through this file, and so agree bit for
-// bit: each split's units are summed in order, and then the splits in order.
+// The arithmetic of a product. The narrow kernel, the wide one and short jobs all do theirs in the same order, and so
+// agree bit for bit: each split's units are summed in order, and then the splits in order.
 namespace winnow::cuda {
+
+// A row's activations for one unit, in pieces of 16 bytes.
+inline constexpr int kUnitChunks = kUnitCols * sizeof(Bf16) / sizeof(uint4);
+using Line = uint4[kUnitChunks];
+
+// So eight lines' same chunk lie in different banks. See also SharedOperand.
+__device__ inline uint4& Swizzled(Line* lines, int row, int chunk) { return lines[row][chunk ^ (row % kUnitChunks)]; }
 
 // Units of kTiles tiles on their way through shared memory. One warp fetches them and reads them.
 template <typename Format, int kTiles, int kStages>
@@ -21,15 +28,15 @@ struct alignas(128) WeightRing {
 template <typename Format, int kTiles>
 class WeightCursor {
  public:
-  using Weights = decltype(std::declval<Format>().Decode({}));
-
   __device__ WeightCursor(const PackedMatrix& weights, int matrix, int first_tile, int first_unit)
       : decoder_(weights, matrix), first_unit_(first_unit) {
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
       tiles_[i] = min(first_tile + i, weights.tiles - 1);
-      codes_[i] = reinterpret_cast<const uint4*>(weights.Codes(matrix, tiles_[i], first_unit)) + Lane();
-      records_[i] = weights.Record(matrix, tiles_[i], 0) + RecordOffset();
+      const uint64_t unit = weights.UnitIndex(matrix, tiles_[i], first_unit);
+      codes_[i] = reinterpret_cast<const uint4*>(weights.codes) + unit * (decoder_.Pieces() * kWarpSize) + Lane();
+      records_[i] =
+          weights.records + uint64_t{weights.RecordIndex(matrix, tiles_[i], 0)} * Format::kRecordBytes + RecordOffset();
       decoder_.Prefetch(tiles_[i]);
     }
   }
@@ -42,7 +49,7 @@ class WeightCursor {
 
   template <typename Ring, typename Copy>
   __device__ void Fetch(int unit, bool exists, Ring& ring, int stage, Copy copy_codes) {
-    const int record = ((first_unit_ + unit) >> decoder_.RecordShift()) * decoder_.RecordBytes();
+    const int record = ((first_unit_ + unit) >> decoder_.RecordShift()) * Format::kRecordBytes;
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
@@ -51,7 +58,7 @@ class WeightCursor {
       }
       codes_[tile] += decoder_.Pieces() * kWarpSize;
       if constexpr (Format::kRecordBytes > 0) {
-        CopyAsyncIf(exists && Lane() * kPartBytes < decoder_.RecordBytes(),
+        CopyAsyncIf(exists && Lane() * kPartBytes < Format::kRecordBytes,
                     reinterpret_cast<RecordPart*>(ring.records[stage][tile] + RecordOffset()),
                     reinterpret_cast<const RecordPart*>(records_[tile] + static_cast<unsigned>(record)));
       }
@@ -59,15 +66,9 @@ class WeightCursor {
   }
 
   template <typename Ring>
-  __device__ Weights Read(int unit, const Ring& ring, int stage, int tile) const {
-    typename Format::Staged staged = {
-        .record = ring.records[stage][tile], .tile = tiles_[tile], .unit = first_unit_ + unit};
-#pragma unroll
-    for (int i = 0; i < Format::kPieces; ++i) {
-      const uint4 piece = ring.pieces[stage][tile][i][Lane()];
-      memcpy(&staged.words[4 * i], &piece, sizeof piece);
-    }
-    return decoder_.Decode(staged);
+  __device__ WeightsOf<Format> Read(int unit, const Ring& ring, int stage, int tile) const {
+    return decoder_.Decode(
+        {&ring.pieces[stage][tile][0][Lane()], ring.records[stage][tile], tiles_[tile], first_unit_ + unit});
   }
 
  private:
@@ -81,6 +82,12 @@ class WeightCursor {
   int tiles_[kTiles];
   const uint4* codes_[kTiles];
   const std::byte* records_[kTiles];
+};
+
+// What the epilogue needs to know of a row.
+struct RowEnding {
+  int row;
+  float scale;
 };
 
 // One block's part of a ProductList.
@@ -99,7 +106,7 @@ struct ProductBlock {
 
   __device__ int InputRow(int output_row) const {
     if (output_row < 0) return -1;
-    if (product.groups.pairs != nullptr) return output_row / product.pairs_per_input_row;
+    if (product.groups.pairs != nullptr) return product.pairs_per_input_row.Quotient(output_row);
     return product.input.index != nullptr ? product.input.index[output_row] : output_row;
   }
 
@@ -109,52 +116,82 @@ struct ProductBlock {
            col;
   }
 
+  __device__ bool HasInputs() const {
+    return product.input_tiles == nullptr || ReadCount(product.input_tiles + group) == product.all_input_tiles;
+  }
+
+  // With the scale that LaunchRowScales has left, if any.
+  __device__ RowEnding Ending(int output_row) const {
+    if (product.row_scales == nullptr || output_row < 0) return {output_row, 1};
+    return {output_row, product.row_scales[product.groups.pairs != nullptr ? InputRow(output_row) : output_row]};
+  }
+
   // -1 for a group that routing left empty.
   __device__ int MatrixIndex() const {
     return product.groups.expert != nullptr ? __ldcg(product.groups.expert + group) : batch;
   }
 };
 
+// Which of the list's products a block belongs to.
+__device__ inline int FindProduct(const ProductList& list, int block) {
+  int found = 0;
+#pragma unroll
+  for (int i = 1; i < ProductList::kCapacity; ++i) found += block >= list.first_blocks[i];
+  return found;
+}
+
 // With `rows_first`, neighbouring blocks share weights instead of rows. Expert groups never do, so that the empty ones
 // come last.
 __device__ inline ProductBlock FindBlock(const ProductList& list, int block, bool rows_first) {
-  int found = 0;
-#pragma unroll
-  for (int i = 1; i < ProductList::kCapacity; ++i) found += i < list.count && block >= list.entries[i].first_block;
+  const int found = FindProduct(list, block);
   const ProductList::Entry& entry = list.entries[found];
-  const unsigned local = block - entry.first_block;
-  const unsigned per_group = entry.tile_blocks * entry.product.batches;
+  const int local = block - list.first_blocks[found];
   rows_first = rows_first && entry.product.groups.expert == nullptr;
-  const unsigned group = rows_first ? local % entry.groups : local / per_group;
-  const unsigned rest = rows_first ? local / entry.groups : local % per_group;
-  return {entry.product, static_cast<int>(rest % entry.tile_blocks), static_cast<int>(rest / entry.tile_blocks),
-          static_cast<int>(group)};
+  const Divisor& inner = rows_first ? entry.groups : entry.group_blocks;
+  const int quotient = inner.Quotient(local);
+  const int remainder = local - quotient * inner.value();
+  const int rest = rows_first ? quotient : remainder;
+  const int batch = entry.tile_blocks.Quotient(rest);
+  return {entry.product, rest - batch * entry.tile_blocks.value(), batch, rows_first ? remainder : quotient};
 }
 
-// What the epilogue needs to know of a row.
-struct RowEnding {
-  int row;
-  float scale;
+__device__ inline int ProductIndex(const ProductList& list, const ProductBlock& block) {
+  return static_cast<int>(reinterpret_cast<const ProductList::Entry*>(&block.product) - list.entries);
+}
+
+// Without those of the empty groups, which LaunchGroupPairs has counted.
+__device__ inline int ListedBlocks(const ProductList& list) {
+  const ProductList::Entry& last = list.entries[list.count - 1];
+  const int32_t* groups = last.product.groups.count;
+  return groups != nullptr ? list.first_blocks[list.count - 1] + *groups * last.group_blocks.value() : list.blocks;
+}
+
+// The tiles and units that a wide block or a short job multiplies.
+struct BlockShare {
+  int first_tile;
+  int part;
+  int first_unit;
+  int end_unit;
 };
 
-// A whole warp calls this for some output rows, whose endings lie `stride` apart.
-template <int kRows>
-__device__ inline void PrepareEndings(const ProductBlock& block, const int (&outputs)[kRows], RowEnding* endings,
-                                      int stride) {
-  int inputs[kRows];
-  float scales[kRows];
-  bool any = false;
-#pragma unroll
-  for (int i = 0; i < kRows; ++i) {
-    inputs[i] = block.InputRow(outputs[i]);
-    scales[i] = 1;
-    any |= inputs[i] >= 0;
-  }
-  if (any && block.product.input.x.squares != nullptr) InverseRms(block.product.input.x, inputs, scales);
-#pragma unroll
-  for (int i = 0; i < kRows; ++i) {
-    if (Lane() == 0) endings[i * stride] = {outputs[i], scales[i]};
-  }
+__device__ inline BlockShare ShareOf(const ProductBlock& block, int block_tiles) {
+  const Product& product = block.product;
+  const int part = block.tile_block % product.parts;
+  const int units = product.parts > 1 ? product.RunUnits() : product.weights.units;
+  return {block.tile_block / product.parts * block_tiles, part, part * units,
+          min((part + 1) * units, product.weights.units)};
+}
+
+// Where a lane's sums of one tile and kMmaRows rows wait for the other parts'. Those follow, kWarpSize apart.
+__device__ inline float4* PartialSums(const Product& product, int batch, int tile, int row_tile) {
+  const int at = (batch * CeilDiv(product.rows, int{kMmaRows}) + row_tile) * product.weights.tiles + tile;
+  return reinterpret_cast<float4*>(product.partial_sums) + at * product.parts * kWarpSize + Lane();
+}
+
+// A whole warp calls this.
+__device__ inline RowEnding EndingOf(const ProductBlock& block, int output_row) {
+  const Normed& x = block.product.input.x;
+  return {output_row, x.squares != nullptr && output_row >= 0 ? InverseRms(x, block.InputRow(output_row)) : 1};
 }
 
 // One tile's sums for kMmaRows rows, turned in shared memory so that a lane gets four outputs of one row.
@@ -212,6 +249,14 @@ __device__ inline void StoreTile(const ProductBlock& block, int tile, RowEnding 
 
 __device__ inline void StoreTile(const ProductBlock& block, int tile, RowEnding ending, float4 sums) {
   StoreTile(block, tile, ending, sums, LoadTileEnding(block, tile, ending.row));
+}
+
+// The same for sums as the tensor cores leave them. `turned` is the warp's own.
+__device__ inline void StoreSums(const ProductBlock& block, int tile, RowEnding ending, float4 sums, SumTile& turned) {
+  __syncwarp();
+  turned.Write({sums.x, sums.y, sums.z, sums.w});
+  __syncwarp();
+  StoreTile(block, tile, {ending.row, ending.scale * MissingFactor(block.product.weights.decoder)}, turned.Read());
 }
 
 }  // namespace winnow::cuda

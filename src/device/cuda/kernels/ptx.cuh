@@ -46,6 +46,17 @@ __device__ inline uint4 LoadVolatile(const uint4* from) {
   return value;
 }
 
+// A count by which blocks of one kernel hand data on. Whoever reads a count sees all that was written before it rose.
+__device__ inline void RaiseCount(unsigned* count) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(count) : "memory");
+}
+
+__device__ inline unsigned ReadCount(const unsigned* count) {
+  unsigned value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
+  return value;
+}
+
 __device__ inline int64_t Nanoseconds() {
   int64_t time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
@@ -101,11 +112,17 @@ class OpaquePlace {
 // The same address, which then takes one register. Otherwise the compiler may keep its terms as well.
 __device__ inline uint4* Opaque(uint4* place) { return OpaquePlace(place).pointer(); }
 
+// Keeps the compiler from holding a local array in registers.
+__device__ inline void KeepInMemory(void* array) { asm volatile("" ::"l"(array) : "memory"); }
+
+// Policies for L2, as createpolicy gives them on Hopper.
+inline constexpr uint64_t kEvictNormally = 0x1000000000000000;
+inline constexpr uint64_t kEvictFirst = 0x12F0000000000000;
+
 // For what will not be read again soon. It is the first to leave L2, so that code and activations stay there. Only
 // Hopper's machine code, where that is known to work, has the hint.
 __device__ inline void CopyOnceIf(bool wanted, OpaquePlace to, const uint4* from) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  constexpr uint64_t kEvictFirst = 0x12F0000000000000;  // What createpolicy gives.
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %3; }" ::"r"(
           to.address()),

@@ -31,19 +31,18 @@ __global__ __launch_bounds__(kJoinThreads) void JoinDraftInputKernel(const __gri
 
   const Bf16* from =
       is_state ? op.state.values + int64_t{row} * width : op.embedding + int64_t{op.rows.token[row]} * width;
-  float first_scale[1] = {1};
-  if (is_state && op.state.squares != nullptr) InverseRms(op.state, {row}, first_scale);
-  if (!is_state && op.zero_first_embedding && op.rows.position[row] == 0) first_scale[0] = 0;
+  float first_scale = is_state && op.state.squares != nullptr ? InverseRms(op.state, row) : 1;
+  if (!is_state && op.zero_first_embedding && op.rows.position[row] == 0) first_scale = 0;
 
   float squares = 0;
   for (int col = threadIdx.x * 4; col < width; col += kJoinThreads * 4) {
-    const float4 values = Load4(from + col) * first_scale[0];
+    const float4 values = Load4(from + col) * first_scale;
     squares += Sum(values * values);
   }
   const float scale = rsqrtf(BlockReduce(squares, 0.0F, Add{}) / static_cast<float>(width) + op.state.epsilon);
   Bf16* to = op.out + (int64_t{row} * 2 + blockIdx.y) * width;
   for (int col = threadIdx.x * 4; col < width; col += kJoinThreads * 4) {
-    Store4(to + col, Load4(from + col) * first_scale[0] * scale * Load4(weights + col));
+    Store4(to + col, Load4(from + col) * first_scale * scale * Load4(weights + col));
   }
 }
 

@@ -12,8 +12,9 @@ inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
 __device__ inline int Lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
 __device__ inline int Warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
 
-// The same, for a whole warp to call. The compiler then knows that all lanes agree, and that they branch together.
-__device__ inline int UniformWarp() { return __shfl_sync(kAllLanes, Warp(), 0); }
+// For a whole warp to call, with the same value. The compiler then knows that the lanes agree, and branch together.
+__device__ inline int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+__device__ inline int UniformWarp() { return Uniform(Warp()); }
 
 __device__ inline uint2 PackBf16(float4 values) { return {PackBf16(values.x, values.y), PackBf16(values.z, values.w)}; }
 
@@ -132,28 +133,21 @@ __device__ inline void Sweep(int first, int end, int step, Load load, Use use) {
   }
 }
 
-// 1 / RMS of several rows of a Normed, or 1 for a negative row. A whole warp calls it.
-template <int kRows>
-__device__ inline void InverseRms(const Normed& x, const int (&rows)[kRows], float (&scales)[kRows]) {
-  const int tiles = x.width / kNormTile;
-  float sums[kRows] = {};
-  constexpr int kInFlight = kRows > 4 ? 1 : 4;
+// 1 / RMS of a row of a Normed. A whole warp calls it.
+__device__ inline float InverseRms(const Normed& x, unsigned row) {
+  constexpr int kInFlight = 4;
+  const unsigned quads = static_cast<unsigned>(x.width) / (4 * kNormTile);
+  const float4* squares = reinterpret_cast<const float4*>(x.squares) + uint64_t{quads} * row + Lane();
+  float sum = 0;
 #pragma unroll 1
-  for (int base = 4 * Lane(); base < tiles; base += kInFlight * 4 * kWarpSize) {
+  for (int left = quads - Lane(); left > 0; left -= kInFlight * kWarpSize, squares += kInFlight * kWarpSize) {
+    float4 loaded[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int tile = base + i * 4 * kWarpSize;
+    for (int i = 0; i < kInFlight; ++i) loaded[i] = i * kWarpSize < left ? squares[i * kWarpSize] : float4{};
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        sums[r] += Sum(rows[r] >= 0 && tile < tiles ? Load4(x.squares + int64_t{rows[r]} * tiles + tile) : float4{});
-      }
-    }
+    for (const float4& four : loaded) sum += Sum(four);
   }
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    const float mean = __fdividef(WarpReduce(sums[r], Add{}), static_cast<float>(x.width));
-    scales[r] = rows[r] >= 0 ? rsqrtf(mean + x.epsilon) : 1.0F;
-  }
+  return rsqrtf(__fdividef(WarpReduce(sum, Add{}), static_cast<float>(x.width)) + x.epsilon);
 }
 
 // What StoreHidden reads. A kernel that loads it early does not wait for it at its end.

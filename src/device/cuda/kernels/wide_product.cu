@@ -7,36 +7,32 @@
 namespace winnow::cuda {
 namespace {
 
-constexpr int kRowChunks = kUnitCols * sizeof(Bf16) / 16;
-
 template <typename Format, int kRows>
 class WideBlock {
  public:
   static constexpr int kRowTiles = kRows / kMmaRows;
 
-  __device__ WideBlock(const ProductBlock& block, const int* input_rows, int first_tile)
+  __device__ WideBlock(const ProductBlock& block, const BlockShare& share, const int* input_rows)
       : product_(block.product),
         shared_(*reinterpret_cast<Shared*>(DynamicShared())),
-        cursor_(product_.weights, block.MatrixIndex(), first_tile, 0) {
+        cursor_(product_.weights, block.MatrixIndex(), share.first_tile + Warp() * kWideWarpTiles, share.first_unit),
+        units_(share.end_unit - share.first_unit) {
 #pragma unroll
     for (int i = 0; i < kThreadChunks; ++i) {
-      const Bf16* row = block.Input(input_rows[OwnRow(i)], 0);
+      const Bf16* row = block.Input(input_rows[OwnRow(i)], share.first_unit * kUnitCols);
       rows_[i] = reinterpret_cast<const uint4*>(row) + OwnChunk();
-      row_units_[i] = row != nullptr ? product_.weights.units : 0;
+      row_units_[i] = row != nullptr ? units_ : 0;
     }
   }
 
-  // Leaves its results in `turned`, which lies over the stages.
-  __device__ void Multiply(int row_tiles, SumTile* turned) {
-    const int units = product_.weights.units;
+  // Gives the lane's sums by row tile, and then by tile.
+  __device__ void Multiply(int row_tiles, float4 (&totals)[kWideWarpTiles * kRowTiles]) {
     for (int unit = 0; unit < kStages - 1; ++unit) Fetch(unit, unit);
-    // These are seldom used. In registers they would leave none for one product to start while another runs.
-    float4 totals[kWideWarpTiles * kRowTiles];
 #pragma unroll 1
-    for (float4& total : totals) total = {};
-    for (int unit = 0, stage = 0, spent = kStages - 1; unit < units;) {
+    for (int i = 0; i < kWideWarpTiles * row_tiles; ++i) totals[i] = {};
+    for (int unit = 0, stage = 0, spent = kStages - 1; unit < units_;) {
       Sums sums = {};
-      for (const int end = min(unit + CeilDiv(units, product_.splits), units); unit < end; ++unit) {
+      for (const int end = min(unit + product_.RunUnits(), units_); unit < end; ++unit) {
         AwaitCopies<kStages - 2>();
         __syncthreads();
         Fetch(unit + kStages - 1, spent);
@@ -47,22 +43,16 @@ class WideBlock {
 #pragma unroll
       for (int i = 0; i < kWideWarpTiles * kRowTiles; ++i) {
         const float* four = sums[i % kWideWarpTiles][i / kWideWarpTiles];
-        if (i / kWideWarpTiles < row_tiles)
-          totals[i] = Fma({four[0], four[1], four[2], four[3]}, MissingFactor(product_.weights.decoder), totals[i]);
+        if (i / kWideWarpTiles < row_tiles) totals[i] = totals[i] + float4{four[0], four[1], four[2], four[3]};
       }
     }
-    __syncthreads();
-#pragma unroll 1
-    for (int i = 0; i < kWideWarpTiles * row_tiles; ++i)
-      turned[i].Write({totals[i].x, totals[i].y, totals[i].z, totals[i].w});
-    __syncwarp();
   }
 
  private:
   static constexpr int kWarps = WideWarps(kRows);
-  static constexpr int kThreadChunks = kRows * kRowChunks / (kWarps * kWarpSize);
+  static constexpr int kThreadChunks = kRows * kUnitChunks / (kWarps * kWarpSize);
   static constexpr size_t kStageBytes =
-      sizeof(uint4) * kRows * kRowChunks +
+      sizeof(uint4) * kRows * kUnitChunks +
       kWarps * kWideWarpTiles * (sizeof(uint4) * Format::kPieces * kWarpSize + Format::kRecordBytes);
   static constexpr int kStages = std::min<int>(kWideSharedBytes / kStageBytes, 6);
 
@@ -70,40 +60,41 @@ class WideBlock {
   using Cursor = WeightCursor<Format, kWideWarpTiles>;
 
   struct Shared {
-    uint4 inputs[kStages][kRows][kRowChunks];
+    Line inputs[kStages][kRows];
     WeightRing<Format, kWideWarpTiles, kStages> weights[kWarps];
-
-    // Odd rows swap their halves, so that the two rows which eight lanes read together use different banks.
-    __device__ uint4& Input(int stage, int row, int chunk) { return inputs[stage][row][chunk ^ (row % 2 * 4)]; }
   };
   static_assert(sizeof(Shared) <= kWideSharedBytes && kStages >= 2);
 
-  __device__ static int OwnChunk() { return static_cast<int>(threadIdx.x % kRowChunks); }
-  __device__ static int OwnRow(int i) { return static_cast<int>((i * kWarps * kWarpSize + threadIdx.x) / kRowChunks); }
+  __device__ static int OwnChunk() { return static_cast<int>(threadIdx.x % kUnitChunks); }
+  __device__ static int OwnRow(int i) { return static_cast<int>((i * kWarps * kWarpSize + threadIdx.x) / kUnitChunks); }
 
   __device__ void Fetch(int unit, int stage) {
-    cursor_.Fetch(unit, unit < product_.weights.units, shared_.weights[Warp()], stage);
+    cursor_.Fetch(unit, unit < units_, shared_.weights[Warp()], stage);
 #pragma unroll
     for (int i = 0; i < kThreadChunks; ++i) {
-      CopyAsyncIf(unit < row_units_[i], &shared_.Input(stage, OwnRow(i), OwnChunk()), rows_[i] + unit * kRowChunks);
+      CopyAsyncIf(unit < row_units_[i], &Swizzled(shared_.inputs[stage], OwnRow(i), OwnChunk()),
+                  rows_[i] + unit * kUnitChunks);
     }
     CommitCopies();
   }
 
   __device__ void MultiplyUnit(int unit, int stage, int row_tiles, Sums& sums) const {
     // Tiles share the loads of their inputs, unless their weights are split, which leaves registers for only one.
-    constexpr int kTogether = std::is_same_v<typename Cursor::Weights, SplitOperands> ? 1 : kWideWarpTiles;
+    constexpr int kTogether = std::is_same_v<WeightsOf<Format>, SplitOperands> ? 1 : kWideWarpTiles;
 #pragma unroll
     for (int first = 0; first < kWideWarpTiles; first += kTogether) {
-      typename Cursor::Weights weights[kTogether];
+      WeightsOf<Format> weights[kTogether];
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) weights[i] = cursor_.Read(unit, shared_.weights[Warp()], stage, first + i);
 #pragma unroll
       for (int r = 0; r < kRowTiles; ++r) {
         // Coarsely, so that the products in between can overlap.
         if (r >= 2 && r % (kRowTiles / 4) == 0 && r >= row_tiles) break;
-        const int row = r * kMmaRows + Lane() / 4;
-        const UnitInput x = {shared_.Input(stage, row, Lane() % 4), shared_.Input(stage, row, Lane() % 4 + 4)};
+        const auto half = [&](int first_chunk) {
+          const uint4& row = Swizzled(shared_.inputs[stage] + r * kMmaRows, Lane() % 8, first_chunk + Lane() / 8);
+          return LoadMatrices(reinterpret_cast<const Bf16*>(&row));
+        };
+        const UnitInput x = {half(0), half(kUnitChunks / 2)};
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) weights[i].MultiplyAdd(x, sums[first + i][r]);
       }
@@ -113,6 +104,7 @@ class WideBlock {
   const Product& product_;
   Shared& shared_;
   Cursor cursor_;
+  int units_;
   const uint4* rows_[kThreadChunks];
   int row_units_[kThreadChunks];
 };
@@ -125,24 +117,37 @@ __global__ __launch_bounds__(WideWarps(kRows) * kWarpSize,
   __shared__ int input_rows[kRows];
   AwaitPredecessor();
   const ProductBlock block = FindBlock(list, blockIdx.x, /*rows_first=*/false);
+  const Product& product = block.product;
   if (block.MatrixIndex() < 0) return;
 
-  int outputs[kRows / kWarps];
-#pragma unroll
-  for (int i = 0; i < kRows / kWarps; ++i) outputs[i] = block.OutputRow(kRows, i * kWarps + Warp());
-  PrepareEndings(block, outputs, endings + Warp(), kWarps);
-  if (threadIdx.x < kRows) input_rows[threadIdx.x] = block.InputRow(block.OutputRow(kRows, threadIdx.x));
+  if (threadIdx.x < kRows) {
+    const int output = block.OutputRow(kRows, threadIdx.x);
+    input_rows[threadIdx.x] = block.InputRow(output);
+    endings[threadIdx.x] = block.Ending(output);
+  }
   const int rows = __syncthreads_count(threadIdx.x < kRows && input_rows[threadIdx.x] >= 0);
   const int row_tiles = CeilDiv(rows, int{kMmaRows});
-  const int first_tile = (block.tile_block * kWarps + Warp()) * kWideWarpTiles;
-  SumTile* turned = reinterpret_cast<SumTile*>(DynamicShared()) + Warp() * kWideWarpTiles * kRows / kMmaRows;
-  WithDecoder<kSet>(block.product.weights, [&]<typename Format>(std::type_identity<Format>) {
-    WideBlock<Format, kRows>(block, input_rows, first_tile).Multiply(row_tiles, turned);
+  const BlockShare share = ShareOf(block, kWarps * kWideWarpTiles);
+  // These are seldom used. In registers they would leave none for one product to start while another runs.
+  float4 totals[kWideWarpTiles * kRows / kMmaRows];
+  KeepInMemory(totals);
+  WithDecoder<kSet>(product.weights, [&]<typename Format>(std::type_identity<Format>) {
+    WideBlock<Format, kRows>(block, share, input_rows).Multiply(row_tiles, totals);
   });
+  __syncthreads();  // The stages are now free.
+
+  SumTile& turned = reinterpret_cast<SumTile*>(DynamicShared())[Warp()];
+#pragma unroll 1
   for (int i = 0; i < kWideWarpTiles * row_tiles; ++i) {
-    const int tile = first_tile + i % kWideWarpTiles;
-    if (tile >= block.product.weights.tiles) continue;
-    StoreTile(block, tile, endings[i / kWideWarpTiles * kMmaRows + Lane() / 4], turned[i].Read());
+    const int tile = share.first_tile + Warp() * kWideWarpTiles + i % kWideWarpTiles;
+    const int row_tile = i / kWideWarpTiles;
+    if (tile >= product.weights.tiles) continue;
+    if (product.partial_sums != nullptr) {
+      PartialSums(product, block.batch, tile, block.group * kRows / kMmaRows + row_tile)[share.part * kWarpSize] =
+          totals[i];
+    } else {
+      StoreSums(block, tile, endings[row_tile * kMmaRows + Lane() / 4], totals[i], turned);
+    }
   }
 }
 
@@ -151,7 +156,7 @@ __global__ __launch_bounds__(WideWarps(kRows) * kWarpSize,
 void LaunchWideProducts(Queue& queue, const ProductKernel& kernel, const ProductList& list) {
   queue.Launch(kernel.rows == kWideRows ? WideProductKernel<Decoders::kAll, kWideRows>
                                         : WideProductKernel<Decoders::kLean, kWideRows / 2>,
-               {dim3(list.blocks), kernel.warps * kWarpSize, kWideSharedBytes}, list);
+               {dim3(list.blocks), WideWarps(kernel.rows) * kWarpSize, kWideSharedBytes}, list);
 }
 
 }  // namespace winnow::cuda

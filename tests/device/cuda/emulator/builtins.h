@@ -15,6 +15,7 @@
 // What nvcc gives every kernel without being asked. A mask is always that of the whole warp.
 #define __global__
 #define __device__
+#define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __shared__ static thread_local
@@ -58,6 +59,8 @@ inline unsigned atomicOr(unsigned* to, unsigned bits) { return std::exchange(*to
 inline unsigned atomicInc(unsigned* to, unsigned last) { return std::exchange(*to, *to >= last ? 0 : *to + 1); }
 
 inline void __threadfence() {}
+inline void __nanosleep(unsigned /*time*/) {}
+inline void __trap() { __builtin_trap(); }
 inline void __syncthreads() { emulator::MeetBlock(false); }
 inline int __syncthreads_count(bool vote) { return emulator::MeetBlock(vote); }
 inline bool __syncthreads_or(bool vote) { return emulator::MeetBlock(vote) > 0; }

@@ -165,4 +165,6 @@ cudaError_t cudaLaunchEmulated(const cudaLaunchConfig_t& config, std::function<v
 
 void winnow::cuda::LoadModules() {}  // The kernels are part of the program.
 
-bool winnow::cuda::MapBoxes(BoxMap&, Bf16*, int, int, int, int) { return false; }  // Only Hopper has them.
+// Only Hopper has these.
+bool winnow::cuda::MapBoxes(BoxMap&, Bf16*, int, int, int, int) { return false; }
+void winnow::cuda::MapCodes(BoxMap&, const PackedMatrix&, int, int) {}

@@ -19,6 +19,9 @@ inline void ReleaseSuccessor() {}
 inline void AwaitPredecessor() {}
 inline void PrefetchToL2(const void* /*address*/) {}
 
+inline void RaiseCount(unsigned* count) { ++*count; }
+inline unsigned ReadCount(const unsigned* count) { return *count; }
+
 inline void StoreVolatile(uint4* to, uint4 value) {
   const auto halves = std::bit_cast<std::array<uint64_t, 2>>(value);
   for (int i = 0; i < 2; ++i) std::atomic_ref(reinterpret_cast<uint64_t*>(to)[i]).store(halves[i]);
@@ -46,6 +49,7 @@ void CopyAsyncIf(bool wanted, T* to, const T* from) {
 
 using OpaquePlace = uint4*;
 inline uint4* Opaque(uint4* place) { return place; }
+inline void KeepInMemory(void* /*array*/) {}
 inline void CopyOnceIf(bool wanted, OpaquePlace to, const uint4* from) { CopyAsyncIf(wanted, to, from); }
 
 using emulator::CommitCopies;

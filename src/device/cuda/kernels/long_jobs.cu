@@ -1,13 +1,13 @@
 // Products of hundreds of rows, on Hopper. A block stays on its multiprocessor and claims one job after another: 128
 // outputs of up to 288 rows. One warpgroup fetches rows and codes into a ring of stages, a unit of columns in each, and
 // runs ahead into the next job. The other two each decode four tiles into registers and multiply the rows by them.
-// Short jobs are bound by that decoding instead, so they get two blocks on each multiprocessor.
 
 #include <algorithm>
 #include <numeric>
 #include <vector>
 
 #include "device/cuda/box_map.h"
+#include "device/cuda/kernels/handover.cuh"
 #include "device/cuda/kernels/partial_mma.cuh"
 #include "device/cuda/kernels/product.cuh"
 #include "device/cuda/kernels/rounded_weights.cuh"
@@ -23,30 +23,18 @@ struct Params {
   bool boxed[ProductList::kCapacity];  // Whether its rows come through the map, or are gathered.
   ProductList list;                    // Its blocks are the jobs. Only its last product may have groups.
   JobRing ring;
-  int rows;  // The most in a job.
-  const float* row_scales;
+  int rows;      // The most in a job.
   int run_jobs;  // That are claimed together. They have the same rows.
   unsigned* claimed_runs;
 };
 
 #if WINNOW_HOPPER
 
-constexpr int kLineChunks = kUnitCols * sizeof(Bf16) / sizeof(uint4);
 constexpr int kGatherStep = 32;  // In rows.
 constexpr int kBandRows = 32;    // That the epilogue takes at a time.
 
-using Lines = uint4[kLineChunks];
-
-__device__ uint4& Swizzled(Lines* lines, int row, int chunk) { return lines[row][chunk ^ (row % kLineChunks)]; }
-
 __device__ int Warpgroup() { return Warp() / kWarpgroupWarps; }
 __device__ void SyncWarpgroup() { SyncAt(1 + Warpgroup(), kWarpgroupThreads); }
-
-// The compiler then knows that the lanes agree, and keeps the value in a register instead of loading it again.
-__device__ int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
-// Keeps a value in an ordinary register. The compiler would form it anew in each turn of a loop, and slowly.
-__device__ int InRegister(int value) { return __shfl_sync(kAllLanes, value, Lane()); }
 
 struct JobHeader {
   int product;  // -1 after the last job.
@@ -62,33 +50,9 @@ struct Job {
   JobHeader header;
 };
 
-// The barriers of a ring that the fetching warpgroup fills and the multiplying warps empty.
-template <int kSlots>
-struct Handover {
-  Barrier filled[kSlots];
-  Barrier emptied[kSlots];
-
-  __device__ void Init() {
-    if (threadIdx.x >= kSlots) return;
-    filled[threadIdx.x].Init(kWarpgroupThreads);
-    emptied[threadIdx.x].Init(kJobTiles);
-  }
-};
-
-struct RingPlace {
-  int slot = 0;
-  int phase = 0;
-
-  __device__ void Advance(int slots) {
-    if (++slot < slots) return;
-    slot = 0;
-    phase ^= 1;
-  }
-};
-
 // What follows the ring's stages in shared memory.
 struct Common {
-  Lines bands[2][2][kBandRows];  // Two for each multiplying warpgroup.
+  Line bands[2][2][kBandRows];  // Two for each multiplying warpgroup.
   Job jobs[2];
   int input_rows[kMaxJobRows];
   Handover<kMaxJobStages> stage_handover;
@@ -105,7 +69,7 @@ class SharedMemory {
     return &SwizzledShared<std::byte>() + stage * params_.ring.stage_bytes;
   }
 
-  __device__ Lines* Inputs(int stage) const { return reinterpret_cast<Lines*>(Stage(stage)); }
+  __device__ Line* Inputs(int stage) const { return reinterpret_cast<Line*>(Stage(stage)); }
 
   __device__ int CodesOffset(int tile) const { return params_.ring.input_bytes + tile * params_.ring.unit_bytes; }
 
@@ -119,16 +83,12 @@ class SharedMemory {
   const Params& params_;
 };
 
-template <int kRows>
 class Fetcher {
  public:
   __device__ explicit Fetcher(const Params& params) : params_(params), shared_(params), common_(shared_.common()) {}
 
   __device__ __forceinline__ void Run() {
-    const ProductList::Entry& last = params_.list.entries[params_.list.count - 1];
-    const int32_t* groups = last.product.groups.count;
-    runs_ =
-        (groups != nullptr ? last.first_block + *groups * last.tile_blocks : params_.list.blocks) / params_.run_jobs;
+    runs_ = ListedBlocks(params_.list) / params_.run_jobs;
     for (int run = blockIdx.x; run < runs_; run = common_.claimed) {
       FetchRun(FindBlock(params_.list, run * params_.run_jobs, /*rows_first=*/false));
       SyncWarpgroup();
@@ -138,8 +98,8 @@ class Fetcher {
 
  private:
   static constexpr int kTileThreads = kWarpgroupThreads / kJobTiles;
-  static constexpr int kRowsAtOnce = kWarpgroupThreads / kLineChunks;
-  static constexpr int kThreadRows = CeilDiv(kRows, kWarpgroupThreads);
+  static constexpr int kRowsAtOnce = kWarpgroupThreads / kUnitChunks;
+  static constexpr int kThreadRows = CeilDiv(kMaxJobRows, kWarpgroupThreads);
 
   // Where a job's rows come from.
   enum class Source : uint8_t { kBoxes, kGathered, kResident };
@@ -152,7 +112,7 @@ class Fetcher {
     if (Thread() == 0) job.header = header;
 #pragma unroll
     for (int i = 0, at = Thread(); i < kThreadRows; ++i, at += kWarpgroupThreads) {
-      if (at >= kRows) continue;
+      if (at >= kMaxJobRows) continue;
       job.output_rows[at] = endings[i].row;
       job.scales[at] = endings[i].scale;
     }
@@ -162,7 +122,6 @@ class Fetcher {
 
   // Fills in `input_rows` too, and returns how many there are.
   __device__ int ListRows(const ProductBlock& block, RowEnding (&endings)[kThreadRows]) {
-    const Product& product = block.product;
 #pragma unroll
     for (int i = 0, at = Thread(); i < kThreadRows; ++i, at += kWarpgroupThreads) {
       endings[i] = {at < params_.rows ? block.OutputRow(params_.rows, at) : -1, 1};
@@ -171,10 +130,8 @@ class Fetcher {
 #pragma unroll
     for (int i = 0, at = Thread(); i < kThreadRows; ++i, at += kWarpgroupThreads) {
       const int input = block.InputRow(endings[i].row);
-      if (at < kRows) common_.input_rows[at] = input;
-      if (input >= 0 && product.input.x.squares != nullptr) {
-        endings[i].scale = params_.row_scales[product.groups.pairs != nullptr ? input : endings[i].row];
-      }
+      if (at < kMaxJobRows) common_.input_rows[at] = input;
+      endings[i] = block.Ending(endings[i].row);
       rows += CountAt(1 + Warpgroup(), kWarpgroupThreads, input >= 0);
     }
     return rows;
@@ -182,10 +139,9 @@ class Fetcher {
 
   __device__ __forceinline__ void FetchRun(const ProductBlock& block) {
     const Product& product = block.product;
-    const auto* entry = reinterpret_cast<const ProductList::Entry*>(&product);
     RowEnding endings[kThreadRows];
-    JobHeader job = {static_cast<int>(entry - params_.list.entries), block.batch, block.MatrixIndex(),
-                     block.tile_block * kJobTiles, ListRows(block, endings)};
+    JobHeader job = {ProductIndex(params_.list, block), block.batch, block.MatrixIndex(), block.tile_block * kJobTiles,
+                     ListRows(block, endings)};
     for (int i = 0; i < params_.run_jobs; ++i, job.first_tile += kJobTiles) {
       Publish(job, endings);
       const bool claims = i == params_.run_jobs - 1;
@@ -212,14 +168,14 @@ class Fetcher {
     const int units = InRegister(weights.units);
     const int record_bytes = InRegister(weights.record_bytes);
     const int record_shift = InRegister(weights.record_shift);
-    const int staged_codes = InRegister(shared_.CodesOffset(tile) + UnitPlace(part) * sizeof(uint4));
+    const int staged_codes = InRegister(shared_.CodesOffset(tile) + part * sizeof(uint4));
 
-    const int first_row = Thread() / kLineChunks;
-    const int chunk = Thread() % kLineChunks;
+    const int first_row = Thread() / kUnitChunks;
+    const int chunk = Thread() % kUnitChunks;
     const auto* inputs = reinterpret_cast<const uint4*>(block.Input(0, 0)) + chunk;
-    uint32_t row_starts[kRows / kRowsAtOnce];
+    uint32_t row_starts[kMaxJobRows / kRowsAtOnce];
 #pragma unroll
-    for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
+    for (int i = 0; i < kMaxJobRows / kRowsAtOnce; ++i) {
       // Past the last row, that one again.
       const int row = common_.input_rows[min(first_row + i * kRowsAtOnce, job.rows - 1)];
       row_starts[i] = row * (product.input.row_stride / kOctet);
@@ -229,13 +185,13 @@ class Fetcher {
     const int claim_at = InRegister(Thread() == 0 && claims ? max(units - 4, 0) : -1);
     unsigned claimed = 0;
 #pragma unroll 1
-    for (int unit = 0; unit < units; ++unit, codes += unit_chunks, inputs += kLineChunks) {
+    for (int unit = 0; unit < units; ++unit, codes += unit_chunks, inputs += kUnitChunks) {
       if (unit == claim_at) claimed = atomicInc(params_.claimed_runs, runs_ - 1);
       Barrier& filled = common_.stage_handover.filled[stage_.slot];
       common_.stage_handover.emptied[stage_.slot].Await(stage_.phase ^ 1);
 
       if (kSource == Source::kBoxes && Thread() == 0) {
-        filled.Expect(params_.rows * sizeof(Lines));
+        filled.Expect(params_.rows * sizeof(Line));
         CopyBox(shared_.Inputs(stage_.slot), &params_.maps[job.product],
                 job.batch * product.input.batch_stride + unit * kUnitCols, block.group * params_.rows, filled);
       }
@@ -243,8 +199,8 @@ class Fetcher {
 #pragma unroll
       for (int i = 0; i < UnitBytes(WeightFormat::kBf16) / sizeof(uint4); i += kTileThreads) {
         if (i % 64 == 0 && i >= unit_chunks) break;
-        const int place = (staged_codes ^ UnitPlace(i % kWarpSize) * 16) + i / kWarpSize * kWarpSize * 16;
-        CopyAsyncIf(i != 32 && i != 48 || i < unit_chunks, reinterpret_cast<uint4*>(stage + place), codes + i);
+        CopyAsyncIf(i != 32 && i != 48 || i < unit_chunks, reinterpret_cast<uint4*>(stage + staged_codes) + i,
+                    codes + i);
       }
       CopyAsyncIf(
           part * int{sizeof(uint2)} < record_bytes, reinterpret_cast<uint2*>(shared_.Record(stage_.slot, tile)) + part,
@@ -252,7 +208,7 @@ class Fetcher {
       if (kSource == Source::kGathered) {
         uint4* line = &Swizzled(shared_.Inputs(stage_.slot), first_row, chunk);
 #pragma unroll
-        for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
+        for (int i = 0; i < kMaxJobRows / kRowsAtOnce; ++i) {
           if (i > 0 && i * kRowsAtOnce % kGatherStep == 0 && i * kRowsAtOnce >= job.rows) break;
           CopyAsync(line + i * kWarpgroupThreads, inputs + row_starts[i]);
         }
@@ -271,10 +227,9 @@ class Fetcher {
   int runs_ = 0;
 };
 
-template <Decoders kSet, int kRows>
 class Multiplier {
  public:
-  using Sums = float[kRows / 2];
+  using Sums = float[kMaxJobRows / 2];
 
   __device__ explicit Multiplier(const Params& params) : params_(params), shared_(params), common_(shared_.common()) {}
 
@@ -287,9 +242,9 @@ class Multiplier {
                                 Uniform(job.header.rows)};
       if (header.product < 0) return;
       const Product& product = params_.list.entries[header.product].product;
-      WithDecoder<kSet>(product.weights,
-                        [&]<typename Format>(std::type_identity<Format>)
-                            __attribute__((always_inline)) { Multiply<Format>(product.weights, header, sums); });
+      WithDecoder<Decoders::kAll>(
+          product.weights, [&]<typename Format>(std::type_identity<Format>)
+                               __attribute__((always_inline)) { Multiply<Format>(product.weights, header, sums); });
       if (product.input.x.squares != nullptr) ScaleRows(job, sums);
       switch (product.output.epilogue) {
         case Epilogue::kFloat:
@@ -320,7 +275,7 @@ class Multiplier {
     const bool gathered = Uniform(!params_.boxed[job.product]);
     const int warp = InRegister(Warp());
     const int lane = InRegister(Lane());
-    const int first_read = InRegister(shared_.CodesOffset(Warp()) + FirstRead<Format>());
+    const int first_read = InRegister(shared_.CodesOffset(Warp()) + Lane() * sizeof(uint4));
     const int width = Uniform((job.rows - 1) / kJobRowStep);
     const SharedOperand first_inputs(shared_.Inputs(0));
 #pragma unroll 1
@@ -328,9 +283,9 @@ class Multiplier {
       const SharedOperand inputs = first_inputs + stage_.slot * (params_.ring.stage_bytes >> 4) * 16;
       common_.stage_handover.filled[stage_.slot].Await(stage_.phase);
       if (gathered) PublishOperands();
+      const auto* codes = reinterpret_cast<const uint4*>(shared_.Stage(stage_.slot) + first_read);
       const Operands operands =
-          RoundedWeights(decoder, bf16_scales, SharedUnit(shared_.Stage(stage_.slot), first_read, lane),
-                         {.record = shared_.Record(stage_.slot, warp), .tile = tile, .unit = unit});
+          RoundedWeights(decoder, bf16_scales, {codes, shared_.Record(stage_.slot, warp), tile, unit});
       PartialMma(width, sums, operands.steps, inputs, unit > 0);
       if (lane == 0) common_.stage_handover.emptied[stage_.slot].Arrive();
       stage_.Advance(params_.ring.stages);
@@ -339,7 +294,7 @@ class Multiplier {
 
   __device__ static void ScaleRows(const Job& job, Sums& sums) {
 #pragma unroll
-    for (int i = 0; i < kRows / kMmaRows; ++i) {
+    for (int i = 0; i < kMaxJobRows / kMmaRows; ++i) {
       const float2 scales = reinterpret_cast<const float2*>(job.scales)[i * 4 + Lane() % 4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) sums[4 * i + j] *= j % 2 == 0 ? scales.x : scales.y;
@@ -351,7 +306,7 @@ class Multiplier {
     const int output = (job.first_tile + Warp()) * kTileRows + Lane() / 4;
     float* const first = static_cast<float*>(product.output.values) + job.batch * product.output.batch_stride + output;
 #pragma unroll
-    for (int i = 0; i < kRows / kMmaRows; ++i) {
+    for (int i = 0; i < kMaxJobRows / kMmaRows; ++i) {
       const int2 rows = reinterpret_cast<const int2*>(output_rows)[i * 4 + Lane() % 4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
@@ -382,9 +337,9 @@ class Multiplier {
         static_cast<Bf16*>(out.values) + job.batch * out.batch_stride + (first_tile * kTileChunks + chunk) * kOctet;
 
 #pragma unroll
-    for (int start = 0; start < kRows; start += kBandRows) {
+    for (int start = 0; start < kMaxJobRows; start += kBandRows) {
       if (start >= job.rows) break;
-      Lines* band = common_.bands[Warpgroup()][bands_++ % 2];
+      Line* band = common_.bands[Warpgroup()][bands_++ % 2];
       int rows[kTileChunks];
 #pragma unroll
       for (int i = 0; i < kTileChunks; ++i) rows[i] = output_rows[start + (i * kWarpgroupThreads + thread) / kChunks];
@@ -419,8 +374,8 @@ class Multiplier {
     }
   }
 
-  __device__ static void StoreHiddenBand(const ProductOutput& out, Lines* band, const int* output_rows, int first_col) {
-    constexpr int kRowThreads = 2 * kLineChunks;
+  __device__ static void StoreHiddenBand(const ProductOutput& out, Line* band, const int* output_rows, int first_col) {
+    constexpr int kRowThreads = 2 * kUnitChunks;
     constexpr int kSteps = kBandRows * kRowThreads / kWarpgroupThreads;
     const int part = static_cast<int>(threadIdx.x % kRowThreads);
     const int col = first_col + 4 * part;
@@ -448,95 +403,62 @@ class Multiplier {
 
 #endif
 
-template <Decoders kSet, int kRows>
-__global__ __launch_bounds__(kThreads, kRows == kShortJobRows
-                                           ? 2
-                                           : 1) void WarpgroupProductKernel(const __grid_constant__ Params params) {
+__global__ __launch_bounds__(kThreads, 1) void LongJobsKernel(const __grid_constant__ Params params) {
 #if WINNOW_HOPPER
   Common& common = SharedMemory(params).common();
-  common.stage_handover.Init();
-  common.job_handover.Init();
+  common.stage_handover.Init(kWarpgroupThreads, kJobTiles);
+  common.job_handover.Init(kWarpgroupThreads, kJobTiles);
   __syncthreads();
   AwaitPredecessor();
   if (UniformWarp() >= kJobTiles) {
-    if constexpr (kRows > kShortJobRows) ShrinkRegisters<72>();
-    Fetcher<kRows>(params).Run();
+    ShrinkRegisters<72>();
+    Fetcher(params).Run();
   } else {
-    if constexpr (kRows > kShortJobRows) GrowRegisters<216>();
-    Multiplier<kSet, kRows>(params).Run();
+    GrowRegisters<216>();
+    Multiplier(params).Run();
   }
 #endif
 }
 
-struct RowScalesParams {
-  ProductInput input;
-  int rows;
-  float* scales;
-};
-
-constexpr int kScaleWarps = 8;
-
-// Every job would otherwise read its rows' squares, which are an eighth as large as the rows.
-__global__ __launch_bounds__(kScaleWarps* kWarpSize) void RowScalesKernel(const RowScalesParams params) {
-  AwaitPredecessor();
-  const int row = blockIdx.x * kScaleWarps + Warp();
-  if (row >= params.rows) return;
-  float scale[1];
-  InverseRms(params.input.x, {params.input.index != nullptr ? params.input.index[row] : row}, scale);
-  if (Lane() == 0) params.scales[row] = scale[0];
-}
-
 }  // namespace
 
-void LaunchWarpgroupProducts(Queue& queue, std::span<const Product> products, float* row_scales,
-                             unsigned* claimed_jobs) {
-  if (products.empty()) return;
-  std::vector<Product> ordered(products.begin(), products.end());
-  std::ranges::stable_partition(ordered, [](const Product& product) { return product.groups.expert == nullptr; });
+void LaunchLongJobs(Queue& queue, std::vector<Product> products, unsigned* claimed_jobs) {
   int unit_bytes = 0;
-  for (Product& product : ordered) {
+  for (Product& product : products) {
     unit_bytes = std::max(unit_bytes, UnitBytes(product.weights.format));
     const Hidden& hidden = product.output.hidden;
     if (product.output.epilogue == Epilogue::kHidden && hidden.normed.values == nullptr) {
       product.output = {Epilogue::kBf16, hidden.residual, hidden.normed.width};
     }
   }
-  const Product& first = ordered.front();
-  if (first.input.x.squares != nullptr) {
-    queue.Launch(RowScalesKernel, {dim3(CeilDiv(first.rows, kScaleWarps)), kScaleWarps * kWarpSize},
-                 RowScalesParams{first.input, first.rows, row_scales});
-  }
-  const ExpertGroups& groups = ordered.back().groups;
+  const Product& first = products.front();
+  const ExpertGroups& groups = products.back().groups;
   int row_jobs = 0;
-  for (const Product& product : ordered) row_jobs += CeilDiv(product.weights.tiles, kJobTiles) * product.batches;
-  const ProductKernel kernel =
-      JobKernel(groups.expert != nullptr ? groups.size : ChooseJobRows(queue.gpu(), first.rows, row_jobs));
-  const bool short_jobs = groups.expert != nullptr && groups.size == kShortJobRows;
-  const int resident = short_jobs ? 2 : 1;
-  Params params = {.list = ListProducts(kernel, ordered),
-                   .ring = ChooseJobRing(queue.gpu(), kernel.rows, unit_bytes, resident),
+  for (const Product& product : products) row_jobs += CeilDiv(product.weights.tiles, kJobTiles) * product.batches;
+  const ProductKernel kernel = {ProductKind::kLongJobs, groups.expert != nullptr
+                                                            ? groups.size
+                                                            : ChooseJobRows(queue.gpu(), first.rows, row_jobs)};
+  Params params = {.list = ListProducts(queue.gpu(), kernel, products),
+                   .ring = ChooseJobRing(queue.gpu(), kernel.rows, unit_bytes),
                    .rows = kernel.rows,
-                   .row_scales = row_scales,
                    .run_jobs = 1,
                    .claimed_runs = claimed_jobs};
-  // Short jobs are claimed several at a time. With a stage for each unit, their rows then stay where they are.
+  // Jobs of few units are claimed several at a time. With a stage for each unit, their rows then stay where they are.
   int common_blocks = 0;
   for (int i = 0; i < params.list.count; ++i)
-    common_blocks = std::gcd(common_blocks, params.list.entries[i].tile_blocks);
-  const int units = ordered.back().weights.units;
+    common_blocks = std::gcd(common_blocks, params.list.entries[i].tile_blocks.value());
+  const int units = products.back().weights.units;
   params.run_jobs = ChooseRunJobs(queue.gpu(), units, params.list.blocks, common_blocks);
   if (params.run_jobs > 1 && units >= 3) params.ring.stages = std::min(params.ring.stages, units);
   for (int i = 0; i < params.list.count; ++i) {
-    const Product& product = ordered[i];
+    const Product& product = products[i];
     const ProductInput& input = product.input;
     const int cols = (product.batches - 1) * input.batch_stride + product.weights.units * kUnitCols;
     params.boxed[i] = product.groups.pairs == nullptr && input.index == nullptr &&
                       MapBoxes(params.maps[i], input.x.values, product.rows, cols, input.row_stride, kernel.rows);
   }
-  const int blocks = std::min(params.list.blocks / params.run_jobs, resident * queue.gpu().multiprocessors);
-  queue.Launch(short_jobs ? WarpgroupProductKernel<Decoders::kLean, kShortJobRows>
-                          : WarpgroupProductKernel<Decoders::kAll, kMaxJobRows>,
-               {dim3(blocks), kThreads, params.ring.shared_bytes}, params);
+  const int blocks = std::min(params.list.blocks / params.run_jobs, queue.gpu().multiprocessors);
+  queue.Launch(LongJobsKernel, {dim3(blocks), kThreads, params.ring.shared_bytes}, params);
 }
 
 }  // namespace winnow::cuda
