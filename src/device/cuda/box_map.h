@@ -12,7 +12,7 @@ struct alignas(64) BoxMap {
   std::byte opaque[128];
 };
 
-// Boxes of kUnitCols columns, which arrive swizzled as a SharedOperand. Returns false if this CUDA cannot.
+// Boxes of kUnitCols columns, which arrive swizzled as a SharedOperand. Returns false if the driver cannot.
 bool MapBoxes(BoxMap& map, Bf16* values, int rows, int cols, int row_stride, int box_rows);
 
 // Boxes of some units of some tiles, which arrive tile by tile. A row is a tile, and a column kCodeColumnBytes of it.

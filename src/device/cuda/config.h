@@ -72,7 +72,7 @@ inline constexpr size_t kFp4StagingBytes = size_t{256} << 20;
 inline constexpr size_t kFp4ScratchBytes = size_t{32} << 20;
 
 inline constexpr int kMaxRouterSlices = 8;
-inline constexpr int kMaxSlicedRows = 2048;  // More make enough blocks by themselves.
+inline constexpr int kMaxSlicedRows = 2048;  // More make enough long jobs by themselves.
 
 // Those of up to kMmaRows rows, and the shared expert.
 inline constexpr int kMaxChainedGroups = kMmaRows * kMaxExpertsPerToken + 1;

@@ -74,10 +74,10 @@ void Launch(Queue& queue, const Workspace& space, const std::vector<Product>& pr
 }
 
 // Each slice of columns is a batch, with logits of its own.
-Product RouterLogits(const Workspace& space, const FeedForwardOp& op) {
+Product RouterLogits(const Gpu& gpu, const Workspace& space, const FeedForwardOp& op) {
   const MatrixShape& shape = op.router.gate.shape;
   WINNOW_CHECK(!shape.encoding.IsQuantized());  // Records cannot be sliced so.
-  const int slices = op.rows.count > kMaxSlicedRows ? 1 : ChooseRouterSlices(shape.cols);
+  const int slices = gpu.warpgroups && op.rows.count > kMaxSlicedRows ? 1 : ChooseRouterSlices(shape.cols);
   const int stride = RoundUp(shape.rows, 4);
   Product product =
       Unsplit(op.router.gate, op.rows.count, From(op.hidden.normed), To(space.router_logits, slices * stride, stride));
@@ -90,7 +90,7 @@ Product RouterLogits(const Workspace& space, const FeedForwardOp& op) {
 }
 
 void Route(Queue& queue, const Workspace& space, const FeedForwardOp& op, const ExpertGroups& groups) {
-  const Product logits = RouterLogits(space, op);
+  const Product logits = RouterLogits(queue.gpu(), space, op);
   Launch(queue, space, {logits});
   const RouteParams route = {op.rows,
                              op.router,

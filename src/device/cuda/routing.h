@@ -11,8 +11,9 @@
 
 // Which kernel serves which shape on which GPU. These are pure functions, and need no GPU or CUDA toolkit.
 //
-// A summation order depends on the weights' shape alone. The number of rows and the GPU choose only how that same
-// arithmetic is spread over blocks, which is why a row's result never depends on its neighbours.
+// Up to kMaxExactRows rows, a summation order depends on the weights' shape alone. The number of rows and the GPU
+// choose only how that same arithmetic is spread over blocks, which is why a row's result never depends on its
+// neighbours.
 namespace winnow::cuda {
 
 struct Gpu {
@@ -127,7 +128,7 @@ int ChooseRunJobs(const Gpu& gpu, int units, int jobs, int neighbours);
 // A stage holds one or two units' columns of a job's rows and weights.
 struct JobRing {
   int input_bytes = 0;
-  int unit_bytes = 0;   // For each tile.
+  int code_bytes = 0;   // For each tile.
   int stage_bytes = 0;  // Without the records, for long jobs.
   int stages = 0;
   size_t shared_bytes = 0;

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -15,13 +16,13 @@ namespace {
 // Layers of experts in NVFP4. Weights and activations have scales that vary widely, so that a misplaced one shows.
 class Probe {
  public:
-  Probe(Device& device, int rows) : device_(device), rows_(rows) {}
+  Probe(Device& device, int rows, int width = 128) : device_(device), rows_(rows), width_(width) {}
 
   // Returns what the layers add to the residual stream.
   std::vector<float> Run(int layers, bool fp4_activations) {
     device_.ReserveWorkspace({.rows = rows_,
                               .hidden = kHidden,
-                              .expert_width = kWidth,
+                              .expert_width = width_,
                               .experts = kExperts,
                               .experts_per_token = kChosen,
                               .fp4_weights = fp4_activations});
@@ -49,7 +50,6 @@ class Probe {
 
  private:
   static constexpr int kHidden = 256;
-  static constexpr int kWidth = 128;
   static constexpr int kExperts = 4;
   static constexpr int kChosen = 2;
 
@@ -79,14 +79,14 @@ class Probe {
   Matrix Place(const MatrixShape& shape) { return {shape, Take<std::byte>(device_.MatrixBytes(shape))}; }
 
   void Fill(const Matrix& matrix, int index, Placement placement) {
-    constexpr size_t kValues = size_t{kHidden} * kWidth;
+    const size_t values = size_t{kHidden} * width_;
     const uint64_t key = DeriveKey(4, ++matrices_);
-    const auto codes = Make(kValues / 2, [&](size_t i) { return static_cast<std::byte>(RandomBits(key, i)); });
-    const auto scales = Make(kValues / 16, [&](size_t i) { return std::byte{ToFp8(Varied(key + 1, i)).bits}; });
+    const auto codes = Make(values / 2, [&](size_t i) { return static_cast<std::byte>(RandomBits(key, i)); });
+    const auto scales = Make(values / 16, [&](size_t i) { return std::byte{ToFp8(Varied(key + 1, i)).bits}; });
     const int cols = matrix.shape.cols;
     device_.WriteMatrix(matrix, index,
                         {.encoding = kNvfp4,
-                         .rows = static_cast<int>(kValues) / cols,
+                         .rows = static_cast<int>(values) / cols,
                          .cols = cols,
                          .codes = codes.data(),
                          .code_stride = static_cast<size_t>(cols) / 2,
@@ -97,8 +97,8 @@ class Probe {
   }
 
   MlpWeights Mlps(int count) {
-    const MlpWeights mlps = {Place({kNvfp4, 2 * kWidth, kHidden, count, /*gated=*/true}),
-                             Place({kNvfp4, kHidden, kWidth, count})};
+    const MlpWeights mlps = {Place({kNvfp4, 2 * width_, kHidden, count, /*gated=*/true}),
+                             Place({kNvfp4, kHidden, width_, count})};
     for (int i = 0; i < count; ++i) {
       Fill(mlps.gate_up, i, Placement::kGate);
       Fill(mlps.gate_up, i, Placement::kUp);
@@ -109,6 +109,7 @@ class Probe {
 
   Device& device_;
   int rows_;
+  int width_;
   int matrices_ = 0;
   std::vector<Buffer> buffers_;
 };
@@ -129,8 +130,9 @@ bool Passes(const char* path, const Check& check) {
 
 std::unique_ptr<Device> TunedOrPortable(std::unique_ptr<Device> tuned, std::unique_ptr<Device> portable) {
   const bool passes = Passes("The kernels for this GPU", [&] {
-    for (const int rows : {1, 6, 130}) {
-      if (Probe(*tuned, rows).Run(4, false) != Probe(*portable, rows).Run(4, false))
+    // The wider experts' products are chained.
+    for (const auto& [rows, width] : {std::pair{1, 128}, {6, 128}, {6, 256}, {130, 128}}) {
+      if (Probe(*tuned, rows, width).Run(4, false) != Probe(*portable, rows, width).Run(4, false))
         throw Error("results differ for {} rows", rows);
     }
   });

@@ -71,7 +71,7 @@ class SharedMemory {
 
   __device__ Line* Inputs(int stage) const { return reinterpret_cast<Line*>(Stage(stage)); }
 
-  __device__ int CodesOffset(int tile) const { return params_.ring.input_bytes + tile * params_.ring.unit_bytes; }
+  __device__ int CodesOffset(int tile) const { return params_.ring.input_bytes + tile * params_.ring.code_bytes; }
 
   __device__ Common& common() const { return *reinterpret_cast<Common*>(Stage(params_.ring.stages)); }
 

@@ -68,7 +68,7 @@ struct OctetPlace {
     }
   }
 
-  // The first octet of each group stores its scaling, which is scaling(0).
+  // The first octet of each group stores its scaling. An octet of FP4 has weights of two groups.
   template <typename ScalingOf>
   __device__ void StoreScaling(ScalingOf scaling_of) const {
     if (to.HasTable()) {

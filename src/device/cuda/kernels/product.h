@@ -108,7 +108,8 @@ struct ProductSpace {
   float* partial_sums = nullptr;
 };
 
-// For products of the same rows. Only the last may have groups, and all have the same input if it is normed.
+// For products of the same rows. Unless the kernel is narrow, only the last may have groups, and all have the same
+// input if it is normed.
 void LaunchProducts(Queue& queue, const ProductKernel& kernel, std::vector<Product> products,
                     const ProductSpace& space);
 
