@@ -41,7 +41,10 @@ int64_t GraphSizes::EstimateKernels(const Capacity& capacity, const Stage& stage
   constexpr int kSelectionKernels = 3;  // For each chunk of rows that the indexer scores.
   const bool sliced = stage.shard.ranks > 1;
   const int sampling_kernels = sliced ? 11 : 7;  // With the head, and for a draft with its input.
-  const int layer_kernels = (stage.config.grouped ? 7 : 10) + (sliced ? 2 : 0);
+  const auto layer_kernels = [&](int rows) -> int64_t {
+    const int helpers = rows > 8 ? 5 : 0;  // Most products then need a small kernel before or after them.
+    return (stage.config.grouped ? 7 : 10) + (sliced ? 2 : 0) + helpers;
+  };
   int indexers = 0;
   for (int layer = stage.layers.begin; layer < stage.layers.end; ++layer) {
     indexers += stage.config.Kind(layer).indexer ? 1 : 0;
@@ -51,10 +54,10 @@ int64_t GraphSizes::EstimateKernels(const Capacity& capacity, const Stage& stage
     return stage.config.grouped ? 0 : kSelectionKernels * static_cast<int64_t>(chunks);
   };
   const auto layers = [&](int rows) {
-    return int64_t{layer_kernels} * (stage.layers.end - stage.layers.begin) + indexers * selection(rows);
+    return layer_kernels(rows) * (stage.layers.end - stage.layers.begin) + indexers * selection(rows);
   };
   const auto passes = [&](int count) {
-    return capacity.drafts * (layer_kernels + selection(count) + sampling_kernels);
+    return capacity.drafts * (layer_kernels(count) + selection(count) + sampling_kernels);
   };
 
   int64_t kernels = 0;
