@@ -35,7 +35,7 @@ constexpr Survival kAlways{1, 1, 1, 1, 1, 1, 1};
 // Between and beyond the measurements, time is linear in the experts that the rows choose.
 double LayerMs(int rows) {
   constexpr auto kTenLayers = std::to_array<std::pair<int, double>>(
-      {{1, 1.222}, {2, 1.650}, {3, 2.058}, {4, 2.466}, {6, 3.308}, {16, 6.899}, {64, 16.249}});
+      {{1, 1.213}, {2, 1.629}, {3, 2.058}, {4, 2.478}, {6, 3.357}, {16, 6.984}, {64, 13.763}});
   const auto experts = [](int count) { return 1 - std::pow(1 - 8.0 / 256, count); };
   size_t upper = 1;
   while (upper + 1 < kTenLayers.size() && kTenLayers[upper].first < rows) ++upper;
@@ -46,7 +46,7 @@ double LayerMs(int rows) {
 
 // The draft layer's experts have 8 bits, not 4. One row takes as long as in a layer of FP8, and more rows are charged
 // for all their bytes twice.
-double DraftLayerMs(int rows) { return 0.593 / 4 + 2 * (LayerMs(rows) - LayerMs(1)); }
+double DraftLayerMs(int rows) { return 0.590 / 4 + 2 * (LayerMs(rows) - LayerMs(1)); }
 
 const MemoryPlan& PlanFor(int drafts) {
   static std::map<int, MemoryPlan> plans;
