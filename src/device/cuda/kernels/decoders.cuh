@@ -102,6 +102,7 @@ struct DecoderBase {
   static constexpr int kPieces = kMostPieces;
   static constexpr int kUnitBytes = kPieces * kWarpSize * sizeof(uint4);
   static constexpr int kRecordBytes = kItsRecordBytes;
+  static constexpr int kUnitsTogether = kPieces == 1 ? 2 : 1;  // As UnitsTogether gives it.
   using Staged = StagedUnit<kPieces>;
 
   __device__ DecoderBase(const PackedMatrix& /*weights*/, int /*matrix*/) {}

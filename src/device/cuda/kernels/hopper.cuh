@@ -211,20 +211,24 @@ __device__ inline void AwaitProducts(float (&sums)[kCount]) {
 #define WINNOW_SUMS_16(s, i) WINNOW_SUMS_8(s, i), WINNOW_SUMS_8(s, i + 8)
 #define WINNOW_SUMS_32(s, i) WINNOW_SUMS_16(s, i), WINNOW_SUMS_16(s, i + 16)
 #define WINNOW_SUMS_64(s, i) WINNOW_SUMS_32(s, i), WINNOW_SUMS_32(s, i + 32)
-#define WINNOW_PLACES_4 "%0,%1,%2,%3"
-#define WINNOW_PLACES_8 WINNOW_PLACES_4 ",%4,%5,%6,%7"
-#define WINNOW_PLACES_12 WINNOW_PLACES_8 ",%8,%9,%10,%11"
-#define WINNOW_PLACES_16 WINNOW_PLACES_12 ",%12,%13,%14,%15"
-#define WINNOW_PLACES_20 WINNOW_PLACES_16 ",%16,%17,%18,%19"
-#define WINNOW_PLACES_24 WINNOW_PLACES_20 ",%20,%21,%22,%23"
-#define WINNOW_PLACES_32 WINNOW_PLACES_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define WINNOW_PLACES_64 WINNOW_PLACES_32 \
-  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60" \
-  ",%61,%62,%63"
-#define WINNOW_PLACES_128 WINNOW_PLACES_64 \
-  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92" \
-  ",%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116" \
-  ",%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+// The operands that hold a thread's sums, for a product of so many columns.
+#define WINNOW_COLUMNS_8 "%0,%1,%2,%3"
+#define WINNOW_COLUMNS_16 WINNOW_COLUMNS_8 ",%4,%5,%6,%7"
+#define WINNOW_COLUMNS_24 WINNOW_COLUMNS_16 ",%8,%9,%10,%11"
+#define WINNOW_COLUMNS_32 WINNOW_COLUMNS_24 ",%12,%13,%14,%15"
+#define WINNOW_COLUMNS_40 WINNOW_COLUMNS_32 ",%16,%17,%18,%19"
+#define WINNOW_COLUMNS_48 WINNOW_COLUMNS_40 ",%20,%21,%22,%23"
+#define WINNOW_COLUMNS_64 WINNOW_COLUMNS_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define WINNOW_COLUMNS_96 WINNOW_COLUMNS_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define WINNOW_COLUMNS_128 WINNOW_COLUMNS_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define WINNOW_COLUMNS_144 WINNOW_COLUMNS_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define WINNOW_COLUMNS_160 WINNOW_COLUMNS_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define WINNOW_COLUMNS_176 WINNOW_COLUMNS_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define WINNOW_COLUMNS_192 WINNOW_COLUMNS_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define WINNOW_COLUMNS_208 WINNOW_COLUMNS_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define WINNOW_COLUMNS_224 WINNOW_COLUMNS_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define WINNOW_COLUMNS_240 WINNOW_COLUMNS_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define WINNOW_COLUMNS_256 WINNOW_COLUMNS_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
 // clang-format on
 
 // sums[64 x n] = a[64 x 16] b[16 x n] in BF16, plus the old sums if `add`. Each warp has 16 rows, and holds an operand
@@ -238,20 +242,22 @@ __device__ inline void WarpgroupMma(float (&sums)[kCount], const uint4& a, Share
                : __VA_ARGS__                                                                               \
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor()), "r"(int{add}))
   if constexpr (kCount == 4) {
-    WINNOW_MMA(8, WINNOW_PLACES_4, "{%4,%5,%6,%7}, %8", "%9", WINNOW_SUMS_4(sums, 0));
+    WINNOW_MMA(8, WINNOW_COLUMNS_8, "{%4,%5,%6,%7}, %8", "%9", WINNOW_SUMS_4(sums, 0));
   } else if constexpr (kCount == 8) {
-    WINNOW_MMA(16, WINNOW_PLACES_8, "{%8,%9,%10,%11}, %12", "%13", WINNOW_SUMS_8(sums, 0));
+    WINNOW_MMA(16, WINNOW_COLUMNS_16, "{%8,%9,%10,%11}, %12", "%13", WINNOW_SUMS_8(sums, 0));
   } else if constexpr (kCount == 12) {
-    WINNOW_MMA(24, WINNOW_PLACES_12, "{%12,%13,%14,%15}, %16", "%17", WINNOW_SUMS_8(sums, 0), WINNOW_SUMS_4(sums, 8));
+    WINNOW_MMA(24, WINNOW_COLUMNS_24, "{%12,%13,%14,%15}, %16", "%17", WINNOW_SUMS_8(sums, 0), WINNOW_SUMS_4(sums, 8));
   } else if constexpr (kCount == 16) {
-    WINNOW_MMA(32, WINNOW_PLACES_16, "{%16,%17,%18,%19}, %20", "%21", WINNOW_SUMS_16(sums, 0));
+    WINNOW_MMA(32, WINNOW_COLUMNS_32, "{%16,%17,%18,%19}, %20", "%21", WINNOW_SUMS_16(sums, 0));
   } else if constexpr (kCount == 20) {
-    WINNOW_MMA(40, WINNOW_PLACES_20, "{%20,%21,%22,%23}, %24", "%25", WINNOW_SUMS_16(sums, 0), WINNOW_SUMS_4(sums, 16));
+    WINNOW_MMA(40, WINNOW_COLUMNS_40, "{%20,%21,%22,%23}, %24", "%25", WINNOW_SUMS_16(sums, 0),
+               WINNOW_SUMS_4(sums, 16));
   } else if constexpr (kCount == 24) {
-    WINNOW_MMA(48, WINNOW_PLACES_24, "{%24,%25,%26,%27}, %28", "%29", WINNOW_SUMS_16(sums, 0), WINNOW_SUMS_8(sums, 16));
+    WINNOW_MMA(48, WINNOW_COLUMNS_48, "{%24,%25,%26,%27}, %28", "%29", WINNOW_SUMS_16(sums, 0),
+               WINNOW_SUMS_8(sums, 16));
   } else {
     static_assert(kCount == 32);
-    WINNOW_MMA(64, WINNOW_PLACES_32, "{%32,%33,%34,%35}, %36", "%37", WINNOW_SUMS_32(sums, 0));
+    WINNOW_MMA(64, WINNOW_COLUMNS_64, "{%32,%33,%34,%35}, %36", "%37", WINNOW_SUMS_32(sums, 0));
   }
 #undef WINNOW_MMA
 }
@@ -275,7 +281,7 @@ __device__ inline void WarpgroupMma(float (&sums)[kCount], SharedOperand a, Shar
     static_assert(kCount == 32);
     asm volatile(
         "{ .reg .pred add; setp.ne.b32 add, %34, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
-        "{" WINNOW_PLACES_32 "}, %32, %33, add, 1, 1, %35, 0; }"
+        "{" WINNOW_COLUMNS_64 "}, %32, %33, add, 1, 1, %35, 0; }"
         : WINNOW_SUMS_32(sums, 0)
         : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{add}), "n"(int{kTransposeA}));
   }
@@ -285,7 +291,7 @@ __device__ inline void WarpgroupMma(float (&sums)[kCount], SharedOperand a, Shar
 __device__ inline void WarpgroupMmaTransposed(float (&sums)[128], SharedOperand a, SharedOperand b, bool add) {
   asm volatile(
       "{ .reg .pred add; setp.ne.b32 add, %130, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 "
-      "{" WINNOW_PLACES_128 "}, %128, %129, add, 1, 1, 0, 1; }"
+      "{" WINNOW_COLUMNS_256 "}, %128, %129, add, 1, 1, 0, 1; }"
       : WINNOW_SUMS_64(sums, 0), WINNOW_SUMS_64(sums, 64)
       : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int{add}));
 }
@@ -294,7 +300,7 @@ __device__ inline void WarpgroupMmaTransposed(float (&sums)[128], SharedOperand 
 __device__ inline void WarpgroupMmaFp8(float (&sums)[64], const uint4& a, SharedOperand b, bool add) {
   asm volatile(
       "{ .reg .pred add; setp.ne.b32 add, %69, 0; wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 "
-      "{" WINNOW_PLACES_64 "}, {%64,%65,%66,%67}, %68, add, 1, 1; }"
+      "{" WINNOW_COLUMNS_128 "}, {%64,%65,%66,%67}, %68, add, 1, 1; }"
       : WINNOW_SUMS_64(sums, 0)
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor()), "r"(int{add}));
 }

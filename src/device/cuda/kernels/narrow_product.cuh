@@ -206,7 +206,7 @@ __device__ __forceinline__ void RunNarrowBlock(const ProductList& list, int bloc
     for (int tile = 0; tile < kTiles; ++tile) reinterpret_cast<SumTile*>(memory)[tile].Write(sums[tile]);
   };
   WithDecoder<kSet>(product.weights, [&]<typename Format>(std::type_identity<Format>) {
-    if constexpr (Format::kPieces == 1) {
+    if constexpr (Format::kUnitsTogether == 2) {
       if (warp_tiles == 2) return multiply(std::type_identity<WarpProduct<Format, 2>>{});
     }
     multiply(std::type_identity<WarpProduct<Format, 1>>{});

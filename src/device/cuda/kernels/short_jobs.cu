@@ -271,7 +271,7 @@ class Multiplier {
 
   template <typename Format, int kRows>
   __device__ __forceinline__ void Multiply(const Job& job, const Product& product, Totals& totals) {
-    constexpr int kUnits = Format::kPieces == 1 ? 2 : 1;
+    constexpr int kUnits = Format::kUnitsTogether;
     const Format decoder(product.weights, job.matrix);
     const int run = Uniform(job.run_units);
     float4* const earlier =

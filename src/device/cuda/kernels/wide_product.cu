@@ -52,8 +52,7 @@ class WideBlock {
   static constexpr int kWarps = WideWarps(kRows);
   static constexpr int kThreadChunks = kRows * kUnitChunks / (kWarps * kWarpSize);
   static constexpr size_t kStageBytes =
-      sizeof(uint4) * kRows * kUnitChunks +
-      kWarps * kWideWarpTiles * (sizeof(uint4) * Format::kPieces * kWarpSize + Format::kRecordBytes);
+      sizeof(uint4) * kRows * kUnitChunks + kWarps * kWideWarpTiles * (Format::kUnitBytes + Format::kRecordBytes);
   static constexpr int kStages = std::min<int>(kWideSharedBytes / kStageBytes, 6);
 
   using Sums = float[kWideWarpTiles][kRowTiles][4];
