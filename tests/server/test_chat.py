@@ -44,7 +44,11 @@ def test_expected_answer(server, chat):
     assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (prompt, output, prompt + output)
 
 
-def test_expected_answers_streamed_side_by_side(server):
+def test_expected_answers_streamed_side_by_side(serve):
+    # Beside other requests, an adaptive depth follows the clock and may fall to nothing.
+    pinned = ("--spec.num_speculative_tokens", "3", "--spec.adaptive", "false")
+    server = serve(MODEL, "--served-model-name", "tiny", *pinned)
+
     def stream(chat):
         return list(ask(server, chat, stream=True, stream_options={"include_usage": True}))
 
