@@ -28,8 +28,11 @@ class Hosts(contextlib.ExitStack):
     def __init__(self, folders):
         super().__init__()
         self.folders = folders
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        # Host 0 may listen on a port that is held like this, but the system gives it to nobody else.
+        reserved = self.enter_context(socket.socket())
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        self.port = reserved.getsockname()[1]
 
     def start(self, kind, rank, *arguments, count=2, stages=1, group=1, model=MODEL):
         flags = f"--nnodes {count} --node-rank {rank} --master-port {self.port} -pp {count * stages} -tp {group}"

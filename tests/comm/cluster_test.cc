@@ -26,15 +26,26 @@ constexpr size_t kLongMessage = 1 << 14;  // It looks up a suppression for each 
 constexpr size_t kLongMessage = 1 << 22;
 #endif
 
-int FreePort() {
-  const int probe = socket(AF_INET, SOCK_STREAM, 0);
-  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  socklen_t size = sizeof(address);
-  EXPECT_EQ(bind(probe, reinterpret_cast<sockaddr*>(&address), size), 0);
-  getsockname(probe, reinterpret_cast<sockaddr*>(&address), &size);
-  close(probe);
-  return ntohs(address.sin_port);
-}
+// Host 0 may listen on it, but the system gives it to nobody else.
+class ReservedPort {
+ public:
+  ReservedPort() {
+    const int reuse = 1;
+    EXPECT_EQ(setsockopt(socket_, SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof(reuse)), 0);
+    socklen_t size = sizeof(address_);
+    EXPECT_EQ(bind(socket_, reinterpret_cast<sockaddr*>(&address_), size), 0);
+    getsockname(socket_, reinterpret_cast<sockaddr*>(&address_), &size);
+  }
+  ReservedPort(const ReservedPort&) = delete;
+  ReservedPort& operator=(const ReservedPort&) = delete;
+  ~ReservedPort() { close(socket_); }
+
+  int number() const { return ntohs(address_.sin_port); }
+
+ private:
+  const int socket_ = socket(AF_INET, SOCK_STREAM, 0);
+  sockaddr_in address_{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+};
 
 // Waits for the cluster to end.
 std::string FailureOf(Cluster& cluster) {
@@ -45,7 +56,7 @@ std::string FailureOf(Cluster& cluster) {
 class Hosts : public testing::Test {
  protected:
   ClusterOptions Host(int host, int hosts = 2) const {
-    return {.hosts = hosts, .host = host, .port = port_, .key = std::string(32, 'k'), .version = "1.0"};
+    return {.hosts = hosts, .host = host, .port = port_.number(), .key = std::string(32, 'k'), .version = "1.0"};
   }
 
   static void ExpectContact(Cluster& head, Cluster& other) {
@@ -53,7 +64,7 @@ class Hosts : public testing::Test {
     EXPECT_EQ(head.Receive(other.host(), Topic::kSetup), "here");
   }
 
-  const int port_ = FreePort();
+  const ReservedPort port_;
 };
 
 TEST_F(Hosts, JoinInAnyOrderAndReachEachOtherInOrder) {
