@@ -166,7 +166,7 @@ def test_a_config_alone_plans_as_the_weights_do(tmp_path):
     ("arguments", "status", "named"),
     [
         *((["--gpus", gpus], 2, "--gpus") for gpus in ("8", "8x64", "0x64GiB", "x64GiB", "8x-1GiB", "8GiB,", "nanG")),
-        (["-tp", "3"], 1, "--tensor-parallel-size"),
+        (["--gpus", "3x8GiB", "-tp", "3"], 1, "--tensor-parallel-size"),
         (["--block-size", "0"], 2, "--block-size"),
         (["--gpus", "8GiB", "--cuda-capability", "7.5"], 1, "at least 8.0"),
         (["--gpus", "8GiB", "--device", "cpu"], 1, "--device cpu"),
