@@ -463,6 +463,14 @@ TEST_P(Generation, FailsOnlyTheRequestThatCannotBeSampled) {
   EXPECT_EQ(results[3].error, "the grammar broke");
   EXPECT_EQ(results[4].tokens, chat.output);
 
+  // Here only attention brings it to the last row. A GPU splits the attention of few rows.
+  for (const int length : {20, 100}) {
+    Tokens prompt = NoisyPrompt(3, length);
+    prompt[7] = kPoisoned;
+    const Completion result = GenerateOne(engine, {.prompt = prompt, .max_tokens = 1});
+    EXPECT_THAT(result.error, HasSubstr("not finite")) << length << " tokens";
+  }
+
   // These take over the pages that are full of NaN.
   for (const Completion& later : Generate(engine, std::vector<Request>(9, {.prompt = chat.prompt, .max_tokens = 8}))) {
     EXPECT_EQ(later.tokens, First(chat.output, 8));

@@ -343,8 +343,9 @@ __global__ __launch_bounds__(kFoldThreads) void FoldKernel(const __grid_constant
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) parts[i] = i < count ? sums[i * kLatentDim / 2] : float2{};
 
+    // These splits have no keys. Their peaks would not tell, since a split with a NaN among its scores has none either.
+    if (__all_sync(kAllLanes, norm.y == 0)) break;
     const float peak = WarpMax(norm.x);
-    if (peak == -INFINITY) break;  // These splits have no keys.
     const float decay = fold.Add({peak, 0}).x;
     const float factor = Exp2(norm.x - fold.peak);
     total = {total.x * decay, total.y * decay};
