@@ -43,7 +43,7 @@ class AttentionBlock {
   __device__ AttentionBlock(const AttentionParams& params, int row, int first_head)
       : op_(params.op),
         stages_(params.stages),
-        keys_(reinterpret_cast<KeyTile*>(DynamicShared())),
+        keys_(reinterpret_cast<KeyTile*>(Opaque(reinterpret_cast<uint4*>(DynamicShared())))),
         shared_(*reinterpret_cast<AttentionShared<kHeads>*>(keys_ + stages_)),
         tokens_(reinterpret_cast<int32_t*>(&shared_ + 1)),
         row_(row),
@@ -74,13 +74,15 @@ class AttentionBlock {
 
   // These two fill the ring: first they copy, and then widen, those of its keys that lie from `begin` to `end`.
   __device__ void StartFetching(int begin, int end) {
-    ForOwnKeys(begin, end, [&](int tile) { FetchKeys(op_.cache, tokens_ + tile * kTileKeys, keys_[tile]); });
+    ForFirstTiles(begin, end, [&](int tile, bool wanted) {
+      if (wanted) FetchKeys(op_.cache, tokens_ + tile * kTileKeys, keys_[tile]);
+    });
     CommitCopies();
   }
 
   __device__ void FinishFetching(int begin, int end) {
     AwaitCopies<0>();
-    ForOwnKeys(begin, end, [&](int tile) { WidenKeys(op_.cache, keys_[tile]); });
+    ForFirstTiles(begin, end, [&](int tile, bool wanted) { WidenKeys(op_.cache, keys_[tile], wanted); });
   }
 
   __device__ void LoadQueries() {
@@ -146,12 +148,14 @@ class AttentionBlock {
  private:
   __device__ static int SumHead(int head_tile, int i) { return head_tile * kMmaRows + Lane() % 4 * 2 + i % 2; }
 
+  // Calls use(tile, whether this thread's key is in the range) for a whole warp, if any of its keys is.
   template <typename Use>
-  __device__ void ForOwnKeys(int begin, int end, Use use) const {
+  __device__ void ForFirstTiles(int begin, int end, Use use) const {
 #pragma unroll 1
     for (int tile = 0; tile < min(stages_, tiles_); ++tile) {
       const int key = tile * kTileKeys + threadIdx.x / kKeyThreads;
-      if (key >= begin && key < end) use(tile);
+      const bool wanted = key >= begin && key < end;
+      if (__ballot_sync(kAllLanes, wanted) != 0) use(tile, wanted);
     }
   }
 

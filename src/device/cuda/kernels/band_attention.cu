@@ -152,6 +152,7 @@ class Softmax {
   float totals_[2] = {};                // Of this lane's keys.
 };
 
+template <CacheFormat kFormat>
 class Weigher {
  public:
   __device__ Weigher(const BandAttentionParams& params, Shared& shared) : params_(params), shared_(shared) {}
@@ -192,7 +193,9 @@ class Weigher {
 
   __device__ void TakeQueries(Queries& queries) const {
     const auto fragment = [&](int step) {
-      return Fragment(shared_.tiles[(at_ + 2).stage].latent[step / kHalfSteps][step % kHalfSteps / 4], step % 4);
+      const int octet = HalfTile<kFormat>::OctetAt(step % kHalfSteps / 4, step % 4 * 2 + Lane() / 16);
+      Panel& panel = shared_.tiles[(at_ + 2).stage].latent[step / kHalfSteps][octet / 8];
+      return &panel(FirstQuery() + Lane() % 16, octet % 8);
     };
     SyncAt(kQueriesFetched, kThreads);
 #pragma unroll
@@ -297,9 +300,9 @@ class Summer {
       const bool present = job.Has(line);
       const auto* query = reinterpret_cast<const uint4*>(params_.op.queries + job.Index(present ? line : 0) * kKeyDim);
 #pragma unroll
-      for (int first = 0; first < Half::kOctets; first += 8) {
-        const int octet = first + Half::Piece();
-        CopyAsync(&HalfAt(at_ + 2).Octet(line, octet), query + half_ * Half::kOctets + octet, present);
+      for (int panel = 0; panel < Half::kOctets / 8; ++panel) {
+        CopyAsync(&shared_.tiles[(at_ + 2).stage].latent[half_][panel](line, Half::Piece()),
+                  query + half_ * Half::kOctets + 8 * panel + Half::Piece(), present);
       }
       if (half_ == 0) continue;
       CopyAsync(&shared_.query_rope(line, Half::Piece()), query + 2 * Half::kOctets + Half::Piece(), present);
@@ -399,7 +402,7 @@ __global__ __launch_bounds__(kThreads, 1) void AttendToBandsKernel(const __grid_
   const int warpgroup = UniformWarp() / kWarpgroupWarps;
   if (warpgroup == 2) {
     GrowRegisters<184>();
-    Weigher weigher(params, shared);
+    Weigher<kFormat> weigher(params, shared);
     for (int job = blockIdx.x; job < shared.jobs; job = shared.next_job) {
       weigher.Run(Job(params, job));
       if (threadIdx.x == kThreads - 1) shared.next_job = ClaimJob(*params.counters, shared.jobs);

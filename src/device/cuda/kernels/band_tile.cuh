@@ -36,6 +36,11 @@ class HalfTile {
   __device__ static int Piece() { return Lane() % 8; }
 
   // The two octets of 16 codes go to different panels, against bank conflicts. Queries and sums follow that order.
+  // This is the octet at a place in a panel's line, and the next function is its inverse.
+  __device__ static int OctetAt(int panel, int place) {
+    return kFormat == CacheFormat::kBf16 ? 8 * panel + place : panel / 2 * 16 + 2 * place + panel % 2;
+  }
+
   __device__ uint4& Octet(int line, int octet) const {
     if (kFormat == CacheFormat::kBf16) return latent_[octet / 8](line, octet % 8);
     return latent_[octet / 16 * 2 + octet % 2](line, octet % 16 / 2);

@@ -3,8 +3,8 @@
 #include "device/cuda/kernels/octets.cuh"
 
 // Gathers keys from a latent cache of any format into a tile of BF16 in shared memory. Eight threads copy each key.
-// FP8 codes land in the first half of the place that their values will take, so the thread that copied them widens them
-// there, with no barrier and no other memory.
+// FP8 codes land in the first of the two lines that their values will take, so the warp that copied them widens them
+// there, with no other memory. Eight threads' copies make one request only if they land in one line.
 namespace winnow::cuda {
 
 inline constexpr int kKeyThreads = kAttentionWarps * kWarpSize / kTileKeys;
@@ -21,56 +21,76 @@ __device__ inline void PrefetchKey(const LatentCache& cache, int token) {
   for (int line = 0; line < kKeyLines; ++line) PrefetchToL2(cache.Key(token) + min(line * 128, last));
 }
 
+// One of the threads that copy a key. Its places repeat from line to line, which the compiler would not see.
+struct KeyPiece {
+  int key = threadIdx.x / kKeyThreads;
+  int index = threadIdx.x % kKeyThreads;
+
+  __device__ uint4& Octet(KeyTile& tile, int line, int octet) const {
+    return reinterpret_cast<uint4*>(StagedKey(tile, key, octet * kOctet))[line * kKeyThreads];
+  }
+
+  __device__ bool HasRopeCodes() const { return index * 16 < kRopeDim; }
+};
+
 // The whole block starts to copy kTileKeys keys. A negative token's is zero.
 __device__ inline void FetchKeys(const LatentCache& cache, const int32_t* tokens, KeyTile& tile) {
-  const int key = threadIdx.x / kKeyThreads;
-  const int piece = threadIdx.x % kKeyThreads;
-  const int token = tokens[key];
-  const std::byte* from = cache.Key(max(token, 0));
-  const auto copy = [&](int col, int byte) { CopyAsync(StagedKey(tile, key, col), from + byte, token >= 0); };
+  const KeyPiece piece;
+  const int token = tokens[piece.key];
+  const std::byte* key = cache.Key(max(token, 0));
+  const std::byte* from = key + piece.index * sizeof(uint4);
+  const auto copy = [&](int line, const std::byte* source) {
+    CopyAsync(&piece.Octet(tile, line, piece.index), source, token >= 0);
+  };
   if (cache.format == CacheFormat::kBf16) {
-    Bf16* to = StagedKey(tile, key, piece * 8);
 #pragma unroll
-    for (int line = 0; line < kKeyLines; ++line) CopyAsync(to + line * 64, from + piece * 16 + line * 128, token >= 0);
+    for (int line = 0; line < kKeyLines; ++line) copy(line, from + line * 128);
     return;
   }
 #pragma unroll
-  for (int part = 0; part < kKeyParts; ++part)
-    copy(part * kKeyScaleDims + piece * 16, part * kKeyScaleDims + piece * 16);
+  for (int part = 0; part < kKeyParts; ++part) copy(2 * part, from + part * kKeyScaleDims);
   if (cache.format == CacheFormat::kScaledFp8) {
-    copy(piece * 16 + 8, offsetof(ScaledFp8Key, scales));  // Each thread gets them in a place of its own.
-    copy(kLatentDim + piece * 8, offsetof(ScaledFp8Key, rope) + piece * 16);
-  } else if (piece * 16 < kRopeDim) {
-    copy(kLatentDim + piece * 16, kLatentDim + piece * 16);
+    copy(1, key + offsetof(ScaledFp8Key, scales));  // Each thread gets them in a place of its own.
+    copy(2 * kKeyParts, from + offsetof(ScaledFp8Key, rope));
+  } else if (piece.HasRopeCodes()) {
+    copy(2 * kKeyParts, from + kLatentDim);
   }
 }
 
-// Each thread calls this once its own copies have arrived.
-__device__ inline void WidenKeys(const LatentCache& cache, KeyTile& tile) {
+// A whole warp calls this once its copies have arrived. Only threads that are `wanted` widen their key.
+__device__ inline void WidenKeys(const LatentCache& cache, KeyTile& tile, bool wanted = true) {
   if (cache.format == CacheFormat::kBf16) return;
-  const int key = threadIdx.x / kKeyThreads;
-  const int first = threadIdx.x % kKeyThreads * 16;
-  const auto octet = [&](int col) -> uint4& { return *reinterpret_cast<uint4*>(StagedKey(tile, key, col)); };
+  const KeyPiece piece;
   const bool own_scales = cache.format == CacheFormat::kScaledFp8;
   const uint32_t fixed = __float_as_uint(cache.scale);
-  const uint4 own = own_scales ? octet(first + 8) : uint4{fixed, fixed, fixed, fixed};
+  const uint4 own = own_scales ? piece.Octet(tile, 1, piece.index) : uint4{fixed, fixed, fixed, fixed};
   const uint32_t scales[kKeyParts + 1] = {own.x, own.y, own.z, own.w, fixed};
+  uint4 codes[kKeyParts + 1];
 #pragma unroll
-  for (int part = 0; part <= kKeyParts; ++part) {
-    if (part == kKeyParts && (own_scales || first >= kRopeDim)) break;
-    const int col = part * kKeyScaleDims + first;
-    const uint4 codes = octet(col);
-    uint4 values[2] = {WidenFp8(codes.x, codes.y), WidenFp8(codes.z, codes.w)};
-    if (own_scales || cache.scale != 1) {
-      const auto scaled = [scale = __uint_as_float(scales[part])](uint32_t pair) {
-        return PackBf16(UnpackBf16(pair).x * scale, UnpackBf16(pair).y * scale);
+  for (int part = 0; part <= kKeyParts; ++part) codes[part] = piece.Octet(tile, 2 * part, piece.index);
+  __syncwarp();
+  if (!wanted) return;
+
+  const bool swapped = piece.index >= kKeyThreads / 2;  // Those of a part's second line take the other banks first.
+  const auto widen = [&](auto scaled) {
+#pragma unroll
+    for (int part = 0; part <= kKeyParts; ++part) {
+      if (part == kKeyParts && (own_scales || !piece.HasRopeCodes())) break;
+      const auto store = [&](int octet, uint32_t first, uint32_t second) {
+        piece.Octet(tile, 2 * part, 2 * piece.index + octet) = scaled(WidenFp8(first, second), scales[part]);
       };
-#pragma unroll
-      for (uint4& half : values) half = {scaled(half.x), scaled(half.y), scaled(half.z), scaled(half.w)};
+      const uint4 its = codes[part];
+      store(swapped, swapped ? its.z : its.x, swapped ? its.w : its.y);
+      store(!swapped, swapped ? its.x : its.z, swapped ? its.y : its.w);
     }
-    octet(col) = values[0];
-    octet(col + 8) = values[1];
-  }
+  };
+  if (!own_scales && cache.scale == 1) return widen([](uint4 values, uint32_t /*scale*/) { return values; });
+  widen([](uint4 values, uint32_t scale) {
+    const auto pair = [&](uint32_t two) {
+      return PackBf16(UnpackBf16(two).x * __uint_as_float(scale), UnpackBf16(two).y * __uint_as_float(scale));
+    };
+    return uint4{pair(values.x), pair(values.y), pair(values.z), pair(values.w)};
+  });
 }
 
 }  // namespace winnow::cuda

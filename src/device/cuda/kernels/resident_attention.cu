@@ -50,7 +50,7 @@ constexpr int kSumOctets = kLatentDim / kOctet;
 constexpr float kNoPeak = -FLT_MAX;  // Of a split without keys. Unlike infinity, it can be subtracted from itself.
 
 // A warp copies 16 keys, eight threads to each, in parts of 128 dimensions. The rotated ones make a fifth part. FP8
-// codes land where the first half of their values will be, and the thread that copied them widens them there.
+// codes land in the first of their values' two panels, and are widened there. See key_tile.cuh.
 class Gatherer {
  public:
   static constexpr int kParts = kKeyParts + 1;
@@ -77,7 +77,7 @@ class Gatherer {
       }
     };
     if (HasCodes(part)) {
-      if (HasPiece(part)) copy(part * 128 + Piece() * 16, [&](int i) { return &Octet(part, i, 2 * Piece()); });
+      if (HasPiece(part)) copy(part * 128 + Piece() * 16, [&](int i) { return &Octet(part, i, Piece()); });
       if (own_scales && part == 0 && Piece() == 0)
         copy(offsetof(ScaledFp8Key, scales), [&](int i) { return scales_ + Line(i); });
     } else {
@@ -87,15 +87,15 @@ class Gatherer {
     }
   }
 
-  // Once this thread's copies of the part have arrived.
+  // A whole warp calls this once its copies of the part have arrived.
   __device__ void Widen(int part) const {
     if (!HasCodes(part)) return;
-    __syncwarp();  // For the scales.
-    if (!HasPiece(part)) return;
     const bool own_scales = cache_.format == CacheFormat::kScaledFp8;
     uint4 codes[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) codes[i] = Octet(part, i, 2 * Piece());
+    for (int i = 0; i < 4; ++i) codes[i] = Octet(part, i, Piece());
+    __syncwarp();
+    if (!HasPiece(part)) return;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       uint4 values[2] = {WidenFp8(codes[i].x, codes[i].y), WidenFp8(codes[i].z, codes[i].w)};
