@@ -79,9 +79,11 @@ struct PageTable {
   const int32_t* pages = nullptr;  // [slots, stride] Entries past a sequence's rows are stale.
   int stride = 0;
 
+  WINNOW_PORTABLE int Page(int slot, int index) const { return pages[int64_t{slot} * stride + index]; }
+
   // The token's index in a cache: page * kPageTokens + offset.
   WINNOW_PORTABLE int64_t Locate(int slot, int position) const {
-    return int64_t{pages[int64_t{slot} * stride + position / kPageTokens]} * kPageTokens + position % kPageTokens;
+    return int64_t{Page(slot, position / kPageTokens)} * kPageTokens + position % kPageTokens;
   }
 };
 

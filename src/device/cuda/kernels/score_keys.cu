@@ -13,7 +13,7 @@ constexpr int kWarps = 4;
 constexpr int kWarpKeys = 16;
 constexpr int kBlockKeys = kWarps * kWarpKeys;
 constexpr int kSteps = kIndexDim / 16;
-static_assert(kPageTokens % kWarpKeys == 0);
+static_assert(kBlockKeys == kPageTokens);
 
 // A lane's quarter of a query or a key. Word i feeds step i.
 struct Quarter {
@@ -34,10 +34,8 @@ struct Keys {
 
 __device__ int StoredKey() { return Lane() / 4 + Lane() % 2 * 8; }
 
-__device__ Keys LoadKeys(const ScoreKeysOp& op, int slot, int first) {
-  const int64_t token = op.page_table.Locate(slot, first);
-  const IndexPage& page = op.cache[token / kPageTokens];
-  const int offset = first % kPageTokens;
+__device__ Keys LoadKeys(const IndexPage& page) {
+  const int offset = Warp() * kWarpKeys;
   return {Quarter::Load(page.keys[offset + Lane() / 4]), Quarter::Load(page.keys[offset + Lane() / 4 + 8]),
           page.scales[offset + StoredKey()]};
 }
@@ -54,7 +52,10 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void ScoreKeysKernel(const __gri
   const int begin = blockIdx.y * share + Warp() * kWarpKeys;
   const int end = min(count, static_cast<int>(blockIdx.y + 1) * share);
   if (begin >= end) return;
-  Keys next = LoadKeys(op, slot, begin);
+  // A page is looked up a turn before it is loaded, since the answer waits behind all the keys that are on their way.
+  const auto look_up = [&](int key) { return op.page_table.Page(slot, min(key, end - 1) / kPageTokens); };
+  int next_page = look_up(begin + kBlockKeys);
+  Keys next = LoadKeys(op.cache[look_up(begin)]);
 
   const int heads = op.queries.heads;
   uint2 queries[kHeadTiles][kSteps];
@@ -74,7 +75,8 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void ScoreKeysKernel(const __gri
 
   for (int first = begin; first < end; first += kBlockKeys) {
     const Keys keys = next;
-    if (first + kBlockKeys < end) next = LoadKeys(op, slot, first + kBlockKeys);
+    if (first + kBlockKeys < end) next = LoadKeys(op.cache[next_page]);
+    next_page = look_up(first + 2 * kBlockKeys);
 
     float dots[kHeadTiles][4] = {};
 #pragma unroll
@@ -103,7 +105,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void ScoreKeysKernel(const __gri
 void LaunchScoreKeys(Queue& queue, const ScoreKeysOp& op) {
   if (op.stride <= op.top_k || op.rows.count == 0) return;
   constexpr int kResidentBlocks = 3;
-  const int shares = CeilDiv(queue.gpu().multiprocessors * kResidentBlocks, op.rows.count);
+  const int shares = std::max(queue.gpu().multiprocessors * kResidentBlocks / op.rows.count, 1);
   const dim3 blocks(op.rows.count, std::min(shares, CeilDiv(op.stride, kBlockKeys)));
   static_assert(kMaxIndexHeads == 8 * kMmaRows);
   queue.Launch(op.queries.heads <= 4 * kMmaRows ? ScoreKeysKernel<4> : ScoreKeysKernel<8>, {blocks, kWarps * kWarpSize},

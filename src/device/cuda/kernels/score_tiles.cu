@@ -134,27 +134,36 @@ __global__ __launch_bounds__(kThreads, 2) void ScoreTilesKernel(const __grid_con
   const int lane_count = has_row ? op.rows.position[first_row + Lane()] + 1 : 0;
   const bool scored = lane_slot >= 0 && lane_count > op.top_k;
 
+  // The pages of the tile's sequences are shared out as one row of them. Each sequence's first lane counts its own.
+  const uint32_t alike = __match_any_sync(kAllLanes, scored ? lane_slot : -1);
+  const int most = __reduce_max_sync(alike, scored ? lane_count : 0);
+  const int lane_pages = Lane() == __ffs(alike) - 1 ? CeilDiv(most, int{kPageTokens}) : 0;
+  const int pages = __reduce_add_sync(kAllLanes, lane_pages);
+  if (pages == 0) return;
+  const int share = CeilDiv(pages, min(CeilDiv(pages, int{kLeastPages}), static_cast<int>(gridDim.y)));
+
   bool has_queries = false;
-  for (uint32_t left = __ballot_sync(kAllLanes, scored); left != 0;) {
+  int skipped = blockIdx.y * share;
+  for (uint32_t left = __ballot_sync(kAllLanes, lane_pages > 0); left != 0; left &= left - 1) {
     const int slot = __shfl_sync(kAllLanes, lane_slot, __ffs(left) - 1);
-    left &= ~__ballot_sync(kAllLanes, lane_slot == slot);
+    const int its_pages = __shfl_sync(kAllLanes, lane_pages, __ffs(left) - 1);
     const int count = scored && lane_slot == slot ? lane_count : 0;
-    const int pages = CeilDiv(__reduce_max_sync(kAllLanes, count), int{kPageTokens});
-    const int share = CeilDiv(pages, min(CeilDiv(pages, int{kLeastPages}), static_cast<int>(gridDim.y)));
-    const int begin = blockIdx.y * share;
-    const int end = min(begin + share, pages);
+    const int begin = max(skipped, 0);
+    const int end = min(skipped + share, its_pages);
+    skipped -= its_pages;
     if (begin >= end) continue;
 
-    const auto load = [&](int page) {
-      return Keys::Load(op.cache[op.page_table.pages[int64_t{slot} * op.page_table.stride + min(page, end - 1)]]);
-    };
+    // A page is looked up a turn before it is loaded, as in score_keys.cu.
+    const auto look_up = [&](int page) { return op.page_table.Page(slot, min(page, end - 1)); };
     int page = begin + UniformWarp() / kWarpgroupWarps;
-    Keys next = load(page);
+    int next_page = look_up(page + kWarpgroups);
+    Keys next = Keys::Load(op.cache[look_up(page)]);
     if (!has_queries) LoadQueries<kHeads>(op, first_row, shared);
     has_queries = true;
     for (; page < end; page += kWarpgroups) {
       const Keys keys = next;
-      next = load(page + kWarpgroups);
+      next = Keys::Load(op.cache[next_page]);
+      next_page = look_up(page + 2 * kWarpgroups);
       ScorePage<kHeads>(op, shared, first_row, count, page, keys);
     }
   }
@@ -168,8 +177,7 @@ void LaunchScoreTiles(Queue& queue, const ScoreKeysOp& op) {
   constexpr int kBlocksPerMultiprocessor = 16;  // Rows differ in length, so the blocks must be short.
   const int heads = op.queries.heads <= kMaxIndexHeads / 2 ? kMaxIndexHeads / 2 : kMaxIndexHeads;
   const int tiles = CeilDiv(op.rows.count, kQueries / heads);
-  const int shares = std::clamp(queue.gpu().multiprocessors * kBlocksPerMultiprocessor / tiles, 1,
-                                CeilDiv(op.stride, kLeastPages * kPageTokens));
+  const int shares = std::max(queue.gpu().multiprocessors * kBlocksPerMultiprocessor / tiles, 1);
   queue.Launch(heads < kMaxIndexHeads ? ScoreTilesKernel<kMaxIndexHeads / 2> : ScoreTilesKernel<kMaxIndexHeads>,
                {dim3(tiles, shares), kThreads, sizeof(Shared)}, op);
 }
