@@ -141,7 +141,7 @@ void MixtureOfExperts(Queue& queue, const Workspace& space, const FeedForwardOp&
   const int width = std::max(op.experts.down.shape.cols, has_shared ? op.shared.down.shape.cols : 0);
   const int hidden = op.hidden.normed.width;
   const ProductKernel kernel =
-      ChooseExpertProduct(queue.gpu(), rows, rows * per_token, op.router.gate.shape.rows, HasLeanCodes(op));
+      ChooseExpertProduct(queue.gpu(), rows, rows * per_token, op.experts.down.shape, HasLeanCodes(op));
   const bool on_fp4_cores = space.fp4_library != nullptr && SuitsFp4Cores(op.experts.gate_up.shape, rows * per_token) &&
                             SuitsFp4Cores(op.experts.down.shape, rows * per_token) && !kernel.IsNarrow();
   const int group_size = on_fp4_cores ? kFp4Rows : kernel.rows;
@@ -258,6 +258,7 @@ void Attend(Queue& queue, const Workspace& space, const AttendOp& op, bool selec
   } else {
     const AttentionKernel kernel = ChooseAttention(queue.gpu(), rows, heads, op.top_k);
     auto* const norms = reinterpret_cast<float2*>(space.split_norms);
+    selection_is_fresh |= !queue.gpu().HasDependentLaunch();  // Fetching the old keys apart would gain nothing.
     LaunchAttention(queue, kernel, {op, space.attended, space.split_sums, norms, kernel.stages, selection_is_fresh});
   }
 

@@ -130,12 +130,15 @@ int ChooseWarpTiles(const Gpu& gpu, const ProductSize& size, int groups) {
 
 bool FusesDown(int rows, int splits) { return rows <= kMmaRows && splits == 1; }
 
-ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, int experts, bool lean_codes) {
+ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, const MatrixShape& down, bool lean_codes) {
+  const int experts = down.count;
   if (!gpu.warpgroups) {
     if (rows <= 64 || choices <= 4 * experts) return {};
     return Wide(lean_codes && choices <= 24 * experts ? kWideRows / 2 : kWideRows);
   }
-  if (rows <= 24) return {};
+  // Short jobs take fewer instructions for a unit, which long sums of 4-bit codes repay soonest.
+  const bool issue_bound = BitsPerWeight(down.encoding.format) == 4 && down.cols >= 2048;
+  if (rows <= (issue_bound ? kMmaRows : 24)) return {};
   // Each has room for a popular expert. Any more would only shorten the ring.
   if (choices <= 16 * experts) return ShortJobs(kShortJobRows / 2);
   if (choices <= 80 * experts || !SuitsWarpgroups(gpu, rows)) return ShortJobs(kShortJobRows);
@@ -145,7 +148,7 @@ ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, int exp
 bool SuitsWarpgroups(const Gpu& gpu, int rows) { return gpu.warpgroups && rows > kMaxExactRows; }
 
 int ChooseJobRows(const Gpu& gpu, int rows, int row_jobs) {
-  constexpr int kDecodingRows = 24;  // Decoding a job's weights takes about as long as multiplying so many more.
+  constexpr int kDecodingRows = 112;  // Decoding a job's weights takes about as long as multiplying so many more.
   constexpr int kLeastRows = 64;
   // Smaller jobs may leave fewer multiprocessors idle in the last round.
   const auto time = [&](int size) {
@@ -208,7 +211,11 @@ AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k) 
     const int blocks = blocks_per_group * CeilDiv(heads, block_heads);
     if (head_tiles > 1 && (heads <= block_heads / 2 || blocks * 4 < gpu.multiprocessors * 3)) continue;
     // A split's block leaves room for the kernel before it, so that it can start early.
-    for (int stages = split ? std::min(split_keys / kTileKeys, 3) : kMaxKeyStages; stages >= 2; --stages) {
+    int most_stages = split ? std::min(split_keys / kTileKeys, 3) : kMaxKeyStages;
+    // A second block on each multiprocessor hides more latency than a longer ring.
+    const bool two_fit = 2 * (AttentionSharedBytes(1, 2, top_k) + kStaticSharedBytes) <= gpu.shared_bytes;
+    if (!split && head_tiles == 1 && blocks > gpu.multiprocessors && two_fit) most_stages = 2;
+    for (int stages = most_stages; stages >= 2; --stages) {
       const size_t shared_bytes = AttentionSharedBytes(head_tiles, stages, split ? split_keys : top_k);
       if (shared_bytes + kStaticSharedBytes <= gpu.shared_bytes) return {head_tiles, split, stages, shared_bytes};
     }

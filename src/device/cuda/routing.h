@@ -113,7 +113,7 @@ bool FusesDown(int rows, int splits);
 
 // For the routed experts' products, of `choices` rows in all. Its rows are the size of their groups. `lean_codes`: the
 // routed experts are quantised, and no expert's decoder SplitsWeights.
-ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, int experts, bool lean_codes);
+ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, const MatrixShape& down, bool lean_codes);
 
 // Whether a pass of so many rows takes those kernels of Hopper's whose results may depend on the other rows.
 bool SuitsWarpgroups(const Gpu& gpu, int rows);

@@ -96,6 +96,12 @@ TEST(Routing, OneRowsAttentionIsSpreadOverTheGpu) {
   EXPECT_LT(kernel.head_tiles, ChooseAttention(kHopper, 4096, 64, 2048).head_tiles);
 }
 
+TEST(Routing, RowsOfFewHeadsShareAMultiprocessorOnceAllAreTaken) {
+  EXPECT_EQ(ChooseAttention(kHopper, 132, 8, 2048).stages, kMaxKeyStages);
+  EXPECT_LT(ChooseAttention(kHopper, 133, 8, 2048).shared_bytes, kHopper.shared_bytes / 2);
+  EXPECT_EQ(ChooseAttention(RouteAs(kHopper, 80), 256, 8, 2048).stages, kMaxKeyStages) << "two would not fit";
+}
+
 TEST(Routing, ResidentAttentionServesEveryExactPassOrNone) {
   for (int rows = 1; rows <= kMaxExactRows; ++rows) {
     for (const int heads : {32, 41, 64, 128}) EXPECT_TRUE(ChooseResidentAttention(kHopper, rows, heads, 2048));
@@ -143,6 +149,7 @@ TEST(Routing, JobsFillTheLastRoundAndFitSharedMemory) {
   EXPECT_EQ(ChooseJobRows(kHopper, 8192, 132), kWholeJobRows);
   EXPECT_EQ(ChooseJobRows(kHopper, 8192, 2), 128) << "the router";
   EXPECT_EQ(ChooseJobRows(kHopper, 8192, 21), 224) << "q_a and kv_a, for which 256 would take 5.1 rounds";
+  EXPECT_EQ(ChooseJobRows(kHopper, 512, 48), kWholeJobRows) << "o_proj, which smaller jobs would decode more often";
   EXPECT_EQ(ChooseRunJobs(kHopper, 4, 24'000, 48), 6);
   EXPECT_EQ(ChooseRunJobs(kHopper, 4, 24'000, 7), 1);
   EXPECT_EQ(ChooseRunJobs(kHopper, 96, 24'000, 48), 1);
@@ -195,17 +202,20 @@ TEST(Routing, ShortJobsOfAnyTwoFormatsFitSharedMemory) {
 
 TEST(Routing, ExpertsGroupsGrowWithTheirRowsAndFitTheWorkspace) {
   const auto size = [](const Gpu& gpu, int rows, int per_token = 8, int experts = 256) {
-    return ChooseExpertProduct(gpu, rows, rows * per_token, experts, /*lean_codes=*/true).rows;
+    return ChooseExpertProduct(gpu, rows, rows * per_token, {.count = experts}, /*lean_codes=*/true).rows;
   };
   const Gpu ampere = RouteAs(kHopper, 80);
   EXPECT_EQ(size(kHopper, 16), kMmaRows);
+  const MatrixShape int4 = {{WeightFormat::kInt4}, 6144, 2048, 256};
+  EXPECT_TRUE(ChooseExpertProduct(kHopper, kMmaRows, 64, int4, /*lean_codes=*/true).IsNarrow()) << "chains need that";
+  EXPECT_EQ(ChooseExpertProduct(kHopper, 16, 128, int4, /*lean_codes=*/true).kind, ProductKind::kShortJobs);
   EXPECT_EQ(size(kHopper, 64), kShortJobRows / 2);
   EXPECT_EQ(size(kHopper, 2048), kShortJobRows);
   EXPECT_EQ(size(kHopper, 8192), kMaxJobRows);
   EXPECT_EQ(size(kHopper, kMaxExactRows, 8, 8), kShortJobRows) << "long jobs would round the weights";
   EXPECT_EQ(size(ampere, 64), kMmaRows);
   EXPECT_EQ(size(ampere, 512), kWideRows / 2);
-  EXPECT_EQ(ChooseExpertProduct(ampere, 512, 4096, 256, /*lean_codes=*/false).rows, kWideRows);
+  EXPECT_EQ(ChooseExpertProduct(ampere, 512, 4096, {.count = 256}, /*lean_codes=*/false).rows, kWideRows);
   EXPECT_EQ(size(ampere, 8192), kWideRows);
   for (const int experts : {2, 37, 256, kMaxExperts}) {
     for (int rows = 1; rows <= 8192; ++rows) {
