@@ -36,6 +36,35 @@ struct PlainLine {
   const void* codes;
 };
 
+// Makes Width outputs of a line ready to be read. They start at `first`, a multiple of that power of two.
+template <int Width, typename Line>
+HWY_INLINE Line Stretch(const Line& line, int /*first*/) {
+  return line;
+}
+
+// FP8 goes by way of memory, from which Zen 3 converts half precision four times as fast as from a register.
+template <int Width>
+class Fp8Stretch {
+ public:
+  HWY_INLINE explicit Fp8Stretch(const Fp8* codes) {
+    const hn::CappedTag<int16_t, std::min(Width, 2 * kLanes)> halves;
+    WINNOW_UNROLL for (size_t i = 0; i < Width; i += hn::MaxLanes(halves)) {
+      hn::Store(ReadAsHalves(halves, codes + i), halves, bits_ + i);
+    }
+    asm("" : "+m"(bits_));
+  }
+
+  HWY_INLINE Floats At(int output) const { return Read(reinterpret_cast<const F16*>(bits_) + (output & (Width - 1))); }
+
+ private:
+  HWY_ALIGN int16_t bits_[Width];
+};
+
+template <int Width>
+HWY_INLINE Fp8Stretch<Width> Stretch(const PlainLine<Fp8>& line, int first) {
+  return Fp8Stretch<Width>(static_cast<const Fp8*>(line.codes) + first);
+}
+
 // Two inputs' codes, one in each half of a lane. A weight is its code less the zero point and kOffset, times its scale
 // and kFactor.
 template <int Bits>

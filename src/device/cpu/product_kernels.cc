@@ -139,7 +139,9 @@ HWY_INLINE void MultiplyTile(const Run<Line, Scale>& run, const BlockFor<Line>* 
 #pragma GCC unroll 2  // A line's shifts are then constants, where the inputs are few.
   for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
     Tile<Inputs, kVectors, typename Line::Lane> tile;
-    for (ptrdiff_t c = 0; c < run.Lines(); ++c) tile.AddOuterProduct(column + c, kStride, run.Fetch(c), row);
+    for (ptrdiff_t c = 0; c < run.Lines(); ++c) {
+      tile.AddOuterProduct(column + c, kStride, Stretch<kVectors * kLanes>(run.Fetch(c), row), row);
+    }
     if constexpr (Line::kInputs == 2) {
       Tile<Inputs, kVectors> restored;
       WINNOW_UNROLL for (int i = 0; i < Inputs; ++i) {

@@ -57,11 +57,15 @@ HWY_INLINE Floats Read(const Narrow* from) {
 // Reads FP8 codes as their values divided by kFp8ReadFactor. They pass through half precision, whose conversion is
 // exact and has no penalty for subnormals. The two NaN codes come out finite.
 inline constexpr float kFp8ReadFactor = 256;
+
+template <typename Halves>
+HWY_INLINE auto ReadAsHalves(Halves halves, const Fp8* from) {
+  const auto codes = hn::LoadU(hn::Rebind<int8_t, Halves>(), reinterpret_cast<const int8_t*>(from));
+  return hn::AndNot(hn::Set(halves, 0x4000), hn::ShiftLeft<7>(hn::PromoteTo(halves, codes)));  // The sign came twice.
+}
+
 HWY_INLINE Floats Read(const Fp8* from) {
-  const Tag<int16_t> halves;
-  const auto extended = hn::PromoteTo(halves, hn::LoadU(Tag<int8_t>(), reinterpret_cast<const int8_t*>(from)));
-  const auto bits = hn::AndNot(hn::Set(halves, 0x4000), hn::ShiftLeft<7>(extended));  // The sign was there twice.
-  return hn::PromoteTo(kF, hn::BitCast(Tag<hwy::float16_t>(), bits));
+  return hn::PromoteTo(kF, hn::BitCast(Tag<hwy::float16_t>(), ReadAsHalves(Tag<int16_t>(), from)));
 }
 
 HWY_INLINE void Write(Floats v, float* to) { hn::StoreU(v, kF, to); }
