@@ -76,13 +76,13 @@ const char* DecoderName(Decoder decoder) {
 }
 
 int ChooseSplits(const MatrixShape& shape, int matrices) {
-  constexpr int kEnoughWarps = 1500;  // To keep a large GPU's memory busy.
-  constexpr int kLongestRun = 16;     // In units. Longer runs leave a long tail.
+  constexpr int kEnoughWarps = 1500;               // To keep a large GPU's memory busy.
+  const int longest_run = matrices == 1 ? 8 : 16;  // In units. Longer ones leave a tail, which other matrices hide.
   const int tiles = CeilDiv(shape.rows, kTileRows) * matrices;
   const int units = shape.cols / kUnitCols;
   int splits = 1;
   while (splits < kNarrowWarps && units / splits >= 4 &&
-         (tiles * splits < kEnoughWarps || units / splits > kLongestRun)) {
+         (tiles * splits < kEnoughWarps || units / splits > longest_run)) {
     splits *= 2;
   }
   return splits;
