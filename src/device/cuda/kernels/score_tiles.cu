@@ -15,7 +15,6 @@ constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
 constexpr int kGroupQueries = 128;  // In one product.
 constexpr int kGroups = 4;
 constexpr int kQueries = kGroups * kGroupQueries;
-constexpr int kLeastPages = 16;  // That repay loading the queries.
 static_assert(kPageTokens == 64 && kIndexDim == 128);
 
 struct Shared {
@@ -24,6 +23,8 @@ struct Shared {
 };
 
 #if WINNOW_HOPPER
+
+constexpr int kLeastPages = 16;  // That repay loading the queries.
 
 // A lane's quarters of keys lane / 4 and that + 8 of its warp's 16.
 struct Keys {
