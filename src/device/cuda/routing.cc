@@ -210,8 +210,9 @@ AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k) 
     const int block_heads = head_tiles * kMmaRows;
     const int blocks = blocks_per_group * CeilDiv(heads, block_heads);
     if (head_tiles > 1 && (heads <= block_heads / 2 || blocks * 4 < gpu.multiprocessors * 3)) continue;
+    int most_stages = split ? std::min(split_keys / kTileKeys, kMaxKeyStages) : kMaxKeyStages;
     // A split's block leaves room for the kernel before it, so that it can start early.
-    int most_stages = split ? std::min(split_keys / kTileKeys, 3) : kMaxKeyStages;
+    if (split && gpu.HasDependentLaunch()) most_stages = std::min(most_stages, 3);
     // A second block on each multiprocessor hides more latency than a longer ring.
     const bool two_fit = 2 * (AttentionSharedBytes(1, 2, top_k) + kStaticSharedBytes) <= gpu.shared_bytes;
     if (!split && head_tiles == 1 && blocks > gpu.multiprocessors && two_fit) most_stages = 2;
