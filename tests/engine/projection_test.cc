@@ -35,7 +35,7 @@ constexpr Survival kAlways{1, 1, 1, 1, 1, 1, 1};
 // Between and beyond the measurements, time is linear in the experts that the rows choose.
 double LayerMs(int rows) {
   constexpr auto kTenLayers = std::to_array<std::pair<int, double>>(
-      {{1, 1.213}, {2, 1.629}, {3, 2.058}, {4, 2.478}, {6, 3.357}, {16, 6.984}, {64, 13.763}});
+      {{1, 1.206}, {2, 1.602}, {3, 2.012}, {4, 2.430}, {6, 3.297}, {16, 6.431}, {64, 13.399}});
   const auto experts = [](int count) { return 1 - std::pow(1 - 8.0 / 256, count); };
   size_t upper = 1;
   while (upper + 1 < kTenLayers.size() && kTenLayers[upper].first < rows) ++upper;
