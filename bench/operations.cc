@@ -15,6 +15,7 @@
 
 #include "base/error.h"
 #include "base/random.h"
+#include "checkpoint/scheme.h"
 #include "device/device.h"
 
 namespace winnow {
@@ -43,9 +44,9 @@ constexpr Named<Encoding> kEncodings[] = {{"bf16", {}},
                                           {"fp8", kFp8Blocks},
                                           {"int8", {WeightFormat::kInt8, ScaleType::kBf16, 1, 128}},
                                           {"int4", {WeightFormat::kInt4, ScaleType::kBf16, 1, 128}},
-                                          {"nvfp4", {WeightFormat::kFp4, ScaleType::kFp8, 1, 16}}};
-constexpr Named<CacheFormat> kCaches[] = {
-    {"bf16", CacheFormat::kBf16}, {"fp8", CacheFormat::kFp8}, {"fp8_ds_mla", CacheFormat::kScaledFp8}};
+                                          {"nvfp4", kNvfp4},
+                                          {"mxfp4", kMxfp4}};
+constexpr Named<CacheFormat> kCaches[] = {{"bf16", CacheFormat::kBf16}, {"fp8", CacheFormat::kFp8}};
 
 // The last `rows` tokens of each of some sequences.
 struct Batch {
@@ -124,12 +125,13 @@ std::function<void()> Call(Operands& operands, const Op& op) {
   return [&device = operands.device(), op] { device.Run(op); };
 }
 
-Operation Product(Operands& operands, const MatrixShape& shape, int rows) {
+Operation Product(Operands& operands, MatrixShape shape, int rows) {
+  shape.fp4_activations = shape.encoding == kNvfp4;
   ProjectOp op = {.rows = rows,
                   .x = operands.Normal<Bf16>(static_cast<size_t>(rows) * shape.cols),
                   .add = false,
                   .out = Hidden::Partial(operands.Empty<Bf16>(static_cast<size_t>(rows) * shape.rows), shape.rows)};
-  return {.workload = {.rows = rows, .hidden = kHidden, .fp4_weights = shape.encoding.format == WeightFormat::kFp4},
+  return {.workload = {.rows = rows, .hidden = kHidden, .fp4_activations = shape.fp4_activations},
           .bytes = static_cast<double>(operands.device().MatrixBytes(shape)),
           .flops = 2.0 * rows * shape.rows * shape.cols,
           .copy = [&operands, op, shape]() mutable {
@@ -160,13 +162,14 @@ Operation Experts(Operands& operands, const Encoding& encoding, int width, int r
                        .expert_width = width,
                        .experts = kExperts,
                        .experts_per_token = kExpertsPerToken,
-                       .fp4_weights = encoding.format == WeightFormat::kFp4},
+                       .fp4_activations = encoding == kNvfp4},
           .bytes = (1 + Distinct(kExperts, kExpertsPerToken, rows)) * expert_bytes + sizeof(Bf16) * kExperts * kHidden,
           .flops = 2.0 * rows * kHidden * ((1 + kExpertsPerToken) * 3 * width + kExperts),
           .copy = [&operands, op, encoding, width]() mutable {
             const auto mlps = [&](int count) {
-              return MlpWeights{operands.Weights({encoding, 2 * width, kHidden, count, /*gated=*/true}),
-                                operands.Weights({encoding, kHidden, width, count})};
+              const bool fp4 = encoding == kNvfp4;
+              return MlpWeights{operands.Weights({encoding, 2 * width, kHidden, count, /*gated=*/true, false, fp4}),
+                                operands.Weights({encoding, kHidden, width, count, false, false, fp4})};
             };
             op.router.gate = operands.Weights({.rows = kExperts, .cols = kHidden});
             op.shared = mlps(1);

@@ -22,9 +22,15 @@ MODEL = "models/tiny-glm-dsa"
 EXPECTED = json.loads((ROOT / "tests/data/expected.json").read_text(encoding="utf-8"))
 ENDLESS = {"prompt": EXPECTED["chats"][0]["prompt_ids"], "ignore_eos": True, "max_tokens": 30_000}
 THREE_DRAFTS = ("--speculative-config", '{"method":"mtp","num_speculative_tokens":3}')
-DEVICE = ("--device", os.environ.get("WINNOW_TEST_DEVICE", "auto"), "--threads", "1")
-if _capability := os.environ.get("WINNOW_TEST_CAPABILITY"):
-    DEVICE += ("--cuda-capability", str(int(_capability) / 10))
+DEVICE_KIND = os.environ.get("WINNOW_TEST_DEVICE", "auto")
+CAPABILITY = int(os.environ.get("WINNOW_TEST_CAPABILITY") or 0) or None
+DEVICE = (
+    "--device",
+    DEVICE_KIND,
+    "--threads",
+    "1",
+    *(("--cuda-capability", str(CAPABILITY / 10)) if CAPABILITY else ()),
+)
 SMALL = ("--kv-cache-memory-bytes", "1G", "--max-num-seqs", "8")  # So that several servers fit on one GPU.
 PATIENCE = 300  # Seconds after which something has hung. No test measures time.
 _EMPTY_HF_HOME = tempfile.TemporaryDirectory(prefix="winnow-hf-")
@@ -196,6 +202,15 @@ class Server(Process):
 
     def complete(self, prompt: Any, **fields: Any) -> Any:
         return self.json("/v1/completions", {"prompt": prompt, **fields})
+
+    def prompt_logprobs(self, prompt: str | list[int]) -> list[float]:
+        """Of every token but the first."""
+        (choice,) = self.complete(prompt, max_tokens=0, echo=True, logprobs=0)["choices"]
+        return list(choice["logprobs"]["token_logprobs"][1:])
+
+    def draft_acceptance(self) -> float:
+        metrics = self.metrics()
+        return metrics["spec_decode_num_accepted_tokens_total"] / metrics["spec_decode_num_draft_tokens_total"]
 
     def chat(self, messages: str | list[Any], **fields: Any) -> Any:
         if isinstance(messages, str):

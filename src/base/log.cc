@@ -27,7 +27,7 @@ spdlog::logger& Logger() {
 }
 
 spdlog::level::level_enum ToSpdlog(LogLevel level) {
-  constexpr std::array kLevels = {spdlog::level::info, spdlog::level::warn, spdlog::level::err};
+  constexpr std::array kLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn, spdlog::level::err};
   return kLevels.at(static_cast<size_t>(level));
 }
 
@@ -54,7 +54,8 @@ void SetLogLevel(LogLevel level) { Logger().set_level(ToSpdlog(level)); }
 
 std::optional<LogLevel> FindLogLevel(std::string_view name) {
   const auto is = [name](std::string_view known) { return EqualButForCase(name, known); };
-  if (is("NOTSET") || is("DEBUG") || is("INFO")) return LogLevel::kInfo;
+  if (is("NOTSET") || is("DEBUG")) return LogLevel::kDebug;
+  if (is("INFO")) return LogLevel::kInfo;
   if (is("WARNING") || is("WARN")) return LogLevel::kWarning;
   if (is("ERROR") || is("CRITICAL") || is("FATAL")) return LogLevel::kError;
   return std::nullopt;

@@ -10,7 +10,7 @@
 // The log goes to standard error, so that standard output carries only a command's result.
 namespace winnow {
 
-enum class LogLevel : uint8_t { kInfo, kWarning, kError };
+enum class LogLevel : uint8_t { kDebug, kInfo, kWarning, kError };
 
 void SetLogLevel(LogLevel level);
 // By Python's name for it, in any case. Those beyond either end give the nearest.
@@ -21,6 +21,11 @@ void WriteLog(LogLevel level, std::string_view message);
 bool LogIsTerminal();
 // For a terminal: one line, which the next status or log line replaces. An empty one only erases.
 void ShowStatus(std::string_view status);
+
+template <typename... Args>
+void LogDebug(fmt::format_string<Args...> format, Args&&... args) {
+  WriteLog(LogLevel::kDebug, fmt::format(format, std::forward<Args>(args)...));
+}
 
 template <typename... Args>
 void LogInfo(fmt::format_string<Args...> format, Args&&... args) {

@@ -47,6 +47,13 @@ struct Fp8 {
 
 inline constexpr float kFp8Max = 448.0F;
 
+// The scale of the MX formats: a float's exponent alone, so that the least counts as zero.
+struct E8m0 {
+  uint8_t bits;
+};
+
+WINNOW_PORTABLE float ToFloat(E8m0 value) { return std::bit_cast<float>(uint32_t{value.bits} << 23); }
+
 WINNOW_PORTABLE float ToFloat(Bf16 value) { return std::bit_cast<float>(uint32_t{value.bits} << 16); }
 
 WINNOW_PORTABLE float ToFloat(F16 value) {

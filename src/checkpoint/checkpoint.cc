@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <iterator>
 #include <string_view>
+#include <tuple>
 #include <unordered_set>
+#include <utility>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -28,12 +30,29 @@ void ScatterTogether(std::unordered_map<std::string, MatrixTensors>& matrices) {
 
 }  // namespace
 
-Checkpoint::Checkpoint(const std::filesystem::path& folder, LoadFormat format, std::string_view overrides)
-    : folder_(folder), config_(ReadModelConfig(folder, overrides)) {
-  if (format != LoadFormat::kDummy) files_.emplace(folder);
-  OpenQuantization(overrides);
+Checkpoint::Source::Source(std::filesystem::path its_folder, LoadFormat format, std::string_view overrides,
+                           std::string_view prefix)
+    : folder(std::move(its_folder)) {
+  if (format != LoadFormat::kDummy) files.emplace(folder, prefix);
   try {
-    if (files_) OpenModules(ListTargetModules(config_), /*draft_layer=*/false);
+    quantization = ReadQuantization(folder, overrides);
+  } catch (const Error& error) {
+    if (!files) throw;
+    for (const auto& [name, tensor] : files->tensors()) {
+      if (!tensor.WidensToFloat()) throw Error("cannot load tensor {} ({}): {}", name, tensor.dtype, error.what());
+    }
+    throw;
+  }
+}
+
+Checkpoint::Checkpoint(const std::filesystem::path& folder, LoadFormat format, std::string_view overrides,
+                       const std::optional<std::filesystem::path>& draft_folder)
+    : config_(ReadModelConfig(folder, overrides)),
+      draft_prefix_(DraftPrefix(config_)),
+      target_(folder, format, overrides, /*prefix=*/"") {
+  if (draft_folder) draft_.emplace(*draft_folder, format, /*overrides=*/"", draft_prefix_);
+  try {
+    if (!IsDummy()) OpenModules(ListTargetModules(config_), /*draft_layer=*/false);
   } catch (const Error& error) {
     throw Error("{}: {}", folder.string(), error.what());
   }
@@ -50,23 +69,26 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, LoadFormat format, s
 
 void Checkpoint::RequireDraftLayer() const {
   if (!draft_obstacle_) return;
-  throw Error("{} cannot draft with MTP: {}. It can be served without speculative decoding", folder_.string(),
-              *draft_obstacle_);
+  throw Error(
+      "{} cannot draft with MTP: {}. Serve without speculative decoding, or set \"model\" in --speculative-config to "
+      "a checkpoint that has the layer",
+      DraftSource().folder.string(), *draft_obstacle_);
 }
 
-Encoding Checkpoint::Format(const Module& module) const {
-  const auto stored = matrices_.find(module.name);
-  const Scheme scheme = stored != matrices_.end() ? stored->second.scheme : DeclaredScheme(module, quantization_);
-  return HeldEncoding(module, scheme.encoding);
+Encoding Checkpoint::Format(const Module& module) const { return HeldEncoding(module, SchemeOf(module).encoding); }
+
+bool Checkpoint::DeclaresFp4Activations() const {
+  return target_.quantization.DeclaresFp4Activations() || DraftSource().quantization.DeclaresFp4Activations();
 }
 
 std::vector<TensorInfo> Checkpoint::Tensors(const Module& module) const {
   if (!module.IsMatrix()) {
-    const Tensor* const stored = files_ ? files_->Find(module.name) : nullptr;
+    const std::optional<TensorFiles>& files = SourceOf(module).files;
+    const Tensor* const stored = files ? files->Find(module.name) : nullptr;
     return {stored != nullptr ? TensorInfo(*stored) : DescribeVector(module)};
   }
   const auto stored = matrices_.find(module.name);
-  if (stored == matrices_.end()) return ListTensors(module, DeclaredScheme(module, quantization_));
+  if (stored == matrices_.end()) return ListTensors(module, SchemeOf(module));
   std::vector<TensorInfo> tensors;
   for (const Tensor* tensor : stored->second.tensors) {
     if (tensor != nullptr) tensors.push_back(*tensor);
@@ -80,55 +102,55 @@ size_t Checkpoint::StoredBytes(const Module& module) const {
   return bytes * module.HeldRows().count / module.rows * module.HeldCols().count / module.cols;
 }
 
-CacheScales Checkpoint::CacheScale(int layer) const {
-  const auto found = cache_scales_.find(layer);
-  return found == cache_scales_.end() ? CacheScales{} : found->second;
-}
-
 StoredMatrix Checkpoint::ReadMatrix(const Module& module) const {
   try {
     return ReadStoredMatrix(module, matrices_.at(module.name));
   } catch (const Error& error) {
-    throw Error("{}: {}", folder_.string(), error.what());
+    throw Error("{}: {}", SourceOf(module).folder.string(), error.what());
   }
 }
 
 std::vector<float> Checkpoint::ReadVector(const Module& module) const {
-  const std::vector<float> whole = files_.value().tensors().at(module.name).ToFloats();
+  const std::vector<float> whole = SourceOf(module).files.value().tensors().at(module.name).ToFloats();
   const auto first = whole.begin() + module.HeldRows().first;
   return {first, first + module.HeldRows().count};
 }
 
-void Checkpoint::OpenQuantization(std::string_view overrides) {
-  try {
-    quantization_ = ReadQuantization(folder_, overrides);
-  } catch (const Error& error) {
-    if (!files_) throw;
-    for (const auto& [name, tensor] : files_->tensors()) {
-      if (!tensor.WidensToFloat()) throw Error("cannot load tensor {} ({}): {}", name, tensor.dtype, error.what());
-    }
-    throw;
-  }
+const Checkpoint::Source& Checkpoint::SourceOf(const Module& module) const {
+  return module.name.starts_with(draft_prefix_) ? DraftSource() : target_;
+}
+
+Scheme Checkpoint::SchemeOf(const Module& module) const {
+  const auto stored = matrices_.find(module.name);
+  return stored != matrices_.end() ? stored->second.scheme : DeclaredScheme(module, SourceOf(module).quantization);
 }
 
 void Checkpoint::OpenDraftLayer() {
-  if (!config_.declares_draft_layer) throw Error("num_nextn_predict_layers in its config.json is 0 or absent");
-  if (!files_) return;
-  const std::string prefix = DraftPrefix(config_);
-  const auto first = files_->tensors().lower_bound(prefix);
-  if (first == files_->tensors().end() || !first->first.starts_with(prefix)) {
-    throw Error("it has no {}* tensors, which exports made through transformers drop", prefix);
+  const ModelConfig theirs = draft_ ? ReadModelConfig(draft_->folder) : config_;
+  if (!theirs.declares_draft_layer) throw Error("num_nextn_predict_layers in its config.json is 0 or absent");
+  const auto outline = [](const ModelConfig& config) {
+    return std::tie(config.vocabulary, config.hidden, config.heads, config.grouped, config.experts, config.draft);
+  };
+  if (outline(theirs) != outline(config_)) {
+    throw Error("its config.json describes another architecture than that of {}", target_.folder.string());
+  }
+  if (IsDummy()) return;
+  const auto& tensors = DraftSource().files.value().tensors();
+  const auto first = tensors.lower_bound(draft_prefix_);
+  if (first == tensors.end() || !first->first.starts_with(draft_prefix_)) {
+    throw Error("it has no {}* tensors, which exports made through transformers drop", draft_prefix_);
   }
   OpenModules(ListDraftModules(config_), /*draft_layer=*/true);
 }
 
 // The files must hold these modules and nothing else, either inside the MTP layer or outside it.
 void Checkpoint::OpenModules(const std::vector<Module>& modules, bool draft_layer) {
-  const TensorFiles& files = files_.value();
+  const Source& source = draft_layer ? DraftSource() : target_;
+  const TensorFiles& files = source.files.value();
   std::vector<const Tensor*> known;
   for (const Module& module : modules) {
     if (module.IsMatrix()) {
-      const MatrixTensors& found = matrices_[module.name] = FindTensors(module, files, quantization_);
+      const MatrixTensors& found = matrices_[module.name] = FindTensors(module, files, source.quantization);
       std::ranges::remove_copy(found.tensors, std::back_inserter(known), nullptr);
     } else if (const Tensor* const vector = files.Find(module.name)) {
       CheckTensor(*vector, DescribeVector(module));
@@ -138,10 +160,9 @@ void Checkpoint::OpenModules(const std::vector<Module>& modules, bool draft_laye
     }
   }
   std::ranges::sort(known);
-  const std::string draft_prefix = DraftPrefix(config_);
   for (const auto& [name, tensor] : files.tensors()) {
-    if (name.starts_with(draft_prefix) != draft_layer || std::ranges::binary_search(known, &tensor)) continue;
-    if (!ReadCacheScale(tensor, config_, cache_scales_) && !IsUnused(tensor) && !IsHarmless(name, config_)) {
+    if (name.starts_with(draft_prefix_) != draft_layer || std::ranges::binary_search(known, &tensor)) continue;
+    if (!IsUnused(tensor) && !IsHarmless(name, config_)) {
       throw Error("tensor {} is no part of the model that config.json describes", name);
     }
   }

@@ -3,14 +3,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
-#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
 
-#include "checkpoint/cache_scales.h"
 #include "checkpoint/config.h"
 #include "checkpoint/layout.h"
 #include "checkpoint/modules.h"
@@ -29,13 +27,14 @@ enum class LoadFormat : uint8_t {
 // weight. Throws Error naming the file, key or tensor at fault.
 class Checkpoint {
  public:
-  // See ReadConfigJson for `overrides`.
+  // See ReadConfigJson for `overrides`. The MTP layer's weights, and their formats, may come from a second checkpoint
+  // of the same architecture, which need hold nothing else.
   explicit Checkpoint(const std::filesystem::path& folder, LoadFormat format = LoadFormat::kSafetensors,
-                      std::string_view overrides = {});
+                      std::string_view overrides = {}, const std::optional<std::filesystem::path>& draft_folder = {});
 
-  const std::filesystem::path& folder() const { return folder_; }
+  const std::filesystem::path& folder() const { return target_.folder; }
   const ModelConfig& config() const { return config_; }
-  bool IsDummy() const { return !files_; }
+  bool IsDummy() const { return !target_.files; }
 
   // Throws Error if the MTP layer is absent or unusable. Opening does not, since a checkpoint serves without it.
   void RequireDraftLayer() const;
@@ -46,30 +45,37 @@ class Checkpoint {
   std::vector<TensorInfo> Tensors(const Module& module) const;
   size_t StoredBytes(const Module& module) const;  // Of what is held.
 
-  bool DeclaresFp4Weights() const {
-    return quantization_.FindScheme(Packing::kModelOptFp4) != nullptr ||
-           quantization_.FindScheme(Packing::kCompressedFp4) != nullptr;
-  }
-  bool DeclaresFp8Cache() const { return quantization_.fp8_cache; }
-  CacheScales CacheScale(int layer) const;
+  bool AllowsFp4Activations(const Module& module) const { return SchemeOf(module).fp4_activations; }
+  bool DeclaresFp4Activations() const;  // For any module.
+  bool DeclaresFp8Cache() const { return target_.quantization.fp8_cache; }
 
   // These give what is held, and are not for dummy weights. Several threads may read at once.
   StoredMatrix ReadMatrix(const Module& module) const;
   std::vector<float> ReadVector(const Module& module) const;
 
  private:
-  void OpenQuantization(std::string_view overrides);
+  struct Source {
+    // Only the shards with a tensor whose name starts with `prefix` need be there.
+    Source(std::filesystem::path its_folder, LoadFormat format, std::string_view overrides, std::string_view prefix);
+
+    std::filesystem::path folder;
+    std::optional<TensorFiles> files;
+    Quantization quantization;
+  };
+
+  const Source& DraftSource() const { return draft_ ? *draft_ : target_; }
+  const Source& SourceOf(const Module& module) const;
+  Scheme SchemeOf(const Module& module) const;
   void OpenDraftLayer();
   void OpenModules(const std::vector<Module>& modules, bool draft_layer);
   bool IsUnused(const Tensor& tensor) const;
   TensorInfo DescribeVector(const Module& module) const;
 
-  std::filesystem::path folder_;
   ModelConfig config_;
-  Quantization quantization_;
-  std::optional<TensorFiles> files_;
-  std::unordered_map<std::string, MatrixTensors> matrices_;  // By module. They point into `files_`.
-  std::map<int, CacheScales> cache_scales_;
+  std::string draft_prefix_;
+  Source target_;
+  std::optional<Source> draft_;
+  std::unordered_map<std::string, MatrixTensors> matrices_;  // By module. They point into the sources' files.
   std::optional<std::string> draft_obstacle_;
 };
 

@@ -10,7 +10,7 @@ namespace winnow {
 // The type of the codes. Integers are unsigned, and FP4 is E2M1. Of two 4-bit codes, the first is the low nibble.
 enum class WeightFormat : uint8_t { kBf16, kF16, kFp8, kInt8, kInt4, kFp4 };
 
-enum class ScaleType : uint8_t { kF32, kBf16, kF16, kFp8 };
+enum class ScaleType : uint8_t { kF32, kBf16, kF16, kFp8, kE8m0 };
 
 WINNOW_PORTABLE constexpr int BitsPerWeight(WeightFormat format) {
   if (format == WeightFormat::kBf16 || format == WeightFormat::kF16) return 16;
@@ -18,7 +18,7 @@ WINNOW_PORTABLE constexpr int BitsPerWeight(WeightFormat format) {
 }
 
 WINNOW_PORTABLE constexpr int ScaleBytes(ScaleType type) {
-  return type == ScaleType::kF32 ? 4 : type == ScaleType::kFp8 ? 1 : 2;
+  return type == ScaleType::kF32 ? 4 : type == ScaleType::kBf16 || type == ScaleType::kF16 ? 2 : 1;
 }
 
 // A quantised weight is (code - zero point) * scale * factor. Each group of weights has a scale and a zero point, and

@@ -12,6 +12,7 @@ namespace winnow {
 WINNOW_PORTABLE float ScaleValue(ScaleType type, uint32_t bits) {
   if (type == ScaleType::kF32) return std::bit_cast<float>(bits);
   if (type == ScaleType::kFp8) return ToFloat(Fp8{static_cast<uint8_t>(bits)});
+  if (type == ScaleType::kE8m0) return ToFloat(E8m0{static_cast<uint8_t>(bits)});
   const auto half = static_cast<uint16_t>(bits);
   return type == ScaleType::kBf16 ? ToFloat(Bf16{half}) : ToFloat(F16{half});
 }

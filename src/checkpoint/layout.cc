@@ -18,8 +18,8 @@ namespace {
 enum class Side : uint8_t { kNone, kTwo, kRows, kCols, kRowWords, kColWords, kColBytes, kRowGroups, kColGroups };
 using enum Side;
 
-constexpr std::string_view kScaleTypes[] = {"F32", "BF16", "F16", "F8_E4M3"};  // By ScaleType.
-constexpr std::string_view kScaleType = "";                                    // Whichever the encoding has.
+constexpr std::string_view kScaleTypes[] = {"F32", "BF16", "F16", "F8_E4M3", "U8"};  // By ScaleType.
+constexpr std::string_view kScaleType = "";                                          // Whichever the encoding has.
 
 struct Part {
   std::string_view suffix;  // Empty if the packing has no such tensor.
@@ -53,6 +53,13 @@ constexpr Layout kLayouts[] = {
      .scales = {"weight_scale", "F8_E4M3", {kRows, kColGroups}},
      .factor = {"weight_global_scale", "F32"},
      .input_scale = {"input_global_scale", "F32"}},
+    {.usual = {Packing::kCompressedMxfp4, kMxfp4},
+     .codes = {"weight_packed", "U8", {kRows, kColBytes}},
+     .scales = {"weight_scale", "U8", {kRows, kColGroups}}},
+    {.usual = {Packing::kQuarkMxfp4, kMxfp4},
+     .codes = {"weight", "U8", {kRows, kColBytes}},
+     .scales = {"weight_scale", "U8", {kRows, kColGroups}},
+     .input_scale = {"input_scale", "F32"}},
     {.usual = {Packing::kCompressedFp8, kOfficialFp8.encoding},
      .codes = {"weight", "F8_E4M3", {kRows, kCols}},
      .scales = {"weight_scale", kScaleType, {kRowGroups, kColGroups}},
@@ -141,7 +148,7 @@ bool HasZeroPointTensor(const Scheme& scheme) {
   return scheme.encoding.zero_points || scheme.packing == Packing::kGptq || scheme.packing == Packing::kAwq;
 }
 
-// By the name and type of the codes. Among packings that share those, by the name of the scales, or else by the config.
+// By the name and type of the codes. Among packings that share those, by those of the scales, or else by the config.
 const Layout& Recognize(const Module& module, const TensorFiles& files, Packing declared) {
   const Tensor* misfit = nullptr;
   const Layout* without_scales = nullptr;
@@ -153,7 +160,8 @@ const Layout& Recognize(const Module& module, const TensorFiles& files, Packing 
     if (packing == Packing::kPlain && codes->WidensToFloat()) return layout;
     if (codes->dtype != layout.codes.dtype) continue;
     if (packing == Packing::kAwq && (codes->shape.empty() || codes->shape[0] != module.cols)) continue;  // It is GPTQ.
-    if (FindPart(module, layout.scales, files) != nullptr) return layout;
+    const Tensor* const scales = FindPart(module, layout.scales, files);
+    if (scales != nullptr && (layout.scales.dtype == kScaleType || scales->dtype == layout.scales.dtype)) return layout;
     if (without_scales == nullptr || packing == declared) without_scales = &layout;
   }
   if (without_scales != nullptr) return *without_scales;
@@ -165,17 +173,24 @@ const Layout& Recognize(const Module& module, const TensorFiles& files, Packing 
 // For a matrix that the config does not give this packing, as often with the MTP layer. `scheme` is what it gives
 // others.
 Scheme Inferred(Scheme scheme, const Module& module, const MatrixTensors& found) {
+  scheme.fp4_activations = false;
   Encoding& encoding = scheme.encoding;
   if (scheme.packing == Packing::kCompressedInt || scheme.packing == Packing::kGptq) {
     const bool bytes = found[Role::kCodes]->Bytes() == static_cast<size_t>(module.rows) * module.cols;
     encoding.format = bytes ? WeightFormat::kInt8 : WeightFormat::kInt4;
   }
   if (scheme.packing == Packing::kCompressedInt) encoding.zero_points = found[Role::kZeroPoints] != nullptr;
-  // Blocks are ragged, so their count does not tell their size. NVFP4 has only one.
-  if (scheme.packing == Packing::kBlockFp8 || encoding == kNvfp4 || found[Role::kScales] == nullptr) return scheme;
+  // Blocks are ragged, so their count does not tell their size. Each FP4 packing has only one.
+  const bool fixed = scheme.packing == Packing::kBlockFp8 || encoding.format == WeightFormat::kFp4;
+  if (fixed || found[Role::kScales] == nullptr) return scheme;
 
   const size_t scales = found[Role::kScales]->Elements();
   if (scales == Describe(LayoutOf(scheme.packing).scales, module, encoding).Elements()) return scheme;
+  if (scales == 1) {
+    encoding.group_rows = module.rows;
+    encoding.group_cols = module.cols;
+    return scheme;
+  }
   const size_t groups = scales % module.rows == 0 ? scales / module.rows : 0;
   if (groups == 1 || (groups > 1 && module.cols % groups == 0 && std::has_single_bit(module.cols / groups))) {
     encoding.group_rows = 1;

@@ -97,7 +97,7 @@ class Locator {
 
   std::vector<std::string> WeightFiles(const std::string& commit) const {
     if (!cache_.Has(commit, kWeightIndex)) return {kSingleWeightFile};
-    return ListShards(cache_.Snapshot(commit) / kWeightIndex);
+    return ListShards(cache_.Snapshot(commit) / kWeightIndex, options_.tensor_prefix);
   }
 
   std::optional<std::string> FirstMissing(const std::string& commit) const {

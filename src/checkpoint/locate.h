@@ -15,6 +15,7 @@ struct LocateOptions {
   bool config = false;
   bool tokenizer = false;
   bool weights = false;
+  std::string tensor_prefix;  // Of the weights, only the shards with a tensor whose name starts so are needed.
 
   // Gets the folder, with the other parts in it, before any weight is downloaded. It throws to refuse the model.
   std::function<void(const std::filesystem::path&)> check;

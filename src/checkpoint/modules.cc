@@ -1,6 +1,7 @@
 #include "checkpoint/modules.h"
 
 #include <fmt/core.h>
+#include <algorithm>
 
 #include <utility>
 
@@ -82,6 +83,15 @@ void Append(const LayerModules& layer, std::vector<Module>& list) {
   }
 }
 
+// For an FP8 cache with one scale a layer, or for FP8 attention. Our FP8 cache finds each token's own scales. Tools
+// hang these on self_attn or on one of its children.
+bool IsAttentionScale(std::string_view name) {
+  constexpr std::string_view kEnds[] = {".k_scale",    ".v_scale",      ".kv_scale",         ".q_scale",
+                                        ".prob_scale", ".output_scale", ".prob_output_scale"};
+  return name.find(".self_attn.") != name.npos && name.find(".indexer.") == name.npos &&
+         std::ranges::any_of(kEnds, [&](std::string_view end) { return name.ends_with(end); });
+}
+
 }  // namespace
 
 std::string DraftPrefix(const Architecture& config) {
@@ -89,7 +99,7 @@ std::string DraftPrefix(const Architecture& config) {
 }
 
 bool IsHarmless(std::string_view name, const Architecture& config) {
-  if (name.ends_with("rotary_emb.inv_freq")) return true;
+  if (name.ends_with("rotary_emb.inv_freq") || IsAttentionScale(name)) return true;
   for (int dropped = 0; dropped < config.dropped_layers; ++dropped) {
     if (name.starts_with(LayerPrefix(config.LayerCount() + dropped))) return true;
   }

@@ -20,6 +20,14 @@ namespace {
 using Strings = std::vector<std::string>;
 
 constexpr int kMaxGroup = 1 << 22;
+constexpr std::string_view kRegex = "re:";
+
+// FP8 beside a `weight_scale`, which has one entry for so many rows and columns.
+constexpr Scheme ScaledFp8(int group_rows, int group_cols, bool input_scale) {
+  return {.packing = Packing::kCompressedFp8,
+          .encoding = {.format = WeightFormat::kFp8, .group_rows = group_rows, .group_cols = group_cols},
+          .input_scale = input_scale};
+}
 
 // A key's value, which must be one of `choices`. It is required unless there is a fallback.
 std::string Choice(const JsonObject& json, const std::string& key, std::initializer_list<std::string_view> choices,
@@ -47,7 +55,7 @@ int GroupSize(const JsonObject& json, const std::string& key, std::optional<int>
 void ReadBlock(const JsonObject& json, const std::string& key, Encoding& encoding) {
   const auto block = json.Find<std::vector<int64_t>>(key).value_or(std::vector<int64_t>{});
   if (block.size() != 2 || std::ranges::min(block) < 1 || std::ranges::max(block) > kMaxGroup) {
-    throw json.Refusal(key, "only block FP8 is supported, which gives a block's two sides here");
+    throw json.Refusal(key, "it must give a block's two sides");
   }
   encoding.group_rows = static_cast<int>(block[0]);
   encoding.group_cols = static_cast<int>(block[1]);
@@ -56,6 +64,12 @@ void ReadBlock(const JsonObject& json, const std::string& key, Encoding& encodin
 // Adds a rule, which yields to those before it.
 ModuleSet& AddRule(Quantization& quantization, const Scheme& scheme) {
   return quantization.rules.emplace_back(Quantization::Rule{.scheme = scheme}).modules;
+}
+
+// Configs may name every module, so those with equal schemes share a rule.
+ModuleSet& RuleFor(Quantization& quantization, const Scheme& scheme) {
+  const auto rule = std::ranges::find(quantization.rules, scheme, &Quantization::Rule::scheme);
+  return rule == quantization.rules.end() ? AddRule(quantization, scheme) : rule->modules;
 }
 
 void AddSkippedModules(const JsonObject& json, Quantization& quantization) {
@@ -75,11 +89,13 @@ bool DeclaresFp8Cache(const JsonObject& json) {
 
 Quantization ReadFp8(const JsonObject& json) {
   Choice(json, "fmt", {"e4m3"}, "e4m3");
-  Choice(json, "activation_scheme", {"dynamic"}, "dynamic");
+  const bool static_inputs = Choice(json, "activation_scheme", {"dynamic", "static"}, "dynamic") == "static";
   // This rounds the scales of FP8 activations, and ours are BF16. The weights' scales are used as they are stored.
   Choice(json, "scale_fmt", {"ue8m0"}, "ue8m0");
-  Quantization result{.otherwise = kOfficialFp8};
-  ReadBlock(json, "weight_block_size", result.otherwise.encoding);
+  const bool has_blocks = json.IsList("weight_block_size");
+  Quantization result{.otherwise =
+                          has_blocks ? kOfficialFp8 : ScaledFp8(Scheme::kWhole, Scheme::kWhole, static_inputs)};
+  if (has_blocks) ReadBlock(json, "weight_block_size", result.otherwise.encoding);
   AddSkippedModules(json, result);
   return result;
 }
@@ -94,13 +110,30 @@ Quantization ReadW4Afp8(const JsonObject& json) {
   return result;
 }
 
+// ModelOpt's `quant_algo`, for a whole model or for an entry of `quantized_layers`.
+Scheme ReadModelOptAlgorithm(const JsonObject& json) {
+  const std::string algorithm =
+      Choice(json, "quant_algo", {"NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"});
+  if (algorithm == "FP8") return ScaledFp8(Scheme::kWhole, Scheme::kWhole, /*input_scale=*/true);
+  if (algorithm == "FP8_PER_CHANNEL_PER_TOKEN") return ScaledFp8(1, Scheme::kWhole, /*input_scale=*/false);
+  if (algorithm == "FP8_PB_WO") return ScaledFp8(128, 128, /*input_scale=*/false);
+  json.Int("group_size", kNvfp4.group_cols, kNvfp4.group_cols, kNvfp4.group_cols);
+  const bool w4a4 = algorithm == "NVFP4";
+  return {.packing = Packing::kModelOptFp4, .encoding = kNvfp4, .input_scale = w4a4, .fp4_activations = w4a4};
+}
+
 Quantization ReadModelOpt(const JsonObject& outer) {
   const JsonObject json = outer.Find<JsonObject>("quantization").value_or(outer);
-  const bool fp4_inputs = Choice(json, "quant_algo", {"NVFP4", "W4A16_NVFP4"}) == "NVFP4";
-  json.Int("group_size", kNvfp4.group_cols, kNvfp4.group_cols, kNvfp4.group_cols);
-  Quantization result{.otherwise = {.packing = Packing::kModelOptFp4, .encoding = kNvfp4, .input_scale = fp4_inputs},
-                      .fp8_cache = DeclaresFp8Cache(json)};
+  Quantization result{.fp8_cache = DeclaresFp8Cache(json)};
   for (const char* key : {"ignore", "exclude_modules"}) AddRule(result, {}).AddGlobs(List(json, key));
+  if (json.Find<std::string>("quant_algo") != "MIXED_PRECISION") {
+    result.otherwise = ReadModelOptAlgorithm(json);
+    return result;
+  }
+  const auto layers = json.Get<JsonObject>("quantized_layers");
+  for (const std::string& name : layers.Keys()) {  // A module, or the parent of a layer's experts.
+    RuleFor(result, ReadModelOptAlgorithm(layers.Get<JsonObject>(name))).AddParts(name);
+  }
   return result;
 }
 
@@ -110,7 +143,7 @@ Scheme ReadCompressedGroup(const JsonObject& group, const JsonObject& config) {
   if (!weights) return {};
   const std::string format = Choice(group.Is<std::string>("format") ? group : config, "format",
                                     {"pack-quantized", "int-quantized", "float-quantized", "naive-quantized",
-                                     "nvfp4-pack-quantized", "mixed-precision"},
+                                     "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision"},
                                     "mixed-precision");
   const auto inputs = group.Find<JsonObject>("input_activations");
   Scheme scheme{.encoding = {.scale_type = ScaleType::kBf16},
@@ -143,8 +176,14 @@ Scheme ReadCompressedGroup(const JsonObject& group, const JsonObject& config) {
   } else if (weights->Get<int64_t>("num_bits") == 4 && group_size == kNvfp4.group_cols) {
     scheme.packing = Packing::kCompressedFp4;
     encoding = kNvfp4;
+    scheme.fp4_activations =
+        inputs && inputs->Find<std::string>("type") == "float" && inputs->Find<int64_t>("num_bits") == 4;
+  } else if (weights->Get<int64_t>("num_bits") == 4 && group_size == kMxfp4.group_cols) {
+    scheme.packing = Packing::kCompressedMxfp4;
+    encoding = kMxfp4;
   } else {
-    throw weights->Refusal("num_bits", "the only floats supported are FP8, and NVFP4 in groups of 16");
+    throw weights->Refusal("num_bits",
+                           "the only floats supported are FP8, NVFP4 in groups of 16 and MXFP4 in groups of 32");
   }
   if (encoding.zero_points && (scheme.packing != Packing::kCompressedInt || encoding.group_rows != 1)) {
     throw weights->Refusal("symmetric", "only pack-quantized integers, by group or channel, may be asymmetric");
@@ -153,7 +192,6 @@ Scheme ReadCompressedGroup(const JsonObject& group, const JsonObject& config) {
 }
 
 Quantization ReadCompressedTensors(const JsonObject& json) {
-  constexpr std::string_view kRegex = "re:";
   Quantization result{.fp8_cache = DeclaresFp8Cache(json)};
   ModuleSet& ignored = AddRule(result, {});
   for (const std::string& entry : List(json, "ignore")) {
@@ -179,6 +217,45 @@ Quantization ReadCompressedTensors(const JsonObject& json) {
     }
   }
   for (const auto& [regex, scheme] : regexes) AddRule(result, scheme).AddRegexAtStart(regex);
+  return result;
+}
+
+// One of Quark's configs for a layer. Its activations' settings decide only whether their scale is stored.
+Scheme ReadQuarkLayer(const JsonObject& layer) {
+  if (layer.IsList("weight")) throw layer.Refusal("weight", "of Quark's formats, only MXFP4 and FP8 are supported");
+  const auto weight = layer.Find<JsonObject>("weight");
+  if (!weight) return {};
+  const bool input_scale = layer.Is<JsonObject>("input_tensors") &&
+                           !layer.Get<JsonObject>("input_tensors").Find<bool>("is_dynamic").value_or(true);
+  if (Choice(*weight, "dtype", {"fp4", "fp8_e4m3"}) == "fp4") {
+    Choice(*weight, "qscheme", {"per_group"});
+    Choice(*weight, "scale_format", {"e8m0"});
+    weight->Int("group_size", kMxfp4.group_cols, kMxfp4.group_cols);
+    return {.packing = Packing::kQuarkMxfp4, .encoding = kMxfp4, .input_scale = input_scale};
+  }
+  const std::string groups = Choice(*weight, "qscheme", {"per_tensor", "per_channel", "per_block"});
+  Scheme scheme = ScaledFp8(groups == "per_tensor" ? Scheme::kWhole : 1, Scheme::kWhole, input_scale);
+  if (groups == "per_block") ReadBlock(*weight, "block_size", scheme.encoding);
+  return scheme;
+}
+
+Quantization ReadQuark(const JsonObject& json) {
+  if (const auto settings = json.Find<JsonObject>("export")) {
+    Choice(*settings, "weight_format", {"real_quantized"}, "real_quantized");
+  }
+  const auto cache = json.Find<JsonObject>("kv_cache_quant_config");
+  Quantization result{.otherwise = ReadQuarkLayer(json.Get<JsonObject>("global_quant_config")),
+                      .fp8_cache = cache && !cache->Keys().empty()};
+  Strings globs;
+  ModuleSet& excluded = AddRule(result, {});
+  for (const std::string& entry : List(json, "exclude")) {
+    entry.starts_with(kRegex) ? excluded.AddRegexAtStart(entry.substr(kRegex.size())) : globs.push_back(entry);
+  }
+  excluded.AddGlobs(globs);
+  const auto layers = json.Find<JsonObject>("layer_quant_config");
+  for (const std::string& glob : layers ? layers->Keys() : Strings{}) {
+    RuleFor(result, ReadQuarkLayer(layers->Get<JsonObject>(glob))).AddGlobs({glob});
+  }
   return result;
 }
 
@@ -223,14 +300,12 @@ Quantization ReadGptq(const JsonObject& json) {
   return result;
 }
 
-// `extra_config` may name every module, so names with equal settings share a rule. They outrank its regexes.
+// The names in `extra_config` outrank its regexes.
 void AddAutoRoundExceptions(const JsonObject& extra, const Scheme& usual, Quantization& quantization) {
   const auto is_regex = [](const std::string& key) { return key.find_first_of("*+?^$()[]{}|\\") != key.npos; };
   const Strings keys = extra.Keys();
   for (const std::string& name : keys | std::views::filter(std::not_fn(is_regex))) {
-    const Scheme scheme = Overridden(usual, extra.Get<JsonObject>(name));
-    const auto rule = std::ranges::find(quantization.rules, scheme, &Quantization::Rule::scheme);
-    (rule == quantization.rules.end() ? AddRule(quantization, scheme) : rule->modules).AddParts(name);
+    RuleFor(quantization, Overridden(usual, extra.Get<JsonObject>(name))).AddParts(name);
   }
   for (const std::string& regex : keys | std::views::filter(is_regex)) {
     AddRule(quantization, Overridden(usual, extra.Get<JsonObject>(regex))).AddRegexAnywhere(regex);
@@ -284,6 +359,11 @@ bool Quantization::QuantizesAnything() const {
          std::ranges::any_of(rules, [](const Rule& rule) { return rule.scheme.packing != Packing::kPlain; });
 }
 
+bool Quantization::DeclaresFp4Activations() const {
+  return otherwise.fp4_activations ||
+         std::ranges::any_of(rules, [](const Rule& rule) { return rule.scheme.fp4_activations; });
+}
+
 Quantization ReadQuantization(const std::filesystem::path& folder, std::string_view overrides) {
   const auto json = ReadConfigJson(folder, overrides).Find<JsonObject>("quantization_config");
   if (!json) {
@@ -295,12 +375,13 @@ Quantization ReadQuantization(const std::filesystem::path& folder, std::string_v
       throw json->Refusal(key, "rotated and sparse weights are not supported");
     }
   }
-  const std::string method =
-      Choice(*json, "quant_method",
-             {"fp8", "modelopt", "modelopt_fp4", "compressed-tensors", "gptq", "auto-round", "awq", "w4afp8"},
-             json->Is<std::string>("quant_algo") ? "modelopt" : nullptr);
+  const std::string method = Choice(*json, "quant_method",
+                                    {"fp8", "modelopt", "modelopt_fp4", "modelopt_mixed", "compressed-tensors", "quark",
+                                     "gptq", "auto-round", "awq", "w4afp8"},
+                                    json->Is<std::string>("quant_algo") ? "modelopt" : nullptr);
   if (method == "fp8") return ReadFp8(*json);
   if (method == "compressed-tensors") return ReadCompressedTensors(*json);
+  if (method == "quark") return ReadQuark(*json);
   if (method == "gptq") return ReadGptq(*json);
   if (method == "auto-round") return ReadAutoRound(*json);
   if (method == "awq") return ReadAwq(*json);

@@ -72,9 +72,10 @@ std::vector<Tensor> ReadHeader(std::span<const std::byte> file, const fs::path& 
 
 JsonObject ReadWeightMap(const fs::path& index) { return JsonObject::Read(index).Get<JsonObject>("weight_map"); }
 
-std::set<std::string> ShardsOf(const JsonObject& weight_map) {
+std::set<std::string> ShardsOf(const JsonObject& weight_map, std::string_view prefix) {
   std::set<std::string> shards;
   for (const std::string& name : weight_map.Keys()) {
+    if (!name.starts_with(prefix)) continue;
     const auto [shard, added] = shards.insert(weight_map.Get<std::string>(name));
     if (added && !StaysInFolder(*shard)) throw weight_map.Refusal(name, "a shard must be inside the model's folder");
   }
@@ -111,14 +112,14 @@ std::vector<float> Tensor::ToFloats() const {
   return values;
 }
 
-std::vector<std::string> ListShards(const fs::path& index) {
-  const std::set<std::string> shards = ShardsOf(ReadWeightMap(index));
+std::vector<std::string> ListShards(const fs::path& index, std::string_view prefix) {
+  const std::set<std::string> shards = ShardsOf(ReadWeightMap(index), prefix);
   return {shards.begin(), shards.end()};
 }
 
-TensorFiles::TensorFiles(const fs::path& folder) {
+TensorFiles::TensorFiles(const fs::path& folder, std::string_view prefix) {
   if (const fs::path index = folder / kWeightIndex; exists(index)) {
-    OpenShards(index);
+    OpenShards(index, prefix);
   } else if (const fs::path single = folder / kSingleWeightFile; exists(single)) {
     for (const Tensor& tensor : ReadHeader(Map(single), single)) tensors_.emplace(tensor.name, tensor);
   } else {
@@ -134,14 +135,14 @@ const Tensor* TensorFiles::Find(const std::string& name) const {
 }
 
 // Headers may list a quarter of a million tensors, so several are parsed at once.
-void TensorFiles::OpenShards(const fs::path& index) {
+void TensorFiles::OpenShards(const fs::path& index, std::string_view prefix) {
   const JsonObject weight_map = ReadWeightMap(index);
   std::deque<std::future<std::vector<Tensor>>> parsing;
   const auto take_oldest = [&] {
     for (Tensor& tensor : parsing.front().get()) tensors_.try_emplace(tensor.name, std::move(tensor));
     parsing.pop_front();
   };
-  for (const std::string& shard : ShardsOf(weight_map)) {
+  for (const std::string& shard : ShardsOf(weight_map, prefix)) {
     if (parsing.size() == kParsingThreads) take_oldest();
     const fs::path path = index.parent_path() / shard;
     parsing.push_back(std::async(std::launch::async, [&weight_map, shard, path, file = Map(path)] {
@@ -157,6 +158,7 @@ void TensorFiles::OpenShards(const fs::path& index) {
 
   auto tensor = tensors_.begin();
   for (const std::string& name : weight_map.Keys()) {  // Both are sorted.
+    if (!name.starts_with(prefix)) continue;
     while (tensor != tensors_.end() && tensor->first < name) ++tensor;
     if (tensor == tensors_.end() || tensor->first != name)
       throw weight_map.Refusal(name, "that shard has no such tensor");

@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace winnow {
@@ -43,21 +44,23 @@ struct Tensor : TensorInfo {
 inline constexpr const char* kWeightIndex = "model.safetensors.index.json";
 inline constexpr const char* kSingleWeightFile = "model.safetensors";  // Read only if there is no index.
 
-// The files that an index names, each once. Throws Error if one would be outside the index's folder.
-std::vector<std::string> ListShards(const std::filesystem::path& index);
+// The files that an index names for the tensors whose names start with `prefix`, each once. Throws Error if one would
+// be outside the index's folder.
+std::vector<std::string> ListShards(const std::filesystem::path& index, std::string_view prefix = {});
 
 // The tensors of model.safetensors, or of the shards that model.safetensors.index.json lists. The files are mapped, and
 // only their headers are read. Throws Error naming the file and what is wrong with it.
 class TensorFiles {
  public:
-  explicit TensorFiles(const std::filesystem::path& folder);
+  // Shards that hold no tensor whose name starts with `prefix` are left out.
+  explicit TensorFiles(const std::filesystem::path& folder, std::string_view prefix = {});
 
   const std::map<std::string, Tensor>& tensors() const { return tensors_; }
   const Tensor* Find(const std::string& name) const;
 
  private:
   std::span<const std::byte> Map(const std::filesystem::path& path);
-  void OpenShards(const std::filesystem::path& index);
+  void OpenShards(const std::filesystem::path& index, std::string_view prefix);
 
   std::vector<std::shared_ptr<void>> mappings_;
   std::map<std::string, Tensor> tensors_;

@@ -12,7 +12,9 @@ enum class Packing : uint8_t {
   kBlockFp8,
   kModelOptFp4,
   kCompressedFp4,
-  kCompressedFp8,
+  kCompressedMxfp4,
+  kQuarkMxfp4,
+  kCompressedFp8,  // ModelOpt and Quark write it too.
   kCompressedInt,
   kCompressedSignedInt8,
   kGptq,
@@ -29,6 +31,7 @@ struct Scheme {
   Encoding encoding;
   bool zero_points_less_one = false;  // Classic GPTQ stores z - 1.
   bool input_scale = false;           // For static activation quantisation. It is never applied.
+  bool fp4_activations = false;       // The config declares that its inputs may be rounded to NVFP4.
 
   bool operator==(const Scheme&) const = default;
 };
@@ -37,5 +40,6 @@ inline constexpr Scheme kOfficialFp8{.packing = Packing::kBlockFp8,
                                      .encoding = {.format = WeightFormat::kFp8, .group_rows = 128, .group_cols = 128}};
 
 inline constexpr Encoding kNvfp4{.format = WeightFormat::kFp4, .scale_type = ScaleType::kFp8, .group_cols = 16};
+inline constexpr Encoding kMxfp4{.format = WeightFormat::kFp4, .scale_type = ScaleType::kE8m0, .group_cols = 32};
 
 }  // namespace winnow

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <numeric>
 #include <utility>
 
@@ -37,6 +38,7 @@ class MatrixReader {
     view = view.SliceRows(module_.HeldRows().first, module_.HeldRows().count);
     if (module_.col_slice) SliceColumns(view);
     if (encoding_.scale_type == ScaleType::kFp8) CheckSigns(view);
+    if (encoding_.scale_type == ScaleType::kE8m0) CheckExponents(view);
     ReadCodes(view);
     return {view, std::move(converted_)};
   }
@@ -151,6 +153,11 @@ class MatrixReader {
     for (size_t i = 0, count = view.Entry(view.rows - 1, view.group_stride); i < count; ++i) all |= view.scales[i];
     if (all < std::byte{0x80}) return;
     throw Error("tensor {} has a negative scale, which NVFP4 forbids", tensors_[Role::kScales]->name);
+  }
+
+  void CheckExponents(const HostMatrix& view) const {
+    if (std::memchr(view.scales, 0xFF, view.Entry(view.rows - 1, view.group_stride)) == nullptr) return;
+    throw Error("tensor {} has a scale that is NaN", tensors_[Role::kScales]->name);
   }
 
   const std::byte* Scales() {

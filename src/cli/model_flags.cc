@@ -91,17 +91,17 @@ void DeclarePipeline(const Flags& flags, EngineOptions& options) {
               [&](Text value) { options.stall_timeout = std::chrono::seconds(ParseInt(value, 1)); });
 }
 
-void DeclareStep(const Flags& flags, EngineOptions& options) {
+void DeclareStep(const Flags& flags, ModelSource& source, EngineOptions& options) {
   flags.Value("--speculative-config", "JSON", R"(Draft with MTP: {"method":"mtp","num_speculative_tokens":3})",
-              [&](Text value) { ParseSpeculativeConfig(value, options); });
+              [&](Text value) { ParseSpeculativeConfig(value, source, options); });
   flags.Value("--max-model-len", "SIZE", "Prompt plus output, or auto for as much as fits (auto)", [&](Text value) {
     if (value != "auto" && value != "-1") options.max_model_len = ParseCount(value);
   });
   flags.Value("--max-num-batched-tokens", "SIZE", "Tokens in one step (by device)",
               [&](Text value) { options.max_num_batched_tokens = ParseCount(value); });
-  flags.Value("--kv-cache-dtype", "TYPE", "auto, bfloat16, fp8 (also fp8_e4m3) or fp8_ds_mla (auto)", [&](Text value) {
+  flags.Value("--kv-cache-dtype", "TYPE", "auto, bfloat16, or fp8 (also fp8_e4m3, fp8_ds_mla) (auto)", [&](Text value) {
     using enum CacheFormat;
-    constexpr std::optional<CacheFormat> kFormats[] = {std::nullopt, kBf16, kFp8, kFp8, kScaledFp8};
+    constexpr std::optional<CacheFormat> kFormats[] = {std::nullopt, kBf16, kFp8, kFp8, kFp8};
     options.kv_cache_dtype = kFormats[ParseChoice(value, {"auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla"})];
   });
   flags.Switch("--enforce-eager", "Launch kernels one by one, without CUDA graphs", options.enforce_eager);
@@ -172,7 +172,7 @@ void DeclareModel(const Flags& flags, ModelSource& source, EngineOptions& option
   DeclareSource(flags.Under("Model"), source);
   DeclareWeights(flags.Under("Model"), options);
   DeclareDevice(flags.Under("Device"), options.device);
-  DeclareStep(flags.Under("Engine"), options);
+  DeclareStep(flags.Under("Engine"), source, options);
 }
 
 }  // namespace

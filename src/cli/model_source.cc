@@ -13,23 +13,40 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// `check_text` throws if the text's files, wherever they are, cannot be used.
-fs::path LocateModel(const ModelSource& source, const EngineOptions& options, bool with_tokenizer,
-                     const std::function<void(const fs::path&)>& check_text) {
-  const auto check = [&](const fs::path& folder) {
-    const Stage runnable(Checkpoint(folder, LoadFormat::kDummy, options.hf_overrides),
-                         {.drafts = options.num_speculative_tokens > 0});
-    if (check_text) check_text(folder);
-  };
-  fs::path folder = Locate(source.model, {.revision = source.revision,
-                                          .download_dir = source.download_dir,
-                                          .config = true,
-                                          .tokenizer = with_tokenizer,
-                                          .weights = !options.dummy_weights,
-                                          .check = check});
+fs::path LocateFolder(const std::string& name, std::string_view role, const LocateOptions& options) {
+  fs::path folder = Locate(name, options);
   if (!exists(folder / "config.json"))
-    throw Error("MODEL's folder must have a config.json, and '{}' has none", source.model);
+    throw Error("{}'s folder must have a config.json, and '{}' has none", role, name);
   return folder;
+}
+
+struct Needs {
+  bool weights = false;
+  bool tokenizer = false;
+  std::function<void(const fs::path&)> check_text;  // Throws if the text's files, wherever they are, cannot be used.
+};
+
+void LocateModels(const ModelSource& source, const Needs& needs, EngineOptions& options) {
+  constexpr std::string_view kDraftRole = "The draft model";
+  LocateOptions draft{.revision = source.draft_revision, .download_dir = source.download_dir, .config = true};
+  if (source.draft_model) options.draft_model = LocateFolder(*source.draft_model, kDraftRole, draft);
+
+  const auto check = [&](const fs::path& folder) {
+    const Stage runnable(Checkpoint(folder, LoadFormat::kDummy, options.hf_overrides, options.draft_model),
+                         {.drafts = options.num_speculative_tokens > 0});
+    if (needs.check_text) needs.check_text(folder);
+  };
+  options.model = LocateFolder(source.model, "MODEL",
+                               {.revision = source.revision,
+                                .download_dir = source.download_dir,
+                                .config = true,
+                                .tokenizer = needs.tokenizer,
+                                .weights = needs.weights,
+                                .check = check});
+  if (!source.draft_model || !needs.weights) return;
+  draft.weights = true;
+  draft.tensor_prefix = DraftPrefix(ReadModelConfig(options.model, options.hf_overrides));
+  options.draft_model = LocateFolder(*source.draft_model, kDraftRole, draft);
 }
 
 void RequireModel(const ModelSource& source) {
@@ -40,13 +57,12 @@ void RequireModel(const ModelSource& source) {
 
 void ModelSource::Locate(EngineOptions& options) const {
   RequireModel(*this);
-  options.model = LocateModel(*this, options, /*with_tokenizer=*/false, nullptr);
+  LocateModels(*this, {.weights = !options.dummy_weights}, options);
 }
 
-fs::path ModelSource::LocateConfig(const std::string& hf_overrides) const {
-  EngineOptions options{.hf_overrides = hf_overrides, .dummy_weights = true};
-  Locate(options);
-  return options.model;
+void ModelSource::LocateConfigs(EngineOptions& options) const {
+  RequireModel(*this);
+  LocateModels(*this, {}, options);
 }
 
 void ModelSource::Locate(ServingOptions& options) const {
@@ -57,10 +73,10 @@ void ModelSource::Locate(ServingOptions& options) const {
     options.tokenizer = winnow::Locate(
         tokenizer.value_or(model), {.revision = tokenizer_revision, .download_dir = download_dir, .tokenizer = true});
   }
-  options.engine.model =
-      LocateModel(*this, options.engine, has_text && !options.tokenizer, [&](const fs::path& folder) {
-        if (has_text) const Tokenizer readable(options.tokenizer.value_or(folder));
-      });
+  const auto check_text = [&](const fs::path& folder) {
+    if (has_text) const Tokenizer readable(options.tokenizer.value_or(folder));
+  };
+  LocateModels(*this, {!options.engine.dummy_weights, has_text && !options.tokenizer, check_text}, options.engine);
 }
 
 }  // namespace winnow

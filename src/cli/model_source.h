@@ -9,10 +9,12 @@
 
 namespace winnow {
 
-// Where the flags say that a model is. `model` and `tokenizer` are each a folder or a hub id.
+// Where the flags say that a model is. `model`, `draft_model` and `tokenizer` are each a folder or a hub id.
 struct ModelSource {
   std::string model;
   std::optional<std::string> revision;
+  std::optional<std::string> draft_model;
+  std::optional<std::string> draft_revision;
   std::optional<std::string> tokenizer;
   std::optional<std::string> tokenizer_revision;
   std::optional<std::filesystem::path> download_dir;
@@ -20,8 +22,7 @@ struct ModelSource {
   // These fill in the options' folders, and download what those options will read. They throw Error.
   void Locate(EngineOptions& options) const;
   void Locate(ServingOptions& options) const;
-  // The model's folder, for which no weight is downloaded.
-  std::filesystem::path LocateConfig(const std::string& hf_overrides) const;
+  void LocateConfigs(EngineOptions& options) const;  // Downloads no weight.
 };
 
 }  // namespace winnow

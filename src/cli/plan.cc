@@ -36,10 +36,16 @@ std::vector<size_t> ParseGpus(std::string_view text) {
   return gpus;
 }
 
-bool HasWeights(const std::filesystem::path& folder) {
+bool HasWeights(const std::filesystem::path& folder, std::string_view prefix) {
   if (!exists(folder / kWeightIndex)) return exists(folder / kSingleWeightFile);
   const auto is_there = [&](const std::string& shard) { return exists(folder / shard); };
-  return std::ranges::all_of(ListShards(folder / kWeightIndex), is_there);
+  return std::ranges::all_of(ListShards(folder / kWeightIndex, prefix), is_there);
+}
+
+bool HasWeights(const EngineOptions& options) {
+  const std::string draft_prefix = DraftPrefix(ReadModelConfig(options.model, options.hf_overrides));
+  return HasWeights(options.model, /*prefix=*/"") &&
+         (!options.draft_model || HasWeights(*options.draft_model, draft_prefix));
 }
 
 Json ToJson(const RankPlan& rank) {
@@ -92,11 +98,11 @@ class Plan : public Command {
   }
 
   void Run() override {
-    const EngineOptions& options = options_.engine;
-    const std::filesystem::path folder = source_.LocateConfig(options.hf_overrides);
-    const bool has_weights = !options.dummy_weights && HasWeights(folder);
-    const Checkpoint checkpoint(folder, has_weights ? LoadFormat::kSafetensors : LoadFormat::kDummy,
-                                options.hf_overrides);
+    EngineOptions& options = options_.engine;
+    source_.LocateConfigs(options);
+    const bool has_weights = !options.dummy_weights && HasWeights(options);
+    const Checkpoint checkpoint(options.model, has_weights ? LoadFormat::kSafetensors : LoadFormat::kDummy,
+                                options.hf_overrides, options.draft_model);
     if (!has_weights) LogInfo("Planning from config.json alone. Where the weights' files differ from it, they decide");
 
     MemoryPlan plan = PlanMemory(options, checkpoint, Devices());

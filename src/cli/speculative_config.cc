@@ -18,7 +18,7 @@ constexpr const char* kRatesKey = "synthetic_acceptance_rates";
 constexpr const char* kLengthKey = "synthetic_acceptance_length";
 
 constexpr auto kKeys =
-    std::to_array<std::string_view>({"method", "num_speculative_tokens", "rejection_sample_method",
+    std::to_array<std::string_view>({"method", "model", "revision", "num_speculative_tokens", "rejection_sample_method",
                                      "draft_tensor_parallel_size", "adaptive", "waves", kRatesKey, kLengthKey});
 
 // These choose among vLLM's ways to reach the same distribution.
@@ -64,7 +64,7 @@ std::vector<double> ReadSyntheticRates(const Fields& fields, int drafts) {
 
 }  // namespace
 
-void ParseSpeculativeConfig(std::string_view json, EngineOptions& options) {
+void ParseSpeculativeConfig(std::string_view json, ModelSource& source, EngineOptions& options) {
   const Json config = ParseJsonObject(json, "the value");
   for (const auto& item : config.items()) {
     const std::string& key = item.key();
@@ -76,6 +76,9 @@ void ParseSpeculativeConfig(std::string_view json, EngineOptions& options) {
   }
   const Fields fields(config);
   fields.OneOf("method", {"mtp", "deepseek_mtp", "mimo_mtp"});
+  source.draft_model = fields.String("model");
+  source.draft_revision = fields.String("revision");
+  if (source.draft_revision && !source.draft_model) throw FieldError("revision", "revision needs the key model");
   fields.Int("draft_tensor_parallel_size", 1);  // The MTP layer is sliced as the others are, which changes no token.
   options.num_speculative_tokens = fields.Int("num_speculative_tokens", 1, Capacity::kMaxSize).value_or(1);
   options.speculation = {.adaptive = fields.Bool("adaptive").value_or(true),

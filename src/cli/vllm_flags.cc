@@ -60,7 +60,7 @@ constexpr Group kRefused[] = {
     {"kv-transfer-config= kv-events-config= kv-offloading-size= kv-offloading-backend= cpu-offload-gb= "
      "enable-sleep-mode",
      "Weights and cache stay on their devices"},
-    {"calculate-kv-scales", "The cache's scales come from the checkpoint"},
+    {"calculate-kv-scales", "An FP8 cache always finds each token's own scales"},
     {"enable-lora lora-modules* max-loras= max-lora-rank=", "Merge the adapter into the checkpoint"},
     {"logits-processors* middleware= tool-parser-plugin= reasoning-parser-plugin= tool-server=", "No Python is run"},
     {"trust-request-chat-template", "Only --chat-template replaces the template"},

@@ -1,11 +1,15 @@
 #include "device/device.h"
 
+#include <cstdlib>
+
 #include "base/error.h"
 #include "base/log.h"
 #include "device/cpu/cpu_device.h"
 #include "device/cuda/cuda_device.h"
 
 namespace winnow {
+
+void ExpectSharedGpus() { setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/1); }
 
 std::unique_ptr<Device> OpenDevice(const DeviceOptions& options) {
   if (options.kind != DeviceKind::kCpu) {

@@ -111,6 +111,10 @@ struct DeviceOptions {
   int threads = 0;                     // 0 is one for each core that the process may use.
 };
 
+// A rank's stream waits for its peers', so two streams that CUDA put in one hardware queue would deadlock. This asks
+// for all 32 queues instead of 8. Call it before any GPU is opened, if ranks will share one.
+void ExpectSharedGpus();
+
 // kAuto takes the GPU if it is usable, and otherwise logs why not. kCuda throws Error with that reason.
 std::unique_ptr<Device> OpenDevice(const DeviceOptions& options);
 

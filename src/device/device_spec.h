@@ -34,7 +34,7 @@ struct Workload {
   int experts = 0;
   int experts_per_token = 0;
   GroupedHeads grouped;
-  bool fp4_weights = false;  // Large products by them may then round their activations to FP4.
+  bool fp4_activations = false;  // Some MatrixShape has them.
 };
 
 struct DeviceMemory {
@@ -49,6 +49,8 @@ class DeviceSpec {
 
   virtual std::string Name() const = 0;
   virtual bool IsGpu() const = 0;
+  // Such as Ampere. Devices of one generation give the same bits for the same work.
+  virtual std::string Generation() const = 0;
   virtual DeviceMemory Memory() const = 0;
 
   virtual size_t MatrixBytes(const MatrixShape& shape) const = 0;

@@ -15,8 +15,12 @@ struct DummyWeights {
   Encoding encoding;
   float deviation = 0;
 
+  // An MX scale is a power of two, which leaves the codes a deviation from 1 to 2.
+  WINNOW_PORTABLE E8m0 Exponent() const { return {static_cast<uint8_t>(std::bit_cast<uint32_t>(deviation) >> 23)}; }
+
   WINNOW_PORTABLE float CodeDeviation() const {
     if (!encoding.IsQuantized()) return deviation;
+    if (encoding.scale_type == ScaleType::kE8m0) return deviation / ToFloat(Exponent());
     return encoding.format == WeightFormat::kFp8 ? kDummyFp8Deviation : encoding.format == WeightFormat::kInt8 ? 32 : 2;
   }
 
@@ -35,6 +39,7 @@ struct DummyWeights {
     const float scale = deviation / CodeDeviation();
     if (encoding.scale_type == ScaleType::kF32) return std::bit_cast<uint32_t>(scale);
     if (encoding.scale_type == ScaleType::kFp8) return ToFp8(1).bits;
+    if (encoding.scale_type == ScaleType::kE8m0) return Exponent().bits;
     return encoding.scale_type == ScaleType::kBf16 ? ToBf16(scale).bits : ToF16(scale).bits;
   }
 

@@ -14,23 +14,34 @@ inline constexpr int kBlockSide = kPageTokens;
 inline constexpr int kBlockValues = kBlockSide * kBlockSide;
 inline constexpr int kMaxGroupedHeadDim = 2 * kBlockSide;
 
+// What follows the blocks of a head in an FP8 page: an Fp8Scale for each token's key and for its value.
+struct alignas(16) KvScales {
+  Bf16 keys[kPageTokens];
+  Bf16 values[kPageTokens];
+};
+
 // One layer's keys and values. For each head a page has its keys as blocks of [dimension, token], then its values as
 // blocks of [token, dimension]. So both of attention's products multiply a vector by a block, and sum down its columns.
 struct KvCache {
-  CacheFormat format = CacheFormat::kBf16;  // Or kFp8, which holds each value divided by its scale.
+  CacheFormat format = CacheFormat::kBf16;
   std::byte* pages = nullptr;
   int heads = 0;
   int head_dim = 0;
-  float key_scale = 1;  // Both are 1 in BF16.
-  float value_scale = 1;
 
-  WINNOW_PORTABLE size_t PageValues() const { return size_t{2} * heads * head_dim * kPageTokens; }
-  WINNOW_PORTABLE size_t PageBytes() const { return PageValues() * (format == CacheFormat::kBf16 ? 2 : 1); }
+  WINNOW_PORTABLE size_t HeadValues() const { return size_t{2} * head_dim * kPageTokens; }
+  WINNOW_PORTABLE size_t HeadBytes() const {
+    return format == CacheFormat::kBf16 ? HeadValues() * sizeof(Bf16) : HeadValues() + sizeof(KvScales);
+  }
+  WINNOW_PORTABLE size_t PageBytes() const { return heads * HeadBytes(); }
 
   // Where a head's blocks start. Element is Bf16 or Fp8, as the format says.
   template <typename Element>
   WINNOW_PORTABLE Element* Head(int64_t page, int head) const {
-    return reinterpret_cast<Element*>(pages) + (page * heads + head) * 2 * head_dim * kPageTokens;
+    return reinterpret_cast<Element*>(pages + (page * heads + head) * HeadBytes());
+  }
+
+  WINNOW_PORTABLE KvScales* Scales(int64_t page, int head) const {
+    return reinterpret_cast<KvScales*>(Head<Fp8>(page, head) + HeadValues());
   }
 
   // From the head's start, for the token at `offset` in its page.

@@ -80,7 +80,8 @@ struct PrepareAttentionOp {
 };
 
 // scores[r, s] = key_scale[s] * sum over heads of weight * max(0, query . key[s]), for s <= position[r].
-// Dead rows, and rows with at most `top_k` candidates, are skipped.
+// Dead rows, and rows with at most `top_k` candidates, are skipped. A key that is not finite outranks all others, so
+// that attention meets its token and the request fails.
 struct ScoreKeysOp {
   Rows rows;
   IndexQueries queries;

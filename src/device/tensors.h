@@ -38,7 +38,8 @@ struct MatrixShape {
   int cols = 0;  // Inputs.
   int count = 1;
   bool gated = false;
-  bool transposed = false;  // Its source is W[input, output], and the encoding describes that.
+  bool transposed = false;       // Its source is W[input, output], and the encoding describes that.
+  bool fp4_activations = false;  // The checkpoint declares that large products may round their inputs to NVFP4.
 };
 
 // Weights in the layout of the device that wrote them. `data` is null where a module is absent.
@@ -87,34 +88,36 @@ struct PageTable {
   }
 };
 
-// How a cache holds its values. Readers take an FP8 value as code * scale, rounded to BF16.
-enum class CacheFormat : uint8_t {
-  kBf16,
-  kFp8,        // With one fixed scale for the layer.
-  kScaledFp8,  // As ScaledFp8Key.
-};
+// How a cache holds its values. In FP8 each token brings its own scales, so that no range of values is lost, and
+// readers take a value as code * scale, which is exact in BF16. They take the NaN code for a number, so a value that is
+// not finite shows in its scale instead.
+enum class CacheFormat : uint8_t { kBf16, kFp8 };
 
 inline constexpr int kKeyScaleDims = 128;
 
-struct ScaledFp8Key {
+// The layout of vLLM's and FlashMLA's fp8_ds_mla. Each scale is an Fp8Scale.
+struct Fp8Key {
   Fp8 latent[kLatentDim];
   float scales[kLatentDim / kKeyScaleDims];
   Bf16 rope[kRopeDim];
 };
 
-// The scale of a part of such a key whose largest magnitude is `peak`.
-WINNOW_PORTABLE float KeyScale(float peak) { return peak / kFp8Max > 0x1p-126F ? peak / kFp8Max : 0x1p-126F; }
+// The least power of two that brings `peak`, the largest magnitude among some values, within FP8. Such a scale costs a
+// float format no precision, and a reader multiplies by it exactly. NaN if the peak is not finite.
+WINNOW_PORTABLE float Fp8Scale(float peak) {
+  const auto bits = std::bit_cast<uint32_t>(peak / kFp8Max) & 0x7FFFFFFFU;
+  if (bits >= 0x7F800000U) return std::bit_cast<float>(0x7FC00000U);
+  return bits == 0 ? 0x1p-126F : std::bit_cast<float>((bits + 0x7FFFFFU) & 0x7F800000U);
+}
 
 WINNOW_PORTABLE constexpr size_t LatentKeyBytes(CacheFormat format) {
-  if (format == CacheFormat::kScaledFp8) return sizeof(ScaledFp8Key);
-  return kKeyDim * (format == CacheFormat::kBf16 ? sizeof(Bf16) : sizeof(Fp8));
+  return format == CacheFormat::kFp8 ? sizeof(Fp8Key) : kKeyDim * sizeof(Bf16);
 }
 
 // For each token, the normed latent and then the rotated key.
 struct LatentCache {
   std::byte* keys = nullptr;  // [pages * kPageTokens, LatentKeyBytes(format)]
   CacheFormat format = CacheFormat::kBf16;
-  float scale = 1;  // For kFp8.
 
   WINNOW_PORTABLE std::byte* Key(int64_t token) const { return keys + token * LatentKeyBytes(format); }
 };
@@ -124,11 +127,8 @@ struct IndexPage {
   float scales[kPageTokens];
 };
 
-// The scale of an indexer vector whose largest magnitude is `peak`: the least power of two that brings it within FP8.
-WINNOW_PORTABLE float IndexScale(float peak) {
-  const auto bits = std::bit_cast<uint32_t>((peak > 1e-4F ? peak : 1e-4F) / kFp8Max);
-  return std::bit_cast<float>((bits + 0x7FFFFFU) & 0x7F800000U);
-}
+// The scale of an indexer vector whose largest magnitude is `peak`.
+WINNOW_PORTABLE float IndexScale(float peak) { return Fp8Scale(peak < 1e-4F ? 1e-4F : peak); }
 
 struct IndexQueries {
   int heads = 0;

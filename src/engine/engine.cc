@@ -29,6 +29,13 @@ uint64_t RandomSeed() {
   return std::uniform_int_distribution<uint64_t>()(source);
 }
 
+std::vector<int32_t> EosTokens(const EngineOptions& options, int vocabulary) {
+  std::vector<int32_t> tokens = ReadGenerationConfig(options.model, options.hf_overrides).eos_tokens;
+  const std::optional<int32_t> extra = options.tokenizer_eos_token;
+  if (extra && *extra < vocabulary && std::ranges::count(tokens, *extra) == 0) tokens.push_back(*extra);
+  return tokens;
+}
+
 MemoryPlan Plan(const EngineOptions& options, const Checkpoint& checkpoint, Ranks& ranks) {
   if (options.cluster == nullptr) return PlanMemory(options, checkpoint, ranks.hardware);
   CompareHosts(options, checkpoint, ranks);
@@ -49,7 +56,7 @@ class Engine::Loop {
   Loop(const EngineOptions& options, Ranks ranks, const Checkpoint& checkpoint, const MemoryPlan& plan)
       : info_{.device_name = ranks.devices.front()->Name(),
               .vocabulary = checkpoint.config().vocabulary,
-              .eos_token_ids = ReadGenerationConfig(options.model, options.hf_overrides).eos_tokens,
+              .eos_token_ids = EosTokens(options, checkpoint.config().vocabulary),
               .max_model_len = plan.capacity.context,
               .max_logprobs = plan.capacity.top_logprobs,
               .num_speculative_tokens = plan.capacity.drafts,

@@ -61,10 +61,11 @@ class Digest {
 };
 
 // Every tensor's header, and the start of a few hundred: reading all would take as long as loading them.
-std::string DigestWeights(const std::filesystem::path& folder) {
+std::string DigestWeights(const Checkpoint& checkpoint, const std::filesystem::path& folder, std::string_view prefix) {
+  if (checkpoint.IsDummy()) return "--load-format dummy";
   constexpr size_t kSamples = 512;
   constexpr size_t kSampleBytes = 1024;
-  const TensorFiles files(folder);
+  const TensorFiles files(folder, prefix);
   const size_t stride = CeilDiv(files.tensors().size(), kSamples);
   Digest digest;
   for (size_t index = 0; const auto& [name, tensor] : files.tensors()) {
@@ -93,7 +94,10 @@ std::string Show(const std::optional<T>& value) {
 Terms ListTerms(const EngineOptions& options, const Checkpoint& checkpoint, const Device& device) {
   return {
       {"the checkpoint's config.json", Digest().Add(ReadTextFile(options.model / "config.json")).Text()},
-      {"the checkpoint's weights", checkpoint.IsDummy() ? "--load-format dummy" : DigestWeights(options.model)},
+      {"the checkpoint's weights", DigestWeights(checkpoint, options.model, /*prefix=*/"")},
+      {"--speculative-config.model",
+       options.draft_model ? DigestWeights(checkpoint, *options.draft_model, DraftPrefix(checkpoint.config()))
+                           : "unset"},
       {"--hf-overrides", options.hf_overrides},
       {"--device", device.IsGpu() ? fmt::format("cuda ({})", device.KernelTier()) : "cpu"},
       {"--pipeline-parallel-size", Show(options.pipeline_parallel_size)},

@@ -62,7 +62,6 @@ size_t MemoryPlan::TokenBytes() const {
 }
 
 const char* MemoryPlan::CacheType() const {
-  if (capacity.cache_format == CacheFormat::kScaledFp8) return "fp8_ds_mla";
   return capacity.cache_format == CacheFormat::kFp8 ? "fp8_e4m3" : "bfloat16";
 }
 
@@ -107,7 +106,7 @@ MemoryPlan PlanMemory(const EngineOptions& options, const Checkpoint& checkpoint
 
 Checkpoint OpenCheckpoint(const EngineOptions& options) {
   return Checkpoint(options.model, options.dummy_weights ? LoadFormat::kDummy : LoadFormat::kSafetensors,
-                    options.hf_overrides);
+                    options.hf_overrides, options.draft_model);
 }
 
 }  // namespace winnow

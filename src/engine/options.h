@@ -50,7 +50,9 @@ struct EngineOptions {
   static constexpr std::chrono::seconds kCpuStallTimeout{600};
 
   std::filesystem::path model;
-  std::string hf_overrides;  // JSON, or empty.
+  std::optional<std::filesystem::path> draft_model;  // Where the MTP layer is, if not in `model`.
+  std::string hf_overrides;                          // JSON, or empty.
+  std::optional<int32_t> tokenizer_eos_token;        // It ends a reply, as those of the model's configs do.
   bool dummy_weights = false;
   DeviceOptions device;
   int pipeline_parallel_size = 1;

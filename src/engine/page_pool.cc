@@ -60,13 +60,21 @@ PagePool::Prefix PagePool::Publish(int32_t page, Prefix before, const std::strin
   return entry->second.prefix;
 }
 
+void PagePool::Withdraw(std::span<const int32_t> pages) {
+  for (const int32_t page : pages) {
+    Page& state = pages_[page];
+    if (state.key != nullptr) published_.erase(published_.find(*state.key));
+    state = {.holders = state.holders, .withdrawn = true};
+  }
+}
+
 void PagePool::CheckIntegrity(std::span<const int> holders) const {
   std::vector<int> listings(pages_.size());
   for (const int32_t page : blank_) listings[page] += pages_[page].key == nullptr ? 1 : 2;
   for (const int32_t page : kept_) listings[page] += pages_[page].key != nullptr ? 1 : 2;
   for (size_t page = 0; page < pages_.size(); ++page) {
     WINNOW_CHECK(pages_[page].holders == holders[page] && listings[page] == (holders[page] == 0 ? 1 : 0));
-    WINNOW_CHECK(holders[page] <= 1 || pages_[page].key != nullptr);
+    WINNOW_CHECK(holders[page] <= 1 || pages_[page].key != nullptr || pages_[page].withdrawn);
   }
   for (const auto& [key, hit] : published_) WINNOW_CHECK(pages_[hit.page].key == &key);
 }

@@ -40,6 +40,8 @@ class PagePool {
   std::optional<Hit> Find(Prefix before, const std::string& text) const;
   // Does nothing but return the prefix if another page has that text.
   Prefix Publish(int32_t page, Prefix before, const std::string& text);
+  // Nobody will find these pages again, nor any that follows one of them. They must be held.
+  void Withdraw(std::span<const int32_t> pages);
 
   // `holders` counts them for each page.
   void CheckIntegrity(std::span<const int> holders) const;
@@ -49,6 +51,7 @@ class PagePool {
     int holders = 0;
     const std::string* key = nullptr;    // In `published_`, if it is there.
     std::list<int32_t>::iterator place;  // In `kept_`, if it is there.
+    bool withdrawn = false;              // Those that had found it still share it.
   };
 
   std::vector<Page> pages_;

@@ -26,11 +26,26 @@ bool ShareDevices(std::span<const DeviceSpec* const> hardware) {
   return std::set(hardware.begin(), hardware.end()).size() < hardware.size();
 }
 
+void RequireUniformGroups(std::span<const DeviceSpec* const> hardware, int group_size) {
+  for (size_t rank = 0; rank < hardware.size(); ++rank) {
+    const DeviceSpec& first = *hardware[rank - rank % group_size];
+    const DeviceSpec& other = *hardware[rank];
+    if (other.Generation() == first.Generation()) continue;
+    throw Error(
+        "--tensor-parallel-size {} puts {} ({}) and {} ({}) in one group. GPUs of different generations round "
+        "differently, and could send a token to different experts. Order --device-ids so that each group has one "
+        "generation, or use --pipeline-parallel-size, whose stages may differ",
+        group_size, first.Name(), first.Generation(), other.Name(), other.Generation());
+  }
+}
+
 Ranks OpenRanks(const EngineOptions& options) {
   const std::vector<int> gpus = RankGpus(options);
   const int stages = options.HostStages();
   DeviceOptions device = options.device;
   if (device.threads == 0) device.threads = std::max(cpu::UsableCores() / options.HostRanks(), 1);
+  const auto distinct_gpus = static_cast<int>(std::set(gpus.begin(), gpus.end()).size());
+  if (options.tensor_parallel_size > 1 && distinct_gpus < std::ssize(gpus)) ExpectSharedGpus();
 
   Ranks ranks;
   for (const int gpu : gpus) {
@@ -39,8 +54,8 @@ Ranks OpenRanks(const EngineOptions& options) {
     device.kind = is_gpu ? DeviceKind::kCuda : DeviceKind::kCpu;
     ranks.hardware.push_back(ranks.devices[is_gpu ? std::ranges::find(gpus, gpu) - gpus.begin() : 0].get());
   }
-  const int running = device.kind == DeviceKind::kCuda ? static_cast<int>(std::set(gpus.begin(), gpus.end()).size())
-                                                       : cpu::UsableCores() / device.threads;
+  RequireUniformGroups(ranks.hardware, options.tensor_parallel_size);
+  const int running = device.kind == DeviceKind::kCuda ? distinct_gpus : cpu::UsableCores() / device.threads;
   ranks.lanes = std::clamp(running / options.tensor_parallel_size, 1, stages);
   return ranks;
 }

@@ -24,6 +24,10 @@ std::vector<int> RankGpus(const EngineOptions& options);
 
 bool ShareDevices(std::span<const DeviceSpec* const> hardware);
 
+// The ranks of a tensor-parallel group each choose a token's experts and keys, and must agree to the bit. Throws Error
+// if a group's devices are of different generations.
+void RequireUniformGroups(std::span<const DeviceSpec* const> hardware, int group_size);
+
 // All are of the first one's kind. Unless the options set their threads, CPU ranks divide the cores.
 Ranks OpenRanks(const EngineOptions& options);
 

@@ -273,7 +273,9 @@ void Scheduler::Absorb(const Step& step, std::vector<Outcome> outcomes) {
     Job& job = *owners_[entry.slot];
     if (job.status == Status::kEnded) continue;
     std::optional<Update> update = job.sequence.Absorb(entry, std::move(outcomes[i]));
-    Publish(job);
+    // Values that are not finite may lie in any of its pages, which were published before the step could show that.
+    const bool failed = update && update->finish_reason == FinishReason::kError;
+    failed ? pool_.Withdraw(job.pages) : Publish(job);
     if (update) Deliver(job, std::move(*update));
   }
 }

@@ -6,9 +6,8 @@ namespace winnow {
 namespace {
 
 // So that a cache's size is proportional to its pages.
-static_assert(kPageTokens * kKeyDim % Arena::kAlignment == 0 &&
-              kPageTokens * sizeof(ScaledFp8Key) % Arena::kAlignment == 0 &&
-              sizeof(IndexPage) % Arena::kAlignment == 0);
+static_assert(kPageTokens * kKeyDim % Arena::kAlignment == 0 && sizeof(KvScales) % Arena::kAlignment == 0 &&
+              kPageTokens * sizeof(Fp8Key) % Arena::kAlignment == 0 && sizeof(IndexPage) % Arena::kAlignment == 0);
 
 Hidden TakeHidden(const Stage& stage, Arena& arena) {
   const size_t count = static_cast<size_t>(stage.rows) * stage.config.hidden;

@@ -34,12 +34,6 @@ Model::Model(const Checkpoint& checkpoint, const ModelOptions& options, int page
 
   weights_ = layout.weights;
   LoadWeights(checkpoint, layout.writers, device, options.progress);
-  if (stage_.cache_format != CacheFormat::kFp8) return;
-  for (int layer = stage_.layers.begin; LayerCache & cache : caches_) {
-    const CacheScales scales = checkpoint.CacheScale(layer++);
-    cache.latent.scale = cache.grouped.key_scale = scales.key;
-    cache.grouped.value_scale = scales.value;
-  }
 }
 
 Handoff Model::Forward(const Pass& pass, const Handoff& input) {

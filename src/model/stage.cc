@@ -61,15 +61,12 @@ Stage::Stage(const Checkpoint& checkpoint, const ModelOptions& options)
       score_bytes(options.score_bytes),
       cache_format(
           options.cache_format.value_or(checkpoint.DeclaresFp8Cache() ? CacheFormat::kFp8 : CacheFormat::kBf16)),
-      fp4_weights(checkpoint.DeclaresFp4Weights()),
+      fp4_activations(checkpoint.DeclaresFp4Activations()),
       shard(options.shard) {
   CheckDeviceLimits(checkpoint);
   shard.Check(config);
   if (layers.begin < 0 || layers.begin >= layers.end || layers.end > config.LayerCount()) {
     throw Error("layers {}:{} are not a range within the model's 0:{}", layers.begin, layers.end, config.LayerCount());
-  }
-  if (config.grouped && cache_format == CacheFormat::kScaledFp8) {
-    throw Error("--kv-cache-dtype fp8_ds_mla is a layout of latents, which this model has none of. Use fp8");
   }
   if (options.drafts) checkpoint.RequireDraftLayer();
 }
@@ -102,7 +99,7 @@ Workload Stage::DeviceWorkload() const {
           .experts = config.experts,
           .experts_per_token = config.experts_per_token,
           .grouped = config.grouped ? GroupedHeads{Heads(), grouped.heads, grouped.head_dim} : GroupedHeads{},
-          .fp4_weights = fp4_weights};
+          .fp4_activations = fp4_activations};
 }
 
 }  // namespace winnow

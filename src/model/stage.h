@@ -49,7 +49,7 @@ struct Stage {
   int context;
   size_t score_bytes;
   CacheFormat cache_format;
-  bool fp4_weights;
+  bool fp4_activations;
   Shard shard;
 
   int Heads() const { return shard.Heads(config.heads).count; }

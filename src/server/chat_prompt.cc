@@ -12,10 +12,12 @@
 namespace winnow {
 namespace {
 
+constexpr const char* kGreeting = R"([{"role": "user", "content": "Hello"}])";
+
 // Empty if the template fails.
-std::string Probe(const ChatTemplate& chat_template, const char* messages) {
+std::string Probe(const ChatTemplate& chat_template, const char* messages, const Json& kwargs = nullptr) {
   try {
-    return chat_template.Render(Json::parse(messages), nullptr, true, nullptr);
+    return chat_template.Render(Json::parse(messages), nullptr, true, kwargs);
   } catch (const Error&) {
     return "";
   }
@@ -23,7 +25,7 @@ std::string Probe(const ChatTemplate& chat_template, const char* messages) {
 
 // Learns how the model writes from how its template writes a turn of the model's.
 ChatOptions Settle(ChatOptions options, const ChatTemplate& chat_template, const Tokenizer& tokenizer) {
-  const std::string plain = Probe(chat_template, R"([{"role": "user", "content": "Hello"}])");
+  const std::string plain = Probe(chat_template, kGreeting);
   if (!options.content_as_parts) {  // A template that knows no parts fails, drops them, or prints them as Python does.
     options.content_as_parts =
         !plain.empty() &&
@@ -118,6 +120,7 @@ ChatPrompter::ChatPrompter(ChatTemplate chat_template, const Tokenizer& tokenize
     : template_(std::move(chat_template)),
       tokenizer_(&tokenizer),
       options_(Settle(options, template_, tokenizer)),
+      efforts_([this](const Json& kwargs) { return Probe(template_, kGreeting, kwargs); }),
       default_kwargs_(std::make_shared<const Json>(default_kwargs)) {}
 
 std::vector<int32_t> ChatPrompter::Encode(const Fields& conversation) const {
@@ -196,6 +199,7 @@ Json ChatPrompter::ReadKwargs(const Fields& conversation) const {
     AddKwargs({{"reasoning_effort", *effort}, {"enable_thinking", *effort != "none"}}, kwargs);
   }
   if (const auto given = conversation.Object("chat_template_kwargs")) AddKwargs(given->json(), kwargs);
+  efforts_.Fit(kwargs);
   return kwargs;
 }
 

@@ -7,6 +7,7 @@
 
 #include "server/chat_options.h"
 #include "server/json.h"
+#include "server/reasoning_effort.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 
@@ -37,6 +38,7 @@ class ChatPrompter {
   ChatTemplate template_;
   const Tokenizer* tokenizer_;
   ChatOptions options_;
+  ReasoningEfforts efforts_;
   std::shared_ptr<const Json> default_kwargs_;
 };
 

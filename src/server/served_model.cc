@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/log.h"
 #include "text/deepseek_template.h"
 
 namespace winnow {
@@ -68,6 +69,17 @@ std::optional<ChatPrompter> LoadPrompter(const ServingOptions& options, const To
   return ChatPrompter(std::move(*chat_template), *tokenizer, chat, kwargs);
 }
 
+EngineOptions WithEosToken(const ServingOptions& options, const Tokenizer* tokenizer) {
+  EngineOptions engine = options.engine;
+  const auto text = tokenizer != nullptr ? ReadSpecialToken(TokenizerFolder(options), "eos_token") : std::nullopt;
+  if (!text) return engine;
+  engine.tokenizer_eos_token = tokenizer->FindToken(*text);
+  if (!engine.tokenizer_eos_token) {
+    LogWarning("eos_token in tokenizer_config.json is '{}', which is no token, so it cannot end a reply", *text);
+  }
+  return engine;
+}
+
 }  // namespace
 
 ServedModel::ServedModel(const ServingOptions& options)
@@ -79,7 +91,10 @@ ServedModel::ServedModel(const ServingOptions& options)
       tokenizer_(LoadTokenizer(options)),
       prompter_(LoadPrompter(options, tokenizer())),
       metrics_(names_.front()),
-      engine_(options.engine) {
+      engine_(WithEosToken(options, tokenizer())) {
+  if (info().eos_token_ids.empty()) {
+    LogWarning("The model names no eos_token_id or eos_token, so only a request's own limits end its reply");
+  }
   if (tokenizer_) grammars_.emplace(*tokenizer_, info().vocabulary, info().eos_token_ids);
 }
 

@@ -134,4 +134,10 @@ std::string ChatTemplate::Render(const Json& messages, const Json& tools, bool a
   return WithOrigin("chat template", [&] { return jinja::Render(body, variables, limits); });
 }
 
+std::optional<std::string> ReadSpecialToken(const std::filesystem::path& folder, std::string_view name) {
+  const jinja::Dict tokens = SpecialTokens(ReadConfig(folder));
+  const jinja::Value* token = jinja::Find(tokens, name);
+  return token != nullptr ? std::optional(token->AsString()) : std::nullopt;
+}
+
 }  // namespace winnow

@@ -41,4 +41,7 @@ class ChatTemplate {
   std::shared_ptr<const Parts> parts_;
 };
 
+// The text of a token that `folder`/tokenizer_config.json names, such as eos_token. Throws Error if that is malformed.
+std::optional<std::string> ReadSpecialToken(const std::filesystem::path& folder, std::string_view name);
+
 }  // namespace winnow

@@ -13,29 +13,23 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from formats import FORMATS
 from generate import TINY_MODEL, stored_model, write_checkpoint
 from harness import EXPECTED, ROOT, THREE_DRAFTS, Server
+from logprobs import TARGET_LIMITS, LogprobError, compare_logprobs
 
 REFERENCE = json.loads((ROOT / "tests/data/formats.json").read_text())
-ALLOWED_DIFFERENCE = 0.10
 LEAST_ACCEPTANCE = 0.5  # A misread MTP layer has almost none of its drafts accepted.
 MOST_SERVERS = 8
 
 
 class Result(NamedTuple):
-    difference: float  # The mean, between logprobs.
+    error: LogprobError
     acceptance: float
 
     @property
     def passes(self) -> bool:
-        return self.difference <= ALLOWED_DIFFERENCE and self.acceptance >= LEAST_ACCEPTANCE
-
-
-def prompt_logprobs(server: Server, ids: list[int]) -> list[float]:
-    return server.complete(ids, max_tokens=1, echo=True, logprobs=0)["choices"][0]["logprobs"]["token_logprobs"][1:-1]
+        return self.error.is_within(TARGET_LIMITS["bfloat16"]) and self.acceptance >= LEAST_ACCEPTANCE
 
 
 def compare(name: str, *flags: str) -> Result:
@@ -44,13 +38,9 @@ def compare(name: str, *flags: str) -> Result:
         write_checkpoint(stored_model(TINY_MODEL), FORMATS[name], folder)
         sizes = ("--max-model-len", "512", "--max-num-batched-tokens", "256")
         with Server(Path(scratch), folder, *THREE_DRAFTS, *sizes, *flags) as server:
-            logprobs = prompt_logprobs(server, REFERENCE["ids"])
+            error = compare_logprobs(server.prompt_logprobs(REFERENCE["ids"]), REFERENCE["logprobs"][name])
             server.complete(EXPECTED["chats"][0]["prompt_ids"], max_tokens=16, temperature=0)
-            metrics = server.metrics()
-    return Result(
-        float(np.abs(np.subtract(logprobs, REFERENCE["logprobs"][name])).mean()),
-        metrics["spec_decode_num_accepted_tokens_total"] / metrics["spec_decode_num_draft_tokens_total"],
-    )
+            return Result(error, server.draft_acceptance())
 
 
 def report(name: str) -> bool:
@@ -60,7 +50,7 @@ def report(name: str) -> bool:
         print(f"{name:18} FAILED {error}", flush=True)
         return False
     verdict = "ok" if result.passes else "FAILED"
-    print(f"{name:18} difference {result.difference:.3f}  acceptance {result.acceptance:.2f}  {verdict}", flush=True)
+    print(f"{name:18} difference {result.error}  acceptance {result.acceptance:.2f}  {verdict}", flush=True)
     return result.passes
 
 

@@ -38,6 +38,12 @@ void OwnedTensor::Assign(const std::vector<float>& values, std::string_view type
   }
 }
 
+void OwnedTensor::Scale(float factor) {
+  std::vector<float> values = Floats();
+  for (float& value : values) value *= factor;
+  Assign(values, std::string(dtype));
+}
+
 std::string Serialize(const std::map<std::string, OwnedTensor>& tensors) {
   Json header = {{"__metadata__", {{"format", "pt"}}}};
   std::string data;

@@ -19,6 +19,7 @@ struct OwnedTensor {
 
   std::vector<float> Floats() const;                                     // Of F32, BF16 or F8_E4M3.
   void Assign(const std::vector<float>& values, std::string_view type);  // As F32 or BF16.
+  void Scale(float factor);                                              // Of those two.
 };
 
 // The contents of a safetensors file, whose data starts at an odd offset.

@@ -90,7 +90,7 @@ class Sample {
 };
 
 TEST(Formats, ReadAsTheirOwnLibrariesDo) {
-  ASSERT_EQ(SampleConfigs().size(), 24);
+  ASSERT_EQ(SampleConfigs().size(), 28);
   for (const auto& entry : SampleConfigs().items()) EXPECT_EQ(Sample(entry.key()).CountWrongValues(), 0) << entry.key();
 }
 
@@ -237,7 +237,12 @@ TEST(Formats, RefuseWhatOnlyLooksLikeThem) {
   EXPECT_THAT(error("modelopt-nvfp4", [](Sample& s) { s.tensors.at("m.weight").shape = {kRows / 2, kCols}; }),
               HasSubstr("m.weight has shape [16, 96]"));  // ModelOpt's int4.
   EXPECT_THAT(error("compressed-nvfp4", [](Sample& s) { s.tensors.at("m.weight_scale").dtype = "U8"; }),
-              HasSubstr("m.weight_scale is U8; it must be F8_E4M3"));  // MXFP4.
+              HasSubstr("m.weight_scale has shape [32, 6]"));  // MXFP4's scales, but in groups of 16.
+  EXPECT_THAT(error("compressed-nvfp4", [](Sample& s) { s.tensors.at("m.weight_scale").dtype = "I8"; }),
+              HasSubstr("m.weight_scale is I8; it must be F8_E4M3"));
+  Sample mxfp4("quark-mxfp4");
+  mxfp4.tensors.at("m.weight_scale").bytes.back() = '\xFF';
+  EXPECT_THAT(mxfp4.ReadError(), HasSubstr("m.weight_scale has a scale that is NaN"));
   EXPECT_THAT(error("compressed-fp8-block", [](Sample& s) { s.tensors.at("m.weight").dtype = "F8_E5M2"; }),
               HasSubstr("m.weight is F8_E5M2"));
   EXPECT_THAT(error("modelopt-nvfp4", [](Sample& s) { s.tensors.erase("m.weight_scale_2"); }),

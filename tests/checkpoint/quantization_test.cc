@@ -61,6 +61,50 @@ TEST(Quantization, ModelOptsGlobsMatchWholeNames) {
   }
 }
 
+TEST(Quantization, ModelOptMayGiveEachLayerItsOwnAlgorithm) {
+  const Quantization mixed = Parsed(R"("quant_method": "modelopt", "quant_algo": "MIXED_PRECISION",
+      "ignore": ["model.layers.5*"], "quantized_layers": {
+        "model.layers.0.mlp.up_proj": {"quant_algo": "FP8"},
+        "model.layers.1.mlp.experts": {"quant_algo": "NVFP4", "group_size": 16},
+        "model.layers.2.mlp.experts": {"quant_algo": "W4A16_NVFP4"},
+        "model.layers.5.mlp.experts": {"quant_algo": "NVFP4"}})");
+  EXPECT_EQ(Selected(mixed, "0.mlp.up_proj"), "8/0");
+  EXPECT_EQ(Selected(mixed, "1.mlp.experts.7.up_proj"), "4/16");
+  EXPECT_EQ(Selected(mixed, "2.mlp.experts.7.up_proj"), "4/16");
+  for (const char* module :
+       {"0.mlp.down_proj", "1.mlp.shared_experts.up_proj", "10.mlp.experts.7.up_proj", "5.mlp.experts.7.up_proj"}) {
+    EXPECT_EQ(Selected(mixed, module), "16") << module;
+  }
+  EXPECT_TRUE(mixed.Select("model.layers.1.mlp.experts.7.up_proj").fp4_activations);
+  EXPECT_FALSE(mixed.Select("model.layers.2.mlp.experts.7.up_proj").fp4_activations);
+}
+
+TEST(Quantization, QuarkRanksExclusionsThenGlobsThenItsGlobalConfig) {
+  const Quantization quark = Parsed(R"("quant_method": "quark", "exclude": ["model.layers.1.*", "re:.*o_proj"],
+      "global_quant_config": {"weight": {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}},
+      "layer_quant_config": {"*self_attn*": {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_channel"}}})");
+  EXPECT_EQ(Selected(quark, "0.mlp.up_proj"), "4/32");
+  EXPECT_EQ(Selected(quark, "0.self_attn.q_a_proj"), "8/0");
+  EXPECT_EQ(Selected(quark, "0.self_attn.o_proj"), "16");
+  EXPECT_EQ(Selected(quark, "1.self_attn.q_a_proj"), "16");
+}
+
+TEST(Quantization, ActivationsMayBeFp4OnlyWhereTheConfigSaysSo) {
+  const auto compressed = [](const std::string& inputs) {
+    return R"("quant_method": "compressed-tensors", "config_groups": {"g": {"targets": ["Linear"], "weights":
+        {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}, "input_activations": )" +
+           inputs + "}}";
+  };
+  const std::pair<std::string, bool> cases[] = {
+      {R"("quant_algo": "NVFP4")", true},
+      {R"("quant_algo": "W4A16_NVFP4")", false},
+      {compressed(R"({"num_bits": 4, "type": "float", "dynamic": "local"})"), true},
+      {compressed(R"({"num_bits": 8, "type": "float", "dynamic": true})"), false},
+      {compressed("null"), false},
+  };
+  for (const auto& [config, declared] : cases) EXPECT_EQ(Parsed(config).DeclaresFp4Activations(), declared) << config;
+}
+
 TEST(Quantization, CompressedTensorsRanksIgnoreThenNamesThenRegexesThenClasses) {
   const Quantization compressed = Parsed(R"("quant_method": "compressed-tensors", "format": "pack-quantized",
       "ignore": ["re:.*layers\\.0\\.", "model.layers.1.mlp.gate", "re:layers"], "sparsity_config": {},
@@ -99,12 +143,20 @@ TEST(Quantization, RefusesOtherSchemesByKey) {
   const auto group = [&](const char* weights) {
     return compressed + R"("config_groups": {"g": {"targets": ["Linear"], "weights": )" + weights + "}}";
   };
+  const auto quark = [](const std::string& weight) {
+    return R"("quant_method": "quark", "global_quant_config": {"weight": )" + weight + "}";
+  };
   const std::pair<std::string, const char*> cases[] = {
       {R"("quant_method": "bitsandbytes")", R"(quantization_config.quant_method is "bitsandbytes")"},
       {fp8 + R"("fmt": "e5m2")", "fmt is"},
       {fp8 + R"("scale_fmt": "ue4m3")", "scale_fmt is"},
-      {fp8 + R"("activation_scheme": "static")", "activation_scheme is"},
-      {fp8 + R"("fmt": "e4m3")", "weight_block_size is missing; only block FP8"},
+      {fp8 + R"("activation_scheme": "none")", "activation_scheme is"},
+      {fp8 + R"("weight_block_size": [128])", "weight_block_size is [128]; it must give a block's two sides"},
+      {R"("quant_algo": "MIXED_PRECISION")", "quantized_layers is missing"},
+      {R"("quant_algo": "MIXED_PRECISION", "quantized_layers": {"a.b": {"quant_algo": "MXFP8"}})", "a.b.quant_algo is"},
+      {quark(R"({"dtype": "int4"})"), "weight.dtype is"},
+      {quark(R"({"dtype": "fp4", "qscheme": "per_group", "scale_format": "e4m3"})"), "scale_format is"},
+      {quark("[{}, {}]"), "only MXFP4 and FP8"},
       {R"("quant_method": "modelopt", "quant_algo": "W4A16_AWQ")", "quant_algo is"},
       {R"("quant_method": "gptq", "bits": 3, "group_size": 128)", "bits is 3"},
       {R"("quant_method": "gptq", "bits": 4, "group_size": 128, "checkpoint_format": "marlin")",
@@ -118,7 +170,7 @@ TEST(Quantization, RefusesOtherSchemesByKey) {
       {compressed + R"("sparsity_config": {"format": "sparse-24-bitmask"})", "sparsity_config is"},
       {compressed + R"("ignore": ["re:(layers"])", "bad pattern '(layers'"},
       {group(R"({"num_bits": 2})"), "g.weights.num_bits is 2"},
-      {group(R"({"num_bits": 4, "type": "float", "group_size": 32})"), "NVFP4 in groups of 16"},
+      {group(R"({"num_bits": 4, "type": "float", "group_size": 64})"), "NVFP4 in groups of 16"},
       {group(R"({"num_bits": 8, "type": "float", "symmetric": false})"), "symmetric is false"},
   };
   for (const auto& entry : cases) EXPECT_THAT(ErrorOf([&] { Parsed(entry.first); }), HasSubstr(entry.second));
@@ -130,7 +182,7 @@ TEST(Quantization, ARefusalAlsoNamesAQuantisedTensor) {
               testing::ContainsRegex("tensor model.layers.0.mlp.down_proj.weight .*config.json: .*quant_method is"));
 }
 
-TEST(CacheScales, ComeFromTensorsUnderAnyToolsNames) {
+TEST(CacheScales, AreIgnoredUnderAnyToolsNames) {
   EditedCheckpoint edited;
   const auto add = [&](const std::string& name, const std::vector<float>& values) {
     OwnedTensor& tensor = edited.tensors()["model.layers." + name] = {"", {std::ssize(values)}, ""};
@@ -143,22 +195,11 @@ TEST(CacheScales, ComeFromTensorsUnderAnyToolsNames) {
   add("3.self_attn.v_proj.output_scale", {5});
   add("4.self_attn.kv_scale", {6});
   edited.WriteTensors();
-  const Checkpoint checkpoint(edited.path());
-  std::vector<float> scales;
-  for (int layer = 0; layer <= 4; ++layer) {
-    scales.insert(scales.end(), {checkpoint.CacheScale(layer).key, checkpoint.CacheScale(layer).value});
-  }
-  EXPECT_THAT(scales, testing::ElementsAre(2, 1, 3, 4, 1, 1, 1, 5, 6, 6));
+  EXPECT_NO_THROW(Checkpoint(edited.path()).RequireDraftLayer());
 
-  const auto error = [&] {
-    edited.WriteTensors();
-    return ErrorOf([&] { Checkpoint{edited.path()}; });
-  };
-  add("2.self_attn.k_scale", {0});
-  EXPECT_THAT(error(),
-              HasSubstr("model.layers.2.self_attn.k_scale is a scale for the cache, so it must be a positive"));
   add("2.mlp.k_scale", {1});
-  EXPECT_THAT(error(), HasSubstr("model.layers.2.mlp.k_scale is no part"));
+  edited.WriteTensors();
+  EXPECT_THAT(ErrorOf([&] { Checkpoint{edited.path()}; }), HasSubstr("model.layers.2.mlp.k_scale is no part"));
 }
 
 TEST(CacheScales, CompressedTensorsMayDeclareAnFp8Cache) {

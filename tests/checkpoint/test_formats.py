@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 
 from architectures import CONFIGS, list_tensors
-from compare_formats import ALLOWED_DIFFERENCE, REFERENCE, compare, prompt_logprobs
+from compare_formats import REFERENCE, compare
+from editing import put_tensors
 from formats import FORMATS
 from generate import TINY_MODEL, random_model, stored_model, write_checkpoint
 from harness import DEVICE, ROOT, THREE_DRAFTS, winnow
-from tensors import FP8_VALUES, Tensor, read_tensors, rounded, write_shard
+from logprobs import TARGET_LIMITS, compare_logprobs
+from tensors import FP8_VALUES, Tensor, read_tensors, rounded
 
 GENERATE = (*DEVICE, "--max-model-len", "256", "--max-tokens", "4", "--raw", "--prompt", "Hello there. " * 12)
 
@@ -33,14 +35,11 @@ def rewritten(folder, name, extra=None):
 
 
 def add_tensors(folder, values):
-    write_shard(folder / "extra.safetensors", {name: rounded(value, "F32") for name, value in values.items()})
-    index = json.loads((folder / "model.safetensors.index.json").read_text())
-    index["weight_map"] |= dict.fromkeys(values, "extra.safetensors")
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    put_tensors(folder, {name: rounded(value, "F32") for name, value in values.items()})
 
 
-def difference(server, name):
-    return np.abs(np.subtract(prompt_logprobs(server, REFERENCE["ids"]), REFERENCE["logprobs"][name])).mean()
+def error_of(server, name):
+    return compare_logprobs(server.prompt_logprobs(REFERENCE["ids"]), REFERENCE["logprobs"][name])
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -49,7 +48,7 @@ def test_matches_transformers_on_the_dequantised_weights(name):
     assert result.passes, result
 
 
-@pytest.mark.parametrize("name", ["mixed", "nvfp4", "awq", "gptq-actorder", "w4afp8"])
+@pytest.mark.parametrize("name", ["mixed", "nvfp4", "mxfp4", "awq", "gptq-actorder", "w4afp8"])
 def test_four_ranks_slice_each_kind_of_format(name):
     """A rank's 64 columns of an expert begin inside a group of 128."""
     result = compare(name, "-tp", "4", "--device-ids", "0,0,0,0")
@@ -60,13 +59,13 @@ def test_four_ranks_slice_each_kind_of_format(name):
 def test_two_ranks_score_each_architecture_as_one_does(serve, architecture, tmp_path):
     write_checkpoint(random_model(CONFIGS[architecture]), FORMATS["bf16"], tmp_path)
     ids = [token % 200 for token in REFERENCE["ids"][:60]]
-    one, two = (prompt_logprobs(serve(tmp_path, *flags), ids) for flags in ((), ("-tp", "2", "--device-ids", "0,0")))
+    one, two = (serve(tmp_path, *flags).prompt_logprobs(ids) for flags in ((), ("-tp", "2", "--device-ids", "0,0")))
     assert np.std(one) > 0.5
     assert np.median(np.abs(np.subtract(one, two))) < 0.03  # Rounding may change a few rows' experts or keys.
 
 
-def test_modelopt_declares_an_fp8_cache_in_its_own_file_and_scales_it(serve, tmp_path):
-    """Scales so large that every cached value becomes zero show whether the cache is FP8, and whether it uses them."""
+def test_modelopt_declares_an_fp8_cache_in_its_own_file(serve, tmp_path):
+    """If these scales were applied, every cached value would become zero."""
     folder = rewritten(tmp_path, "nvfp4", {f"model.layers.{i}.self_attn.k_proj.k_scale": 1e9 for i in range(4)})
     config = json.loads((folder / "config.json").read_text())
     settings = {"quant_algo": "NVFP4", "exclude_modules": config.pop("quantization_config")["ignore"]}
@@ -74,15 +73,17 @@ def test_modelopt_declares_an_fp8_cache_in_its_own_file_and_scales_it(serve, tmp
     (folder / "hf_quant_config.json").write_text(
         json.dumps({"quantization": settings | {"kv_cache_quant_algo": "FP8"}})
     )
-    assert difference(serve(folder), "nvfp4") > 1
-    assert difference(serve(folder, "--kv-cache-dtype", "bfloat16"), "nvfp4") <= ALLOWED_DIFFERENCE
+    server = serve(folder)
+    assert "as fp8_e4m3" in server.log()
+    assert error_of(server, "nvfp4").is_within(TARGET_LIMITS["fp8"])
+    assert "as bfloat16" in serve(folder, "--kv-cache-dtype", "bfloat16").log()
 
 
 def test_f32_matrices_are_rounded_with_a_warning(serve, tmp_path):
     write_checkpoint(stored_model(TINY_MODEL), replace(FORMATS["bf16"], float_type="F32"), tmp_path)
     server = serve(tmp_path)
     assert "They are rounded to BF16" in server.log()
-    assert difference(server, "bf16") <= ALLOWED_DIFFERENCE
+    assert error_of(server, "bf16").is_within(TARGET_LIMITS["bfloat16"])
 
 
 def test_gptq_may_carry_a_bias_only_of_zeros(tmp_path):

@@ -10,10 +10,10 @@ import subprocess
 
 import pytest
 
+from editing import INDEX, edit_json
 from harness import DEVICE, EXPECTED, MODEL, PATIENCE, ROOT, SMALL, WINNOW, environment, winnow
 
 HELLO = EXPECTED["chats"][0]
-INDEX = "model.safetensors.index.json"
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 7390328\n"
 FULL = os.strerror(errno.ENOSPC)
 
@@ -148,3 +148,16 @@ def test_a_record_that_a_full_disk_loses_is_a_failure(server, tmp_path):
     for arguments in (("bench", "serve", *load, "--result-filename"), ("verify", MODEL, "--report")):
         result = winnow(*arguments, path)
         assert (result.returncode, f"{path}: {FULL}" in result.stderr) == (1, True), result.stderr
+
+
+@pytest.mark.parametrize("eos_token", ["<|user|>", {"content": "<|user|>", "special": True}], ids=["text", "object"])
+def test_the_tokenizers_eos_token_ends_a_reply(model, serve, eos_token):
+    """As for MiMo, whose config.json has none."""
+    for name in ("config.json", "generation_config.json"):
+        edit_json(model / name, eos_token_id=None)
+    edit_json(model / "tokenizer_config.json", eos_token=eos_token)
+    server = serve(model)
+    options = dict(temperature=0, max_tokens=60, return_token_ids=True)
+    (choice,) = server.chat("Hello", **options)["choices"]
+    assert (choice["token_ids"], choice["finish_reason"]) == (HELLO["output_ids"], "stop")
+    assert server.chat("Hello", ignore_eos=True, **options)["choices"][0]["finish_reason"] == "length"

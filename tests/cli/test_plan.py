@@ -9,6 +9,7 @@ import pytest
 from harness import MODEL, ROOT, THREE_DRAFTS, winnow
 
 GIB = 1 << 30
+GLM_5_3 = ROOT.parent / "shared/configs/glm-5.3-nvfp4"
 AMPERE_RIG = "-pp 8 --gpus 8x64GiB --cuda-capability 8.0 --gpu-memory-utilization 0.90 --max-model-len 32768".split()
 
 
@@ -113,12 +114,11 @@ def test_flags_are_combined_where_none_is_enough():
     [
         ("glm-5.2", "auto", 92_628, 1_284),
         ("glm-5.2", "fp8_ds_mla", 53_940, 788),
-        ("glm-5.2", "fp8", 47_700, 708),
+        ("glm-5.2", "fp8", 53_940, 788),
         ("deepseek-v3.2", "bfloat16", 78_324, 1_284),
-        ("deepseek-v3.2", "fp8_ds_mla", 48_068, 788),
-        ("deepseek-v3.2", "fp8_e4m3", 43_188, 708),
+        ("deepseek-v3.2", "fp8_e4m3", 48_068, 788),
         ("mimo-7b", "auto", 147_456, 4_096),
-        ("mimo-7b", "fp8", 73_728, 2_048),
+        ("mimo-7b", "fp8", 73_728 + 1_152, 2_048 + 32),  # vLLM has no scales for each token.
     ],
 )
 def test_a_token_takes_as_much_cache_as_in_vllm(model, dtype, target, draft):
@@ -127,7 +127,18 @@ def test_a_token_takes_as_much_cache_as_in_vllm(model, dtype, target, draft):
     report = plan(*arguments, *THREE_DRAFTS)
     assert report["cache_bytes_per_token"] == target + draft
     assert column(report, "cache_bytes") == [report["cache_tokens"] * (target + draft)]
-    assert report["kv_cache_dtype"] == {"auto": "bfloat16", "fp8": "fp8_e4m3"}.get(dtype, dtype)
+    assert report["kv_cache_dtype"] == ("fp8_e4m3" if dtype.startswith("fp8") else "bfloat16")
+
+
+@pytest.mark.skipif(not GLM_5_3.exists(), reason="NVIDIA's config is not here")
+def test_nvidias_glm_5_3_has_fp8_dense_layers_and_nvfp4_experts():
+    flags = ("--gpus", "2000GiB", *THREE_DRAFTS)
+    mixed, older = plan(GLM_5_3, *flags), plan("bench/glm-5.2-nvfp4", *flags)
+    assert (mixed["fits"], mixed["kv_cache_dtype"]) == (True, "fp8_e4m3")
+    kernels, older_kernels = (report["ranks"][0]["matrix_kernels"] for report in (mixed, older))
+    dense_weights = 3 * 3 * 6144 * 12288
+    assert kernels["fp8"] == pytest.approx(dense_weights, rel=0.01)
+    assert (kernels["fp4"], kernels["bf16"]) == (older_kernels["fp4"], older_kernels["bf16"] - 2 * dense_weights)
 
 
 def test_auto_is_the_longest_context_that_fits():

@@ -2,11 +2,11 @@
 
 import json
 import re
-import statistics
 
 import pytest
 
 from harness import DEVICE, ROOT, SMALL, winnow
+from logprobs import LogprobError, compare_logprobs
 from public_hub import hub_variables, public_file
 
 EXPECTED = json.loads((ROOT / "tests/data/smollm.json").read_text(encoding="utf-8"))
@@ -28,11 +28,9 @@ def test_holds_a_chat():
 
 
 # transformers in BF16 differs from itself in float32 by 0.038.
-@pytest.mark.parametrize(("cache", "limit"), [("bfloat16", 0.05), ("fp8", 0.15)])
+@pytest.mark.parametrize(("cache", "limit"), [("bfloat16", LogprobError(0.05, 0.15)), ("fp8", LogprobError(0.15, 0.5))])
 def test_scores_a_text_as_transformers_does(serve, cache, limit):
     server = serve(MODEL, "--kv-cache-dtype", cache, **hub_variables())
-    choice = server.complete(EXPECTED["text"], echo=True, max_tokens=0, logprobs=0)["choices"][0]
-    ours = choice["logprobs"]["token_logprobs"][1:]
-    difference = statistics.fmean(abs(a - b) for a, b in zip(ours, EXPECTED["logprobs"], strict=True))
-    print(f"{len(ours)} logprobs differ by {difference:.4f}")
-    assert difference < limit
+    error = compare_logprobs(server.prompt_logprobs(EXPECTED["text"]), EXPECTED["logprobs"])
+    print(f"logprobs differ by {error}")
+    assert error.is_within(limit)

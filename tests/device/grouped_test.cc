@@ -85,8 +85,6 @@ class HostCache {
   explicit HostCache(const Shape& shape)
       : view_{.format = shape.format, .heads = shape.kv_heads, .head_dim = shape.head_dim},
         page_ids_(size_t{kSlots} * kStride, -1) {
-    if (IsFp8()) view_.key_scale = 0.03F;
-    if (IsFp8()) view_.value_scale = 0.02F;
     int pages = 0;
     for (int page = kStride - 1; page >= 0; --page) {
       for (int slot = 0; slot < kSlots; ++slot) {
@@ -115,6 +113,10 @@ class HostCache {
   }
 
   void Randomize(Token token, bool values) {
+    for (int head = 0; IsFp8() && head < view_.heads; ++head) {
+      Scale(token, values, head) =
+          ToBf16(std::ldexp(1.0F, -4 - static_cast<int>(RandomBits(token.Key(9), head + values) % 3)));
+    }
     int index = 0;
     Visit(token, values, [&, key = token.Key(values ? 1 : 2)](auto& code, float scale) {
       Store(RandomNormal(key, index++) / scale, code);
@@ -123,6 +125,7 @@ class HostCache {
 
   void Poison(Token token, bool values) {
     Visit(token, values, [](auto& code, float /*scale*/) { code.bits = -1; });
+    for (int head = 0; IsFp8() && head < view_.heads; ++head) Scale(token, values, head).bits = -1;
   }
 
  private:
@@ -130,13 +133,20 @@ class HostCache {
   static void Store(float value, Bf16& code) { code = ToBf16(value); }
   static void Store(float value, Fp8& code) { code = ToFp8(value); }
 
+  int Page(Token token) const { return page_ids_[token.slot * kStride + token.position / kPageTokens]; }
+
+  Bf16& Scale(Token token, bool values, int head) {
+    KvScales& scales = *At(bytes.data()).Scales(Page(token), head);
+    return (values ? scales.values : scales.keys)[token.position % kPageTokens];
+  }
+
   template <typename Use>
   void Visit(Token token, bool values, Use use) {
     const KvCache cache = At(bytes.data());
-    const int page = page_ids_[token.slot * kStride + token.position / kPageTokens];
+    const int page = Page(token);
     const int offset = token.position % kPageTokens;
-    const float scale = values ? cache.value_scale : cache.key_scale;
     for (int head = 0; head < cache.heads; ++head) {
+      const float scale = IsFp8() ? ToFloat(Scale(token, values, head)) : 1;
       for (int dim = 0; dim < cache.head_dim; ++dim) {
         const int at = values ? cache.ValueIndex(offset, dim) : KvCache::KeyIndex(offset, dim);
         IsFp8() ? use(cache.Head<Fp8>(page, head)[at], scale) : use(cache.Head<Bf16>(page, head)[at], scale);
@@ -395,16 +405,18 @@ TEST_P(GroupedTest, AttentionMatchesTheReferenceAndIsTheSameInAnyBatch) {
 
 // As when a draft that will be rejected has a broken embedding.
 TEST_P(GroupedTest, ARowThatIsNotFiniteSpoilsOnlyThoseAfterIt) {
-  GroupedLayer layer(device(), kShapes[0]);
-  const Batch chain = Span(1, 0, 5);
-  layer.Prepare(chain);
-  Outputs clean = layer.Attend(chain);
-  layer.broken = chain[3];
-  layer.Prepare(chain);
-  const Outputs spoiled = layer.Attend(chain);
-  EXPECT_TRUE(std::isnan(spoiled[4].at("attended").values[0]));
-  clean.resize(3);
-  EXPECT_EQ(DifferencesInBits(spoiled, clean), "");
+  for (const Shape& shape : {kShapes[0], kShapes[2]}) {
+    GroupedLayer layer(device(), shape);
+    const Batch chain = Span(1, 0, 5);
+    layer.Prepare(chain);
+    Outputs clean = layer.Attend(chain);
+    layer.broken = chain[3];
+    layer.Prepare(chain);
+    const Outputs spoiled = layer.Attend(chain);
+    EXPECT_TRUE(std::isnan(spoiled[4].at("attended").values[0]));
+    clean.resize(3);
+    EXPECT_EQ(DifferencesInBits(spoiled, clean), "");
+  }
 }
 
 }  // namespace

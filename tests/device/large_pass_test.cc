@@ -16,21 +16,16 @@ constexpr LargePass Attend(const char* name, int rows, int heads, CacheFormat ca
   return {LayerOp::kAttend, rows, {.name = name, .cache = cache, .heads = heads, .top_k = top_k, .context = context}};
 }
 
-constexpr LargePass Unscaled(LargePass pass) {
-  pass.layer.cache_scale = 1;
-  return pass;
-}
-
 constexpr LargePass kPasses[] = {
     Attend("AttendWith1Head", 1001, 1, CacheFormat::kBf16, 60),
     Attend("AttendWith8Heads", 1003, 8, CacheFormat::kBf16),
     Attend("AttendWith8HeadsInFp8", 1003, 8, CacheFormat::kFp8),
-    Unscaled(Attend("AttendWith8HeadsTo2048Keys", 930, 8, CacheFormat::kFp8, 2048, 20'000)),
-    Attend("AttendWith12HeadsInScaledFp8", 700, 12, CacheFormat::kScaledFp8),
+    Attend("AttendWith8HeadsTo2048Keys", 930, 8, CacheFormat::kFp8, 2048, 20'000),
+    Attend("AttendWith12HeadsInFp8", 700, 12, CacheFormat::kFp8),
     Attend("AttendWith32Heads", 257, 32, CacheFormat::kFp8, 128),
     Attend("AttendWith64HeadsToALongContext", 300, 64, CacheFormat::kBf16, 200, 40'000),
     Attend("AttendWith96Heads", 257, 96, CacheFormat::kBf16, 100),
-    Attend("AttendWith128HeadsInScaledFp8", 257, 128, CacheFormat::kScaledFp8),
+    Attend("AttendWith128HeadsInFp8", 257, 128, CacheFormat::kFp8),
     Attend("AttendToAnOddNumberOfKeys", 257, 8, CacheFormat::kBf16, 33),
     {LayerOp::kScore, 300, {.name = "ScoreWith5Heads", .index_heads = 5}},
     {LayerOp::kScore, 300, {.name = "ScoreWith24Heads", .index_heads = 24}},

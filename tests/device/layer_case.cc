@@ -43,7 +43,7 @@ Workload LayerCase::WorkloadFor(int rows) const {
           .expert_width = std::max(expert_width, shared_width),
           .experts = experts,
           .experts_per_token = experts_per_token,
-          .fp4_weights = fp4_activations};
+          .fp4_activations = fp4_activations};
 }
 
 TestMatrix LayerCase::Weights(Weight weight) const {
@@ -67,8 +67,9 @@ TestMatrix LayerCase::Weights(Weight weight) const {
       {Weight::kHead, {head_format, vocabulary, hidden}},
   };
   using Source = TestMatrix::Source;
-  return {shapes.at(weight), DeriveKey(7, static_cast<uint64_t>(weight)),
-          randomize ? Source::kRandomize : Source::kWindows};
+  MatrixShape shape = shapes.at(weight);
+  shape.fp4_activations = fp4_activations;
+  return {shape, DeriveKey(7, static_cast<uint64_t>(weight)), randomize ? Source::kRandomize : Source::kWindows};
 }
 
 Floats LayerCase::Values(Vector vector) const {
@@ -183,14 +184,12 @@ std::vector<std::byte> LayerCase::EncodeKey(const Doubles& key) const {
     bytes.resize(bytes.size() + sizeof value);
     std::memcpy(&bytes[bytes.size() - sizeof value], &value, sizeof value);
   };
-  Floats scales(5, cache_scale);
-  const int fp8_values = cache == CacheFormat::kBf16 ? 0 : cache == CacheFormat::kFp8 ? 576 : 512;
-  if (cache == CacheFormat::kScaledFp8) {
-    scales.assign(4, 0);
-    for (int i = 0; i < 512; ++i) scales[i / 128] = std::max<float>(scales[i / 128], std::abs(key[i]) / 448);
-  }
+  const int fp8_values = cache == CacheFormat::kFp8 ? 512 : 0;
+  Floats scales(fp8_values / 128);
+  for (int i = 0; i < fp8_values; ++i) scales[i / 128] = std::max<float>(scales[i / 128], std::abs(key[i]) / 448);
+  for (float& scale : scales) scale = std::exp2(std::ceil(std::log2(scale)));
   for (int i = 0; i < fp8_values; ++i) append(ToFp8(static_cast<float>(key[i] / scales[i / 128])));
-  if (cache == CacheFormat::kScaledFp8) std::ranges::for_each(scales, append);
+  std::ranges::for_each(scales, append);
   for (int i = fp8_values; i < 576; ++i) append(ToBf16(static_cast<float>(key[i])));
   return bytes;
 }
@@ -204,10 +203,10 @@ Doubles LayerCase::DecodeKey(const std::byte* bytes) const {
   for (int i = 0; i < 576; ++i) {
     if (cache == CacheFormat::kBf16) {
       key[i] = ToFloat(at(Bf16{}, 2 * i));
-    } else if (cache == CacheFormat::kScaledFp8 && i >= 512) {
+    } else if (i >= 512) {
       key[i] = ToFloat(at(Bf16{}, 528 + 2 * (i - 512)));
     } else {
-      const float scale = cache == CacheFormat::kFp8 ? cache_scale : at(0.0F, 512 + i / 128 * 4);
+      const float scale = at(0.0F, 512 + i / 128 * 4);
       key[i] = ToFloat(ToBf16(ToFloat(at(Fp8{}, i)) * scale));
     }
   }

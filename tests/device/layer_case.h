@@ -72,7 +72,6 @@ struct LayerCase {
   const char* name = "";
   Encoding format = kFp8;
   CacheFormat cache = CacheFormat::kBf16;
-  float cache_scale = 0.03F;  // For CacheFormat::kFp8.
   bool fp4_activations = false;
   bool randomize = false;  // See TestMatrix::Source.
   int hidden = 192;

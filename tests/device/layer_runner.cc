@@ -68,7 +68,7 @@ Doubles LineOf(const std::vector<T>& array, size_t row, size_t width) {
   return ToDoubles(&array[row * width], width);
 }
 
-// Whether an indexer vector has the least scale that fits, which puts its peak in the top octave of FP8.
+// Whether a vector has the least scale that fits, which puts its peak in the top octave of FP8.
 bool FillsFp8(const Doubles& codes) {
   return std::any_of(codes.begin(), codes.end(), [](double code) { return std::abs(code) >= kFp8Max / 2; });
 }
@@ -279,7 +279,7 @@ class LayerRunner::Batch {
         .page_table = paging.view()};
     if (MakesQueries(kind)) op.queries = queries.data();
     if (MakesIndexQueries(kind)) op.index_queries = {layer_.index_heads, index_queries.data(), index_weights.data()};
-    if (MakesKey(kind)) op.latent_cache = {latent_cache.data(), layer_.cache, layer_.cache_scale};
+    if (MakesKey(kind)) op.latent_cache = {latent_cache.data(), layer_.cache};
     if (MakesIndexKey(kind)) {
       op.indexer = {weights_[Weight::kIndexQuery], weights_[Weight::kIndexKey], weights_[Vector::kIndexNorm],
                     weights_[Vector::kIndexBias], weights_[Weight::kIndexWeights]};
@@ -313,10 +313,9 @@ class LayerRunner::Batch {
       std::byte* key = &cache[KeyOffset(paging.Locate(WritePlace(row)))];
       outputs_[row]["key"] = {layer_.DecodeKey(key),
                               layer_.cache == CacheFormat::kBf16 ? Precision::kBf16 : Precision::kFp8};
-      for (int i = 0; i < kLatentDim && layer_.cache == CacheFormat::kScaledFp8; i += kKeyScaleDims) {
+      for (int i = 0; i < kLatentDim && layer_.cache == CacheFormat::kFp8; i += kKeyScaleDims) {
         const Doubles codes = ToDoubles(reinterpret_cast<const Fp8*>(key) + i, kKeyScaleDims);
-        Check(std::ranges::max(codes) == kFp8Max || std::ranges::min(codes) == -kFp8Max, row,
-              "a key's scale is too large", i);
+        Check(FillsFp8(codes), row, "a key's scale is too large", i);
       }
       std::memset(key, 0xFF, LatentKeyBytes(layer_.cache));
     }
@@ -409,7 +408,7 @@ class LayerRunner::Batch {
                          queries.data(),
                          selection.data(),
                          layer_.top_k,
-                         {cache.data(), layer_.cache, layer_.cache_scale},
+                         {cache.data(), layer_.cache},
                          paging.view(),
                          LayerCase::kAttentionScale,
                          weights_[Weight::kValueUp],

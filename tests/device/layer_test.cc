@@ -84,16 +84,17 @@ constexpr LayerCase kLimits{.name = "128 heads and 512 experts, dummy FP8",
 // Every decoder and cache format, in each kernel that multiplies, and beside another in the same launch. The hidden
 // size is split among warps within a group of 128.
 constexpr LayerCase kQuantized[] = {
-    {.name = "int4 and int8", .format = kInt4, .cache = CacheFormat::kScaledFp8, .hidden = 576, .shared_format = kInt8},
+    {.name = "int4 and int8", .format = kInt4, .cache = CacheFormat::kFp8, .hidden = 576, .shared_format = kInt8},
     {.name = "int8 and asymmetric int4", .format = kInt8ByRow, .shared_format = kInt4By32, .head_format = kAwq},
     {.name = "NVFP4 and F16", .format = kNvfp4, .cache = CacheFormat::kFp8, .top_k = 200, .shared_format = kF16},
     {.name = "int4 in order of activation", .format = kActOrder, .heads = 2, .index_heads = 3, .shared_format = kNvfp4},
+    {.name = "MXFP4", .format = kMxfp4, .heads = 2, .index_heads = 3, .shared_format = kMxfp4},
 };
 
 // Hopper has its own attention for so many heads. These selections end inside a split, in runs of unequal length.
 constexpr LayerCase kManyHeads[] = {
-    {.name = "32 heads, 700 keys", .cache = CacheFormat::kFp8, .heads = 32, .top_k = 700, .context = 1100},
-    {.name = "41 heads, 530 keys", .cache = CacheFormat::kScaledFp8, .heads = 41, .top_k = 530, .context = 1100},
+    {.name = "32 heads, 700 keys", .heads = 32, .top_k = 700, .context = 1100},
+    {.name = "41 heads, 530 keys", .cache = CacheFormat::kFp8, .heads = 41, .top_k = 530, .context = 1100},
 };
 
 // 257 rows give each of these experts about 32, for Hopper's short jobs. With an even number of units, those scale two
@@ -152,7 +153,7 @@ constexpr LayerCase QuantizedGlm(const char* name, const Encoding& format, const
   return layer;
 }
 
-constexpr LayerCase kGlmInt4 = QuantizedGlm("GLM-5.2 int4", kInt4, kInt8, CacheFormat::kScaledFp8);
+constexpr LayerCase kGlmInt4 = QuantizedGlm("GLM-5.2 int4", kInt4, kInt8, CacheFormat::kFp8);
 constexpr LayerCase kGlmNvfp4 = QuantizedGlm("GLM-5.2 NVFP4", kNvfp4, kBf16, CacheFormat::kFp8);
 
 constexpr LayerCase kDeepSeek{.name = "DeepSeek-V3.2",

@@ -112,6 +112,12 @@ TEST_P(Matrices, EveryFp4CodeKeepsItsValueUnderEveryScale) {
   ExpectEveryCombination(kNvfp4, Below(16), scales, 1.7e-5F);
 }
 
+TEST_P(Matrices, EveryFp4CodeKeepsItsValueUnderPowersOfTwo) {
+  std::vector<E8m0> scales;
+  for (int exponent = 40; exponent <= 214; exponent += 3) scales.push_back({static_cast<uint8_t>(exponent)});
+  ExpectEveryCombination(kMxfp4, Below(16), scales);
+}
+
 TEST_P(Matrices, EveryIntegerKeepsItsValueUnderEveryZeroPoint) {
   const std::vector<F16> scales = {{0x0001}, {0x3BFF}, {0x9555}};  // Subnormal, of eleven bits, and negative.
   for (const bool zero_points : {false, true}) {

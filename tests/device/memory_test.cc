@@ -60,10 +60,10 @@ TEST_P(Memory, RandomArraysFollowTheirFormula) {
 }
 
 TEST_P(Memory, RandomKeysHaveDeviationOneInEveryFormat) {
-  for (const CacheFormat format : {CacheFormat::kBf16, CacheFormat::kFp8, CacheFormat::kScaledFp8}) {
+  for (const CacheFormat format : {CacheFormat::kBf16, CacheFormat::kFp8}) {
     constexpr size_t kTokens = size_t{2} * kPageTokens;
     const Array<std::byte> cache(device(), kTokens * LatentKeyBytes(format), "the cache");
-    device().Randomize(LatentCache{cache.data(), format, LayerCase{}.cache_scale}, 2, 7);
+    device().Randomize(LatentCache{cache.data(), format}, 2, 7);
     const std::vector<std::byte> bytes = cache.Read();
     double squares = 0;
     for (size_t token = 0; token < kTokens; ++token) {

@@ -82,6 +82,7 @@ class Window {
   // F16 scales are negative now and then, as AutoRound's are.
   uint32_t ScaleBits(size_t entry) const {
     if (!varied_) return dummy_.ScaleBits();
+    if (encoding_.scale_type == ScaleType::kE8m0) return dummy_.ScaleBits() - 1 + RandomBits(key_, entry) % 3;
     const float scale = ScaleValue(encoding_.scale_type, dummy_.ScaleBits()) * (1 + 0.2F * RandomNormal(key_, entry));
     if (encoding_.scale_type == ScaleType::kF32) return std::bit_cast<uint32_t>(scale);
     if (encoding_.scale_type == ScaleType::kF16) return ToF16(entry % 3 == 0 ? -scale : scale).bits;

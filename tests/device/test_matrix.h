@@ -31,6 +31,7 @@ inline constexpr Encoding kEncodings[] = {
     kF16,
     kFp8,
     kNvfp4,
+    kMxfp4,
     kInt8,
     kInt8ByRow,
     kInt4,

@@ -56,7 +56,6 @@ TEST_P(Generation, AnswersEveryChatAsTheOracleDoes) {
 }
 
 TEST_P(Generation, ScoresPromptsAsTheOracleDoes) {
-  constexpr double kAllowedMeanError = 0.10;  // For a BF16 cache. Rounding alone gives 0.02 to 0.06.
   const std::vector<ScoredText> texts = ExpectedScores();
   std::vector<Request> requests;
   requests.reserve(texts.size());
@@ -69,15 +68,14 @@ TEST_P(Generation, ScoresPromptsAsTheOracleDoes) {
     EXPECT_EQ(completion.finish_reason, FinishReason::kLength);
     EXPECT_TRUE(completion.tokens.empty());
     ASSERT_EQ(completion.prompt_logprobs.size(), texts[i].logprobs.size());
-    double error = 0;
     for (size_t t = 0; t < texts[i].logprobs.size(); ++t) {
       const auto& [chosen, top] = completion.prompt_logprobs[t];
       ASSERT_EQ(chosen.token, texts[i].ids[t + 1]);
       ASSERT_EQ(top.size(), 2);
       ASSERT_GE(top[0].logprob, std::max(top[1].logprob, chosen.logprob));
-      error += std::abs(chosen.logprob - texts[i].logprobs[t]);
     }
-    EXPECT_LE(error / texts[i].logprobs.size(), kAllowedMeanError) << "text " << i;
+    const LogprobError error = texts[i].Compare(completion);
+    EXPECT_TRUE(error.IsWithin(kTargetLimit)) << error.Text() << " in text " << i;
   }
 }
 
@@ -463,17 +461,34 @@ TEST_P(Generation, FailsOnlyTheRequestThatCannotBeSampled) {
   EXPECT_EQ(results[3].error, "the grammar broke");
   EXPECT_EQ(results[4].tokens, chat.output);
 
-  // Here only attention brings it to the last row. A GPU splits the attention of few rows.
-  for (const int length : {20, 100}) {
-    Tokens prompt = NoisyPrompt(3, length);
-    prompt[7] = kPoisoned;
-    const Completion result = GenerateOne(engine, {.prompt = prompt, .max_tokens = 1});
-    EXPECT_THAT(result.error, HasSubstr("not finite")) << length << " tokens";
-  }
-
   // These take over the pages that are full of NaN.
   for (const Completion& later : Generate(engine, std::vector<Request>(9, {.prompt = chat.prompt, .max_tokens = 8}))) {
     EXPECT_EQ(later.tokens, First(chat.output, 8));
+  }
+}
+
+// Only attention brings it to the last row, and past index_topk only if the indexer selects it.
+TEST_P(Generation, ANanInsideAPromptFailsItAndSharesNoPage) {
+  constexpr int32_t kPoisoned = 1023;
+  const TempFolder folder;
+  WriteModelWithNanEmbedding(folder, kPoisoned);
+  for (const CacheFormat cache : {CacheFormat::kBf16, CacheFormat::kFp8}) {
+    EngineOptions options = TinyOptions(GetParam(), 3);
+    options.model = folder.path();
+    options.kv_cache_dtype = cache;
+    Engine engine(options);
+    for (const auto& [length, position] : {std::pair{20, 7}, {100, 7}, {200, 70}, {700, 400}}) {
+      SCOPED_TRACE(length);
+      Tokens prompt = NoisyPrompt(length, length);
+      const int32_t clean = std::exchange(prompt[position], kPoisoned);
+      for (const Completion& result : Generate(engine, std::vector<Request>(2, {.prompt = prompt, .max_tokens = 1}))) {
+        EXPECT_THAT(result.error, HasSubstr("not finite"));
+      }
+      prompt[position] = clean;
+      const Completion later = GenerateOne(engine, {.prompt = prompt, .max_tokens = 1});
+      EXPECT_EQ(later.error, "");
+      EXPECT_EQ(later.updates.back().cached_tokens, 0);
+    }
   }
 }
 

@@ -168,6 +168,13 @@ std::vector<Chat> ExpectedChats() {
   return chats;
 }
 
+LogprobError ScoredText::Compare(const Completion& scored) const {
+  std::vector<float> actual(scored.prompt_logprobs.size());
+  std::ranges::transform(scored.prompt_logprobs, actual.begin(),
+                         [](const Logprobs& each) { return each.chosen.logprob; });
+  return CompareLogprobs(actual, logprobs);
+}
+
 std::vector<ScoredText> ExpectedScores() {
   std::vector<ScoredText> texts;
   for (const auto& text : Expected().at("scored")) texts.push_back({text.at("ids"), text.at("logprobs")});

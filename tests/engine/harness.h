@@ -8,6 +8,7 @@
 
 #include "engine/engine.h"
 #include "support/files.h"
+#include "support/logprobs.h"
 
 namespace winnow::test {
 
@@ -62,6 +63,8 @@ std::vector<Chat> ExpectedChats();
 struct ScoredText {
   Tokens ids;
   std::vector<float> logprobs;
+
+  LogprobError Compare(const Completion& scored) const;  // With its prompt logprobs.
 };
 std::vector<ScoredText> ExpectedScores();
 

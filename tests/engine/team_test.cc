@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "engine/harness.h"
 #include "engine/memory_plan.h"
+#include "engine/ranks.h"
 #include "support/devices.h"
 
 namespace winnow::test {
@@ -28,7 +29,6 @@ class TensorParallel : public OnEachDevice {
   }
 
   static void ExpectTheOraclesValues(int ranks, int stages) {
-    constexpr double kAllowedMeanError = 0.10;
     Engine engine(WithLargeSteps(Options(ranks, stages, 3)));
     std::vector<Request> requests;
     const std::vector<Chat> chats = ExpectedChats();
@@ -42,13 +42,9 @@ class TensorParallel : public OnEachDevice {
 
     for (const ScoredText& text : ExpectedScores()) {
       const Completion scored = GenerateOne(engine, {.prompt = text.ids, .max_tokens = 0, .prompt_logprobs = 0});
-      ASSERT_EQ(scored.prompt_logprobs.size(), text.logprobs.size());
-      double error = 0;
-      for (size_t t = 0; t < text.logprobs.size(); ++t) {
-        error += std::abs(scored.prompt_logprobs[t].chosen.logprob - text.logprobs[t]) / text.logprobs.size();
-      }
-      fmt::print("-tp {} -pp {}, {:4} tokens: logprobs differ by {:.3f}\n", ranks, stages, text.ids.size(), error);
-      EXPECT_LE(error, kAllowedMeanError);
+      const LogprobError error = text.Compare(scored);
+      fmt::print("-tp {} -pp {}, {:4} tokens: logprobs differ by {}\n", ranks, stages, text.ids.size(), error.Text());
+      EXPECT_TRUE(error.IsWithin(kTargetLimit));
     }
   }
 
@@ -132,6 +128,23 @@ TEST(TensorParallelPlan, RefusesASizeThatDoesNotDivideTheModel) {
   };
   EXPECT_THAT(start(3), ThrowsMessage<Error>(HasSubstr("does not divide the model's num_attention_heads of 4")));
   EXPECT_THAT(start(16), ThrowsMessage<Error>(HasSubstr("the most is 8")));
+}
+
+TEST(TensorParallelGroups, HoldOneGenerationOfGpuEach) {
+  const auto check = [](std::initializer_list<int> capabilities, int group_size) {
+    std::vector<std::unique_ptr<DeviceSpec>> gpus;
+    std::vector<const DeviceSpec*> hardware;
+    for (const int capability : capabilities) {
+      hardware.push_back(gpus.emplace_back(DescribeGpu(size_t{24} << 30, capability)).get());
+    }
+    RequireUniformGroups(hardware, group_size);
+  };
+  EXPECT_NO_THROW(check({80, 86, 90, 90}, 2));
+  EXPECT_NO_THROW(check({80, 89, 90, 120}, 1));
+  EXPECT_THAT([&] { check({80, 86, 90, 90}, 4); },
+              ThrowsMessage<Error>(testing::ContainsRegex("A100.*Ampere.*H100.*Hopper.*--pipeline-parallel-size")));
+  EXPECT_THROW(check({90, 90, 86, 89}, 2), Error);
+  EXPECT_THROW(check({100, 120}, 2), Error);
 }
 
 }  // namespace

@@ -28,6 +28,7 @@ class WatchedDevice : public Device {
 
   std::string Name() const override { return real_->Name(); }
   bool IsGpu() const override { return gpu_memory || real_->IsGpu(); }
+  std::string Generation() const override { return real_->Generation(); }
   DeviceMemory Memory() const override { return gpu_memory.value_or(real_->Memory()); }
   size_t GraphBytes(int64_t count) const override { return real_->GraphBytes(count); }
   std::string KernelTier() const override { return real_->KernelTier(); }

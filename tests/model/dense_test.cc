@@ -32,7 +32,7 @@ double WorstDifference(const std::vector<float>& a, const std::vector<float>& b)
 }
 
 void ExpectClose(const std::string& name, const std::vector<float>& actual, const std::vector<float>& expected) {
-  const double mean = MeanDifference(actual, expected);
+  const double mean = CompareLogprobs(actual, expected).mean;
   const double worst = WorstDifference(actual, expected);
   fmt::print("{}: logprobs differ by {:.4f}, and at most {:.4f}\n", name, mean, worst);
   EXPECT_LE(mean, kMeanLimit) << name;
@@ -109,7 +109,7 @@ TEST_P(DenseTest, PagesBeyond4GiBChangeNoBit) {
   const auto device = OpenTestDevice(GetParam());
   if (!device->IsGpu() || device->Memory().free < size_t{30} << 30) GTEST_SKIP() << "It needs a large GPU.";
   const DenseModel model("mimo");
-  const size_t page_values = Stage(Checkpoint(model.Write()), {}).GroupedCache().PageValues();
+  const size_t page_values = Stage(Checkpoint(model.Write()), {}).GroupedCache().PageBytes() / sizeof(Bf16);
   for (const int chunk : {4, 2048}) {
     const auto far_page = static_cast<int>((size_t{1} << 32) / page_values);
     EXPECT_EQ(Run(model, {.chunk = chunk, .draft_steps = 0, .far_page = far_page}),
@@ -121,27 +121,22 @@ TEST_P(DenseTest, PagesBeyond4GiBChangeNoBit) {
 TEST_P(DenseTest, AnFp8CacheStaysClose) {
   const DenseModel model("qwen2");
   const Scores scores = Run(model, {.draft_steps = 0, .cache_format = CacheFormat::kFp8});
-  const double difference = MeanDifference(scores.target, model.scored.expected.target);
-  fmt::print("logprobs differ by {:.4f}\n", difference);
-  EXPECT_GT(difference, kMeanLimit);
-  EXPECT_LE(difference, kTargetLimit);
+  const LogprobError error = CompareLogprobs(scores.target, model.scored.expected.target);
+  fmt::print("logprobs differ by {}\n", error.Text());
+  EXPECT_GT(error.mean, kMeanLimit);
+  EXPECT_TRUE(error.IsWithin(kTargetLimit));
 }
 
-// Keys too large for E4M3 and values too small give the same scores, if the checkpoint's scales bring them back.
-TEST_P(DenseTest, AnFp8CacheUsesTheCheckpointsScales) {
+// Keys too large for E4M3 and values too small give the same scores, since each token brings its own scales.
+TEST_P(DenseTest, AnFp8CacheIsAsExactAtAnyScale) {
   DenseModel model("llama-2");
   const RunOptions fp8{.draft_steps = 0, .cache_format = CacheFormat::kFp8};
   const Scores plain = Run(model, fp8);
   const std::string prefix = "model.layers.1.self_attn.";
   for (const auto& [module, factor] :
        {std::pair{"k_proj", 0x1p10F}, {"q_proj", 0x1p-10F}, {"v_proj", 0x1p-12F}, {"o_proj", 0x1p12F}}) {
-    OwnedTensor& tensor = model.tensors.at(prefix + module + ".weight");
-    std::vector<float> values = tensor.Floats();
-    for (float& value : values) value *= factor;
-    tensor.Assign(values, "BF16");
+    model.tensors.at(prefix + module + ".weight").Scale(factor);
   }
-  model.tensors[prefix + "k_scale"].Assign({0x1p10F}, "F32");
-  model.tensors[prefix + "v_scale"].Assign({0x1p-12F}, "F32");
   EXPECT_EQ(Run(model, fp8), plain);
 }
 
@@ -177,7 +172,7 @@ TEST(DenseMistakes, EachRopeScalingMatters) {
     DenseModel model(name);
     model.config.merge_patch(nlohmann::json::parse(mistake));
     const Scores scores = Score(*device, model.Write(), model.scored.ids, {.draft_steps = 0});
-    EXPECT_GT(MeanDifference(scores.target, model.scored.expected.target), 2 * kMeanLimit) << mistake;
+    EXPECT_GT(CompareLogprobs(scores.target, model.scored.expected.target).mean, 2 * kMeanLimit) << mistake;
   }
 }
 
@@ -197,7 +192,6 @@ TEST(DenseStage, RefusesWhatTheDevicesCannotRun) {
   const auto error = [&](const ModelOptions& options) {
     return ErrorOf([&] { Stage(Checkpoint(model.Write(), LoadFormat::kDummy), options); });
   };
-  EXPECT_THAT(error({.cache_format = CacheFormat::kScaledFp8}), HasSubstr("fp8_ds_mla"));
   EXPECT_THAT(error({.drafts = true}), HasSubstr("cannot draft with MTP"));
   model.config["num_attention_heads"] = 4;
   EXPECT_THAT(error({}), HasSubstr("config.json: head_dim is 32; it must be 64 or 128"));
@@ -214,7 +208,7 @@ TEST_P(DenseTest, PlansMimoFromItsConfig) {
   options.cache_format = CacheFormat::kFp8;
   options.context = 1 << 20;
   const ModelMemory longer = PlanModel(mimo, options, *device);
-  EXPECT_EQ(longer.page, memory.page / 2);
+  EXPECT_EQ(longer.page, memory.page / 2 + size_t{kPageTokens} * 37 * 8 * 2 * sizeof(Bf16));  // Each head's two scales.
   EXPECT_EQ(longer.activations + longer.workspace, memory.activations + memory.workspace);
 }
 

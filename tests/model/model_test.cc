@@ -3,11 +3,10 @@
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
-#include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "base/file.h"
 #include "checkpoint/edited_checkpoint.h"
 #include "model/runner.h"
 #include "support/devices.h"
@@ -79,16 +78,56 @@ TEST_P(ModelTest, MatchesTransformers) {
   for (const ScoredCase& scored : ScoredCases()) ExpectReferenceValues(kTinyModel, scored);
 }
 
-TEST_P(ModelTest, MatchesTransformersWithFp8Caches) {
-  const Scores exact = ScoreShort(kTinyModel, {.chunk = kMaxExactRows});
-  const auto with_rounded_keys = ReadScoredCases(nlohmann::json::parse(ReadTextFile("tests/data/fp8_cache.json")));
-  for (const CacheFormat cache : {CacheFormat::kFp8, CacheFormat::kScaledFp8}) {
-    for (const ScoredCase& scored : cache == CacheFormat::kFp8 ? with_rounded_keys : ScoredCases()) {
-      ExpectWithinLimits(Score(*device_, kTinyModel, scored.ids, {.cache_format = cache}), scored.expected, cache);
+TEST(LogprobLimits, CatchAMistakeInFewTokens) {
+  const std::vector<float> expected(200);
+  std::vector<float> actual(200, 0.02F);
+  EXPECT_TRUE(CompareLogprobs(actual, expected).IsWithin(kTargetLimit));
+  std::fill_n(actual.begin(), 12, -1.0F);
+  EXPECT_LT(CompareLogprobs(actual, expected).mean, kTargetLimit.mean);
+  EXPECT_FALSE(CompareLogprobs(actual, expected).IsWithin(kTargetLimit));
+}
+
+TEST_P(ModelTest, MatchesTransformersWithAnFp8Cache) {
+  constexpr CacheFormat kFp8 = CacheFormat::kFp8;
+  for (const ScoredCase& scored : ScoredCases()) {
+    ExpectWithinLimits(Score(*device_, kTinyModel, scored.ids, {.cache_format = kFp8}), scored.expected, kFp8);
+  }
+  const Scores whole = ScoreShort(kTinyModel, {.chunk = kMaxExactRows, .cache_format = kFp8});
+  EXPECT_FALSE(whole == ScoreShort(kTinyModel, {.chunk = kMaxExactRows}));
+  EXPECT_TRUE(ScoreShort(kTinyModel, {.chunk = 6, .cache_format = kFp8}) == whole);
+}
+
+// The largest latent of some of GLM-5.2's layers is 0.02, where E4M3 without a scale has few numbers left.
+TEST_P(ModelTest, AnFp8CacheIsAsExactAtAnyScaleOfTheLatents) {
+  for (const int chunk : {6, 100, 2048}) {
+    const RunOptions options{.chunk = chunk, .cache_format = CacheFormat::kFp8};
+    const Scores plain = ScoreShort(kTinyModel, options);
+    for (const float factor : {0x1p-8F, 0x1p-40F, 0x1p20F}) {
+      EditedCheckpoint edited;
+      for (auto& [name, tensor] : edited.tensors()) {
+        if (name.ends_with("kv_a_layernorm.weight")) tensor.Scale(factor);
+        if (name.ends_with("kv_b_proj.weight_scale_inv")) tensor.Scale(1 / factor);
+      }
+      edited.WriteTensors();
+      EXPECT_TRUE(ScoreShort(edited.path(), options) == plain) << factor << ", chunks of " << chunk;
     }
-    const Scores whole = ScoreShort(kTinyModel, {.chunk = kMaxExactRows, .cache_format = cache});
-    EXPECT_FALSE(whole == exact);
-    EXPECT_TRUE(ScoreShort(kTinyModel, {.chunk = 6, .cache_format = cache}) == whole);
+  }
+}
+
+// Nothing else is NaN here, so only the latent's scale can carry it.
+TEST_P(ModelTest, AnFp8CacheKeepsALatentThatIsNotFinite) {
+  for (const float value : {NAN, INFINITY}) {
+    EditedCheckpoint edited;
+    OwnedTensor& norm = edited.tensors().at("model.layers.3.self_attn.kv_a_layernorm.weight");
+    std::vector<float> weights = norm.Floats();
+    weights[300] = value;
+    norm.Assign(weights, "BF16");
+    edited.WriteTensors();
+    for (const int chunk : {6, 2048}) {
+      const RunOptions options{.chunk = chunk, .draft_steps = 0, .cache_format = CacheFormat::kFp8};
+      const auto is_nan = [](float logprob) { return std::isnan(logprob); };
+      EXPECT_TRUE(std::ranges::all_of(ScoreShort(edited.path(), options).target, is_nan)) << value << ", " << chunk;
+    }
   }
 }
 
@@ -127,9 +166,9 @@ TEST_P(ModelTest, EachMistakeInTheConfigBreaksTheLimit) {
            R"({"norm_topk_prob": false})",
        }) {
     const Scores scores = Score(*device_, EditedCheckpoint(mistake).path(), scored.ids, {.draft_steps = 0});
-    const double difference = MeanDifference(scores.target, scored.expected.target);
+    const double difference = CompareLogprobs(scores.target, scored.expected.target).mean;
     fmt::print("{:.3f} with {}\n", difference, mistake);
-    EXPECT_GT(difference, kTargetLimit) << mistake;
+    EXPECT_GT(difference, kTargetLimit.mean) << mistake;
   }
 }
 
@@ -198,9 +237,11 @@ TEST_P(ModelTest, DraftsThatSelectAnewAttendToTheirOwnRows) {
     const auto shared = DraftFromTip(kTinyModel, {.cached = cached});
     const auto own = DraftFromTip(edited.path(), {.cached = cached});
     EXPECT_TRUE(own[0] == shared[0]);
-    EXPECT_GT(MeanDifference(own[1], shared[1]), 0);  // Below index_topk, only the row's own key can explain this.
+    EXPECT_GT(CompareLogprobs(own[1], shared[1]).mean,
+              0);  // Below index_topk, only the row's own key can explain this.
     EXPECT_TRUE(DraftFromTip(edited.path(), {.cached = cached, .stale_key = 1}) == own);
-    EXPECT_GT(MeanDifference(DraftFromTip(edited.path(), {.cached = cached, .hide_second_row = true})[2], own[2]), 0);
+    EXPECT_GT(CompareLogprobs(DraftFromTip(edited.path(), {.cached = cached, .hide_second_row = true})[2], own[2]).mean,
+              0);
   }
 }
 
@@ -220,7 +261,7 @@ TEST_P(ModelTest, RouterBiasKeepsItsPrecision) {
   };
   const Scores plain = score_with_offset(0);
   EXPECT_TRUE(score_with_offset(16384) == plain);
-  EXPECT_GT(MeanDifference(plain.target, ScoredCases()[0].expected.target), kTargetLimit);
+  EXPECT_GT(CompareLogprobs(plain.target, ScoredCases()[0].expected.target).mean, kTargetLimit.mean);
 }
 
 // Shrinking the input of every RMS norm, and epsilon by the square, changes nothing, unless some norm has an epsilon of
@@ -241,7 +282,7 @@ TEST_P(ModelTest, LatentNormsUseTheConfiguredEpsilon) {
   }
   edited.WriteTensors();
   const Scores scores = ScoreShort(edited.path(), {.draft_steps = 0});
-  EXPECT_LE(MeanDifference(scores.target, ShortSparseCase().expected.target), kTargetLimit);
+  EXPECT_TRUE(CompareLogprobs(scores.target, ShortSparseCase().expected.target).IsWithin(kTargetLimit));
 }
 
 TEST_P(ModelTest, DummyWeightsRouteRowsIndependently) {
@@ -271,7 +312,7 @@ TEST_P(ModelTest, DummyWeightsRouteRowsIndependently) {
     }
     const std::vector<float> logits = Download(*device_, model.Logits(kRows, nullptr), size_t{kRows} * 1024);
     // The mean magnitude of a standard normal variable.
-    EXPECT_NEAR(MeanDifference(logits, std::vector<float>(logits.size())), 0.8, 0.1);
+    EXPECT_NEAR(CompareLogprobs(logits, std::vector<float>(logits.size())).mean, 0.8, 0.1);
   }
 }
 

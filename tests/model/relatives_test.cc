@@ -96,14 +96,14 @@ TEST_P(RelativesTest, EachMistakeInDeepSeeksConfigBreaksALimit) {
            R"({"rope_scaling": {"mscale_all_dim": null, "attention_factor": 1}})",
            R"({"n_group": 1})",
        }) {
-    const double difference = MeanDifference(ScoreWith(mistake, 0).target, expected.target);
+    const double difference = CompareLogprobs(ScoreWith(mistake, 0).target, expected.target).mean;
     fmt::print("{:.3f} with {}\n", difference, mistake);
-    EXPECT_GT(difference, kTargetLimit) << mistake;
+    EXPECT_GT(difference, kTargetLimit.mean) << mistake;
   }
   const Scores shared = ScoreWith(R"({"index_share_for_mtp_iteration": true})", kDraftSteps);
-  const double difference = MeanDifference(shared.drafts.back(), expected.drafts.back());
+  const double difference = CompareLogprobs(shared.drafts.back(), expected.drafts.back()).mean;
   fmt::print("{:.3f} in the last draft if drafts write no cache\n", difference);
-  EXPECT_GT(difference, kDraftLimit);
+  EXPECT_GT(difference, kDraftLimit.mean);
 }
 
 }  // namespace

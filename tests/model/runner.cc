@@ -17,21 +17,6 @@
 #include "support/files.h"
 
 namespace winnow::test {
-namespace {
-
-// Appends the log-softmax of line i at tokens[i], for as many lines as have a token.
-void AppendLogprobs(const std::vector<float>& logits, size_t vocabulary, std::span<const int32_t> tokens,
-                    std::vector<float>& out) {
-  for (size_t i = 0; i < std::min(tokens.size(), logits.size() / vocabulary); ++i) {
-    const std::span line(&logits[i * vocabulary], vocabulary);
-    const float peak = std::ranges::max(line);
-    double sum = 0;
-    for (const float logit : line) sum += std::exp(logit - peak);
-    out.push_back(line[tokens[i]] - peak - static_cast<float>(std::log(sum)));
-  }
-}
-
-}  // namespace
 
 std::vector<ScoredCase> ReadScoredCases(const nlohmann::json& list) {
   std::vector<ScoredCase> cases;
@@ -47,13 +32,6 @@ std::vector<ScoredCase> ReadScoredCases(const nlohmann::json& list) {
 const std::vector<ScoredCase>& ScoredCases() {
   static const auto kCases = ReadScoredCases(nlohmann::json::parse(ReadTextFile(kExpectedValues)).at("scored"));
   return kCases;
-}
-
-double MeanDifference(std::span<const float> a, std::span<const float> b) {
-  WINNOW_CHECK(a.size() == b.size());
-  double sum = 0;
-  for (size_t i = 0; i < a.size(); ++i) sum += std::abs(a[i] - b[i]);
-  return sum / static_cast<double>(a.size());
 }
 
 int32_t* Uploader::operator()(const std::vector<int32_t>& values) {
@@ -79,64 +57,88 @@ std::vector<float> Download(Device& device, const float* values, size_t count) {
   return host;
 }
 
-Scores Score(Device& device, const std::filesystem::path& folder, const std::vector<int32_t>& ids,
-             const RunOptions& options) {
-  const Checkpoint checkpoint(folder);
-  const size_t vocabulary = checkpoint.config().vocabulary;
-  const int length = static_cast<int>(ids.size()) - 1;
-  const int chunk = std::min(options.chunk, length);
-  WINNOW_CHECK(chunk == 1 || options.draft_steps <= 1 || checkpoint.config().drafts_share_selection);
-  const int context = length + options.draft_steps;
-  const int pages = CeilDiv(context, kPageTokens);
-
-  std::deque<Model> stages;
+Scorer::Scorer(Device& device, const Checkpoint& checkpoint, int longest, const RunOptions& options,
+               Communicator* peers)
+    : device_(device),
+      options_(options),
+      vocabulary_(checkpoint.config().vocabulary),
+      context_(longest - 1 + options.draft_steps),
+      drafts_write_cache_(options.draft_steps > 1 && !checkpoint.config().drafts_share_selection),
+      upload_(device),
+      rows_(upload_.Run(0, std::vector<int32_t>(context_ + 2))),
+      state_(device.Allocate(sizeof(SequenceState))),
+      logprobs_(device.Allocate(options.chunk * sizeof(TokenLogprob))),
+      downloaded_(device.AllocatePinned(options.chunk * sizeof(TokenLogprob))) {
+  const int rows = std::min(options.chunk, longest - 1);
+  const int pages = CeilDiv(context_, kPageTokens);
   std::vector<int> ends = options.cuts;
   ends.push_back(checkpoint.config().LayerCount());
-  int begin = 0;
-  for (const int end : ends) {
+  for (int begin = 0; const int end : ends) {
     const ModelOptions stage{.layers = LayerRange{std::exchange(begin, end), end},
                              .drafts = options.draft_steps > 0,
-                             .rows = chunk,
-                             .logit_rows = chunk,
-                             .context = context,
+                             .rows = rows,
+                             .logit_rows = rows,
+                             .context = context_,
                              .score_bytes = options.score_bytes,
-                             .cache_format = options.cache_format};
-    stages.emplace_back(checkpoint, stage, options.far_page + pages, device).RandomizeCaches(chunk);
+                             .cache_format = options.cache_format,
+                             .shard = options.shard};
+    stages_.emplace_back(checkpoint, stage, options.far_page + pages, device, peers).RandomizeCaches(rows);
   }
-  Model& last = stages.back();
 
-  Uploader upload(device);
   std::vector<int32_t> page_ids(pages);
   std::iota(page_ids.rbegin(), page_ids.rend(), 0);
   if (options.far_page > 0) std::iota(page_ids.begin() + pages / 2, page_ids.end(), options.far_page + pages / 2);
-  const PageTable table{upload(page_ids), pages};
-  std::vector<int32_t> padded = ids;
-  padded.resize(ids.size() + options.draft_steps);
+  table_ = {upload_(page_ids), pages};
+  const SequenceState state{.top_logprobs = 0};
+  device.Upload(state_.get(), &state, sizeof state);
+  device.Synchronize();
+}
 
-  Scores scores{.drafts = std::vector<std::vector<float>>(options.draft_steps)};
+Scores Scorer::Score(const std::vector<int32_t>& ids, int chunk) {
+  const int length = static_cast<int>(ids.size()) - 1;
+  WINNOW_CHECK(chunk <= options_.chunk && length + options_.draft_steps <= context_);
+  WINNOW_CHECK(chunk == 1 || !drafts_write_cache_);
+  std::vector<int32_t> padded = ids;
+  padded.resize(rows_.count);
+  device_.Upload(rows_.token, padded.data(), padded.size() * sizeof(int32_t));
+
+  Model& last = stages_.back();
+  Scores scores{.drafts = std::vector<std::vector<float>>(options_.draft_steps)};
   for (int first = 0; first < length; first += chunk) {
     const int count = std::min(chunk, length - first);
     // The chunk's rows, moved on by `positions`, with the tokens that lie `tokens` further on.
     const auto shifted = [&](int positions, int tokens) {
-      const Rows rows = upload.Run(first + positions, std::span(padded).subspan(first + tokens, count));
-      return Pass{rows, table, first + positions + count};
+      const Rows rows{count, rows_.slot, rows_.position + first + positions, rows_.token + first + tokens};
+      return Pass{rows, table_, first + positions + count};
     };
     const auto score = [&](int ahead, std::vector<float>& out, const std::function<const float*()>& operations) {
-      const float* logits = nullptr;
-      const auto run = [&] { logits = operations(); };
-      const std::unique_ptr<Graph> graph = options.graph ? device.Record(run) : nullptr;
+      const auto run = [&] {
+        const float* const logits = operations();
+        last.GatherLogits(count, nullptr);
+        device_.Run(LogprobsOp{
+            .count = count,
+            .logits = logits,
+            .rows = shifted(0, 0).rows,
+            .sequences = {.states = reinterpret_cast<SequenceState*>(state_.get()), .vocabulary = vocabulary_},
+            .tokens = rows_.token + first + ahead,
+            .out = reinterpret_cast<TokenLogprob*>(logprobs_.get()),
+            .stride = 1});
+      };
+      const std::unique_ptr<Graph> graph = options_.graph ? device_.Record(run) : nullptr;
       graph ? graph->Launch() : run();
-      const auto tokens = std::span(ids).subspan(std::min(first + ahead, length + 1));
-      AppendLogprobs(Download(device, logits, count * vocabulary), vocabulary, tokens, out);
+      device_.Download(downloaded_.get(), logprobs_.get(), count * sizeof(TokenLogprob));
+      device_.Synchronize();
+      const auto* const entries = reinterpret_cast<const TokenLogprob*>(downloaded_.get());
+      for (int i = 0; i < count && first + ahead + i <= length; ++i) out.push_back(entries[i].logprob);
     };
 
     const Pass pass = shifted(0, 0);
     score(1, scores.target, [&] {
       Handoff handoff;
-      for (Model& stage : stages) handoff = stage.Forward(pass, handoff);
+      for (Model& stage : stages_) handoff = stage.Forward(pass, handoff);
       return last.Logits(count, nullptr);
     });
-    for (int step = 0; step < options.draft_steps; ++step) {
+    for (int step = 0; step < options_.draft_steps; ++step) {
       const Pass tips = shifted(step, step + 1);
       score(step + 2, scores.drafts[step], [&] {
         if (step == 0) last.CacheDraftRows(tips);
@@ -147,16 +149,22 @@ Scores Score(Device& device, const std::filesystem::path& folder, const std::vec
   return scores;
 }
 
+Scores Score(Device& device, const std::filesystem::path& folder, const std::vector<int32_t>& ids,
+             const RunOptions& options) {
+  return Scorer(device, Checkpoint(folder), static_cast<int>(ids.size()), options).Score(ids, options.chunk);
+}
+
 void ExpectWithinLimits(const Scores& actual, const Scores& expected, CacheFormat cache) {
-  const double target = MeanDifference(actual.target, expected.target);
-  EXPECT_LE(target, cache == CacheFormat::kBf16 ? kTargetLimit : kFp8TargetLimit);
+  const bool is_fp8 = cache == CacheFormat::kFp8;
+  const LogprobError target = CompareLogprobs(actual.target, expected.target);
+  EXPECT_TRUE(target.IsWithin(is_fp8 ? kFp8TargetLimit : kTargetLimit)) << target.Text();
   std::string drafts;
   for (int step = 0; step < kDraftSteps; ++step) {
-    const double draft = MeanDifference(actual.drafts.at(step), expected.drafts.at(step));
-    EXPECT_LE(draft, cache == CacheFormat::kBf16 ? kDraftLimit : kFp8DraftLimit) << "step " << step;
-    drafts += fmt::format(" {:.3f}", draft);
+    const LogprobError draft = CompareLogprobs(actual.drafts.at(step), expected.drafts.at(step));
+    EXPECT_TRUE(draft.IsWithin(is_fp8 ? kFp8DraftLimit : kDraftLimit)) << draft.Text() << " at step " << step;
+    drafts += " " + draft.Text();
   }
-  fmt::print("{:5} tokens: logprobs differ by {:.3f}, drafts by{}\n", actual.target.size() + 1, target, drafts);
+  fmt::print("{:5} tokens: logprobs differ by {}, drafts by{}\n", actual.target.size() + 1, target.Text(), drafts);
 }
 
 }  // namespace winnow::test

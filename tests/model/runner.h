@@ -1,24 +1,18 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <filesystem>
 #include <nlohmann/json_fwd.hpp>
 #include <span>
 #include <vector>
 
 #include "model/model.h"
+#include "support/logprobs.h"
 
 namespace winnow::test {
 
 inline constexpr int kDraftSteps = 3;
-
-// The mean absolute difference from float32 allowed in a sequence. Simulated BF16 rounding with FP8 indexer keys gives
-// up to 0.06 and 0.09.
-inline constexpr double kTargetLimit = 0.10;
-inline constexpr double kDraftLimit = 0.15;
-// With an FP8 cache too, it gives up to 0.07 and 0.20.
-inline constexpr double kFp8TargetLimit = 0.15;
-inline constexpr double kFp8DraftLimit = 0.30;
 
 // Entry i of the target's scores ids[i + 1]. Entry t of draft step s scores ids[t + s + 2].
 struct Scores {
@@ -37,9 +31,6 @@ std::vector<ScoredCase> ReadScoredCases(const nlohmann::json& list);
 
 // The bundled model's, from transformers in float32, shortest first.
 const std::vector<ScoredCase>& ScoredCases();
-
-// Not a number if either holds one.
-double MeanDifference(std::span<const float> a, std::span<const float> b);
 
 // Keeps host data on the device for as long as it lives.
 class Uploader {
@@ -63,11 +54,36 @@ struct RunOptions {
   size_t score_bytes = ModelOptions{}.score_bytes;
   bool graph = false;  // Records each pass, then launches it.
   std::optional<CacheFormat> cache_format{};
+  Shard shard{};
   int far_page = 0;  // If set, the second half of the sequence lies about so many pages further on.
 };
 
 // Feeds a sequence its own tokens, as drafts too. Its pages are out of order, and start full of random data.
 // Where later draft steps write the cache, each row's would overwrite its neighbours': the chunk must then be 1.
+class Scorer {
+ public:
+  // For sequences of up to `longest` ids. Under tensor parallelism, every rank has a Scorer and makes the same calls.
+  Scorer(Device& device, const Checkpoint& checkpoint, int longest, const RunOptions& options,
+         Communicator* peers = nullptr);
+
+  // `chunk` is at most the options'. It allocates nothing on the device, which could wait for another rank.
+  Scores Score(const std::vector<int32_t>& ids, int chunk);
+
+ private:
+  Device& device_;
+  RunOptions options_;
+  int vocabulary_;
+  int context_;
+  bool drafts_write_cache_;
+  std::deque<Model> stages_;
+  Uploader upload_;
+  PageTable table_;
+  Rows rows_;  // Of the whole context.
+  Buffer state_;
+  Buffer logprobs_;
+  Buffer downloaded_;
+};
+
 Scores Score(Device& device, const std::filesystem::path& folder, const std::vector<int32_t>& ids,
              const RunOptions& options = {});
 

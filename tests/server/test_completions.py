@@ -2,11 +2,11 @@
 
 import itertools
 import json
-import statistics
 
 import pytest
 
 from harness import EXPECTED, MODEL, ROOT
+from logprobs import TARGET_LIMITS, compare_logprobs
 
 HELLO, REPEAT = EXPECTED["chats"][:2]
 HELLO_TEXT = "[gMASK]<sop><|user|>Hello<|assistant|><think>"
@@ -52,7 +52,7 @@ def test_scores_match_transformers(server, case):
     (choice,) = reply.choices
     first, *scores = choice.logprobs.token_logprobs
     assert (first, choice.logprobs.top_logprobs[0], len(choice.logprobs.tokens)) == (None, None, len(case["ids"]))
-    assert statistics.fmean(abs(a - b) for a, b in zip(scores, case["logprobs"], strict=True)) <= 0.10
+    assert compare_logprobs(scores, case["logprobs"]).is_within(TARGET_LIMITS["bfloat16"])
     assert (choice.token_ids, choice.finish_reason, reply.usage.completion_tokens) == ([], "length", 0)
 
 

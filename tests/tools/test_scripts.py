@@ -159,6 +159,19 @@ def test_every_library_that_the_code_includes_is_installed(folder, needs):
     listed = set(re.findall(r"=(\w+)", subprocess.check_output(["bash", "-c", script], cwd=ROOT, text=True)))
     sources = [path.read_text(encoding="utf-8") for kind in ("*.h", "*.cc") for path in (ROOT / folder).rglob(kind)]
     included = set(re.findall(r"#include <(\w+)[/.]", "".join(sources)))
-    from_system = {"arpa", "dlfcn", "fcntl", "malloc", "math", "netdb", "pthread", "pwd", "sched", "sys", "unistd"}
+    from_system = {
+        "arpa",
+        "cxxabi",
+        "dlfcn",
+        "fcntl",
+        "malloc",
+        "math",
+        "netdb",
+        "pthread",
+        "pwd",
+        "sched",
+        "sys",
+        "unistd",
+    }
     listed.add("xgrammar")  # CMake fetches it.
     assert {name for name in included - listed - from_system if not name.startswith(("cuda", "cublas"))} == set()

@@ -13,6 +13,7 @@ Rule = tuple[str, Scheme | None]  # A regex to search a module's name for. The M
 
 FP8 = Scheme("fp8", "fp8", (128, 128), "F32")
 NVFP4 = Scheme("modelopt", "fp4", (1, 16), "F8_E4M3")
+MXFP4 = Scheme("compressed-tensors", "fp4", (1, 32), "U8", power_of_two=True)
 INT4 = Scheme("compressed-tensors", "int4", (1, 128), "BF16")
 INT8 = replace(INT4, code="int8")
 GPTQ = Scheme("gptq", "int4", (1, 128), "F16")
@@ -23,8 +24,11 @@ SCHEMES = {
     "fp8-ue8m0": replace(FP8, power_of_two=True),
     "fp8-channel": replace(INT4, code="fp8", group=(1, WHOLE)),
     "fp8-tensor": replace(INT4, code="fp8", group=(WHOLE, WHOLE)),
+    "fp8-modelopt": Scheme("modelopt", "fp8", (WHOLE, WHOLE), "F32"),
     "nvfp4": NVFP4,
     "nvfp4-compressed": replace(NVFP4, packing="compressed-tensors"),
+    "mxfp4": MXFP4,
+    "mxfp4-quark": replace(MXFP4, packing="quark"),
     "int4": INT4,
     "int4-channel": replace(INT4, group=(1, WHOLE)),
     "int4-asymmetric": replace(INT4, group=(1, 32), symmetric=False),
@@ -63,7 +67,7 @@ class Format:
         main = self.rules[-1][1] or counts.most_common(1)[0][0]
         method = self.method or _method(main)
         declared = {main, FP8} if method == "w4afp8" else {main, replace(main, act_order=False)}
-        if method == "compressed-tensors":
+        if method in ("compressed-tensors", "modelopt"):
             declared = {scheme for scheme in counts if scheme.packing == method}
         skipped = [module for module, scheme in assignment.items() if scheme not in declared]
         return {"quant_method": method} | _settings(method, main, skipped, assignment)
@@ -82,7 +86,10 @@ def _settings(method: str, main: Scheme, skipped: list[str], assignment: Assignm
         case "w4afp8":
             return {"ignored_layers": skipped}
         case "modelopt":
-            return {"quant_algo": "NVFP4", "group_size": 16, "ignore": skipped}
+            return _modelopt_settings(assignment) | {"ignore": skipped}
+        case "quark":
+            weight = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+            return {"global_quant_config": {"weight": weight}, "exclude": skipped}
         case "awq":
             return integers | {"version": "gemm", "zero_point": not main.symmetric, "modules_to_not_convert": skipped}
         case "gptq":
@@ -101,19 +108,30 @@ def _settings(method: str, main: Scheme, skipped: list[str], assignment: Assignm
     return {"format": overall, "quantization_status": "compressed", "config_groups": groups, "ignore": skipped}
 
 
+def _modelopt_settings(assignment: Assignment) -> Json:
+    algorithms = {"fp8": {"quant_algo": "FP8"}, "fp4": {"quant_algo": "NVFP4", "group_size": 16}}
+    codes = {module: scheme.code for module, scheme in assignment.items() if scheme and scheme.packing == "modelopt"}
+    if len(used := set(codes.values())) == 1:
+        return algorithms[used.pop()]
+    layers = {re.sub(r"(?<=\.experts)\..*", "", module): algorithms[code] for module, code in codes.items()}
+    return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
 def _compressed_group(scheme: Scheme, targets: list[str]) -> Json:
     rows, cols = scheme.group
+    is_nvfp4 = scheme.scale_type == "F8_E4M3"
     strategy = "tensor" if rows == WHOLE else "channel" if cols == WHOLE else "group"
     weights = {
         "type": "int" if scheme.code.startswith("int") else "float",
         "num_bits": scheme.bits,
         "symmetric": scheme.symmetric,
-        "strategy": "tensor_group" if scheme.code == "fp4" else strategy,
+        "strategy": "tensor_group" if is_nvfp4 else strategy,
         "group_size": cols if strategy == "group" else None,
         "actorder": "group" if scheme.act_order else None,
     }
-    inputs = weights | {"dynamic": "local"} if scheme.code == "fp4" else None
-    container = {"fp8": "float-quantized", "fp4": "nvfp4-pack-quantized"}.get(scheme.code, "pack-quantized")
+    inputs = weights | {"dynamic": "local"} if is_nvfp4 else None
+    fp4 = "nvfp4-pack-quantized" if is_nvfp4 else "mxfp4-pack-quantized"
+    container = {"fp8": "float-quantized", "fp4": fp4}.get(scheme.code, "pack-quantized")
     return {"targets": targets, "format": container, "weights": weights, "input_activations": inputs}
 
 
@@ -131,6 +149,8 @@ FORMATS = {
     "int4-int8mix": _mix(
         (r"^model\.layers\.0\.|\.indexer\.", None), ("^mtp:", "int8-channel"), (EXPERTS, "int4"), ("", "int8")
     ),
+    # As NVIDIA's GLM-5.3.
+    "modelopt-mixed": _mix(("^mtp:", None), (EXPERTS, "nvfp4"), (r"\.mlp\.\w+_proj", "fp8-modelopt"), ("", None)),
     "mixed": _mix(
         ("^mtp:", "fp8"),
         (r"layers\.1.*\.experts\.", "nvfp4"),

@@ -6,16 +6,19 @@ import json
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from architectures import CONFIGS, Shapes, draft_prefix, is_projection, list_tensors
 from formats import FORMATS, SCHEMES, Assignment, Format
-from quantize import Scheme, pack, quantize, repeat_rows
+from quantize import Scheme, pack, quantize
 from tensors import Array, Json, Tensor, read_tensors, rounded, write_json, write_tensors
+from tiling import Axis, Tiling
+from twin import Twin, twin_config
 
 TINY_MODEL = Path(__file__).resolve().parents[2] / "models/tiny-glm-dsa"
 TEXT_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json")
@@ -30,7 +33,7 @@ class Model:
     shapes: Shapes
     read: Callable[[str], Array]  # As float32.
     text_folder: Path  # Where its tokenizer is.
-    repeats: bool = False  # `read` gives only a matrix's first rows, and matrices of one shape are equal.
+    tilings: Mapping[str, Tiling] = field(default_factory=dict)  # These matrices are made of what `read` gives.
 
     def assign(self, target: Format) -> Assignment:
         modules = (name.removesuffix(".weight") for name in self.shapes if is_projection(name))
@@ -72,29 +75,48 @@ def random_model(config: Json, seed: int = 0, repeats: bool = False) -> Model:
         return 0.1 * noise + (0 if name.endswith(".bias") else 1)
 
     config = {key: value for key, value in config.items() if key != "quantization_config"}
-    return Model(config, shapes, read, TINY_MODEL, repeats)
+    by_shape = {
+        shape: Tiling(name, Axis.cycle(REPEATED_ROWS, shape[0]), Axis.cycle(shape[1]))
+        for shape, name in {shape: name for name, shape in shapes.items()}.items()
+        if repeats and len(shape) == 2
+    }
+    tilings = {name: by_shape[shape] for name, shape in shapes.items() if shape in by_shape}
+    return Model(config, shapes, read, TINY_MODEL, tilings)
+
+
+def widened_model(small: Model, like: Json, target: Format, seed: int = 0) -> Model:
+    """With the sizes of `like`. In that format, it computes what the small model does in that format."""
+    if target.float_type == "F16":
+        raise ValueError("a widened model has weights beyond the range of F16")
+    config = twin_config(small.config, like)
+    twin = Twin(small.config, config, small.read, small.assign(target), seed)
+
+    def read(name: str) -> Array:
+        return twin.vectors[name] if name in twin.vectors else small.read(name)
+
+    return Model(config, list_tensors(config), read, small.text_folder, twin.matrices)
 
 
 def _stored_tensors(model: Model, target: Format, assignment: Assignment) -> Iterator[tuple[str, Tensor]]:
     def matrix(name: str, scheme: Scheme | None) -> dict[str, Tensor]:
-        rows = model.shapes[name][0]
         if scheme:
-            quantized = quantize(model.read(name), scheme)
-            return pack(quantized.repeated(rows) if model.repeats else quantized)
-        dtype, data = rounded(model.read(name), target.float_type)
-        return {"weight": Tensor(dtype, repeat_rows(data, rows) if model.repeats else data)}
+            return pack(quantize(model.read(name), scheme))
+        return {"weight": rounded(model.read(name), target.float_type)}
 
-    first_of_shape: dict[tuple[int, ...], str] = {}
-    repeated_matrix = functools.cache(matrix)
+    def tiled(tiling: Tiling, scheme: Scheme | None) -> dict[str, Tensor]:
+        if scheme:
+            return pack(tiling.quantized(quantize(model.read(tiling.source), scheme)))
+        return {"weight": tiling.floats(model.read(tiling.source), target.float_type)}
+
+    uses, tiled_once = Counter(model.tilings.values()), functools.cache(tiled)
     for name, shape in model.shapes.items():
         if len(shape) != 2:
             yield name, rounded(model.read(name), _vector_type(model, name, target))
             continue
         module = name.removesuffix(".weight")
         scheme = assignment.get(module)
-        parts = (
-            repeated_matrix(first_of_shape.setdefault(shape, name), scheme) if model.repeats else matrix(name, scheme)
-        )
+        tiling = model.tilings.get(name)
+        parts = (tiled_once if uses[tiling] > 1 else tiled)(tiling, scheme) if tiling else matrix(name, scheme)
         yield from ((f"{module}.{suffix}", tensor) for suffix, tensor in parts.items())
         if scheme and scheme.packing == "w4afp8" and (expert := re.fullmatch(r"(.*\.experts\.\d+)\.(\w+)", module)):
             alias = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}[expert[2]]
@@ -136,7 +158,7 @@ def dequantized(model: Model, target: Format) -> dict[str, Array]:
 
 def _parser() -> argparse.ArgumentParser:
     shared = argparse.ArgumentParser(add_help=False)
-    shared.add_argument("--format", choices=FORMATS, default="bf16")
+    shared.add_argument("--format", choices=FORMATS, help="by default bf16, or fp8 for widen")
     shared.add_argument(
         "--override",
         action="append",
@@ -152,9 +174,18 @@ def _parser() -> argparse.ArgumentParser:
     random = commands.add_parser("random", parents=[shared], help="make a checkpoint of random weights")
     random.add_argument("source", help=f"a folder with a config.json, or one of {', '.join(CONFIGS)}")
     random.add_argument("output", type=Path)
-    random.add_argument("--set", action="append", default=[], metavar="KEY=JSON", help="change a key of the config")
-    random.add_argument("--seed", type=int, default=0)
     random.add_argument("--repeat", action="store_true", help="repeat one block, to write a large checkpoint quickly")
+    widen = commands.add_parser("widen", parents=[shared], help="rewrite a small model at a large one's sizes")
+    widen.add_argument("source", type=Path)
+    widen.add_argument("output", type=Path)
+    widen.add_argument(
+        "--like", required=True, metavar="CONFIG_FOLDER", help="a folder whose config.json has the sizes"
+    )
+    for command in (random, widen):
+        command.add_argument(
+            "--set", action="append", default=[], metavar="KEY=JSON", help="change a key of the config"
+        )
+        command.add_argument("--seed", type=int, default=0)
     return parser
 
 
@@ -177,11 +208,17 @@ def main() -> None:
     parser = _parser()
     options = parser.parse_args()
     try:
+        default = "fp8" if options.command == "widen" else "bf16"
+        target = _target(options.format or default, options.override)
         if options.command == "rewrite":
             model = stored_model(options.source)
+        elif options.command == "widen":
+            model = widened_model(
+                stored_model(options.source), _config(options.like, options.set), target, options.seed
+            )
         else:
             model = random_model(_config(options.source, options.set), options.seed, options.repeat)
-        write_checkpoint(model, _target(options.format, options.override), options.output)
+        write_checkpoint(model, target, options.output)
     except (OSError, ValueError, re.error) as error:
         parser.exit(1, f"error: {error}\n")
 

@@ -2,7 +2,8 @@
 
 Usage: python tools/checkpoints/make_library_samples.py tests/data/library-samples
 
-It needs PyTorch, compressed-tensors 0.16 (0.21 has no g_idx), auto-round, autoawq and nvidia-modelopt.
+It needs PyTorch, compressed-tensors 0.16 (0.21 has no g_idx), auto-round, autoawq, nvidia-modelopt and amd-quark.
+ModelOpt needs a PyTorch that still has torch.jit.script.
 """
 
 import importlib.util
@@ -21,7 +22,7 @@ Json = dict[str, Any]
 Sample = tuple[Json, dict[str, Tensor], Tensor]  # quantization_config, the stored tensors and their values.
 
 ROWS, COLS, GROUP = 32, 96, 32
-LIBRARIES = ("compressed-tensors", "auto-round", "autoawq", "nvidia-modelopt")
+LIBRARIES = ("compressed-tensors", "auto-round", "autoawq", "nvidia-modelopt", "amd-quark")
 
 
 def weight() -> Tensor:
@@ -59,6 +60,8 @@ def compressed_tensors(container: str, scale_type: torch.dtype = torch.bfloat16,
     if container.startswith("nvfp4"):  # Its `decompress` rounds to BF16.
         codes = unpack_fp4_from_uint8(stored["weight_packed"], ROWS, COLS, dtype=torch.float32)
         values = dequantize(codes, wide["weight_scale"], args=args, global_scale=stored["weight_global_scale"])
+    elif container.startswith("mxfp4"):
+        values = compressor.decompress(stored, scheme)["weight"]
     else:
         values = compressor.decompress(wide, scheme)["weight"]
     config = QuantizationConfig(config_groups={"group_0": scheme}, format=container, quantization_status="compressed")
@@ -121,6 +124,33 @@ def modelopt() -> Sample:
     return {"quant_method": "modelopt", "quant_algo": "NVFP4"}, stored, values
 
 
+def modelopt_fp8() -> Sample:
+    from modelopt.torch.quantization.qtensor import FP8QTensor
+
+    packed, scale = FP8QTensor.quantize(weight())
+    stored = {"weight": packed._quantized_data, "weight_scale": scale}
+    return {"quant_method": "modelopt", "quant_algo": "FP8"}, stored, packed.dequantize(torch.float32, scale=scale)
+
+
+def quark(form: str) -> Sample:
+    from quark.torch import ModelQuantizer
+    from quark.torch.export.nn.modules.qparamslinear import QParamsLinear
+    from quark.torch.export.utils import _fix_state_dict_key_on_save
+    from quark.torch.quantization.config import config as settings
+
+    spec = {
+        "mxfp4": settings.OCP_MXFP4Spec(ch_axis=-1, is_dynamic=False),
+        "fp8-channel": settings.FP8E4M3PerChannelSpec(ch_axis=0, is_dynamic=False),
+    }[form]
+    config = settings.QConfig(global_quant_config=settings.QLayerConfig(weight=spec.to_quantization_spec()))
+    model = torch.nn.Sequential(torch.nn.Linear(COLS, ROWS, bias=False))
+    model[0].weight.data = weight()
+    (layer,) = ModelQuantizer(config).quantize_model(model)
+    packed = QParamsLinear.from_module(layer, custom_mode="quark", pack_method="reorder")
+    stored = {_fix_state_dict_key_on_save(name)[0]: tensor for name, tensor in packed.state_dict().items()}
+    return config.to_dict(), stored, packed(torch.eye(COLS)).T
+
+
 def samples() -> Iterator[tuple[str, Sample]]:
     packed, floats, group = "pack-quantized", "float-quantized", dict(strategy="group", group_size=GROUP)
     for bits in (4, 8):
@@ -144,6 +174,11 @@ def samples() -> Iterator[tuple[str, Sample]]:
     yield "auto-round-awq", awq("auto-round")
     yield "gptq-actorder", auto_round("auto_round:gptqmodel", 4, symmetric=False, act_order=True)
     yield "awq", awq("awq")
+    mxfp4 = dict(type="float", num_bits=4, scale_dtype=torch.uint8, **group)
+    yield "compressed-mxfp4", compressed_tensors("mxfp4-pack-quantized", torch.float, **mxfp4)
+    yield "modelopt-fp8", modelopt_fp8()
+    for form in ("mxfp4", "fp8-channel"):
+        yield f"quark-{form}", quark(form)
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Rounds a matrix to codes and scales, and arranges them in tensors as each tool does."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -49,20 +49,6 @@ class Quantized:
             numbers = self.codes.astype(np.float32) - spread(self.zero_points)
         return numbers * spread(self.scales.floats()) * np.float32(self.factor)
 
-    def repeated(self, rows: int) -> "Quantized":
-        """A taller matrix, of copies of this one."""
-        groups = -(-rows // _side(self.scheme.group[0], rows))
-        return replace(
-            self,
-            codes=repeat_rows(self.codes, rows),
-            scales=Tensor(self.scales.dtype, repeat_rows(self.scales.data, groups)),
-            zero_points=repeat_rows(self.zero_points, groups),
-        )
-
-
-def repeat_rows(table: Array, rows: int) -> Array:
-    return np.tile(table, (-(-rows // len(table)), 1))[:rows]
-
 
 def _side(group: int, whole: int) -> int:
     return whole if group == WHOLE else group
@@ -82,7 +68,9 @@ def quantize(weight: Array, scheme: Scheme) -> Quantized:
     high, low = (_extreme(groups, pick) for pick in (np.maximum, np.minimum))
     largest, middle, factor = np.maximum(high, -low), 2 ** (scheme.bits - 1), np.float32(1)
 
-    if scheme.code == "fp4":
+    if scheme.scale_type == "U8":
+        ideal = largest / 6
+    elif scheme.code == "fp4":
         factor = largest.max() / NVFP4_RANGE
         ideal = np.maximum(largest / (6 * factor), np.float32(2**-9))
     elif not scheme.symmetric:
@@ -139,6 +127,9 @@ def _block_fp8(q: Quantized) -> dict[str, Tensor]:
 
 # The activation scales are made up: with BF16 activations, applying one is a mistake that should show.
 def _modelopt(q: Quantized) -> dict[str, Tensor]:
+    if q.scheme.code == "fp8":
+        scale = _scalar(q.scales.data.item())
+        return {"weight": Tensor("F8_E4M3", q.codes), "weight_scale": scale, "input_scale": _scalar(0.01)}
     return {
         "weight": Tensor("U8", _bytes(q.codes, 4)),
         "weight_scale": q.scales,
@@ -152,8 +143,9 @@ def _compressed(q: Quantized) -> dict[str, Tensor]:
     if scheme.code == "fp8":
         return tensors | {"weight": Tensor("F8_E4M3", q.codes)}
     if scheme.code == "fp4":
-        scales = {"weight_global_scale": _scalar(1 / q.factor, (1,)), "input_global_scale": _scalar(100, (1,))}
-        return tensors | scales | {"weight_packed": Tensor("U8", _bytes(q.codes, 4))}
+        if scheme.scale_type != "U8":
+            tensors |= {"weight_global_scale": _scalar(1 / q.factor, (1,)), "input_global_scale": _scalar(100, (1,))}
+        return tensors | {"weight_packed": Tensor("U8", _bytes(q.codes, 4))}
     tensors["weight_packed"] = Tensor("I32", _words(q.codes, scheme.bits))
     tensors["weight_shape"] = Tensor("I64", np.array(q.codes.shape, np.int64))
     if not scheme.symmetric:
@@ -161,6 +153,10 @@ def _compressed(q: Quantized) -> dict[str, Tensor]:
     if scheme.act_order:
         tensors["weight_g_idx"] = Tensor("I32", q.group_of.astype(np.int32))
     return tensors
+
+
+def _quark(q: Quantized) -> dict[str, Tensor]:
+    return {"weight": Tensor("U8", _bytes(q.codes, 4)), "weight_scale": q.scales}
 
 
 def _gptq_v2(q: Quantized) -> dict[str, Tensor]:
@@ -196,6 +192,7 @@ PACKERS = {
     "fp8": _block_fp8,
     "modelopt": _modelopt,
     "compressed-tensors": _compressed,
+    "quark": _quark,
     "gptq": _gptq,
     "gptq_v2": _gptq_v2,
     "awq": _awq,

@@ -12,7 +12,7 @@ import numpy as np
 Array: TypeAlias = np.ndarray
 Json = dict[str, Any]
 
-# NumPy has no BF16 or FP8, so those are held as their bits.
+# NumPy has no BF16 or FP8, so those are held as their bits. As a float type U8 is E8M0, the scale of MXFP4.
 HOLDERS = dict(F32="<f4", F16="<f2", BF16="<u2", F8_E4M3="u1", U8="u1", I8="i1", I32="<i4", I64="<i8")
 SHARD_BYTES = 1 << 30
 
@@ -27,6 +27,8 @@ class Tensor(NamedTuple):
     def floats(self) -> Array:
         if self.dtype == "BF16":
             return (self.data.astype(np.uint32) << 16).view(np.float32)
+        if self.dtype == "U8":
+            return (self.data.astype(np.uint32) << 23).view(np.float32)
         return FP8_VALUES.take(self.data) if self.dtype == "F8_E4M3" else self.data.astype(np.float32)
 
 
@@ -42,8 +44,10 @@ def minifloat_codes(values: Array, bits: int, fraction_bits: int, largest: float
 
 
 def rounded(values: Array, dtype: str) -> Tensor:
-    """To a float type, to nearest even."""
+    """To a float type, to nearest even. E8M0 takes only powers of two."""
     values = np.asarray(values, np.float32)
+    if dtype == "U8":
+        return Tensor(dtype, (values.view(np.uint32) >> 23).astype(np.uint8))
     if dtype == "BF16":
         bits = values.view(np.uint32)
         return Tensor(dtype, ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16))

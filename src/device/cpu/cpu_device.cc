@@ -66,6 +66,7 @@ class CpuDevice final : public Device {
     return fmt::format("CPU ({} thread{}, {})", threads, threads == 1 ? "" : "s", KernelTier());
   }
   bool IsGpu() const override { return false; }
+  std::string Generation() const override { return KernelTier(); }
 
   std::string KernelTier() const override {
     const int64_t targets = hwy::SupportedTargets() & HWY_TARGETS;  // The lowest bit is the best.

@@ -1,7 +1,6 @@
 #include "device/cpu/grouped_kernels.h"
 
 #include <cmath>
-#include <type_traits>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "device/cpu/grouped_kernels.cc"
@@ -39,8 +38,15 @@ HWY_INLINE void SumDownColumns(const float* const (&weights)[kQueries], const El
   }
 }
 
-// Turns a page's dot products into the weights of its values, times `factor`, and moves the attender to their peak.
-void Weigh(const HeadPage& page, float scale, float factor, float* line, Attender& attender) {
+// Gives each token's entry the scale that its FP8 codes were read without.
+void ApplyScales(const Bf16* scales, float* line) {
+  for (int i = 0; i < kBlockSide; i += kLanes) {
+    Write(Read(line + i) * Splat(kFp8ReadFactor) * Read(scales + i), line + i);
+  }
+}
+
+// Turns a page's dot products into the weights of its values, and moves the attender to their peak.
+void Weigh(const HeadPage& page, float scale, float* line, Attender& attender) {
   std::fill(line + page.keys, line + kBlockSide, -INFINITY);
   Floats peaks = Splat(attender.peak);
   for (int i = 0; i < kBlockSide; i += kLanes) peaks = hn::Max(peaks, Read(line + i) * Splat(scale));
@@ -50,7 +56,7 @@ void Weigh(const HeadPage& page, float scale, float factor, float* line, Attende
   for (int i = 0; i < kBlockSide; i += kLanes) {
     const Floats weights = ExpOfNegative(Read(line + i) * Splat(scale) - Splat(peak));
     totals += weights;
-    Write(weights * Splat(factor), line + i);
+    Write(weights, line + i);
   }
   const Floats decay = ExpOfNegative(Splat(attender.peak - peak));
   for (int i = 0; i < page.head_dim; i += kLanes) Write(Read(attender.sums + i) * decay, attender.sums + i);
@@ -60,7 +66,6 @@ void Weigh(const HeadPage& page, float scale, float factor, float* line, Attende
 
 template <int kQueries, typename Element>
 void AttendTogether(const HeadPage& page, float scale, Attender* attenders) {
-  constexpr float kFactor = std::is_same_v<Element, Fp8> ? kFp8ReadFactor : 1;
   const auto* keys = static_cast<const Element*>(page.blocks);
   const Element* values = keys + ptrdiff_t{page.head_dim} * kBlockSide;
   alignas(64) float lines[kQueries][kBlockSide] = {};
@@ -73,7 +78,9 @@ void AttendTogether(const HeadPage& page, float scale, Attender* attenders) {
   }
   SumDownColumns(weights, keys, page.head_dim, sums);
   for (int q = 0; q < kQueries; ++q) {
-    Weigh(page, scale * kFactor, kFactor, lines[q], attenders[q]);
+    if (page.scales != nullptr) ApplyScales(page.scales->keys, lines[q]);
+    Weigh(page, scale, lines[q], attenders[q]);
+    if (page.scales != nullptr) ApplyScales(page.scales->values, lines[q]);
     weights[q] = lines[q];
   }
   for (ptrdiff_t dim = 0; dim < page.head_dim; dim += kBlockSide) {
@@ -103,7 +110,7 @@ void RotateHalves(const float* cos, const float* sin, int pairs, float* x) {
 }
 
 void AttendToPage(const HeadPage& page, float scale, Attender* attenders, int count) {
-  (page.format == CacheFormat::kBf16 ? AttendInFours<Bf16> : AttendInFours<Fp8>)(page, scale, attenders, count);
+  (page.scales == nullptr ? AttendInFours<Bf16> : AttendInFours<Fp8>)(page, scale, attenders, count);
 }
 
 }  // namespace winnow::cpu::HWY_NAMESPACE

@@ -20,8 +20,8 @@ struct alignas(64) Attender {
 
 // One head's part of a page, of which the first `keys` tokens count.
 struct HeadPage {
-  CacheFormat format;
   const void* blocks;
+  const KvScales* scales;  // Null in BF16.
   int head_dim;
   int keys;
 };

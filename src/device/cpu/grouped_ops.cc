@@ -27,19 +27,33 @@ class HeadRotation {
   float sin_[kMaxGroupedHeadDim / 2];
 };
 
-void Encode(const float* x, float scale, int count, Bf16* out) { Narrow(x, 1 / scale, count, out); }
-void Encode(const float* x, float scale, int count, Fp8* out) { Quantize(x, 1 / scale, count, out); }
+// These return the scale.
+Bf16 Encode(const float* x, int count, Bf16* out) {
+  Narrow(x, 1, count, out);
+  return ToBf16(1);
+}
+
+Bf16 Encode(const float* x, int count, Fp8* out) {
+  const float scale = Fp8Scale(MaxMagnitude(x, count));
+  Quantize(x, 1 / scale, count, out);
+  return ToBf16(scale);
+}
 
 template <typename Element>
 void CacheHead(const KvCache& cache, int64_t token, int head, const float* key, const float* value) {
   auto* const blocks = cache.Head<Element>(token / kPageTokens, head);
   const auto offset = static_cast<int>(token % kPageTokens);
   Element codes[kMaxGroupedHeadDim];
-  Encode(key, cache.key_scale, cache.head_dim, codes);
+  const Bf16 key_scale = Encode(key, cache.head_dim, codes);
   for (int dim = 0; dim < cache.head_dim; ++dim) blocks[KvCache::KeyIndex(offset, dim)] = codes[dim];
+  const Bf16 value_scale = Encode(value, cache.head_dim, codes);
   for (int dim = 0; dim < cache.head_dim; dim += kBlockSide) {
-    Encode(value + dim, cache.value_scale, kBlockSide, blocks + cache.ValueIndex(offset, dim));
+    std::copy_n(codes + dim, kBlockSide, blocks + cache.ValueIndex(offset, dim));
   }
+  if (cache.format == CacheFormat::kBf16) return;
+  KvScales& scales = *cache.Scales(token / kPageTokens, head);
+  scales.keys[offset] = key_scale;
+  scales.values[offset] = value_scale;
 }
 
 constexpr int kTaskQueries = 32;  // The most that pass through the cache together.
@@ -62,23 +76,22 @@ void Attend(const AttendGroupedOp& op, const Task& task) {
   const auto page = [&](int position, int keys) {
     const int64_t id = op.page_table.Locate(op.rows.slot[task.first_row], position) / kPageTokens;
     const int head = task.first_head / op.GroupSize();
-    const void* blocks = cache.Head<Bf16>(id, head);
-    if (cache.format == CacheFormat::kFp8) blocks = cache.Head<Fp8>(id, head);
-    return HeadPage{cache.format, blocks, cache.head_dim, keys};
+    const KvScales* scales = cache.format == CacheFormat::kFp8 ? cache.Scales(id, head) : nullptr;
+    return HeadPage{cache.Head<std::byte>(id, head), scales, cache.head_dim, keys};
   };
 
   Attender attenders[kTaskQueries];
   for (int i = 0; i < count; ++i) Widen(line(op.queries, i), 1, cache.head_dim, attenders[i].query);
-  const float scale = op.scale * cache.key_scale;
   const int position = op.rows.position[task.first_row];
   for (int start = 0; start + kPageTokens <= position; start += kPageTokens) {
-    AttendToPage(page(start, kPageTokens), scale, attenders, count);
+    AttendToPage(page(start, kPageTokens), op.scale, attenders, count);
   }
   for (int row = 0; row < task.rows; ++row) {
-    AttendToPage(page(position, position % kPageTokens + row + 1), scale, Line(attenders, row, task.heads), task.heads);
+    AttendToPage(page(position, position % kPageTokens + row + 1), op.scale, Line(attenders, row, task.heads),
+                 task.heads);
   }
   for (int i = 0; i < count; ++i) {
-    Narrow(attenders[i].sums, cache.value_scale / attenders[i].total, cache.head_dim, line(op.out, i));
+    Narrow(attenders[i].sums, 1 / attenders[i].total, cache.head_dim, line(op.out, i));
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstddef>
 #include <cstring>
 #include <numeric>
@@ -217,6 +218,7 @@ class TableLine {
     if (table_.scale_type == ScaleType::kBf16) ReadScales<Bf16>(first);
     if (table_.scale_type == ScaleType::kF16) ReadScales<F16>(first);
     if (table_.scale_type == ScaleType::kFp8) ReadScales<Fp8>(first);
+    if (table_.scale_type == ScaleType::kE8m0) ReadScales<E8m0>(first);
     if (table_.zero_points == nullptr) return;
     for (int row = 0; row < kPanelRows; row += kLanes) {
       const uint8_t* entry = table_.zero_points + first + (table_.repeat == 1 ? row : row / table_.repeat);
@@ -385,7 +387,8 @@ void ScorePage(const IndexHeads& queries, const IndexPage& page, int count, floa
       }
     }
     for (int s = 0; s < std::min(kKeys, count - first); ++s) {
-      scores[first + s] = SumLanes(totals.sums[s][0]) * kFp8ReadFactor * page.scales[first + s];
+      const float score = SumLanes(totals.sums[s][0]) * kFp8ReadFactor * page.scales[first + s];
+      scores[first + s] = std::isnan(score) ? INFINITY : score;
     }
   }
 }

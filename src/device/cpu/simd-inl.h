@@ -49,6 +49,11 @@ HWY_INLINE Floats Read(const F16* from) {
   return hn::PromoteTo(kF, hn::BitCast(Tag<hwy::float16_t>(), bits));
 }
 
+HWY_INLINE Floats Read(const E8m0* from) {
+  const auto bits = hn::LoadU(Tag<uint8_t>(), reinterpret_cast<const uint8_t*>(from));
+  return hn::BitCast(kF, hn::ShiftLeft<23>(hn::PromoteTo(kW, bits)));
+}
+
 template <std::integral Narrow>
 HWY_INLINE Floats Read(const Narrow* from) {
   return hn::ConvertTo(kF, hn::PromoteTo(kI, hn::LoadU(Tag<Narrow>(), from)));

@@ -54,10 +54,11 @@ void Multiply(const float* x, const float* y, int count, float* out) {
   for (int i = 0; i < count; i += kLanes) Write(Read(x + i) * Read(y + i), out + i);
 }
 
+// Magnitudes compare as their bits do, among which a NaN's are the largest.
 float MaxMagnitude(const float* x, int count) {
-  Floats peaks = hn::Zero(kF);
-  for (int i = 0; i < count; i += kLanes) peaks = hn::Max(peaks, hn::Abs(Read(x + i)));
-  return MaxLane(peaks);
+  Ints peaks = hn::Zero(kI);
+  for (int i = 0; i < count; i += kLanes) peaks = hn::Max(peaks, hn::BitCast(kI, hn::Abs(Read(x + i))));
+  return hn::GetLane(hn::BitCast(kF, hn::MaxOfLanes(kI, peaks)));
 }
 
 float SumOfSquares(const float* x, int count) {

@@ -14,7 +14,7 @@ void Quantize(const float* x, float scale, int count, Fp8* out);   // out = ToFp
 void Dequantize(const Fp8* x, float scale, int count, Bf16* out);  // out = ToBf16(x * scale)
 void AddScaled(const float* x, float scale, int count, float* sums);
 void Multiply(const float* x, const float* y, int count, float* out);
-float MaxMagnitude(const float* x, int count);
+float MaxMagnitude(const float* x, int count);  // NaN if any value is.
 float SumOfSquares(const float* x, int count);
 
 // Writes `count` columns of a Normed's row: values = ToBf16(x * weights), and the sum of x^2 over each tile.

@@ -59,7 +59,7 @@ class StreamGraph final : public Graph {
 class CudaDevice final : public GpuSpec<Device> {
  public:
   CudaDevice(int index, std::string name, const Gpu& real, const Gpu& routed, Fp4Library fp4_library)
-      : GpuSpec(std::move(name), routed),
+      : GpuSpec(std::move(name), real.capability, routed),
         index_(index),
         queue_(routed),
         uploader_(queue_),
@@ -90,7 +90,7 @@ class CudaDevice final : public GpuSpec<Device> {
   }
 
   void ReserveWorkspace(const Workload& workload) override {
-    const bool wants_fp4 = queue_.gpu().fp4_cores && workload.fp4_weights;
+    const bool wants_fp4 = queue_.gpu().fp4_cores && workload.fp4_activations;
     if (wants_fp4 && !std::exchange(fp4_checked_, true) && !PassesFp4Check(*this)) fp4_library_ = nullptr;
     workspace_memory_.reset();
     workspace_memory_ = Allocate(WorkspaceBytes(workload));

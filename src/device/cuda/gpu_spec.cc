@@ -30,7 +30,9 @@ constexpr auto kCards = std::to_array<Card>({{80, "A100", 108},
 class DescribedGpu final : public GpuSpec<DeviceSpec> {
  public:
   DescribedGpu(std::string name, const Gpu& gpu, size_t bytes)
-      : GpuSpec(std::move(name), gpu), bytes_(bytes), driver_(std::min(bytes, EstimateDriverBytes(gpu))) {}
+      : GpuSpec(std::move(name), gpu.capability, gpu),
+        bytes_(bytes),
+        driver_(std::min(bytes, EstimateDriverBytes(gpu))) {}
 
   DeviceMemory Memory() const override { return {.total = bytes_, .free = bytes_ - driver_, .driver = driver_}; }
 
@@ -53,6 +55,12 @@ std::string TierName(const Gpu& gpu) {
   return fmt::format("capability {}.{}: mma.sync, {} KiB of shared memory, {} dependent launch{}", gpu.capability / 10,
                      gpu.capability % 10, gpu.shared_bytes / 1024, gpu.HasDependentLaunch() ? "with" : "no",
                      gpu.fp4_cores ? ", cuBLASLt for large NVFP4 products" : "");
+}
+
+std::string GenerationName(int capability) {
+  if (capability < 89) return "Ampere";
+  if (capability < 100) return capability == 89 ? "Ada" : "Hopper";
+  return fmt::format("compute capability {}.x", capability / 10);
 }
 
 }  // namespace cuda

@@ -18,15 +18,19 @@ size_t EstimateDriverBytes(const Gpu& gpu);
 inline constexpr size_t kGraphKernelBytes = size_t{5} << 10;
 
 std::string TierName(const Gpu& gpu);
+std::string GenerationName(int capability);
 
 // The real device and a described one both derive from this, so a plan cannot differ from what is allocated.
 template <typename Interface>
 class GpuSpec : public Interface {
  public:
-  GpuSpec(std::string name, const Gpu& gpu) : name_(std::move(name)), gpu_(gpu) {}
+  // `capability` is the card's own, and `gpu` how its kernels are chosen.
+  GpuSpec(std::string name, int capability, const Gpu& gpu)
+      : name_(std::move(name)), capability_(capability), gpu_(gpu) {}
 
   std::string Name() const final { return name_; }
   bool IsGpu() const final { return true; }
+  std::string Generation() const final { return GenerationName(capability_); }
 
   size_t MatrixBytes(const MatrixShape& shape) const final { return PackedBytes(shape); }
   size_t WorkspaceBytes(const Workload& workload) const final { return LayOutWorkspace(gpu_, workload, nullptr).bytes; }
@@ -37,6 +41,7 @@ class GpuSpec : public Interface {
 
  private:
   std::string name_;
+  int capability_;
   Gpu gpu_;
 };
 

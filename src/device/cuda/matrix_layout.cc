@@ -13,6 +13,7 @@ int RecordBytes(Decoder decoder, bool zero_points) {
   if (decoder == Decoder::kInt8 || decoder == Decoder::kInt4) return group_bytes;
   if (decoder == Decoder::kInt4By32) return 2 * group_bytes;
   if (decoder == Decoder::kFp4) return sizeof(Fp4Record);
+  if (decoder == Decoder::kMxfp4) return sizeof(Mxfp4Record);
   return decoder == Decoder::kFp8 ? sizeof(Fp8Record) : 0;
 }
 

@@ -31,6 +31,10 @@ struct alignas(16) Fp4Record {
   Fp8 scales[kOctet][kLaneOctets][2];  // By g, the lane's octet, and its half.
 };
 
+struct alignas(16) Mxfp4Record {
+  E8m0 scales[kOctet][kLaneOctets];  // By g and the lane's octet.
+};
+
 // For one group of inputs, so a unit may have two, or share one. Without zero points it ends where they would start.
 struct alignas(16) IntegerRecord {
   uint16_t scales[kOctet][2];

@@ -1,10 +1,29 @@
 #include "device/cuda/queue.h"
 
+#include <cxxabi.h>
+
+#include <cstdlib>
 #include <utility>
 
 #include "base/error.h"
+#include "base/log.h"
 
 namespace winnow::cuda {
+namespace {
+
+void LogFirstLaunch([[maybe_unused]] const void* kernel) {
+#if CUDART_VERSION >= 12030
+  const char* symbol = nullptr;
+  if (cudaFuncGetName(&symbol, kernel) != cudaSuccess) {
+    cudaGetLastError();  // An older driver cannot tell.
+    return;
+  }
+  const std::unique_ptr<char, void (*)(void*)> name(abi::__cxa_demangle(symbol, nullptr, nullptr, nullptr), std::free);
+  LogDebug("First launch of {}", name ? name.get() : symbol);
+#endif
+}
+
+}  // namespace
 
 void Check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
@@ -40,6 +59,7 @@ bool Queue::Load(const void* kernel) {
   // Kernels share a multiprocessor only if they divide its cache in the same way.
   Check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
         "loading a kernel");
+  LogFirstLaunch(kernel);
   // Code that was compiled for an older GPU has no waits in it.
   return gpu_.HasDependentLaunch() && attributes.ptxVersion >= 90;
 }

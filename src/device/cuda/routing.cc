@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "base/error.h"
+#include "checkpoint/scheme.h"
 
 namespace winnow::cuda {
 namespace {
@@ -65,13 +66,13 @@ Decoder ChooseDecoder(const MatrixShape& shape) {
     if (encoding.format == WeightFormat::kInt4 && whole_units) return Decoder::kInt4;
     if (encoding.format == WeightFormat::kInt4 && group == kUnitCols / 2) return Decoder::kInt4By32;
   }
-  const bool is_nvfp4 =
-      encoding.format == WeightFormat::kFp4 && encoding.scale_type == ScaleType::kFp8 && group == kFp4Group;
-  return is_nvfp4 ? Decoder::kFp4 : Decoder::kTabled;
+  if (encoding == kNvfp4) return Decoder::kFp4;
+  return encoding == kMxfp4 ? Decoder::kMxfp4 : Decoder::kTabled;
 }
 
 const char* DecoderName(Decoder decoder) {
-  constexpr const char* kNames[] = {"bf16", "f16", "fp8", "fp4", "int8", "int4", "int4-g32", "tabled", "transposed"};
+  constexpr const char* kNames[] = {"bf16", "f16",  "fp8",      "fp4",    "mxfp4",
+                                    "int8", "int4", "int4-g32", "tabled", "transposed"};
   return kNames[static_cast<int>(decoder)];
 }
 
@@ -195,8 +196,8 @@ bool SuitsFp4Cores(const MatrixShape& shape, int rows) {
   constexpr int kLeastRows = 512;
   const size_t copy_bytes = size_t{9} * RoundUp(shape.rows, kFp4Rows) * shape.cols / 16;
   const size_t group_bytes = sizeof(Bf16) * kFp4Rows * (shape.rows + shape.cols);
-  return ChooseDecoder(shape) == Decoder::kFp4 && rows >= std::max(kLeastRows, kFp4Rows * shape.count) &&
-         copy_bytes + group_bytes <= kFp4StagingBytes;
+  return shape.fp4_activations && ChooseDecoder(shape) == Decoder::kFp4 &&
+         rows >= std::max(kLeastRows, kFp4Rows * shape.count) && copy_bytes + group_bytes <= kFp4StagingBytes;
 }
 
 int MaxSplitRows(int heads) { return std::clamp(1024 / heads, 1, 64); }
@@ -248,7 +249,7 @@ int MaxGroupedSplitRows(int heads) { return std::clamp(4096 / heads, 1, 128); }
 GroupedKernel ChooseGroupedAttention(const Gpu& gpu, int rows, int heads, const KvCache& cache) {
   const int group = heads / cache.heads;
   // One page in use, as BF16, and one on its way.
-  const size_t shared_bytes = (cache.PageValues() * sizeof(Bf16) + cache.PageBytes()) / cache.heads;
+  const size_t shared_bytes = cache.HeadValues() * sizeof(Bf16) + cache.HeadBytes();
   GroupedKernel kernel{.band_rows = std::max(kBlockQueries / group, 1),
                        .group_parts = CeilDiv(group, kBlockQueries),
                        .split = rows <= MaxGroupedSplitRows(heads),

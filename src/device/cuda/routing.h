@@ -43,6 +43,7 @@ enum class Decoder : uint8_t {
   kF16,
   kFp8,       // In blocks whose sides are multiples of 64.
   kFp4,       // With an FP8 scale for 16 inputs.
+  kMxfp4,     // With a power of two for 32 inputs.
   kInt8,      // With a 16-bit scale for a whole row, or for 64 inputs times a power of two.
   kInt4,      // The same.
   kInt4By32,  // With a 16-bit scale for 32 inputs.
@@ -62,7 +63,10 @@ WINNOW_PORTABLE constexpr bool SplitsWeights(Decoder decoder) {
 
 // Units of 4-bit codes are so small that kernels take two at a time.
 WINNOW_PORTABLE constexpr int UnitsTogether(Decoder decoder) {
-  return decoder == Decoder::kFp4 || decoder == Decoder::kInt4 || decoder == Decoder::kInt4By32 ? 2 : 1;
+  return decoder == Decoder::kFp4 || decoder == Decoder::kMxfp4 || decoder == Decoder::kInt4 ||
+                 decoder == Decoder::kInt4By32
+             ? 2
+             : 1;
 }
 
 // Into how many runs of columns a matrix's sums are split: 1, 2, 4 or 8. `matrices` of them are read at a time.
@@ -137,8 +141,8 @@ struct JobRing {
 JobRing ChooseJobRing(const Gpu& gpu, int job_rows, int unit_bytes);
 JobRing ChooseShortJobRing(const Gpu& gpu, const ProductKernel& kernel, std::span<const ProductSize> sizes);
 
-// Whether FP4 tensor cores should take a matrix's product, where there are any. Its weights are first copied into their
-// layout, which only so many rows for each matrix repay. `rows` is the total over its experts.
+// Whether FP4 tensor cores may and should take a matrix's product, where there are any. Its weights are first copied
+// into their layout, which only so many rows for each matrix repay. `rows` is the total over its experts.
 bool SuitsFp4Cores(const MatrixShape& shape, int rows);
 
 struct AttentionKernel {

@@ -25,7 +25,7 @@ class Probe {
                               .expert_width = width_,
                               .experts = kExperts,
                               .experts_per_token = kChosen,
-                              .fp4_weights = fp4_activations});
+                              .fp4_activations = fp4_activations});
     const size_t values = static_cast<size_t>(rows_) * kHidden;
     const std::vector<Bf16> input = Make(values, [](size_t i) { return ToBf16(RandomNormal(1, i)); });
     const Hidden hidden = {Take<Bf16>(values), {Take<Bf16>(values), Take<float>(values / kNormTile), kHidden, 1e-6F}};
@@ -76,7 +76,10 @@ class Probe {
     return copy;
   }
 
-  Matrix Place(const MatrixShape& shape) { return {shape, Take<std::byte>(device_.MatrixBytes(shape))}; }
+  Matrix Place(MatrixShape shape) {
+    shape.fp4_activations = true;  // So the workload decides.
+    return {shape, Take<std::byte>(device_.MatrixBytes(shape))};
+  }
 
   void Fill(const Matrix& matrix, int index, Placement placement) {
     const size_t values = size_t{kHidden} * width_;

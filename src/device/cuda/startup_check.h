@@ -11,7 +11,7 @@ namespace winnow::cuda {
 // Returns the first if the two give the same bits, and otherwise the second.
 std::unique_ptr<Device> TunedOrPortable(std::unique_ptr<Device> tuned, std::unique_ptr<Device> portable);
 
-// Whether its results with Workload::fp4_weights are those without, but for the rounding of activations to FP4.
+// Whether its results with Workload::fp4_activations are those without, but for the rounding of activations to FP4.
 bool PassesFp4Check(Device& device);
 
 }  // namespace winnow::cuda

@@ -37,7 +37,7 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
   // Enough for the products that need it most, whose outputs are about as many as `hidden` and have all their splits.
   space.partial_floats = size_t{12} * workload.hidden * RoundUp(std::min(workload.rows, kMaxExactRows), kMmaRows);
   take(space.partial_sums, space.partial_floats);
-  if (gpu.fp4_cores && workload.fp4_weights) take(space.fp4_memory, kFp4ScratchBytes + kFp4StagingBytes);
+  if (gpu.fp4_cores && workload.fp4_activations) take(space.fp4_memory, kFp4ScratchBytes + kFp4StagingBytes);
 
   // Each operation's arrays start here again: its first kernel writes only after the last operation has finished.
   const size_t start = next;

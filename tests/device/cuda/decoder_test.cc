@@ -21,6 +21,7 @@ TEST(Decoders, PublishedFormatsHaveTheirOwnAndStayNearTheirStoredSize) {
       {kF16, Decoder::kF16, 16, 1},
       {kFp8, Decoder::kFp8, 8 + 32.0 / 128 / 128, 1.008},
       {kNvfp4, Decoder::kFp4, 4 + 8.0 / 16, 1.0001},
+      {kMxfp4, Decoder::kMxfp4, 4 + 8.0 / 32, 1},
       {kInt8, Decoder::kInt8, 8 + 16.0 / 128, 1},
       {kInt8ByRow, Decoder::kInt8, 8 + 16.0 / 6144, 1},
       {kInt4, Decoder::kInt4, 4 + 16.0 / 128, 1},
@@ -53,13 +54,18 @@ TEST(Decoders, OnlyBlackwellGivesNvfp4ToFp4CoresAndOnlyManyRows) {
     EXPECT_EQ(gpu.IsUntried(), capability >= 100);
     EXPECT_EQ(gpu.HasDependentLaunch(), capability >= 90);
   }
+  const auto suits = [](MatrixShape shape, int rows) {
+    shape.fp4_activations = true;
+    return cuda::SuitsFp4Cores(shape, rows);
+  };
   for (const Encoding& encoding : kEncodings) {
-    EXPECT_EQ(cuda::SuitsFp4Cores({encoding, 4096, 6144, 256}, 8 * 4096), encoding == kNvfp4) << Describe(encoding);
+    EXPECT_EQ(suits({encoding, 4096, 6144, 256}, 8 * 4096), encoding == kNvfp4) << Describe(encoding);
   }
-  EXPECT_FALSE(cuda::SuitsFp4Cores({kNvfp4, 4096, 6144, 256}, 8 * 2048));
-  EXPECT_FALSE(cuda::SuitsFp4Cores({kNvfp4, 6144, 16384}, 511));
-  EXPECT_TRUE(cuda::SuitsFp4Cores({kNvfp4, 6144, 16384}, 512));
-  EXPECT_FALSE(cuda::SuitsFp4Cores({kNvfp4, 154880, 6144}, 8192)) << "its copy would not fit";
+  EXPECT_FALSE(suits({kNvfp4, 4096, 6144, 256}, 8 * 2048));
+  EXPECT_FALSE(suits({kNvfp4, 6144, 16384}, 511));
+  EXPECT_TRUE(suits({kNvfp4, 6144, 16384}, 512));
+  EXPECT_FALSE(suits({kNvfp4, 154880, 6144}, 8192)) << "its copy would not fit";
+  EXPECT_FALSE(cuda::SuitsFp4Cores({kNvfp4, 6144, 16384}, 512)) << "the checkpoint quantises only its weights";
 }
 
 }  // namespace

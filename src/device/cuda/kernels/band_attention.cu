@@ -328,7 +328,7 @@ class Summer {
   __device__ void Deliver(Cursor at) const {
     if constexpr (kFormat != CacheFormat::kBf16) {
       AwaitCopies<kLaterFetches>();
-      HalfAt(at).Widen(params_.op.cache);
+      HalfAt(at).Widen();
       shared_.stages[at.stage].fetched[half_].ArriveAsWarp();
     }
   }
@@ -419,10 +419,8 @@ __global__ __launch_bounds__(kThreads, 1) void AttendToBandsKernel(const __grid_
 }  // namespace
 
 void LaunchBandAttention(Queue& queue, const BandAttentionParams& params) {
-  const CacheFormat format = params.op.cache.format;
-  const auto kernel = format == CacheFormat::kBf16  ? AttendToBandsKernel<CacheFormat::kBf16>
-                      : format == CacheFormat::kFp8 ? AttendToBandsKernel<CacheFormat::kFp8>
-                                                    : AttendToBandsKernel<CacheFormat::kScaledFp8>;
+  const auto kernel = params.op.cache.format == CacheFormat::kBf16 ? AttendToBandsKernel<CacheFormat::kBf16>
+                                                                   : AttendToBandsKernel<CacheFormat::kFp8>;
   queue.Launch(kernel, {dim3(queue.gpu().multiprocessors), kThreads, kSharedBytes}, params);
 }
 

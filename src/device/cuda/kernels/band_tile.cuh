@@ -3,7 +3,7 @@
 #include "device/cuda/kernels/hopper.cuh"
 #include "device/cuda/kernels/octets.cuh"
 
-// Gathers keys from a latent cache of any format into operands of warpgroup products.
+// Gathers keys from a latent cache of either format into operands of warpgroup products.
 namespace winnow::cuda {
 
 #if WINNOW_HOPPER
@@ -54,34 +54,36 @@ class HalfTile {
 #pragma unroll
       for (int copy = 0; copy < kCopies; ++copy) CopyAsync(&Own(latent_[copy * 4 / kCopies], i), from + copy * 128);
     }
-    if (kFormat == CacheFormat::kScaledFp8) {
-      CopyAsync(&Own(latent_[1], 0), Key(cache, tokens, Piece() / 2) + offsetof(ScaledFp8Key, scales));
+    if (kFormat == CacheFormat::kFp8) {
+      CopyAsync(&Own(latent_[1], 0), Key(cache, tokens, Piece() / 2) + offsetof(Fp8Key, scales));
     }
   }
 
   __device__ void FetchRope(const LatentCache& cache, int4 tokens) const {
-    if constexpr (kFormat == CacheFormat::kFp8) {
+    constexpr int kStart = kKeyBytes - kRopeDim * sizeof(Bf16);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        CopyAsync(&RopeOctet(i, 0), Key(cache, tokens, 2 * i + Piece() / 4) + kLatentDim + Piece() % 4 * 16);
-      }
-    } else {
-      constexpr int kStart = kKeyBytes - kRopeDim * sizeof(Bf16);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) CopyAsync(&Own(rope_, i), Key(cache, tokens, i) + kStart + Piece() * 16);
-    }
+    for (int i = 0; i < 4; ++i) CopyAsync(&Own(rope_, i), Key(cache, tokens, i) + kStart + Piece() * 16);
   }
 
-  // A whole warp calls it, once its copies have arrived.
-  __device__ void Widen(const LatentCache& cache) const {
-    if constexpr (kFormat == CacheFormat::kScaledFp8) {
-      const float own = reinterpret_cast<const float*>(&Own(latent_[1], 0))[2 * half_ + Piece() % 2];
-      WidenBy([&](int part) { return Bf16Factor(__shfl_sync(kAllLanes, own, part, 8)); });
-    } else if (cache.scale != 1) {
-      WidenBy([&](int) { return Bf16Factor(cache.scale); });
-    } else {
-      WidenBy([](int) { return [](uint4 values) { return values; }; });
-    }
+  // A whole warp calls it, once its copies of FP8 keys have arrived. A thread has 16 codes from each of eight parts:
+  // two in each of its keys. With so few registers to spare, the compiler would not load ahead unless it were made to.
+  __device__ void Widen() const {
+    const float2 own = reinterpret_cast<const float2*>(&Own(latent_[1], 0))[half_];  // Of key Piece() / 2.
+    const auto place = [&](int part, int second) -> uint4& { return Own(latent_[part % 2 * 2 + second], part / 2); };
+    WithFp8Widener(fmaxf(own.x, own.y), [&](auto widen) {
+      const uint32_t own_factors = widen.Factors(PackBf16(own.x, own.y));
+      uint4 next = LoadInOrder(place(0, 0));
+      uint32_t of_key = 0;
+#pragma unroll
+      for (int part = 0; part < 8; ++part) {
+        const uint4 codes = next;
+        if (part < 7) next = LoadInOrder(place(part + 1, 0));
+        if (part % 2 == 0) of_key = __shfl_sync(kAllLanes, own_factors, part, 8);
+        const uint32_t factors = RepeatHalf(of_key, part % 2);
+        StoreInOrder(place(part, 0), widen(codes.x, codes.y, factors));
+        StoreInOrder(place(part, 1), widen(codes.z, codes.w, factors));
+      }
+    });
   }
 
  private:
@@ -95,35 +97,6 @@ class HalfTile {
   }
 
   __device__ static uint4& Own(Panel& panel, int i) { return (&panel(Line(0), Piece()))[i * kLineStep]; }
-
-  // Four threads copy a rotated key that is FP8, so each has only two.
-  __device__ uint4& RopeOctet(int i, int second) const {
-    return (&rope_(Line(Piece() / 4), Piece() % 4 * 2 + second))[2 * i * kLineStep];
-  }
-
-  // A thread has 16 codes from each of eight parts: two in each of its keys. With so few registers to spare, the
-  // compiler would not load ahead unless it were made to.
-  template <typename ScaleOf>
-  __device__ void WidenBy(ScaleOf scale_of) const {
-    const auto widen = [&](int part, uint4 codes, uint4& first, uint4& second) {
-      const auto scale = scale_of(part);
-      StoreInOrder(first, scale(WidenFp8(codes.x, codes.y)));
-      StoreInOrder(second, scale(WidenFp8(codes.z, codes.w)));
-    };
-    const auto place = [&](int part, int second) -> uint4& { return Own(latent_[part % 2 * 2 + second], part / 2); };
-    uint4 next = LoadInOrder(place(0, 0));
-#pragma unroll
-    for (int part = 0; part < 8; ++part) {
-      const uint4 codes = next;
-      if (part < 7) next = LoadInOrder(place(part + 1, 0));
-      widen(part, codes, place(part, 0), place(part, 1));
-    }
-    if (half_ == 1 && kFormat == CacheFormat::kFp8) {
-      const uint4 codes[2] = {RopeOctet(0, 0), RopeOctet(1, 0)};
-#pragma unroll
-      for (int i = 0; i < 2; ++i) widen(0, codes[i], RopeOctet(i, 0), RopeOctet(i, 1));
-    }
-  }
 
   Panel* latent_;
   Panel& rope_;

@@ -174,6 +174,21 @@ class Fp4Decoder : public DecoderBase<1, sizeof(Fp4Record)> {
   float2 factors_;
 };
 
+// Its scales span all of a float's range, which no BF16 factor could make up, so they are applied to the sums.
+struct Mxfp4Decoder : DecoderBase<1, sizeof(Mxfp4Record)> {
+  using DecoderBase::DecoderBase;
+
+  __device__ ScaledOperands<2> Decode(const Staged& in) const {
+    const uint32_t exponents = reinterpret_cast<const uint32_t*>(in.record)[in.row];
+    ScaledOperands<2> out;
+    out.scales[0] = UnpackBf16(PermuteBytes(exponents, 0, 0x4140) << 7);
+    out.scales[1] = UnpackBf16(PermuteBytes(exponents, 0, 0x4342) << 7);
+#pragma unroll
+    for (int i = 0; i < kLaneOctets; ++i) out.codes.Set(i, WidenFp4(in.words[i], PowerOfTwo(126)));
+    return out;
+  }
+};
+
 // A unit has kGroups groups, or lies within one. The weights come out times kIntegerStep: see MissingFactor.
 template <int kBits, int kUnitGroups, bool kZeroPoints>
 class IntegerDecoder : public DecoderBase<kBits / 4, kUnitGroups * IntegerRecordBytes(kZeroPoints)> {
@@ -403,6 +418,7 @@ __device__ __forceinline__ void WithDecoder(const PackedMatrix& weights, Body bo
     WINNOW_DECODER(kF16, F16Decoder);
     WINNOW_DECODER(kFp8, Fp8Decoder);
     WINNOW_DECODER(kFp4, Fp4Decoder);
+    WINNOW_DECODER(kMxfp4, Mxfp4Decoder);
     WINNOW_INTEGERS(kInt8, 8, 1);
     WINNOW_INTEGERS(kInt4, 4, 1);
     WINNOW_INTEGERS(kInt4By32, 4, 2);

@@ -1,6 +1,8 @@
 // The small steps between the projections and grouped attention: biases, RoPE and the cache write. A warp does one
 // query head of one row, or one head's key and value.
 
+#include <type_traits>
+
 #include "device/cuda/kernels/attention_math.cuh"
 #include "device/cuda/kernels/grouped.h"
 #include "device/cuda/kernels/vector.cuh"
@@ -22,6 +24,7 @@ struct Params {
 template <int kHeadDim>
 struct HeadShare {
   static constexpr int kCount = kHeadDim / kWarpSize;
+  static_assert(kCount == 2 || kCount == 4);
   float values[kCount];
 
   __device__ static int Dim(int i) { return i * kWarpSize + Lane(); }
@@ -42,6 +45,10 @@ struct HeadShare {
       values[i + kCount / 2] = turned.y;
     }
   }
+
+  __device__ float Peak() const {
+    return WarpMaxMagnitude(values[0], values[1], values[kCount - 2], values[kCount - 1]);
+  }
 };
 
 __device__ void Encode(float value, Bf16& to) { to = ToBf16(value); }
@@ -51,18 +58,25 @@ template <int kHeadDim, typename Element>
 __device__ void CacheHead(const KvCache& cache, int64_t token, int head, const HeadShare<kHeadDim>& key,
                           const HeadShare<kHeadDim>& value) {
   // Earlier rows of a band weigh this value by zero, which only hides it if it is finite. Its key carries the failure.
-  bool finite = true;
-#pragma unroll
-  for (const float each : value.values) finite &= fabsf(each) < 0x1p127F;
-  finite = __all_sync(kAllLanes, finite);
+  const float value_peak = value.Peak();
+  const bool finite = value_peak < 0x1p127F;
 
-  Element* blocks = cache.Head<Element>(token / kPageTokens, head);
   const auto offset = static_cast<int>(token % kPageTokens);
+  float key_scale = finite ? 1 : NAN;
+  float value_scale = 1;
+  if constexpr (std::is_same_v<Element, Fp8>) {
+    key_scale *= Fp8Scale(key.Peak());
+    value_scale = Fp8Scale(finite ? value_peak : 0);
+    KvScales& scales = *cache.Scales(token / kPageTokens, head);
+    if (Lane() == 0) scales.keys[offset] = ToBf16(key_scale);
+    if (Lane() == 0) scales.values[offset] = ToBf16(value_scale);
+  }
+  Element* blocks = cache.Head<Element>(token / kPageTokens, head);
 #pragma unroll
   for (int i = 0; i < HeadShare<kHeadDim>::kCount; ++i) {
     const int dim = key.Dim(i);
-    Encode(finite ? key.values[i] * (1 / cache.key_scale) : NAN, blocks[KvCache::KeyIndex(offset, dim)]);
-    Encode(finite ? value.values[i] * (1 / cache.value_scale) : 0, blocks[cache.ValueIndex(offset, dim)]);
+    Encode(key.values[i] * (1 / key_scale), blocks[KvCache::KeyIndex(offset, dim)]);
+    Encode(finite ? value.values[i] * (1 / value_scale) : 0, blocks[cache.ValueIndex(offset, dim)]);
   }
 }
 

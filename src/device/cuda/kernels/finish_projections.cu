@@ -44,7 +44,7 @@ struct Turn : Rotation {
   // Turns and quantises such a vector, and returns its scale.
   __device__ float StoreIndexVector(Fp8* to, float4 values) const {
     const float2 turned = (*this)(values.x, values.y);
-    const float scale = IndexScale(WarpMax(MaxMagnitude({turned.x, turned.y, values.z, values.w})));
+    const float scale = IndexScale(WarpMaxMagnitude(turned.x, turned.y, values.z, values.w));
     const float inverse = 1 / scale;
     to[first] = ToFp8(turned.x * inverse);
     to[second] = ToFp8(turned.y * inverse);
@@ -90,19 +90,14 @@ __device__ void CacheLatent(const Params& params, int row, int position, int64_t
     return turn.Store(to + kLatentDim, pair.x, pair.y);
   }
   static_assert(kKeyScaleDims == 4 * kWarpSize);
-  const bool own_scales = cache.format == CacheFormat::kScaledFp8;
-  auto* codes = reinterpret_cast<Fp8*>(cache.Key(token));
-  auto* scaled = reinterpret_cast<ScaledFp8Key*>(codes);
+  Fp8Key& to = *reinterpret_cast<Fp8Key*>(cache.Key(token));
 #pragma unroll
   for (int i = 0; i < kSteps; ++i) {
-    const float key_scale = own_scales ? KeyScale(WarpMax(MaxMagnitude(values[i]))) : cache.scale;
-    Store4(codes + (i * kWarpSize + Lane()) * 4, values[i] * (1 / key_scale));
-    if (own_scales && Lane() == 0) scaled->scales[i] = key_scale;
+    const float key_scale = Fp8Scale(WarpMaxMagnitude(values[i].x, values[i].y, values[i].z, values[i].w));
+    Store4(to.latent + (i * kWarpSize + Lane()) * 4, values[i] * (1 / key_scale));
+    if (Lane() == 0) to.scales[i] = key_scale;
   }
-  if (own_scales) return turn.Store(scaled->rope, pair.x, pair.y);
-  const float2 turned = turn(pair.x, pair.y);
-  codes[kLatentDim + turn.first] = ToFp8(turned.x * (1 / cache.scale));
-  codes[kLatentDim + turn.second] = ToFp8(turned.y * (1 / cache.scale));
+  turn.Store(to.rope, pair.x, pair.y);
 }
 
 __device__ void CacheIndexKey(const Params& params, int row, int position, int64_t token) {

@@ -53,6 +53,13 @@ class PageStream {
       const bool present = line < kLines / 2 || line % kBlockSide + Line() < tokens;
       CopyAsync(to + line * kBlockSide, from + line * kBlockSide, present);
     }
+    if constexpr (kWidens) {
+      const auto* scales = reinterpret_cast<const uint4*>(head + kLines * kBlockSide);
+      if (threadIdx.x < sizeof(KvScales) / sizeof(uint4)) {
+        CopyAsync(reinterpret_cast<uint4*>(&Scales()) + threadIdx.x, scales + threadIdx.x);
+      }
+      tokens_ = tokens;
+    }
     CommitCopies();
   }
 
@@ -63,12 +70,27 @@ class PageStream {
     if constexpr (kWidens) {
       const Fp8* from = reinterpret_cast<const Fp8*>(Page(1)) + Line() * kBlockSide + Col();
       Bf16* const to[2] = {Staged(Page(0), Line(), Col()), Staged(Page(0), Line(), Col() + 8)};
+      const float4 some = UnpackBf16(reinterpret_cast<const uint2*>(&Scales())[Lane()]);  // The warp has them all.
+      WithFp8Widener(fmaxf(fmaxf(some.x, some.y), fmaxf(some.z, some.w)), [&](auto widen) {
+        const auto widen_line = [&](int line, auto first_factors, auto second_factors) {
+          const int at = line * kBlockSide;
+          const uint4 codes = *reinterpret_cast<const uint4*>(from + at);
+          *reinterpret_cast<uint4*>(to[0] + at) = widen(codes.x, codes.y, first_factors);
+          *reinterpret_cast<uint4*>(to[1] + at) = widen(codes.z, codes.w, second_factors);
+        };
+        // In a block of keys each column is a token, and in a block of values each line.
+        const auto* key_scales = reinterpret_cast<const uint4*>(Scales().keys + Col());
+        const uint4 key_factors[2] = {widen.Factors(key_scales[0]), widen.Factors(key_scales[1])};
 #pragma unroll
-      for (int at = 0; at < kLines * kBlockSide; at += kLineStep * kBlockSide) {
-        const uint4 codes = *reinterpret_cast<const uint4*>(from + at);
-        *reinterpret_cast<uint4*>(to[0] + at) = WidenFp8(codes.x, codes.y);
-        *reinterpret_cast<uint4*>(to[1] + at) = WidenFp8(codes.z, codes.w);
-      }
+        for (int line = 0; line < kLines / 2; line += kLineStep) widen_line(line, key_factors[0], key_factors[1]);
+#pragma unroll
+        for (int first = 0; first < kBlockSide; first += kLineStep) {
+          const int token = first + Line();
+          const uint32_t factors = token < tokens_ ? widen.Factors(Twice(Scales().values[token].bits)) : 0;
+#pragma unroll
+          for (int line = kLines / 2 + first; line < kLines; line += kBlockSide) widen_line(line, factors, factors);
+        }
+      });
       __syncthreads();
       return Page(0);
     } else {
@@ -88,12 +110,17 @@ class PageStream {
   __device__ static int Line() { return static_cast<int>(threadIdx.x / kLineThreads); }
   __device__ static int Col() { return static_cast<int>(threadIdx.x % kLineThreads) * (kBlockSide / kLineThreads); }
 
-  // FP8 codes land in page 1 and are widened into page 0.
+  // FP8 codes and their scales land in page 1, and are widened into page 0.
   __device__ static Bf16* Page(int stage) {
     return reinterpret_cast<Bf16*>(DynamicShared()) + stage * kLines * kBlockSide;
   }
 
-  int stage_ = 0;  // Where the next BF16 page lands.
+  __device__ static KvScales& Scales() {
+    return *reinterpret_cast<KvScales*>(reinterpret_cast<Fp8*>(Page(1)) + kLines * kBlockSide);
+  }
+
+  int stage_ = 0;   // Where the next BF16 page lands.
+  int tokens_ = 0;  // Of the FP8 page that was fetched last.
 };
 
 // One split's result for a lane's two queries.
@@ -192,7 +219,7 @@ class BandAttention {
 #pragma unroll
     for (int side = 0; side < kSides; ++side) MultiplyBlock(queries_[side], blocks + side * kBlockValues, scores);
 
-    const float scale = op_.scale * op_.cache.key_scale * static_cast<float>(M_LOG2E);
+    const float scale = op_.scale * static_cast<float>(M_LOG2E);
     uint32_t pairs[2][kOctets];
 #pragma unroll
     for (int q = 0; q < 2; ++q) {
@@ -288,7 +315,7 @@ __global__ __launch_bounds__(kThreads) void FoldSplitsKernel(const __grid_consta
   float4 totals = {};
   Sweep(0, min(op.rows.position[row] / kPageTokens + 1, int{kPageSplits}), 1, load,
         [&](int /*index*/, const Part& part) { totals = Fold::Apply(fold.Add(part.norm), totals, part.sums); });
-  Store4(op.out + at, totals * (fold.Inverse() * op.cache.value_scale));
+  Store4(op.out + at, totals * fold.Inverse());
 }
 
 constexpr int kListThreads = 1024;
@@ -338,7 +365,7 @@ __global__ __launch_bounds__(kThreads,
       });
     });
 
-    const float scales[2] = {folds[0].Inverse() * op.cache.value_scale, folds[1].Inverse() * op.cache.value_scale};
+    const float scales[2] = {folds[0].Inverse(), folds[1].Inverse()};
     ForEachPair<kSides>([&](int q, int dim, int side, int octet) {
       if (attention.line(q) < 0) return;
       const float* pair = &totals[side][octet][2 * q];

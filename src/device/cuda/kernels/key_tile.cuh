@@ -2,7 +2,7 @@
 
 #include "device/cuda/kernels/octets.cuh"
 
-// Gathers keys from a latent cache of any format into a tile of BF16 in shared memory. Eight threads copy each key.
+// Gathers keys from a latent cache of either format into a tile of BF16 in shared memory. Eight threads copy each key.
 // FP8 codes land in the first of the two lines that their values will take, so the warp that copied them widens them
 // there, with no other memory. Eight threads' copies make one request only if they land in one line.
 namespace winnow::cuda {
@@ -29,8 +29,6 @@ struct KeyPiece {
   __device__ uint4& Octet(KeyTile& tile, int line, int octet) const {
     return reinterpret_cast<uint4*>(StagedKey(tile, key, octet * kOctet))[line * kKeyThreads];
   }
-
-  __device__ bool HasRopeCodes() const { return index * 16 < kRopeDim; }
 };
 
 // The whole block starts to copy kTileKeys keys. A negative token's is zero.
@@ -49,47 +47,33 @@ __device__ inline void FetchKeys(const LatentCache& cache, const int32_t* tokens
   }
 #pragma unroll
   for (int part = 0; part < kKeyParts; ++part) copy(2 * part, from + part * kKeyScaleDims);
-  if (cache.format == CacheFormat::kScaledFp8) {
-    copy(1, key + offsetof(ScaledFp8Key, scales));  // Each thread gets them in a place of its own.
-    copy(2 * kKeyParts, from + offsetof(ScaledFp8Key, rope));
-  } else if (piece.HasRopeCodes()) {
-    copy(2 * kKeyParts, from + kLatentDim);
-  }
+  copy(1, key + offsetof(Fp8Key, scales));  // Each thread gets them in a place of its own.
+  copy(2 * kKeyParts, from + offsetof(Fp8Key, rope));
 }
 
 // A whole warp calls this once its copies have arrived. Only threads that are `wanted` widen their key.
 __device__ inline void WidenKeys(const LatentCache& cache, KeyTile& tile, bool wanted = true) {
   if (cache.format == CacheFormat::kBf16) return;
   const KeyPiece piece;
-  const bool own_scales = cache.format == CacheFormat::kScaledFp8;
-  const uint32_t fixed = __float_as_uint(cache.scale);
-  const uint4 own = own_scales ? piece.Octet(tile, 1, piece.index) : uint4{fixed, fixed, fixed, fixed};
-  const uint32_t scales[kKeyParts + 1] = {own.x, own.y, own.z, own.w, fixed};
-  uint4 codes[kKeyParts + 1];
+  const auto own = std::bit_cast<float4>(piece.Octet(tile, 1, piece.index));
+  const float scales[kKeyParts] = {own.x, own.y, own.z, own.w};
+  uint4 codes[kKeyParts];
 #pragma unroll
-  for (int part = 0; part <= kKeyParts; ++part) codes[part] = piece.Octet(tile, 2 * part, piece.index);
+  for (int part = 0; part < kKeyParts; ++part) codes[part] = piece.Octet(tile, 2 * part, piece.index);
   __syncwarp();
-  if (!wanted) return;
 
   const bool swapped = piece.index >= kKeyThreads / 2;  // Those of a part's second line take the other banks first.
-  const auto widen = [&](auto scaled) {
+  WithFp8Widener(wanted ? fmaxf(fmaxf(own.x, own.y), fmaxf(own.z, own.w)) : 0, [&](auto widen) {
+    if (!wanted) return;
 #pragma unroll
-    for (int part = 0; part <= kKeyParts; ++part) {
-      if (part == kKeyParts && (own_scales || !piece.HasRopeCodes())) break;
+    for (int part = 0; part < kKeyParts; ++part) {
       const auto store = [&](int octet, uint32_t first, uint32_t second) {
-        piece.Octet(tile, 2 * part, 2 * piece.index + octet) = scaled(WidenFp8(first, second), scales[part]);
+        piece.Octet(tile, 2 * part, 2 * piece.index + octet) = widen(first, second, widen.Factors(scales[part]));
       };
       const uint4 its = codes[part];
       store(swapped, swapped ? its.z : its.x, swapped ? its.w : its.y);
       store(!swapped, swapped ? its.x : its.z, swapped ? its.y : its.w);
     }
-  };
-  if (!own_scales && cache.scale == 1) return widen([](uint4 values, uint32_t /*scale*/) { return values; });
-  widen([](uint4 values, uint32_t scale) {
-    const auto pair = [&](uint32_t two) {
-      return PackBf16(UnpackBf16(two).x * __uint_as_float(scale), UnpackBf16(two).y * __uint_as_float(scale));
-    };
-    return uint4{pair(values.x), pair(values.y), pair(values.z), pair(values.w)};
   });
 }
 

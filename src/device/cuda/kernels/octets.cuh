@@ -14,6 +14,12 @@ constexpr uint32_t PowerOfTwo(int exponent) { return Twice((127 + exponent) << 7
 __device__ inline uint32_t MultiplyBf16(uint32_t a, uint32_t b) { return FmaBf16(a, b, Twice(0x8000)); }
 __device__ inline uint32_t SubtractBf16(uint32_t a, uint32_t b) { return FmaBf16(b, Twice(0xBF80), a); }
 
+__device__ inline uint4 MultiplyBf16(uint4 a, uint4 b) {
+  return {MultiplyBf16(a.x, b.x), MultiplyBf16(a.y, b.y), MultiplyBf16(a.z, b.z), MultiplyBf16(a.w, b.w)};
+}
+
+__device__ inline uint4 MultiplyBf16(uint4 a, uint32_t b) { return MultiplyBf16(a, uint4{b, b, b, b}); }
+
 __device__ inline uint4 SubtractBf16(uint4 a, uint4 b) {
   return {SubtractBf16(a.x, b.x), SubtractBf16(a.y, b.y), SubtractBf16(a.z, b.z), SubtractBf16(a.w, b.w)};
 }
@@ -28,9 +34,6 @@ class Bf16Factor {
   }
 
   __device__ uint32_t Times(uint32_t pair) const { return FmaBf16(pair, high_, MultiplyBf16(pair, low_)); }
-  __device__ uint4 operator()(uint4 pairs) const {
-    return {Times(pairs.x), Times(pairs.y), Times(pairs.z), Times(pairs.w)};
-  }
 
  private:
   uint32_t high_;
@@ -52,6 +55,26 @@ __device__ inline uint32_t WidenFp8(uint32_t codes) {
 
 __device__ inline uint4 WidenFp8(uint32_t first, uint32_t second) {
   return {WidenFp8<0>(first), WidenFp8<1>(first), WidenFp8<0>(second), WidenFp8<1>(second)};
+}
+
+// Widens FP8 and multiplies it by an Fp8Scale. If the scale is small enough to absorb 2^120, that is one
+// multiplication.
+template <bool kSmallScales>
+struct Fp8Widener {
+  // For scales in BF16: a pair, or an octet of them.
+  __device__ auto Factors(auto scales) const { return kSmallScales ? MultiplyBf16(scales, PowerOfTwo(120)) : scales; }
+  __device__ uint32_t Factors(float scale) const { return RepeatHalf(Factors(__float_as_uint(scale)), true); }
+
+  __device__ uint4 operator()(uint32_t first, uint32_t second, auto factors) const {
+    const uint4 placed = {PlaceFp8<0>(first), PlaceFp8<1>(first), PlaceFp8<0>(second), PlaceFp8<1>(second)};
+    return MultiplyBf16(kSmallScales ? placed : WidenFp8(first, second), factors);
+  }
+};
+
+// Calls `body` with the one that serves. A whole warp calls this, and its lanes' `largest_scale`s bound all that it
+// uses.
+__device__ __forceinline__ void WithFp8Widener(float largest_scale, auto body) {
+  __all_sync(kAllLanes, largest_scale <= 0x1p7F) ? body(Fp8Widener<true>{}) : body(Fp8Widener<false>{});
 }
 
 // BF16's first 256 bit patterns are evenly spaced from zero, 2^-133 apart. So one FMA turns a small integer into its

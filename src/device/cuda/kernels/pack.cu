@@ -75,7 +75,8 @@ struct OctetPlace {
       for (int j = 0; j < kOctet; ++j) StoreInTable(col + j, scaling_of(j));
       return;
     }
-    const bool by_halves = to.decoder == Decoder::kFp4 || to.decoder == Decoder::kInt4By32;
+    const bool by_halves =
+        to.decoder == Decoder::kFp4 || to.decoder == Decoder::kMxfp4 || to.decoder == Decoder::kInt4By32;
     const int span = by_halves ? kUnitCols / 2 : kUnitCols << to.record_shift;
     if (to.record_bytes == 0 || col % span != 0) return;
     const Scaling scaling = scaling_of(0);
@@ -86,6 +87,9 @@ struct OctetPlace {
       Fp8* scales = reinterpret_cast<Fp4Record*>(record)->scales[row % kOctet][2 * Half() + Lower()];
       for (int i = 0; i < 2; ++i) scales[i] = {static_cast<uint8_t>(scaling_of(i * kOctet / 2).scale_bits)};
       if (StartsAHalf() && col == 0) to.factors[matrix].scales[Lower()] = scaling.factor;
+    } else if (to.decoder == Decoder::kMxfp4) {
+      E8m0* scales = reinterpret_cast<Mxfp4Record*>(record)->scales[row % kOctet];
+      scales[2 * Half() + Lower()] = {static_cast<uint8_t>(scaling.scale_bits)};
     } else {
       auto& group = *reinterpret_cast<IntegerRecord*>(record + Half() * to.record_bytes / 2);
       group.scales[row % kOctet][Lower()] = scaling.scale_bits;
@@ -167,11 +171,9 @@ struct RandomKeyValue {
     std::byte* to = cache.Key(i / kKeyDim);
     const auto dim = static_cast<int>(i % kKeyDim);
     const float normal = RandomNormal(key, i);
-    auto* scaled = reinterpret_cast<ScaledFp8Key*>(to);
+    auto* scaled = reinterpret_cast<Fp8Key*>(to);
     if (cache.format == CacheFormat::kBf16) {
       reinterpret_cast<Bf16*>(to)[dim] = ToBf16(normal);
-    } else if (cache.format == CacheFormat::kFp8) {
-      reinterpret_cast<Fp8*>(to)[dim] = ToFp8(normal / cache.scale);
     } else if (dim < kLatentDim) {
       scaled->latent[dim] = ToFp8(normal * kDummyFp8Deviation);
       if (dim % kKeyScaleDims == 0) scaled->scales[dim / kKeyScaleDims] = 1 / kDummyFp8Deviation;

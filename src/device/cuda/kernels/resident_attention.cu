@@ -66,7 +66,6 @@ class Gatherer {
 
   // `wanted` has a bit for each of the warp's keys.
   __device__ void Fetch(int part, uint32_t wanted = kAllLanes) const {
-    const bool own_scales = cache_.format == CacheFormat::kScaledFp8;
     const auto copy = [&](int byte, auto place) {
       const std::byte* from = cache_.keys + byte;
       const auto key_bytes = static_cast<uint32_t>(LatentKeyBytes(cache_.format));
@@ -77,11 +76,10 @@ class Gatherer {
       }
     };
     if (HasCodes(part)) {
-      if (HasPiece(part)) copy(part * 128 + Piece() * 16, [&](int i) { return &Octet(part, i, Piece()); });
-      if (own_scales && part == 0 && Piece() == 0)
-        copy(offsetof(ScaledFp8Key, scales), [&](int i) { return scales_ + Line(i); });
+      copy(part * 128 + Piece() * 16, [&](int i) { return &Octet(part, i, Piece()); });
+      if (part == 0 && Piece() == 0) copy(offsetof(Fp8Key, scales), [&](int i) { return scales_ + Line(i); });
     } else {
-      const int byte = (own_scales ? offsetof(ScaledFp8Key, rope) : part * 256) + Piece() * 16;
+      const int byte = (cache_.format == CacheFormat::kFp8 ? offsetof(Fp8Key, rope) : part * 256) + Piece() * 16;
       copy(byte, [&](int i) { return &Octet(part, i, Piece()); });
       if (part < kKeyParts) copy(byte + 128, [&](int i) { return &Octet(part, i, Piece() + 8); });
     }
@@ -90,38 +88,33 @@ class Gatherer {
   // A whole warp calls this once its copies of the part have arrived.
   __device__ void Widen(int part) const {
     if (!HasCodes(part)) return;
-    const bool own_scales = cache_.format == CacheFormat::kScaledFp8;
     uint4 codes[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) codes[i] = Octet(part, i, Piece());
     __syncwarp();
-    if (!HasPiece(part)) return;
+    float scales[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      uint4 values[2] = {WidenFp8(codes[i].x, codes[i].y), WidenFp8(codes[i].z, codes[i].w)};
-      if (own_scales || cache_.scale != 1) {
-        const Bf16Factor scale(own_scales ? (&scales_[Line(i)].x)[part] : cache_.scale);
-        for (uint4& half : values) half = scale(half);
+    for (int i = 0; i < 4; ++i) scales[i] = (&scales_[Line(i)].x)[part];
+    WithFp8Widener(fmaxf(fmaxf(scales[0], scales[1]), fmaxf(scales[2], scales[3])), [&](auto widen) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t factors = widen.Factors(scales[i]);
+        Octet(part, i, 2 * Piece()) = widen(codes[i].x, codes[i].y, factors);
+        Octet(part, i, 2 * Piece() + 1) = widen(codes[i].z, codes[i].w, factors);
       }
-      Octet(part, i, 2 * Piece()) = values[0];
-      Octet(part, i, 2 * Piece() + 1) = values[1];
-    }
+    });
   }
 
  private:
   __device__ static int Line(int i) { return Warp() * 16 + Lane() / 8 + 4 * i; }
   __device__ static int Piece() { return Lane() % 8; }
 
-  __device__ static bool HasPiece(int part) { return part < kKeyParts || Piece() * 16 < kRopeDim; }  // Of codes.
-
   // The swizzle repeats from part to part and every 8 lines, which the compiler does not see.
   __device__ uint4& Octet(int part, int i, int octet) const {
     return (&keys_(Line(i % 2), octet))[(part * 2 * kKeys + i / 2 * 8) * 8];
   }
 
-  __device__ bool HasCodes(int part) const {
-    return cache_.format == CacheFormat::kFp8 || (cache_.format == CacheFormat::kScaledFp8 && part < kKeyParts);
-  }
+  __device__ bool HasCodes(int part) const { return cache_.format == CacheFormat::kFp8 && part < kKeyParts; }
 
   const LatentCache& cache_;
   Panels<kKeys>& keys_;

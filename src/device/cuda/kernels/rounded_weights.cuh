@@ -36,7 +36,7 @@ __device__ inline Operands RoundedWeights(const Format& decoder, bool bf16_scale
     for (float2& scales : weights.scales) scales = {scales.x / kIntegerStep, scales.y / kIntegerStep};
     return Rounded(weights, bf16_scales);
   } else {
-    return Rounded(weights, /*bf16_scales=*/false);
+    return Rounded(weights, /*bf16_scales=*/std::is_same_v<Format, Mxfp4Decoder>);
   }
 }
 

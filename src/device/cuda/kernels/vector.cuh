@@ -86,6 +86,14 @@ __device__ inline float WarpMax(float value) {
   return __int_as_float(order(__reduce_max_sync(kAllLanes, order(__float_as_int(value)))));
 }
 
+// The largest magnitude among all the lanes' values, or NaN if any is. Magnitudes compare as their bits do.
+template <typename... Floats>
+__device__ inline float WarpMaxMagnitude(Floats... values) {
+  int peak = 0;
+  ((peak = max(peak, __float_as_int(values) & 0x7FFFFFFF)), ...);
+  return __int_as_float(__reduce_max_sync(kAllLanes, peak));
+}
+
 // Every thread gets the result.
 template <typename T, typename Combine>
 __device__ inline T BlockReduce(T value, T identity, Combine combine) {
