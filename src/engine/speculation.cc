@@ -4,6 +4,7 @@
 #include <cmath>
 #include <iterator>
 
+#include "base/log.h"
 #include "base/numeric.h"
 
 namespace winnow {
@@ -13,6 +14,12 @@ constexpr double kCostWeight = 0.2;          // Of a new measurement.
 constexpr double kCostOutlier = 2;           // One counts as at most this many times what was expected.
 constexpr int kCostMemory = 2048;            // Observations, after which a size that they do not include is forgotten.
 constexpr double kAcceptanceMemory = 0.998;  // What is left of the counts after each update.
+
+// Of first drafts. GLM-5.2's is 0.84, and from about this share on the full depth pays for a lone sequence.
+constexpr double kGoodAcceptance = 0.7;
+constexpr double kTrustedDrafts =
+    8;  // So many count as accepted from the start, so that a little bad luck does no harm.
+constexpr double kUselessAcceptance = 0.1;
 
 }  // namespace
 
@@ -55,12 +62,30 @@ void SpeculationPolicy::Observe(const Update& update) {
     position.tried += 1;
     position.accepted += i < update.accepted_drafts ? 1 : 0;
   }
+  WarnIfDraftsAreUseless();
+}
+
+bool SpeculationPolicy::DraftsOftenFail() const {
+  if (max_depth_ == 0) return false;
+  const Acceptance& first = acceptance_.front();
+  return first.accepted + kTrustedDrafts < kGoodAcceptance * (first.tried + kTrustedDrafts);
+}
+
+void SpeculationPolicy::WarnIfDraftsAreUseless() {
+  if (warned_ || !DraftsOftenFail()) return;
+  const double share = acceptance_.front().accepted / acceptance_.front().tried;
+  if (share >= kUselessAcceptance) return;
+  warned_ = true;
+  LogWarning(
+      "{:.0f}% of recent drafts were accepted, so {}. If that lasts, check that the MTP layer belongs to this "
+      "model",
+      100 * share, options_.adaptive ? "drafting pauses whenever it does not pay" : "drafting slows requests down");
 }
 
 Tactic SpeculationPolicy::Choose(int sequences) const {
   const auto stages = static_cast<int>(stages_.size());
   const bool may_wave = options_.waves && max_depth_ > 0 && sequences < stages;
-  if (stages == 1 && (sequences == 1 || !KnowsCosts())) return {.depth = max_depth_};
+  if (stages == 1 && ((sequences == 1 && !DraftsOftenFail()) || !KnowsCosts())) return {.depth = max_depth_};
   if (!options_.adaptive || !KnowsCosts()) {
     const bool waves = may_wave && 2 * sequences <= stages;
     const int depth = options_.adaptive && !waves ? std::min(max_depth_, 1) : max_depth_;

@@ -29,7 +29,7 @@ class CostCurve {
 };
 
 // Chooses how to speculate: whichever way promises the most tokens a second, by the acceptance and the costs that it
-// has seen. On one stage a lone sequence always has the full depth, since that is the case which it is set for.
+// has seen. On one stage a lone sequence has the full depth, which is set for that case, unless drafts often fail.
 class SpeculationPolicy {
  public:
   // At most `lanes` of the stages can run at the same time.
@@ -49,6 +49,8 @@ class SpeculationPolicy {
   };
 
   bool KnowsCosts() const;
+  bool DraftsOftenFail() const;
+  void WarnIfDraftsAreUseless();
   // Milliseconds in which every sequence gains `tokens`, the mean of a round.
   double RoundTime(const Tactic& tactic, int sequences, double tokens) const;
   // Between the waves of one sequence.
@@ -61,6 +63,7 @@ class SpeculationPolicy {
   std::vector<CostCurve> stages_;
   CostCurve draft_;
   std::vector<Acceptance> acceptance_;  // [max_depth]
+  bool warned_ = false;
 };
 
 }  // namespace winnow

@@ -8,7 +8,7 @@ import pytest
 
 from editing import INDEX, edit_json, linked_copy, read_json
 from formats import FORMATS
-from generate import TINY_MODEL, stored_model, write_checkpoint
+from generate import TINY_MODEL, random_model, stored_model, write_checkpoint
 from harness import DEVICE, EXPECTED, MODEL, SMALL, THREE_DRAFTS, winnow
 from mock_hub import ID, MockHub
 
@@ -37,6 +37,7 @@ def failure(model, *arguments):
 def check_drafts(server):
     assert server.complete(HELLO["prompt_ids"], temperature=0, max_tokens=100)["choices"][0]["text"] == HELLO["text"]
     assert server.draft_acceptance() > 0.5
+    assert "drafts were accepted" not in server.log()
 
 
 @pytest.mark.parametrize(
@@ -44,6 +45,13 @@ def check_drafts(server):
 )
 def test_the_layer_may_come_in_another_format(serve, without_layer, ranks):
     check_drafts(serve(without_layer, *drafts_from(MODEL), *ranks))
+
+
+def test_a_layer_from_another_model_gets_a_warning(serve, without_layer, tmp_path):
+    write_checkpoint(random_model(stored_model(TINY_MODEL).config), FORMATS["bf16"], tmp_path)
+    server = serve(without_layer, *drafts_from(tmp_path))
+    assert server.complete(HELLO["prompt_ids"], temperature=0, max_tokens=100)["choices"][0]["text"] == HELLO["text"]
+    assert server.log().count("check that the MTP layer belongs to this model") == 1
 
 
 def test_only_the_layers_own_shards_are_downloaded(serve, without_layer, tmp_path):

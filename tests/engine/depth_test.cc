@@ -59,6 +59,44 @@ TEST(DepthPolicy, FallsAsLoadRisesAndComesBack) {
   EXPECT_EQ(UsualDepth(pinned, 400), kDrafts);
 }
 
+// Milliseconds a token, at costs like those of a tensor-parallel rank of GLM-5.2. Each draft stands with this chance.
+double LoneTokenTime(SpeculationPolicy& policy, double chance, int tokens) {
+  constexpr double kPassMs = 0.3;
+  std::mt19937 random;
+  policy.Observe({Timing::kDraftPass, 1, kPassMs});  // After a prefill.
+  double total = 0;
+  int made = 0;
+  for (int verified = kDrafts; made < tokens;) {
+    const int depth = policy.Choose(1).depth;
+    const double step_ms = 4 + 0.9 * verified;
+    policy.Observe({0, 1 + verified, step_ms});
+    if (depth > 0) policy.Observe({Timing::kDraftPass, 1, kPassMs});
+    int accepted = 0;
+    while (accepted < verified && static_cast<double>(random()) * 0x1p-32 < chance) ++accepted;
+    policy.Observe(Update{.drafts = Tokens(verified), .accepted_drafts = accepted});
+    total += step_ms + depth * kPassMs;
+    made += 1 + accepted;
+    verified = depth;
+  }
+  return total / made;
+}
+
+TEST(DepthPolicy, ALoneSequenceLosesLittleAtAnyAcceptance) {
+  for (const double chance : {0.0, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85}) {
+    SpeculationPolicy policy({}, kDrafts, /*stages=*/1, /*lanes=*/1);
+    SpeculationPolicy pinned({.adaptive = false}, kDrafts, /*stages=*/1, /*lanes=*/1);
+    const double best = std::min(4.0, LoneTokenTime(pinned, chance, 500));
+    EXPECT_LT(LoneTokenTime(policy, chance, 500), 1.05 * best) << chance;
+  }
+}
+
+TEST(DepthPolicy, ALoneSequenceDraftsAgainOnceDraftsStand) {
+  SpeculationPolicy policy({}, kDrafts, /*stages=*/1, /*lanes=*/1);
+  LoneTokenTime(policy, 0, 2000);
+  LoneTokenTime(policy, 0.85, 500);
+  EXPECT_EQ(policy.Choose(1).depth, kDrafts);
+}
+
 // Allows everything. Its masks after the first wait until it is opened.
 class Gated : public MaskSource {
  public:
