@@ -52,27 +52,33 @@ void SpeculationPolicy::Observe(const Timing& timing) {
   stages_[timing.stage].Observe(timing.rows, std::max(timing.milliseconds - drafting, timing.milliseconds / chain));
 }
 
+void SpeculationPolicy::Acceptance::Fade() {
+  tried *= kAcceptanceMemory;
+  accepted *= kAcceptanceMemory;
+}
+
+void SpeculationPolicy::Acceptance::Count(bool is_accepted) {
+  tried += 1;
+  accepted += is_accepted ? 1 : 0;
+}
+
+bool SpeculationPolicy::Acceptance::IsPoor() const {
+  return accepted + kTrustedDrafts < kGoodAcceptance * (tried + kTrustedDrafts);
+}
+
 void SpeculationPolicy::Observe(const Update& update) {
-  for (Acceptance& position : acceptance_) {
-    position.tried *= kAcceptanceMemory;
-    position.accepted *= kAcceptanceMemory;
-  }
+  for (Acceptance& position : acceptance_) position.Fade();
   for (int i = 0; i < std::ssize(update.drafts) && i <= update.accepted_drafts; ++i) {
-    Acceptance& position = acceptance_[(update.first_draft + i) % max_depth_];
-    position.tried += 1;
-    position.accepted += i < update.accepted_drafts ? 1 : 0;
+    acceptance_[(update.first_draft + i) % max_depth_].Count(i < update.accepted_drafts);
   }
+  recent_.Fade();
+  if (!update.drafts.empty()) recent_.Count(update.accepted_drafts > 0);
+  if (update.finish_reason) recent_ = {};
   WarnIfDraftsAreUseless();
 }
 
-bool SpeculationPolicy::DraftsOftenFail() const {
-  if (max_depth_ == 0) return false;
-  const Acceptance& first = acceptance_.front();
-  return first.accepted + kTrustedDrafts < kGoodAcceptance * (first.tried + kTrustedDrafts);
-}
-
 void SpeculationPolicy::WarnIfDraftsAreUseless() {
-  if (warned_ || !DraftsOftenFail()) return;
+  if (warned_ || max_depth_ == 0 || !acceptance_.front().IsPoor()) return;
   const double share = acceptance_.front().accepted / acceptance_.front().tried;
   if (share >= kUselessAcceptance) return;
   warned_ = true;
@@ -85,7 +91,7 @@ void SpeculationPolicy::WarnIfDraftsAreUseless() {
 Tactic SpeculationPolicy::Choose(int sequences) const {
   const auto stages = static_cast<int>(stages_.size());
   const bool may_wave = options_.waves && max_depth_ > 0 && sequences < stages;
-  if (stages == 1 && ((sequences == 1 && !DraftsOftenFail()) || !KnowsCosts())) return {.depth = max_depth_};
+  if (stages == 1 && ((sequences == 1 && !recent_.IsPoor()) || !KnowsCosts())) return {.depth = max_depth_};
   if (!options_.adaptive || !KnowsCosts()) {
     const bool waves = may_wave && 2 * sequences <= stages;
     const int depth = options_.adaptive && !waves ? std::min(max_depth_, 1) : max_depth_;

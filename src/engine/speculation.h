@@ -46,10 +46,13 @@ class SpeculationPolicy {
   struct Acceptance {
     double tried = 0;
     double accepted = 0;
+
+    void Fade();
+    void Count(bool is_accepted);
+    bool IsPoor() const;
   };
 
   bool KnowsCosts() const;
-  bool DraftsOftenFail() const;
   void WarnIfDraftsAreUseless();
   // Milliseconds in which every sequence gains `tokens`, the mean of a round.
   double RoundTime(const Tactic& tactic, int sequences, double tokens) const;
@@ -63,6 +66,7 @@ class SpeculationPolicy {
   std::vector<CostCurve> stages_;
   CostCurve draft_;
   std::vector<Acceptance> acceptance_;  // [max_depth]
+  Acceptance recent_;  // Of first drafts, since a sequence last ended. So each lone one gets a chance of its own.
   bool warned_ = false;
 };
 

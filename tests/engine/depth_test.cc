@@ -97,6 +97,15 @@ TEST(DepthPolicy, ALoneSequenceDraftsAgainOnceDraftsStand) {
   EXPECT_EQ(policy.Choose(1).depth, kDrafts);
 }
 
+TEST(DepthPolicy, ALoneSequenceDoesNotPayForThoseBeforeIt) {
+  SpeculationPolicy policy({}, kDrafts, /*stages=*/1, /*lanes=*/1);
+  LoneTokenTime(policy, 0, 10);
+  for (int i = 0; i < 1000; ++i) policy.Observe(Update{.drafts = Tokens(kDrafts)});
+  EXPECT_EQ(policy.Choose(1).depth, 0);
+  policy.Observe(Update{.finish_reason = FinishReason::kStop});
+  EXPECT_EQ(policy.Choose(1).depth, kDrafts);
+}
+
 // Allows everything. Its masks after the first wait until it is opened.
 class Gated : public MaskSource {
  public:
