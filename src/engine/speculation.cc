@@ -19,6 +19,7 @@ constexpr double kAcceptanceMemory = 0.998;  // What is left of the counts after
 constexpr double kGoodAcceptance = 0.7;
 constexpr double kTrustedDrafts =
     8;  // So many count as accepted from the start, so that a little bad luck does no harm.
+constexpr double kInheritedFailures = 2;  // From a sequence whose drafts failed. Two more of its own then suffice.
 constexpr double kUselessAcceptance = 0.1;
 
 }  // namespace
@@ -73,7 +74,7 @@ void SpeculationPolicy::Observe(const Update& update) {
   }
   recent_.Fade();
   if (!update.drafts.empty()) recent_.Count(update.accepted_drafts > 0);
-  if (update.finish_reason) recent_ = {};
+  if (update.finish_reason) recent_ = {.tried = recent_.IsPoor() ? kInheritedFailures : 0};
   WarnIfDraftsAreUseless();
 }
 
