@@ -1,8 +1,8 @@
 # XGrammar, which no distribution packages. Its source archive is fetched once, for all the build folders.
 
 set(WINNOW_XGRAMMAR_DIR "" CACHE PATH "XGrammar's unpacked source, in place of a download")
-set(xgrammar_version 0.2.8)
-set(xgrammar_sha256 8305646fd2b319d6c3003f51a1665e54cbbe9cba1fb636bc41d0b46434ccbb80)
+set(xgrammar_version 0.2.9)
+set(xgrammar_sha256 87b466bca2475e29bb0323abc62c6c33cbcbcff47e5fb800a3e2099ac9620b90)
 
 function(winnow_fetch_xgrammar downloads folder)
   file(LOCK ${downloads} DIRECTORY GUARD FUNCTION)

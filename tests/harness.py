@@ -71,6 +71,9 @@ def events(response: http.client.HTTPResponse) -> Iterator[Any]:
     assert response.headers["Content-Type"].startswith("text/event-stream")
     while True:
         line = response.readline()
+        if line == b": keep-alive\n":
+            assert response.readline() == b"\n"
+            continue
         assert line.startswith(b"data: ")
         assert response.readline() == b"\n"
         if line == b"data: [DONE]\n":

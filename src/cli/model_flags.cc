@@ -198,8 +198,8 @@ void DeclareServerFlags(const Flags& flags, ServerOptions& server, ServingOption
               [&](Text value) { server.host = value; });
   flags.Value("--port", "N", fmt::format("0 takes any free one ({})", server.port),
               [&](Text value) { server.port = ParseInt(value, 0, 65535); });
-  flags.List("--served-model-name", "NAME", "Names that requests may use; replies use the first (MODEL)",
-             options.served_model_names);
+  flags.List("--served-model-name", "NAME",
+             "Names that requests may use, or '*' for any; replies use the first (MODEL)", options.served_model_names);
   DeclareProtocolFlags(flags, options);
   flags.Value("--shutdown-timeout", "SECONDS",
               fmt::format("For open requests to finish after a signal ({})", server.shutdown_timeout.count()),
@@ -207,6 +207,10 @@ void DeclareServerFlags(const Flags& flags, ServerOptions& server, ServingOption
   flags.Value("--idle-timeout", "SECONDS",
               fmt::format("Hang up on a client that neither sends nor reads ({})", server.idle_timeout.count()),
               [&](Text value) { server.idle_timeout = std::chrono::seconds(ParseInt(value, 1)); });
+  flags.Value("--sse-keep-alive-interval", "SECONDS",
+              fmt::format("A stream is silent for at most so long; 0 sends nothing ({})",
+                          server.sse_keep_alive_interval.count()),
+              [&](Text value) { server.sse_keep_alive_interval = std::chrono::seconds(ParseInt(value, 0)); });
   DeclareHosts(flags, server);
 }
 

@@ -17,6 +17,7 @@ struct ServerOptions {
   int port = 8000;
   std::chrono::seconds shutdown_timeout{25};
   std::chrono::seconds idle_timeout{120};
+  std::chrono::seconds sse_keep_alive_interval{10};
   ClusterOptions cluster;
   bool headless = false;
 };

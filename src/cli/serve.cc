@@ -41,7 +41,7 @@ class Serve : public Command {
  private:
   void Lead() {
     // First, so that a busy port does not waste the wait for the weights.
-    HttpServer server(server_.host, server_.port, server_.idle_timeout);
+    HttpServer server(server_.host, server_.port, server_.idle_timeout, server_.sse_keep_alive_interval);
     const std::unique_ptr<Cluster> cluster = JoinCluster();
     Supervisor supervisor(cluster.get());
     std::optional<ServedModel> model;

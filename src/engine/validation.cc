@@ -54,14 +54,18 @@ void ValidateLength(const Request& request, int max_model_len) {
   Require(output >= 0, "max_tokens", "at least 0", output);
   const int64_t input = std::ssize(request.prompt);
   if (input + output <= max_model_len) return;
-  // Agents find the three numbers by the words around them, which are vLLM's.
-  throw FieldError(input >= max_model_len ? "prompt" : "max_tokens",
-                   "This model's maximum context length is {} tokens, but you requested {} output tokens after at "
-                   "least {} input tokens. Shorten the prompt or ask for less output.",
-                   max_model_len, output, input);
+  throw FieldError(input >= max_model_len ? "prompt" : "max_tokens", "{}",
+                   DescribeOverflow(max_model_len, output, input));
 }
 
 }  // namespace
+
+std::string DescribeOverflow(int max_model_len, int output_tokens, int64_t input_tokens) {
+  return fmt::format(
+      "This model's maximum context length is {} tokens, but you requested {} output tokens after at least {} input "
+      "tokens. Shorten the prompt or ask for less output. (context_length_exceeded)",
+      max_model_len, output_tokens, input_tokens);
+}
 
 void ValidateRequest(const Request& request, const EngineInfo& info) {
   ValidateLength(request, info.max_model_len);

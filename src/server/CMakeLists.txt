@@ -7,8 +7,8 @@ find_library(PROMETHEUS_CORE prometheus-cpp-core REQUIRED)
 winnow_library(server
   SOURCES
     access.cc api.cc backlog.cc block_writer.cc chat_completions.cc chat_prompt.cc chat_request.cc choice.cc completions.cc
-    generation.cc generation_request.cc http.cc json.cc leash.cc messages.cc messages_request.cc metrics.cc openai.cc
-    reasoning_effort.cc reply.cc responses.cc responses_request.cc served_model.cc structured_output.cc token_rules.cc
+    content_parts.cc generation.cc generation_request.cc http.cc json.cc leash.cc messages.cc messages_request.cc
+    metrics.cc openai.cc reasoning_effort.cc reply.cc responses.cc responses_request.cc served_model.cc structured_output.cc token_rules.cc
     tokenize.cc
   PUBLIC winnow_engine winnow_grammar nlohmann_json::nlohmann_json
   PRIVATE Boost::headers Threads::Threads ${PROMETHEUS_CORE})

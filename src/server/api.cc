@@ -40,10 +40,13 @@ HttpReply ReadBody(const Call& call, const Endpoint& endpoint) {
   const Json body = ParseJsonObject(call.request.body, "body");
   const Fields fields(body);
   const std::string name = fields.String("model").value_or("");
-  if (name.empty() || std::ranges::count(call.model.names(), name) > 0) return endpoint(fields);
+  if (name.empty() || call.model.IsNamed(name)) return endpoint(fields);
   return Fail(
       call.path,
-      {404, fmt::format("The model `{}` does not exist. This server has `{}`.", name, call.model.names().front()),
+      {404,
+       fmt::format(
+           "The model `{}` does not exist. This server has `{}`. With --served-model-name '*' it takes any name.", name,
+           call.model.names().front()),
        "model"});
 }
 

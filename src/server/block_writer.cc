@@ -6,12 +6,22 @@ namespace winnow {
 
 HttpResponse BlockWriter::Whole(std::span<const ChoiceEvent> choices, const Usage& usage) {
   std::string unsent;
+  Begin(usage);
   Stream(choices.front(), usage, unsent);
   return {.body = Body()};
 }
 
+void BlockWriter::BeginStream(const Usage& usage, std::string& stream) {
+  Begin(usage);
+  stream += std::exchange(events_, {});
+}
+
+void BlockWriter::KeepAlive(std::string& stream) {
+  Ping();
+  stream += std::exchange(events_, {});
+}
+
 void BlockWriter::Stream(const ChoiceEvent& event, const Usage& usage, std::string& stream) {
-  if (event.first) Begin(usage);
   for (const ReplyPart& part : event.parts) {
     if (!block_ || !part.Continues(block_->kind)) {
       if (block_) Close(/*cut=*/false);

@@ -14,6 +14,8 @@ namespace winnow {
 class BlockWriter : public ReplyWriter {
  public:
   HttpResponse Whole(std::span<const ChoiceEvent> choices, const Usage& usage) final;
+  void BeginStream(const Usage& usage, std::string& stream) final;
+  void KeepAlive(std::string& stream) final;
   void Stream(const ChoiceEvent& event, const Usage& usage, std::string& stream) final;
   void EndStream(const Usage& /*usage*/, std::string& /*stream*/) final {}
   void FailStream(const Failure& failure, std::string& stream) final;
@@ -25,6 +27,7 @@ class BlockWriter : public ReplyWriter {
 
  private:
   virtual void Begin(const Usage& usage) = 0;
+  virtual void Ping() = 0;  // An event, since clients that time out on silence do not count comments.
   virtual void Open() = 0;
   virtual void Extend(const std::string& text) = 0;
   virtual void Close(bool cut) = 0;

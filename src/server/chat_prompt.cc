@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "text/jinja/strings.h"
 #include "text/reply/parser.h"
 
 namespace winnow {
@@ -44,6 +45,20 @@ ChatOptions Settle(ChatOptions options, const ChatTemplate& chat_template, const
   return options;
 }
 
+// What the template writes in place of a part of this type. A vision model's writes a control token, and one that knows
+// no parts prints them as Python does. Neither would tell the model anything.
+std::string ProbeStandIn(const ChatTemplate& chat_template, const Tokenizer& tokenizer, std::string_view type) {
+  const std::string messages = fmt::format(
+      R"([{{"role": "user", "content": [{{"type": "text", "text": "[["}}, {{"type": "{}"}}, {{"type": "text", "text": "]]"}}]}}])",
+      type);
+  const std::string prompt = Probe(chat_template, messages.c_str());
+  const size_t start = prompt.find("[[");
+  const size_t end = prompt.find("]]", start);
+  if (end == std::string::npos) return "";
+  const std::string text(jinja::Strip(prompt.substr(start + 2, end - start - 2), jinja::Side::kBoth));
+  return text.find('{') == std::string::npos && tokenizer.MarkAsText(text + ' ') == text + ' ' ? text : "";
+}
+
 // The `function` of a tool, or of a call to one.
 Fields ReadFunction(const Fields& tool) {
   tool.OneOf("type", {"function"});
@@ -61,14 +76,13 @@ Json ReadTools(const Fields& conversation) {
   return tools;
 }
 
-// Arguments travel as JSON text, and templates expect the object.
+// Arguments travel as JSON text, and templates expect the object. A call that was cut off, or is no object, has none.
 Json ReadToolCall(const Fields& call) {
-  const Fields function = ReadFunction(call);
-  const Json* given = function.Find("arguments");
+  const Json* given = ReadFunction(call).Find("arguments");
   Json result = call.json();
   if (given != nullptr && given->is_object()) return result;
-  const std::string text = function.String("arguments").value_or("");
-  result["function"]["arguments"] = text.empty() ? Json::object() : ParseJsonObject(text, function.Path("arguments"));
+  const bool is_text = given != nullptr && given->is_string();
+  result["function"]["arguments"] = ParseJsonObjectOrEmpty(is_text ? given->get_ref<const std::string&>() : "");
   return result;
 }
 
@@ -121,6 +135,7 @@ ChatPrompter::ChatPrompter(ChatTemplate chat_template, const Tokenizer& tokenize
       tokenizer_(&tokenizer),
       options_(Settle(options, template_, tokenizer)),
       efforts_([this](const Json& kwargs) { return Probe(template_, kGreeting, kwargs); }),
+      parts_([this](std::string_view type) { return ProbeStandIn(template_, *tokenizer_, type); }),
       default_kwargs_(std::make_shared<const Json>(default_kwargs)) {}
 
 std::vector<int32_t> ChatPrompter::Encode(const Fields& conversation) const {
@@ -161,7 +176,7 @@ Json ChatPrompter::ReadMessage(const Fields& message) const {
   const std::string role = message.RequireOneOf("role", {"system", "developer", "user", "assistant", "tool"});
   // Templates know no `developer`, and GLM's would drop the message.
   if (role == "developer" && options_.tokenizer_mode != TokenizerMode::kDeepSeekV32) result["role"] = "system";
-  result["content"] = ReadContent(message, (role == "user" || role == "tool") && !options_.trust_control_tokens);
+  ReadContent(message, (role == "user" || role == "tool") && !options_.trust_control_tokens, result);
   for (const char* name : {"reasoning_content", "reasoning"}) {
     if (auto reasoning = message.String(name)) result["reasoning_content"] = std::move(*reasoning);
   }
@@ -170,25 +185,30 @@ Json ChatPrompter::ReadMessage(const Fields& message) const {
   return result;
 }
 
-Json ChatPrompter::ReadContent(const Fields& message, bool untrusted) const {
-  const auto read = [&](const Fields& fields, const char* name) {
-    return untrusted ? tokenizer_->MarkAsText(fields.RequireString(name)) : fields.RequireString(name);
-  };
+void ChatPrompter::ReadContent(const Fields& message, bool untrusted, Json& result) const {
+  const auto marked = [&](const std::string& text) { return untrusted ? tokenizer_->MarkAsText(text) : text; };
   const Json* content = message.Find("content");
-  if (content == nullptr) return "";  // GLM's template would print "None".
-  if (content->is_string()) return read(message, "content");
+  if (content == nullptr || content->is_string()) {  // For null, GLM's template would print "None".
+    result["content"] = marked(message.String("content").value_or(""));
+    return;
+  }
   if (!content->is_array()) throw WrongValue(message.Path("content"), "a string or a list of parts", *content);
 
   std::vector<std::string> texts;
+  std::vector<std::string> thoughts;
   Json parts = Json::array();
   for (const Fields& part : message.Objects("content")) {
+    const std::string type = part.RequireString("type");
+    if (type == "thinking") thoughts.push_back(marked(parts_.Text(part, "thinking")));
+    if (type == "thinking" || type == "redacted_thinking") continue;
     // For a reference, GLM's template prints the tool's definition, which it has deferred. Others print its name.
-    const std::string type = part.RequireOneOf("type", {"text", "tool_reference"});
-    texts.push_back(read(part, type == "text" ? "text" : "name"));
-    parts.push_back({{"type", type}, {"text", texts.back()}});
-    if (type != "text") parts.back()["name"] = texts.back();
+    const bool is_reference = type == "tool_reference";
+    texts.push_back(marked(is_reference ? part.RequireString("name") : parts_.Text(part)));
+    parts.push_back({{"type", is_reference ? type : "text"}, {"text", texts.back()}});
+    if (is_reference) parts.back()["name"] = texts.back();
   }
-  return *options_.content_as_parts ? parts : Json(JoinLines(texts));
+  result["content"] = *options_.content_as_parts ? parts : Json(JoinLines(texts));
+  if (!thoughts.empty()) result["reasoning_content"] = JoinLines(thoughts);
 }
 
 Json ChatPrompter::ReadKwargs(const Fields& conversation) const {

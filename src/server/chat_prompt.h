@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "server/chat_options.h"
+#include "server/content_parts.h"
 #include "server/json.h"
 #include "server/reasoning_effort.h"
 #include "text/chat_template.h"
@@ -23,6 +24,7 @@ class ChatPrompter {
 
   // With what the template and tokenizer show filled in. Only call_format may still be unset.
   const ChatOptions& options() const { return options_; }
+  const ContentParts& parts() const { return parts_; }
 
   // Reads the fields of OpenAI's chat request that make up the prompt: messages, tools, tool_choice,
   // add_generation_prompt, continue_final_message, add_special_tokens, reasoning_effort and chat_template_kwargs.
@@ -32,13 +34,14 @@ class ChatPrompter {
  private:
   std::string Render(const Fields& conversation) const;
   Json ReadMessage(const Fields& message) const;
-  Json ReadContent(const Fields& message, bool untrusted) const;
+  void ReadContent(const Fields& message, bool untrusted, Json& result) const;
   Json ReadKwargs(const Fields& conversation) const;
 
   ChatTemplate template_;
   const Tokenizer* tokenizer_;
   ChatOptions options_;
   ReasoningEfforts efforts_;
+  ContentParts parts_;
   std::shared_ptr<const Json> default_kwargs_;
 };
 

@@ -104,6 +104,7 @@ void Constrain(const Fields& chat, const ToolUse& use, const ServedModel& model,
   request.rules.grammar = CompileGrammar(reply, format && !use.required ? format->field : "tools", model);
   request.skip_special_tokens = false;
   syntax.spelled_tags = true;
+  syntax.well_formed_calls = use.required || !format || !format->may_hold_calls;
   syntax.verbatim_content = format && !format->may_hold_calls;
 }
 

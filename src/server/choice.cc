@@ -69,15 +69,16 @@ void ChoiceDecoder::AddText(ChoiceEvent& event) {
 }
 
 void ChoiceDecoder::AddToken(int32_t token, ChoiceEvent& event) {
-  const bool may_stop = --tokens_before_stops_ < 0;
-  if (parser_ && parser_->in_reasoning()) ++event.reasoning_tokens;
+  const bool in_reasoning = parser_ && parser_->in_reasoning();
+  const bool may_stop = --tokens_before_stops_ < 0 && !in_reasoning;
+  if (in_reasoning) ++event.reasoning_tokens;
   if (skip_special_tokens_ && tokenizer_->IsSpecial(token) && !(parser_ && parser_->Needs(token))) return;
   const std::string text = detokenizer_->Push(token);
   decoded_bytes_ += text.size();
   if (parser_ && tokenizer_->IsControl(token)) {
     parser_->MarkControlToken(decoded_bytes_ - std::min(text.size(), tokenizer_->TokenBytes(token).size()));
   }
-  Release(may_stop ? stops_.Push(text) : text, event);
+  Release(may_stop ? stops_.Push(text) : stops_.Finish() + text, event);
 }
 
 void ChoiceDecoder::Release(const std::string& text, ChoiceEvent& event) {

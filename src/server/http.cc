@@ -97,6 +97,7 @@ struct Service {
   HttpHandler& handler;
   asio::thread_pool& workers;
   std::chrono::seconds idle_timeout;
+  std::chrono::seconds keep_alive_interval;
   uint64_t held_bytes = 0;
   bool worked = false;  // Since free memory was last returned to the system.
 };
@@ -304,16 +305,22 @@ class Connection : public std::enable_shared_from_this<Connection> {
     AwaitClient();
     co_await http::async_write_header(socket_, serializer, use_awaitable);
 
+    const auto next_keep_alive = [interval = service_.keep_alive_interval] {
+      return interval.count() > 0 ? Clock::now() + interval : Clock::time_point::max();
+    };
+    Clock::time_point keep_alive_due = next_keep_alive();
     for (bool more = true; more && socket_.is_open();) {
       std::string bytes;
       more = stream.Poll(bytes);
+      if (more && bytes.empty() && Clock::now() >= keep_alive_due) stream.KeepAlive(bytes);
+      if (!bytes.empty()) keep_alive_due = next_keep_alive();
       if (chunked && !bytes.empty()) bytes = fmt::format("{:x}\r\n{}\r\n", bytes.size(), bytes);
       if (chunked && !more) bytes += "0\r\n\r\n";
       // All at once, so that what piles up behind a slow reader is bounded by time too.
       AwaitClient();
       if (!bytes.empty()) co_await asio::async_write(socket_, asio::buffer(bytes), use_awaitable);
       due_ = Clock::time_point::max();
-      if (more) co_await Sleep();
+      if (more) co_await Sleep(keep_alive_due);
     }
   }
 
@@ -334,11 +341,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
     alarm_.cancel();
   }
 
-  // Until the reply is woken or the connection closed.
-  awaitable<void> Sleep() {
+  // Until the reply is woken or the connection closed, but no longer than `until`.
+  awaitable<void> Sleep(Clock::time_point until = Clock::time_point::max()) {
     if (!woken_ && socket_.is_open()) {
       error_code cancelled;
-      alarm_.expires_at(asio::steady_timer::time_point::max());
+      alarm_.expires_at(until);
       co_await alarm_.async_wait(asio::redirect_error(use_awaitable, cancelled));
     }
     woken_ = false;
@@ -350,7 +357,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   tcp::socket socket_;
-  asio::steady_timer alarm_;  // Never expires: cancelling it ends a Sleep.
+  asio::steady_timer alarm_;  // Cancelling it ends a Sleep.
   Service& service_;
   HttpHandler& handler_;
   boost::beast::flat_buffer input_{kMaxHeaderBytes};  // Which bounds a chunked body's extensions and trailers.
@@ -386,7 +393,9 @@ void RaiseOpenFileLimit() {
 
 class HttpServer::Listener {
  public:
-  Listener(const std::string& host, int port, std::chrono::seconds idle_timeout) : idle_timeout_(idle_timeout) {
+  Listener(const std::string& host, int port, std::chrono::seconds idle_timeout,
+           std::chrono::seconds keep_alive_interval)
+      : idle_timeout_(idle_timeout), keep_alive_interval_(keep_alive_interval) {
     try {
       const tcp::endpoint endpoint = *tcp::resolver(network_).resolve(host, std::to_string(port)).begin();
       acceptor_.open(endpoint.protocol());
@@ -407,7 +416,7 @@ class HttpServer::Listener {
     acceptor_.listen();
     LogInfo("Listening on {}", Url());
 
-    Service service{handler, workers_, idle_timeout_};
+    Service service{handler, workers_, idle_timeout_, keep_alive_interval_};
     asio::co_spawn(network_, Accept(service), LogFailure);
     asio::co_spawn(network_, Sweep(service), LogFailure);
     network_.run();
@@ -468,6 +477,7 @@ class HttpServer::Listener {
   }
 
   std::chrono::seconds idle_timeout_;
+  std::chrono::seconds keep_alive_interval_;
   asio::io_context network_{1};
   // Several even on a small machine, so that one long prompt does not hold up the requests behind it.
   asio::thread_pool workers_{std::clamp(std::thread::hardware_concurrency(), 4U, 16U)};
@@ -475,8 +485,9 @@ class HttpServer::Listener {
   std::unordered_set<std::shared_ptr<Connection>> connections_;
 };
 
-HttpServer::HttpServer(const std::string& host, int port, std::chrono::seconds idle_timeout)
-    : listener_(std::make_unique<Listener>(host, port, idle_timeout)) {}
+HttpServer::HttpServer(const std::string& host, int port, std::chrono::seconds idle_timeout,
+                       std::chrono::seconds keep_alive_interval)
+    : listener_(std::make_unique<Listener>(host, port, idle_timeout, keep_alive_interval)) {}
 
 HttpServer::~HttpServer() = default;
 

@@ -49,6 +49,8 @@ class EventStream {
   virtual ~EventStream() = default;
   // Appends the events that are ready, if any. Returns false after the last.
   virtual bool Poll(std::string& events) = 0;
+  // Appends something that tells a client, and any proxy, that the silent stream is alive.
+  virtual void KeepAlive(std::string& events) = 0;
 };
 
 using HttpReply = std::variant<HttpResponse, std::unique_ptr<DeferredResponse>, std::unique_ptr<EventStream>>;
@@ -75,8 +77,10 @@ void RaiseOpenFileLimit();
 class HttpServer {
  public:
   // Takes the address, but refuses connections until Run. Port 0 is any free one. Throws Error if it cannot be had.
-  // A client may keep the server waiting for `idle_timeout` at a time, whether to read or to write.
-  HttpServer(const std::string& host, int port, std::chrono::seconds idle_timeout);
+  // A client may keep the server waiting for `idle_timeout` at a time, whether to read or to write. A stream is
+  // silent for at most `keep_alive_interval`, unless that is zero.
+  HttpServer(const std::string& host, int port, std::chrono::seconds idle_timeout,
+             std::chrono::seconds keep_alive_interval);
   HttpServer(const HttpServer&) = delete;
   HttpServer& operator=(const HttpServer&) = delete;
   ~HttpServer();

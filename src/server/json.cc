@@ -101,11 +101,31 @@ std::optional<int64_t> AsInteger(const Json& value) {
   return static_cast<int64_t>(number);
 }
 
+// A client in JavaScript that cuts a text through an emoji sends half of a surrogate pair, which the library refuses.
+// Returns the text with U+FFFD for each, or nothing if it has none.
+std::optional<std::string> WithoutLoneSurrogates(std::string_view json) {
+  const auto has_half = [&](size_t at, std::string_view second_digits) {
+    const std::string_view escape = json.substr(std::min(at, json.size()), 6);
+    return escape.size() == 6 && (escape.starts_with("\\ud") || escape.starts_with("\\uD")) &&
+           second_digits.find(escape[3]) != std::string_view::npos;
+  };
+  std::optional<std::string> mended;
+  for (size_t at = json.find('\\'); at < json.size(); at = json.find('\\', at + 2)) {
+    if (has_half(at, "89abAB") && has_half(at + 6, "cdefCDEF")) {
+      at += 6;
+    } else if (has_half(at, "89abcdefABCDEF")) {
+      (mended ? *mended : mended.emplace(json)).replace(at + 2, 4, "fffd");
+    }
+  }
+  return mended;
+}
+
 }  // namespace
 
 Json ParseJsonObject(std::string_view text, const std::string& field) {
   Builder builder(field);
-  Json::sax_parse(text, &builder);
+  const std::optional<std::string> mended = WithoutLoneSurrogates(text);
+  Json::sax_parse(mended ? *mended : text, &builder);
   Json value = builder.TakeDocument();
   if (!value.is_object()) throw WrongValue(field, "a JSON object", value);
   return value;

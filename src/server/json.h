@@ -19,6 +19,7 @@ namespace winnow {
 using Json = nlohmann::ordered_json;  // Templates see keys in the order of the request.
 
 // `text` must hold one object, of bounded depth, since copying and printing it recurse. `field` is where it came from.
+// A lone surrogate becomes U+FFFD.
 Json ParseJsonObject(std::string_view text, const std::string& field);
 
 // For what a model has written, which may be cut short or be no object at all.

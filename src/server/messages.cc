@@ -58,6 +58,8 @@ class MessageWriter : public BlockWriter {
     Send("message_start", {{"message", message_}});
   }
 
+  void Ping() override { Send("ping", Json::object()); }
+
   void Open() override {
     Json& opened = message_["content"].emplace_back();
     if (block().kind == kReasoning) {
@@ -122,8 +124,16 @@ class MessageWriter : public BlockWriter {
 
 HttpReply StartMessage(ServedModel& model, const Fields& fields, const std::function<void()>& wake) try {
   fields.Require("max_tokens");
-  const Json chat = MessagesToChat(fields);
-  return StartReply(model, fields, ReadChatRequest(Fields(chat), model), std::make_unique<MessageWriter>(model), wake);
+  // The request has only the newest turn. On this code, Anthropic's SDK sends the whole conversation instead.
+  if (const auto thread = fields.Object("thread"); thread && thread->String("type") != "create") {
+    return AnthropicError({.status = 400,
+                           .message = "No thread is stored. Leave out thread, and send the whole conversation.",
+                           .code = "thread_unsupported_request"});
+  }
+  const Json chat = MessagesToChat(fields, model.RequirePrompter().parts());
+  GenerationRequest request = ReadChatRequest(Fields(chat), model);
+  if (const std::optional<Failure> overflow = FitToContext(model, request)) return AnthropicError(*overflow);
+  return StartReply(model, fields, std::move(request), std::make_unique<MessageWriter>(model), wake);
 } catch (const FieldError& error) {
   throw Renamed(error, {{"prompt", "messages"},
                         {"stop", "stop_sequences"},
@@ -132,12 +142,13 @@ HttpReply StartMessage(ServedModel& model, const Fields& fields, const std::func
 }
 
 HttpResponse CountMessageTokens(const ServedModel& model, const Fields& fields) {
-  const Json chat = MessagesToChat(fields);
+  const Json chat = MessagesToChat(fields, model.RequirePrompter().parts());
   return {.body = DumpJson({{"input_tokens", model.EncodeChat(Fields(chat)).size()}})};
 }
 
 HttpResponse AnthropicError(const Failure& failure) {
-  const Json error = {{"type", ErrorType(failure.status)}, {"message", failure.message}};
+  Json error = {{"type", ErrorType(failure.status)}, {"message", failure.message}};
+  if (failure.code) error["details"]["error_code"] = *failure.code;
   return {.status = failure.status, .body = DumpJson({{"type", "error"}, {"error", error}})};
 }
 

@@ -22,7 +22,7 @@ HttpResponse OpenAiError(const Failure& failure) {
   const Json error = {{"message", failure.message},
                       {"type", ErrorType(failure.status)},
                       {"param", failure.field ? Json(*failure.field) : Json()},
-                      {"code", failure.status}};
+                      {"code", failure.code ? Json(*failure.code) : Json(failure.status)}};
   return {.status = failure.status, .body = DumpJson({{"error", error}})};
 }
 

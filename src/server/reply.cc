@@ -1,5 +1,6 @@
 #include "server/reply.h"
 
+#include <algorithm>
 #include <iterator>
 #include <random>
 #include <utility>
@@ -7,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "engine/validation.h"
 
 namespace winnow {
 namespace {
@@ -40,8 +42,11 @@ class StreamedReply : public EventStream {
   StreamedReply(std::unique_ptr<Generation> generation, std::unique_ptr<ReplyWriter> writer)
       : generation_(std::move(generation)), writer_(std::move(writer)) {}
 
+  void KeepAlive(std::string& events) override { writer_->KeepAlive(events); }
+
   bool Poll(std::string& events) override {
     try {
+      if (!std::exchange(begun_, true)) writer_->BeginStream(generation_->usage(), events);
       for (const ChoiceEvent& event : generation_->Poll()) {
         Usage sent = generation_->usage();
         sent.completion_tokens = sent_tokens_ += std::ssize(event.tokens);
@@ -59,6 +64,7 @@ class StreamedReply : public EventStream {
   std::unique_ptr<Generation> generation_;
   std::unique_ptr<ReplyWriter> writer_;
   int64_t sent_tokens_ = 0;
+  bool begun_ = false;
 };
 
 }  // namespace
@@ -68,6 +74,21 @@ Failure Failure::From(const std::exception& error) {
   if (dynamic_cast<const Overloaded*>(&error) != nullptr) return {503, error.what()};
   LogError("A request failed: {}", error.what());
   return {500, error.what()};
+}
+
+std::optional<Failure> FitToContext(const ServedModel& model, GenerationRequest& request) {
+  const int context = model.info().max_model_len;
+  const int64_t prompt = std::ssize(request.prompts.front());
+  std::optional<int>& limit = request.settings.max_tokens;
+  if (prompt < context) {
+    if (limit) limit = std::min(*limit, context - static_cast<int>(prompt));
+    return std::nullopt;
+  }
+  return Failure{.status = 400,
+                 .message = fmt::format("prompt is too long: {} tokens > {} maximum. {}", prompt, context - 1,
+                                        DescribeOverflow(context, limit.value_or(1), prompt)),
+                 .field = "input",
+                 .code = "context_length_exceeded"};
 }
 
 HttpReply StartReply(ServedModel& model, const Fields& fields, GenerationRequest request,

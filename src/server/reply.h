@@ -21,6 +21,7 @@ struct Failure {
   int status = 500;
   std::string message;
   std::optional<std::string> field;
+  std::optional<std::string> code;  // One on which the protocol's clients act.
 
   // 400 for a FieldError, and 500 for anything else, which it logs.
   static Failure From(const std::exception& error);
@@ -36,10 +37,16 @@ class ReplyWriter {
   virtual HttpResponse Fail(const Failure& failure) = 0;
 
   // These append server-sent events to `stream`. `usage` counts up to and including `event`.
+  virtual void BeginStream(const Usage& /*usage*/, std::string& /*stream*/) {}
+  virtual void KeepAlive(std::string& stream) { stream += ": keep-alive\n\n"; }
   virtual void Stream(const ChoiceEvent& event, const Usage& usage, std::string& stream) = 0;
   virtual void EndStream(const Usage& usage, std::string& stream) = 0;
   virtual void FailStream(const Failure& failure, std::string& stream) = 0;
 };
+
+// For the protocols of agents, which ask for as much output as their usual model gives, and compact their history only
+// on certain errors. This cuts the limit on output to what fits. It returns such an error if nothing does.
+std::optional<Failure> FitToContext(const ServedModel& model, GenerationRequest& request);
 
 // Starts the generation, and returns its reply, streamed if `fields` ask for that. The engine's errors name fields
 // as /v1/completions does.

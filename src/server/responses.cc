@@ -51,6 +51,8 @@ class ResponseWriter : public BlockWriter {
     Send("in_progress", {{"response", response_}});
   }
 
+  void Ping() override { Send("in_progress", {{"response", response_}}); }
+
   void Open() override {
     item_ = NewItem();
     item_["status"] = "in_progress";
@@ -63,7 +65,7 @@ class ResponseWriter : public BlockWriter {
       SendOfItem("reasoning_text.delta", {{"delta", text}});
     } else if (block().kind == kContent) {
       SendOfItem("output_text.delta", {{"delta", text}, {"logprobs", Json::array()}});
-    } else if (!Tool().custom) {
+    } else if (Tool().kind == ResponsesTool::Kind::kFunction) {
       SendOfItem("function_call_arguments.delta", {{"delta", text}});
     }
   }
@@ -86,7 +88,11 @@ class ResponseWriter : public BlockWriter {
   }
 
   void CloseCall() {
-    if (!Tool().custom) {
+    if (Tool().kind == ResponsesTool::Kind::kSearch) {
+      item_["arguments"] = ParseJsonObjectOrEmpty(block().text);
+      return;
+    }
+    if (Tool().kind == ResponsesTool::Kind::kFunction) {
       item_["arguments"] = block().text;
       return SendOfItem("function_call_arguments.done", {{"name", Tool().name}, {"arguments", block().text}});
     }
@@ -108,7 +114,6 @@ class ResponseWriter : public BlockWriter {
   }
 
   void Abort(const Failure& failure) override {
-    if (sequence_ == 0) Begin({});
     response_["error"] = {{"code", "server_error"}, {"message", failure.message}};
     Settle("failed");
   }
@@ -128,12 +133,20 @@ class ResponseWriter : public BlockWriter {
     if (block().kind == kContent) {
       return {{"id", NewId("msg_")}, {"type", "message"}, {"role", "assistant"}, {"content", none}};
     }
-    const ResponsesTool& tool = Tool();
-    Json call = {{"id", NewId(tool.custom ? "ctc_" : "fc_")},
-                 {"type", tool.custom ? "custom_tool_call" : "function_call"},
+    const ResponsesTool tool = Tool();
+    if (tool.kind == ResponsesTool::Kind::kSearch) {
+      return {{"id", NewId("tsc_")},
+              {"type", "tool_search_call"},
+              {"call_id", NewId("call_")},
+              {"execution", "client"},
+              {"arguments", Json::object()}};
+    }
+    const bool custom = tool.kind == ResponsesTool::Kind::kCustom;
+    Json call = {{"id", NewId(custom ? "ctc_" : "fc_")},
+                 {"type", custom ? "custom_tool_call" : "function_call"},
                  {"call_id", NewId("call_")},
                  {"name", tool.name},
-                 {tool.custom ? "input" : "arguments", ""}};
+                 {custom ? "input" : "arguments", ""}};
     if (tool.space) call["namespace"] = *tool.space;
     return call;
   }
@@ -143,7 +156,12 @@ class ResponseWriter : public BlockWriter {
     return {{"type", "output_text"}, {"text", block().text}, {"annotations", Json::array()}};
   }
 
-  const ResponsesTool& Tool() const { return tools_.at(block().name); }
+  // The model may call one that was not declared.
+  ResponsesTool Tool() const {
+    const auto declared = tools_.find(block().name);
+    return declared != tools_.end() ? declared->second : ResponsesTool{.name = block().name};
+  }
+
   size_t Index() const { return response_["output"].size(); }
 
   void SendOfItem(const char* type, Json fields) {
@@ -174,8 +192,9 @@ HttpReply StartResponse(ServedModel& model, const Fields& fields, const std::fun
                         "previous_response_id"});
   }
   ResponsesTools tools;
-  const Json chat = ResponsesToChat(fields, tools);
+  const Json chat = ResponsesToChat(fields, model, tools);
   GenerationRequest request = ReadChatRequest(Fields(chat), model);
+  if (const std::optional<Failure> overflow = FitToContext(model, request)) return OpenAiError(*overflow);
   auto writer = std::make_unique<ResponseWriter>(NewResponse(model, fields), std::move(tools));
   return StartReply(model, fields, std::move(request), std::move(writer), wake);
 } catch (const FieldError& error) {

@@ -69,6 +69,14 @@ std::optional<ChatPrompter> LoadPrompter(const ServingOptions& options, const To
   return ChatPrompter(std::move(*chat_template), *tokenizer, chat, kwargs);
 }
 
+constexpr std::string_view kAnyName = "*";
+
+std::vector<std::string> ListNames(const ServingOptions& options) {
+  std::vector<std::string> names = options.served_model_names;
+  std::erase(names, kAnyName);
+  return names.empty() ? std::vector{options.root} : names;
+}
+
 EngineOptions WithEosToken(const ServingOptions& options, const Tokenizer* tokenizer) {
   EngineOptions engine = options.engine;
   const auto text = tokenizer != nullptr ? ReadSpecialToken(TokenizerFolder(options), "eos_token") : std::nullopt;
@@ -82,9 +90,14 @@ EngineOptions WithEosToken(const ServingOptions& options, const Tokenizer* token
 
 }  // namespace
 
+bool ServedModel::IsNamed(const std::string& name) const {
+  return takes_any_name_ || std::ranges::count(names_, name) > 0;
+}
+
 ServedModel::ServedModel(const ServingOptions& options)
     : root_(options.root),
-      names_(options.served_model_names.empty() ? std::vector{root_} : options.served_model_names),
+      names_(ListNames(options)),
+      takes_any_name_(std::ranges::count(options.served_model_names, kAnyName) > 0),
       api_(options.api),
       tokenizer_folder_(TokenizerFolder(options)),
       defaults_(Overridden(LoadDefaults(options), options.override_generation_config)),

@@ -41,6 +41,7 @@ class ServedModel {
   explicit ServedModel(const ServingOptions& options);
 
   const std::vector<std::string>& names() const { return names_; }  // Replies use the first.
+  bool IsNamed(const std::string& name) const;
   const std::string& root() const { return root_; }
   const ApiOptions& api() const { return api_; }
   const std::filesystem::path& tokenizer_folder() const { return tokenizer_folder_; }
@@ -63,6 +64,7 @@ class ServedModel {
  private:
   std::string root_;
   std::vector<std::string> names_;
+  bool takes_any_name_;
   ApiOptions api_;
   std::filesystem::path tokenizer_folder_;
   GenerationConfig defaults_;

@@ -50,6 +50,9 @@ std::string StopMatcher::Push(std::string_view text) {
   return ready;
 }
 
-std::string StopMatcher::Finish() { return std::exchange(held_, {}); }
+std::string StopMatcher::Finish() {
+  for (Search& search : searches_) search.matched = 0;
+  return std::exchange(held_, {});
+}
 
 }  // namespace winnow

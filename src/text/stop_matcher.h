@@ -20,7 +20,7 @@ class StopMatcher {
   // whole characters out. After a match, nothing more is returned.
   std::string Push(std::string_view text);
 
-  // Ends the stream for another reason, and returns what was held back.
+  // Ends the stream for another reason, and returns what was held back. Another stream may follow.
   std::string Finish();
 
   // The stop string that ended the stream, once there is one.

@@ -172,10 +172,9 @@ def test_a_reference_brings_a_deferred_tool_into_glms_prompt(serve):
     [
         ({"max_tokens": None}, "max_tokens is required"),
         ({"max_tokens": 0}, "max_tokens must be"),
-        ({"max_tokens": 10**6}, "maximum context length is 32768 tokens"),
         ({"messages": []}, "messages must hold"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages[0].content[0].type"),
+        ({"messages": [{"role": "user", "content": [{"type": "hologram"}]}]}, "messages[0].content[0].type"),
         ({"system": 5}, "system must be"),
         ({"stop_sequences": [""]}, "stop_sequences must be"),
         ({"tools": [{"name": "f"}]}, "tools[0].input_schema"),
@@ -184,6 +183,7 @@ def test_a_reference_brings_a_deferred_tool_into_glms_prompt(serve):
         ({"thinking": {"type": "deep"}}, "thinking.type"),
         ({"output_config": {"format": {"type": "json_schema", "schema": {"not": {}}}}}, "output_config.format.schema"),
         ({"mcp_servers": [{}]}, "mcp_servers"),
+        ({"compaction": {"type": "summarize"}}, "compaction"),
     ],
 )
 def test_errors_have_anthropics_form_and_names(server, change, named):

@@ -104,6 +104,8 @@ def test_truncation_keeps_room_for_the_output(serve):
     status, body = server.fetch(RESPONSES, request)
     assert (status, json.loads(body)["error"]["param"]) == (400, "input")
     assert server.json(RESPONSES, request | {"truncation": "auto"})["usage"]["input_tokens"] == 60
+    greedy = request | {"truncation": "auto", "max_output_tokens": 1000}
+    assert server.json(RESPONSES, greedy)["usage"]["input_tokens"] == 32
 
 
 def test_custom_and_namespaced_tools_are_called_in_their_own_form(server):
@@ -152,10 +154,8 @@ def test_the_prompt_of_what_codex_replays(serve):
         ({"input": None}, "input"),
         ({"input": []}, "input"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
-        ({"input": [{"type": "function_call", "call_id": "a", "name": "f", "arguments": "{"}]}, "input[0].arguments"),
+        ({"input": [{"role": "user", "content": [{"type": "hologram"}]}]}, "input[0].content[0].type"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
-        ({"max_output_tokens": 10**6}, "max_output_tokens"),
         ({"reasoning": {"effort": "heroic"}}, "reasoning.effort"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "any"}}}}, "text.format"),
         ({"tools": [{"type": "function"}]}, "tools[0].name"),

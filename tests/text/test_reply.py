@@ -1,5 +1,6 @@
 """Replies that are written here from their parts must parse back into them, wherever the text is cut."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -103,6 +104,78 @@ def test_a_string_streams_as_it_forms_and_a_cut_call_stays_open(driver, calls):
     assert parse(driver, text[: text.index(" file")], calls)[1] is False, "nor does an EOS make half a value whole"
 
 
+TAGS = {
+    "glm": r"</?(?:tool_call|arg_key|arg_value)>",
+    "dsml": r"</?｜DSML｜(?:invoke|parameter)[^>]*>",
+    "json": r"</?tool_call>",
+}
+STRAYS = {
+    "glm": [f"<{slash}{name}>" for slash in ("", "/") for name in ("tool_call", "arg_key", "arg_value")],
+    "dsml": ["</｜DSML｜invoke>", "</｜DSML｜parameter>"],
+    "json": ["<tool_call>", "</tool_call>"],
+}
+
+
+def damaged(calls, text):
+    """Each way to drop one tag or to add one beside another, with the tag that is missing."""
+    tags = list(re.finditer(TAGS[calls], text))
+    for tag in tags:
+        yield text[: tag.start()] + text[tag.end() :], tag[0]
+    for at in {edge for tag in tags for edge in tag.span()}:
+        for stray in STRAYS[calls]:
+            yield text[:at] + stray + text[at:], None
+
+
+@pytest.mark.parametrize("calls", WRITERS)
+def test_a_call_with_one_tag_missing_or_stray_is_recovered_or_left_as_text(driver, calls):
+    rng, recovered, tried = Random(2), 0, 0
+    for _ in range(12):
+        made = [random_call(rng) for _ in range(rng.randrange(1, 4))]
+        made = [(name, {k: "Oslo\n" if v == "" else v for k, v in arguments.items()}) for name, arguments in made]
+        right = [(name, bare(arguments).replace(SPELLED, "")) for name, arguments in made]
+        for text, missing in damaged(calls, WRITERS[calls](made)):
+            parts, whole = parse(driver, text, calls, cuts=[])
+            assert parse(driver, text, calls) == (parts, whole), text
+            found = [part for part in parts if part[0] != "content"]
+            runnable = iter(right)
+            for name, arguments in found:
+                with contextlib.suppress(json.JSONDecodeError):
+                    assert json.loads(arguments) is not None
+                    assert (name, arguments) in runnable, text
+            if found != right and "invoke name" not in str(missing):  # Without that tag, nothing may be left to show.
+                assert len(found) < len(parts), f"a call has vanished from {text}"
+                assert calls != "glm" or missing == "<tool_call>" or "<tool_call></tool_call>" in text, text
+            recovered, tried = recovered + (found == right), tried + 1
+    assert recovered > 0.7 * tried
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "",
+        "<arg_key>",
+        "<tool_call>g</tool_call>",
+        "a </tool_call> b",
+        "a</arg_value>b",
+        "use <arg_key>key</arg_key><arg_value> and </think>",
+        "<tool_call>g</tool_call>\n<tool_call>g</tool_call>\n",
+    ],
+)
+def test_a_value_may_quote_the_tags_themselves(driver, value):
+    made = [("f", {"s": value, "i": 1}), ("g", {})]
+    for cuts in None, []:
+        assert parse(driver, write_glm(made), cuts=cuts) == ([(name, bare(each)) for name, each in made], True)
+
+
+@pytest.mark.parametrize("calls", WRITERS)
+def test_no_markup_shows_wherever_a_limit_cuts_the_reply(driver, calls):
+    text = "Hi" + WRITERS[calls]([("f", {"s": "abc", "i": 1}), ("g", {})])
+    tokens = {tag.end() - i for tag in CONTROL.finditer(text) for i in range(1, len(tag[0]))}
+    for end in set(range(2, len(text))) - tokens:
+        parts, _ = parse(driver, text[:end], calls, cut=True)
+        assert not re.search("<.|DSML", "".join(value for _, value in parts)), text[:end]
+
+
 def dsml(text):
     return text.replace("<D", "<｜DSML｜").replace("</D", "</｜DSML｜")
 
@@ -112,12 +185,35 @@ def dsml(text):
     [
         ("glm", "<think>", "a<think>b</think>c</think>d", [("reasoning", "ab"), ("content", "cd")]),
         ("glm", "<think>", "a<tool_call>g</tool_call>", [("reasoning", "a"), ("g", "{}")]),
-        ("glm", "<think>", "a", [("reasoning", "a")]),
+        ("glm", "<think>", "a\n", [("reasoning", "a\n"), ("content", "a")]),
+        ("glm", "<think>", "a <tool_call> b", [("reasoning", "a <tool_call> b"), ("content", "a <tool_call> b")]),
+        (
+            "glm",
+            "<think>",
+            "a<tool_call>g</tool_call></think>b",
+            [("reasoning", "a<tool_call>g</tool_call>"), ("content", "b")],
+        ),
+        (
+            "glm",
+            "<think>",
+            "<tool_call> is</think><tool_call>g</tool_call>",
+            [("reasoning", "<tool_call> is"), ("g", "{}")],
+        ),
         ("glm", "<think></think>", " a \n", [("content", " a \n")]),
         ("glm", "", "<tool_call>g</tool_call>\n<tool_call>g", [("g", "{}"), ("g", "{}")]),
         ("glm", "", "a<tool_call>g</tool_call> b", [("content", "a"), ("g", "{}"), ("content", " b")]),
         ("glm", "", "<tool_call> f\n<arg_key> s </arg_key>\n<arg_value> v </arg_value>\n", [("f", '{"s": " v "}')]),
-        ("glm", "", "a <tool_call>h<arg_key>s</arg_key><arg_value>v</arg_value></tool_call> b", None),
+        ("glm", "", "<tool_call>h<arg_key>s</arg_key><arg_value>v</arg_value></tool_call>", [("h", '{"s": "v"}')]),
+        ("glm", "", "a <tool_call> and </tool_call> b", None),
+        ("glm", "", "write <tool_call>here", None),
+        ("glm", "", '<tool_call>f{"i": 1}</tool_call>', None),
+        ("glm", "", "<tool_call> is a tag<tool_call>g</tool_call>", [("content", "<tool_call> is a tag"), ("g", "{}")]),
+        ("dsml", "", dsml('<Dinvoke name="g"/>\n<Dinvoke name="g" />'), [("g", "{}"), ("g", "{}")]),
+        ("dsml", "", dsml('<Dinvoke name="f">\n{"i": 1}\n</Dinvoke>'), [("f", '{"i": 1}')]),
+        ("json", "", '<tool_call>{"name": "f", "parameters": {"i": 1}}</tool_call>', [("f", '{"i": 1}')]),
+        ("json", "", '<tool_call>{"name": "f", "i": 1}</tool_call>', [("f", '{"i":1}')]),
+        ("json", "", '<tool_call>{"name": "f", "args": {"i": 1}}</tool_call>', [("f", "{")]),
+        ("json", "", '<tool_call>{"name": "h", "arguments": null}</tool_call>', [("h", "{}")]),
         ("glm", "", "a <tool_call> is a tag", None),
         ("dsml", "", dsml('a\n<Dinvoke name="g"></Dinvoke>'), [("content", "a"), ("g", "{}")]),
         ("dsml", "<think>", dsml('a<Dfunction_calls>\n<Dinvoke name="g">\n'), [("reasoning", "a"), ("g", "{}")]),
@@ -145,7 +241,10 @@ def test_what_models_write_besides(driver, calls, prompt, text, parts):
     ("schema", "text", "value"),
     [
         ({"type": "string"}, "1013", "1013"),
-        ({}, "1013", "1013"),
+        ({}, "1013", 1013),
+        ({}, '{"rows": [1]}', {"rows": [1]}),
+        ({}, "{rows}", "{rows}"),
+        ({}, "null and void", "null and void"),
         ({"type": "integer"}, " 007\n", 7),
         ({"type": "integer"}, "soon", "soon"),
         ({"type": "integer"}, "[1]", [1]),
@@ -163,8 +262,8 @@ def test_what_models_write_besides(driver, calls, prompt, text, parts):
         ({"enum": [1, 2]}, "2", 2),
         ({"enum": ["1", "2"]}, "2", "2"),
         ({"allOf": [{"$ref": "#/$defs/point"}]}, '{"x": 1}', {"x": 1}),
-        ({"$ref": "#/properties/x"}, "1", "1"),
-        ({"$ref": "#nowhere", "type": 5, "anyOf": 5}, "1", "1"),
+        ({"$ref": "#/properties/x"}, "1", 1),
+        ({"$ref": "#nowhere", "type": 5, "anyOf": 5}, "1", 1),
     ],
 )
 def test_a_value_is_typed_by_the_schema(driver, schema, text, value):

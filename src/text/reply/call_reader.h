@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -45,23 +46,32 @@ inline constexpr CallFormat kDsmlCalls = {
 // Reads one call, from just after its opening tag, into a name and arguments in JSON.
 class CallReader {
  public:
-  // Both must outlive the reader.
-  static std::unique_ptr<CallReader> For(const CallFormat& format, const Tools& tools);
+  enum class Status : uint8_t {
+    kOpen,
+    kWhole,
+    kBroken,  // It has a name, but its arguments cannot be made out. They are left as invalid JSON, so that nobody runs
+              // it.
+    kText,    // It was no call, and all that was read has been put back.
+  };
+
+  // Both must outlive the reader. Where a grammar keeps calls `well_formed`, nothing in them is taken for damage.
+  static std::unique_ptr<CallReader> For(const CallFormat& format, const Tools& tools, bool well_formed);
   virtual ~CallReader() = default;
 
-  // Reads the next piece, which it returns.
-  virtual TagScanner::Piece Read(TagScanner& scanner) = 0;
-  // The model has ended its reply. This closes the call if it lacks nothing but its closing tag.
-  virtual void CloseIfWhole() = 0;
+  // Reads until the call ends or the scanner runs dry. It stays open at the end of the reply only if that was cut.
+  virtual void Read(TagScanner& scanner) = 0;
 
-  bool closed() const { return closed_; }
+  Status status() const { return status_; }
   const std::string& name() const { return name_; }  // Empty until it is whole.
   std::string TakeArguments() { return std::exchange(arguments_, {}); }
 
  protected:
-  bool closed_ = false;
+  Status status_ = Status::kOpen;
   std::string name_;
   std::string arguments_;
 };
+
+std::unique_ptr<CallReader> MakeTaggedCallReader(const CallFormat& format, const Tools& tools, bool well_formed);
+std::unique_ptr<CallReader> MakeJsonCallReader(const CallFormat& format, const Tools& tools);
 
 }  // namespace winnow

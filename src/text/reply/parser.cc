@@ -38,16 +38,15 @@ bool ReplyParser::Needs(int32_t token) const {
 
 void ReplyParser::Push(std::string_view text, std::vector<ReplyPart>& parts) {
   scanner_.Push(text);
-  for (bool more = true; more;) more = call_ ? ReadCall(parts) : ReadText(parts);
+  for (bool more = true; more;) {
+    more = call_ ? ReadCall(parts) : undecided_.empty() ? ReadText(parts) : ReadToEndOfReasoning(parts);
+  }
 }
 
 void ReplyParser::Finish(bool cut, std::vector<ReplyPart>& parts) {
-  scanner_.End();
+  scanner_.End(cut && !(syntax_.verbatim_content && has_content_));
   Push({}, parts);
-  if (call_ && !cut) {
-    call_->CloseIfWhole();
-    ReportCall(parts);
-  }
+  if (state_ == State::kReasoning && !cut) AddContent(Strip(reasoning_, Side::kBoth), parts);
   if (state_ != State::kAfterCall && !call_) AppendPart({.kind = kContent, .text = std::move(space_)}, parts);
 }
 
@@ -55,12 +54,8 @@ bool ReplyParser::ReadText(std::vector<ReplyPart>& parts) {
   const CallFormat& calls = syntax_.calls;
   const std::string_view think_open = syntax_.reasoning ? kThinkOpen : "";
   const std::string_view think_close = syntax_.reasoning ? kThinkClose : "";
-  auto [text, tag] = scanner_.Read({think_open, think_close, calls.open, calls.block_open, calls.block_close});
-  if (state_ == State::kReasoning) {
-    AppendPart({.kind = kReasoning, .text = std::move(text)}, parts);
-  } else {
-    AddContent(text, parts);
-  }
+  const auto [text, tag] = scanner_.Read({think_open, think_close, calls.open, calls.block_open, calls.block_close});
+  AddText(text, parts);
 
   if (tag.empty()) return false;
   if (syntax_.verbatim_content && has_content_) {
@@ -70,16 +65,37 @@ bool ReplyParser::ReadText(std::vector<ReplyPart>& parts) {
     if (state_ == State::kReasoning) space_.clear();
   } else if (tag == think_close) {
     if (state_ == State::kReasoning) state_ = State::kContent;
+  } else if (state_ == State::kReasoning && !reasoning_is_unclosed_) {
+    undecided_ = tag;
   } else if (tag == calls.open) {
-    if (state_ != State::kAfterCall) state_ = State::kContent;
-    call_ = CallReader::For(calls, syntax_.tools);
+    call_ = CallReader::For(calls, syntax_.tools, syntax_.well_formed_calls);
     call_shown_ = false;
-    call_markup_ = tag;
   } else {
     state_ = State::kAfterCall;
     space_.clear();
   }
   return true;
+}
+
+bool ReplyParser::ReadToEndOfReasoning(std::vector<ReplyPart>& parts) {
+  const auto [text, tag] = scanner_.Read({kThinkClose});
+  undecided_ += text;
+  if (tag.empty() && !scanner_.ended()) return false;
+  if (tag.empty()) {
+    reasoning_is_unclosed_ = true;
+    scanner_.Unread(undecided_);
+  } else {
+    AddText(undecided_, parts);
+    state_ = State::kContent;
+  }
+  undecided_.clear();
+  return true;
+}
+
+void ReplyParser::AddText(std::string_view text, std::vector<ReplyPart>& parts) {
+  if (state_ != State::kReasoning) return AddContent(text, parts);
+  reasoning_ += text;
+  AppendPart({.kind = kReasoning, .text = std::string(text)}, parts);
 }
 
 void ReplyParser::AddContent(std::string_view text, std::vector<ReplyPart>& parts) {
@@ -96,29 +112,24 @@ void ReplyParser::AddContent(std::string_view text, std::vector<ReplyPart>& part
 }
 
 bool ReplyParser::ReadCall(std::vector<ReplyPart>& parts) {
-  const auto [text, tag] = call_->Read(scanner_);
-  if (!call_shown_) call_markup_.append(text).append(tag);
-  ReportCall(parts);
-  return !tag.empty();
-}
-
-void ReplyParser::ReportCall(std::vector<ReplyPart>& parts) {
-  const bool declared = !call_->name().empty() && syntax_.tools.Has(call_->name());
-  if (!call_shown_ && declared && calls_ < syntax_.max_calls) {
+  using enum CallReader::Status;
+  call_->Read(scanner_);
+  if (!call_shown_ && !call_->name().empty() && calls_ < syntax_.max_calls) {
     AppendPart({.kind = kCall, .name = call_->name()}, parts);
     call_shown_ = true;
     ++calls_;
   }
   if (call_shown_) AppendPart({.kind = kCall, .text = call_->TakeArguments()}, parts);
-  if (!call_->closed()) return;
-
-  call_.reset();
-  if (declared || syntax_.max_calls == 0) {
+  if (!call_->name().empty()) {
     state_ = State::kAfterCall;
     space_.clear();
-  } else {
-    AddContent(call_markup_, parts);
   }
+  const CallReader::Status status = call_->status();
+  if (status == kOpen) return false;
+  if (status == kText) AddText(syntax_.calls.open, parts);
+  has_broken_call_ |= status == kBroken && call_shown_;
+  call_.reset();
+  return true;
 }
 
 }  // namespace winnow

@@ -28,12 +28,13 @@ ReasoningState ReasoningAfter(const Tokenizer& tokenizer, std::span<const int32_
 struct ReplySyntax {
   bool reasoning = false;
   CallFormat calls;
-  Tools tools;                                      // A call to any other is content.
-  int max_calls = std::numeric_limits<int>::max();  // Later ones are dropped. With 0, so are those to other tools.
+  Tools tools;
+  int max_calls = std::numeric_limits<int>::max();  // Later ones are dropped.
 
   // For a reply that a grammar shapes, which sees only bytes.
   bool spelled_tags = false;      // A tag counts even if it is spelled out in other tokens than its own.
   bool verbatim_content = false;  // Once there is content, tags are content too.
+  bool well_formed_calls = false;
 };
 
 // Splits a reply into reasoning, content and tool calls as it forms. The parts add up to the same whole however the
@@ -54,7 +55,7 @@ class ReplyParser {
 
   bool in_reasoning() const { return state_ == State::kReasoning; }
   // Whether there are calls, none of which was left unfinished.
-  bool has_whole_calls() const { return calls_ > 0 && !(call_ && call_shown_); }
+  bool has_whole_calls() const { return calls_ > 0 && !has_broken_call_ && !(call_ && call_shown_); }
 
  private:
   // At the start and after a call, white space may yet turn out to belong to markup.
@@ -63,9 +64,10 @@ class ReplyParser {
   // These return whether they reached a tag, after which there may be more to read.
   bool ReadText(std::vector<ReplyPart>& parts);
   bool ReadCall(std::vector<ReplyPart>& parts);
+  bool ReadToEndOfReasoning(std::vector<ReplyPart>& parts);
 
+  void AddText(std::string_view text, std::vector<ReplyPart>& parts);
   void AddContent(std::string_view text, std::vector<ReplyPart>& parts);
-  void ReportCall(std::vector<ReplyPart>& parts);
 
   const ReplySyntax& syntax_;
   const Tokenizer& tokenizer_;
@@ -74,10 +76,16 @@ class ReplyParser {
   bool has_content_ = false;
   std::string space_;  // Content that is held back, to be dropped if a call follows.
 
+  std::string reasoning_;  // So far. It is the answer too, if the model ends its turn in it.
+  // Markup in the reasoning is only mentioned if the reasoning goes on to its closing tag. Until that is known, all
+  // from the markup on is held here.
+  std::string undecided_;
+  bool reasoning_is_unclosed_ = false;
+
   int calls_ = 0;
   std::unique_ptr<CallReader> call_;  // The open one.
   bool call_shown_ = false;
-  std::string call_markup_;  // Until it is shown.
+  bool has_broken_call_ = false;
 };
 
 }  // namespace winnow

@@ -10,11 +10,17 @@ TagScanner::Piece TagScanner::Read(std::initializer_list<std::string_view> tags)
     for (const std::string_view tag : tags) {
       if (!MayStartAt(tag, at)) continue;
       if (at + tag.size() <= unread_.size()) return Take(at, tag);
-      undecided = !ended_;
+      undecided = true;
     }
-    if (undecided) return Take(at, {});
+    if (undecided && is_cut() && unread_.size() - at > 1) unread_.resize(at);  // A lone "<" is more likely text.
+    if (undecided && !ended()) return Take(at, {});
   }
   return Take(unread_.size(), {});
+}
+
+void TagScanner::Unread(std::string_view text) {
+  unread_.insert(0, text);
+  read_bytes_ -= text.size();
 }
 
 bool TagScanner::MayStartAt(std::string_view tag, size_t at) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <initializer_list>
 #include <string>
 #include <string_view>
@@ -25,12 +26,19 @@ class TagScanner {
   // Says that a control token starts at this byte of the stream. It comes before that byte, and offsets ascend.
   void MarkControlToken(size_t offset) { control_offsets_.push_back(offset); }
   void Push(std::string_view text) { unread_ += text; }
-  void End() { ended_ = true; }
+  // If something other than the model has `cut` the stream, the start of a tag at its end is dropped.
+  void End(bool cut) { ending_ = cut ? Ending::kCut : Ending::kWhole; }
+  bool ended() const { return ending_ != Ending::kNone; }
+  bool is_cut() const { return ending_ == Ending::kCut; }
 
   // Reads through the first of `tags`, or else up to what may yet become one. Empty tags match nothing.
   Piece Read(std::initializer_list<std::string_view> tags);
+  // Puts back the text that was read last.
+  void Unread(std::string_view text);
 
  private:
+  enum class Ending : uint8_t { kNone, kWhole, kCut };
+
   bool MayStartAt(std::string_view tag, size_t at) const;
   Piece Take(size_t size, std::string_view tag);
 
@@ -38,7 +46,7 @@ class TagScanner {
   std::vector<size_t> control_offsets_;
   size_t read_bytes_ = 0;
   std::string unread_;
-  bool ended_ = false;
+  Ending ending_ = Ending::kNone;
 };
 
 }  // namespace winnow

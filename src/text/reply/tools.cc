@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "text/jinja/strings.h"
@@ -106,12 +107,19 @@ std::string_view Respell(std::string_view text, ValueTypes types) {
   return text;
 }
 
+}  // namespace
+
 // The library would also pass over a byte order mark, and stop at a zero byte.
 bool IsJson(std::string_view text) {
   return !text.starts_with('\xEF') && text.find('\0') == std::string_view::npos && Json::accept(text);
 }
 
-}  // namespace
+bool IsIdentifier(std::string_view text) {
+  constexpr size_t kMaxBytes = 256;
+  const auto is_letter = [](char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_'; };
+  const auto is_inner = [&](char c) { return is_letter(c) || (c >= '-' && c <= ':'); };  // Digits, and - . / :
+  return !text.empty() && text.size() <= kMaxBytes && is_letter(text.front()) && std::ranges::all_of(text, is_inner);
+}
 
 void Tools::Add(const std::string& name, const Json* parameters, bool enforced) {
   Parameters& declared = tools_[name];
@@ -128,12 +136,29 @@ void Tools::Add(const std::string& name, const Json* parameters, bool enforced) 
   }
 }
 
-ValueTypes Tools::TypesOf(std::string_view name, std::string_view parameter) const {
-  if (const auto tool = tools_.find(name); tool != tools_.end()) {
-    const auto found = tool->second.find(parameter);
-    if (found != tool->second.end() && found->second != ValueTypes{}) return found->second;
+bool Tools::HasParameter(std::string_view name, std::string_view parameter) const {
+  const auto tool = tools_.find(name);
+  return tool != tools_.end() && tool->second.contains(parameter);
+}
+
+bool Tools::MayBegin(std::string_view name) const {
+  const auto next = tools_.lower_bound(name);
+  return name.empty() || IsIdentifier(name) || (next != tools_.end() && next->first.starts_with(name));
+}
+
+size_t Tools::SplitNameAndParameter(std::string_view text) const {
+  size_t found = 0;
+  for (size_t size = 1; size < text.size(); ++size) {
+    if (HasParameter(text.substr(0, size), text.substr(size)) && std::exchange(found, size) != 0) return 0;
   }
-  return {.string = true};
+  return found;
+}
+
+ValueTypes Tools::TypesOf(std::string_view name, std::string_view parameter) const {
+  ValueTypes types = HasParameter(name, parameter) ? tools_.find(name)->second.find(parameter)->second : ValueTypes{};
+  if (types != ValueTypes{.padded = types.padded}) return types;
+  types.null = types.number = types.boolean = types.object = types.array = types.string = true;
+  return types;
 }
 
 std::string ToTypedJson(std::string_view text, ValueTypes types) {
@@ -148,7 +173,9 @@ std::string ToTypedJson(std::string_view text, ValueTypes types) {
 
 bool IsSurelyString(std::string_view text, ValueTypes types) {
   if (types == ValueTypes{.null = true, .string = true}) return !std::string_view("null").starts_with(text);
-  return types == ValueTypes{.string = true};
+  const std::string_view start = jinja::Strip(text, jinja::Side::kLeft).substr(0, 1);
+  const bool is_no_json = start.find_first_not_of("{[-0123456789tfn") == 0;
+  return types == ValueTypes{.string = true} || (types.string && !types.padded && is_no_json);
 }
 
 std::string EscapeJson(std::string_view text) {

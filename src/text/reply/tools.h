@@ -25,13 +25,24 @@ struct ValueTypes {
   bool operator==(const ValueTypes&) const = default;
 };
 
+// Whether it has the form of a tool's or a parameter's name.
+bool IsIdentifier(std::string_view text);
+
 class Tools {
  public:
   // `parameters` is the tool's JSON schema, or null. It is `enforced` if a grammar holds calls to it.
   void Add(const std::string& name, const nlohmann::ordered_json* parameters, bool enforced = false);
 
   bool Has(std::string_view name) const { return tools_.contains(name); }
-  // A parameter without a declared type is a string.
+  bool HasParameter(std::string_view name, std::string_view parameter) const;
+  // A call to a tool that is not declared is passed on, so that the agent can tell the model so.
+  bool MayBeCalled(std::string_view name) const { return Has(name) || IsIdentifier(name); }
+  // Whether more text could make this such a name, or one that runs on into a parameter's.
+  bool MayBegin(std::string_view name) const;
+  // The length of the tool's name, if `text` is one and then one of its parameters in just one way. Otherwise 0.
+  size_t SplitNameAndParameter(std::string_view text) const;
+
+  // A parameter without a declared type may have any.
   ValueTypes TypesOf(std::string_view name, std::string_view parameter) const;
 
  private:
@@ -45,6 +56,8 @@ std::string ToTypedJson(std::string_view text, ValueTypes types);
 
 // Whether a value that starts with `text` is a string, whatever follows.
 bool IsSurelyString(std::string_view text, ValueTypes types);
+
+bool IsJson(std::string_view text);
 
 // What goes between the quotes of a JSON string. `text` must be valid UTF-8.
 std::string EscapeJson(std::string_view text);
