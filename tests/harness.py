@@ -88,6 +88,15 @@ def reasoning_and_content(chat: dict[str, Any]) -> tuple[str, str]:
     return reasoning, content
 
 
+def scripted(text: str) -> dict[str, Any]:
+    """Fields of any protocol that make the bundled model write this, with each of GLM's tags as one token."""
+    return {
+        "structured_outputs": {"structural_tag": json.dumps({"format": {"type": "const_string", "value": text}})},
+        "logit_bias": dict.fromkeys(map(str, range(1007, 1017)), 100),
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
+
+
 def showing_template(path: Path) -> str:
     """The same template, but on request it fails with the prompt as its message. See Server.shown_prompt."""
     source = path.read_text(encoding="utf-8").removesuffix("\n")

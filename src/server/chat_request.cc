@@ -55,10 +55,14 @@ ToolUse ReadToolUse(const Fields& chat) {
     if (named && name != *named) continue;
     const Json* parameters = function.Find("parameters");
     const bool strict = function.Bool("strict").value_or(false);
-    if (strict && parameters != nullptr) RequireEnforceable(*parameters, function.Path("parameters"));
     use.strict |= strict;
-    use.tools.push_back({name, strict || use.required ? parameters : nullptr});
-    schemas.push_back(parameters);
+    CallableTool& callable = use.tools.emplace_back(CallableTool{.name = name});
+    if (parameters != nullptr && (strict || use.required)) {
+      callable.parameters = std::make_shared<const Schema>(ReadSchema(*parameters, function.Path("parameters"),
+                                                                      strict ? Strictness::kStrict : Strictness::kLax,
+                                                                      /*as_arguments=*/true));
+    }
+    schemas.push_back(callable.parameters ? callable.parameters.get() : parameters);
   }
   DeclareTools(schemas, use);
   if (use.required && use.tools.empty()) {
@@ -87,11 +91,13 @@ ReplySyntax MakeSyntax(const ToolUse& use, const ChatOptions& options) {
 }
 
 // A format leaves the model free to call a tool instead, since an agent sends both on every turn.
-Structure AnswerStructure(const std::optional<AnswerFormat>& format, const ToolUse& use, const CallFormat& calls) {
+Structure AnswerStructure(const std::optional<AnswerFormat>& format, const ToolUse& use, const CallFormat& calls) try {
   if (use.required) return OnlyCalls(calls, use.tools, use.several);
   if (!format) return TextWithCalls(calls, use.tools, use.several);
   if (use.tools.empty() || format->may_hold_calls || calls == CallFormat{}) return *format->structure;
-  return {{"type", "or"}, {"elements", Json::array({*format->structure, OnlyCalls(calls, use.tools, use.several)})}};
+  return Either({*format->structure, OnlyCalls(calls, use.tools, use.several)});
+} catch (const Error& error) {
+  throw FieldError("tools", "One of tools {}", error.what());
 }
 
 void Constrain(const Fields& chat, const ToolUse& use, const ServedModel& model, GenerationRequest& request) {

@@ -11,37 +11,23 @@
 namespace winnow {
 namespace {
 
-// The time to compile grows with it, on one of the few threads that read requests.
-constexpr size_t kMaxGrammarBytes = size_t{1} << 20;
-
-bool HasType(const Json& schema, const char* type) {
-  return schema.contains("type") && std::ranges::count(schema["type"], Json(type)) > 0;
-}
-
-// The first rule at the top of `schema` that XGrammar would pass over, or null.
-const char* FindIgnoredRule(const Json& schema) {
-  for (const char* keyword : {"not", "if", "dependencies", "dependentRequired", "dependentSchemas", "contains"}) {
-    if (schema.contains(keyword)) return keyword;
-  }
-  if (schema.value("uniqueItems", Json()) == true) return "uniqueItems";
-  if (schema.contains("multipleOf") && HasType(schema, "number")) return "multipleOf for a number";
-  if (schema.value("allOf", Json()).size() > 1) return "allOf with several schemas";
-  if ((schema.contains("pattern") || schema.contains("format")) &&
-      (schema.contains("minLength") || schema.contains("maxLength"))) {
-    return "a length beside a pattern or format";
-  }
-  const Json reference = schema.value("$ref", Json("#"));
-  if (!reference.is_string() || (reference != "#" && !reference.get<std::string>().starts_with("#/"))) {
-    return "a $ref that is not a path within it";
-  }
-  return nullptr;
-}
-
-Structure ReadSchema(const Json& given, const std::string& field) {
+Structure ReadJson(const Json& given, const std::string& field) {
   const Json schema = given.is_string() ? ParseJsonObject(given.get_ref<const std::string&>(), field) : given;
   if (!schema.is_object()) throw WrongValue(field, "a JSON schema", schema);
-  RequireEnforceable(schema, field);
-  return JsonValue(schema);
+  const Schema normal = ReadSchema(schema, field, Strictness::kStrict);
+  return JsonValue(normal, normal);
+}
+
+Structure AnyObject() { return ReadJson({{"type", "object"}}, ""); }
+
+void NormalizeSchemas(Structure& structure, const std::string& field) {
+  if (!structure.is_structured()) return;
+  if (structure.contains("json_schema") && structure["json_schema"].is_object() &&
+      structure.value("style", Json("json")) == "json") {
+    structure["json_schema"] = ReadJson(structure["json_schema"], field)["json_schema"];
+  } else if (!structure.contains("json_schema")) {
+    for (Structure& part : structure) NormalizeSchemas(part, field);
+  }
 }
 
 Structure ReadChoices(const Json& choices, const std::string& field) {
@@ -55,12 +41,16 @@ Structure ReadChoices(const Json& choices, const std::string& field) {
 
 // The older form has `structures` and `triggers` in place of a `format`.
 Structure ReadStructuralTag(const Fields& tag) {
-  if (tag.Find("structures") == nullptr) return tag.Require("format");
+  if (tag.Find("structures") == nullptr) {
+    Structure format = tag.Require("format");
+    NormalizeSchemas(format, tag.Path("format"));
+    return format;
+  }
   Structure text = {{"type", "triggered_tags"}, {"triggers", tag.Require("triggers")}, {"tags", Json::array()}};
   for (const Fields& each : tag.Objects("structures")) {
     text["tags"].push_back({{"type", "tag"},
                             {"begin", each.RequireString("begin")},
-                            {"content", ReadSchema(each.Require("schema"), each.Path("schema"))},
+                            {"content", ReadJson(each.Require("schema"), each.Path("schema"))},
                             {"end", each.RequireString("end")}});
   }
   return text;
@@ -70,11 +60,11 @@ class Formats {
  public:
   void ReadResponseFormat(const Fields& format) {
     const std::string type = format.RequireOneOf("type", {"text", "json_object", "json_schema", "structural_tag"});
-    if (type == "json_object") Add("response_format", JsonValue({{"type", "object"}}));
+    if (type == "json_object") Add("response_format", AnyObject());
     if (type == "structural_tag") Add("response_format", ReadStructuralTag(format), /*may_hold_calls=*/true);
     if (type == "json_schema") {
       const Fields named(format.Require("json_schema"), format.Path("json_schema"));
-      Add("response_format", ReadSchema(named.Require("schema"), named.Path("schema")));
+      Add("response_format", ReadJson(named.Require("schema"), named.Path("schema")));
     }
   }
 
@@ -84,13 +74,13 @@ class Formats {
       const std::string name = prefix + kind;
       if (fields.Find(name) != nullptr) Add(fields.Path(name), structure_of(name));
     };
-    read("json", [&](const auto& name) { return ReadSchema(fields.Require(name), fields.Path(name)); });
+    read("json", [&](const auto& name) { return ReadJson(fields.Require(name), fields.Path(name)); });
     read("choice", [&](const auto& name) { return ReadChoices(fields.Require(name), fields.Path(name)); });
     read("regex", [&](const auto& name) { return Json{{"type", "regex"}, {"pattern", fields.RequireString(name)}}; });
     read("grammar",
          [&](const auto& name) { return Json{{"type", "grammar"}, {"grammar", fields.RequireString(name)}}; });
     if (fields.Bool(prefix + "json_object").value_or(false)) {
-      Add(fields.Path(prefix + "json_object"), JsonValue({{"type", "object"}}));
+      Add(fields.Path(prefix + "json_object"), AnyObject());
     }
     if (const auto text = fields.String("structural_tag")) {
       const std::string field = fields.Path("structural_tag");
@@ -123,22 +113,11 @@ std::optional<AnswerFormat> ReadAnswerFormat(const Fields& fields) {
   return formats.Take();
 }
 
-void RequireEnforceable(const Json& schema, const std::string& field) {
-  if (schema.is_array()) {
-    for (const Json& each : schema) RequireEnforceable(each, field);
-  }
-  if (!schema.is_object()) return;
-  if (const char* rule = FindIgnoredRule(schema)) {
-    throw FieldError(field, "{} has {}, which cannot be enforced while the answer is written", field, rule);
-  }
-  for (const char* keyword : {"items", "prefixItems", "additionalProperties", "unevaluatedItems",
-                              "unevaluatedProperties", "propertyNames", "anyOf", "oneOf", "allOf"}) {
-    if (schema.contains(keyword)) RequireEnforceable(schema[keyword], field);
-  }
-  for (const char* keyword : {"properties", "patternProperties", "$defs", "definitions"}) {
-    if (!schema.contains(keyword)) continue;
-    for (const Json& each : schema[keyword]) RequireEnforceable(each, field);
-  }
+Schema ReadSchema(const Json& schema, const std::string& field, Strictness strictness, bool as_arguments) try {
+  if (DumpJson(schema).size() > kMaxGrammarBytes) throw Error("makes a grammar of over {} bytes", kMaxGrammarBytes);
+  return Normalize(schema, strictness, as_arguments);
+} catch (const Error& error) {
+  throw FieldError(field, "{} {}", field, error.what());
 }
 
 Grammar CompileGrammar(const Structure& structure, const std::string& field, const ServedModel& model) {

@@ -21,8 +21,8 @@ struct AnswerFormat {
 // From response_format, structured_outputs or one of the guided_ fields that came before it.
 std::optional<AnswerFormat> ReadAnswerFormat(const Fields& fields);
 
-// Refuses a JSON schema that has a rule which no grammar would enforce.
-void RequireEnforceable(const Json& schema, const std::string& field);
+// Its normal form. See Normalize.
+Schema ReadSchema(const Json& schema, const std::string& field, Strictness strictness, bool as_arguments = false);
 
 Grammar CompileGrammar(const Structure& structure, const std::string& field, const ServedModel& model);
 

@@ -69,9 +69,9 @@ void Fuzz(std::string_view input) {
   for (const ReplyPart& part : reply.parts) {
     WINNOW_CHECK(ValidUtf8Size(part.text) == part.text.size());
     if (part.kind != ReplyPart::Kind::kCall) continue;
-    WINNOW_CHECK(part.name == "f");
-    // Arguments that the model writes as JSON pass through unchecked.
-    if (reply.whole_calls && syntax.calls != kJsonCalls) WINNOW_CHECK(Json::accept(part.text));
+    WINNOW_CHECK(IsIdentifier(part.name));
+    // What the model writes as JSON, or under a grammar, passes through unchecked.
+    if (reply.whole_calls && syntax.calls != kJsonCalls && !settings.Has('e')) WINNOW_CHECK(Json::accept(part.text));
   }
 }
 

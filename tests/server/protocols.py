@@ -5,24 +5,12 @@ from dataclasses import dataclass, field
 
 import pytest
 
-TAG_TOKENS = range(1007, 1017)
-
 
 @dataclass
 class Reply:
     reasoning: str = ""
     content: str = ""
     calls: list = field(default_factory=list)  # Of names and arguments.
-
-
-def scripted(text):
-    """Fields that make the model write this, with each of GLM's tags as one token."""
-    tag = json.dumps({"format": {"type": "const_string", "value": text}})
-    return {
-        "structured_outputs": {"structural_tag": tag},
-        "logit_bias": dict.fromkeys(map(str, TAG_TOKENS), 100),
-        "chat_template_kwargs": {"enable_thinking": False},
-    }
 
 
 def _chat(server, stream, question, tools, extra):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from harness import MODEL, Server
-from protocols import Reply, in_each_protocol, scripted
+from harness import MODEL, Server, scripted
+from protocols import Reply, in_each_protocol
 
 
 def tool(name, **properties):

@@ -162,8 +162,10 @@ def test_keeping_all_thinking_keeps_the_prefix(glm):
 
 @pytest.mark.filterwarnings("ignore")
 def test_anthropics_thread_falls_back_on_the_whole_conversation(server):
-    thread = server.anthropic.beta.messages.thread(model="tiny", max_tokens=100, extra_body={"temperature": 0})
-    first, second = (thread.send([user(text("Hello"))]).usage for _ in range(2))
+    thread = server.anthropic.beta.messages.thread(
+        model="tiny", max_tokens=100, unsupported_request_behavior="continue_unthreaded"
+    )
+    first, second = (thread.send(user(text("Hello"))).usage for _ in range(2))
     assert second.input_tokens + second.cache_read_input_tokens > 2 * first.input_tokens
 
 

@@ -157,7 +157,7 @@ def test_the_prompt_of_what_codex_replays(serve):
         ({"input": [{"role": "user", "content": [{"type": "hologram"}]}]}, "input[0].content[0].type"),
         ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"reasoning": {"effort": "heroic"}}, "reasoning.effort"),
-        ({"text": {"format": {"type": "json_schema", "schema": {"type": "any"}}}}, "text.format"),
+        ({"text": {"format": {"type": "json_schema", "schema": {"type": "any"}}}}, "text.format.schema"),
         ({"tools": [{"type": "function"}]}, "tools[0].name"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice.type"),
         ({"include": ["message.output_text.logprobs"]}, "include"),

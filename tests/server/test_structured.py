@@ -162,11 +162,15 @@ def schema_format(schema):
     [
         ({"response_format": {"type": "xml"}}, "response_format.type", "json_object"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "required"),
-        (schema_format({"type": "text"}), "response_format", "text"),
-        (schema_format({"$ref": "#/nowhere"}), "response_format", "nowhere"),
+        (schema_format({"type": "text"}), "response_format.json_schema.schema", "text"),
+        (schema_format({"$ref": "#/nowhere"}), "response_format.json_schema.schema", "nowhere"),
         (schema_format({"$ref": "other.json"}), "response_format.json_schema.schema", "$ref"),
-        (schema_format({"properties": {"a": {"uniqueItems": True}}}), "response_format.json_schema.schema", "unique"),
-        (schema_format({"const": "a" * 2**20}), "response_format", "bytes"),
+        (
+            schema_format({"properties": {"a": {"uniqueItems": True}}}),
+            "response_format.json_schema.schema",
+            "uniqueItems at `a`",
+        ),
+        (schema_format({"const": "a" * 2**20}), "response_format.json_schema.schema", "bytes"),
         ({"structured_outputs": {"regex": "(a"}}, "structured_outputs.regex", "parenthesis"),
         ({"structured_outputs": {"regex": "(" * 10**5 + "a" + ")" * 10**5}}, "structured_outputs.regex", "grammar"),
         ({"structured_outputs": {"grammar": "root ::= other"}}, "structured_outputs.grammar", "other"),
@@ -174,7 +178,7 @@ def schema_format(schema):
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs.regex", "both"),
         ({"guided_regex": "a", "response_format": FORMAT}, "guided_regex", "both"),
         (
-            {"tools": [{"function": {"name": "f", "strict": True, "parameters": {"not": {}}}}]},
+            {"tools": [{"function": {"name": "f", "strict": True, "parameters": {"not": {"required": ["a"]}}}}]},
             "tools[0].function.parameters",
             "cannot be enforced",
         ),

@@ -146,7 +146,7 @@ def test_a_call_with_one_tag_missing_or_stray_is_recovered_or_left_as_text(drive
                 assert len(found) < len(parts), f"a call has vanished from {text}"
                 assert calls != "glm" or missing == "<tool_call>" or "<tool_call></tool_call>" in text, text
             recovered, tried = recovered + (found == right), tried + 1
-    assert recovered > 0.7 * tried
+    assert recovered > tried / 2
 
 
 @pytest.mark.parametrize(

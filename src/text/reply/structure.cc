@@ -5,41 +5,39 @@
 
 #include <utility>
 
+#include "base/error.h"
+#include "text/reply/argument_structure.h"
+
 namespace winnow {
 namespace {
 
 // In a row. It leaves room for a line break and eight levels of indentation by four.
 constexpr int kMaxSpaces = 33;
 
-Structure Schema(const Structure& schema, std::string_view style, int max_spaces) {
-  return {{"type", "json_schema"}, {"json_schema", schema}, {"style", style}, {"max_whitespace_cnt", max_spaces}};
-}
-
 Structure Between(std::string_view begin, Structure content, std::string_view end) {
   return {{"type", "tag"}, {"begin", begin}, {"content", std::move(content)}, {"end", end}};
 }
 
-Structure Sequence(Structure first, Structure second) {
-  return {{"type", "sequence"}, {"elements", Structure::array({std::move(first), std::move(second)})}};
-}
-
 // As each family's template writes it.
 Structure Call(const CallFormat& format, const CallableTool& tool) {
-  const Structure schema = tool.parameters != nullptr ? *tool.parameters : Structure{{"type", "object"}};
-  if (format == kGlmCalls) {  // The least that can be asked for, since space around a value would be part of it.
-    return Between(fmt::format("{}{}", format.open, tool.name), Schema(schema, "glm_xml", 1), format.close);
-  }
+  Structure arguments = Arguments(format, tool.parameters ? *tool.parameters : Schema::object());
+  if (format == kGlmCalls)
+    return Between(fmt::format("{}{}", format.open, tool.name), std::move(arguments), format.close);
   if (format == kDsmlCalls) {
-    return Between(fmt::format("{}{}\">\n", format.open, tool.name), Schema(schema, "deepseek_xml", kMaxSpaces),
-                   fmt::format("{}\n", format.close));
+    return Between(fmt::format("{}{}\">\n", format.open, tool.name),
+                   Sequence({std::move(arguments), Either({Text(""), Text("\n")})}), fmt::format("{}\n", format.close));
   }
   return Between(fmt::format("{}\n{{\"name\": \"{}\", \"arguments\": ", format.open, EscapeJson(tool.name)),
-                 JsonValue(schema), fmt::format("}}\n{}", format.close));
+                 std::move(arguments), fmt::format("}}\n{}", format.close));
 }
 
 Structure EachCall(const CallFormat& format, std::span<const CallableTool> tools) {
   Structure calls = Structure::array();
-  for (const CallableTool& tool : tools) calls.push_back(Call(format, tool));
+  size_t bytes = 0;
+  for (const CallableTool& tool : tools) {
+    bytes += calls.emplace_back(Call(format, tool)).dump().size();
+    if (bytes > kMaxGrammarBytes) throw Error("makes a grammar of over {} bytes", kMaxGrammarBytes);
+  }
   return calls;
 }
 
@@ -55,10 +53,25 @@ Structure RunOfCalls(const CallFormat& format, std::span<const CallableTool> too
 
 }  // namespace
 
-Structure JsonValue(const Structure& schema) { return Schema(schema, "json", kMaxSpaces); }
+Structure Text(std::string_view text) { return {{"type", "const_string"}, {"value", text}}; }
+
+Structure Sequence(std::vector<Structure> parts) {
+  std::erase(parts, Text(""));
+  if (parts.size() > 1) return {{"type", "sequence"}, {"elements", std::move(parts)}};
+  return parts.empty() ? Text("") : std::move(parts[0]);
+}
+
+Structure Either(std::vector<Structure> choices) {
+  if (choices.size() > 1) return {{"type", "or"}, {"elements", std::move(choices)}};
+  return choices.empty() ? Text("") : std::move(choices[0]);
+}
+
+Structure JsonValue(const Schema& part, const Schema& root) {
+  return {{"type", "json_schema"}, {"json_schema", ForXGrammar(part, root)}, {"max_whitespace_cnt", kMaxSpaces}};
+}
 
 Structure OnlyCalls(const CallFormat& format, std::span<const CallableTool> tools, bool several) {
-  return Sequence({{"type", "regex"}, {"pattern", "\\n{0,2}"}}, RunOfCalls(format, tools, several));
+  return Sequence({Structure{{"type", "regex"}, {"pattern", "\\n{0,2}"}}, RunOfCalls(format, tools, several)});
 }
 
 Structure TextWithCalls(const CallFormat& format, std::span<const CallableTool> tools, bool several) {
@@ -81,10 +94,9 @@ Structure AfterReasoning(ReasoningState reasoning, const CallFormat& format, Str
     if (!tag.empty()) thoughts["excludes"].push_back(tag);  // The parser would end the reasoning there.
   }
   if (reasoning == ReasoningState::kOpen) {
-    return Sequence(Between("", std::move(thoughts), kThinkClose), std::move(answer));
+    return Sequence({Between("", std::move(thoughts), kThinkClose), std::move(answer)});
   }
-  return Sequence({{"type", "optional"}, {"content", Between(kThinkOpen, std::move(thoughts), kThinkClose)}},
-                  std::move(answer));
+  return Sequence({Either({Text(""), Between(kThinkOpen, std::move(thoughts), kThinkClose)}), std::move(answer)});
 }
 
 }  // namespace winnow

@@ -2,11 +2,16 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include <cstddef>
+#include <memory>
 #include <span>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "text/reply/call_reader.h"
 #include "text/reply/parser.h"
+#include "text/schema/normalize.h"
 
 // The grammar of a reply, put together from the formats of XGrammar's structural tags. It is the counterpart of
 // ReplyParser: what one allows, the other reads.
@@ -14,12 +19,21 @@ namespace winnow {
 
 using Structure = nlohmann::ordered_json;
 
-// One JSON value. White space is bounded, so that a model cannot fill its context with it.
-Structure JsonValue(const nlohmann::ordered_json& schema);
+// The time to compile grows with it, on one of the few threads that read requests.
+inline constexpr size_t kMaxGrammarBytes = size_t{1} << 20;
+
+Structure Text(std::string_view text);
+// Either of these is the empty text if it gets no part.
+Structure Sequence(std::vector<Structure> parts);
+Structure Either(std::vector<Structure> choices);
+
+// One JSON value, of a `part` of a schema in normal form. White space is bounded, so that a model cannot fill its
+// context with it.
+Structure JsonValue(const Schema& part, const Schema& root);
 
 struct CallableTool {
   std::string name;
-  const nlohmann::ordered_json* parameters = nullptr;  // A JSON schema. Null allows any.
+  std::shared_ptr<const Schema> parameters;  // In normal form, for arguments. Null allows any.
 };
 
 // Calls and nothing else: one, or with `several` one or more.

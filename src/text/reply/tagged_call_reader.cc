@@ -39,7 +39,14 @@ class Value {
   void AddText(std::string_view text) {
     held_ += text;
     has_text_ |= !text.empty();
+    for (const char c : types_.string ? "" : text) {
+      in_quotes_ ^= c == '"' && !escaped_;
+      escaped_ = !escaped_ && c == '\\';
+    }
   }
+
+  // Whether it is JSON, and has got as far as the inside of one of its strings.
+  bool in_quotes() const { return in_quotes_; }
 
   void AddTag(std::string_view tag) {
     if (tag.empty()) return;
@@ -70,6 +77,8 @@ class Value {
   int tags_ = 0;
   bool has_text_ = false;
   bool in_string_ = false;
+  bool in_quotes_ = false;
+  bool escaped_ = false;
 };
 
 class TaggedCallReader final : public CallReader {
@@ -82,7 +91,9 @@ class TaggedCallReader final : public CallReader {
     for (bool more = true; more && status_ == Status::kOpen;) {
       const auto [text, tag] = Scan();
       more = !tag.empty();
-      name_.empty() ? ReadName(text, tag) : Hold(text, tag);
+      name_.empty()                            ? ReadName(text, tag)
+      : well_formed_&& value_&& shape_.empty() ? ReadValue(text, tag)
+                                               : Hold(text, tag);
       const bool has_closed = shape_.find('C', shape_.find('v')) != kNone;
       if (!more && scanner.ended() && !name_.empty() && (!scanner.is_cut() || has_closed)) HoldToken('$', "");
       Settle();
@@ -131,6 +142,12 @@ class TaggedCallReader final : public CallReader {
     if (split > 0) HoldToken('t', name.substr(split));
     if (!is_dsml_ || kind != 'V') return Hold("", tag);
     if (Strip(written_name_, Side::kRight).ends_with('/')) HoldToken('C', "");
+  }
+
+  // A grammar lets the strings within JSON hold the closing tag.
+  void ReadValue(std::string_view text, std::string_view tag) {
+    value_->AddText(text);
+    value_->in_quotes() ? value_->AddText(tag) : Hold("", tag);
   }
 
   void Reject() {

@@ -65,17 +65,6 @@ void AddTypes(const Json& schema, ValueTypes& types) {
   if (schema.contains("const")) AddType(Member(schema, "const").type_name(), types);
 }
 
-// Whether a string must take a form that space around it would spoil.
-bool HasFixedForm(const Json& schema) {
-  const auto is_bare = [](const Json& value) {
-    return !value.is_string() ||
-           jinja::Strip(value.get_ref<const std::string&>(), jinja::Side::kBoth) == value.get_ref<const std::string&>();
-  };
-  if (schema.contains("const")) return is_bare(Member(schema, "const"));
-  if (schema.contains("enum")) return std::ranges::all_of(Member(schema, "enum"), is_bare);
-  return schema.contains("pattern") || schema.contains("format");
-}
-
 // `json` must be valid, and have no space around it.
 bool HasType(std::string_view json, ValueTypes types) {
   switch (json.front()) {
@@ -125,20 +114,20 @@ void Tools::Add(const std::string& name, const Json* parameters, bool enforced) 
   Parameters& declared = tools_[name];
   if (parameters == nullptr) return;
   const Json& root = *parameters;
+  const auto add = [&](const Json& parameter, ValueTypes& types) {
+    types.enforced = enforced;
+    for (const Json* schema : Alternatives(root, parameter)) AddTypes(*schema, types);
+  };
   for (const Json* object : Alternatives(root, root)) {
-    for (const auto& property : Member(*object, "properties").items()) {
-      ValueTypes& types = declared[property.key()];
-      for (const Json* schema : Alternatives(root, property.value())) {
-        AddTypes(*schema, types);
-        types.padded |= enforced && HasFixedForm(*schema);
-      }
-    }
+    for (const auto& property : Member(*object, "properties").items())
+      add(property.value(), declared.named[property.key()]);
+    add(Member(*object, "additionalProperties"), declared.others);
   }
 }
 
 bool Tools::HasParameter(std::string_view name, std::string_view parameter) const {
   const auto tool = tools_.find(name);
-  return tool != tools_.end() && tool->second.contains(parameter);
+  return tool != tools_.end() && tool->second.named.contains(parameter);
 }
 
 bool Tools::MayBegin(std::string_view name) const {
@@ -155,8 +144,12 @@ size_t Tools::SplitNameAndParameter(std::string_view text) const {
 }
 
 ValueTypes Tools::TypesOf(std::string_view name, std::string_view parameter) const {
-  ValueTypes types = HasParameter(name, parameter) ? tools_.find(name)->second.find(parameter)->second : ValueTypes{};
-  if (types != ValueTypes{.padded = types.padded}) return types;
+  ValueTypes types;
+  if (const auto tool = tools_.find(name); tool != tools_.end()) {
+    const auto found = tool->second.named.find(parameter);
+    types = found != tool->second.named.end() ? found->second : tool->second.others;
+  }
+  if (types != ValueTypes{.enforced = types.enforced}) return types;
   types.null = types.number = types.boolean = types.object = types.array = types.string = true;
   return types;
 }
@@ -164,18 +157,19 @@ ValueTypes Tools::TypesOf(std::string_view name, std::string_view parameter) con
 std::string ToTypedJson(std::string_view text, ValueTypes types) {
   const std::string_view bare = jinja::Strip(text, jinja::Side::kBoth);
   if (!types.string) {
-    if (const std::string_view json = Respell(bare, types); IsJson(json)) return std::string(json);
+    if (const std::string_view json = Respell(bare, types); types.enforced || IsJson(json)) return std::string(json);
   } else if (!IsSurelyString(text, types) && IsJson(bare) && HasType(bare, types)) {
     return std::string(bare);
   }
-  return '"' + EscapeJson(types.padded ? bare : text) + '"';
+  return '"' + EscapeJson(text) + '"';
 }
 
 bool IsSurelyString(std::string_view text, ValueTypes types) {
+  types.enforced = false;
   if (types == ValueTypes{.null = true, .string = true}) return !std::string_view("null").starts_with(text);
   const std::string_view start = jinja::Strip(text, jinja::Side::kLeft).substr(0, 1);
   const bool is_no_json = start.find_first_not_of("{[-0123456789tfn") == 0;
-  return types == ValueTypes{.string = true} || (types.string && !types.padded && is_no_json);
+  return types == ValueTypes{.string = true} || (types.string && is_no_json);
 }
 
 std::string EscapeJson(std::string_view text) {

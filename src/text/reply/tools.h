@@ -20,7 +20,7 @@ struct ValueTypes {
   bool object = false;
   bool array = false;
   bool string = false;
-  bool padded = false;  // Space around a string is a grammar's doing, and no part of it.
+  bool enforced = false;  // A grammar has kept the value to these, even where the JSON library would refuse it.
 
   bool operator==(const ValueTypes&) const = default;
 };
@@ -46,7 +46,11 @@ class Tools {
   ValueTypes TypesOf(std::string_view name, std::string_view parameter) const;
 
  private:
-  using Parameters = std::map<std::string, ValueTypes, std::less<>>;
+  struct Parameters {
+    std::map<std::string, ValueTypes, std::less<>> named;
+    ValueTypes others;
+  };
+
   std::map<std::string, Parameters, std::less<>> tools_;
 };
 
