@@ -49,6 +49,14 @@ void RefuseBrokenLinks(const fs::path& folder, const LocateOptions& options) {
   }
 }
 
+// Few if nothing answers, since the name may be a mistyped folder on a machine without a network.
+int RetriesWithoutCopy(const hub::TransientError& error) { return error.retry_after ? hub::Persist(error) : 2; }
+
+// The cached copy will do, so only a busy moment is waited out.
+int RetriesWithCopy(const hub::TransientError& error) {
+  return error.retry_after && *error.retry_after <= std::chrono::seconds(2) ? 3 : 0;
+}
+
 // Finds or makes the snapshot of one hub id.
 class Locator {
  public:
@@ -70,7 +78,7 @@ class Locator {
     }
     std::string commit;
     try {
-      commit = AskForCommit(/*retries=*/missing ? 2 : 0);  // Few, since the name may be a mistyped folder.
+      commit = AskForCommit(missing ? RetriesWithoutCopy : RetriesWithCopy);
     } catch (const Error& error) {
       if (missing) throw NotFound(error.what());
       LogWarning("Using the cached {}, which could not be checked for updates: {}", id_, error.what());
@@ -90,7 +98,7 @@ class Locator {
     return Error("'{}' is not a local folder, and cannot be had from the hub: {}", id_, why);
   }
 
-  std::string AskForCommit(int retries) const {
+  std::string AskForCommit(hub::RetryPolicy retries) const {
     hub::Remote remote(settings_, id_);
     return hub::Retry(id_, retries, {}, [&] { return remote.Require(revision_, parts_.front().required).commit; });
   }

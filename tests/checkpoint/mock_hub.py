@@ -46,6 +46,8 @@ class MockHub:
         self.gated = False  # or gated.
         self.mirror = False  # No redirects, and no error codes.
         self.faults = defaultdict(list)  # By file name. Each is used once.
+        self.outage = []  # The next requests, for anything, get these.
+        self.open_ranges = 0  # Those without an end, which storage refuses for a very large file.
         self.claims = {}  # By file name, headers that replace the true ones.
         self.downloads = []  # (file name, first byte asked for)
         self.requests = []  # (server, Authorization)
@@ -89,6 +91,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server.hub, urlsplit(self.path).path
         hub.requests.append((self.server.role, self.headers["Authorization"]))
+        if hub.outage:
+            fault = hub.outage.pop(0)
+            return self.reply(fault.status, fault.headers)
         if found := re.fullmatch(r"/content/(\w+)/(.+)", path):
             return self.content(found[1], unquote(found[2]))
         if path.startswith("/acme/former-name/"):
@@ -134,7 +139,9 @@ class Handler(BaseHTTPRequestHandler):
             headers = {"X-Repo-Commit": commit, "ETag": f'W/"{etag(name, data)}"'} | hub.claims.get(name, {})
         elif self.command == "HEAD":
             return self.reply(403, {})
-        start = int(re.sub(r"\D", "", self.headers.get("Range", "0")))
+        bounds = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "bytes=0-"))
+        start = int(bounds[1])
+        hub.open_ranges += start > 0 and not bounds[2]
         if self.command == "GET":
             fault = hub.faults[name].pop(0) if hub.faults[name] else fault
             hub.downloads.append((name, start))

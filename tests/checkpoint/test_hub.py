@@ -205,6 +205,23 @@ def test_cuts_and_busy_servers_are_outlasted(hub, user):
     assert f"of {(len(FILES[FIRST]) + len(FILES[SECOND])) / 2**20:.1f} MiB (" in log, "progress, after that second"
 
 
+def test_a_busy_moment_at_first_contact_is_waited_out(hub, user):
+    limited = Fault(status=429, headers={"RateLimit": '"api";r=9;t=200, "resolvers";r=0;t=1'})
+    hub.outage = [limited, *[Fault(status=503)] * 3]
+    hub.faults[FIRST] = [Fault(cut=1000)]
+    assert "HTTP 429. Trying again in 2 s" in user.answers()
+    assert hub.open_ranges == 0
+    hub.outage = [Fault(status=503)] * 2
+    assert "Using the cached" not in user.answers()
+    hub.outage = [Fault(status=429, headers={"RateLimit": '"resolvers";r=0;t=290'})]
+    assert "Using the cached" in user.answers()
+
+
+def test_the_token_can_be_withheld(hub, user):
+    user.answers(HF_TOKEN=TOKEN, HF_HUB_DISABLE_IMPLICIT_TOKEN="1")
+    assert {authorization for _, authorization in hub.requests} == {None}
+
+
 def test_a_server_that_ignores_ranges(hub, user):
     hub.faults[FIRST] = [Fault(cut=1000), Fault(ignore_range=True)]
     user.answers()

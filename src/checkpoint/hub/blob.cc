@@ -111,7 +111,7 @@ void Fill(const File& partial, Remote& remote, const RemoteFile& file, const std
   };
   if (partial.Size() > file.size) partial.Truncate(0);
   for (size_t start = 0; (start = partial.Size()) < file.size;) {
-    Retry(file.name, kRetries, stop, [&] {
+    Retry(file.name, Persist, stop, [&] {
       try {
         remote.Read(file, start, write);
       } catch (const TransientError& error) {

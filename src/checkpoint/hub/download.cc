@@ -19,7 +19,7 @@
 namespace winnow::hub {
 namespace {
 
-constexpr size_t kConnections = 4;
+constexpr size_t kConnections = 8;
 constexpr size_t kBytesWorthALine = size_t{1} << 20;
 
 using Job = std::function<void(size_t index, Remote& remote, const std::stop_token& stop)>;
@@ -59,7 +59,7 @@ Download::Download(const Settings& settings, const Cache& cache, std::string id,
 
 void Download::IfPresent(const std::string& name) {
   if (cache_.Has(commit_, name) || cache_.IsAbsent(commit_, name)) return;
-  const Lookup found = Retry(name, kRetries, {}, [&] { return remote_.Find(commit_, name); });
+  const Lookup found = Retry(name, Persist, {}, [&] { return remote_.Find(commit_, name); });
   if (found.file) Store({*found.file});
   if (found.surely_absent) cache_.MarkAbsent(commit_, name);
 }
@@ -71,7 +71,7 @@ void Download::All(const std::vector<std::string>& names) const {
   }
   InParallel(settings_, id_, files.size(), [&](size_t index, Remote& remote, const std::stop_token& stop) {
     RemoteFile& file = files[index];
-    file = Retry(file.name, kRetries, stop, [&] { return remote.Require(commit_, file.name); });
+    file = Retry(file.name, Persist, stop, [&] { return remote.Require(commit_, file.name); });
   });
   Store(files);
 }

@@ -2,8 +2,10 @@
 
 #include <curl/curl.h>
 
+#include <algorithm>
 #include <cctype>
 #include <exception>
+#include <regex>
 #include <utility>
 
 #include "base/ascii.h"
@@ -83,12 +85,21 @@ bool IsPermanent(CURLcode code) {
          code == CURLE_SSL_CACERT_BADFILE;
 }
 
-void ThrowIfBusy(CURL* curl, int status, const std::string& origin) {
-  if (status != 408 && status != 429 && status < 500) return;
+// The hub's RateLimit header, such as `"resolvers";r=0;t=55`, has the requests that remain and the seconds until more
+// do.
+std::chrono::seconds TimeToReset(const Reply& reply) {
+  static const std::regex kUsedUp(R"(;\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d{1,9}))");
+  const std::string header = reply.Header("ratelimit").substr(0, 256);
+  std::smatch found;
+  return std::chrono::seconds(std::regex_search(header, found, kUsedUp) ? std::stoi(found[1]) + 1 : 0);
+}
+
+void ThrowIfBusy(CURL* curl, const Reply& reply, const std::string& origin) {
+  if (reply.status != 408 && reply.status != 429 && reply.status < 500) return;
   curl_off_t seconds = 0;
   curl_easy_getinfo(curl, CURLINFO_RETRY_AFTER, &seconds);
-  TransientError error("{} answered HTTP {}", origin, status);
-  error.retry_after = std::chrono::seconds(seconds);
+  TransientError error("{} answered HTTP {}", origin, reply.status);
+  error.retry_after = std::max(std::chrono::seconds(seconds), TimeToReset(reply));
   throw TransientError(error);
 }
 
@@ -105,15 +116,17 @@ HttpClient::HttpClient(const Settings& settings, std::stop_token stop) : setting
   if (started != CURLE_OK || !curl_) throw Error("libcurl failed to start");
 }
 
-Reply HttpClient::Head(const std::string& path) { return Follow(path, 0, nullptr); }
+Reply HttpClient::Head(const std::string& path) { return Follow(path, std::nullopt, nullptr); }
 
-Reply HttpClient::Get(const std::string& path, size_t offset, const Sink& sink) { return Follow(path, offset, &sink); }
+Reply HttpClient::Get(const std::string& path, std::optional<ByteRange> range, const Sink& sink) {
+  return Follow(path, range, &sink);
+}
 
-Reply HttpClient::Follow(const std::string& path, size_t offset, const Sink* sink) {
+Reply HttpClient::Follow(const std::string& path, std::optional<ByteRange> range, const Sink* sink) {
   std::string url = settings_.endpoint + path;
   std::map<std::string, std::string> carried;
   for (int redirects = 0; redirects <= kMostRedirects; ++redirects) {
-    Reply reply = Request(url, offset, sink);
+    Reply reply = Request(url, range, sink);
     reply.headers.merge(carried);
     const char* target = nullptr;
     curl_easy_getinfo(curl_.get(), CURLINFO_REDIRECT_URL, &target);
@@ -125,11 +138,11 @@ Reply HttpClient::Follow(const std::string& path, size_t offset, const Sink* sin
   throw Error("{} redirects in a loop", Origin(url));
 }
 
-Reply HttpClient::Request(const std::string& url, size_t offset, const Sink* sink) {
+Reply HttpClient::Request(const std::string& url, std::optional<ByteRange> range, const Sink* sink) {
   CURL* const curl = curl_.get();
   const std::string origin = Origin(url);
   const long timeout = (sink != nullptr ? settings_.download_timeout : settings_.metadata_timeout).count();
-  Receiver receiver{.curl = curl, .sink = sink, .offset = offset};
+  Receiver receiver{.curl = curl, .sink = sink, .offset = range ? range->begin : 0};
 
   curl_easy_reset(curl);
   curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
@@ -155,7 +168,7 @@ Reply HttpClient::Request(const std::string& url, size_t offset, const Sink* sin
     curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L << 10);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, timeout);
-    if (offset > 0) curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-", offset).c_str());
+    if (range) curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-{}", range->begin, range->end - 1).c_str());
   }
 
   const CURLcode code = curl_easy_perform(curl);
@@ -163,7 +176,7 @@ Reply HttpClient::Request(const std::string& url, size_t offset, const Sink* sin
   if (IsPermanent(code)) throw Error("{}: {}", origin, curl_easy_strerror(code));
   if (code != CURLE_OK) throw TransientError("{}: {}", origin, curl_easy_strerror(code));
   Reply reply = ReadReply(curl);
-  ThrowIfBusy(curl, reply.status, origin);
+  ThrowIfBusy(curl, reply, origin);
   return reply;
 }
 

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <stop_token>
 #include <string>
 #include <string_view>
@@ -19,7 +20,12 @@ namespace winnow::hub {
 class TransientError : public Error {
  public:
   using Error::Error;
-  std::chrono::seconds retry_after{0};  // What the server asked for.
+  std::optional<std::chrono::seconds> retry_after;  // If a server has answered, the pause that it asks for.
+};
+
+struct ByteRange {
+  size_t begin = 0;
+  size_t end = 0;
 };
 
 struct Reply {
@@ -40,12 +46,12 @@ class HttpClient {
 
   // Ends at a redirect that describes its target, since storage need not answer HEAD.
   Reply Head(const std::string& path);
-  // Asks for the bytes from `offset` on, though a server may send them all. Only a successful body reaches `sink`.
-  Reply Get(const std::string& path, size_t offset, const Sink& sink);
+  // A server may send the whole file instead of the range. Only a successful body reaches `sink`.
+  Reply Get(const std::string& path, std::optional<ByteRange> range, const Sink& sink);
 
  private:
-  Reply Follow(const std::string& path, size_t offset, const Sink* sink);
-  Reply Request(const std::string& url, size_t offset, const Sink* sink);
+  Reply Follow(const std::string& path, std::optional<ByteRange> range, const Sink* sink);
+  Reply Request(const std::string& url, std::optional<ByteRange> range, const Sink* sink);
 
   const Settings& settings_;
   std::stop_token stop_;

@@ -1,5 +1,6 @@
 #include "checkpoint/hub/remote.h"
 
+#include <algorithm>
 #include <charconv>
 #include <system_error>
 #include <utility>
@@ -49,7 +50,10 @@ RemoteFile Remote::Require(const std::string& revision, const std::string& name)
 }
 
 void Remote::Read(const RemoteFile& file, size_t offset, const HttpClient::Sink& sink) {
-  const Reply reply = http_.Get(Path(file.commit, file.name), offset, sink);
+  constexpr size_t kMaxReplyBytes = size_t{16} << 30;  // The hub's storage refuses to send over 50 GB at once.
+  const ByteRange range{offset, std::min(file.size, offset + kMaxReplyBytes)};
+  const bool is_whole = range.end - range.begin == file.size;
+  const Reply reply = http_.Get(Path(file.commit, file.name), is_whole ? std::nullopt : std::optional(range), sink);
   if (reply.status != 200 && reply.status != 206) throw Refusal(reply, file.commit);
 }
 

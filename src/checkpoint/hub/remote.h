@@ -31,6 +31,7 @@ class Remote {
   Lookup Find(const std::string& revision, const std::string& name);
   RemoteFile Require(const std::string& revision, const std::string& name);
 
+  // Of a very large file, it reads only a part.
   void Read(const RemoteFile& file, size_t offset, const HttpClient::Sink& sink);
 
  private:

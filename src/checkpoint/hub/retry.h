@@ -20,25 +20,28 @@ inline void Pause(std::chrono::milliseconds time, const std::stop_token& stop) {
   if (stop.stop_requested()) throw Error("stopped");
 }
 
-// Returns `attempt()`, which may throw TransientError `retries` times. The pauses double from a quarter of a second.
+// How often to try again after such an error.
+using RetryPolicy = int (*)(const TransientError& error);
+
+// About half a minute of pauses.
+inline int Persist(const TransientError& /*error*/) { return 7; }
+
+// Returns `attempt()`, which may throw TransientError. The pauses double from a quarter of a second.
 template <typename Attempt>
-auto Retry(std::string_view what, int retries, const std::stop_token& stop, const Attempt& attempt) {
+auto Retry(std::string_view what, RetryPolicy retries, const std::stop_token& stop, const Attempt& attempt) {
   using std::chrono::milliseconds;
-  constexpr milliseconds kLongestPause = std::chrono::minutes(5);
+  constexpr milliseconds kLongestPause = std::chrono::minutes(6);  // The hub counts requests in windows of five.
   for (int failures = 0;; ++failures) {
     try {
       return attempt();
     } catch (const TransientError& error) {
-      if (failures == retries || stop.stop_requested()) throw;
-      const milliseconds pause =
-          std::clamp<milliseconds>(error.retry_after, milliseconds(250 << failures), kLongestPause);
+      if (failures >= retries(error) || stop.stop_requested()) throw;
+      const milliseconds asked = error.retry_after.value_or(std::chrono::seconds());
+      const milliseconds pause = std::clamp(asked, milliseconds(250 << failures), kLongestPause);
       LogWarning("{}: {}. Trying again in {:g} s", what, error.what(), std::chrono::duration<double>(pause).count());
       Pause(pause, stop);
     }
   }
 }
-
-// About half a minute of pauses.
-inline constexpr int kRetries = 7;
 
 }  // namespace winnow::hub

@@ -53,6 +53,7 @@ std::chrono::seconds Timeout(const char* name) {
 }
 
 std::string ReadToken(const fs::path& file) {
+  if (IsTrue(Variable("HF_HUB_DISABLE_IMPLICIT_TOKEN").value_or(""))) return "";
   std::string token = Either("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN").value_or("");
   if (std::error_code ignored; token.empty() && exists(file, ignored)) {
     try {
