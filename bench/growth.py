@@ -132,12 +132,18 @@ def serve(winnow: Path) -> Iterator[tuple[int, http.client.HTTPConnection]]:
             server.kill()
 
 
-def spent(pid: int) -> Cost:
-    """CPU time, which other programs hardly change, and the most memory so far."""
-    clock = ctypes.c_int()
-    ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock))
-    (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
-    return Cost(time.clock_gettime(clock.value), int(kibibytes) * 1024 / 1e6)
+def spent(server: int) -> Cost:
+    """CPU time, which other programs hardly change, and the most memory so far, with those of its helpers."""
+    seconds, kibibytes = 0.0, 0
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):
+            text = status.read_text()
+            if re.search(rf"^P?Pid:\s+{server}$", text, re.MULTILINE):
+                clock = ctypes.c_int()
+                ctypes.CDLL(None).clock_getcpuclockid(int(status.parent.name), ctypes.byref(clock))
+                seconds += time.clock_gettime(clock.value)
+                kibibytes += sum(map(int, re.findall(r"VmHWM:\s+(\d+)", text)))
+    return Cost(seconds, kibibytes * 1024 / 1e6)
 
 
 def ask(connection: http.client.HTTPConnection, path: str, body: bytes) -> None:

@@ -31,12 +31,13 @@ if(NOT xgrammar_dir)
 endif()
 
 file(GLOB xgrammar_sources ${xgrammar_dir}/cpp/*.cc ${xgrammar_dir}/cpp/converter_ext/*.cc)
+include(cmake/xgrammar_patches.cmake)
 add_library(xgrammar STATIC ${xgrammar_sources} ${xgrammar_dir}/cpp/support/recursion_guard.cc)
 target_include_directories(xgrammar SYSTEM
-  PUBLIC ${xgrammar_dir}/include ${xgrammar_dir}/3rdparty/dlpack/include
-  PRIVATE ${xgrammar_dir}/3rdparty/picojson)
-# It logs and throws through two functions of text/grammar.cc.
-target_compile_definitions(xgrammar PRIVATE XGRAMMAR_LOG_CUSTOMIZE=1)
+  PUBLIC ${xgrammar_dir}/include ${xgrammar_dir}/3rdparty/dlpack/include ${xgrammar_dir}/3rdparty/picojson
+    ${xgrammar_dir}/cpp) # text/grammar/serialization.cc needs its private headers.
+# It logs and throws through two functions of text/grammar/helper_main.cc.
+target_compile_definitions(xgrammar PUBLIC XGRAMMAR_LOG_CUSTOMIZE=1)
 target_compile_options(xgrammar PRIVATE -w)
 set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 COMPILE_WARNING_AS_ERROR OFF)
 

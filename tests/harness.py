@@ -3,11 +3,14 @@
 WINNOW_BUILD_DIR names the folder that holds it (`build`), and WINNOW_TEST_DEVICE its --device (`auto`).
 """
 
+import contextlib
+import fcntl
 import functools
 import http.client
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import tempfile
@@ -32,6 +35,7 @@ DEVICE = (
     *(("--cuda-capability", str(CAPABILITY / 10)) if CAPABILITY else ()),
 )
 SMALL = ("--kv-cache-memory-bytes", "1G", "--max-num-seqs", "8")  # So that several servers fit on one GPU.
+SANITIZED = WINNOW.exists() and re.search(b"__[at]san_init", WINNOW.read_bytes()) is not None  # And so slow and large.
 PATIENCE = 300  # Seconds after which something has hung. No test measures time.
 _EMPTY_HF_HOME = tempfile.TemporaryDirectory(prefix="winnow-hf-")
 
@@ -114,6 +118,28 @@ class Process:
 
     def log(self) -> str:
         return self._log.read_text(encoding="utf-8")
+
+    def memory(self, field: str = "VmHWM") -> float:
+        """In MiB. By default, the peak of what is resident."""
+        return int(Path(f"/proc/{self.process.pid}/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024
+
+    def helpers(self) -> dict[int, str]:
+        """The state of each of its child processes: R while it works."""
+        found = {}
+        for path in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):
+                state, parent = path.read_text().rpartition(")")[2].split()[:2]
+                if int(parent) == self.process.pid:
+                    found[int(path.parent.name)] = state
+        return found
+
+
+def pause(seconds: float, *servers: Process) -> None:
+    for server in servers:
+        server.process.send_signal(signal.SIGSTOP)
+    time.sleep(seconds)
+    for server in servers:
+        server.process.send_signal(signal.SIGCONT)
 
 
 class Server(Process):
@@ -244,3 +270,28 @@ class Server(Process):
     def wait_until_idle(self) -> None:
         gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
         wait_until(lambda: not any(value for name, value in self.metrics().items() if name in gauges))
+
+
+class ServerOnPipe(Server):
+    """Its log is a small pipe, which is read only until it is ready."""
+
+    def __init__(self, *arguments: str | Path) -> None:
+        command = [WINNOW, "serve", "--port", "0", *DEVICE, *SMALL, *arguments]
+        self.process = subprocess.Popen(command, cwd=ROOT, env=environment(), stderr=subprocess.PIPE)
+        assert self.process.stderr
+        self.pipe = self.process.stderr
+        found = next(filter(None, (re.search(rb"Listening on http://(.+):(\d+)\n", line) for line in self.pipe)))
+        self.host, self.port = found[1].decode(), int(found[2])
+        fcntl.fcntl(self.pipe, fcntl.F_SETPIPE_SZ, 4096)
+
+    def __exit__(self, *_: object) -> None:
+        with self.pipe:
+            super().__exit__()
+
+    def log(self) -> str:
+        return ""
+
+    def write_to_log(self, number: int) -> None:
+        """XGrammar warns of this schema, once for each number."""
+        schema = {"type": "json_schema", "style": "qwen_xml", "json_schema": {"$ref": f"{number:0150}"}}
+        self.complete([5], max_tokens=1, response_format={"type": "structural_tag", "format": schema})

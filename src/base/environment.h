@@ -6,11 +6,16 @@
 
 namespace winnow {
 
+inline std::optional<std::string> VariableEvenIfEmpty(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing writes the environment.
+  if (value == nullptr) return std::nullopt;
+  return value;
+}
+
 // An environment variable. An empty one counts as unset.
 inline std::optional<std::string> Variable(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing writes the environment.
-  if (value == nullptr || *value == '\0') return std::nullopt;
-  return value;
+  std::optional<std::string> value = VariableEvenIfEmpty(name);
+  return value == "" ? std::nullopt : value;
 }
 
 }  // namespace winnow

@@ -1,5 +1,6 @@
 #include "base/log.h"
 
+#include <poll.h>
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <unistd.h>
@@ -8,7 +9,9 @@
 #include <atomic>
 #include <cstdio>
 #include <memory>
+#include <mutex>
 #include <string>
+#include <utility>
 
 #include "base/ascii.h"
 
@@ -48,6 +51,14 @@ std::string EscapeControls(std::string_view message) {
   return text;
 }
 
+// A pipe that is ready takes PIPE_BUF bytes without blocking.
+constexpr size_t kMaxMessageBytes = 3800;
+
+bool IsWritable(int patience_ms) {
+  pollfd log{.fd = STDERR_FILENO, .events = POLLOUT};
+  return poll(&log, 1, patience_ms) != 0;
+}
+
 }  // namespace
 
 void SetLogLevel(LogLevel level) { Logger().set_level(ToSpdlog(level)); }
@@ -62,8 +73,17 @@ std::optional<LogLevel> FindLogLevel(std::string_view name) {
 }
 
 void WriteLog(LogLevel level, std::string_view message) {
+  if (!Logger().should_log(ToSpdlog(level))) return;
+  static std::mutex mutex;
+  static int64_t lost_lines = 0;
+  const std::scoped_lock lock(mutex);
+  if (!IsWritable(/*patience_ms=*/lost_lines == 0 ? 100 : 0)) {
+    ++lost_lines;
+    return;
+  }
   ShowStatus("");
-  Logger().log(ToSpdlog(level), EscapeControls(message));
+  if (lost_lines > 0) Logger().warn("{} lines were lost, since nothing read the log", std::exchange(lost_lines, 0));
+  Logger().log(ToSpdlog(level), EscapeControls(message.substr(0, kMaxMessageBytes)).substr(0, kMaxMessageBytes));
 }
 
 bool LogIsTerminal() {
@@ -73,7 +93,7 @@ bool LogIsTerminal() {
 
 void ShowStatus(std::string_view status) {
   const bool was_shown = status_is_shown.exchange(!status.empty());
-  if (was_shown || !status.empty()) std::fputs(fmt::format("\r{}\x1B[K", status).c_str(), stderr);
+  if ((was_shown || !status.empty()) && IsWritable(0)) std::fputs(fmt::format("\r{}\x1B[K", status).c_str(), stderr);
 }
 
 }  // namespace winnow

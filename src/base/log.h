@@ -16,6 +16,7 @@ void SetLogLevel(LogLevel level);
 // By Python's name for it, in any case. Those beyond either end give the nearest.
 std::optional<LogLevel> FindLogLevel(std::string_view name);
 
+// Drops the line rather than wait for a reader that has stopped.
 void WriteLog(LogLevel level, std::string_view message);
 
 bool LogIsTerminal();

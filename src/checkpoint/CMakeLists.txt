@@ -5,7 +5,7 @@ pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8>=10.40)
 
 winnow_library(checkpoint
   SOURCES
-    checkpoint.cc config.cc json_object.cc layout.cc module_set.cc modules.cc quantization.cc rope.cc
+    checkpoint.cc config.cc json_object.cc layout.cc mapped_file.cc module_set.cc modules.cc quantization.cc rope.cc
     safetensors.cc stored_matrix.cc transpose.cc
   PUBLIC winnow_base
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::PCRE2 Threads::Threads)

@@ -67,6 +67,12 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, LoadFormat format, s
   if (rounded > 0) LogWarning("{} has F32 matrices, {} in all. They are rounded to BF16", folder.string(), rounded);
 }
 
+void Checkpoint::RequireUnchanged() const {
+  for (const Source* source : {&target_, &DraftSource()}) {
+    if (source->files) source->files->RequireUnchanged();
+  }
+}
+
 void Checkpoint::RequireDraftLayer() const {
   if (!draft_obstacle_) return;
   throw Error(

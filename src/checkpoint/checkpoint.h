@@ -52,6 +52,8 @@ class Checkpoint {
   // These give what is held, and are not for dummy weights. Several threads may read at once.
   StoredMatrix ReadMatrix(const Module& module) const;
   std::vector<float> ReadVector(const Module& module) const;
+  // For after the last read. Throws Error if a file has been written since it was opened.
+  void RequireUnchanged() const;
 
  private:
   struct Source {

@@ -1,12 +1,7 @@
 #include "checkpoint/safetensors.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <bit>
-#include <cerrno>
 #include <deque>
 #include <future>
 #include <set>
@@ -165,19 +160,8 @@ void TensorFiles::OpenShards(const fs::path& index, std::string_view prefix) {
   }
 }
 
-std::span<const std::byte> TensorFiles::Map(const fs::path& path) {
-  std::error_code error;
-  const size_t size = file_size(path, error);
-  if (error) throw Error("cannot read {}: {}", path.string(), error.message());
-  if (size == 0) return {};
+std::span<const std::byte> TensorFiles::Map(const fs::path& path) { return files_.emplace_back(path).bytes(); }
 
-  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  void* const data = file < 0 ? MAP_FAILED : mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file, 0);
-  const int cause = errno;
-  if (file >= 0) close(file);
-  if (data == MAP_FAILED) throw Error("cannot read {}: {}", path.string(), std::generic_category().message(cause));
-  mappings_.emplace_back(data, [size](void* mapping) { munmap(mapping, size); });
-  return {static_cast<const std::byte*>(data), size};
-}
+void TensorFiles::RequireUnchanged() const { std::ranges::for_each(files_, &MappedFile::RequireUnchanged); }
 
 }  // namespace winnow

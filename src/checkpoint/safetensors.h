@@ -5,11 +5,12 @@
 #include <cstring>
 #include <filesystem>
 #include <map>
-#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "checkpoint/mapped_file.h"
 
 namespace winnow {
 
@@ -57,12 +58,13 @@ class TensorFiles {
 
   const std::map<std::string, Tensor>& tensors() const { return tensors_; }
   const Tensor* Find(const std::string& name) const;
+  void RequireUnchanged() const;  // See MappedFile.
 
  private:
   std::span<const std::byte> Map(const std::filesystem::path& path);
   void OpenShards(const std::filesystem::path& index, std::string_view prefix);
 
-  std::vector<std::shared_ptr<void>> mappings_;
+  std::vector<MappedFile> files_;
   std::map<std::string, Tensor> tensors_;
 };
 

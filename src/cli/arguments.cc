@@ -7,11 +7,13 @@
 #include <algorithm>
 #include <iterator>
 #include <numeric>
+#include <regex>
 #include <string_view>
 #include <utility>
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/log.h"
 #include "cli/values.h"
 #include "server/json.h"
 
@@ -169,6 +171,14 @@ Json ToJson(const YAML::Node& node, size_t depth = 0) {
   return json;
 }
 
+// YAML takes "#secret" for a comment, "&secret" for an anchor and "!secret" for a tag. Each leaves no value.
+std::string ReadValue(const std::string& key, const YAML::Node& value) {
+  if (value.IsNull() || (value.Tag().size() > 1 && value.Tag().starts_with('!'))) {
+    throw Error("{} has no value. Put one that starts with #, & or ! in quotes, or remove the line", key);
+  }
+  return value.IsScalar() ? value.Scalar() : DumpJson(ToJson(value));
+}
+
 Argument ReadSetting(const std::string& key, const YAML::Node& value, const FlagTable& flags) {
   const auto& [flag, arity] = FindFlag("--" + key, flags);
   if (flag == "--config") throw Error("it cannot name another");
@@ -177,21 +187,40 @@ Argument ReadSetting(const std::string& key, const YAML::Node& value, const Flag
     if (!YAML::convert<bool>::decode(value, on)) throw Error("{} must be true or false", key);
     return {.flag = flag, .values = {on ? "true" : "false"}};
   }
-  const auto as_text = [](const YAML::Node& node) { return node.IsScalar() ? node.Scalar() : DumpJson(ToJson(node)); };
-  if (arity == Arity::kValue || !value.IsSequence()) return {.flag = flag, .values = {as_text(value)}};
+  if (arity == Arity::kValue || !value.IsSequence()) return {.flag = flag, .values = {ReadValue(key, value)}};
   if (value.size() == 0) throw Error("{} needs a value", key);
   Argument list{.flag = flag};
-  for (const auto& item : value) list.values.push_back(as_text(item));
+  for (const auto& item : value) list.values.push_back(ReadValue(key, item));
   return list;
+}
+
+YAML::Node ReadDocument(const std::string& path) {
+  // The library does not know YAML's lone CR, and would let a comment run on to the end of the file.
+  const std::vector<YAML::Node> documents =
+      YAML::LoadAll(std::regex_replace(ReadTextFile(path), std::regex("\r\n?"), "\n"));
+  const auto has_content = [](const YAML::Node& document) { return !document.IsNull(); };
+  if (std::ranges::count_if(documents, has_content) > 1)
+    throw Error("it has several YAML documents. Remove the --- between them");
+  const auto found = std::ranges::find_if(documents, has_content);
+  return found != documents.end() ? *found : YAML::Node();
 }
 
 std::vector<Argument> ReadConfig(const std::string& path, const FlagTable& flags) {
   try {
-    const YAML::Node settings = YAML::Load(ReadTextFile(path));
+    const YAML::Node settings = ReadDocument(path);
     if (!settings.IsMap() && !settings.IsNull()) throw Error("it must be a YAML map of flags' names to their values");
     std::vector<Argument> arguments;
     for (const auto& item : settings) {
-      if (!item.second.IsNull()) arguments.push_back(ReadSetting(item.first.Scalar(), item.second, flags));
+      const std::string& key = item.first.Scalar();
+      const std::string& flag = FindFlag("--" + key, flags).first;
+      const bool guards_access = flag == "--api-key" || flag.starts_with("--allowed-");
+      if (guards_access && std::ranges::count(arguments, flag, &Argument::flag) > 0)
+        throw Error("it sets {} twice", key);
+      if (item.second.IsNull() && !guards_access) {
+        LogWarning("--config {}: {} has no value, and so no effect", path, key);
+      } else {
+        arguments.push_back(ReadSetting(key, item.second, flags));
+      }
     }
     return arguments;
   } catch (const std::runtime_error& error) {
@@ -229,7 +258,8 @@ std::vector<std::string> PlainArguments(std::span<char* const> words, const Flag
       continue;
     }
     if (!flag.empty()) plain.push_back(flag);
-    plain.insert(plain.end(), values.begin(), values.end());
+    const bool is_list = !flag.empty() && flags.at(flag) == Arity::kList;
+    for (const std::string& value : values) plain.push_back(is_list ? kListItemMark + value : value);
   }
   return plain;
 }

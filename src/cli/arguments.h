@@ -9,6 +9,9 @@
 
 namespace winnow {
 
+// Goes before each value of a list. The parser would split "[a,b]" in two, and drop "[]".
+inline constexpr char kListItemMark = ':';
+
 enum class Arity : uint8_t { kSwitch, kValue, kList };
 using FlagTable = std::map<std::string, Arity, std::less<>>;  // By long name, with its dashes.
 

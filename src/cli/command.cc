@@ -138,7 +138,14 @@ void Flags::Value(const std::string& name, const std::string& value_name, const 
 
 void Flags::List(const std::string& name, const std::string& value_name, const std::string& help,
                  std::vector<std::string>& values) const {
-  app_->add_option(name, values, help)->trigger_on_parse()->type_name(value_name)->group(heading_);
+  const auto read = [&values](const std::vector<std::string>& marked) {
+    values.clear();
+    for (const std::string& value : marked) values.push_back(value.substr(sizeof(kListItemMark)));
+  };
+  app_->add_option_function<std::vector<std::string>>(name, read, help)
+      ->trigger_on_parse()
+      ->type_name(value_name)
+      ->group(heading_);
 }
 
 void Flags::Switch(const std::string& name, const std::string& help, bool& value) const {

@@ -99,6 +99,7 @@ std::string Console::Generate(std::vector<int32_t> prompt) {
   GenerationRequest request = ReadGenerationRequest(Fields(fields), *model_);
   request.prompts.push_back(std::move(prompt));
   request.settings.max_tokens = max_tokens_;
+  request.stream = true;
 
   Speedometer speedometer(model_->engine());
   std::atomic_flag woken;
@@ -106,14 +107,15 @@ std::string Console::Generate(std::vector<int32_t> prompt) {
     woken.test_and_set();
     woken.notify_one();
   });
+  generation.Start();
   std::string answer;
   while (!generation.finished()) {
     woken.wait(false);
     woken.clear();
-    for (const ChoiceEvent& event : generation.Poll()) {
+    while (const std::optional<ChoiceEvent> event = generation.Next()) {
       speedometer.Mark(generation.usage());
-      Print(event.text);
-      answer += event.text;
+      Print(event->text);
+      answer += event->text;
     }
   }
   Print("\n");

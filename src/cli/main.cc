@@ -1,8 +1,11 @@
 #include <span>
 
 #include "cli/commands.h"
+#include "text/grammar/helper_main.h"
+#include "text/grammar/protocol.h"
 
 int main(int argc, char** argv) {
+  if (argc == 2 && argv[1] == winnow::grammar::kHelperCommand) winnow::grammar::RunHelper();
   const winnow::CommandEntry program{
       .name = "winnow",
       .summary = "Serves sparse-attention models with speculative decoding, on NVIDIA GPUs and CPUs.",

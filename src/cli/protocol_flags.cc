@@ -53,15 +53,17 @@ std::vector<std::string> ParseStrings(Text text) {
 }
 
 void DeclareAccess(const Flags& flags, ApiOptions& options) {
-  if (const auto key = Variable("VLLM_API_KEY")) options.api_keys = {*key};
+  if (const auto key = VariableEvenIfEmpty("VLLM_API_KEY")) options.api_keys = {*key};
   flags.List("--api-key", "KEY", "All routes but /health and /metrics need one ($VLLM_API_KEY)", options.api_keys);
-  const auto list = [&](const char* name, const char* what, std::vector<std::string>& values) {
-    flags.Value(name, "JSON", fmt::format(R"(The {} of other sites' requests from a browser (["*"]))", what),
-                [&values](Text value) { values = ParseStrings(value); });
+  const auto list = [&](const char* name, const char* help, auto& values) {
+    flags.Value(name, "JSON", help, [&values](Text value) { values = ParseStrings(value); });
   };
-  list("--allowed-origins", "origins", options.cors.origins);
-  list("--allowed-methods", "methods", options.cors.methods);
-  list("--allowed-headers", "headers", options.cors.headers);
+  list("--allowed-hosts", "Names, besides local ones, by which a server on loopback without a key may be reached",
+       options.allowed_hosts);
+  list("--allowed-origins", "Sites whose pages may use the server (all with a key, and else only local ones)",
+       options.cors.origins);
+  list("--allowed-methods", R"(The methods of those pages' requests (["*"]))", options.cors.methods);
+  list("--allowed-headers", R"(Their headers (["*"]))", options.cors.headers);
   flags.Switch("--allow-credentials", "Let those requests carry cookies", options.cors.credentials);
   flags.Value("--root-path", "PATH", "A prefix that a proxy may leave on each route", [&](Text value) {
     if (!value.empty() && !value.starts_with('/')) throw Error("must start with /, but is '{}'", value);

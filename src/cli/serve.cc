@@ -1,7 +1,8 @@
 #include <algorithm>
-#include <chrono>
+#include <cctype>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "base/error.h"
 #include "cli/commands.h"
@@ -15,6 +16,16 @@
 namespace winnow {
 namespace {
 
+// A variable that was not set leaves a key empty, and a file with CRLF leaves one that no header can match.
+void CheckKey(const std::string& key) {
+  if (key.empty())
+    throw Error("--api-key must not be empty, and nor must VLLM_API_KEY. To serve without a key, give neither");
+  if (std::isspace(static_cast<unsigned char>(key.front())) != 0 ||
+      std::isspace(static_cast<unsigned char>(key.back())) != 0) {
+    throw Error("--api-key or VLLM_API_KEY has a space or a line end around it, which no client can send");
+  }
+}
+
 class Serve : public Command {
  public:
   void Declare(const Flags& flags) override {
@@ -23,8 +34,7 @@ class Serve : public Command {
   }
 
   void Run() override {
-    // As a variable that is not set would leave it, and anyone could then match it.
-    if (std::ranges::count(options_.api.api_keys, "") > 0) throw Error("--api-key must not be empty");
+    std::ranges::for_each(options_.api.api_keys, CheckKey);
     if (server_.headless != (server_.cluster.host > 0)) {
       throw Error("--headless goes with a --node-rank above 0, and only then: host 0 alone serves HTTP");
     }
@@ -42,6 +52,7 @@ class Serve : public Command {
   void Lead() {
     // First, so that a busy port does not waste the wait for the weights.
     HttpServer server(server_.host, server_.port, server_.idle_timeout, server_.sse_keep_alive_interval);
+    options_.api.allowed_hosts.push_back(server.IsOnLoopback() ? server_.host : "*");
     const std::unique_ptr<Cluster> cluster = JoinCluster();
     Supervisor supervisor(cluster.get());
     std::optional<ServedModel> model;
@@ -73,10 +84,7 @@ class Serve : public Command {
                   stages);
     }
     options.version = WINNOW_VERSION;
-    // A silent host is to be named before it counts as a stall.
-    if (const auto stall = options_.engine.stall_timeout) {
-      options.silence_timeout = std::min(options.silence_timeout, duration_cast<std::chrono::milliseconds>(*stall / 2));
-    }
+    options.stall_timeout = options_.engine.stall_timeout.value_or(options.stall_timeout);
     auto cluster = std::make_unique<Cluster>(options);
     options_.engine.cluster = cluster.get();
     return cluster;

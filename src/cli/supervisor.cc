@@ -51,6 +51,7 @@ void ExitSoon(int status) {
 
 void Supervisor::TakeSignals() {
   for (const int number : {SIGINT, SIGTERM}) std::signal(number, [](int /*signal*/) { ++signals; });
+  std::signal(SIGPIPE, SIG_IGN);  // The server outlives whatever reads its log.
 }
 
 void Supervisor::Prepare(const std::function<void()>& work) {

@@ -11,6 +11,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/stall_timer.h"
 #include "comm/channel.h"
 #include "comm/endpoint.h"
 #include "comm/header.h"
@@ -48,7 +49,7 @@ class Cluster::Exchange {
   explicit Exchange(const ClusterOptions& settings)
       : options(settings), mailboxes(settings.hosts), endpoint_(std::in_place, settings) {
     for (int host = 0; host < options.hosts; ++host) {
-      if ((host == 0) != IsHead()) peers_.push_back({.host = host, .deadline = Clock::now() + options.join_timeout});
+      if ((host == 0) != IsHead()) peers_.push_back({.host = host});
     }
     if (!IsHead()) Post(Kind::kHello, 0, Encode(Hello{options.version, options.hosts}));
     thread_ = std::thread([this] { Main(); });
@@ -82,12 +83,13 @@ class Cluster::Exchange {
   const ClusterOptions options;
   std::vector<std::array<Channel<std::string>, kTopics>> mailboxes;  // [hosts]
   std::atomic<bool> asked_to_stop = false;
+  std::atomic<StallTimer::Duration> stall_timeout = options.stall_timeout;
 
  private:
   // A host with which this one has a connection, or is to.
   struct Peer {
     int host = 0;
-    Clock::time_point deadline;
+    StallTimer silence;
     enum : uint8_t { kAwaited, kPresent, kGone } state = kAwaited;
     std::string connection;
   };
@@ -102,7 +104,7 @@ class Cluster::Exchange {
     BlockSignals();
     try {
       while (!Ending()) {
-        endpoint_->Wait(kBeatPeriod / 2);
+        endpoint_->Wait(StallTimer::kPollPeriod);
         SendOutbox();
         while (std::optional<Endpoint::Message> message = endpoint_->Receive()) Take(std::move(*message));
         Watch();
@@ -126,14 +128,14 @@ class Cluster::Exchange {
   void Transmit(Letter letter) {
     Peer& peer = IsHead() ? peers_.at(letter.header.to - 1) : peers_.front();
     if (endpoint_->Send({peer.connection, Encode(letter.header), std::move(letter.body)})) return;
-    if (std::exchange(peer.state, Peer::kGone) != Peer::kGone) peer.deadline = Clock::now() + kLastWords;
+    if (std::exchange(peer.state, Peer::kGone) != Peer::kGone) peer.silence = {};
   }
 
   void Take(Endpoint::Message message) {
     const auto peer = std::ranges::find(peers_, message.connection, &Peer::connection);
     if (peer == peers_.end()) return Admit(message);
     if (peer->state == Peer::kAwaited) peer->state = Peer::kPresent;
-    if (peer->state == Peer::kPresent) peer->deadline = Clock::now() + options.silence_timeout;
+    if (peer->state == Peer::kPresent) peer->silence = {};
 
     const auto header = Decode<Header>(message.header);
     if (header.to != options.host) {
@@ -160,7 +162,7 @@ class Cluster::Exchange {
       if (hello.hosts != options.hosts) throw Error("its --nnodes is {}, and host 0's {}", hello.hosts, options.hosts);
       const auto peer = std::ranges::find(peers_, header.from, &Peer::host);
       if (peer == peers_.end() || peer->state != Peer::kAwaited) throw Error("another host has that --node-rank");
-      *peer = {header.from, Clock::now() + options.silence_timeout, Peer::kPresent, message.connection};
+      *peer = {header.from, {}, Peer::kPresent, message.connection};
       LogInfo("Host {} has joined", header.from);
     } catch (const Error& error) {
       const std::string refusal = fmt::format("host {} is refused: {}", header.from, error.what());
@@ -173,19 +175,22 @@ class Cluster::Exchange {
     const Clock::time_point now = Clock::now();
     const bool beats = now >= next_beat_;
     if (beats) next_beat_ = now + kBeatPeriod;
-    for (const Peer& peer : peers_) {
-      if (now > peer.deadline) End(WhyLost(peer));
+    for (Peer& peer : peers_) {
+      if (peer.silence.Elapsed() > Patience(peer)) End(WhyLost(peer));
       if (beats && peer.state == Peer::kPresent) Transmit({MakeHeader(Kind::kBeat, peer.host)});
     }
   }
 
+  StallTimer::Duration Patience(const Peer& peer) const {
+    if (peer.state == Peer::kPresent) return stall_timeout;
+    return peer.state == Peer::kGone ? kLastWords : options.join_timeout;
+  }
+
   std::string WhyLost(const Peer& peer) const {
-    const auto seconds = [](std::chrono::duration<double> time) { return time.count(); };
+    const double seconds = Patience(peer).count();
     if (peer.state == Peer::kGone) return fmt::format("host {} has gone", peer.host);
-    if (peer.state == Peer::kAwaited) {
-      return fmt::format("host {} has not come in {} s", peer.host, seconds(options.join_timeout));
-    }
-    return fmt::format("host {} has been silent for {} s", peer.host, seconds(options.silence_timeout));
+    if (peer.state == Peer::kAwaited) return fmt::format("host {} has not come in {} s", peer.host, seconds);
+    return fmt::format("host {} has been silent for {} s, which is the --stall-timeout", peer.host, seconds);
   }
 
   std::optional<Endpoint> endpoint_;  // Until the others have been told of the end.
@@ -213,6 +218,8 @@ Cluster::~Cluster() { Leave(); }
 int Cluster::hosts() const { return exchange_->options.hosts; }
 
 int Cluster::host() const { return exchange_->options.host; }
+
+void Cluster::SetStallTimeout(std::chrono::duration<double> timeout) { exchange_->stall_timeout = timeout; }
 
 void Cluster::Send(int to, Topic topic, std::string bytes) {
   WINNOW_CHECK(to != host());

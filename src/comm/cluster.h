@@ -19,7 +19,7 @@ struct ClusterOptions {
   std::string version;
 
   std::chrono::milliseconds join_timeout = std::chrono::minutes(10);
-  std::chrono::milliseconds silence_timeout = std::chrono::seconds(10);
+  std::chrono::duration<double> stall_timeout = std::chrono::minutes(10);  // For a host that is silent.
 };
 
 // Messages from one host to another keep their order within a topic.
@@ -38,6 +38,9 @@ class Cluster {
 
   int hosts() const;
   int host() const;
+
+  // For when the devices are known, on which the default depends.
+  void SetStallTimeout(std::chrono::duration<double> timeout);
 
   // Never waits. Host 0 may send to a host only once it has received from it, and only then relays to it.
   void Send(int to, Topic topic, std::string bytes);

@@ -21,6 +21,7 @@ struct Watch {
   static constexpr int32_t kWaiting = -1;
   static constexpr int32_t kAborted = -2;
 
+  int64_t now_ns;  // From a StallTimer. The GPU's own clock runs on while the host, and so a peer, is suspended.
   int64_t timeout_ns;
   int32_t state;  // One of those, or the rank that did not answer.
 };

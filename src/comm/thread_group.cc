@@ -9,6 +9,7 @@
 #include <optional>
 #include <thread>
 
+#include "base/stall_timer.h"
 #include "comm/channel.h"
 #include "comm/groups.h"
 #include "device/cpu/cpu_device.h"
@@ -63,10 +64,12 @@ class Meeting {
     lock.unlock();
     for (int i = 0; i < kYields && round_ == round; ++i) std::this_thread::yield();
     lock.lock();
-    if (!changed_.wait_for(lock, timeout_, over)) {
+    for (StallTimer timer; !changed_.wait_for(lock, StallTimer::kPollPeriod, over);) {
+      if (timer.Elapsed() < timeout_) continue;
       absent_ = std::countr_one(present_);
       broken_ = true;
       changed_.notify_all();
+      break;
     }
     return round_ != round;
   }

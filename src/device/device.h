@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -107,8 +108,9 @@ enum class DeviceKind : uint8_t { kAuto, kCpu, kCuda };
 struct DeviceOptions {
   DeviceKind kind = DeviceKind::kAuto;
   int gpu = 0;
-  std::optional<int> cuda_capability;  // Routes as on that older GPU: 80 is 8.0.
-  int threads = 0;                     // 0 is one for each core that the process may use.
+  std::optional<int> cuda_capability;                         // Routes as on that older GPU: 80 is 8.0.
+  int threads = 0;                                            // 0 is one for each core that the process may use.
+  std::optional<std::chrono::duration<double>> wait_timeout;  // For a GPU to reach an event.
 };
 
 // A rank's stream waits for its peers', so two streams that CUDA put in one hardware queue would deadlock. This asks

@@ -2,62 +2,88 @@
 
 #include <algorithm>
 #include <condition_variable>
-#include <deque>
 #include <exception>
 #include <limits>
 #include <mutex>
-#include <system_error>
+#include <thread>
 #include <utility>
 #include <vector>
 
-#include "base/error.h"
+#include "base/task_pool.h"
 #include "engine/token_mask.h"
 
 namespace winnow {
+namespace {
 
-struct ChainMasks::Shared {
+using Mask = std::vector<uint32_t>;
+
+TaskPool& Builders(bool quick) {
+  // Never destroyed, since a task that is under way when the program ends may still post another.
+  static auto* const for_quick = new TaskPool(std::clamp(static_cast<int>(std::thread::hardware_concurrency()), 4, 16));
+  static auto* const for_slow = new TaskPool(4);
+  return quick ? *for_quick : *for_slow;
+}
+
+// The choices of a request are submitted one after another, and may wait in their thousands with the same first mask.
+std::shared_ptr<const Mask> Intern(Mask mask) {
+  thread_local std::weak_ptr<const Mask> last;
+  std::shared_ptr<const Mask> shared = last.lock();
+  if (!shared || *shared != mask) last = shared = std::make_shared<const Mask>(std::move(mask));
+  return shared;
+}
+
+}  // namespace
+
+struct ChainMasks::Chain : std::enable_shared_from_this<Chain> {
   using Lock = std::unique_lock<std::mutex>;
-  using Mask = std::vector<uint32_t>;
+
+  Chain(std::shared_ptr<MaskSource> its_source, int vocabulary, std::function<void()> its_wake)
+      : source(std::move(its_source)), words(Masks::Words(vocabulary)), wake(std::move(its_wake)) {}
 
   bool IsComplete() const {
     if (failure || masks.size() > drafts.size()) return true;
     if (masks.empty()) return false;
     // The sample cannot equal a draft that its mask forbids, so the links from that draft on will be rejected.
-    return !Allows(masks.back(), drafts[masks.size() - 1]);
+    return !Allows(*masks.back(), drafts[masks.size() - 1]);
   }
 
-  // The source runs unlocked, on copies.
-  void BuildNext(Lock& lock) {
+  // The source runs unlocked, on copies. Returns false if it was to be quick, and could not be.
+  bool BuildNext(Lock& lock, bool quick) {
     shown_output.insert(shown_output.end(), output.begin() + std::ssize(shown_output), output.end());
     const std::vector<int32_t> shown_drafts(drafts.begin(), drafts.begin() + std::ssize(masks));
-    building = true;
     outdated = false;
     lock.unlock();
 
     const Clock::time_point start = Clock::now();
-    Mask mask(words);
+    std::shared_ptr<const Mask> built;
     std::exception_ptr thrown;
     try {
-      source->Allow(shown_output, shown_drafts, mask);
+      Mask mask(words);
+      if (!quick) source->Allow(shown_output, shown_drafts, mask);
+      if (!quick || source->TryAllow(shown_output, shown_drafts, mask)) built = Intern(std::move(mask));
     } catch (...) {
       thrown = std::current_exception();
     }
 
     lock.lock();
-    building = false;
     cost += Clock::now() - start;
     failure = thrown;
-    if (!outdated) masks.push_back(std::move(mask));
+    if (built && !outdated) masks.push_back(built);
+    return built || failure;
   }
 
-  void Build() {
-    for (Lock lock(mutex);;) {
-      changed.wait(lock, [this] { return closed || !IsComplete(); });
-      if (closed) return;
-      BuildNext(lock);
+  void Post(bool quick) {
+    Builders(quick).Post([self = shared_from_this(), quick] { self->Build(quick); });
+  }
+
+  void Build(bool quick) {
+    Lock lock(mutex);
+    while (!closed && !IsComplete()) {
+      if (!BuildNext(lock, quick)) return Post(/*quick=*/false);
       changed.notify_all();
       if (!closed && wake) wake();
     }
+    is_posted = false;
   }
 
   const std::shared_ptr<MaskSource> source;
@@ -69,74 +95,59 @@ struct ChainMasks::Shared {
   std::condition_variable changed;
   std::vector<int32_t> output;
   std::vector<int32_t> drafts;
-  std::deque<Mask> masks;  // Number j is for the token after the output and j drafts.
+  std::vector<std::shared_ptr<const Mask>> masks;  // Number j is for the token after the output and j drafts.
   std::exception_ptr failure;
   Clock::duration cost{};
-  bool building = false;
+  bool is_posted = false;
   bool outdated = false;  // The one being built is for a chain that is gone.
   bool closed = false;
 };
 
 ChainMasks::ChainMasks(std::shared_ptr<MaskSource> source, int vocabulary, std::function<void()> wake)
-    : shared_(new Shared{std::move(source), Masks::Words(vocabulary), std::move(wake)}) {
-  Shared::Lock lock(shared_->mutex);
-  shared_->BuildNext(lock);
+    : chain_(std::make_shared<Chain>(std::move(source), vocabulary, std::move(wake))) {
+  Builders(/*quick=*/true);  // If threads cannot be started, that fails this request and not the engine.
+  Chain::Lock lock(chain_->mutex);
+  chain_->BuildNext(lock, /*quick=*/false);
 }
 
 ChainMasks::~ChainMasks() {
-  if (!builder_.joinable()) return;
-  Shared::Lock lock(shared_->mutex);
-  shared_->closed = true;
-  shared_->changed.notify_all();
-  if (shared_->building) {
-    builder_.detach();
-  } else {
-    lock.unlock();
-    builder_.join();
-  }
+  const std::scoped_lock lock(chain_->mutex);
+  chain_->closed = true;
 }
 
 void ChainMasks::Follow(std::span<const int32_t> output, std::span<const int32_t> drafts) {
-  Shared& shared = *shared_;
-  const std::scoped_lock lock(shared.mutex);
-  const auto gained = output.subspan(shared.output.size());
+  Chain& chain = *chain_;
+  const std::scoped_lock lock(chain.mutex);
+  const auto gained = output.subspan(chain.output.size());
   std::vector<int32_t> links(gained.begin(), gained.end());
   links.insert(links.end(), drafts.begin(), drafts.end());
-  const size_t holding = 1 + (std::ranges::mismatch(shared.drafts, links).in1 - shared.drafts.begin());
+  const size_t holding = 1 + (std::ranges::mismatch(chain.drafts, links).in1 - chain.drafts.begin());
 
-  const size_t built = shared.masks.size();
-  shared.outdated |= built >= holding || built < gained.size();
-  shared.masks.resize(std::min(built, holding));
-  shared.masks.erase(shared.masks.begin(),
-                     shared.masks.begin() + std::min(std::ssize(gained), std::ssize(shared.masks)));
-  shared.output.insert(shared.output.end(), gained.begin(), gained.end());
-  shared.drafts.assign(drafts.begin(), drafts.end());
-  shared.cost = {};
-
-  shared.changed.notify_all();
-  if (builder_.joinable() || shared.IsComplete()) return;
-  try {
-    builder_ = std::thread(&Shared::Build, shared_);
-  } catch (const std::system_error& error) {
-    shared.failure = std::make_exception_ptr(Error("Cannot start a thread for the token masks: {}", error.what()));
-  }
+  const size_t built = chain.masks.size();
+  chain.outdated |= built >= holding || built < gained.size();
+  chain.masks.resize(std::min(built, holding));
+  chain.masks.erase(chain.masks.begin(), chain.masks.begin() + std::min(std::ssize(gained), std::ssize(chain.masks)));
+  chain.output.insert(chain.output.end(), gained.begin(), gained.end());
+  chain.drafts.assign(drafts.begin(), drafts.end());
+  chain.cost = {};
+  if (!chain.IsComplete() && !std::exchange(chain.is_posted, true)) chain.Post(/*quick=*/true);
 }
 
 ChainMasks::Status ChainMasks::Await(Clock::time_point deadline) const {
-  Shared& shared = *shared_;
-  Shared::Lock lock(shared.mutex);
-  if (deadline != Clock::time_point()) shared.changed.wait_until(lock, deadline, [&] { return shared.IsComplete(); });
-  return {.links = shared.failure ? std::numeric_limits<int>::max() : static_cast<int>(shared.masks.size()),
-          .complete = shared.IsComplete(),
-          .cost = shared.cost};
+  Chain& chain = *chain_;
+  Chain::Lock lock(chain.mutex);
+  if (deadline != Clock::time_point()) chain.changed.wait_until(lock, deadline, [&] { return chain.IsComplete(); });
+  return {.links = chain.failure ? std::numeric_limits<int>::max() : static_cast<int>(chain.masks.size()),
+          .complete = chain.IsComplete(),
+          .cost = chain.cost};
 }
 
 void ChainMasks::CopyTo(int first_link, int count, int first_sample, Masks& masks) const {
-  Shared& shared = *shared_;
-  const std::scoped_lock lock(shared.mutex);
-  if (shared.failure) std::rethrow_exception(shared.failure);
-  for (int i = 0; i < count && first_link + i < std::ssize(shared.masks); ++i) {
-    const Shared::Mask& mask = shared.masks[first_link + i];
+  Chain& chain = *chain_;
+  const std::scoped_lock lock(chain.mutex);
+  if (chain.failure) std::rethrow_exception(chain.failure);
+  for (int i = 0; i < count && first_link + i < std::ssize(chain.masks); ++i) {
+    const Mask& mask = *chain.masks[first_link + i];
     masks.index[first_sample + i] = static_cast<int32_t>(masks.bits.size() / mask.size());
     masks.bits.insert(masks.bits.end(), mask.begin(), mask.end());
   }

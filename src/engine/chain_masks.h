@@ -5,20 +5,19 @@
 #include <functional>
 #include <memory>
 #include <span>
-#include <thread>
 
 #include "engine/request.h"
 #include "engine/step.h"
 
 namespace winnow {
 
-// A mask for each link of one sequence's chain, as far as its first illegal draft. They are built on a thread of their
-// own, so that a slow source holds up no other request.
+// A mask for each link of one sequence's chain, as far as its first illegal draft. They are built on a pool of
+// threads, and those of a slow source on a second one, where they hold up no quick request.
 class ChainMasks {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // Builds the first mask on the caller's thread. The other thread calls `wake` after each later one.
+  // Builds the first mask on the caller's thread. Another calls `wake` after each later one.
   ChainMasks(std::shared_ptr<MaskSource> source, int vocabulary, std::function<void()> wake);
   ChainMasks(const ChainMasks&) = delete;
   ChainMasks& operator=(const ChainMasks&) = delete;
@@ -41,10 +40,9 @@ class ChainMasks {
   void CopyTo(int first_link, int count, int first_sample, Masks& masks) const;
 
  private:
-  struct Shared;
+  struct Chain;
 
-  std::shared_ptr<Shared> shared_;
-  std::thread builder_;  // Started when it is first needed, since a request may wait for long.
+  std::shared_ptr<Chain> chain_;
 };
 
 }  // namespace winnow

@@ -13,6 +13,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "checkpoint/checkpoint.h"
+#include "comm/cluster.h"
 #include "engine/executor.h"
 #include "engine/hosts.h"
 #include "engine/memory_plan.h"
@@ -38,6 +39,7 @@ std::vector<int32_t> EosTokens(const EngineOptions& options, int vocabulary) {
 
 MemoryPlan Plan(const EngineOptions& options, const Checkpoint& checkpoint, Ranks& ranks) {
   if (options.cluster == nullptr) return PlanMemory(options, checkpoint, ranks.hardware);
+  options.cluster->SetStallTimeout(options.StallTimeout(ranks.devices.front()->IsGpu()));
   CompareHosts(options, checkpoint, ranks);
   LinkHosts(options, ranks);  // First, so that the plan sees what NCCL has taken.
   return PlanHosts(options, checkpoint, ranks);
@@ -69,6 +71,7 @@ class Engine::Loop {
     stats_ = scheduler_.Stats();
     const Deployment deployment{options, checkpoint, plan, ranks_, ShowLoading(options, plan)};
     executor_ = plan.capacity.IsPipeline() ? StartPipeline(deployment, [this] { Wake(); }) : StartOneRank(deployment);
+    checkpoint.RequireUnchanged();
     const auto timeout = options.StallTimeout(ranks_.devices.front()->IsGpu());
     watchdog_.emplace(timeout, [this, timeout] {
       Fail(fmt::format("a step has stalled for {} s, which is the --stall-timeout", timeout.count()));

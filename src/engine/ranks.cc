@@ -44,6 +44,7 @@ Ranks OpenRanks(const EngineOptions& options) {
   const int stages = options.HostStages();
   DeviceOptions device = options.device;
   if (device.threads == 0) device.threads = std::max(cpu::UsableCores() / options.HostRanks(), 1);
+  device.wait_timeout = 2 * options.StallTimeout(/*on_gpu=*/true);  // In a step, the watchdog comes first.
   const auto distinct_gpus = static_cast<int>(std::set(gpus.begin(), gpus.end()).size());
   if (options.tensor_parallel_size > 1 && distinct_gpus < std::ssize(gpus)) ExpectSharedGpus();
 

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "base/shared.h"
 #include "device/sequence_ops.h"
 
 // What goes into the engine, and what comes out.
@@ -25,16 +26,23 @@ class MaskSource {
   // zeroed. `output` only ever grows. Drafts are guesses, but each was allowed by the mask before it.
   // An exception fails the request.
   virtual void Allow(std::span<const int32_t> output, std::span<const int32_t> drafts, std::span<uint32_t> mask) = 0;
+
+  // The same, on threads that all requests rely on. A source that would hold one for long returns false instead, and is
+  // then asked again through Allow.
+  virtual bool TryAllow(std::span<const int32_t> output, std::span<const int32_t> drafts, std::span<uint32_t> mask) {
+    Allow(output, drafts, mask);
+    return true;
+  }
 };
 
 struct Request {
   std::vector<int32_t> prompt;
-  Sampling sampling;                    // The engine sets its key, from the next two.
-  std::optional<int64_t> seed;          // Without one, the request gets a fresh seed.
-  int choice = 0;                       // Choices with the same seed draw independent samples.
-  std::optional<int> max_tokens;        // By default, the rest of the context. 0 only scores the prompt.
-  std::map<int32_t, float> logit_bias;  // By token, for at most kMaxBiases.
-  std::vector<int32_t> stop_token_ids;
+  Sampling sampling;                            // The engine sets its key, from the next two.
+  std::optional<int64_t> seed;                  // Without one, the request gets a fresh seed.
+  int choice = 0;                               // Choices with the same seed draw independent samples.
+  std::optional<int> max_tokens;                // By default, the rest of the context. 0 only scores the prompt.
+  Shared<std::map<int32_t, float>> logit_bias;  // By token, for at most kMaxBiases.
+  Shared<std::vector<int32_t>> stop_token_ids;
   bool ignore_eos = false;
   std::optional<int> logprobs;         // Asks for each generated token's logprob, and for this many alternatives.
   std::optional<int> prompt_logprobs;  // The same for each prompt token but the first.

@@ -69,8 +69,8 @@ Admission Sequence::Admit(int slot) {
   links_in_flight_ = 1;  // The prefill ends with the newest token.
   round_position_ = 0;
   std::vector<TokenBias> biases;
-  biases.reserve(request_.logit_bias.size());
-  for (const auto& [token, bias] : request_.logit_bias) biases.push_back({token, bias});
+  biases.reserve(request_.logit_bias->size());
+  for (const auto& [token, bias] : *request_.logit_bias) biases.push_back({token, bias});
   return {
       .slot = slot,
       .state = {.position = Length() - 1,
@@ -153,7 +153,7 @@ void Sequence::Emit(int32_t token, Update& update) {
   update.tokens.push_back(token);
   if (Contains(eos_tokens_, token)) {
     update.finish_reason = FinishReason::kStop;
-  } else if (Contains(request_.stop_token_ids, token)) {
+  } else if (Contains(*request_.stop_token_ids, token)) {
     update.finish_reason = FinishReason::kStop;
     update.stop_token = token;
   } else if (Length() > limit_) {

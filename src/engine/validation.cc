@@ -70,9 +70,9 @@ std::string DescribeOverflow(int max_model_len, int output_tokens, int64_t input
 void ValidateRequest(const Request& request, const EngineInfo& info) {
   ValidateLength(request, info.max_model_len);
   ValidateTokens("prompt", request.prompt, info.vocabulary);
-  ValidateTokens("stop_token_ids", request.stop_token_ids, info.vocabulary);
+  ValidateTokens("stop_token_ids", *request.stop_token_ids, info.vocabulary);
   ValidateSampling(request.sampling);
-  ValidateBiases(request.logit_bias, info.vocabulary);
+  ValidateBiases(*request.logit_bias, info.vocabulary);
   ValidateAlternatives("logprobs", request.logprobs.value_or(0), info.max_logprobs);
   ValidateAlternatives("prompt_logprobs", request.prompt_logprobs.value_or(0), info.max_logprobs);
 }

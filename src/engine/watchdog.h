@@ -1,61 +1,60 @@
 #pragma once
 
-#include <chrono>
 #include <condition_variable>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <stop_token>
 #include <thread>
 #include <utility>
+
+#include "base/stall_timer.h"
 
 namespace winnow {
 
 // Notices work that makes no progress between Begin and End, and calls `on_stall` on a thread of its own, once.
 class Watchdog {
  public:
-  Watchdog(std::chrono::duration<double> timeout, std::function<void()> on_stall)
+  Watchdog(StallTimer::Duration timeout, std::function<void()> on_stall)
       : thread_([this, timeout, on_stall = std::move(on_stall)](const std::stop_token& stop) {
-          if (AwaitStall(timeout / kTicks, stop)) on_stall();
+          if (AwaitStall(timeout + kGrace, stop)) on_stall();
         }) {}
 
   void Begin() {
     const std::scoped_lock lock(mutex_);
-    ticks_ = 0;
+    timer_.emplace();
   }
 
   // Gives work that has begun the whole timeout again.
   void Extend() {
     const std::scoped_lock lock(mutex_);
-    if (ticks_ != kResting && ticks_ != kStalled) ticks_ = 0;
+    if (timer_) timer_.emplace();
   }
 
   // False if it is too late: `on_stall` is or was running.
   bool End() {
     const std::scoped_lock lock(mutex_);
-    if (ticks_ == kStalled) return false;
-    ticks_ = kResting;
-    return true;
+    timer_.reset();
+    return !stalled_;
   }
 
  private:
-  // Counting ticks overlooks a time in which the whole process was suspended. The two more let a rank's own wait, with
-  // the same timeout, end first and name the culprit.
-  static constexpr int kTicks = 20;
-  static constexpr int kStalled = kTicks + 2;
-  static constexpr int kResting = -1;
+  // It lets a wait for a rank or a host, with the same timeout, end first and name the culprit.
+  static constexpr auto kGrace = 10 * StallTimer::kPollPeriod;
 
-  bool AwaitStall(std::chrono::duration<double> tick, const std::stop_token& stop) {
-    std::condition_variable_any timer;
+  bool AwaitStall(StallTimer::Duration timeout, const std::stop_token& stop) {
+    std::condition_variable_any sleeper;
     for (std::unique_lock lock(mutex_); !stop.stop_requested();) {
-      if (ticks_ != kResting) ++ticks_;
-      if (ticks_ == kStalled) return true;
-      timer.wait_for(lock, stop, tick, [] { return false; });
+      stalled_ = timer_ && timer_->Elapsed() > timeout;
+      if (stalled_) return true;
+      sleeper.wait_for(lock, stop, StallTimer::kPollPeriod, [] { return false; });
     }
     return false;
   }
 
   std::mutex mutex_;
-  int ticks_ = kResting;
+  std::optional<StallTimer> timer_;
+  bool stalled_ = false;
   std::jthread thread_;
 };
 

@@ -7,6 +7,7 @@
 #include <ctime>
 #include <string_view>
 
+#include "base/cancellation.h"
 #include "server/access.h"
 #include "server/chat_completions.h"
 #include "server/completions.h"
@@ -117,7 +118,7 @@ constexpr std::array kRoutes = {
 
 HttpHeaders Api::Headers(const HttpRequest& request) {
   constexpr size_t kMaxIdBytes = 256;
-  HttpHeaders headers = CorsHeaders(request, model_.api().cors);
+  HttpHeaders headers = CorsHeaders(request, model_.api());
   if (model_.api().request_id_headers) {
     const std::string_view given = request.Header("x-request-id").substr(0, kMaxIdBytes);
     headers["x-request-id"] = given.empty() ? NewId("") : std::string(given);
@@ -128,6 +129,7 @@ HttpHeaders Api::Headers(const HttpRequest& request) {
 std::optional<HttpResponse> Api::Screen(const HttpRequest& request) {
   const std::vector<std::string>& keys = model_.api().api_keys;
   const std::string_view path = PathOf(request);
+  if (const auto why = WhyForbidden(request, model_.api())) return Fail(path, {403, *why});
   const bool is_open = keys.empty() || path == "/health" || path == "/metrics" || IsPreflight(request);
   if (is_open || HasKey(request, keys)) return std::nullopt;
   return Fail(path, {401, "The API key is missing or wrong"});
@@ -137,7 +139,7 @@ HttpReply Api::Handle(const HttpRequest& request, const std::function<void()>& w
   const ApiOptions& options = model_.api();
   const std::string_view path = PathOf(request);
   if (IsPreflight(request)) {
-    if (IsAllowedPreflight(request, options.cors)) return HttpResponse{.content_type = "text/plain"};
+    if (IsAllowedPreflight(request, options)) return HttpResponse{.content_type = "text/plain"};
     return Fail(path, {400, "See --allowed-origins, --allowed-methods and --allowed-headers, which rule this out"});
   }
 
@@ -145,6 +147,8 @@ HttpReply Api::Handle(const HttpRequest& request, const std::function<void()>& w
   if (route == kRoutes.end()) return Fail(path, {404, fmt::format("There is no route {}", request.path)});
   if (route->method != request.method) return Fail(path, {405, fmt::format("{} takes only {}", path, route->method)});
   try {
+    const CancellationScope scope(request.hang_up);
+    CancellationScope::Check();
     return route->answer({model_, request, path, wake});
   } catch (const std::exception& error) {
     return Fail(path, Failure::From(error));

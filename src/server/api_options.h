@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -7,7 +8,8 @@ namespace winnow {
 
 // Which web pages may use the server. In each list, "*" stands for anything.
 struct CorsOptions {
-  std::vector<std::string> origins = {"*"};
+  std::optional<std::vector<std::string>>
+      origins;  // By default all, if they need a key. Without one, local pages always may.
   std::vector<std::string> methods = {"*"};
   std::vector<std::string> headers = {"*"};
   bool credentials = false;
@@ -15,7 +17,8 @@ struct CorsOptions {
 
 // The flags on whom the server answers, and on what its replies hold.
 struct ApiOptions {
-  std::vector<std::string> api_keys;  // Without any, none is asked for.
+  std::vector<std::string> api_keys;       // Without any, none is asked for.
+  std::vector<std::string> allowed_hosts;  // Without a key, a Host header must name one of these or this machine.
   CorsOptions cors;
   std::string root_path;  // A prefix that a proxy may leave on each route.
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <mutex>
 
@@ -19,6 +20,7 @@ class Backlog {
  public:
   static constexpr size_t kMaxChoices = size_t{1} << 14;
   static constexpr size_t kMaxPromptTokens = size_t{1} << 27;
+  static constexpr size_t kMaxResultBytes = size_t{1} << 30;
 
   // One request's part, for as long as this lives.
   class Share {
@@ -34,6 +36,8 @@ class Backlog {
     size_t choices_;
     size_t prompt_tokens_;
   };
+
+  std::atomic<size_t> result_bytes = 0;  // Of all mailboxes.
 
  private:
   std::mutex mutex_;

@@ -1,27 +1,19 @@
 #include "server/block_writer.h"
 
-#include <utility>
-
 namespace winnow {
 
-HttpResponse BlockWriter::Whole(std::span<const ChoiceEvent> choices, const Usage& usage) {
-  std::string unsent;
+void BlockWriter::Whole(std::span<const ChoiceEvent> choices, const Usage& usage) {
   Begin(usage);
-  Stream(choices.front(), usage, unsent);
-  return {.body = Body()};
+  Stream(choices.front(), usage);
+  outbox().AddJson(Body());
 }
 
-void BlockWriter::BeginStream(const Usage& usage, std::string& stream) {
+void BlockWriter::BeginStream(const Usage& usage) {
+  streams_ = true;
   Begin(usage);
-  stream += std::exchange(events_, {});
 }
 
-void BlockWriter::KeepAlive(std::string& stream) {
-  Ping();
-  stream += std::exchange(events_, {});
-}
-
-void BlockWriter::Stream(const ChoiceEvent& event, const Usage& usage, std::string& stream) {
+void BlockWriter::Stream(const ChoiceEvent& event, const Usage& usage) {
   for (const ReplyPart& part : event.parts) {
     if (!block_ || !part.Continues(block_->kind)) {
       if (block_) Close(/*cut=*/false);
@@ -36,12 +28,6 @@ void BlockWriter::Stream(const ChoiceEvent& event, const Usage& usage, std::stri
     if (block_) Close(in_call ? !event.finish->calls_tools : event.finish->reason == FinishReason::kLength);
     End(*event.finish, usage);
   }
-  stream += std::exchange(events_, {});
-}
-
-void BlockWriter::FailStream(const Failure& failure, std::string& stream) {
-  Abort(failure);
-  stream += std::exchange(events_, {});
 }
 
 }  // namespace winnow

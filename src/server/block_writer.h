@@ -13,31 +13,31 @@ namespace winnow {
 // and closes each block in turn. A whole reply goes through the same steps, so the two cannot differ.
 class BlockWriter : public ReplyWriter {
  public:
-  HttpResponse Whole(std::span<const ChoiceEvent> choices, const Usage& usage) final;
-  void BeginStream(const Usage& usage, std::string& stream) final;
-  void KeepAlive(std::string& stream) final;
-  void Stream(const ChoiceEvent& event, const Usage& usage, std::string& stream) final;
-  void EndStream(const Usage& /*usage*/, std::string& /*stream*/) final {}
-  void FailStream(const Failure& failure, std::string& stream) final;
+  void Whole(std::span<const ChoiceEvent> choices, const Usage& usage) final;
+  void BeginStream(const Usage& usage) final;
+  void Stream(const ChoiceEvent& event, const Usage& usage) final;
+  void EndStream(const Usage& /*usage*/) final {}
+  // It must be an event, since clients that time out on silence do not count comments.
+  void KeepAlive() override = 0;
 
  protected:
-  void SendEvent(std::string_view name, std::string_view data) { AddEvent(name, data, events_); }
+  void SendEvent(std::string_view name, const Json& data) {
+    if (streams_) outbox().AddEvent(name, data);
+  }
   // The open one, with its text so far.
   const ReplyPart& block() const { return *block_; }
 
  private:
   virtual void Begin(const Usage& usage) = 0;
-  virtual void Ping() = 0;  // An event, since clients that time out on silence do not count comments.
   virtual void Open() = 0;
   virtual void Extend(const std::string& text) = 0;
   virtual void Close(bool cut) = 0;
   virtual void End(const Finish& finish, const Usage& usage) = 0;
-  virtual void Abort(const Failure& failure) = 0;
   // The whole reply, after End.
-  virtual std::string Body() const = 0;
+  virtual const Json& Body() const = 0;
 
   std::optional<ReplyPart> block_;
-  std::string events_;
+  bool streams_ = false;
 };
 
 }  // namespace winnow

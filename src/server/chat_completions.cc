@@ -27,13 +27,12 @@ class ChatWriter : public ChoicesWriter {
         calls_(request.n) {}
 
  private:
-  void AddChoice(const ChoiceEvent& whole, Json& body) override {
-    if (whole.index == 0) AddPromptFields(whole, body);
+  Json WholeChoice(const ChoiceEvent& whole) override {
     Json message = {
         {"role", "assistant"}, {"content", nullptr}, {"reasoning", nullptr}, {"reasoning_content", nullptr}};
     if (whole.parts.empty()) message["content"] = "";
     AddParts(whole, /*streamed=*/false, message);
-    body["choices"].push_back(Choice(whole, "message", std::move(message)));
+    return Choice(whole, "message", std::move(message));
   }
 
   // The role waits for the first token. Benchmarks would take an earlier chunk for that token.
@@ -52,7 +51,7 @@ class ChatWriter : public ChoicesWriter {
     new_chunk()["choices"].push_back(Choice(event, "delta", std::move(delta)));
   }
 
-  void AddPromptFields(const ChoiceEvent& first, Json& body) const {
+  void AddPromptFields(const ChoiceEvent& first, Json& body) override {
     if (token_ids_) body["prompt_token_ids"] = first.prompt;
     if (prompt_logprobs_) body["prompt_logprobs"] = PromptLogprobs(first);
     if (prompt_text_) body["prompt_text"] = tokenizer_.Decode(first.prompt, /*skip_special_tokens=*/false);
@@ -86,7 +85,7 @@ class ChatWriter : public ChoicesWriter {
     return call;
   }
 
-  Json Choice(const ChoiceEvent& event, const char* message_key, Json message) const {
+  Json Choice(const ChoiceEvent& event, const char* message_key, Json message) {
     Json choice = {{"index", event.index}, {message_key, std::move(message)}, {"logprobs", nullptr}};
     AddFinish(event, choice);
     if (named_tool_ && choice["finish_reason"] == "tool_calls") choice["finish_reason"] = "stop";  // As OpenAI has it.
@@ -95,15 +94,13 @@ class ChatWriter : public ChoicesWriter {
     return choice;
   }
 
-  Json Content(const std::vector<Logprobs>& positions) const {
-    Json content = Json::array();
-    for (const Logprobs& position : positions) {
-      Json entry = Entry(position.chosen);
+  Json Content(std::span<const Logprobs> positions) {
+    return outbox().Array(positions.size(), [this, positions](size_t i) {
+      Json entry = Entry(positions[i].chosen);
       Json& top = entry["top_logprobs"] = Json::array();
-      for (const TokenLogprob& alternative : position.top) top.push_back(Entry(alternative));
-      content.push_back(std::move(entry));
-    }
-    return content;
+      for (const TokenLogprob& alternative : positions[i].top) top.push_back(Entry(alternative));
+      return entry;
+    });
   }
 
   Json Entry(TokenLogprob scored) const {

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "server/plain_text.h"
 #include "text/jinja/strings.h"
 #include "text/reply/parser.h"
 
@@ -138,8 +139,9 @@ ChatPrompter::ChatPrompter(ChatTemplate chat_template, const Tokenizer& tokenize
       parts_([this](std::string_view type) { return ProbeStandIn(template_, *tokenizer_, type); }),
       default_kwargs_(std::make_shared<const Json>(default_kwargs)) {}
 
-std::vector<int32_t> ChatPrompter::Encode(const Fields& conversation) const {
-  return tokenizer_->EncodeMarked(Render(conversation), conversation.Bool("add_special_tokens").value_or(false));
+std::vector<int32_t> ChatPrompter::Encode(const Fields& conversation, size_t enough) const {
+  return tokenizer_->EncodeMarked(Render(conversation), conversation.Bool("add_special_tokens").value_or(false),
+                                  enough);
 }
 
 std::string ChatPrompter::Render(const Fields& conversation) const {
@@ -150,6 +152,11 @@ std::string ChatPrompter::Render(const Fields& conversation) const {
   Json tools = ReadTools(conversation);
   const Json* choice = conversation.Find("tool_choice");
   if (options_.exclude_tools_when_tool_choice_none && choice != nullptr && *choice == "none") tools = nullptr;
+  if (!options_.trust_control_tokens) {
+    const bool parses_calls = !tools.is_null() && options_.call_format.value_or(CallFormat{}) != CallFormat{};
+    for (Json& message : messages) MarkMessage(parses_calls, message);
+    MarkAsText(*tokenizer_, tools);
+  }
   const bool add_generation_prompt = conversation.Bool("add_generation_prompt").value_or(true);
   const bool continues = conversation.Bool("continue_final_message").value_or(false);
   if (continues && add_generation_prompt) {
@@ -176,7 +183,7 @@ Json ChatPrompter::ReadMessage(const Fields& message) const {
   const std::string role = message.RequireOneOf("role", {"system", "developer", "user", "assistant", "tool"});
   // Templates know no `developer`, and GLM's would drop the message.
   if (role == "developer" && options_.tokenizer_mode != TokenizerMode::kDeepSeekV32) result["role"] = "system";
-  ReadContent(message, (role == "user" || role == "tool") && !options_.trust_control_tokens, result);
+  ReadContent(message, result);
   for (const char* name : {"reasoning_content", "reasoning"}) {
     if (auto reasoning = message.String(name)) result["reasoning_content"] = std::move(*reasoning);
   }
@@ -185,11 +192,10 @@ Json ChatPrompter::ReadMessage(const Fields& message) const {
   return result;
 }
 
-void ChatPrompter::ReadContent(const Fields& message, bool untrusted, Json& result) const {
-  const auto marked = [&](const std::string& text) { return untrusted ? tokenizer_->MarkAsText(text) : text; };
+void ChatPrompter::ReadContent(const Fields& message, Json& result) const {
   const Json* content = message.Find("content");
   if (content == nullptr || content->is_string()) {  // For null, GLM's template would print "None".
-    result["content"] = marked(message.String("content").value_or(""));
+    result["content"] = message.String("content").value_or("");
     return;
   }
   if (!content->is_array()) throw WrongValue(message.Path("content"), "a string or a list of parts", *content);
@@ -199,16 +205,31 @@ void ChatPrompter::ReadContent(const Fields& message, bool untrusted, Json& resu
   Json parts = Json::array();
   for (const Fields& part : message.Objects("content")) {
     const std::string type = part.RequireString("type");
-    if (type == "thinking") thoughts.push_back(marked(parts_.Text(part, "thinking")));
+    if (type == "thinking") thoughts.push_back(parts_.Text(part, "thinking"));
     if (type == "thinking" || type == "redacted_thinking") continue;
     // For a reference, GLM's template prints the tool's definition, which it has deferred. Others print its name.
     const bool is_reference = type == "tool_reference";
-    texts.push_back(marked(is_reference ? part.RequireString("name") : parts_.Text(part)));
+    texts.push_back(is_reference ? part.RequireString("name") : parts_.Text(part));
     parts.push_back({{"type", is_reference ? type : "text"}, {"text", texts.back()}});
     if (is_reference) parts.back()["name"] = texts.back();
   }
   result["content"] = *options_.content_as_parts ? parts : Json(JoinLines(texts));
   if (!thoughts.empty()) result["reasoning_content"] = JoinLines(thoughts);
+}
+
+// Only the content of a system message is trusted.
+void ChatPrompter::MarkMessage(bool parses_calls, Json& message) const {
+  Json content = std::move(message["content"]);
+  MarkAsText(*tokenizer_, message);
+  if (message["role"] == "assistant") {
+    const MarkupInContent markup{.reasoning = !*options_.parse_reasoning && !message.contains("reasoning_content"),
+                                 .calls = !parses_calls && !message.contains("tool_calls")};
+    const auto mark = [&](Json& text) { text = MarkReplyAsText(*tokenizer_, text.get_ref<std::string&>(), markup); };
+    for (Json& part : content) mark(part.is_string() ? part : part["text"]);  // A string iterates over itself.
+  } else if (message["role"] == "user" || message["role"] == "tool") {
+    MarkAsText(*tokenizer_, content);
+  }
+  message["content"] = std::move(content);
 }
 
 Json ChatPrompter::ReadKwargs(const Fields& conversation) const {

@@ -28,13 +28,14 @@ class ChatPrompter {
 
   // Reads the fields of OpenAI's chat request that make up the prompt: messages, tools, tool_choice,
   // add_generation_prompt, continue_final_message, add_special_tokens, reasoning_effort and chat_template_kwargs.
-  // Throws FieldError, also if the template fails.
-  std::vector<int32_t> Encode(const Fields& conversation) const;
+  // Throws FieldError, also if the template fails. For `enough`, see Tokenizer::Encode.
+  std::vector<int32_t> Encode(const Fields& conversation, size_t enough = Tokenizer::kAll) const;
 
  private:
   std::string Render(const Fields& conversation) const;
   Json ReadMessage(const Fields& message) const;
-  void ReadContent(const Fields& message, bool untrusted, Json& result) const;
+  void ReadContent(const Fields& message, Json& result) const;
+  void MarkMessage(bool parses_calls, Json& message) const;
   Json ReadKwargs(const Fields& conversation) const;
 
   ChatTemplate template_;

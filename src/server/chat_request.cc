@@ -7,7 +7,6 @@
 #include <utility>
 #include <vector>
 
-#include "server/leash.h"
 #include "server/structured_output.h"
 
 namespace winnow {
@@ -23,13 +22,10 @@ struct ToolUse {
   Tools declared;
 };
 
-// Each parameter may refer to all the rest of its schema, so the work can grow with the square of that.
 void DeclareTools(const std::vector<const Json*>& schemas, ToolUse& use) try {
-  Leash().Run([&] {
-    for (size_t i = 0; i < schemas.size(); ++i) {
-      use.declared.Add(use.tools[i].name, schemas[i], /*enforced=*/use.tools[i].parameters != nullptr);
-    }
-  });
+  for (size_t i = 0; i < schemas.size(); ++i) {
+    use.declared.Add(use.tools[i].name, schemas[i], /*enforced=*/use.tools[i].parameters != nullptr);
+  }
 } catch (const Error& error) {
   throw FieldError("tools", "tools cannot be used: {}", error.what());
 }
@@ -107,7 +103,7 @@ void Constrain(const Fields& chat, const ToolUse& use, const ServedModel& model,
   const ReasoningState reasoning =
       syntax.reasoning ? ReasoningAfter(*model.tokenizer(), request.prompts.front()) : ReasoningState::kClosed;
   const Structure reply = AfterReasoning(reasoning, syntax.calls, AnswerStructure(format, use, syntax.calls));
-  request.rules.grammar = CompileGrammar(reply, format && !use.required ? format->field : "tools", model);
+  request.grammar = CompileGrammar(reply, format && !use.required ? format->field : "tools", model);
   request.skip_special_tokens = false;
   syntax.spelled_tags = true;
   syntax.well_formed_calls = use.required || !format || !format->may_hold_calls;
@@ -121,7 +117,8 @@ GenerationRequest ReadChatRequest(const Fields& chat, const ServedModel& model) 
   request.settings.max_tokens =
       chat.Int(chat.Find("max_completion_tokens") != nullptr ? "max_completion_tokens" : "max_tokens", 1);
   const ChatPrompter& prompter = model.RequirePrompter();
-  AddPrompt(prompter.Encode(chat), chat, model, request);
+  AddPrompt(prompter.Encode(chat, TokensWorthCounting(chat, model)), chat, model, request);
+  if (std::ssize(request.prompts.front()) >= model.info().max_model_len) return request;  // It will be refused.
   const ToolUse use = ReadToolUse(chat);
   request.syntax = MakeSyntax(use, prompter.options());
   Constrain(chat, use, model, request);

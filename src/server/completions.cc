@@ -34,7 +34,7 @@ class CompletionWriter : public ChoicesWriter {
         offsets_(request.prompts.size() * request.n) {}
 
  private:
-  void AddChoice(const ChoiceEvent& event, Json& body) override {
+  Json WholeChoice(const ChoiceEvent& event) override {
     const bool echo = event.first && !echoes_.empty();
     Json choice = {{"index", event.index},
                    {"text", echo ? echoes_[event.index / n_] + event.text : event.text},
@@ -44,36 +44,39 @@ class CompletionWriter : public ChoicesWriter {
     if (token_ids_) choice["token_ids"] = event.tokens;
     if (logprobs_) choice["logprobs"] = Columns(event, echo);
     if (prompt_logprobs_) choice["prompt_logprobs"] = PromptLogprobs(event);
-    body["choices"].push_back(std::move(choice));
+    return choice;
   }
 
   void AddChunks(const ChoiceEvent& event, const std::function<Json&()>& new_chunk) override {
-    AddChoice(event, new_chunk());
+    new_chunk()["choices"].push_back(WholeChoice(event));
   }
 
   // An entry for every token, also one that has no text, such as a final EOS: scorers slice these lists by position.
   Json Columns(const ChoiceEvent& event, bool echo) {
-    Json columns = {{"tokens", Json::array()},
-                    {"token_logprobs", Json::array()},
-                    {"top_logprobs", Json::array()},
-                    {"text_offset", Json::array()}};
-    int64_t& offset = offsets_[event.index];
-    const auto add = [&](int32_t token, Json logprob, Json top) {
-      columns["tokens"].push_back(TokenText(token));
-      columns["token_logprobs"].push_back(std::move(logprob));
-      columns["top_logprobs"].push_back(std::move(top));
-      columns["text_offset"].push_back(offset);
-      if (const Tokenizer* tokenizer = model().tokenizer()) offset += CountCharacters(tokenizer->TokenBytes(token));
+    const size_t echoed = echo ? 1 + event.prompt_logprobs.size() : 0;
+    const size_t size = echoed + event.logprobs.size();
+    // Null for the prompt's first token.
+    const auto position = [&event, echoed](size_t i) -> const Logprobs* {
+      if (i >= echoed) return &event.logprobs[i - echoed];
+      return i > 0 ? &event.prompt_logprobs[i - 1] : nullptr;
     };
-    const auto add_all = [&](const std::vector<Logprobs>& positions) {
-      for (const Logprobs& at : positions) add(at.chosen.token, WireLogprob(at.chosen.logprob), Alternatives(at));
+    const auto token = [=, &event](size_t i) { return position(i) ? position(i)->chosen.token : event.prompt.front(); };
+    const auto characters = [=, tokenizer = model().tokenizer()](size_t i) {
+      return tokenizer != nullptr ? CountCharacters(tokenizer->TokenBytes(token(i))) : 0;
     };
-    if (echo) {
-      add(event.prompt.front(), nullptr, nullptr);
-      add_all(event.prompt_logprobs);
-    }
-    add_all(event.logprobs);
-    return columns;
+    int64_t offset = offsets_[event.index];
+    for (size_t i = 0; i < size; ++i) offsets_[event.index] += characters(i);
+
+    Outbox& out = outbox();
+    return {{"tokens", out.Array(size, [=, this](size_t i) { return TokenText(token(i)); })},
+            {"token_logprobs", out.Array(size,
+                                         [=](size_t i) {
+                                           return position(i) ? Json(WireLogprob(position(i)->chosen.logprob)) : Json();
+                                         })},
+            {"top_logprobs",
+             out.Array(size, [=, this](size_t i) { return position(i) ? Alternatives(*position(i)) : Json(); })},
+            {"text_offset",
+             out.Array(size, [=](size_t i) mutable { return std::exchange(offset, offset + characters(i)); })}};
   }
 
   // Keyed by text, which pieces of different characters share. The likeliest keeps the key, because scorers compare
@@ -105,9 +108,10 @@ std::vector<const Json*> SplitPrompts(const Json& prompt) {
   return prompts;
 }
 
-std::vector<int32_t> EncodePrompt(const ServedModel& model, const Json& prompt, bool add_special_tokens) {
+std::vector<int32_t> EncodePrompt(const ServedModel& model, const Json& prompt, bool add_special_tokens,
+                                  size_t enough) {
   if (!prompt.is_string()) return ReadTokenIds(prompt, "prompt", model.info().vocabulary);
-  return model.RequireTokenizer("prompt").Encode(prompt.get_ref<const std::string&>(), add_special_tokens);
+  return model.RequireTokenizer("prompt").Encode(prompt.get_ref<const std::string&>(), add_special_tokens, enough);
 }
 
 std::string Decode(const ServedModel& model, std::span<const int32_t> tokens) {
@@ -129,14 +133,15 @@ HttpReply StartCompletion(ServedModel& model, const Fields& fields, const std::f
   const bool add_special_tokens = fields.Bool("add_special_tokens").value_or(true);
   std::vector<std::string> echoes;
   for (const Json* prompt : SplitPrompts(fields.Require("prompt"))) {
-    std::vector<int32_t> tokens = EncodePrompt(model, *prompt, add_special_tokens);
+    std::vector<int32_t> tokens = EncodePrompt(model, *prompt, add_special_tokens, TokensWorthCounting(fields, model));
     const size_t length = tokens.size();
     AddPrompt(std::move(tokens), fields, model, request);
     const bool as_given = prompt->is_string() && request.prompts.back().size() == length;
     if (echo) echoes.push_back(as_given ? prompt->get<std::string>() : Decode(model, request.prompts.back()));
+    if (std::ssize(request.prompts.back()) > model.info().max_model_len) break;  // It will be refused.
   }
   if (const std::optional<AnswerFormat> format = ReadAnswerFormat(fields)) {
-    request.rules.grammar = CompileGrammar(*format->structure, format->field, model);
+    request.grammar = CompileGrammar(*format->structure, format->field, model);
     request.skip_special_tokens = false;
   }
   auto writer = std::make_unique<CompletionWriter>(model, fields, request, std::move(echoes));

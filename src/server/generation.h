@@ -8,6 +8,7 @@
 
 #include "server/choice.h"
 #include "server/generation_request.h"
+#include "server/mailbox.h"
 #include "server/served_model.h"
 
 namespace winnow {
@@ -20,34 +21,36 @@ struct Usage {
 };
 
 // One request under way: the path from a prompt to text that every protocol and command shares.
-// The engine's thread only leaves updates in a mailbox. The text is made by whoever calls Poll, one thread at a time.
+// The engine's thread only leaves updates in a mailbox. The text is made by whoever calls Next, one thread at a time.
 class Generation {
  public:
-  // Submits every choice, or throws and submits none. The engine's thread calls `wake` when there is something to
-  // poll, and never after the destructor.
+  // Throws if the request cannot be served. Another thread calls `wake` when Start or Next may have more, and never
+  // after the destructor.
   Generation(ServedModel& model, GenerationRequest request, std::function<void()> wake);
   Generation(const Generation&) = delete;
   Generation& operator=(const Generation&) = delete;
   // Cancels the choices that have not finished.
   ~Generation();
 
-  // The events since the last call. Throws Error if the engine has failed a choice.
-  std::vector<ChoiceEvent> Poll();
+  // Submits every choice, or throws and submits none. Returns false if the grammar is not compiled yet.
+  bool Start();
+
+  // The next event, if there is one yet. Throws Error if a choice has failed.
+  std::optional<ChoiceEvent> Next();
 
   size_t choice_count() const { return choices_.size(); }
   bool finished() const { return finished_choices_ == choices_.size(); }
   const Usage& usage() const { return usage_; }
 
  private:
-  class Mailbox;
-
   struct Choice {
     ChoiceDecoder decoder;
     ChoiceHistory history;
     std::optional<RequestId> id;  // From its submission until it ends.
   };
 
-  Request AddChoice(int index);
+  Request ChoiceRequest(int index) const;
+  bool TakeGrammar();
   ChoiceEvent Advance(Choice& choice, Update update, Clock::time_point when);
   void End(Choice& choice, FinishReason reason);
   void Abandon();
@@ -55,8 +58,7 @@ class Generation {
   ServedModel& model_;
   GenerationRequest request_;
   Backlog::Share share_;
-  std::shared_ptr<const TokenRules> rules_;  // Null if there are none. Shared with the engine.
-  std::shared_ptr<Mailbox> mailbox_;         // Shared with the engine's callbacks, which may outlive this.
+  std::shared_ptr<Mailbox> mailbox_;  // Shared with the engine's callbacks, which may outlive this.
   std::vector<Choice> choices_;
   size_t finished_choices_ = 0;
   Usage usage_;

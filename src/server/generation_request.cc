@@ -12,7 +12,7 @@ namespace winnow {
 namespace {
 
 constexpr int kMaxChoicesPerPrompt = 1024;
-// Every choice holds a copy of the stop rules, and tries them all on threads that all requests share.
+// Every choice tries all the stop rules, on threads that all requests share.
 constexpr size_t kMaxStrings = 128;
 constexpr size_t kMaxStringBytes = 4096;
 constexpr size_t kMaxStopTokens = 1024;
@@ -76,7 +76,7 @@ std::optional<int> ReadThinkingBudget(const Fields& fields, const ServedModel& m
 
 TokenRules ReadTokenRules(const Fields& fields, const ServedModel& model, const Request& settings) {
   TokenRules rules{.min_tokens = fields.Int("min_tokens", 0).value_or(0),
-                   .stop_tokens = settings.stop_token_ids,
+                   .stop_tokens = *settings.stop_token_ids,
                    .thinking_budget = ReadThinkingBudget(fields, model)};
   const EngineInfo& info = model.info();
   if (!settings.ignore_eos) std::ranges::copy(info.eos_token_ids, std::back_inserter(rules.stop_tokens));
@@ -113,8 +113,9 @@ GenerationRequest ReadGenerationRequest(const Fields& fields, const ServedModel&
   GenerationRequest request;
   request.n = fields.Int("n", 1, kMaxChoicesPerPrompt).value_or(request.n);
   request.default_max_tokens = model.defaults().max_new_tokens.value_or(request.default_max_tokens);
-  request.stop = ReadStrings(fields, "stop");
-  if (!request.stop.empty()) model.RequireTokenizer("stop");
+  std::vector<std::string> stops = ReadStrings(fields, "stop");
+  if (!stops.empty()) model.RequireTokenizer("stop");
+  request.stop = StopStrings(std::move(stops));
   request.include_stop_str_in_output = fields.Bool("include_stop_str_in_output").value_or(false);
   request.skip_special_tokens = fields.Bool("skip_special_tokens").value_or(true);
 
@@ -123,7 +124,7 @@ GenerationRequest ReadGenerationRequest(const Fields& fields, const ServedModel&
   settings.seed = fields.Int64("seed");
   if (settings.seed == -1) settings.seed.reset();  // As in vLLM, clients ask for a random seed this way.
   settings.ignore_eos = fields.Bool("ignore_eos").value_or(false);
-  settings.logit_bias = ReadLogitBias(fields);
+  settings.logit_bias = Shared(ReadLogitBias(fields));
   settings.cache_salt = fields.String("cache_salt").value_or("");
   if (settings.cache_salt.size() > kMaxSaltBytes) {
     throw FieldError("cache_salt", "cache_salt may have at most {} bytes, not {}", kMaxSaltBytes,
@@ -131,13 +132,19 @@ GenerationRequest ReadGenerationRequest(const Fields& fields, const ServedModel&
   }
   const int vocabulary = model.info().vocabulary;
   if (const Json* ids = fields.Find("stop_token_ids")) {
-    settings.stop_token_ids = ReadTokenIds(*ids, "stop_token_ids", vocabulary);
+    settings.stop_token_ids = Shared(ReadTokenIds(*ids, "stop_token_ids", vocabulary));
     if (ids->size() > kMaxStopTokens) {
       throw FieldError("stop_token_ids", "stop_token_ids may hold at most {} ids, not {}", kMaxStopTokens, ids->size());
     }
   }
   request.rules = ReadTokenRules(fields, model, settings);
   return request;
+}
+
+// Agents go by the count in the error when they cut their history, so it is exact unless the excess is vast.
+size_t TokensWorthCounting(const Fields& fields, const ServedModel& model) {
+  if (fields.Find("truncate_prompt_tokens") != nullptr) return Tokenizer::kAll;
+  return std::max(size_t{2} * model.info().max_model_len, size_t{1} << 16);
 }
 
 void AddPrompt(std::vector<int32_t> tokens, const Fields& fields, const ServedModel& model,

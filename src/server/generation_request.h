@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,8 +13,14 @@
 #include "server/served_model.h"
 #include "server/token_rules.h"
 #include "text/reply/parser.h"
+#include "text/stop_matcher.h"
 
 namespace winnow {
+
+struct PendingGrammar {
+  std::shared_ptr<grammar::Compilation> compilation;
+  std::string field;  // The one that asks for it.
+};
 
 // What every protocol and command asks for.
 struct GenerationRequest {
@@ -22,9 +29,11 @@ struct GenerationRequest {
   int n = 1;         // Choices for each prompt. Those of prompt p have the indices p * n and up.
   Request settings;  // For every choice, but for its prompt, number and masks.
   TokenRules rules;
+  std::optional<PendingGrammar> grammar;                     // It joins the rules once it is compiled.
   int default_max_tokens = std::numeric_limits<int>::max();  // Without settings.max_tokens. It shrinks to fit.
 
-  std::vector<std::string> stop;
+  bool stream = false;  // Results are sent as they come, and not kept.
+  StopStrings stop;
   bool include_stop_str_in_output = false;
   bool skip_special_tokens = true;
   std::optional<ReplySyntax> syntax;  // Asks for the text in parts too.
@@ -33,6 +42,9 @@ struct GenerationRequest {
 // Reads the fields on sampling and stopping that vLLM's protocols share, over the model's defaults. Prompts, limits
 // and logprobs are left to the protocol. Throws FieldError, also for a field that asks for what is not implemented.
 GenerationRequest ReadGenerationRequest(const Fields& fields, const ServedModel& model);
+
+// A prompt of more tokens than this will be refused, however many more it has.
+size_t TokensWorthCounting(const Fields& fields, const ServedModel& model);
 
 // Adds a prompt, cut as truncate_prompt_tokens asks. The request's max_tokens must be set. Throws FieldError.
 void AddPrompt(std::vector<int32_t> tokens, const Fields& fields, const ServedModel& model, GenerationRequest& request);

@@ -8,6 +8,7 @@
 #include <chrono>
 #include <exception>
 #include <new>
+#include <sstream>
 #include <thread>
 #include <type_traits>
 #include <unordered_set>
@@ -29,6 +30,7 @@
 #include "base/ascii.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/stall_timer.h"
 
 namespace winnow {
 namespace {
@@ -87,15 +89,41 @@ void CopyHead(const http::request_header<>& head, HttpRequest& request) {
   for (const auto& field : head) request.headers[AsciiLower(field.name_string())] = field.value();
 }
 
+std::string ToText(const http::response<http::empty_body>& head) {
+  std::ostringstream text;
+  text << head.base();
+  return std::move(text).str();
+}
+
 template <typename Work>
 awaitable<std::invoke_result_t<Work&>> Invoke(Work& work) {
   co_return work();
 }
 
+// Reading a request takes time in proportion to its body, and up to 50 times as much memory. So bodies wait only behind
+// others of about their size, and few large ones are read at once. Replies wait behind none.
+struct Workers {
+  static constexpr size_t kSmallBytes = size_t{64} << 10;
+  static constexpr size_t kMediumBytes = size_t{1} << 20;
+  static constexpr size_t kLargeBytes = size_t{8} << 20;
+
+  asio::thread_pool& ForBody(size_t bytes) {
+    if (bytes <= kMediumBytes) return bytes <= kSmallBytes ? small : medium;
+    return bytes <= kLargeBytes ? large : huge;
+  }
+
+  const unsigned threads = std::clamp(std::thread::hardware_concurrency(), 4U, 8U);
+  asio::thread_pool small{threads};
+  asio::thread_pool medium{threads};
+  asio::thread_pool large{2};
+  asio::thread_pool huge{1};
+  asio::thread_pool replies{threads};
+};
+
 // What all connections share.
 struct Service {
   HttpHandler& handler;
-  asio::thread_pool& workers;
+  Workers& workers;
   std::chrono::seconds idle_timeout;
   std::chrono::seconds keep_alive_interval;
   uint64_t held_bytes = 0;
@@ -123,20 +151,22 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   bool answering() const { return answering_; }
 
+  void Hold(uint64_t bytes) { service_.held_bytes += bytes - std::exchange(held_bytes_, bytes); }
+
   void CloseWhenIdle() {
     keep_alive_ = false;
     if (!answering_) Close();
   }
 
   // A read is only cancelled at first, so that the client can be told why.
-  void EnforceDeadline(Clock::time_point now) {
-    if (now < due_ || !socket_.is_open()) return;
+  void EnforceDeadline() {
+    if (!waiting_ || waiting_->Elapsed() < service_.idle_timeout || !socket_.is_open()) return;
     if (answering_ || std::exchange(timed_out_, true)) return Close();
     socket_.cancel();
   }
 
   void Close() {
-    Hold(0);
+    hang_up_.request_stop();
     error_code ignored;
     socket_.close(ignored);  // NOLINT(bugprone-unused-return-value): it returns `ignored`.
     alarm_.cancel();
@@ -144,11 +174,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
  private:
   void AwaitClient() {
-    due_ = Clock::now() + service_.idle_timeout;
+    waiting_.emplace();
     timed_out_ = false;
   }
-
-  void Hold(uint64_t bytes) { service_.held_bytes += bytes - std::exchange(held_bytes_, bytes); }
 
   // Beast's own limit overlooks the fields that it has already taken from the buffer.
   awaitable<error_code> ReadHead(RequestParser& parser) {
@@ -197,7 +225,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
         co_return handler_.Refuse(request, 503, "Too many large requests and replies are under way. Try again.");
       }
     }
-    due_ = Clock::time_point::max();
+    waiting_.reset();
 
     if (error && timed_out_ && parser.got_some()) {
       co_return handler_.Refuse(request, 408,
@@ -241,87 +269,120 @@ class Connection : public std::enable_shared_from_this<Connection> {
         if (const auto self = connection.lock()) self->Wake();
       });
     };
+    const size_t bytes = request.body.size();
+    request.hang_up = hang_up_.get_token();
+    if (bytes > Workers::kSmallBytes) StartWatching();
     auto handle = [&] { return handler_.Handle(std::exchange(request, {}), wake); };
     HttpReply reply;
-    if (request.body.empty()) {
+    if (bytes == 0) {
       reply = handle();
     } else {
       service_.worked = true;
-      reply = co_await OnWorker(handle);
+      reply = co_await RunOn(service_.workers.ForBody(bytes), handle);
     }
     Hold(0);
-    if (auto* response = std::get_if<HttpResponse>(&reply)) co_return co_await Write(std::move(*response));
 
-    watching_ = true;
-    WatchForHangUp();
-    if (auto* stream = std::get_if<std::unique_ptr<EventStream>>(&reply)) {
-      co_await Write(**stream);
-    } else {
-      co_await Write(*std::get<std::unique_ptr<DeferredResponse>>(reply));
+    if (!std::holds_alternative<HttpResponse>(reply)) StartWatching();
+    while (auto* deferred = std::get_if<std::unique_ptr<DeferredResponse>>(&reply)) {
+      if (!socket_.is_open()) co_return;
+      auto poll = [deferred] { return (*deferred)->Poll(); };
+      std::optional<HttpReply> next = co_await RunOn(service_.workers.replies, poll);
+      if (next) {
+        reply = std::move(*next);
+      } else {
+        co_await Sleep();
+      }
     }
-    watching_ = false;
-    if (socket_.is_open()) socket_.cancel();
+    if (auto* stream = std::get_if<std::unique_ptr<EventStream>>(&reply)) {
+      // An event may repeat much of its request.
+      co_await Write(**stream, /*on_worker=*/bytes > Workers::kMediumBytes);
+    } else {
+      co_await Write(std::move(std::get<HttpResponse>(reply)));
+    }
+    if (std::exchange(watching_, false) && socket_.is_open()) socket_.cancel();
+  }
+
+  // Without a `length` the body comes in chunks. An HTTP/1.0 proxy then learns of its end when the connection closes.
+  http::response<http::empty_body> Head(int status, std::string_view content_type, std::optional<size_t> length) {
+    http::response<http::empty_body> head;
+    head.version(version_);
+    head.result(status);
+    head.set(http::field::content_type, content_type);
+    for (const auto& [name, value] : headers_) head.set(name, value);
+    chunked_ = !length && version_ >= 11;
+    keep_alive_ = keep_alive_ && (length || chunked_);
+    head.keep_alive(keep_alive_);
+    length ? head.content_length(*length) : head.chunked(chunked_);
+    return head;
   }
 
   awaitable<void> Write(HttpResponse response) {
-    http::response<http::string_body> message;
-    message.version(version_);
-    message.result(response.status);
-    message.set(http::field::content_type, response.content_type);
-    for (const auto& [name, value] : headers_) message.set(name, value);
-    message.keep_alive(keep_alive_);
-    message.content_length(response.body.size());
-    if (!head_only_) message.body() = std::move(response.body);
-    Hold(message.body().size());
-    http::response_serializer<http::string_body> serializer(message);
-    serializer.limit(kPieceBytes);
-    while (!serializer.is_done()) {
-      AwaitClient();
-      co_await http::async_write_some(socket_, serializer, use_awaitable);
-    }
-    Hold(0);
-  }
-
-  awaitable<void> Write(DeferredResponse& deferred) {
-    auto poll = [&] { return deferred.Poll(); };
-    while (socket_.is_open()) {
-      std::optional<HttpResponse> response = co_await OnWorker(poll);
-      if (response) co_return co_await Write(std::move(*response));
-      co_await Sleep();
+    const auto length = response.more ? std::nullopt : std::optional(response.body.size());
+    std::string head = ToText(Head(response.status, response.content_type, length));
+    if (head_only_) co_return co_await Send(std::move(head));
+    co_await Send(std::move(Frame(std::move(response.body), /*last=*/!response.more).insert(0, head)));
+    auto next = [&] {
+      std::string piece;
+      response.more(piece);
+      return piece;
+    };
+    for (bool more = response.more != nullptr; more;) {
+      std::string piece = co_await RunOn(service_.workers.replies, next);
+      more = !piece.empty();
+      co_await Send(Frame(std::move(piece), /*last=*/!more));
     }
   }
 
-  awaitable<void> Write(EventStream& stream) {
-    const bool chunked = version_ >= 11;  // An HTTP/1.0 proxy learns of the end when the connection closes.
-    keep_alive_ = keep_alive_ && chunked;
-    http::response<http::string_body> head(http::status::ok, version_);
-    head.set(http::field::content_type, "text/event-stream; charset=utf-8");
+  awaitable<void> Write(EventStream& stream, bool on_worker) {
+    auto head = Head(200, "text/event-stream; charset=utf-8", std::nullopt);
     head.set(http::field::cache_control, "no-cache");
-    for (const auto& [name, value] : headers_) head.set(name, value);
-    head.keep_alive(keep_alive_);
-    head.chunked(chunked);
-    http::response_serializer<http::string_body> serializer(head);
-    serializer.split(true);
-    AwaitClient();
-    co_await http::async_write_header(socket_, serializer, use_awaitable);
+    co_await Send(ToText(head));
 
     const auto next_keep_alive = [interval = service_.keep_alive_interval] {
       return interval.count() > 0 ? Clock::now() + interval : Clock::time_point::max();
     };
     Clock::time_point keep_alive_due = next_keep_alive();
+    std::string events;
+    auto poll = [&] {
+      const bool more = stream.Poll(events);
+      if (!more || !events.empty() || Clock::now() < keep_alive_due) return more;
+      stream.KeepAlive();
+      return stream.Poll(events);
+    };
     for (bool more = true; more && socket_.is_open();) {
-      std::string bytes;
-      more = stream.Poll(bytes);
-      if (more && bytes.empty() && Clock::now() >= keep_alive_due) stream.KeepAlive(bytes);
-      if (!bytes.empty()) keep_alive_due = next_keep_alive();
-      if (chunked && !bytes.empty()) bytes = fmt::format("{:x}\r\n{}\r\n", bytes.size(), bytes);
-      if (chunked && !more) bytes += "0\r\n\r\n";
-      // All at once, so that what piles up behind a slow reader is bounded by time too.
-      AwaitClient();
-      if (!bytes.empty()) co_await asio::async_write(socket_, asio::buffer(bytes), use_awaitable);
-      due_ = Clock::time_point::max();
-      if (more) co_await Sleep(keep_alive_due);
+      if (on_worker) {
+        more = co_await RunOn(service_.workers.replies, poll);
+      } else {
+        more = poll();
+      }
+      if (more && events.empty()) {
+        co_await Sleep(keep_alive_due);
+      } else {
+        co_await Send(Frame(std::exchange(events, {}), /*last=*/!more));
+        keep_alive_due = next_keep_alive();
+      }
     }
+  }
+
+  std::string Frame(std::string piece, bool last) const {
+    if (chunked_ && !piece.empty()) piece = fmt::format("{:x}\r\n{}\r\n", piece.size(), piece);
+    if (chunked_ && last) piece += "0\r\n\r\n";
+    return piece;
+  }
+
+  // Other connections get a turn after each piece.
+  awaitable<void> Send(std::string bytes) {
+    Hold(bytes.size());
+    for (size_t sent = 0; sent < bytes.size(); sent += kPieceBytes) {
+      AwaitClient();
+      co_await asio::async_write(socket_, asio::buffer(asio::buffer(bytes) + sent, kPieceBytes), use_awaitable);
+    }
+    waiting_.reset();
+    Hold(0);
+  }
+
+  void StartWatching() {
+    if (!std::exchange(watching_, true)) WatchForHangUp();
   }
 
   // A write would reveal a hang-up too, but nothing is written during a prefill, or before a whole response is ready.
@@ -352,8 +413,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   template <typename Work>
-  awaitable<std::invoke_result_t<Work&>> OnWorker(Work& work) {
-    return asio::co_spawn(service_.workers, Invoke(work), use_awaitable);
+  static awaitable<std::invoke_result_t<Work&>> RunOn(asio::thread_pool& pool, Work& work) {
+    return asio::co_spawn(pool, Invoke(work), use_awaitable);
   }
 
   tcp::socket socket_;
@@ -361,7 +422,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Service& service_;
   HttpHandler& handler_;
   boost::beast::flat_buffer input_{kMaxHeaderBytes};  // Which bounds a chunked body's extensions and trailers.
-  Clock::time_point due_ = Clock::time_point::max();  // For the read or the write that is under way.
+  std::optional<StallTimer> waiting_;                 // For the read or the write that is under way.
+  std::stop_source hang_up_;
   bool timed_out_ = false;
 
   // Of the request being answered.
@@ -371,6 +433,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool answering_ = false;
   bool keep_alive_ = false;
   bool head_only_ = false;
+  bool chunked_ = false;
   bool watching_ = false;
   bool woken_ = false;
 };
@@ -408,6 +471,8 @@ class HttpServer::Listener {
                   error.code().message());
     }
   }
+
+  bool IsOnLoopback() const { return acceptor_.local_endpoint().address().is_loopback(); }
 
   void Run(HttpHandler& handler) {
     RaiseOpenFileLimit();
@@ -455,12 +520,11 @@ class HttpServer::Listener {
   awaitable<void> Sweep(Service& service) {
     asio::steady_timer timer(network_);
     while (acceptor_.is_open() || !connections_.empty()) {
-      const Clock::time_point now = Clock::now();
-      for (const auto& connection : connections_) connection->EnforceDeadline(now);
+      for (const auto& connection : connections_) connection->EnforceDeadline();
       // Otherwise each thread's heap keeps the most that it has ever held.
       if (service.worked && std::ranges::none_of(connections_, &Connection::answering)) {
         service.worked = false;
-        asio::post(workers_, [] { malloc_trim(0); });
+        asio::post(workers_.replies, [] { malloc_trim(0); });
       }
       timer.expires_after(kSweepPeriod);
       co_await timer.async_wait(use_awaitable);
@@ -472,6 +536,7 @@ class HttpServer::Listener {
     asio::co_spawn(network_, connection->Serve(), [this, connection](const std::exception_ptr& failure) {
       LogFailure(failure);
       connection->Close();
+      connection->Hold(0);
       connections_.erase(connection);
     });
   }
@@ -479,8 +544,7 @@ class HttpServer::Listener {
   std::chrono::seconds idle_timeout_;
   std::chrono::seconds keep_alive_interval_;
   asio::io_context network_{1};
-  // Several even on a small machine, so that one long prompt does not hold up the requests behind it.
-  asio::thread_pool workers_{std::clamp(std::thread::hardware_concurrency(), 4U, 16U)};
+  Workers workers_;
   tcp::acceptor acceptor_{network_};
   std::unordered_set<std::shared_ptr<Connection>> connections_;
 };
@@ -490,6 +554,8 @@ HttpServer::HttpServer(const std::string& host, int port, std::chrono::seconds i
     : listener_(std::make_unique<Listener>(host, port, idle_timeout, keep_alive_interval)) {}
 
 HttpServer::~HttpServer() = default;
+
+bool HttpServer::IsOnLoopback() const { return listener_->IsOnLoopback(); }
 
 void HttpServer::Run(HttpHandler& handler) { listener_->Run(handler); }
 

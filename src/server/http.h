@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -22,6 +23,7 @@ struct HttpRequest {
   std::string path;  // Without the query.
   HttpHeaders headers;
   std::string body;
+  std::stop_token hang_up;
 
   // Empty if it is absent.
   std::string_view Header(std::string_view name) const {
@@ -34,26 +36,29 @@ struct HttpResponse {
   int status = 200;
   std::string body;
   std::string content_type = "application/json";
+  // For a body that is made as it is sent: appends its next piece, or nothing at the end. It runs on a worker.
+  std::function<void(std::string&)> more;
 };
 
-// A response that comes whole, but later. It is polled on a worker.
-class DeferredResponse {
- public:
-  virtual ~DeferredResponse() = default;
-  virtual std::optional<HttpResponse> Poll() = 0;
-};
-
-// Server-sent events. They are polled on the network thread, so a poll must be brief.
+// Server-sent events. They may be polled on the network thread, so a poll must be brief.
 class EventStream {
  public:
   virtual ~EventStream() = default;
-  // Appends the events that are ready, if any. Returns false after the last.
+  // Appends some of the events that are ready, or a part of one. Returns false after the last.
   virtual bool Poll(std::string& events) = 0;
-  // Appends something that tells a client, and any proxy, that the silent stream is alive.
-  virtual void KeepAlive(std::string& events) = 0;
+  // Has the next poll tell the client, and any proxy, that the silent stream is alive.
+  virtual void KeepAlive() = 0;
 };
 
+class DeferredResponse;
 using HttpReply = std::variant<HttpResponse, std::unique_ptr<DeferredResponse>, std::unique_ptr<EventStream>>;
+
+// A reply that comes later. It is polled on a worker, and destroyed once it has given one.
+class DeferredResponse {
+ public:
+  virtual ~DeferredResponse() = default;
+  virtual std::optional<HttpReply> Poll() = 0;
+};
 
 class HttpHandler {
  public:
@@ -84,6 +89,8 @@ class HttpServer {
   HttpServer(const HttpServer&) = delete;
   HttpServer& operator=(const HttpServer&) = delete;
   ~HttpServer();
+
+  bool IsOnLoopback() const;
 
   // Logs the address and serves on this thread, until it takes no new connections and the last has closed.
   void Run(HttpHandler& handler);

@@ -8,6 +8,8 @@
 #include <map>
 #include <utility>
 
+#include "base/cancellation.h"
+
 namespace winnow {
 namespace {
 
@@ -69,6 +71,7 @@ class Builder final : public Json::json_sax_t {
   };
 
   bool Add(Json value) {
+    CancellationScope::Check();
     if (++values_ > kMaxValues) throw FieldError(field_, "{} has more than {} values", field_, kMaxValues);
     open_.back().values.push_back(std::move(value));
     return true;

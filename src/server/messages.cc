@@ -20,6 +20,7 @@ constexpr const char* kSignature = "unsigned";
 
 const char* ErrorType(int status) {
   if (status == 401) return "authentication_error";
+  if (status == 403) return "permission_error";
   if (status == 404) return "not_found_error";
   if (status == 413) return "request_too_large";
   return status < 500 ? "invalid_request_error" : "api_error";
@@ -58,7 +59,7 @@ class MessageWriter : public BlockWriter {
     Send("message_start", {{"message", message_}});
   }
 
-  void Ping() override { Send("ping", Json::object()); }
+  void KeepAlive() override { Send("ping", Json::object()); }
 
   void Open() override {
     Json& opened = message_["content"].emplace_back();
@@ -101,9 +102,9 @@ class MessageWriter : public BlockWriter {
     Send("message_stop", Json::object());
   }
 
-  void Abort(const Failure& failure) override { SendEvent("error", AnthropicError(failure).body); }
+  void FailStream(const Failure& failure) override { SendEvent("error", Json::parse(AnthropicError(failure).body)); }
 
-  std::string Body() const override { return DumpJson(message_); }
+  const Json& Body() const override { return message_; }
 
   size_t Index() const { return message_["content"].size() - 1; }
 
@@ -114,7 +115,7 @@ class MessageWriter : public BlockWriter {
   void Send(const char* type, const Json& fields) {
     Json event = {{"type", type}};
     event.update(fields);
-    SendEvent(type, DumpJson(event));
+    SendEvent(type, event);
   }
 
   Json message_;
@@ -133,6 +134,7 @@ HttpReply StartMessage(ServedModel& model, const Fields& fields, const std::func
   const Json chat = MessagesToChat(fields, model.RequirePrompter().parts());
   GenerationRequest request = ReadChatRequest(Fields(chat), model);
   if (const std::optional<Failure> overflow = FitToContext(model, request)) return AnthropicError(*overflow);
+  if (request.grammar && request.grammar->field == "response_format") request.grammar->field = "output_config.format";
   return StartReply(model, fields, std::move(request), std::make_unique<MessageWriter>(model), wake);
 } catch (const FieldError& error) {
   throw Renamed(error, {{"prompt", "messages"},

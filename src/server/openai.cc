@@ -9,7 +9,10 @@
 namespace winnow {
 namespace {
 
+constexpr std::string_view kDone = "data: [DONE]\n\n";
+
 const char* ErrorType(int status) {
+  if (status == 403) return "PermissionDeniedError";
   if (status == 404) return "NotFoundError";
   if (status == 503) return "ServiceUnavailableError";
   return status < 500 ? "BadRequestError" : "InternalServerError";
@@ -40,34 +43,34 @@ ChoicesWriter::ChoicesWriter(const Names& names, const ServedModel& model, const
   }
 }
 
-HttpResponse ChoicesWriter::Whole(std::span<const ChoiceEvent> choices, const Usage& usage) {
+void ChoicesWriter::Whole(std::span<const ChoiceEvent> choices, const Usage& usage) {
   Json body = Envelope(names_.object);
+  body["choices"] = outbox().Array(choices.size(), [this, choices](size_t i) { return WholeChoice(choices[i]); });
   body["usage"] = UsageJson(usage);
-  for (const ChoiceEvent& whole : choices) AddChoice(whole, body);
-  return {.body = DumpJson(body)};
+  AddPromptFields(choices.front(), body);
+  outbox().AddJson(body);
 }
 
-void ChoicesWriter::Stream(const ChoiceEvent& event, const Usage& usage, std::string& stream) {
+void ChoicesWriter::Stream(const ChoiceEvent& event, const Usage& usage) {
   std::vector<Json> chunks;
   AddChunks(event, [&]() -> Json& { return chunks.emplace_back(Envelope(names_.chunk_object)); });
   for (Json& chunk : chunks) {
     if (continuous_usage_) chunk["usage"] = UsageJson(usage);
-    AddEvent("", DumpJson(chunk), stream);
+    outbox().AddEvent("", chunk);
   }
 }
 
-void ChoicesWriter::EndStream(const Usage& usage, std::string& stream) {
+void ChoicesWriter::EndStream(const Usage& usage) {
   if (final_usage_) {
     Json chunk = Envelope(names_.chunk_object);
     chunk["usage"] = UsageJson(usage);
-    AddEvent("", DumpJson(chunk), stream);
+    outbox().AddEvent("", chunk);
   }
-  AddEvent("", "[DONE]", stream);
+  outbox().AddText(kDone);
 }
 
-void ChoicesWriter::FailStream(const Failure& failure, std::string& stream) {
-  AddEvent("", OpenAiError(failure).body, stream);
-  AddEvent("", "[DONE]", stream);
+void ChoicesWriter::FailStream(const Failure& failure) {
+  outbox().AddText(fmt::format("data: {}\n\n{}", OpenAiError(failure).body, kDone));
 }
 
 Json ChoicesWriter::Envelope(std::string_view object) const {
@@ -86,18 +89,19 @@ Json ChoicesWriter::UsageJson(const Usage& usage) const {
   return json;
 }
 
-Json ChoicesWriter::PromptLogprobs(const ChoiceEvent& event) const {
-  Json positions = Json::array({nullptr});
-  for (const Logprobs& position : event.prompt_logprobs) {
-    Json& candidates = positions.emplace_back();
+Json ChoicesWriter::PromptLogprobs(const ChoiceEvent& event) {
+  return outbox().Array(1 + event.prompt_logprobs.size(), [this, &event](size_t index) {
+    Json candidates;
+    if (index == 0) return candidates;
     const auto add = [&](TokenLogprob scored, const Json& rank) {
       candidates[std::to_string(scored.token)] = {
           {"logprob", WireLogprob(scored.logprob)}, {"rank", rank}, {"decoded_token", TokenText(scored.token)}};
     };
+    const Logprobs& position = event.prompt_logprobs[index - 1];
     add(position.chosen, nullptr);  // Its rank is known only if it is among the others.
     for (size_t i = 0; i < position.top.size(); ++i) add(position.top[i], i + 1);
-  }
-  return positions;
+    return candidates;
+  });
 }
 
 std::optional<int> ReadPromptLogprobs(const Fields& fields, const ServedModel& model) {

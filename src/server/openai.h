@@ -15,7 +15,7 @@ namespace winnow {
 
 HttpResponse OpenAiError(const Failure& failure);
 
-// An endpoint adds its choices to a body that has the envelope, with an empty list of `choices`.
+// An endpoint gives its choices, and this the envelope around them.
 class ChoicesWriter : public ReplyWriter {
  public:
   struct Names {
@@ -27,23 +27,24 @@ class ChoicesWriter : public ReplyWriter {
   // Reads stream_options and return_tokens_as_token_ids.
   ChoicesWriter(const Names& names, const ServedModel& model, const Fields& fields);
 
-  HttpResponse Whole(std::span<const ChoiceEvent> choices, const Usage& usage) final;
+  void Whole(std::span<const ChoiceEvent> choices, const Usage& usage) final;
   HttpResponse Fail(const Failure& failure) final { return OpenAiError(failure); }
-  void Stream(const ChoiceEvent& event, const Usage& usage, std::string& stream) final;
-  void EndStream(const Usage& usage, std::string& stream) final;
-  void FailStream(const Failure& failure, std::string& stream) final;
+  void Stream(const ChoiceEvent& event, const Usage& usage) final;
+  void EndStream(const Usage& usage) final;
+  void FailStream(const Failure& failure) final;
 
  protected:
   const ServedModel& model() const { return model_; }
   // As logprobs show it.
   std::string TokenText(int32_t token) const { return model_.TokenText(token, tokens_as_ids_); }
   // vLLM's list for a choice's first event: null, and then for each position its candidates by id.
-  Json PromptLogprobs(const ChoiceEvent& event) const;
+  Json PromptLogprobs(const ChoiceEvent& event);
 
  private:
-  // `whole` is the sum of a choice's events.
-  virtual void AddChoice(const ChoiceEvent& whole, Json& body) = 0;
-  // Calls `new_chunk` for the body of each chunk that the event makes.
+  // For a reply that is not streamed. `whole` is the sum of a choice's events.
+  virtual Json WholeChoice(const ChoiceEvent& whole) = 0;
+  virtual void AddPromptFields(const ChoiceEvent& /*first*/, Json& /*body*/) {}
+  // Calls `new_chunk` for the body of each chunk that the event makes, which has an empty list of `choices`.
   virtual void AddChunks(const ChoiceEvent& event, const std::function<Json&()>& new_chunk) = 0;
 
   Json Envelope(std::string_view object) const;

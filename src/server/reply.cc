@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/cancellation.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "engine/validation.h"
@@ -13,58 +14,99 @@
 namespace winnow {
 namespace {
 
+constexpr size_t kPieceBytes = size_t{64} << 10;
+
+// A generation and the writer of its reply.
+struct Reply {
+  std::unique_ptr<Generation> generation;
+  std::unique_ptr<ReplyWriter> writer;
+};
+
 class WholeReply : public DeferredResponse {
  public:
-  WholeReply(std::unique_ptr<Generation> generation, std::unique_ptr<ReplyWriter> writer)
-      : generation_(std::move(generation)), writer_(std::move(writer)), choices_(generation_->choice_count()) {}
+  explicit WholeReply(Reply reply) : reply_(std::move(reply)), choices_(reply_.generation->choice_count()) {}
 
-  std::optional<HttpResponse> Poll() override {
-    try {
-      for (ChoiceEvent& event : generation_->Poll()) {
-        ChoiceEvent& whole = choices_[event.index];
-        whole.Append(std::move(event));
-      }
-      if (!generation_->finished()) return std::nullopt;
-      return writer_->Whole(std::exchange(choices_, {}), generation_->usage());
-    } catch (const std::exception& error) {
-      return writer_->Fail(Failure::From(error));
+  std::optional<HttpReply> Poll() override try {
+    auto& [generation, writer] = reply_;
+    while (std::optional<ChoiceEvent> event = generation->Next()) {
+      ChoiceEvent& whole = choices_[event->index];
+      whole.Append(std::move(*event));
     }
+    if (!generation->finished()) return std::nullopt;
+
+    constexpr size_t kLongestAtOnce = size_t{256} << 10;
+    writer->Whole(choices_, generation->usage());
+    HttpResponse response;
+    writer->outbox().Take(kLongestAtOnce, response.body);
+    if (writer->outbox().empty()) return response;
+    response.more = [finished = std::make_shared<WholeReply>(std::move(*this))](std::string& bytes) {
+      finished->reply_.writer->outbox().Take(kPieceBytes, bytes);
+    };
+    return response;
+  } catch (const std::exception& error) {
+    return reply_.writer->Fail(Failure::From(error));
   }
 
  private:
-  std::unique_ptr<Generation> generation_;
-  std::unique_ptr<ReplyWriter> writer_;
+  Reply reply_;
   std::vector<ChoiceEvent> choices_;
 };
 
 class StreamedReply : public EventStream {
  public:
-  StreamedReply(std::unique_ptr<Generation> generation, std::unique_ptr<ReplyWriter> writer)
-      : generation_(std::move(generation)), writer_(std::move(writer)) {}
+  explicit StreamedReply(Reply reply) : reply_(std::move(reply)) {
+    reply_.writer->BeginStream(reply_.generation->usage());
+  }
 
-  void KeepAlive(std::string& events) override { writer_->KeepAlive(events); }
+  void KeepAlive() override { reply_.writer->KeepAlive(); }
 
   bool Poll(std::string& events) override {
-    try {
-      if (!std::exchange(begun_, true)) writer_->BeginStream(generation_->usage(), events);
-      for (const ChoiceEvent& event : generation_->Poll()) {
-        Usage sent = generation_->usage();
-        sent.completion_tokens = sent_tokens_ += std::ssize(event.tokens);
-        writer_->Stream(event, sent, events);
-      }
-      if (!generation_->finished()) return true;
-      writer_->EndStream(generation_->usage(), events);
-    } catch (const std::exception& error) {
-      writer_->FailStream(Failure::From(error), events);
-    }
-    return false;
+    Outbox& outbox = reply_.writer->outbox();
+    while (events.size() < kPieceBytes && (!outbox.empty() || (!ended_ && WriteNext())))
+      outbox.Take(kPieceBytes, events);
+    return !ended_ || !outbox.empty();
   }
 
  private:
-  std::unique_ptr<Generation> generation_;
-  std::unique_ptr<ReplyWriter> writer_;
-  int64_t sent_tokens_ = 0;
-  bool begun_ = false;
+  // Returns false if there is nothing yet.
+  bool WriteNext() {
+    auto& [generation, writer] = reply_;
+    try {
+      event_ = generation->Next();
+      if (!event_) return false;
+      writer->Stream(*event_, generation->usage());
+      ended_ = generation->finished();
+      if (ended_) writer->EndStream(generation->usage());
+    } catch (const std::exception& error) {
+      writer->FailStream(Failure::From(error));
+      ended_ = true;
+    }
+    return true;
+  }
+
+  Reply reply_;
+  std::optional<ChoiceEvent> event_;  // The one in the outbox.
+  bool ended_ = false;
+};
+
+// Until its grammar is compiled, a request holds no thread, and may yet get an error status.
+class UnstartedReply : public DeferredResponse {
+ public:
+  UnstartedReply(Reply reply, bool stream) : reply_(std::move(reply)), stream_(stream) {}
+
+  std::optional<HttpReply> Poll() override {
+    try {
+      if (!reply_.generation->Start()) return std::nullopt;
+    } catch (const std::exception& error) {
+      return reply_.writer->Fail(Failure::From(error));
+    }
+    if (stream_) return std::make_unique<StreamedReply>(std::move(reply_));
+    return std::make_unique<WholeReply>(std::move(reply_));
+  }
+
+ private:
+  Reply reply_;
+  bool stream_;
 };
 
 }  // namespace
@@ -72,6 +114,7 @@ class StreamedReply : public EventStream {
 Failure Failure::From(const std::exception& error) {
   if (const auto* bad = dynamic_cast<const FieldError*>(&error)) return {400, bad->what(), bad->field()};
   if (dynamic_cast<const Overloaded*>(&error) != nullptr) return {503, error.what()};
+  if (dynamic_cast<const Cancelled*>(&error) != nullptr) return {499, error.what()};
   LogError("A request failed: {}", error.what());
   return {500, error.what()};
 }
@@ -93,10 +136,11 @@ std::optional<Failure> FitToContext(const ServedModel& model, GenerationRequest&
 
 HttpReply StartReply(ServedModel& model, const Fields& fields, GenerationRequest request,
                      std::unique_ptr<ReplyWriter> writer, const std::function<void()>& wake) {
-  const bool stream = fields.Bool("stream").value_or(false);
-  auto generation = std::make_unique<Generation>(model, std::move(request), wake);
-  if (stream) return std::make_unique<StreamedReply>(std::move(generation), std::move(writer));
-  return std::make_unique<WholeReply>(std::move(generation), std::move(writer));
+  const bool stream = request.stream = fields.Bool("stream").value_or(false);
+  auto unstarted = std::make_unique<UnstartedReply>(
+      Reply{std::make_unique<Generation>(model, std::move(request), wake), std::move(writer)}, stream);
+  std::optional<HttpReply> started = unstarted->Poll();
+  return started ? std::move(*started) : std::move(unstarted);
 }
 
 std::string NewId(std::string_view prefix) {
@@ -106,11 +150,6 @@ std::string NewId(std::string_view prefix) {
     return std::mt19937_64(seed);
   }();
   return fmt::format("{}{:016x}{:016x}", prefix, random(), random());
-}
-
-void AddEvent(std::string_view name, std::string_view data, std::string& stream) {
-  if (!name.empty()) stream.append("event: ").append(name) += '\n';
-  stream.append("data: ").append(data) += "\n\n";
 }
 
 }  // namespace winnow

@@ -12,6 +12,7 @@
 #include "server/generation.h"
 #include "server/http.h"
 #include "server/json.h"
+#include "server/outbox.h"
 
 // The way from a generation's events to a response, whole or streamed, which every protocol shares.
 namespace winnow {
@@ -27,21 +28,26 @@ struct Failure {
   static Failure From(const std::exception& error);
 };
 
-// One protocol's way of writing one reply.
+// One protocol's way of writing one reply. Events stay where they are until the outbox is empty.
 class ReplyWriter {
  public:
   virtual ~ReplyWriter() = default;
 
   // Each of `choices` is the sum of its events.
-  virtual HttpResponse Whole(std::span<const ChoiceEvent> choices, const Usage& usage) = 0;
+  virtual void Whole(std::span<const ChoiceEvent> choices, const Usage& usage) = 0;
   virtual HttpResponse Fail(const Failure& failure) = 0;
 
-  // These append server-sent events to `stream`. `usage` counts up to and including `event`.
-  virtual void BeginStream(const Usage& /*usage*/, std::string& /*stream*/) {}
-  virtual void KeepAlive(std::string& stream) { stream += ": keep-alive\n\n"; }
-  virtual void Stream(const ChoiceEvent& event, const Usage& usage, std::string& stream) = 0;
-  virtual void EndStream(const Usage& usage, std::string& stream) = 0;
-  virtual void FailStream(const Failure& failure, std::string& stream) = 0;
+  // These add server-sent events. `usage` counts up to and including `event`.
+  virtual void BeginStream(const Usage& /*usage*/) {}
+  virtual void KeepAlive() { outbox_.AddText(": keep-alive\n\n"); }
+  virtual void Stream(const ChoiceEvent& event, const Usage& usage) = 0;
+  virtual void EndStream(const Usage& usage) = 0;
+  virtual void FailStream(const Failure& failure) = 0;
+
+  Outbox& outbox() { return outbox_; }
+
+ private:
+  Outbox outbox_;
 };
 
 // For the protocols of agents, which ask for as much output as their usual model gives, and compact their history only
@@ -55,8 +61,5 @@ HttpReply StartReply(ServedModel& model, const Fields& fields, GenerationRequest
 
 // `prefix`, then 128 random bits.
 std::string NewId(std::string_view prefix);
-
-// Appends one server-sent event, which has a name unless that is empty.
-void AddEvent(std::string_view name, std::string_view data, std::string& stream);
 
 }  // namespace winnow

@@ -51,7 +51,7 @@ class ResponseWriter : public BlockWriter {
     Send("in_progress", {{"response", response_}});
   }
 
-  void Ping() override { Send("in_progress", {{"response", response_}}); }
+  void KeepAlive() override { Send("in_progress", {{"response", response_}}); }
 
   void Open() override {
     item_ = NewItem();
@@ -113,7 +113,7 @@ class ResponseWriter : public BlockWriter {
     Settle(cut ? "incomplete" : "completed");
   }
 
-  void Abort(const Failure& failure) override {
+  void FailStream(const Failure& failure) override {
     response_["error"] = {{"code", "server_error"}, {"message", failure.message}};
     Settle("failed");
   }
@@ -123,7 +123,7 @@ class ResponseWriter : public BlockWriter {
     Send(status, {{"response", response_}});
   }
 
-  std::string Body() const override { return DumpJson(response_); }
+  const Json& Body() const override { return response_; }
 
   Json NewItem() const {
     const Json none = Json::array();
@@ -175,7 +175,7 @@ class ResponseWriter : public BlockWriter {
     const std::string name = fmt::format("response.{}", type);
     Json event = {{"type", name}, {"sequence_number", sequence_++}};
     event.update(fields);
-    SendEvent(name, DumpJson(event));
+    SendEvent(name, event);
   }
 
   Json response_;  // With the items that are closed.
@@ -195,6 +195,7 @@ HttpReply StartResponse(ServedModel& model, const Fields& fields, const std::fun
   const Json chat = ResponsesToChat(fields, model, tools);
   GenerationRequest request = ReadChatRequest(Fields(chat), model);
   if (const std::optional<Failure> overflow = FitToContext(model, request)) return OpenAiError(*overflow);
+  if (request.grammar && request.grammar->field == "response_format") request.grammar->field = "text.format";
   auto writer = std::make_unique<ResponseWriter>(NewResponse(model, fields), std::move(tools));
   return StartReply(model, fields, std::move(request), std::move(writer), wake);
 } catch (const FieldError& error) {

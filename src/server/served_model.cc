@@ -108,7 +108,10 @@ ServedModel::ServedModel(const ServingOptions& options)
   if (info().eos_token_ids.empty()) {
     LogWarning("The model names no eos_token_id or eos_token, so only a request's own limits end its reply");
   }
-  if (tokenizer_) grammars_.emplace(*tokenizer_, info().vocabulary, info().eos_token_ids);
+  if (!tokenizer_) return;
+  const auto setup = grammar::MakeHelperSetup(options.program, *tokenizer_, info().vocabulary, info().eos_token_ids);
+  grammars_.emplace(setup, info().vocabulary);
+  matchers_ = std::make_shared<grammar::MatcherHelpers>(setup);
 }
 
 const Tokenizer& ServedModel::RequireTokenizer(const std::string& field) const {
@@ -124,7 +127,7 @@ const ChatPrompter& ServedModel::RequirePrompter() const {
   return *prompter_;
 }
 
-const GrammarCompiler& ServedModel::RequireGrammars(const std::string& field) const {
+const grammar::Compiler& ServedModel::RequireGrammars(const std::string& field) const {
   RequireTokenizer(field);
   return *grammars_;
 }

@@ -14,7 +14,8 @@
 #include "server/chat_prompt.h"
 #include "server/json.h"
 #include "server/metrics.h"
-#include "text/grammar.h"
+#include "text/grammar/compiler.h"
+#include "text/grammar/matcher.h"
 #include "text/tokenizer.h"
 
 namespace winnow {
@@ -22,14 +23,15 @@ namespace winnow {
 // The flags that make up a ServedModel, under vLLM's names.
 struct ServingOptions {
   EngineOptions engine;
-  std::string root;                                 // The model as the user named it: a folder or a hub id.
-  std::vector<std::string> served_model_names;      // By default, `root`.
-  std::optional<std::filesystem::path> tokenizer;   // A folder. By default, the model's.
-  bool skip_tokenizer_init = false;                 // Token ids in, and no text out.
-  std::optional<std::string> chat_template;         // A file, or the template itself.
-  std::string default_chat_template_kwargs = "{}";  // JSON.
-  std::string generation_config = "auto";           // Or "vllm" for neutral defaults, or a folder.
-  std::string override_generation_config = "{}";    // JSON.
+  std::string root;                                  // The model as the user named it: a folder or a hub id.
+  std::vector<std::string> served_model_names;       // By default, `root`.
+  std::optional<std::filesystem::path> tokenizer;    // A folder. By default, the model's.
+  bool skip_tokenizer_init = false;                  // Token ids in, and no text out.
+  std::optional<std::string> chat_template;          // A file, or the template itself.
+  std::string default_chat_template_kwargs = "{}";   // JSON.
+  std::string generation_config = "auto";            // Or "vllm" for neutral defaults, or a folder.
+  std::string override_generation_config = "{}";     // JSON.
+  std::filesystem::path program = "/proc/self/exe";  // For the helper processes of grammars.
   ChatOptions chat;
   ApiOptions api;
 };
@@ -49,13 +51,14 @@ class ServedModel {
   const Tokenizer* tokenizer() const { return tokenizer_ ? &*tokenizer_ : nullptr; }
   Metrics& metrics() { return metrics_; }
   Backlog& backlog() { return backlog_; }
+  const std::shared_ptr<grammar::MatcherHelpers>& matchers() const { return matchers_; }
   Engine& engine() { return engine_; }
   const EngineInfo& info() const { return engine_.info(); }
 
   // These throw FieldError, also if the tokenizer or the template is missing. See ChatPrompter for `conversation`.
   const Tokenizer& RequireTokenizer(const std::string& field) const;
   const ChatPrompter& RequirePrompter() const;
-  const GrammarCompiler& RequireGrammars(const std::string& field) const;
+  const grammar::Compiler& RequireGrammars(const std::string& field) const;
   std::vector<int32_t> EncodeChat(const Fields& conversation) const { return RequirePrompter().Encode(conversation); }
 
   // One token for display, as its id if that is asked for or there is no tokenizer.
@@ -73,7 +76,8 @@ class ServedModel {
   Metrics metrics_;
   Backlog backlog_;
   Engine engine_;
-  std::optional<GrammarCompiler> grammars_;
+  std::optional<grammar::Compiler> grammars_;
+  std::shared_ptr<grammar::MatcherHelpers> matchers_;
 };
 
 }  // namespace winnow

@@ -6,8 +6,6 @@
 #include <utility>
 #include <vector>
 
-#include "server/leash.h"
-
 namespace winnow {
 namespace {
 
@@ -120,19 +118,13 @@ Schema ReadSchema(const Json& schema, const std::string& field, Strictness stric
   throw FieldError(field, "{} {}", field, error.what());
 }
 
-Grammar CompileGrammar(const Structure& structure, const std::string& field, const ServedModel& model) {
-  const GrammarCompiler& compiler = model.RequireGrammars(field);
+PendingGrammar CompileGrammar(const Structure& structure, const std::string& field, const ServedModel& model) {
+  const grammar::Compiler& compiler = model.RequireGrammars(field);
   const std::string source = DumpJson({{"type", "structural_tag"}, {"format", structure}});
   if (source.size() > kMaxGrammarBytes) {
     throw FieldError(field, "{} makes a grammar of over {} bytes", field, kMaxGrammarBytes);
   }
-  try {
-    std::optional<Grammar> grammar;
-    Leash().RunDeep(source.size(), [&] { grammar = compiler.Compile(source); });
-    return *grammar;
-  } catch (const Error& error) {
-    throw FieldError(field, "{} cannot be made into a grammar: {}", field, error.what());
-  }
+  return {compiler.Compile(source), field};
 }
 
 }  // namespace winnow

@@ -4,9 +4,9 @@
 #include <optional>
 #include <string>
 
+#include "server/generation_request.h"
 #include "server/json.h"
 #include "server/served_model.h"
-#include "text/grammar.h"
 #include "text/reply/structure.h"
 
 // The fields with which a request dictates the form of its answer. These throw FieldError.
@@ -24,6 +24,7 @@ std::optional<AnswerFormat> ReadAnswerFormat(const Fields& fields);
 // Its normal form. See Normalize.
 Schema ReadSchema(const Json& schema, const std::string& field, Strictness strictness, bool as_arguments = false);
 
-Grammar CompileGrammar(const Structure& structure, const std::string& field, const ServedModel& model);
+// Does not wait for it.
+PendingGrammar CompileGrammar(const Structure& structure, const std::string& field, const ServedModel& model);
 
 }  // namespace winnow

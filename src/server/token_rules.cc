@@ -6,7 +6,6 @@
 
 #include "base/error.h"
 #include "engine/token_mask.h"
-#include "server/leash.h"
 #include "text/reply/parser.h"
 
 namespace winnow {
@@ -62,17 +61,19 @@ class RuleMasks : public MaskSource {
  public:
   RuleMasks(std::shared_ptr<const TokenRules> rules, const Tokenizer* tokenizer, Tokens prompt)
       : rules_(std::move(rules)) {
-    if (rules_->grammar) matcher_.emplace(*rules_->grammar);
+    if (rules_->grammar) matcher_.emplace(rules_->grammar);
     if (rules_->thinking_budget) budget_.emplace(*rules_->thinking_budget, *tokenizer, prompt);
   }
 
-  void Allow(Tokens output, Tokens drafts, Mask mask) override {
-    const Written written{output, drafts};
-    if (matcher_) {
-      FollowGrammar(output, drafts, mask);
-    } else {
-      std::ranges::fill(mask, ~0U);
-    }
+  void Allow(Tokens output, Tokens drafts, Mask mask) override { Fill({output, drafts}, /*quick=*/false, mask); }
+  bool TryAllow(Tokens output, Tokens drafts, Mask mask) override {
+    return Fill({output, drafts}, /*quick=*/true, mask);
+  }
+
+ private:
+  bool Fill(const Written& written, bool quick, Mask mask) {
+    std::ranges::fill(mask, ~0U);
+    if (matcher_ && !FollowGrammar(written, quick, mask)) return false;
     if (!rules_->allowed.empty()) KeepOnly(rules_->allowed, mask);
     for (const Tokens word : rules_->bad_words) {
       if (written.EndsWith(word.first(word.size() - 1))) Forbid(mask, word.back());
@@ -80,34 +81,32 @@ class RuleMasks : public MaskSource {
     if (budget_ && budget_->EndsAfter(written) && Allows(mask, budget_->close()))
       KeepOnly(std::array{budget_->close()}, mask);
     if (std::cmp_less(written.size(), rules_->min_tokens)) PutOffStopping(mask);
+    return true;
   }
 
- private:
-  void FollowGrammar(Tokens output, Tokens drafts, Mask mask) try {
-    leash_.Run([&] { matcher_->Allow(output, drafts, mask); });
+  bool FollowGrammar(const Written& written, bool quick, Mask mask) try {
+    return matcher_->Allow(written.output, written.drafts, quick, mask);
   } catch (const Error& error) {
     throw Error("The grammar cannot be followed: {}", error.what());
   }
 
-  void KeepOnly(Tokens tokens, Mask mask) {
-    before_.assign(mask.begin(), mask.end());
+  static void KeepOnly(Tokens tokens, Mask mask) {
+    const std::vector<uint32_t> before(mask.begin(), mask.end());
     std::ranges::fill(mask, 0);
     for (const int32_t token : tokens) {
-      if (Allows(before_, token)) Permit(mask, token);
+      if (Allows(before, token)) Permit(mask, token);
     }
   }
 
-  void PutOffStopping(Mask mask) {
-    before_.assign(mask.begin(), mask.end());
+  void PutOffStopping(Mask mask) const {
+    const std::vector<uint32_t> before(mask.begin(), mask.end());
     for (const int32_t token : rules_->stop_tokens) Forbid(mask, token);
-    if (std::ranges::all_of(mask, [](uint32_t word) { return word == 0; })) std::ranges::copy(before_, mask.begin());
+    if (std::ranges::all_of(mask, [](uint32_t word) { return word == 0; })) std::ranges::copy(before, mask.begin());
   }
 
   std::shared_ptr<const TokenRules> rules_;
-  Leash leash_;
-  std::optional<GrammarMatcher> matcher_;
+  std::optional<grammar::Matcher> matcher_;
   std::optional<ThinkingBudget> budget_;
-  std::vector<uint32_t> before_;  // The mask, before the rule that is being applied.
 };
 
 }  // namespace

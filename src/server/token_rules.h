@@ -7,14 +7,14 @@
 #include <vector>
 
 #include "engine/request.h"
-#include "text/grammar.h"
+#include "text/grammar/matcher.h"
 #include "text/tokenizer.h"
 
 namespace winnow {
 
 // What a request keeps the model from writing. A token must pass every rule.
 struct TokenRules {
-  std::optional<Grammar> grammar;
+  std::shared_ptr<grammar::RequestGrammar> grammar;
   std::vector<int32_t> allowed;                 // Empty allows all.
   std::vector<std::vector<int32_t>> bad_words;  // The last token of each may not follow the others.
   int min_tokens = 0;                           // Before one of `stop_tokens`, unless nothing else is allowed.

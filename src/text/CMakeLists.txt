@@ -18,7 +18,8 @@ winnow_library(text
 # Apart, so that only the server waits for XGrammar to compile.
 winnow_library(grammar
   SOURCES
-    grammar.cc reply/argument_structure.cc reply/structure.cc
+    grammar/compiler.cc grammar/helper.cc grammar/helper_main.cc grammar/matcher.cc grammar/protocol.cc
+    grammar/serialization.cc reply/argument_structure.cc reply/structure.cc
     schema/conjunction.cc schema/known_patterns.cc schema/normalize.cc schema/pattern.cc schema/pattern_parser.cc
     schema/scalars.cc
   PUBLIC winnow_text

@@ -5,6 +5,8 @@
 #include <tuple>
 #include <utility>
 
+#include "base/cancellation.h"
+
 namespace winnow {
 namespace {
 
@@ -30,6 +32,7 @@ class Bpe::WordMerger {
     for (int32_t position = 0; position != kNone; position = symbols_[position].next) Offer(position);
 
     while (!candidates_.empty()) {
+      CancellationScope::Check();
       const auto [rank, position, id] = candidates_.top();
       candidates_.pop();
       const Merge* merge = MergeAt(position);
@@ -97,6 +100,7 @@ bool Bpe::HasEveryByte() const { return std::ranges::count(byte_ids_, kNone) == 
 void Bpe::Encode(std::span<const std::string_view> words, std::vector<int32_t>& ids) const {
   WordMerger merger(*this);
   for (const std::string_view word : words) {
+    CancellationScope::Check();
     if (const auto id = ignore_merges_ ? Find(word) : std::nullopt) {
       ids.push_back(*id);
     } else {

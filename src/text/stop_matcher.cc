@@ -7,51 +7,46 @@
 
 namespace winnow {
 
-StopMatcher::Search::Search(std::string stop_string) : stop(std::move(stop_string)), borders(stop.size()) {
-  for (size_t i = 1; i < stop.size(); ++i) {
-    Advance(stop[i]);
-    borders[i] = matched;
-  }
-  matched = 0;
+StopStrings::Stop::Stop(std::string its_text) : text(std::move(its_text)), borders(text.size()) {
+  for (size_t i = 1; i < text.size(); ++i) borders[i] = Advance(borders[i - 1], text[i]);
 }
 
-void StopMatcher::Search::Advance(char byte) {
-  while (matched > 0 && stop[matched] != byte) matched = borders[matched - 1];
-  if (stop[matched] == byte) ++matched;
+uint32_t StopStrings::Stop::Advance(uint32_t matched, char byte) const {
+  while (matched > 0 && text[matched] != byte) matched = borders[matched - 1];
+  return text[matched] == byte ? matched + 1 : matched;
 }
 
-StopMatcher::StopMatcher(std::vector<std::string> stops, bool include_stop_in_output)
-    : include_stop_in_output_(include_stop_in_output) {
+StopStrings::StopStrings(std::vector<std::string> stops) {
+  if (std::ranges::count(stops, "") > 0) throw Error("a stop string must not be empty");
   std::ranges::sort(stops, std::ranges::greater(), &std::string::size);
-  for (std::string& stop : stops) {
-    if (stop.empty()) throw Error("a stop string must not be empty");
-    searches_.emplace_back(std::move(stop));
-  }
+  stops_ = Shared(std::vector<Stop>(stops.begin(), stops.end()));
 }
+
+StopMatcher::StopMatcher(const StopStrings& stops, bool include_stop_in_output)
+    : stops_(stops.stops_), include_stop_in_output_(include_stop_in_output) {}
 
 std::string StopMatcher::Push(std::string_view text) {
   if (match_) return {};
+  matched_.resize(stops_->size());
   for (const char byte : text) {
     held_ += byte;
-    for (Search& search : searches_) {
-      search.Advance(byte);
-      if (search.matched < search.stop.size()) continue;
-      match_ = search.stop;
-      if (!include_stop_in_output_) held_.resize(held_.size() - search.stop.size());
+    for (size_t i = 0; i < matched_.size(); ++i) {
+      const StopStrings::Stop& stop = (*stops_)[i];
+      matched_[i] = stop.Advance(matched_[i], byte);
+      if (matched_[i] < stop.text.size()) continue;
+      match_ = stop.text;
+      if (!include_stop_in_output_) held_.resize(held_.size() - stop.text.size());
       return Finish();
     }
   }
-  size_t hold = 0;
-  if (!include_stop_in_output_) {
-    for (const Search& search : searches_) hold = std::max(hold, search.matched);
-  }
+  const size_t hold = include_stop_in_output_ || matched_.empty() ? 0 : std::ranges::max(matched_);
   std::string ready = held_.substr(0, held_.size() - hold);
   held_.erase(0, ready.size());
   return ready;
 }
 
 std::string StopMatcher::Finish() {
-  for (Search& search : searches_) search.matched = 0;
+  matched_.clear();
   return std::exchange(held_, {});
 }
 

@@ -1,5 +1,6 @@
 #include "text/tokenizer.h"
 
+#include "base/cancellation.h"
 #include "base/error.h"
 #include "text/tokenizer_file.h"
 #include "text/unicode.h"
@@ -55,9 +56,9 @@ Tokenizer::Tokenizer(Tokenizer&&) noexcept = default;
 Tokenizer& Tokenizer::operator=(Tokenizer&&) noexcept = default;
 Tokenizer::~Tokenizer() = default;
 
-std::vector<int32_t> Tokenizer::Encode(std::string_view text, bool add_special_tokens) const {
+std::vector<int32_t> Tokenizer::Encode(std::string_view text, bool add_special_tokens, size_t enough) const {
   RequireUtf8(text);
-  return EncodeMarked(text, add_special_tokens);
+  return EncodeMarked(text, add_special_tokens, enough);
 }
 
 std::string Tokenizer::MarkAsText(std::string_view text) const {
@@ -65,6 +66,7 @@ std::string Tokenizer::MarkAsText(std::string_view text) const {
   const std::string normal = Normalize(*file_, text);  // Which may be what spells a token.
   std::string marked;
   for (std::string_view rest = normal; !rest.empty();) {
+    CancellationScope::Check();
     const bool starts_token = file_->control_tokens.MayStart(rest);
     AppendUtf8(PopCharacter(rest), marked);
     if (starts_token) marked += kTextMark;
@@ -72,7 +74,12 @@ std::string Tokenizer::MarkAsText(std::string_view text) const {
   return marked;
 }
 
-std::vector<int32_t> Tokenizer::EncodeMarked(std::string_view text, bool add_special_tokens) const {
+std::vector<int32_t> Tokenizer::EncodeMarked(std::string_view text, bool add_special_tokens, size_t enough) const {
+  for (size_t bytes = 4 * enough; bytes < text.size(); bytes *= 2) {
+    while (bytes < text.size() && (text[bytes] & 0xC0) == 0x80) ++bytes;
+    std::vector<int32_t> start = EncodeMarked(text.substr(0, bytes), add_special_tokens);
+    if (start.size() > enough) return start;
+  }
   std::vector<int32_t> ids;
   if (add_special_tokens) ids = file_->prefix_ids;
   EncodeAround(file_->raw_tokens, text, ids,

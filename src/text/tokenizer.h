@@ -9,15 +9,17 @@
 #include <string_view>
 #include <vector>
 
+#include "text/unicode.h"
+
 namespace winnow {
 
 struct TokenizerFile;
 
-inline constexpr char kTextMark = '\xFF';  // Never in UTF-8, so no request can hold one.
-
 // A byte-level BPE tokenizer that agrees with Hugging Face's `tokenizers`. Any number of threads may share one.
 class Tokenizer {
  public:
+  static constexpr size_t kAll = SIZE_MAX / 8;
+
   // Reads `folder`/tokenizer.json. Throws Error naming any part of it that is not supported.
   explicit Tokenizer(const std::filesystem::path& folder);
   Tokenizer(Tokenizer&&) noexcept;
@@ -25,14 +27,15 @@ class Tokenizer {
   ~Tokenizer();
 
   // `add_special_tokens` adds what the file's post-processor asks for, such as a BOS. Throws Error on invalid UTF-8.
-  std::vector<int32_t> Encode(std::string_view text, bool add_special_tokens) const;
+  // Of a text with more than `enough` tokens, only a start that also has more may be encoded.
+  std::vector<int32_t> Encode(std::string_view text, bool add_special_tokens, size_t enough = kAll) const;
 
   // For text that goes into a prompt but must not steer it: puts kTextMark into each control token's string, and into
   // a last few characters that the next text could complete as one. Throws Error on invalid UTF-8.
   std::string MarkAsText(std::string_view text) const;
 
   // As Encode, for a prompt with such text in it. No added token spans a mark, and the marks themselves are left out.
-  std::vector<int32_t> EncodeMarked(std::string_view text, bool add_special_tokens) const;
+  std::vector<int32_t> EncodeMarked(std::string_view text, bool add_special_tokens, size_t enough = kAll) const;
 
   // Always valid UTF-8: bytes that are not become U+FFFD. To decode a stream, use Detokenizer.
   std::string Decode(std::span<const int32_t> ids, bool skip_special_tokens) const;

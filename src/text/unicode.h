@@ -8,6 +8,7 @@
 namespace winnow {
 
 inline constexpr char32_t kReplacementCharacter = 0xFFFD;
+inline constexpr char kTextMark = '\xFF';  // Never in UTF-8, so no request can hold one. See Tokenizer::MarkAsText.
 
 struct Utf8Character {
   enum class State : uint8_t { kValid, kInvalid, kCut };  // kCut: more bytes could still complete it.

@@ -202,6 +202,7 @@ def test_the_command_line_beats_the_config_file(tmp_path):
     assert settled("--config", path) == (2048, 4, 2, False)
     assert settled(MODEL, "--max-num-seqs", "5", "--no-enforce-eager", "--config", path) == (2048, 5, 2, True)
     assert settled("--config", path, "--speculative-config.method", "mtp")[2] == 1
+    assert "seed has no value" in winnow("plan", "--config", path).stderr
 
 
 @pytest.mark.parametrize(
@@ -214,6 +215,13 @@ def test_the_command_line_beats_the_config_file(tmp_path):
         ("config: other.yaml", "another"),
         ("port: 70000", "--port"),
         ("served-model-name: []", "served-model-name"),
+        *((f"api-key: {value}", "api-key has no value") for value in ("", "#secret", "&secret", "!secret", "~")),
+        ("api-key:\n- a\n- #secret", "api-key has no value"),
+        ("api-key: !env secret", "api-key has no value"),
+        ("allowed-origins:", "allowed-origins has no value"),
+        ("api-key: secret\napi_key: other", "twice"),
+        ("port: 1\n---\napi-key: secret", "several YAML documents"),
+        ("api-kye:", "Did you mean --api-key?"),
         ("kernel-config: &a {b: *a}", "nested"),
         ("speculative-config: {num_speculative_tokens: '3'}", "num_speculative_tokens"),
     ],

@@ -8,7 +8,20 @@ import socket
 
 import pytest
 
-from harness import ENDLESS, EXPECTED, MODEL, PATIENCE, ROOT, THREE_DRAFTS, Process, Server, events, wait_until, winnow
+from harness import (
+    ENDLESS,
+    EXPECTED,
+    MODEL,
+    PATIENCE,
+    ROOT,
+    THREE_DRAFTS,
+    Process,
+    Server,
+    events,
+    pause,
+    wait_until,
+    winnow,
+)
 
 HELLO = EXPECTED["chats"][0]
 TEXT = EXPECTED["scored"][-1]["ids"][::3]  # Garbled, so that many drafts fail.
@@ -138,7 +151,7 @@ def test_drafts_and_traffic_change_no_output(hosts, deployment, drafting):
 
 @pytest.mark.parametrize(("number", "reason"), [(signal.SIGKILL, "has gone"), (signal.SIGSTOP, "has been silent")])
 def test_losing_a_host_fails_the_streams_the_health_check_and_the_process(hosts, number, reason):
-    head, other = hosts.serve("--stall-timeout", "8")
+    head, other = hosts.serve("--stall-timeout", "4")
     with contextlib.closing(head.send("/v1/completions", ENDLESS | {"stream": True})) as connection:
         stream = events(connection.getresponse())
         next(stream)
@@ -147,6 +160,17 @@ def test_losing_a_host_fails_the_streams_the_health_check_and_the_process(hosts,
     assert head.fetch("/health")[0] == 503
     other.process.send_signal(signal.SIGCONT)
     assert statuses(head, other) == [1, -number if number == signal.SIGKILL else 1]
+
+
+@pytest.mark.parametrize("paused", [(0, 1), (1,)], ids=["both for longer than the timeout", "one for less"])
+def test_a_pause_does_not_end_them(hosts, paused):
+    both = hosts.serve("--stall-timeout", "3" if len(paused) == 2 else "60")
+    with contextlib.closing(both[0].send("/v1/completions", ENDLESS | {"stream": True})) as connection:
+        stream = events(connection.getresponse())
+        next(stream)
+        pause(4 if len(paused) == 2 else 11, *(both[rank] for rank in paused))
+        assert all("error" not in next(stream) for _ in range(200))
+    assert both[0].complete([5], max_tokens=1)["choices"]
 
 
 def test_losing_host_0_ends_the_others(hosts):

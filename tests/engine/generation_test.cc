@@ -223,7 +223,8 @@ TEST_P(Generation, StopsInsideAnAcceptedDraft) {
   std::vector<Request> requests;
   std::vector<size_t> lengths;
   for (size_t i = 0; i < 12; ++i) {
-    requests.push_back({.prompt = chat.prompt, .stop_token_ids = {7, chat.output[i]}, .logprobs = 0});
+    requests.push_back(
+        {.prompt = chat.prompt, .stop_token_ids = Shared(std::vector{7, chat.output[i]}), .logprobs = 0});
     lengths.push_back(std::ranges::find(chat.output, chat.output[i]) - chat.output.begin() + 1);
   }
   const std::vector<Completion> stopped = Generate(engine, requests);
@@ -409,14 +410,15 @@ class NoMoreThreads {
   pthread_attr_t usual_{};
 };
 
-TEST(Masks, ARequestWithoutAThreadForThemFailsAlone) {
+TEST(Masks, TakeNoThreadForEachRequest) {
   Engine engine(TinyOptions(DeviceKind::kCpu, 3));
-  const Chat chat = ExpectedChats()[0];
+  const auto masked = [] {
+    return Request{.prompt = {7}, .seed = 1, .max_tokens = 8, .mask_source = std::make_shared<ShiftingMask>()};
+  };
+  const std::vector<int32_t> alone = Generate(engine, {masked()})[0].tokens;
+  ASSERT_FALSE(alone.empty());
   const NoMoreThreads limit;
-  const std::vector<Completion> results = Generate(
-      engine, {{.prompt = chat.prompt, .mask_source = std::make_shared<ShiftingMask>()}, {.prompt = chat.prompt}});
-  EXPECT_THAT(results[0].error, HasSubstr("Cannot start a thread"));
-  EXPECT_EQ(results[1].tokens, chat.output);
+  for (const Completion& result : Generate(engine, {masked(), masked(), masked()})) EXPECT_EQ(result.tokens, alone);
 }
 
 // Allows everything for three tokens, and then nothing.

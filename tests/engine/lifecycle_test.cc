@@ -160,7 +160,7 @@ TEST(Validation, NamesTheField) {
   }
   EXPECT_EQ(refused({.sampling = {.top_p = 0}}), "top_p");
   EXPECT_EQ(refused({.sampling = {.top_k = -2}}), "top_k");
-  EXPECT_EQ(refused({.stop_token_ids = {1024}}), "stop_token_ids");
+  EXPECT_EQ(refused({.stop_token_ids = Shared(std::vector{1024})}), "stop_token_ids");
   EXPECT_EQ(refused({.logprobs = 21}), "logprobs");
   EXPECT_EQ(refused({.prompt_logprobs = -1}), "prompt_logprobs");
   EXPECT_THROW(engine.Submit({}, {}), FieldError);

@@ -36,7 +36,7 @@ std::vector<Request> MixedRequests() {
                                 Seeded(StoryPrompt(1), {.temperature = 1, .top_p = 0.9}, 30),
                                 Seeded(NoisyPrompt(4, kContext - 9), {.temperature = 2}, std::nullopt)};
   requests[0].prompt_logprobs = 1;
-  requests[2].logit_bias = {{13, 8}, {300, 6}};
+  requests[2].logit_bias = Shared(std::map<int32_t, float>{{13, 8}, {300, 6}});
   return requests;
 }
 

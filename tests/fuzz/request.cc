@@ -22,7 +22,8 @@ ServingOptions Options() {
                      .max_model_len = 1024,
                      .max_num_seqs = 1,
                      .max_num_batched_tokens = 1},
-          .root = "tiny"};
+          .root = "tiny",
+          .program = WINNOW_PROGRAM};
 }
 
 }  // namespace

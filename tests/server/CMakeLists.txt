@@ -1,1 +1,1 @@
-winnow_test(server SOURCES choice_test.cc leash_test.cc LIBRARIES winnow_server)
+winnow_test(server SOURCES choice_test.cc LIBRARIES winnow_server)

@@ -48,7 +48,8 @@ TEST(ChoiceDecoder, EndsAtTheSameTokenAndTextHoweverStepsDivideTheTokens) {
     std::vector<int32_t> tokens = tokenizer.Encode(text, false);
     tokens.push_back(kEos);
 
-    const GenerationRequest request{.prompts = {{1}}, .stop = {stop}, .include_stop_str_in_output = include};
+    const GenerationRequest request{
+        .prompts = {{1}}, .stop = StopStrings({stop}), .include_stop_str_in_output = include};
     const ChoiceEvent whole = DecodeInSteps(ChoiceDecoder(request, 0, &tokenizer), tokens, random);
 
     std::vector<int32_t> kept;
@@ -103,7 +104,7 @@ TEST(ChoiceDecoder, GivesTheSamePartsHoweverStepsDivideTheTokens) {
   for (const CallFormat& calls : {kGlmCalls, kDsmlCalls, kJsonCalls}) {
     const GenerationRequest plain = RequestWithTool(calls);
     GenerationRequest holding = plain;
-    holding.stop = {"><#", "</think>#", "call>f<arg#"};
+    holding.stop = StopStrings({"><#", "</think>#", "call>f<arg#"});
     int with_calls = 0;
     for (int trial = 0; trial < 500; ++trial) {
       std::string text;

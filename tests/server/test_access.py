@@ -8,7 +8,7 @@ import anthropic
 import openai
 import pytest
 
-from harness import EXPECTED, MODEL, PATIENCE, ROOT, Server
+from harness import EXPECTED, MODEL, PATIENCE, ROOT, Server, winnow
 
 HELLO = EXPECTED["chats"][0]
 KEY = {"Authorization": "Bearer one"}
@@ -56,7 +56,7 @@ def test_a_users_text_stays_text(serve):
     server = serve(MODEL, "--served-model-name", name, "--enable-request-id-headers")
     assert r'model_name="a\"} 1\nforged{b=\"\\"}' in server.fetch("/metrics")[1].decode()
 
-    schema = {"type": "json_schema", "json_schema": {"$ref": "é\nerror forged\x1b\x9b"}}
+    schema = {"type": "json_schema", "style": "qwen_xml", "json_schema": {"$ref": "é\nerror forged\x1b\x9b"}}
     server.complete("a", max_tokens=1, response_format={"type": "structural_tag", "format": schema})
     assert r"é\x0aerror forged\x1b\x9b" in server.log()
 
@@ -88,13 +88,77 @@ def test_the_key_may_come_from_the_environment_and_leaves_two_routes_open(serve)
     assert server.fetch("/tokenize", {"prompt": "a" * 20_000_000})[0] == 401
 
 
-def test_by_default_any_page_may_ask(server):
+@pytest.mark.parametrize("flags", [("--api-key", "one"), ("--allowed-origins", '["*"]')])
+def test_any_page_may_ask_if_it_needs_a_key_or_the_flag_says_so(serve, flags):
+    server = serve(MODEL, *flags)
     status, headers, _ = request(server, "OPTIONS", "/v1/completions", PREFLIGHT)
     assert (status, headers["Access-Control-Allow-Origin"]) == (200, "*")
     assert headers["Access-Control-Allow-Headers"] == "X-Own, content-type"
     for body in ({"prompt": [5], "max_tokens": 1}, {"prompt": [5], "max_tokens": 1, "stream": True}, {"prompt": 5}):
-        assert request(server, "POST", "/v1/completions", PAGE, body)[1]["Access-Control-Allow-Origin"] == "*"
+        assert request(server, "POST", "/v1/completions", PAGE | KEY, body)[1]["Access-Control-Allow-Origin"] == "*"
     assert not {"access-control-allow-origin", "x-request-id"} & set(request(server, "GET", "/health", {})[1])
+
+
+STRANGERS = ["a.example", "localhost.a.example", "127.0.0.1.a.example", "a.example:8000", "notlocalhost", "10.0.0.1"]
+LOCALS = ["localhost:3000", "LOCALHOST", "ui.localhost", "127.0.0.1", "127.8.9.1:1", "[::1]:8000"]
+
+
+def test_without_a_key_no_website_gets_in(server):
+    def answer(headers, method="POST", path="/v1/completions"):
+        status, reply_headers, body = request(server, method, path, headers, {"prompt": [5], "max_tokens": 1})
+        return status, reply_headers["Access-Control-Allow-Origin"], re.findall(r"--allowed-\w+", body.decode())
+
+    for origin in [*(f"https://{name}" for name in STRANGERS), "null", "", "chrome-extension://abc"]:
+        for asked in (("POST", "/v1/completions"), ("POST", "/v1/messages"), ("GET", "/metrics")):
+            assert answer({"Origin": origin, "Content-Type": "text/plain"}, *asked) == (
+                403,
+                None,
+                ["--allowed-origins"],
+            )
+    assert answer(PREFLIGHT, "OPTIONS")[:2] == (403, None)
+    for origin in [*(f"http://{name}" for name in LOCALS), server.url, "vscode-webview://1"]:
+        assert answer({"Origin": origin}) == answer(PREFLIGHT | {"Origin": origin}, "OPTIONS") == (200, origin, [])
+    for name in STRANGERS:  # A site that has pointed its name at 127.0.0.1.
+        assert answer({"Host": name})[::2] == (403, ["--allowed-hosts"])
+        assert answer({"Host": name, "Origin": f"http://{name}"})[0] == 403
+    assert {answer({"Host": name})[0] for name in LOCALS} == {200}
+
+
+def test_a_proxy_and_its_pages_get_in_once_they_are_named(serve, guarded):
+    server = serve(MODEL, "--allowed-hosts", '["llm.example"]', "--allowed-origins", '["https://a.example"]')
+    proxied = {"Host": "LLM.example:443"}
+    cases = [proxied, proxied | PAGE, proxied | {"Origin": "https://llm.example:443"}, {"Host": "a.example"}]
+    cases.append(proxied | {"Origin": "https://b.example"})
+    assert [request(server, "GET", "/v1/models", headers)[0] for headers in cases] == [200, 200, 200, 403, 403]
+    assert request(guarded, "GET", "/v1/models", KEY | proxied)[0] == 200
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        "# A comment\rapi-key: one\r",
+        "---\napi-key: one\n...\n",
+        "api-key: ['#other', one]\n---\n",
+        "api-key: ['[]', one]",
+    ],
+)
+def test_a_key_in_a_config_file_takes_effect(serve, tmp_path, contents):
+    (tmp_path / "serve.yaml").write_bytes(contents.encode())
+    server = serve(MODEL, "--config", tmp_path / "serve.yaml")
+    assert [request(server, "GET", "/v1/models", headers)[0] for headers in ({}, KEY)] == [401, 200]
+
+
+@pytest.mark.parametrize("key", ["[]", "{}", "[a,b]"])
+def test_a_key_may_look_like_a_list(serve, key):
+    server = serve(MODEL, "--api-key", key)
+    statuses = [request(server, "GET", "/v1/models", {"x-api-key": each})[0] for each in ("", "a", key)]
+    assert statuses == [401, 401, 200]
+
+
+@pytest.mark.parametrize(("key", "cause"), [("", "must not be empty"), ("one\r", "line end")])
+def test_a_variable_that_holds_no_usable_key_is_refused(key, cause):
+    result = winnow("serve", "missing", "--port", "0", VLLM_API_KEY=key)
+    assert (result.returncode, "VLLM_API_KEY" in result.stderr, cause in result.stderr) == (1, True, True)
 
 
 def test_only_listed_pages_may_ask_and_their_preflight_needs_no_key(guarded):

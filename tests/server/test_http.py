@@ -13,7 +13,7 @@ ABORTS = 'request_success_total{finished_reason="abort"}'
 
 
 def head(body, *headers, version="1.1"):
-    lines = [f"POST /v1/completions HTTP/{version}", "Host: test", f"Content-Length: {len(body)}", *headers]
+    lines = [f"POST /v1/completions HTTP/{version}", "Host: localhost", f"Content-Length: {len(body)}", *headers]
     return ("\r\n".join(lines) + "\r\n\r\n").encode()
 
 

@@ -12,12 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from harness import ENDLESS, MODEL, PATIENCE, WINNOW, Server, wait_until
+from harness import ENDLESS, MODEL, PATIENCE, SANITIZED, Server, wait_until
 
 PATH = "/v1/completions"
 MAX_BODY = 64 << 20
 SHORT = {"prompt": [5], "max_tokens": 1}
-SANITIZED = re.search(b"__[at]san_init", WINNOW.read_bytes()) is not None  # Which takes many times the memory and time.
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Mixed traffic on a pipeline with drafts, prefix caching and a starved cache. For a real soak:
+"""Mixed traffic on a pipeline with drafts, prefix caching and a starved cache; and then abuse. For a real soak:
 
 WINNOW_SOAK_SECONDS=1200 build/venv/bin/pytest -s tests/server/test_soak.py
 
@@ -8,16 +8,20 @@ No step has over 256 rows, so a GPU too must give the very tokens and logprobs o
 import collections
 import contextlib
 import itertools
+import json
 import os
 import random
 import re
 import resource
+import statistics
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness import DEVICE, ENDLESS, EXPECTED, MODEL, THREE_DRAFTS, events
+import greedy_requests as greedy
+from harness import DEVICE, ENDLESS, EXPECTED, MODEL, SANITIZED, THREE_DRAFTS, ServerOnPipe, events, pause
 
 PATH, CHAT = "/v1/completions", "/v1/chat/completions"
 SECONDS = float(os.environ.get("WINNOW_SOAK_SECONDS", "0"))
@@ -114,3 +118,96 @@ def test_every_answer_is_right_and_everything_comes_back(serve, plain_server):
     assert metrics['request_success_total{finished_reason="error"}'] == 0
     assert all(counts[name] > 0 for name in (COUNTERS if SECONDS else COUNTERS[:-1]))
     assert all(history[-1] <= 1.05 * max(history[: len(history) // 2 + 1]) for history in histories.values())
+
+
+MAX_MIB, MAX_HELPER_MIB, MAX_SECONDS = 1536, 1100, {"health": 1, "plain": 10, "grammar": 15}
+SCALE = 1 if SECONDS else 16  # Outside a real soak, the large requests are so many times smaller.
+
+
+def hang_up(server, path, bodies, seconds):
+    with contextlib.ExitStack() as stack:
+        for body in bodies:
+            stack.enter_context(contextlib.closing(server.send(path, body)))
+        time.sleep(seconds)
+
+
+def read_late(server):
+    with contextlib.closing(server.send(CHAT, greedy.many_logprobs(256 // SCALE, 60) | {"stream": True})) as connection:
+        response = connection.getresponse()
+        time.sleep(16 / SCALE)
+        assert response.read().endswith(b"data: [DONE]\n\n")
+
+
+def visit(server):
+    with server.socket() as connection:
+        connection.sendall(b"GET /v1/models HTTP/1.0\r\nOrigin: https://a.example\r\n\r\n")
+        assert b" 403 " in connection.recv(20)
+
+
+def expect(status, server, path, body):
+    assert server.fetch(path, body)[0] == status
+
+
+ABUSES = {
+    "large schemas": lambda server, i: hang_up(
+        server, PATH, [greedy.optional_properties(5000, f"{i}.{j}") for j in range(4)], 2
+    ),
+    "endless grammars": lambda server, i: hang_up(server, PATH, [greedy.endless_compile(i)] * 4, 3),
+    "slow masks": lambda server, i: hang_up(server, PATH, [greedy.slow_masks(i) | {"n": 4}], 32 / SCALE),
+    "long prompts": lambda server, _: hang_up(server, CHAT, [greedy.too_long(48 // SCALE)] * 4, 1),
+    "a long prompt": lambda server, _: expect(400, server, CHAT, greedy.too_long(16 // SCALE)),
+    "logprobs": lambda server, _: expect(200, server, CHAT, greedy.many_logprobs(1024 // SCALE, 20)),
+    "rules": lambda server, _: expect(200, server, PATH, greedy.many_rules(4000 // SCALE) | {"max_tokens": 1}),
+    "a late reader": lambda server, _: read_late(server),
+    "a website": lambda server, _: visit(server),
+    "the log": lambda server, i: server.write_to_log(i),
+}
+
+
+def test_no_abuse_takes_the_server_down():
+    """Only a real soak holds it to the bounds on time."""
+    probes = {"health": ("/health",), "plain": (PATH, greedy.SHORT | {"seed": 1})}
+    probes["grammar"] = PATH, greedy.SHORT | {"max_tokens": 4, "guided_regex": "[0-9]+", "seed": 1}
+    flags = '-tp 2 --device-ids 0,0 --max-num-seqs 2048 --max-model-len 1K --hf-overrides {"num_hidden_layers":1}'
+    done, times, helper_mib = collections.Counter(), collections.defaultdict(list), 0
+    over = threading.Event()
+
+    def keep_up(name):
+        while not done[name] or not over.wait(1):
+            ABUSES[name](server, done[name])
+            done[name] += 1
+
+    def answer(name):
+        status, body = server.fetch(*probes[name])
+        return status, body and json.loads(body)["choices"]
+
+    with ServerOnPipe(MODEL, *flags.split()) as server, ThreadPoolExecutor(len(ABUSES)) as pool:
+        expected = {name: answer(name) for name in probes}
+        abusers = [pool.submit(keep_up, name) for name in ABUSES]
+        end = time.monotonic() + SECONDS
+        try:
+            for turn in itertools.count():
+                for name in probes:
+                    start = time.monotonic()
+                    assert answer(name) == expected[name]
+                    times[name].append(time.monotonic() - start)
+                for pid in server.helpers():
+                    with contextlib.suppress(OSError):
+                        helper_mib = max(helper_mib, int(Path(f"/proc/{pid}/statm").read_text().split()[1]) / 256)
+                if turn % 50 == 1:
+                    pause(1, server)
+                if any(each.done() for each in abusers) or (time.monotonic() > end and len(+done) == len(ABUSES)):
+                    break
+                time.sleep(0.1)
+        finally:
+            over.set()
+        for each in abusers:
+            each.result()
+        server.wait_until_idle()
+        print(f"\n{dict(done)}\nPeak MiB: {server.memory():.0f}, and {helper_mib:.0f} in a helper")
+        for name, seconds in times.items():
+            print(
+                f"{name}: {len(seconds)} times, median {statistics.median(seconds):.3f} s, longest {max(seconds):.3f} s"
+            )
+        assert SANITIZED or (server.memory() < MAX_MIB and helper_mib < MAX_HELPER_MIB)
+        assert not SECONDS or all(max(times[name]) < bound for name, bound in MAX_SECONDS.items())

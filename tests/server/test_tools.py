@@ -115,6 +115,48 @@ def test_control_tokens_in_text_stay_text(server):
     )
 
 
+QUOTE = "See </think>, <tool_call>, </arg_value> and <|user|>."
+
+
+def quoting(text):
+    function = {"name": "f", "arguments": json.dumps({text: text, "nested": {text: [text]}})}
+    reply = {"role": "assistant", "content": text, "reasoning": text, "tool_calls": [{"function": function}]}
+    parameters = {"properties": {text: {"description": text}}}
+    tools = [{"function": {"name": "f", "description": text, "parameters": parameters}}]
+    turns = [{"role": "assistant", "content": text}, {"role": "user", "content": "Go on."}, reply]
+    return {"messages": [*turns, {"role": "tool", "content": "Done."}], "tools": tools}
+
+
+def test_a_control_token_that_a_reply_or_a_tool_quotes_stays_text(server):
+    ids = prompt_ids(server, **quoting(QUOTE))
+    assert controls(ids) == controls(prompt_ids(server, **quoting("a")))
+    assert server.json("/detokenize", {"tokens": ids})["prompt"].count(QUOTE) == 10
+
+
+@pytest.mark.parametrize("expression", ["tools | tojson(ensure_ascii=true)", "tools"])
+def test_it_stays_text_however_the_template_prints_it(serve, expression):
+    server = serve(MODEL, "--chat-template", "{{ " + expression + " }}", "--tool-call-parser", "glm47")
+    ids = prompt_ids(server, **quoting(QUOTE))
+    assert (controls(ids), server.json("/detokenize", {"tokens": ids})["prompt"].count(QUOTE)) == ([], 3)
+
+
+@pytest.mark.parametrize("flags", [(), ("--tool-call-parser", "none")])
+def test_a_replys_own_markup_comes_back_as_the_tokens_that_it_was(serve, flags):
+    server = serve(MODEL, *flags)
+    reply = server.chat(**WEATHER["request"], temperature=0, return_token_ids=True)
+    (choice,) = reply["choices"]
+    written = reply["prompt_token_ids"] + choice["token_ids"]
+    history = [*WEATHER["request"]["messages"], choice["message"], {"role": "tool", "content": "snowy"}]
+    assert prompt_ids(server, history, tools=WEATHER["request"]["tools"])[: len(written)] == written
+
+
+@pytest.mark.parametrize(("parser", "opening"), [("none", ""), ("glm45", "<think>")])
+def test_reasoning_that_comes_back_in_the_content_keeps_its_tags(serve, parser, opening):
+    server = serve(MODEL, "--reasoning-parser", parser, "--chat-template", "{{ messages[0].content }}")
+    ids = prompt_ids(server, [{"role": "assistant", "content": f"{opening}Hm.</think>{QUOTE}"}])
+    assert server.json("/detokenize", {"tokens": controls(ids)})["prompt"] == f"{opening}</think>"
+
+
 def test_flags_that_give_the_raw_text(serve):
     flags = "--trust-control-tokens --exclude-tools-when-tool-choice-none --chat-template-content-format=string"
     server = serve(MODEL, *flags.split(), "--reasoning-parser", "none", "--tool-call-parser", "none")

@@ -61,7 +61,7 @@ TEST(DetokenizerTest, EmitsACharacterWithItsLastByte) {
   EXPECT_EQ(detokenizer.Finish(), "\uFFFD");
 }
 
-TEST(StopMatcherTest, RefusesAnEmptyStop) { EXPECT_THROW(StopMatcher({"a", ""}, false), Error); }
+TEST(StopMatcherTest, RefusesAnEmptyStop) { EXPECT_THROW(StopStrings(std::vector<std::string>{"a", ""}), Error); }
 
 struct Shown {
   std::string text;
@@ -97,7 +97,7 @@ TEST(StopMatcherTest, AgreesWithBruteForceAfterEveryPiece) {
     std::vector<std::string> stops(random() % 4);
     for (std::string& stop : stops) stop = random_text(1 + random() % 6);
     const bool include_stop = random() % 2 == 0;
-    StopMatcher matcher(stops, include_stop);
+    StopMatcher matcher(StopStrings(stops), include_stop);
     std::string sent;
     std::string shown;
     for (int i = 0; i < 8; ++i) {

@@ -38,7 +38,7 @@ class Courier {
       all[r] = mine;
       if (missing >> r & 1) StoreVolatile(post_.outboxes[r] + at, {mine.x, turn_, mine.y, turn_});
     }
-    int64_t since = 0;
+    int64_t since = -1;
     for (unsigned polls = 1; missing != 0; ++polls) {
       uint4 packets[kMaxGroupRanks];
 #pragma unroll
@@ -58,8 +58,8 @@ class Courier {
  private:
   __device__ bool GivesUp(unsigned missing, int64_t& since) {
     volatile Watch& watch = *post_.watch;
-    const int64_t now = Nanoseconds();
-    if (since == 0) since = now;
+    const int64_t now = watch.now_ns;
+    if (since < 0) since = now;
     if (watch.state == Watch::kWaiting && now - since > watch.timeout_ns) watch.state = __ffs(missing) - 1;
     return given_up_ = watch.state != Watch::kWaiting;
   }

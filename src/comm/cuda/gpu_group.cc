@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <atomic>
 #include <optional>
+#include <thread>
 #include <utility>
 
 #include "base/log.h"
+#include "base/stall_timer.h"
 #include "comm/channel.h"
 #include "comm/cuda/exchange.h"
 #include "comm/cuda/nccl.h"
@@ -30,12 +32,15 @@ constexpr std::chrono::seconds kCheckTimeout{5};
 
 // What the ranks of a group share.
 struct Wiring {
+  Wiring(bool shared, int rows) : shared_gpus(shared), mailed_rows(rows) {}
+
   std::vector<Buffer> memory;
   Watch* watch = nullptr;
   std::chrono::duration<double> timeout{};
-  bool shared_gpus = false;
+  bool shared_gpus;
   std::unique_ptr<cuda::Nccl> nccl;
-  int mailed_rows = 0;  // The most in a sum that does not take NCCL, if there is NCCL.
+  int mailed_rows;  // The most in a sum that does not take NCCL, if there is NCCL.
+  std::jthread timekeeper;
 
   template <typename T>
   T* Zeroed(Device& device, size_t bytes, bool on_host) {
@@ -47,7 +52,22 @@ struct Wiring {
 
   void SetTimeout(std::chrono::duration<double> limit) {
     timeout = limit;
-    *watch = {std::chrono::duration_cast<std::chrono::nanoseconds>(limit).count(), Watch::kWaiting};
+    watch->timeout_ns = duration_cast<std::chrono::nanoseconds>(limit).count();
+    watch->state = Watch::kWaiting;
+  }
+
+  void StartWatch(Device& device) {
+    watch = Zeroed<Watch>(device, sizeof(Watch), /*on_host=*/true);
+    timekeeper = std::jthread([now = std::atomic_ref(watch->now_ns)](const std::stop_token& stop) {
+      for (StallTimer timer; !stop.stop_requested(); std::this_thread::sleep_for(StallTimer::kPollPeriod)) {
+        now = duration_cast<std::chrono::nanoseconds>(timer.Elapsed()).count();
+      }
+    });
+  }
+
+  // A kernel that still waits would wait for ever without the timekeeper, and so would freeing its memory.
+  ~Wiring() {
+    if (watch != nullptr) std::atomic_ref(watch->state) = Watch::kAborted;
   }
 };
 
@@ -116,7 +136,7 @@ bool EnablePeerAccess(std::span<Device* const> devices, std::span<const int> gpu
 
 // With fewer devices than ranks, the packets for the others come straight back.
 Group Wire(std::span<Device* const> devices, int ranks, bool on_host, const std::shared_ptr<Wiring>& wiring) {
-  wiring->watch = wiring->Zeroed<Watch>(*devices.front(), sizeof(Watch), /*on_host=*/true);
+  wiring->StartWatch(*devices.front());
   wiring->SetTimeout(kCheckTimeout);
   std::vector<uint4*> boxes;
   for (Device* device : devices) boxes.push_back(wiring->Zeroed<uint4>(*device, MailboxBytes(ranks), on_host));
@@ -165,7 +185,7 @@ Group ConnectGpus(std::span<Device* const> devices, const GroupOptions& options)
 
   for (const bool on_host : {false, true}) {
     if (!on_host && !has_peers) continue;
-    const auto wiring = std::make_shared<Wiring>(Wiring{.shared_gpus = options.shared_gpus, .mailed_rows = INT32_MAX});
+    const auto wiring = std::make_shared<Wiring>(options.shared_gpus, INT32_MAX);
     Group group = Wire(devices, static_cast<int>(devices.size()), on_host, wiring);
     const int rows = on_host ? kRowsThroughHost : kRowsThroughPeers;
     const char* where = on_host ? "host" : "peer";
@@ -183,7 +203,7 @@ Group ConnectGpus(std::span<Device* const> devices, const GroupOptions& options)
 }
 
 std::unique_ptr<Communicator> MirrorGpu(Device& device, int ranks) {
-  const auto wiring = std::make_shared<Wiring>(Wiring{.mailed_rows = kRowsThroughPeers});
+  const auto wiring = std::make_shared<Wiring>(/*shared=*/false, kRowsThroughPeers);
   return std::move(Wire(std::array{&device}, ranks, /*on_host=*/false, wiring).front());
 }
 

@@ -58,10 +58,10 @@ class StreamGraph final : public Graph {
 
 class CudaDevice final : public GpuSpec<Device> {
  public:
-  CudaDevice(int index, std::string name, const Gpu& real, const Gpu& routed, Fp4Library fp4_library)
+  CudaDevice(const DeviceOptions& options, std::string name, const Gpu& real, const Gpu& routed, Fp4Library fp4_library)
       : GpuSpec(std::move(name), real.capability, routed),
-        index_(index),
-        queue_(routed),
+        index_(options.gpu),
+        queue_(routed, options.wait_timeout),
         uploader_(queue_),
         fp4_library_(std::move(fp4_library)) {
     LoadModules();
@@ -159,10 +159,10 @@ class CudaDevice final : public GpuSpec<Device> {
     return std::make_unique<StreamGraph>(queue(), operations);
   }
 
-  std::unique_ptr<Event> CreateEvent() override { return std::make_unique<StreamEvent>(queue().stream()); }
+  std::unique_ptr<Event> CreateEvent() override { return std::make_unique<StreamEvent>(queue()); }
 
   void Synchronize() override {
-    StreamEvent done(queue().stream());
+    StreamEvent done(queue());
     done.Record();
     done.Wait();
   }
@@ -171,8 +171,8 @@ class CudaDevice final : public GpuSpec<Device> {
     const size_t bytes = std::min(size_t{4} << 30, Memory().free / 2) / 256 * 256;
     const Buffer memory = Allocate(bytes);
     Randomize(reinterpret_cast<Bf16*>(memory.get()), bytes / sizeof(Bf16), 1, 0);
-    StreamEvent start(queue_.stream());
-    StreamEvent end(queue_.stream());
+    StreamEvent start(queue_);
+    StreamEvent end(queue_);
     double best = 0;
     for (int repeat = 0; repeat < 10; ++repeat) {
       start.Record();
@@ -238,7 +238,7 @@ std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options, const cuda:
                           .shared_bytes = properties.sharedMemPerBlockOptin,
                           .warpgroups = cuda::HasWarpgroupKernelsForCurrentGpu()};
   const auto open = [&](const cuda::Gpu& routed) {
-    return std::make_unique<cuda::CudaDevice>(options.gpu, properties.name, real, routed,
+    return std::make_unique<cuda::CudaDevice>(options, properties.name, real, routed,
                                               fp4_library ? fp4_library : cuda::CublasLt());
   };
   cuda::Gpu routed = cuda::RouteAs(real, options.cuda_capability);

@@ -31,7 +31,7 @@ void Check(cudaError_t status, const char* doing) {
   throw Error("CUDA failed while {}: {}", doing, cudaGetErrorString(status));
 }
 
-Queue::Queue(const Gpu& gpu) : gpu_(gpu) {
+Queue::Queue(const Gpu& gpu, Timeout wait_timeout) : gpu_(gpu), wait_timeout_(wait_timeout) {
   cudaStream_t stream = nullptr;
   Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
   stream_.reset(stream);

@@ -2,9 +2,11 @@
 
 #include <cuda_runtime.h>
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <unordered_map>
 
 #include "device/cuda/modules.h"  // Included here to register every file that launches a kernel.
@@ -39,10 +41,13 @@ struct Grid {
 // ReleaseSuccessor first, and say why their successor can do without this.
 class Queue {
  public:
-  explicit Queue(const Gpu& gpu);
+  using Timeout = std::optional<std::chrono::duration<double>>;
+
+  Queue(const Gpu& gpu, Timeout wait_timeout);
 
   const Gpu& gpu() const { return gpu_; }
   cudaStream_t stream() const { return stream_.get(); }
+  Timeout wait_timeout() const { return wait_timeout_; }
   int64_t launches() const { return launches_; }
 
   template <typename Params>
@@ -61,6 +66,7 @@ class Queue {
   bool Load(const void* kernel);
 
   Gpu gpu_;
+  Timeout wait_timeout_;
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
   std::unordered_map<const void*, bool> may_start_early_;  // By kernel.
   cudaLaunchAttribute early_start_{.id = cudaLaunchAttributeProgrammaticStreamSerialization};

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/stall_timer.h"
 #include "device/cuda/config.h"
 #include "device/cuda/kernels/pack.h"
 
@@ -24,7 +25,7 @@ Buffer AllocatePinnedOnHost(size_t bytes) {
   return {static_cast<std::byte*>(memory), [](std::byte* owned) { cudaFreeHost(owned); }};
 }
 
-StreamEvent::StreamEvent(cudaStream_t stream) : stream_(stream) {
+StreamEvent::StreamEvent(const Queue& queue) : stream_(queue.stream()), timeout_(queue.wait_timeout()) {
   cudaEvent_t event = nullptr;
   Check(cudaEventCreate(&event), "creating an event");
   event_.reset(event);
@@ -33,14 +34,13 @@ StreamEvent::StreamEvent(cudaStream_t stream) : stream_(stream) {
 void StreamEvent::Record() { Check(cudaEventRecord(event_.get(), stream_), "recording an event"); }
 
 void StreamEvent::Wait() {
-  using std::chrono::steady_clock;
-  constexpr std::chrono::seconds kDeadline(300);
   constexpr std::chrono::milliseconds kSpinTime(2);  // Past it, the step is long enough to hide a sleep.
-  const auto start = steady_clock::now();
+  StallTimer timer;
   cudaError_t status = cudaSuccess;
   while ((status = cudaEventQuery(event_.get())) == cudaErrorNotReady) {
-    const auto waited = steady_clock::now() - start;
-    if (waited > kDeadline) throw Error("the GPU has not finished a step in {} s", kDeadline.count());
+    const auto waited = timer.Elapsed();
+    if (timeout_ && waited > *timeout_)
+      throw Error("the GPU has stalled for {} s: see --stall-timeout", timeout_->count());
     if (waited > kSpinTime) std::this_thread::sleep_for(std::chrono::microseconds(20));
   }
   Check(status, "running a step");
@@ -55,7 +55,7 @@ double StreamEvent::MillisecondsSince(const Event& earlier) const {
 
 Uploader::Uploader(Queue& queue)
     : queue_(queue),
-      drained_{StreamEvent(queue.stream()), StreamEvent(queue.stream())},
+      drained_{StreamEvent(queue), StreamEvent(queue)},
       pinned_(AllocatePinnedOnHost(drained_.size() * kChunkBytes)),
       staged_(AllocateOnGpu(kChunkBytes)) {}
 

@@ -14,7 +14,7 @@ Buffer AllocatePinnedOnHost(size_t bytes);
 
 class StreamEvent final : public Event {
  public:
-  explicit StreamEvent(cudaStream_t stream);
+  explicit StreamEvent(const Queue& queue);
 
   void Record() override;
   void Wait() override;
@@ -22,6 +22,7 @@ class StreamEvent final : public Event {
 
  private:
   cudaStream_t stream_;
+  Queue::Timeout timeout_;
   Owned<cudaEvent_t, cudaEventDestroy> event_;
 };
 

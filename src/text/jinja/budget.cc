@@ -1,5 +1,6 @@
 #include "text/jinja/budget.h"
 
+#include "base/cancellation.h"
 #include "base/error.h"
 
 namespace winnow::jinja {
@@ -19,6 +20,7 @@ Budget::~Budget() { current = nullptr; }
 
 void SpendOnBytes(size_t count) {
   if (current == nullptr) return;
+  CancellationScope::Check();
   if (count > current->bytes_left_) throw Error("the template takes more than {} steps", current->limits_.steps);
   current->bytes_left_ -= count;
 }

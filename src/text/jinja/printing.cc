@@ -37,10 +37,11 @@ void AppendStringRepr(std::string_view string, std::string& text) {
   const char quote = has('\'') && !has('"') ? '"' : '\'';
   text += quote;
   while (!string.empty()) {
+    const std::string_view bytes = string.substr(0, FirstCharacter(string).size);
     const uint32_t c = PopCharacter(string);
     if (AppendShortEscape(c, quote == '"' ? U"\\\n\r\t" : U"\\\n\r\t'", "\\nrt'", text)) continue;
     if (IsPrintable(c)) {
-      AppendUtf8(c, text);
+      text += bytes;  // As they are, so that a kTextMark gets through.
     } else if (c < 0x100) {
       text += fmt::format("\\x{:02x}", c);
     } else {
@@ -153,8 +154,8 @@ class JsonWriter {
       const std::string_view bytes = string.substr(0, FirstCharacter(string).size);
       const uint32_t c = PopCharacter(string);
       if (AppendShortEscape(c, U"\"\\\n\r\t\b\f", "\"\\nrtbf", text_)) continue;
-      if (c >= ' ' && (c < 0x7F || !style_.ensure_ascii)) {
-        text_ += bytes;  // As they are, so that a kTextMark gets through.
+      if (c >= ' ' && (c < 0x7F || !style_.ensure_ascii || bytes.front() == kTextMark)) {
+        text_ += bytes;
       } else if (c < 0x10000) {
         text_ += fmt::format("\\u{:04x}", c);
       } else {

@@ -26,6 +26,11 @@ Structure Regex(const std::string& regex) {
   return regex.empty() ? Text("") : Structure{{"type", "regex"}, {"pattern", regex}};
 }
 
+// The same as one automaton, in place of a rule for each part. Only then are long runs quick to follow.
+Structure Automaton(const std::string& regex) {
+  return {{"type", "grammar"}, {"grammar", fmt::format("root ::= Regex({})", Structure(regex).dump())}};
+}
+
 Structure UpTo(size_t count, Structure part) {
   return {{"type", "repeat"}, {"min", 0}, {"max", count}, {"content", std::move(part)}};
 }
@@ -161,7 +166,7 @@ class ArgumentWriter {
   // Through its closing tag.
   Structure String(const Schema& schema) const {
     const std::string_view close = format_.value_close;
-    if (IsRestricted(schema)) return Sequence({Regex(StringPattern(schema).ForRawText(close)), Text(close)});
+    if (IsRestricted(schema)) return Automaton(StringPattern(schema).ForRawText(close));
     return {{"type", "tag"},
             {"begin", ""},
             {"content", {{"type", "any_text"}, {"excludes", Structure::array()}}},

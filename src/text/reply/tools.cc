@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/cancellation.h"
+#include "base/error.h"
 #include "text/jinja/strings.h"
 
 namespace winnow {
@@ -23,28 +25,62 @@ const Json& Member(const Json& object, const char* key) {
   return found == object.end() ? kNull : *found;
 }
 
-// Null unless `reference` points to something in `root`.
-const Json* Resolve(const Json& root, const Json& reference) {
-  if (!reference.is_string() || !reference.get_ref<const std::string&>().starts_with('#')) return nullptr;
-  try {
-    return &root.at(Json::json_pointer(reference.get<std::string>().substr(1)));
+// Follows references within one schema. Each parameter may refer to all the rest, and the library finds a key by
+// comparing them one by one, so the work is counted in keys and elements.
+class Walk {
+ public:
+  Walk(const Json& root, int64_t& budget) : root_(root), budget_(budget) {}
+
+  // `schema`, and all that it refers to or combines.
+  std::vector<const Json*> Alternatives(const Json& schema) {
+    std::vector<const Json*> found = {&schema};
+    for (size_t i = 0; i < found.size() && found.size() < kMaxAlternatives; ++i) {
+      const Json* target = Follow(Member(*found[i], "$ref"));
+      if (target != nullptr && std::ranges::count(found, target) == 0) found.push_back(target);
+      for (const char* key : {"anyOf", "oneOf", "allOf"}) {
+        for (const Json& alternative : Member(*found[i], key)) found.push_back(&alternative);
+      }
+    }
+    for (const Json* each : found) {
+      Spend(1 + each->size());
+      for (const Json& member : *each) Spend(member.size());
+    }
+    return found;
+  }
+
+ private:
+  const Json* Follow(const Json& reference) {
+    if (!reference.is_string()) return nullptr;
+    const auto& path = reference.get_ref<const std::string&>();
+    Spend(path.size());
+    const auto [known, is_new] = targets_.try_emplace(path);
+    if (is_new && path.starts_with('#')) known->second = Resolve(path.substr(1));
+    return known->second;
+  }
+
+  // Null unless it points to something.
+  const Json* Resolve(const std::string& pointer) try {
+    const Json* place = &root_;
+    for (size_t start = 0, end = 0; start < pointer.size(); start = end) {
+      end = std::min(pointer.find('/', start + 1), pointer.size());
+      Spend(place->size());
+      place = &place->at(Json::json_pointer(pointer.substr(start, end - start)));
+    }
+    return place;
   } catch (const Json::exception&) {
     return nullptr;
   }
-}
 
-// `schema`, and all that it refers to or combines.
-std::vector<const Json*> Alternatives(const Json& root, const Json& schema) {
-  std::vector<const Json*> found = {&schema};
-  for (size_t i = 0; i < found.size() && found.size() < kMaxAlternatives; ++i) {
-    const Json* target = Resolve(root, Member(*found[i], "$ref"));
-    if (target != nullptr && std::ranges::count(found, target) == 0) found.push_back(target);
-    for (const char* key : {"anyOf", "oneOf", "allOf"}) {
-      for (const Json& alternative : Member(*found[i], key)) found.push_back(&alternative);
-    }
+  void Spend(size_t work) {
+    CancellationScope::Check();
+    budget_ -= static_cast<int64_t>(work);
+    if (budget_ < 0) throw Error("following their references takes too long");
   }
-  return found;
-}
+
+  const Json& root_;
+  int64_t& budget_;
+  std::map<std::string_view, const Json*> targets_;
+};
 
 void AddType(std::string_view name, ValueTypes& types) {
   types.null |= name == "null";
@@ -113,12 +149,12 @@ bool IsIdentifier(std::string_view text) {
 void Tools::Add(const std::string& name, const Json* parameters, bool enforced) {
   Parameters& declared = tools_[name];
   if (parameters == nullptr) return;
-  const Json& root = *parameters;
+  Walk walk(*parameters, budget_);
   const auto add = [&](const Json& parameter, ValueTypes& types) {
     types.enforced = enforced;
-    for (const Json* schema : Alternatives(root, parameter)) AddTypes(*schema, types);
+    for (const Json* schema : walk.Alternatives(parameter)) AddTypes(*schema, types);
   };
-  for (const Json* object : Alternatives(root, root)) {
+  for (const Json* object : walk.Alternatives(*parameters)) {
     for (const auto& property : Member(*object, "properties").items())
       add(property.value(), declared.named[property.key()]);
     add(Member(*object, "additionalProperties"), declared.others);

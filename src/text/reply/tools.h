@@ -31,6 +31,7 @@ bool IsIdentifier(std::string_view text);
 class Tools {
  public:
   // `parameters` is the tool's JSON schema, or null. It is `enforced` if a grammar holds calls to it.
+  // Throws Error if the references of all tools together take over about a second to follow.
   void Add(const std::string& name, const nlohmann::ordered_json* parameters, bool enforced = false);
 
   bool Has(std::string_view name) const { return tools_.contains(name); }
@@ -52,6 +53,7 @@ class Tools {
   };
 
   std::map<std::string, Parameters, std::less<>> tools_;
+  int64_t budget_ = int64_t{1} << 26;
 };
 
 // The JSON for a value that the model wrote without quotes. It is a string only if it can be none of the other

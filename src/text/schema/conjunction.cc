@@ -6,6 +6,7 @@
 #include <cmath>
 #include <ranges>
 
+#include "base/cancellation.h"
 #include "base/error.h"
 #include "text/schema/known_patterns.h"
 
@@ -60,6 +61,7 @@ SchemaContext::Step::Step(SchemaContext& context, size_t work) : context_(contex
 }
 
 void SchemaContext::Spend(size_t work) {
+  CancellationScope::Check();
   budget_ -= static_cast<int64_t>(work);
   if (budget_ < 0) throw Error("is too complex: its references and choices multiply");
 }
@@ -140,7 +142,7 @@ bool Flatten(Conjunction& terms, const Schema& root, SchemaContext& context, con
     if (const Schema* reference = term.Find("$ref")) {
       const Schema* target = Follow(*reference, root, context);
       if (target == nullptr)
-        context.Refuse(fmt::format("the $ref {:.100}, which is no path within it,", reference->dump()), path);
+        context.Refuse(fmt::format("a $ref that leads to no part of it ({:.100})", reference->dump()), path);
       term.AddPart(target, waiting);
       refers = true;
     }

@@ -107,10 +107,7 @@ Places Advance(const Pattern& pattern, std::u32string_view text, Places starts, 
 }
 
 std::string PrintClass(const Ranges& ranges) {
-  const auto escaped = [](char32_t c) {
-    const auto code = static_cast<uint32_t>(c);
-    return c <= 0xFFFF ? fmt::format("\\u{:04X}", code) : fmt::format("\\U{:08X}", code);
-  };
+  const auto escaped = [](uint32_t c) { return fmt::format("\\u{{{:X}}}", c); };
   std::string text = "[";
   for (const auto& [first, last] : ranges)
     text += first == last ? escaped(first) : escaped(first) + '-' + escaped(last);
@@ -127,7 +124,10 @@ std::string PrintChoice(const Ranges& ranges, std::vector<std::string> others = 
 
 std::string PrintRepeat(const std::string& unit, int64_t least, int64_t most) {
   if (unit.empty() || (least == 1 && most == 1)) return unit;
-  return fmt::format("({}{{{},{}}})", unit, least, most == kUnbounded ? "" : std::to_string(most));
+  // XGrammar builds a wrong automaton for some {n,}, and follows the others slowly.
+  constexpr int64_t kLargestCount = 999'999'999;
+  if (most == kUnbounded && least <= 1) return fmt::format("({}{})", unit, least == 0 ? '*' : '+');
+  return fmt::format("({}{{{},{}}})", unit, std::min(least, kLargestCount), std::min(most, kLargestCount));
 }
 
 // `run` writes so many characters of one class.
@@ -187,8 +187,7 @@ std::string Pattern::ForJsonString() const {
     const std::string one = letters.empty() ? PrintChoice(plain) : PrintChoice(plain, {"\\\\" + PrintClass(letters)});
     return PrintRepeat(one, length.least, length.most);
   });
-  // Unless a pattern has a character outside ASCII, XGrammar takes quotes and backslashes out of all its classes.
-  return regex + "é{0}";
+  return fmt::format("(?#json)\"{}\"", regex);  // See cmake/xgrammar_patches.cmake.
 }
 
 // No match may hold the closing tag, or the parser would end it there while the grammar went on. So where a class could
@@ -197,7 +196,7 @@ std::string Pattern::ForRawText(std::string_view closing_tag) const {
   constexpr int kPieceLength = 4;
   std::u32string tag;
   while (!closing_tag.empty()) tag += PopCharacter(closing_tag);
-  return Print(*this, [&](const Ranges& ranges, Length length) {
+  std::string regex = Print(*this, [&](const Ranges& ranges, Length length) {
     const auto [least, most] = length;
     if (!std::ranges::all_of(tag, [&](char32_t c) { return Contains(ranges, c); })) {
       return PrintRepeat(PrintChoice(ranges), least, most);
@@ -211,6 +210,8 @@ std::string Pattern::ForRawText(std::string_view closing_tag) const {
     return fmt::format("({}|{})", plain,
                        PrintRepeat(fmt::format("({}|<{})", but('<'), rest), least, most / kPieceLength));
   });
+  for (const char32_t c : tag) regex += PrintClass({{c, c}});
+  return regex;
 }
 
 }  // namespace winnow

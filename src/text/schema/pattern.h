@@ -27,8 +27,8 @@ struct Pattern {
   // Each step takes one from `budget`. Throws Error if that runs out.
   bool Matches(std::string_view text, int64_t& budget) const;
 
-  // XGrammar's regular expressions, for the text between a JSON string's quotes, and for text that nothing escapes and
-  // that `closing_tag` will end. Both throw Error if a character cannot be written there.
+  // XGrammar's regular expressions, for a JSON string with its quotes, and for text that nothing escapes with the
+  // `closing_tag` that ends it. Both throw Error if a character cannot be written there.
   std::string ForJsonString() const;
   std::string ForRawText(std::string_view closing_tag) const;
 

@@ -57,12 +57,6 @@ __device__ inline unsigned ReadCount(const unsigned* count) {
   return value;
 }
 
-__device__ inline int64_t Nanoseconds() {
-  int64_t time;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-  return time;
-}
-
 __device__ inline uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -2,10 +2,8 @@
 
 #include <array>
 #include <atomic>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
-#include <thread>
 
 #include "base/numeric.h"
 #include "builtins.h"
@@ -30,12 +28,6 @@ inline void StoreVolatile(uint4* to, uint4 value) {
 inline uint4 LoadVolatile(const uint4* from) {
   auto* halves = reinterpret_cast<uint64_t*>(const_cast<uint4*>(from));
   return std::bit_cast<uint4>(std::array{std::atomic_ref(halves[0]).load(), std::atomic_ref(halves[1]).load()});
-}
-
-// Only a thread that is waiting for another GPU asks.
-inline int64_t Nanoseconds() {
-  std::this_thread::yield();
-  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 inline void CopyAsync(void* to, const void* from, bool present = true) {

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+namespace winnow {
+
+// Runs tasks in the order of their posting, on a fixed number of threads.
+class TaskPool {
+ public:
+  explicit TaskPool(int threads);
+  TaskPool(const TaskPool&) = delete;
+  TaskPool& operator=(const TaskPool&) = delete;
+  // Drops the tasks that have not begun, and does not wait for the others. So a task must own what it uses.
+  ~TaskPool();
+
+  // The task must not throw.
+  void Post(std::function<void()> task);
+
+ private:
+  struct Queue;
+  std::shared_ptr<Queue> queue_;
+};
+
+}  // namespace winnow
