@@ -56,7 +56,9 @@ bool Generation::TakeGrammar() try {
     if (const auto open = mailbox.lock()) open->Wake();
   });
   if (!compiled) return false;
-  request_.rules.grammar.reset(new grammar::RequestGrammar{model_.matchers(), std::move(compiled)});
+  request_.rules.grammar = std::make_shared<grammar::RequestGrammar>();
+  request_.rules.grammar->helpers = model_.matchers();
+  request_.rules.grammar->compiled = std::move(compiled);
   request_.grammar.reset();
   return true;
 } catch (const Error& error) {

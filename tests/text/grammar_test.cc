@@ -75,7 +75,7 @@ TEST(Grammar, AllowsExactlyTheStringsOfAPattern) {
     ASSERT_TRUE(matcher.AcceptString("\""));
 
     for (std::string text = "\""; text.size() < 40;) {
-      SCOPED_TRACE(source + " after " + text);
+      SCOPED_TRACE(testing::Message() << source << " after " << text);
       matcher.FillNextTokenBitmask(&tensor);
       std::vector<int> going_on;
       for (int token = 0; token < std::ssize(vocabulary); ++token) {

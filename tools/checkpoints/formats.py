@@ -109,7 +109,7 @@ def _settings(method: str, main: Scheme, skipped: list[str], assignment: Assignm
 
 
 def _modelopt_settings(assignment: Assignment) -> Json:
-    algorithms = {"fp8": {"quant_algo": "FP8"}, "fp4": {"quant_algo": "NVFP4", "group_size": 16}}
+    algorithms: dict[str, Json] = {"fp8": {"quant_algo": "FP8"}, "fp4": {"quant_algo": "NVFP4", "group_size": 16}}
     codes = {module: scheme.code for module, scheme in assignment.items() if scheme and scheme.packing == "modelopt"}
     if len(used := set(codes.values())) == 1:
         return algorithms[used.pop()]

@@ -17,8 +17,8 @@ from quantize import WHOLE
 from tensors import Array, Json
 from tiling import Axis, Tiling
 
-MULTIPLIED = ("hidden_size", "num_attention_heads", "q_lora_rank", "intermediate_size", "moe_intermediate_size")
-MULTIPLIED += ("num_experts_per_tok",)
+WIDTHS = ("hidden_size", "q_lora_rank", "intermediate_size", "moe_intermediate_size")
+MULTIPLIED = (*WIDTHS, "num_attention_heads", "num_experts_per_tok")
 SIZES = (*MULTIPLIED, "n_routed_experts", "vocab_size")
 
 # The largest latent in each of GLM-5.2's first eight layers, and in any of its layers. The MTP layer gets the last.

@@ -89,7 +89,7 @@ void Helper::Start() {
     close(sockets[0]);
     throw std::system_error(error, std::generic_category(), "cannot start a process for grammars");
   }
-  socket_ = sockets[0];
+  channel_ = Channel(sockets[0]);
   if (background_) setpriority(PRIO_PROCESS, process_, kBackgroundNiceness);
   Exchange({Call::Kind::kAddTokens}, setup_->tokens, {});
   Exchange({Call::Kind::kStart}, AsBytes<int32_t>(setup_->eos_tokens), {});
@@ -98,20 +98,21 @@ void Helper::Start() {
 Helper::Result Helper::Exchange(Call call, std::string_view payload, const std::function<bool()>& is_unwanted) {
   constexpr int kPollPeriodMs = 20;
   call.payload_bytes = payload.size();
-  if (!Send(socket_, AsBytes<Call>({&call, 1}), payload)) throw Explain(End(), call);
+  if (!channel_.Send(AsBytes<Call>({&call, 1}), payload)) throw Explain(End(), call);
   for (bool has_warned = false;;) {
-    for (pollfd answer{.fd = socket_, .events = POLLIN}; is_unwanted && poll(&answer, 1, kPollPeriodMs) <= 0;) {
+    for (pollfd answer{.fd = channel_.socket(), .events = POLLIN};
+         is_unwanted && !channel_.HasUnread() && poll(&answer, 1, kPollPeriodMs) <= 0;) {
       if (is_unwanted()) throw Explain(End(), call);
     }
     Result result;
-    if (!Receive(socket_, &result.answer, sizeof(Answer))) throw Explain(End(), call);
+    if (!channel_.Receive(&result.answer, sizeof(Answer))) throw Explain(End(), call);
     try {
       result.payload.resize(result.answer.payload_bytes);
     } catch (...) {
       End();  // The next call would read this one's answer.
       throw;
     }
-    if (!Receive(socket_, result.payload.data(), result.payload.size())) throw Explain(End(), call);
+    if (!channel_.Receive(result.payload.data(), result.payload.size())) throw Explain(End(), call);
     if (result.answer.kind == Answer::Kind::kError) throw Error("{}", result.payload);
     if (result.answer.kind != Answer::Kind::kWarning) return result;
     if (!std::exchange(has_warned, true)) LogWarning("In a request's grammar: {}", result.payload);
@@ -123,7 +124,7 @@ int Helper::End() {
   int status = 0;
   while (waitpid(process_, &status, 0) < 0 && errno == EINTR) {
   }
-  close(socket_);
+  close(channel_.socket());
   process_ = 0;
   ++generation_;
   return status;

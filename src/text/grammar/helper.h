@@ -60,7 +60,7 @@ class Helper {
   std::shared_ptr<const HelperSetup> setup_;
   bool background_;
   pid_t process_ = 0;
-  int socket_ = -1;
+  Channel channel_;
   uint64_t generation_ = 0;
 };
 

@@ -9,7 +9,6 @@
 #include <xgrammar/xgrammar.h>
 
 #include <algorithm>
-#include <ctime>
 #include <fstream>
 #include <map>
 #include <new>
@@ -29,7 +28,7 @@ constexpr int kSocket = STDIN_FILENO;
 
 void Reply(Answer answer, std::string_view payload = {}) {
   answer.payload_bytes = payload.size();
-  if (!Send(kSocket, AsBytes<Answer>({&answer, 1}), payload)) _exit(0);
+  if (!Channel(kSocket).Send(AsBytes<Answer>({&answer, 1}), payload)) _exit(0);
 }
 
 // Nothing handles SIGPROF, so it ends the process.
@@ -38,10 +37,10 @@ void LimitCpuTime(std::chrono::microseconds time) {
   setitimer(ITIMER_PROF, &timer, nullptr);
 }
 
-std::chrono::nanoseconds CpuTime() {
-  timespec time{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+std::chrono::nanoseconds CpuTimeLeft() {
+  itimerval timer{};
+  getitimer(ITIMER_PROF, &timer);
+  return std::chrono::seconds(timer.it_value.tv_sec) + std::chrono::microseconds(timer.it_value.tv_usec);
 }
 
 void Lower(int resource, rlim_t value) {
@@ -72,7 +71,6 @@ void Confine() {
 class Service {
  public:
   void Handle(const Call& call, const std::string& payload) {
-    LimitCpuTime(call.limit);
     switch (call.kind) {
       case Call::Kind::kAddTokens:
         return AddTokens(payload);
@@ -141,12 +139,15 @@ class Service {
       matchers_.try_emplace(call.matcher, grammars_.at(call.grammar));
     }
     xgrammar::GrammarMatcher& matcher = matchers_.at(call.matcher);
-    const std::chrono::nanoseconds start = CpuTime();
+    const auto start = std::chrono::steady_clock::now();
     Accept(tokens.first(tokens.size() - call.drafts), call, matcher);
     const int guessed = Accept(tokens.last(call.drafts), call, matcher);
     const std::string mask = NextMask(matcher);
     if (guessed > 0) matcher.Rollback(guessed);
-    Reply({.cost = CpuTime() - start}, mask);
+    // Only a mask that seems slow is worth a system call, which tells whether the machine was merely busy.
+    std::chrono::nanoseconds cost = std::chrono::steady_clock::now() - start;
+    if (cost > std::chrono::milliseconds(1)) cost = std::min(cost, call.limit - CpuTimeLeft());
+    Reply({.cost = cost}, mask);
   }
 
   // Returns how many tokens the grammar has taken.
@@ -156,8 +157,7 @@ class Service {
       // It would end the matcher, but drafts go on past it, and so does a request that ignores it.
       if (std::ranges::count(matcher.GetStopTokenIds(), token) > 0) continue;
       if (!matcher.AcceptToken(token)) throw Error("it refuses the token {}, which it allowed", token);
-      LimitCpuTime(call.limit);
-      ++taken;
+      if (++taken % 16 == 0) LimitCpuTime(call.limit);
     }
     return taken;
   }
@@ -184,15 +184,16 @@ class Service {
 void RunHelper() {
   Confine();
   Service service;
-  for (Call call; Receive(kSocket, &call, sizeof(call));) {
+  Channel channel(kSocket);
+  for (Call call; channel.Receive(&call, sizeof(call));) {
+    LimitCpuTime(call.limit);
     std::string payload(call.payload_bytes, '\0');
-    if (!Receive(kSocket, payload.data(), payload.size())) break;
+    if (!channel.Receive(payload.data(), payload.size())) break;
     try {
       service.Handle(call, payload);
     } catch (const std::exception& error) {
       Reply({Answer::Kind::kError}, fmt::format("{:.400}", error.what()));
     }
-    LimitCpuTime({});
   }
   _exit(0);
 }

@@ -8,12 +8,12 @@
 
 namespace winnow::grammar {
 
-bool Send(int socket, std::string_view head, std::string_view payload) {
+bool Channel::Send(std::string_view head, std::string_view payload) const {
   while (!head.empty() || !payload.empty()) {
     std::array<iovec, 2> parts = {
         {{const_cast<char*>(head.data()), head.size()}, {const_cast<char*>(payload.data()), payload.size()}}};
     const msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
-    const ssize_t sent = sendmsg(socket, &message, MSG_NOSIGNAL);
+    const ssize_t sent = sendmsg(socket_, &message, MSG_NOSIGNAL);
     if (sent < 0 && errno == EINTR) continue;
     if (sent < 0) return false;
     const size_t of_head = std::min<size_t>(sent, head.size());
@@ -23,12 +23,20 @@ bool Send(int socket, std::string_view head, std::string_view payload) {
   return true;
 }
 
-bool Receive(int socket, void* data, size_t bytes) {
+bool Channel::Receive(void* data, size_t bytes) {
+  buffer_.resize(size_t{64} << 10);
   for (size_t done = 0; done < bytes;) {
-    const ssize_t got = recv(socket, static_cast<char*>(data) + done, bytes - done, MSG_WAITALL);
-    if (got < 0 && errno == EINTR) continue;
-    if (got <= 0) return false;
-    done += got;
+    if (!HasUnread()) {
+      const ssize_t got = recv(socket_, buffer_.data(), buffer_.size(), 0);
+      if (got < 0 && errno == EINTR) continue;
+      if (got <= 0) return false;
+      begin_ = 0;
+      end_ = got;
+    }
+    const size_t count = std::min(bytes - done, end_ - begin_);
+    std::copy_n(&buffer_[begin_], count, static_cast<char*>(data) + done);
+    begin_ += count;
+    done += count;
   }
   return true;
 }

@@ -27,8 +27,8 @@ struct Call {
 
   Kind kind{};
   uint32_t drafts = 0;
-  // Of CPU time, so that neither a busy machine nor a pause counts. Past it the kernel ends the helper. Each token of
-  // kMask has so much.
+  // Of CPU time, so that neither a busy machine nor a pause counts. Past it the kernel ends the helper. It starts anew
+  // for every few tokens of kMask.
   std::chrono::milliseconds limit = kLongestWork;
   uint64_t grammar = 0;
   uint64_t matcher = 0;
@@ -60,8 +60,24 @@ std::vector<T> FromBytes(std::string_view bytes) {
   return values;
 }
 
-// These return false if the other side has gone.
-bool Send(int socket, std::string_view head, std::string_view payload);
-bool Receive(int socket, void* data, size_t bytes);
+// One end of the socket between them, which it does not own. There is a round trip for each mask, so a message of the
+// usual size takes one system call on each side.
+class Channel {
+ public:
+  explicit Channel(int socket = -1) : socket_(socket) {}
+
+  int socket() const { return socket_; }
+  bool HasUnread() const { return begin_ < end_; }
+
+  // These return false if the other side has gone.
+  bool Send(std::string_view head, std::string_view payload) const;
+  bool Receive(void* data, size_t bytes);
+
+ private:
+  int socket_;
+  std::vector<char> buffer_;
+  size_t begin_ = 0;
+  size_t end_ = 0;
+};
 
 }  // namespace winnow::grammar

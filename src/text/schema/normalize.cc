@@ -278,7 +278,7 @@ Schema Normalize(const Schema& schema, Strictness strictness, bool as_arguments)
 }
 
 const Schema& Resolve(const Schema& part, const Schema& root) {
-  if (!part.contains("$ref")) return part;
+  if (!part.contains("$ref")) return part;  // NOLINT(bugprone-return-const-ref-from-parameter): it is in `root`.
   const size_t number = std::stoul(part["$ref"].get<std::string>().substr(kDefinitions.size()));
   return std::next(root["$defs"].get_ref<const Schema::object_t&>().begin(), static_cast<ptrdiff_t>(number))->second;
 }

@@ -88,8 +88,8 @@ class Parser {
 
   std::optional<int64_t> Number(int base, size_t most_digits) {
     uint32_t value = 0;
-    const auto [end, error] =
-        std::from_chars(rest_.data(), rest_.data() + std::min(most_digits, rest_.size()), value, base);
+    const std::string_view digits = rest_.substr(0, most_digits);
+    const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value, base);
     if (error != std::errc()) return std::nullopt;
     rest_.remove_prefix(end - rest_.data());
     return value;
