@@ -285,7 +285,7 @@ class ServerOnPipe(Server):
         fcntl.fcntl(self.pipe, fcntl.F_SETPIPE_SZ, 4096)
 
     def __exit__(self, *_: object) -> None:
-        with self.pipe:
+        with contextlib.closing(self.pipe):
             super().__exit__()
 
     def log(self) -> str:

@@ -16,6 +16,12 @@ class Error : public std::runtime_error {
       : std::runtime_error(fmt::format(format, std::forward<Args>(args)...)) {}
 };
 
+// The server has too much to do already. The same request may succeed later.
+class Overloaded : public Error {
+ public:
+  using Error::Error;
+};
+
 // A bad value in one request. It fails that request and no other.
 class FieldError : public Error {
  public:

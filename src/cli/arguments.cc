@@ -187,6 +187,8 @@ Argument ReadSetting(const std::string& key, const YAML::Node& value, const Flag
     if (!YAML::convert<bool>::decode(value, on)) throw Error("{} must be true or false", key);
     return {.flag = flag, .values = {on ? "true" : "false"}};
   }
+  if (arity == Arity::kList && value.IsMap())
+    throw Error("{} must be a value or a list. Are the lines after it indented?", key);
   if (arity == Arity::kValue || !value.IsSequence()) return {.flag = flag, .values = {ReadValue(key, value)}};
   if (value.size() == 0) throw Error("{} needs a value", key);
   Argument list{.flag = flag};
@@ -194,10 +196,14 @@ Argument ReadSetting(const std::string& key, const YAML::Node& value, const Flag
   return list;
 }
 
-YAML::Node ReadDocument(const std::string& path) {
-  // The library does not know YAML's lone CR, and would let a comment run on to the end of the file.
-  const std::vector<YAML::Node> documents =
-      YAML::LoadAll(std::regex_replace(ReadTextFile(path), std::regex("\r\n?"), "\n"));
+// The library knows no line end but LF and CRLF, and would let a comment run on past one of YAML's others.
+std::string ReadLines(const std::string& path) {
+  return std::regex_replace(ReadTextFile(path), std::regex("\r\n?|\xC2\x85"), "\n");
+}
+
+YAML::Node ReadDocument(const std::string& text) {
+  const std::vector<YAML::Node> documents = YAML::LoadAll(text);
+  YAML::LoadAll(text + "\n...\n");  // Only with a marker at the end does it refuse a quote that is never closed.
   const auto has_content = [](const YAML::Node& document) { return !document.IsNull(); };
   if (std::ranges::count_if(documents, has_content) > 1)
     throw Error("it has several YAML documents. Remove the --- between them");
@@ -207,7 +213,8 @@ YAML::Node ReadDocument(const std::string& path) {
 
 std::vector<Argument> ReadConfig(const std::string& path, const FlagTable& flags) {
   try {
-    const YAML::Node settings = ReadDocument(path);
+    const std::string text = ReadLines(path);
+    const YAML::Node settings = ReadDocument(text);
     if (!settings.IsMap() && !settings.IsNull()) throw Error("it must be a YAML map of flags' names to their values");
     std::vector<Argument> arguments;
     for (const auto& item : settings) {
@@ -221,6 +228,10 @@ std::vector<Argument> ReadConfig(const std::string& path, const FlagTable& flags
       } else {
         arguments.push_back(ReadSetting(key, item.second, flags));
       }
+    }
+    if (std::regex_search(text, std::regex(R"((^|\n)[ \t]*api[-_]key[ \t]*:)")) &&
+        std::ranges::count(arguments, "--api-key", &Argument::flag) == 0) {
+      throw Error("api-key is indented, and so is part of the setting before it");
     }
     return arguments;
   } catch (const std::runtime_error& error) {

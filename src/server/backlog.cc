@@ -19,6 +19,12 @@ Backlog::Share::Share(Backlog& backlog, size_t choices, size_t prompt_tokens, co
   backlog.prompt_tokens_ += prompt_tokens;
 }
 
+void Backlog::Share::EndChoice() {
+  const std::scoped_lock lock(backlog_.mutex_);
+  --backlog_.choices_;
+  --choices_;
+}
+
 Backlog::Share::~Share() {
   const std::scoped_lock lock(backlog_.mutex_);
   backlog_.choices_ -= choices_;

@@ -8,12 +8,6 @@
 
 namespace winnow {
 
-// The server has too much to do already. The same request may succeed later.
-class Overloaded : public Error {
- public:
-  using Error::Error;
-};
-
 // Bounds the requests that are open, whether they run or wait. Each choice holds its own copy of its prompt, so even
 // short requests with a large `n` could use up the host's memory.
 class Backlog {
@@ -30,6 +24,10 @@ class Backlog {
     Share(const Share&) = delete;
     Share& operator=(const Share&) = delete;
     ~Share();
+
+    Backlog& backlog() const { return backlog_; }
+    // The engine has done with one, however long its client takes to read it. For one thread at a time.
+    void EndChoice();
 
    private:
     Backlog& backlog_;

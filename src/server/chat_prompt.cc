@@ -153,8 +153,7 @@ std::string ChatPrompter::Render(const Fields& conversation) const {
   const Json* choice = conversation.Find("tool_choice");
   if (options_.exclude_tools_when_tool_choice_none && choice != nullptr && *choice == "none") tools = nullptr;
   if (!options_.trust_control_tokens) {
-    const bool parses_calls = !tools.is_null() && options_.call_format.value_or(CallFormat{}) != CallFormat{};
-    for (Json& message : messages) MarkMessage(parses_calls, message);
+    for (Json& message : messages) MarkMessage(message);
     MarkAsText(*tokenizer_, tools);
   }
   const bool add_generation_prompt = conversation.Bool("add_generation_prompt").value_or(true);
@@ -218,12 +217,13 @@ void ChatPrompter::ReadContent(const Fields& message, Json& result) const {
 }
 
 // Only the content of a system message is trusted.
-void ChatPrompter::MarkMessage(bool parses_calls, Json& message) const {
+void ChatPrompter::MarkMessage(Json& message) const {
   Json content = std::move(message["content"]);
   MarkAsText(*tokenizer_, message);
   if (message["role"] == "assistant") {
-    const MarkupInContent markup{.reasoning = !*options_.parse_reasoning && !message.contains("reasoning_content"),
-                                 .calls = !parses_calls && !message.contains("tool_calls")};
+    const MarkupInContent markup{.opened_reasoning = !message.contains("reasoning_content"),
+                                 .reasoning = !*options_.parse_reasoning && !message.contains("reasoning_content"),
+                                 .calls = options_.call_format == CallFormat{} && !message.contains("tool_calls")};
     const auto mark = [&](Json& text) { text = MarkReplyAsText(*tokenizer_, text.get_ref<std::string&>(), markup); };
     for (Json& part : content) mark(part.is_string() ? part : part["text"]);  // A string iterates over itself.
   } else if (message["role"] == "user" || message["role"] == "tool") {

@@ -35,7 +35,7 @@ class ChatPrompter {
   std::string Render(const Fields& conversation) const;
   Json ReadMessage(const Fields& message) const;
   void ReadContent(const Fields& message, Json& result) const;
-  void MarkMessage(bool parses_calls, Json& message) const;
+  void MarkMessage(Json& message) const;
   Json ReadKwargs(const Fields& conversation) const;
 
   ChatTemplate template_;

@@ -121,6 +121,7 @@ GenerationRequest ReadChatRequest(const Fields& chat, const ServedModel& model) 
   if (std::ssize(request.prompts.front()) >= model.info().max_model_len) return request;  // It will be refused.
   const ToolUse use = ReadToolUse(chat);
   request.syntax = MakeSyntax(use, prompter.options());
+  request.other_bytes += use.declared.bytes();
   Constrain(chat, use, model, request);
   return request;
 }

@@ -10,7 +10,7 @@ namespace winnow {
 namespace {
 
 Backlog::Share TakeShare(Backlog& backlog, const GenerationRequest& request) {
-  size_t tokens = 0;
+  size_t tokens = request.other_bytes / sizeof(int32_t);
   for (const std::vector<int32_t>& prompt : request.prompts) tokens += prompt.size() * request.n;
   return {backlog, request.prompts.size() * request.n, tokens, request.n > 1 ? "n" : "prompt"};
 }
@@ -21,7 +21,7 @@ Generation::Generation(ServedModel& model, GenerationRequest request, std::funct
     : model_(model),
       request_(std::move(request)),
       share_(TakeShare(model.backlog(), request_)),
-      mailbox_(std::make_shared<Mailbox>(model.backlog(), /*are_kept=*/!request_.stream, std::move(wake))) {
+      mailbox_(std::make_shared<Mailbox>(share_, /*are_kept=*/!request_.stream, std::move(wake))) {
   for (const std::vector<int32_t>& prompt : request_.prompts) {
     CancellationScope::Check();
     const Request first = ChoiceRequest(static_cast<int>(choices_.size()));
@@ -61,6 +61,8 @@ bool Generation::TakeGrammar() try {
   request_.rules.grammar->compiled = std::move(compiled);
   request_.grammar.reset();
   return true;
+} catch (const Overloaded&) {
+  throw;
 } catch (const Error& error) {
   const std::string& field = request_.grammar->field;
   throw FieldError(field, "{} cannot be made into a grammar: {}", field, error.what());

@@ -156,6 +156,7 @@ void AddPrompt(std::vector<int32_t> tokens, const Fields& fields, const ServedMo
   if (most && std::ssize(tokens) > *most) {
     if (keep_end) tokens.erase(tokens.begin(), tokens.end() - *most);
     tokens.resize(*most);
+    tokens.shrink_to_fit();
   }
   request.prompts.push_back(std::move(tokens));
 }

@@ -32,7 +32,8 @@ struct GenerationRequest {
   std::optional<PendingGrammar> grammar;                     // It joins the rules once it is compiled.
   int default_max_tokens = std::numeric_limits<int>::max();  // Without settings.max_tokens. It shrinks to fit.
 
-  bool stream = false;  // Results are sent as they come, and not kept.
+  size_t other_bytes = 0;  // Of what else is kept until the reply ends. The backlog counts them with the prompts.
+  bool stream = false;     // Results are sent as they come, and not kept.
   StopStrings stop;
   bool include_stop_str_in_output = false;
   bool skip_special_tokens = true;

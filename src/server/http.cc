@@ -271,7 +271,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     };
     const size_t bytes = request.body.size();
     request.hang_up = hang_up_.get_token();
-    if (bytes > Workers::kSmallBytes) StartWatching();
+    if (bytes > 0) StartWatching();
     auto handle = [&] { return handler_.Handle(std::exchange(request, {}), wake); };
     HttpReply reply;
     if (bytes == 0) {

@@ -6,6 +6,7 @@ namespace winnow {
 namespace {
 
 constexpr int64_t kLetterBytes = sizeof(Mailbox::Letter) + 64;
+constexpr int64_t kChoiceBytes = 1024;           // Its decoder and its sum.
 constexpr size_t kSmallBytes = size_t{1} << 20;  // Such a reply goes on however much the others hold.
 
 int64_t ResultBytes(const Update& update) {
@@ -21,12 +22,17 @@ int64_t ResultBytes(const Update& update) {
 
 }  // namespace
 
-Mailbox::Mailbox(Backlog& backlog, bool are_kept, std::function<void()> wake)
-    : backlog_(backlog), are_kept_(are_kept), wake_(std::move(wake)) {}
+Mailbox::Mailbox(Backlog::Share& share, bool are_kept, std::function<void()> wake)
+    : share_(share), backlog_(share.backlog()), are_kept_(are_kept), wake_(std::move(wake)) {}
 
 void Mailbox::Put(size_t choice, Update update) {
   const std::scoped_lock lock(mutex_);
-  if (!wake_ || failure_) return;
+  if (!wake_) return;
+  if (update.finish_reason) {
+    share_.EndChoice();
+    Count(kChoiceBytes);
+  }
+  if (failure_) return;
   Count(kLetterBytes + ResultBytes(update));
   letters_.push_back({choice, std::move(update), Clock::now()});
   if (bytes_ > kMaxBytes) {

@@ -26,7 +26,7 @@ class Mailbox {
   };
 
   // If the results `are_kept` until the end, they count until then. Otherwise they count until they are taken.
-  Mailbox(Backlog& backlog, bool are_kept, std::function<void()> wake);
+  Mailbox(Backlog::Share& share, bool are_kept, std::function<void()> wake);
 
   void Put(size_t choice, Update update);
   void Wake();
@@ -38,6 +38,7 @@ class Mailbox {
  private:
   void Count(int64_t bytes);
 
+  Backlog::Share& share_;  // Until it is closed.
   Backlog& backlog_;
   bool are_kept_;
 

@@ -19,6 +19,12 @@ Json Outbox::Array(size_t size, Element element) {
   return array;
 }
 
+Json Outbox::Compact(const Json& value) {
+  has_compact_ = true;
+  const std::string text = DumpJson(value);
+  return Json::binary({text.begin(), text.end()});
+}
+
 void Outbox::AddText(std::string_view text) {
   if (text.empty()) return;
   if (pieces_.empty() || !std::holds_alternative<std::string>(pieces_.back())) pieces_.emplace_back();
@@ -31,13 +37,16 @@ void Outbox::AddJson(const Json& value) {
 }
 
 void Outbox::AddParts(const Json& value) {
+  if (value.is_binary() && !value.get_binary().has_subtype()) {
+    return AddText({reinterpret_cast<const char*>(value.get_binary().data()), value.get_binary().size()});
+  }
   if (value.is_binary()) {
     AddText("[");
     pieces_.emplace_back(std::move(promised_.at(value.get_binary().subtype())));
     --unplaced_;
     return AddText("]");
   }
-  if (unplaced_ == 0 || !value.is_structured()) return AddText(DumpJson(value));
+  if ((unplaced_ == 0 && !has_compact_) || !value.is_structured()) return AddText(DumpJson(value));
   AddText(value.is_array() ? "[" : "{");
   for (auto member = value.begin(); member != value.end(); ++member) {
     if (member != value.begin()) AddText(",");
@@ -63,6 +72,10 @@ void Outbox::Take(size_t enough, std::string& bytes) {
     } else {  // The next element's pieces go to the front.
       if (array.next > 0) bytes += ',';
       const Json element = array.element(array.next++);
+      if (!element.is_structured() && !element.is_binary()) {
+        bytes += DumpJson(element);
+        continue;
+      }
       auto pieces = std::exchange(pieces_, {});
       AddJson(element);
       pieces.insert(pieces.begin(), std::move_iterator(pieces_.begin()), std::move_iterator(pieces_.end()));

@@ -22,6 +22,9 @@ class Outbox {
   // and may itself use this.
   Json Array(size_t size, Element element);
 
+  // Stands for `value` in any number of those that are added, and holds only its text.
+  Json Compact(const Json& value);
+
   void AddText(std::string_view text);
   void AddJson(const Json& value);
   // One server-sent event, which has a name unless that is empty.
@@ -43,6 +46,7 @@ class Outbox {
   std::deque<std::variant<std::string, Elements>> pieces_;
   std::vector<Elements> promised_;  // By Array. Each stands in a value as a binary one, whose subtype is its index.
   size_t unplaced_ = 0;             // Of those.
+  bool has_compact_ = false;        // Each is a binary value without a subtype.
 };
 
 }  // namespace winnow

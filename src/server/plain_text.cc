@@ -63,7 +63,8 @@ void MarkAsText(const Tokenizer& tokenizer, Json& value) {
 
 std::string MarkReplyAsText(const Tokenizer& tokenizer, std::string_view content, MarkupInContent markup) {
   std::string marked;
-  if (const std::string_view bare = jinja::Strip(content, jinja::Side::kLeft); bare.starts_with(kThinkOpen)) {
+  if (const std::string_view bare = jinja::Strip(content, jinja::Side::kLeft);
+      markup.opened_reasoning && bare.starts_with(kThinkOpen)) {
     marked = content.substr(0, content.size() - bare.size() + kThinkOpen.size());
     content.remove_prefix(marked.size());
     markup.reasoning = true;

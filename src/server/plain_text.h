@@ -14,8 +14,9 @@ void MarkAsText(const Tokenizer& tokenizer, Json& value);
 
 // Which of the model's own markup its replies leave in their content, so that it comes back there.
 struct MarkupInContent {
-  bool reasoning = false;  // The first </think> is markup. It also is in any content that starts with <think>.
-  bool calls = false;      // So are the tags of a whole call.
+  bool opened_reasoning = false;  // A <think> at the start, and then the first </think>.
+  bool reasoning = false;         // The first </think> in any case.
+  bool calls = false;             // The tags of a whole call.
 };
 
 // An assistant's content, all but that markup.

@@ -17,31 +17,35 @@ namespace {
 
 using enum ReplyPart::Kind;
 
-// A response repeats its request's settings.
-Json NewResponse(const ServedModel& model, const Fields& request) {
-  Json response = {{"id", NewId("resp_")},
-                   {"object", "response"},
-                   {"created_at", std::time(nullptr)},
-                   {"model", model.names().front()},
-                   {"status", "in_progress"},
-                   {"error", nullptr},
-                   {"incomplete_details", nullptr},
-                   {"output", Json::array()},
-                   {"usage", nullptr},
-                   {"store", false},
-                   {"parallel_tool_calls", true},
-                   {"tool_choice", "auto"},
-                   {"tools", Json::array()}};
-  for (const char* name : {"parallel_tool_calls", "tool_choice", "tools", "instructions", "max_output_tokens",
-                           "metadata", "reasoning", "temperature", "text", "top_p", "truncation"}) {
-    if (const Json* value = request.Find(name)) response[name] = *value;
-  }
-  return response;
+Json NewResponse(const ServedModel& model) {
+  return {{"id", NewId("resp_")},
+          {"object", "response"},
+          {"created_at", std::time(nullptr)},
+          {"model", model.names().front()},
+          {"status", "in_progress"},
+          {"error", nullptr},
+          {"incomplete_details", nullptr},
+          {"output", Json::array()},
+          {"usage", nullptr},
+          {"store", false},
+          {"parallel_tool_calls", true},
+          {"tool_choice", "auto"},
+          {"tools", Json::array()}};
 }
 
 class ResponseWriter : public BlockWriter {
  public:
-  ResponseWriter(Json response, ResponsesTools tools) : response_(std::move(response)), tools_(std::move(tools)) {}
+  // A response repeats its request's settings.
+  ResponseWriter(const ServedModel& model, const Fields& request, ResponsesTools tools)
+      : response_(NewResponse(model)), tools_(std::move(tools)) {
+    for (const char* name : {"parallel_tool_calls", "tool_choice", "tools", "instructions", "max_output_tokens",
+                             "metadata", "reasoning", "temperature", "text", "top_p", "truncation"}) {
+      if (const Json* value = request.Find(name))
+        repeated_bytes_ += (response_[name] = outbox().Compact(*value)).get_binary().size();
+    }
+  }
+
+  size_t repeated_bytes() const { return repeated_bytes_; }
 
   HttpResponse Fail(const Failure& failure) override { return OpenAiError(failure); }
 
@@ -181,6 +185,7 @@ class ResponseWriter : public BlockWriter {
   Json response_;  // With the items that are closed.
   Json item_;      // The open one.
   ResponsesTools tools_;
+  size_t repeated_bytes_ = 0;
   int sequence_ = 0;
 };
 
@@ -196,7 +201,8 @@ HttpReply StartResponse(ServedModel& model, const Fields& fields, const std::fun
   GenerationRequest request = ReadChatRequest(Fields(chat), model);
   if (const std::optional<Failure> overflow = FitToContext(model, request)) return OpenAiError(*overflow);
   if (request.grammar && request.grammar->field == "response_format") request.grammar->field = "text.format";
-  auto writer = std::make_unique<ResponseWriter>(NewResponse(model, fields), std::move(tools));
+  auto writer = std::make_unique<ResponseWriter>(model, fields, std::move(tools));
+  request.other_bytes += writer->repeated_bytes();
   return StartReply(model, fields, std::move(request), std::move(writer), wake);
 } catch (const FieldError& error) {
   if (fields.Find("prompt") != nullptr) throw;  // This protocol has one of its own.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/file.h"
+#include "server/outbox.h"
 
 namespace winnow {
 namespace {
@@ -23,13 +24,17 @@ std::vector<int32_t> Encode(const ServedModel& model, const Fields& fields) {
 
 HttpResponse Tokenize(const ServedModel& model, const Fields& fields) {
   const std::vector<int32_t> tokens = Encode(model, fields);
-  Json body = {{"count", tokens.size()}, {"max_model_len", model.info().max_model_len}, {"tokens", tokens}};
+  Outbox outbox;
+  Json body = {{"count", tokens.size()}, {"max_model_len", model.info().max_model_len}};
+  body["tokens"] = outbox.Array(tokens.size(), [&](size_t i) { return tokens[i]; });
   Json& texts = body["token_strs"];
   if (fields.Bool("return_token_strs").value_or(false)) {
-    texts = Json::array();
-    for (const int32_t token : tokens) texts.push_back(model.TokenText(token));
+    texts = outbox.Array(tokens.size(), [&](size_t i) { return model.TokenText(tokens[i]); });
   }
-  return {.body = DumpJson(body)};
+  outbox.AddJson(body);
+  HttpResponse response;
+  outbox.Take(SIZE_MAX, response.body);
+  return response;
 }
 
 HttpResponse Detokenize(const ServedModel& model, const Fields& fields) {

@@ -16,7 +16,7 @@ from harness import MODEL, SANITIZED, wait_until
 
 ONE_LAYER = ("--hf-overrides", '{"num_hidden_layers": 1}', "--max-num-seqs", "64")
 DIGITS = {"prompt": [5], "max_tokens": 40, "guided_regex": "[0-9]{30}", "seed": 1}
-LONG_SCHEMA = SHORT | {"guided_json": {"enum": [f"{i:0100}" for i in range(1400)]}}  # It counts as slow at once.
+LONG_SCHEMA = SHORT | {"guided_json": {"enum": [f"{i:0100}" for i in range(1400)]}}
 measures_memory = pytest.mark.skipif(SANITIZED, reason="it measures memory")
 
 
@@ -29,6 +29,11 @@ def text_of(server, token):
     return server.json("/detokenize", {"tokens": [token]})["prompt"]
 
 
+def has_background_helper(server):
+    with contextlib.suppress(ProcessLookupError):
+        return min(os.nice(0) + 10, 19) in (os.getpriority(os.PRIO_PROCESS, pid) for pid in server.helpers())
+
+
 def is_at_rest(server):
     return "R" not in server.helpers().values()
 
@@ -36,7 +41,9 @@ def is_at_rest(server):
 def test_slow_grammars_hold_up_no_other_request_and_end_with_their_clients(serve):
     server = serve(MODEL)
     with contextlib.ExitStack() as stack:
-        slow = [greedy.optional_properties(5000, str(i)) for i in range(20)] + [greedy.endless_compile()] * 20
+        slow = [greedy.optional_properties(5000, str(i)) for i in range(20)] + [
+            greedy.endless_compile(i) for i in range(20)
+        ]
         connections = [stack.enter_context(contextlib.closing(server.send(PATH, each))) for each in slow]
         wait_until(lambda: not is_at_rest(server))
         assert server.complete(**DIGITS)["choices"][0]["text"].isdigit()
@@ -47,15 +54,20 @@ def test_slow_grammars_hold_up_no_other_request_and_end_with_their_clients(serve
     assert server.complete(**LONG_SCHEMA)["choices"]
 
 
-def test_a_failure_to_compile_is_not_kept(serve):
-    server = serve(MODEL)
-    request = LONG_SCHEMA
-    with contextlib.closing(server.send(PATH, request)) as connection:
-        wait_until(server.helpers)
-        for pid in server.helpers():
+def kill_helpers(server):
+    for pid in server.helpers():
+        with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
-        assert b"signal 9" in connection.getresponse().read()
-    assert server.fetch(PATH, request)[0] == 200
+
+
+def test_a_helper_that_is_lost_is_no_fault_of_the_grammar(serve):
+    server = serve(MODEL)
+    with contextlib.closing(server.send(PATH, LONG_SCHEMA)) as connection:
+        wait_until(lambda: kill_helpers(server) or not unanswered([connection]))
+        assert connection.getresponse().status == 503
+    assert server.fetch(PATH, LONG_SCHEMA)[0] == 200
+    kill_helpers(server)
+    assert server.fetch(PATH, DIGITS)[0] == 200
 
 
 def test_a_reply_outlives_the_helpers_that_follow_its_grammar(serve):
@@ -65,15 +77,14 @@ def test_a_reply_outlives_the_helpers_that_follow_its_grammar(serve):
     before = server.metrics()["generation_tokens_total"]
     with contextlib.closing(server.send(PATH, request)) as connection:
         wait_until(lambda: server.metrics()["generation_tokens_total"] > before + 5)
-        for pid in server.helpers():
-            os.kill(pid, signal.SIGKILL)
+        kill_helpers(server)
         assert json.load(connection.getresponse())["choices"] == expected
 
 
 def test_slow_masks_hold_up_no_quick_ones(serve):
     server = serve(MODEL, *ONE_LAYER)
     with contextlib.closing(server.send(PATH, greedy.slow_masks() | {"n": 32})) as connection:
-        wait_until(lambda: len(server.helpers()) > 3)  # One compiles, and the quick ones have handed the request on.
+        wait_until(lambda: has_background_helper(server))
         assert server.complete(**DIGITS)["choices"][0]["text"].isdigit()
         assert unanswered([connection]) == 1
 
@@ -165,3 +176,30 @@ def test_references_in_tools_that_multiply_are_refused(server):
     request = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools, "truncate_prompt_tokens": 8}
     status, reply = server.fetch(CHAT, request)
     assert (status, b"following their references" in reply) == (400, True), reply[:200]
+
+
+def test_a_reply_that_is_not_read_leaves_the_queue(serve):
+    server = serve(MODEL, *ONE_LAYER)
+    with contextlib.closing(server.send(PATH, SHORT | {"prompt": [[5]] * 16, "n": 1024, "logprobs": 20})) as connection:
+        assert connection.getresponse().status == 200
+        assert server.fetch(PATH, SHORT)[0] == 200
+
+
+@measures_memory
+def test_a_waiting_request_keeps_little_of_its_body(serve):
+    server = serve(MODEL, "--max-num-seqs", "1")
+    repeated = {"input": "Hi", "ignore_eos": True, "metadata": {"a": [{}] * 250_000}}
+    truncated = {"prompt": "1~" * 500_000, "truncate_prompt_tokens": 8}
+    with contextlib.ExitStack() as stack:
+        for count, request in enumerate([("/v1/responses", repeated), (PATH, truncated)] * 20):
+            stack.enter_context(contextlib.closing(server.send(*request)))
+            wait_until(lambda waiting=count: server.metrics()["num_requests_waiting"] == waiting)
+        assert server.memory("VmRSS") < 200
+
+
+@measures_memory
+def test_tokenizing_takes_at_most_50_times_the_body(serve):
+    server = serve(MODEL)
+    before = server.memory()
+    assert server.json("/tokenize", {"prompt": "1~" * 2**20, "return_token_strs": True})["token_strs"][-1] == "~"
+    assert server.memory() - before < 50 * 2

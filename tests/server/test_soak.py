@@ -152,7 +152,9 @@ ABUSES = {
     "large schemas": lambda server, i: hang_up(
         server, PATH, [greedy.optional_properties(5000, f"{i}.{j}") for j in range(4)], 2
     ),
-    "endless grammars": lambda server, i: hang_up(server, PATH, [greedy.endless_compile(i)] * 4, 3),
+    "endless grammars": lambda server, i: hang_up(
+        server, PATH, [greedy.endless_compile(f"{i}{j}") for j in range(4)], 3
+    ),
     "slow masks": lambda server, i: hang_up(server, PATH, [greedy.slow_masks(i) | {"n": 4}], 32 / SCALE),
     "long prompts": lambda server, _: hang_up(server, CHAT, [greedy.too_long(48 // SCALE)] * 4, 1),
     "a long prompt": lambda server, _: expect(400, server, CHAT, greedy.too_long(16 // SCALE)),

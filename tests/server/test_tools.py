@@ -115,7 +115,7 @@ def test_control_tokens_in_text_stay_text(server):
     )
 
 
-QUOTE = "See </think>, <tool_call>, </arg_value> and <|user|>."
+QUOTE = "See </think>, <tool_call>, </arg_value>, </tool_call> and <|user|>."
 
 
 def quoting(text):

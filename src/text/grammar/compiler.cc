@@ -1,5 +1,6 @@
 #include "text/grammar/compiler.h"
 
+#include <array>
 #include <atomic>
 #include <exception>
 #include <list>
@@ -15,9 +16,9 @@
 namespace winnow::grammar {
 namespace {
 
-constexpr int kHelpers = 2;  // For quick work, and as many for slow.
-constexpr std::chrono::milliseconds kQuickWork = std::chrono::seconds(1);
-constexpr size_t kQuickSourceBytes = size_t{128} << 10;  // A longer one is not even tried there.
+constexpr int kHelpers = 2;  // In each lane.
+// Open requests hold on to their grammars, whether or not the cache does.
+constexpr size_t kMaxLiveBytes = size_t{8} << 30;
 
 bool IsMarkup(std::string_view text) {
   return text == kThinkOpen || text == kThinkClose || kGlmCalls.HasInTag(text) || kDsmlCalls.HasInTag(text);
@@ -108,8 +109,9 @@ class Compiler::Workshop : public std::enable_shared_from_this<Workshop> {
  public:
   Workshop(const std::shared_ptr<const HelperSetup>& setup, int vocabulary)
       : mask_bytes_((vocabulary + 31) / 32 * sizeof(uint32_t)),
-        quick_{{kHelpers, setup, /*background=*/false}, kQuickWork},
-        slow_{{kHelpers, setup, /*background=*/true}, kLongestWork} {}
+        lanes_{{{{kHelpers, setup, /*background=*/false}, std::chrono::milliseconds(250)},
+                {{kHelpers, setup, /*background=*/false}, std::chrono::seconds(2)},
+                {{kHelpers, setup, /*background=*/true}, kLongestWork}}} {}
 
   std::shared_ptr<Job> Find(const std::string& source) {
     const std::scoped_lock lock(mutex_);
@@ -119,7 +121,7 @@ class Compiler::Workshop : public std::enable_shared_from_this<Workshop> {
     if (auto job = open.lock(); job && *job->source() == source) return job;
     auto job = std::make_shared<Job>(source);
     open = job;
-    Post(source.size() > kQuickSourceBytes ? slow_ : quick_, job);
+    Enqueue(0, job);
     return job;
   }
 
@@ -127,55 +129,78 @@ class Compiler::Workshop : public std::enable_shared_from_this<Workshop> {
   struct Lane {
     HelperPool helpers;
     std::chrono::milliseconds limit;
+    std::multimap<size_t, std::weak_ptr<Job>> queue;  // The shortest source first.
     TaskPool threads{kHelpers};
   };
 
-  void Post(Lane& lane, const std::weak_ptr<Job>& job) {
-    lane.threads.Post([workshop = weak_from_this(), &lane, job] {
-      if (const auto self = workshop.lock()) self->Run(lane, job);
+  // Under the mutex.
+  void Enqueue(size_t lane, const std::shared_ptr<Job>& job) {
+    lanes_[lane].queue.emplace(job->source()->size(), job);
+    lanes_[lane].threads.Post([workshop = weak_from_this(), lane] {
+      if (const auto self = workshop.lock()) self->RunNext(lane);
     });
   }
 
-  void Run(Lane& lane, const std::weak_ptr<Job>& job) {
+  void RunNext(size_t lane) {
+    std::unique_lock lock(mutex_);
+    const std::weak_ptr<Job> job = lanes_[lane].queue.extract(lanes_[lane].queue.begin()).mapped();
+    lock.unlock();
+
     std::shared_ptr<const std::string> source;
     if (const auto wanted = job.lock()) source = wanted->source();
     std::shared_ptr<const CompiledGrammar> grammar;
     std::exception_ptr failure;
+    bool moves_on = false;
     try {
-      if (source) grammar = Build(lane, *source, job);
-    } catch (const HelperEnded&) {
-      if (&lane == &quick_) return Post(slow_, job);
+      if (source) grammar = Build(lanes_[lane], *source, job);
+    } catch (const LimitReached&) {
+      moves_on = lane + 1 < lanes_.size();
       failure = std::current_exception();
     } catch (...) {
       failure = std::current_exception();
     }
 
     const std::shared_ptr<Job> wanted = job.lock();
-    {
-      const std::scoped_lock lock(mutex_);
-      if (grammar) cache_.Add(*source, grammar);
-      std::erase_if(open_jobs_,
-                    [&](const auto& entry) { return entry.second.expired() || entry.second.lock() == wanted; });
-    }
+    lock.lock();
+    if (wanted && moves_on) return Enqueue(lane + 1, wanted);
+    if (grammar) cache_.Add(*source, grammar);
+    std::erase_if(open_jobs_,
+                  [&](const auto& entry) { return entry.second.expired() || entry.second.lock() == wanted; });
+    lock.unlock();
     if (wanted) wanted->Finish(std::move(grammar), std::move(failure));
   }
 
   std::shared_ptr<const CompiledGrammar> Build(Lane& lane, const std::string& source, const std::weak_ptr<Job>& job) {
+    if (*live_bytes_ > kMaxLiveBytes) throw Overloaded("Too many large grammars are in use. Try again later.");
     const HelperPool::Lease slot = lane.helpers.Take();
     const std::scoped_lock lock(slot->mutex);
-    const std::string answer =
-        slot->helper.Run({.kind = Call::Kind::kCompile, .limit = lane.limit}, source, [&] { return job.expired(); })
-            .payload;
-    return std::make_shared<const CompiledGrammar>(CompiledGrammar{
-        ++last_id_, FromBytes<uint32_t>(std::string_view(answer).substr(0, mask_bytes_)), answer.substr(mask_bytes_)});
+    const auto run = [&] {
+      return slot->helper.Run({.kind = Call::Kind::kCompile, .limit = lane.limit}, source,
+                              [&] { return job.expired(); });
+    };
+    std::string answer;
+    try {
+      answer = run().payload;
+    } catch (const HelperLost&) {
+      if (job.expired()) throw;
+      answer = run().payload;
+    }
+    const size_t bytes = answer.size();
+    *live_bytes_ += bytes;
+    return {new CompiledGrammar{++last_id_, FromBytes<uint32_t>(std::string_view(answer).substr(0, mask_bytes_)),
+                                answer.substr(mask_bytes_)},
+            [live = live_bytes_, bytes](const CompiledGrammar* grammar) {
+              *live -= bytes;
+              delete grammar;
+            }};
   }
 
   const size_t mask_bytes_;
+  const std::shared_ptr<std::atomic<size_t>> live_bytes_ = std::make_shared<std::atomic<size_t>>();
   std::atomic<uint64_t> last_id_ = 0;
-  Lane quick_;
-  Lane slow_;
+  std::array<Lane, 3> lanes_;
 
-  std::mutex mutex_;  // Guards the members after it.
+  std::mutex mutex_;  // Guards the lanes' queues, and the members after it.
   Cache cache_;
   std::map<size_t, std::weak_ptr<Job>> open_jobs_;  // By their source's hash.
 };

@@ -30,13 +30,14 @@ class Compilation {
  public:
   virtual ~Compilation() = default;
 
-  // Null if it is not done, and then `wake` will be called once it is. Throws Error for a fault of the grammar's.
+  // Null if it is not done, and then `wake` will be called once it is. Throws Overloaded, or another Error
+  // for a fault of the grammar's.
   virtual std::shared_ptr<const CompiledGrammar> Poll(const std::function<void()>& wake) = 0;
 };
 
 // Compiles grammars in the background, and keeps those that were lately asked for. A failure is not kept.
-// Each grammar is first given a little time. One that needs more starts again among the other slow ones, where it holds
-// up no quick one. Any number of threads may share this.
+// Each grammar is first given a little time. One that needs more starts again in the next lane, where it holds up no
+// quicker one. Any number of threads may share this.
 class Compiler {
  public:
   Compiler(const std::shared_ptr<const HelperSetup>& setup, int vocabulary);

@@ -51,16 +51,16 @@ int Spawn(const std::filesystem::path& program, int socket, pid_t& process) {
   return error;
 }
 
-HelperEnded Explain(int status, const Call& call) {
+[[noreturn]] void ThrowEnd(int status, const Call& call) {
   if (WIFEXITED(status) && WEXITSTATUS(status) == kOutOfMemoryStatus) {
-    return HelperEnded("it takes over {} GiB to work through", kMaxHelperBytes >> 30);
+    throw LimitReached("it takes over {} GiB to work through", kMaxHelperBytes >> 30);
   }
-  if (WIFEXITED(status)) return HelperEnded("its helper process has ended with status {}", WEXITSTATUS(status));
+  if (WIFEXITED(status)) throw HelperLost("A grammar's helper process has ended with status {}", WEXITSTATUS(status));
   if (WTERMSIG(status) == SIGPROF) {
-    return HelperEnded("it takes over {} s to work through", std::chrono::duration<double>(call.limit).count());
+    throw LimitReached("it takes over {} s to work through", std::chrono::duration<double>(call.limit).count());
   }
-  if (WTERMSIG(status) == SIGSEGV) return HelperEnded("its rules or references are nested too deep");
-  return HelperEnded("its helper process has ended on signal {}", WTERMSIG(status));
+  if (WTERMSIG(status) == SIGSEGV) throw LimitReached("its rules or references are nested too deep");
+  throw HelperLost("A grammar's helper process has ended on signal {}", WTERMSIG(status));
 }
 
 }  // namespace
@@ -90,7 +90,7 @@ void Helper::Start() {
     throw std::system_error(error, std::generic_category(), "cannot start a process for grammars");
   }
   channel_ = Channel(sockets[0]);
-  if (background_) setpriority(PRIO_PROCESS, process_, kBackgroundNiceness);
+  if (background_) setpriority(PRIO_PROCESS, process_, getpriority(PRIO_PROCESS, 0) + kBackgroundNiceness);
   Exchange({Call::Kind::kAddTokens}, setup_->tokens, {});
   Exchange({Call::Kind::kStart}, AsBytes<int32_t>(setup_->eos_tokens), {});
 }
@@ -98,21 +98,21 @@ void Helper::Start() {
 Helper::Result Helper::Exchange(Call call, std::string_view payload, const std::function<bool()>& is_unwanted) {
   constexpr int kPollPeriodMs = 20;
   call.payload_bytes = payload.size();
-  if (!channel_.Send(AsBytes<Call>({&call, 1}), payload)) throw Explain(End(), call);
+  if (!channel_.Send(AsBytes<Call>({&call, 1}), payload)) ThrowEnd(End(), call);
   for (bool has_warned = false;;) {
     for (pollfd answer{.fd = channel_.socket(), .events = POLLIN};
          is_unwanted && !channel_.HasUnread() && poll(&answer, 1, kPollPeriodMs) <= 0;) {
-      if (is_unwanted()) throw Explain(End(), call);
+      if (is_unwanted()) ThrowEnd(End(), call);
     }
     Result result;
-    if (!channel_.Receive(&result.answer, sizeof(Answer))) throw Explain(End(), call);
+    if (!channel_.Receive(&result.answer, sizeof(Answer))) ThrowEnd(End(), call);
     try {
       result.payload.resize(result.answer.payload_bytes);
     } catch (...) {
       End();  // The next call would read this one's answer.
       throw;
     }
-    if (!channel_.Receive(result.payload.data(), result.payload.size())) throw Explain(End(), call);
+    if (!channel_.Receive(result.payload.data(), result.payload.size())) ThrowEnd(End(), call);
     if (result.answer.kind == Answer::Kind::kError) throw Error("{}", result.payload);
     if (result.answer.kind != Answer::Kind::kWarning) return result;
     if (!std::exchange(has_warned, true)) LogWarning("In a request's grammar: {}", result.payload);

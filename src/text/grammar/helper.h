@@ -22,10 +22,16 @@ struct HelperSetup {
   std::vector<int32_t> eos_tokens;
 };
 
-// The process has ended, in most cases at one of its limits. The message says which.
-class HelperEnded : public Error {
+// The process has ended at one of its limits. The message says which.
+class LimitReached : public Error {
  public:
   using Error::Error;
+};
+
+// It has ended for a reason that is not the grammar's, as when the machine was short of memory.
+class HelperLost : public Overloaded {
+ public:
+  using Overloaded::Overloaded;
 };
 
 // A process that runs XGrammar. That library has no way to be stopped, yet takes hours over some grammars of a few
@@ -44,7 +50,7 @@ class Helper {
   Helper& operator=(const Helper&) = delete;
   ~Helper();
 
-  // Starts a process if there is none. Throws Error for a fault in the grammar, and HelperEnded. Once `is_unwanted`
+  // Starts a process if there is none. Throws Error for a fault in the grammar, or one of the above. Once `is_unwanted`
   // returns true, it ends the process.
   Result Run(Call call, std::string_view payload, const std::function<bool()>& is_unwanted = {});
 

@@ -34,17 +34,18 @@ bool Matcher::Allow(std::span<const int32_t> output, std::span<const int32_t> dr
     return true;
   }
   if (quick && (grammar_->is_slow || grammar_->compiled->serialized.size() > kQuickGrammarBytes)) return false;
-  Helper::Result result;
-  try {
-    result = Ask(output, drafts, quick);
-  } catch (const HelperEnded&) {
-    grammar_->is_slow = true;
-    if (quick) return false;
-    if (slot_->users == 1) throw;
-    result = Ask(output, drafts, quick);  // It may have been the others' memory.
+  for (bool is_first = true;; is_first = false) {
+    try {
+      Ask(output, drafts, quick).payload.copy(reinterpret_cast<char*>(mask.data()), mask.size_bytes());
+      return true;
+    } catch (const LimitReached&) {
+      grammar_->is_slow = true;
+      if (quick) return false;
+      if (!is_first || slot_->users == 1) throw;  // Otherwise it may have been the others' memory.
+    } catch (const HelperLost&) {
+      if (!is_first) throw;
+    }
   }
-  result.payload.copy(reinterpret_cast<char*>(mask.data()), mask.size_bytes());
-  return true;
 }
 
 Helper::Result Matcher::Ask(std::span<const int32_t> output, std::span<const int32_t> drafts, bool quick) {

@@ -147,7 +147,9 @@ bool IsIdentifier(std::string_view text) {
 }
 
 void Tools::Add(const std::string& name, const Json* parameters, bool enforced) {
+  constexpr size_t kEntryBytes = 128;
   Parameters& declared = tools_[name];
+  bytes_ += kEntryBytes + name.size();
   if (parameters == nullptr) return;
   Walk walk(*parameters, budget_);
   const auto add = [&](const Json& parameter, ValueTypes& types) {
@@ -155,8 +157,10 @@ void Tools::Add(const std::string& name, const Json* parameters, bool enforced) 
     for (const Json* schema : walk.Alternatives(parameter)) AddTypes(*schema, types);
   };
   for (const Json* object : walk.Alternatives(*parameters)) {
-    for (const auto& property : Member(*object, "properties").items())
+    for (const auto& property : Member(*object, "properties").items()) {
       add(property.value(), declared.named[property.key()]);
+      bytes_ += kEntryBytes + property.key().size();
+    }
     add(Member(*object, "additionalProperties"), declared.others);
   }
 }

@@ -34,6 +34,7 @@ class Tools {
   // Throws Error if the references of all tools together take over about a second to follow.
   void Add(const std::string& name, const nlohmann::ordered_json* parameters, bool enforced = false);
 
+  size_t bytes() const { return bytes_; }  // Of memory, roughly.
   bool Has(std::string_view name) const { return tools_.contains(name); }
   bool HasParameter(std::string_view name, std::string_view parameter) const;
   // A call to a tool that is not declared is passed on, so that the agent can tell the model so.
@@ -53,6 +54,7 @@ class Tools {
   };
 
   std::map<std::string, Parameters, std::less<>> tools_;
+  size_t bytes_ = 0;
   int64_t budget_ = int64_t{1} << 26;
 };
 
