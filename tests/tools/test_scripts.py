@@ -167,11 +167,13 @@ def test_every_library_that_the_code_includes_is_installed(folder, needs):
         "malloc",
         "math",
         "netdb",
+        "poll",
         "pthread",
         "pwd",
         "sched",
+        "spawn",
         "sys",
         "unistd",
     }
-    listed.add("xgrammar")  # CMake fetches it.
+    listed |= {"xgrammar", "grammar_impl", "compiled_grammar_impl"}  # CMake fetches XGrammar, with its private headers.
     assert {name for name in included - listed - from_system if not name.startswith(("cuda", "cublas"))} == set()
