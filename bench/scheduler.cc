@@ -8,8 +8,8 @@
 #include <optional>
 #include <vector>
 
-#include "engine/scheduler.h"
-#include "engine/step_tables.h"
+#include "engine/executor/step_tables.h"
+#include "engine/scheduler/scheduler.h"
 
 namespace winnow {
 namespace {

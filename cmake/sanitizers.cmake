@@ -65,5 +65,5 @@ file(GLOB kernels src/device/cpu/*_kernels.cc)
 set_property(SOURCE ${kernels} TARGET_DIRECTORY winnow_cpu APPEND PROPERTY COMPILE_OPTIONS
   -O2 -fno-sanitize=undefined -fno-sanitize-address-use-after-scope)
 # No fuzzer reaches Boost.Beast, which is the slowest to compile.
-set_property(SOURCE src/server/http.cc TARGET_DIRECTORY winnow_server APPEND PROPERTY COMPILE_OPTIONS
+set_property(SOURCE src/server/http/server.cc TARGET_DIRECTORY winnow_server APPEND PROPERTY COMPILE_OPTIONS
   -O0 -fno-sanitize=fuzzer-no-link)

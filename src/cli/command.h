@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "cli/arguments.h"
+#include "cli/flags/arguments.h"
 
 namespace CLI {  // NOLINT(readability-identifier-naming)
 class App;

@@ -1,6 +1,6 @@
 #include <span>
 
-#include "cli/commands.h"
+#include "cli/commands/commands.h"
 #include "text/grammar/helper_main.h"
 #include "text/grammar/protocol.h"
 

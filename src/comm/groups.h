@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "comm/communicator.h"
-#include "comm/mailbox.h"
+#include "comm/ll_protocol.h"
 
 // The kinds of group, behind ConnectGroup and ConnectToMirrors.
 namespace winnow {

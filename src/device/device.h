@@ -9,7 +9,7 @@
 
 #include "checkpoint/host_matrix.h"
 #include "device/device_spec.h"
-#include "device/grouped_ops.h"
+#include "device/gqa_ops.h"
 #include "device/layer_ops.h"
 #include "device/sequence_ops.h"
 

@@ -2,8 +2,12 @@ find_package(Threads REQUIRED)
 
 winnow_library(engine
   SOURCES
-    chain_masks.cc engine.cc graph_sizes.cc hosts.cc memory_plan.cc one_rank.cc page_pool.cc partition.cc pipeline.cc
-    pipeline_stage.cc planner.cc ranks.cc referee.cc remedies.cc scheduler.cc sequence.cc speculation.cc
-    startup_log.cc step_benchmark.cc step_tables.cc team.cc validation.cc verification.cc worker.cc
+    engine.cc startup_log.cc validation.cc
+    diagnostics/step_benchmark.cc diagnostics/verification.cc
+    executor/graph_sizes.cc executor/hosts.cc executor/pipeline.cc executor/pipeline_stage.cc executor/ranks.cc
+    executor/single_stage.cc executor/step_tables.cc executor/tp_group.cc executor/worker.cc
+    plan/memory_plan.cc plan/partition.cc plan/planner.cc plan/suggestions.cc
+    scheduler/mask_builder.cc scheduler/page_pool.cc scheduler/scheduler.cc scheduler/sequence.cc
+    spec/draft_policy.cc spec/draft_tracker.cc
   PUBLIC winnow_comm winnow_model
   PRIVATE Threads::Threads)

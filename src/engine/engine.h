@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "device/device.h"
+#include "engine/executor/ranks.h"
 #include "engine/options.h"
-#include "engine/ranks.h"
 #include "engine/request.h"
 
 namespace winnow {

@@ -4,7 +4,7 @@
 #include <functional>
 #include <span>
 
-#include "engine/memory_plan.h"
+#include "engine/plan/memory_plan.h"
 #include "model/loading.h"
 
 // What an engine tells its user while it starts.

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "device/grouped_ops.h"
+#include "device/gqa_ops.h"
 #include "device/tensors.h"
 #include "model/arena.h"
 #include "model/stage.h"

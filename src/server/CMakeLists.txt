@@ -6,10 +6,14 @@ find_library(PROMETHEUS_CORE prometheus-cpp-core REQUIRED)
 
 winnow_library(server
   SOURCES
-    access.cc api.cc backlog.cc block_writer.cc chat_completions.cc chat_prompt.cc chat_request.cc choice.cc
-    completions.cc content_parts.cc generation.cc generation_request.cc http.cc json.cc mailbox.cc messages.cc
-    messages_request.cc metrics.cc openai.cc outbox.cc plain_text.cc reasoning_effort.cc reply.cc responses.cc
-    responses_request.cc served_model.cc structured_output.cc token_rules.cc tokenize.cc
+    api.cc json.cc metrics.cc tokenize.cc
+    anthropic/messages.cc anthropic/messages_request.cc
+    chat/chat_prompt.cc chat/chat_request.cc chat/content_parts.cc chat/plain_text.cc chat/reasoning_effort.cc
+    generation/backlog.cc generation/choice.cc generation/generation.cc generation/generation_request.cc
+    generation/served_model.cc generation/structured_output.cc generation/token_rules.cc generation/update_queue.cc
+    http/access.cc http/server.cc
+    openai/chat_completions.cc openai/common.cc openai/completions.cc openai/responses.cc openai/responses_request.cc
+    reply/block_writer.cc reply/outbox.cc reply/reply.cc
   PUBLIC winnow_engine winnow_grammar nlohmann_json::nlohmann_json
   PRIVATE Boost::headers Threads::Threads ${PROMETHEUS_CORE})
 target_compile_definitions(winnow_server PUBLIC WINNOW_VERSION="${PROJECT_VERSION}")

@@ -8,12 +8,12 @@
 #include <string_view>
 
 #include "base/cancellation.h"
-#include "server/access.h"
-#include "server/chat_completions.h"
-#include "server/completions.h"
-#include "server/messages.h"
-#include "server/openai.h"
-#include "server/responses.h"
+#include "server/anthropic/messages.h"
+#include "server/http/access.h"
+#include "server/openai/chat_completions.h"
+#include "server/openai/common.h"
+#include "server/openai/completions.h"
+#include "server/openai/responses.h"
 #include "server/tokenize.h"
 
 namespace winnow {

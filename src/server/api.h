@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "server/http.h"
-#include "server/served_model.h"
+#include "server/generation/served_model.h"
+#include "server/http/server.h"
 
 namespace winnow {
 

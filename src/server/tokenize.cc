@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/file.h"
-#include "server/outbox.h"
+#include "server/reply/outbox.h"
 
 namespace winnow {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "server/http.h"
+#include "server/generation/served_model.h"
+#include "server/http/server.h"
 #include "server/json.h"
-#include "server/served_model.h"
 
 namespace winnow {
 

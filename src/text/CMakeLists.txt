@@ -10,8 +10,8 @@ winnow_library(text
     jinja/budget.cc jinja/expression_parser.cc jinja/filters.cc jinja/functions.cc jinja/interpreter.cc jinja/lexer.cc
     jinja/loop.cc jinja/methods.cc jinja/operators.cc jinja/parser.cc jinja/predicates.cc jinja/printing.cc
     jinja/strings.cc jinja/value.cc
-    reply/call_reader.cc reply/json_call_reader.cc reply/parser.cc reply/tag_scanner.cc
-    reply/tagged_call_reader.cc reply/tools.cc
+    reply/call_reader.cc reply/json_call_reader.cc reply/parser.cc reply/tag_scanner.cc reply/tagged_call_reader.cc
+    reply/tools.cc
   PUBLIC winnow_base nlohmann_json::nlohmann_json
   PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC)
 
@@ -19,7 +19,8 @@ winnow_library(text
 winnow_library(grammar
   SOURCES
     grammar/compiler.cc grammar/helper.cc grammar/helper_main.cc grammar/matcher.cc grammar/protocol.cc
-    grammar/serialization.cc reply/argument_structure.cc reply/structure.cc
+    grammar/serialization.cc
+    reply/argument_structure.cc reply/structure.cc
     schema/conjunction.cc schema/known_patterns.cc schema/normalize.cc schema/pattern.cc schema/pattern_parser.cc
     schema/scalars.cc
   PUBLIC winnow_text

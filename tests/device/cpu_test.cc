@@ -10,8 +10,8 @@
 #include <stdexcept>
 #include <thread>
 
+#include "device/cpu/gemm_kernels.h"
 #include "device/cpu/host.h"
-#include "device/cpu/product_kernels.h"
 #include "device/cpu/search_kernels.h"
 #include "device/cpu/thread_pool.h"
 #include "device/cpu/vector_kernels.h"

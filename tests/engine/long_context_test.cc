@@ -8,7 +8,7 @@
 #include <random>
 
 #include "engine/harness.h"
-#include "engine/memory_plan.h"
+#include "engine/plan/memory_plan.h"
 #include "support/devices.h"
 
 namespace winnow::test {

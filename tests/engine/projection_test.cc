@@ -11,10 +11,10 @@
 #include <random>
 #include <utility>
 
-#include "engine/memory_plan.h"
-#include "engine/pipeline_stage.h"
-#include "engine/referee.h"
-#include "engine/scheduler.h"
+#include "engine/executor/pipeline_stage.h"
+#include "engine/plan/memory_plan.h"
+#include "engine/scheduler/scheduler.h"
+#include "engine/spec/draft_tracker.h"
 
 namespace winnow {
 namespace {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "comm/header.h"
-#include "engine/memory_plan.h"
-#include "engine/pipeline_stage.h"
+#include "engine/executor/pipeline_stage.h"
+#include "engine/plan/memory_plan.h"
 #include "fuzz/target.h"
 
 namespace winnow::test {

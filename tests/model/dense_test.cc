@@ -10,7 +10,7 @@
 #include "base/file.h"
 #include "base/random.h"
 #include "checkpoint/edited_checkpoint.h"
-#include "model/floor.h"
+#include "model/bytes_read.h"
 #include "model/model_memory.h"
 #include "model/runner.h"
 #include "support/devices.h"

@@ -3,7 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "checkpoint/edited_checkpoint.h"
-#include "model/floor.h"
+#include "model/bytes_read.h"
 #include "model/model_memory.h"
 #include "support/devices.h"
 

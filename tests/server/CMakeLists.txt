@@ -1,1 +1,1 @@
-winnow_test(server SOURCES choice_test.cc LIBRARIES winnow_server)
+winnow_test(server SOURCES generation/choice_test.cc LIBRARIES winnow_server)

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
-#include "cli/values.h"
+#include "cli/flags/values.h"
 
 namespace winnow {
 namespace {

@@ -9,7 +9,7 @@
 #include <map>
 #include <numeric>
 
-#include "cli/values.h"
+#include "cli/flags/values.h"
 
 namespace winnow {
 namespace {

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "server/http.h"
+#include "server/http/server.h"
 
 namespace winnow {
 namespace {

@@ -15,7 +15,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/progress.h"
-#include "cli/values.h"
+#include "cli/flags/values.h"
 
 namespace winnow {
 namespace {

@@ -11,11 +11,11 @@
 #include "base/log.h"
 #include "base/stall_timer.h"
 #include "comm/channel.h"
-#include "comm/cuda/exchange.h"
+#include "comm/cuda/custom_all_reduce.h"
 #include "comm/cuda/nccl.h"
 #include "comm/groups.h"
 #include "device/cuda/cuda_device.h"
-#include "device/cuda/kernels/experts.h"
+#include "device/cuda/kernels/moe/moe.h"
 
 namespace winnow {
 namespace {

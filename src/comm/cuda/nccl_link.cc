@@ -9,7 +9,7 @@
 #include "comm/link.h"
 #include "comm/wire.h"
 #include "device/cuda/cuda_device.h"
-#include "device/cuda/queue.h"
+#include "device/cuda/stream.h"
 
 namespace winnow {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "device/cpu/product_kernels.h"
+#include "device/cpu/gemm_kernels.h"
 
 namespace winnow::cpu {
 

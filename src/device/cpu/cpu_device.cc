@@ -9,11 +9,11 @@
 #include <vector>
 
 #include "base/error.h"
+#include "device/cpu/gemm_kernels.h"
 #include "device/cpu/host.h"
 #include "device/cpu/latent_cache.h"
 #include "device/cpu/ops.h"
 #include "device/cpu/packed_matrix.h"
-#include "device/cpu/product_kernels.h"
 #include "device/cpu/vector_kernels.h"
 #include "device/dummy.h"
 

@@ -2,8 +2,8 @@
 #include <array>
 #include <numeric>
 
+#include "device/cpu/gemm_kernels.h"
 #include "device/cpu/ops.h"
-#include "device/cpu/product_kernels.h"
 
 namespace winnow::cpu {
 namespace {

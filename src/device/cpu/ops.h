@@ -1,14 +1,14 @@
 #pragma once
 
 #include "device/cpu/context.h"
-#include "device/grouped_ops.h"
+#include "device/gqa_ops.h"
 #include "device/layer_ops.h"
 #include "device/sequence_ops.h"
 
 // The operations, each finished when it returns. They do no work for dead rows.
 namespace winnow::cpu {
 
-// stream_ops.cc
+// residual_ops.cc
 void Execute(Context& context, const GatherOp& op);
 void Execute(Context& context, const JoinDraftInputOp& op);
 void Execute(Context& context, const ProjectOp& op);
@@ -17,11 +17,11 @@ void Execute(Context& context, const LogitsOp& op);
 void SumInto(Context& context, int rows, std::span<const Bf16* const> terms, bool add, const Hidden& out,
              const float* next_norm);
 
-// attention_ops.cc
+// mla_ops.cc
 void Execute(Context& context, const PrepareAttentionOp& op);
 void Execute(Context& context, const AttendOp& op);
 
-// grouped_ops.cc
+// gqa_ops.cc
 void Execute(Context& context, const PrepareGroupedOp& op);
 void Execute(Context& context, const AttendGroupedOp& op);
 
@@ -29,7 +29,7 @@ void Execute(Context& context, const AttendGroupedOp& op);
 void Execute(Context& context, const ScoreKeysOp& op);
 void Execute(Context& context, const SelectKeysOp& op);
 
-// feed_forward_op.cc
+// ffn_ops.cc
 void Execute(Context& context, const FeedForwardOp& op);
 
 // sampling_ops.cc

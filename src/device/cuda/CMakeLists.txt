@@ -1,5 +1,5 @@
 # Routing and sizing need no toolkit, so that every build can test them and plan for a GPU.
-winnow_library(cuda_routing SOURCES gpu_spec.cc matrix_layout.cc routing.cc startup_check.cc workspace.cc PUBLIC winnow_base)
+winnow_library(cuda_routing SOURCES gpu_spec.cc matrix_layout.cc dispatch.cc startup_check.cc workspace.cc PUBLIC winnow_base)
 
 if(NOT WINNOW_CUDA AND NOT WINNOW_EMULATE_CUDA)
   winnow_library(cuda SOURCES absent.cc PUBLIC winnow_base)
@@ -8,41 +8,22 @@ endif()
 
 winnow_library(cuda
   SOURCES
-    cublas_lt.cc
-    cuda_device.cc
-    operations.cc
-    queue.cc
-    transfer.cc
-    kernels/attention.cu
-    kernels/band_attention.cu
-    kernels/experts_down.cu
-    kernels/finish_grouped.cu
-    kernels/finish_projections.cu
-    kernels/fp4_product.cu
-    kernels/group_pairs.cu
-    kernels/grouped_attention.cu
-    kernels/list_bands.cu
-    kernels/long_jobs.cu
-    kernels/mix.cu
-    kernels/pack.cu
-    kernels/probe.cu
-    kernels/product.cu
-    kernels/product_ends.cu
-    kernels/resident_attention.cu
-    kernels/route.cu
-    kernels/rowwise.cu
-    kernels/sampler.cu
-    kernels/score_keys.cu
-    kernels/score_tiles.cu
-    kernels/select_keys.cu
-    kernels/short_jobs.cu
-    kernels/wide_product.cu
+    cublas_lt.cc cuda_device.cc operations.cc stream.cc transfer.cc
+    kernels/probe.cu kernels/rowwise.cu kernels/sampler.cu
+    kernels/gemm/gemm.cu kernels/gemm/helpers.cu kernels/gemm/sm100_fp4.cu kernels/gemm/sm80.cu
+    kernels/gemm/sm90_large_m.cu kernels/gemm/sm90_small_m.cu
+    kernels/gqa/attention.cu kernels/gqa/finish_projections.cu
+    kernels/indexer/score_prefill_sm90.cu kernels/indexer/score_sm80.cu kernels/indexer/top_k.cu
+    kernels/mla/decode_sm90.cu kernels/mla/finish_projections.cu kernels/mla/merge_selections.cu
+    kernels/mla/prefill_sm90.cu kernels/mla/sm80.cu
+    kernels/moe/combine.cu kernels/moe/down_combine.cu kernels/moe/permute.cu kernels/moe/router.cu
+    kernels/quant/pack.cu
   PUBLIC winnow_base
   PRIVATE winnow_cpu winnow_cuda_routing)
 
 if(WINNOW_EMULATE_CUDA)
   emulate_cuda(winnow_cuda)
 else()
-  target_sources(winnow_cuda PRIVATE box_map.cc modules.cc)
+  target_sources(winnow_cuda PRIVATE tma_descriptor.cc modules.cc)
   target_link_libraries(winnow_cuda PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()

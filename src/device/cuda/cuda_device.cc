@@ -5,9 +5,9 @@
 
 #include "base/error.h"
 #include "device/cuda/gpu_spec.h"
-#include "device/cuda/kernels/attention.h"
-#include "device/cuda/kernels/pack.h"
+#include "device/cuda/kernels/mla/mla.h"
 #include "device/cuda/kernels/probe.h"
+#include "device/cuda/kernels/quant/pack.h"
 #include "device/cuda/kernels/rowwise.h"
 #include "device/cuda/kernels/sampler.h"
 #include "device/cuda/modules.h"

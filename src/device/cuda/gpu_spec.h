@@ -5,8 +5,8 @@
 #include <string>
 #include <utility>
 
+#include "device/cuda/dispatch.h"
 #include "device/cuda/matrix_layout.h"
-#include "device/cuda/routing.h"
 #include "device/cuda/workspace.h"
 #include "device/device_spec.h"
 

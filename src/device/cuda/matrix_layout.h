@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "device/cuda/config.h"
-#include "device/cuda/routing.h"
+#include "device/cuda/dispatch.h"
 
 // How weights lie in GPU memory. The codes come first, as [matrix][tile][unit]. A gated matrix has gate rows in the
 // upper half of each tile, and their up rows in the lower.

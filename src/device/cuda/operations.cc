@@ -4,10 +4,10 @@
 #include <vector>
 
 #include "base/error.h"
-#include "device/cuda/kernels/attention.h"
-#include "device/cuda/kernels/experts.h"
-#include "device/cuda/kernels/grouped.h"
-#include "device/cuda/kernels/product.h"
+#include "device/cuda/kernels/gemm/gemm.h"
+#include "device/cuda/kernels/gqa/gqa.h"
+#include "device/cuda/kernels/mla/mla.h"
+#include "device/cuda/kernels/moe/moe.h"
 
 namespace winnow::cuda {
 namespace {

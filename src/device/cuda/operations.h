@@ -1,8 +1,8 @@
 #pragma once
 
-#include "device/cuda/queue.h"
+#include "device/cuda/stream.h"
 #include "device/cuda/workspace.h"
-#include "device/grouped_ops.h"
+#include "device/gqa_ops.h"
 #include "device/layer_ops.h"
 
 // The operations that are made of products, as sequences of kernels.

@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "base/stall_timer.h"
 #include "device/cuda/config.h"
-#include "device/cuda/kernels/pack.h"
+#include "device/cuda/kernels/quant/pack.h"
 
 namespace winnow::cuda {
 

@@ -4,7 +4,7 @@
 #include <cstddef>
 
 #include "device/cpu/thread_pool.h"
-#include "device/cuda/queue.h"
+#include "device/cuda/stream.h"
 #include "device/device.h"
 
 namespace winnow::cuda {

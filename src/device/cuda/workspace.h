@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "device/cuda/config.h"
+#include "device/cuda/dispatch.h"
 #include "device/cuda/fp4_library.h"
-#include "device/cuda/routing.h"
 #include "device/device_spec.h"
 #include "device/sequence_ops.h"
 

@@ -1,6 +1,6 @@
-#include "device/cuda/kernels/hopper.cuh"
+#include "device/cuda/kernels/common/ptx_sm90.cuh"
+#include "device/cuda/kernels/common/vector.cuh"
 #include "device/cuda/kernels/probe.h"
-#include "device/cuda/kernels/vector.cuh"
 
 namespace winnow::cuda {
 namespace {

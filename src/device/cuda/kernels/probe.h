@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "device/cuda/queue.h"
+#include "device/cuda/stream.h"
 
 // Finding out what a GPU can do.
 namespace winnow::cuda {

@@ -1,5 +1,5 @@
+#include "device/cuda/kernels/common/vector.cuh"
 #include "device/cuda/kernels/rowwise.h"
-#include "device/cuda/kernels/vector.cuh"
 
 namespace winnow::cuda {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "device/cuda/queue.h"
+#include "device/cuda/stream.h"
 #include "device/layer_ops.h"
 #include "device/sequence_ops.h"
 

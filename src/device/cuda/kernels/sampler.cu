@@ -4,8 +4,8 @@
 // a prefix of the tokens by value, so a draw that it rejects rules out every token that is no larger: drawing again
 // among the larger ones, with the same noise, reaches the exact winner, usually at once.
 
+#include "device/cuda/kernels/common/radix_select.cuh"
 #include "device/cuda/kernels/sampler.h"
-#include "device/cuda/kernels/select.cuh"
 
 namespace winnow::cuda {
 namespace {

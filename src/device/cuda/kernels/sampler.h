@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/cuda/config.h"
-#include "device/cuda/queue.h"
+#include "device/cuda/stream.h"
 #include "device/sequence_ops.h"
 
 namespace winnow::cuda {

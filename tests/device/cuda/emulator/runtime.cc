@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "base/numeric.h"
-#include "device/cuda/box_map.h"
 #include "device/cuda/modules.h"
+#include "device/cuda/tma_descriptor.h"
 #include "threads.h"
 
 namespace {

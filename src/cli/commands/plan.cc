@@ -1,0 +1,175 @@
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "checkpoint/safetensors.h"
+#include "cli/commands/commands.h"
+#include "cli/flags/model_flags.h"
+#include "cli/flags/values.h"
+#include "engine/executor/ranks.h"
+#include "engine/plan/memory_plan.h"
+#include "server/json.h"
+
+namespace winnow {
+namespace {
+
+constexpr int kDescribedCapability = 90;
+
+// The memory of each GPU of "8x64GiB", or of "2x80GiB,48GiB".
+std::vector<size_t> ParseGpus(std::string_view text) {
+  std::vector<size_t> gpus;
+  for (const std::string_view group : SplitList(text)) {
+    const size_t times = group.find('x');
+    const bool counted = times != std::string_view::npos;
+    const size_t bytes = ParseMemory(counted ? group.substr(times + 1) : group);
+    gpus.insert(gpus.end(), counted ? ParseInt(group.substr(0, times), 1, 1024) : 1, bytes);
+  }
+  return gpus;
+}
+
+bool HasWeights(const std::filesystem::path& folder, std::string_view prefix) {
+  if (!exists(folder / kWeightIndex)) return exists(folder / kSingleWeightFile);
+  const auto is_there = [&](const std::string& shard) { return exists(folder / shard); };
+  return std::ranges::all_of(ListShards(folder / kWeightIndex, prefix), is_there);
+}
+
+bool HasWeights(const EngineOptions& options) {
+  const std::string draft_prefix = DraftPrefix(ReadModelConfig(options.model, options.hf_overrides));
+  return HasWeights(options.model, /*prefix=*/"") &&
+         (!options.draft_model || HasWeights(*options.draft_model, draft_prefix));
+}
+
+Json ToJson(const RankPlan& rank) {
+  return {{"device", rank.device},
+          {"first_layer", rank.layers.begin},
+          {"layer_count", rank.layers.end - rank.layers.begin},
+          {"tensor_rank", rank.shard.rank},
+          {"weight_bytes", rank.weights},
+          {"draft_weight_bytes", rank.draft_weights},
+          {"cache_bytes", rank.cache},
+          {"workspace_bytes", rank.workspace},
+          {"graph_bytes", rank.graphs},
+          {"driver_bytes", rank.driver},
+          {"total_bytes", rank.Total()},
+          {"budget_bytes", rank.budget},
+          {"kernel_tier", rank.kernel_tier},
+          {"matrix_kernels", rank.matrix_kernels}};
+}
+
+Json ToJson(const MemoryPlan& plan) {
+  Json ranks = Json::array();
+  for (const RankPlan& rank : plan.ranks) ranks.push_back(ToJson(rank));
+  Json remedies = Json::array();
+  for (const Remedy& remedy : plan.remedies) {
+    remedies.push_back({{"change", remedy.change}, {"cache_tokens", remedy.cache_tokens}});
+  }
+  return {{"fits", plan.Fits()},
+          {"ranks", ranks},
+          {"max_model_len", plan.capacity.context},
+          {"max_num_seqs", plan.capacity.slots},
+          {"max_num_batched_tokens", plan.capacity.rows},
+          {"num_speculative_tokens", plan.capacity.drafts},
+          {"cudagraph_mode", NameOf(plan.capacity.graphs)},
+          {"kv_cache_dtype", plan.CacheType()},
+          {"cache_tokens", plan.CacheTokens()},
+          {"cache_bytes_per_token", plan.TokenBytes()},
+          {"shortfall", plan.shortfall ? Json(*plan.shortfall) : Json()},
+          {"remedies", remedies},
+          {"warnings", plan.warnings}};
+}
+
+class Plan : public Command {
+ public:
+  void Declare(const Flags& flags) override {
+    flags.Value("--gpus", "NxSIZE", "Plan for idle GPUs such as 8x64GiB, of --cuda-capability or 9.0 (this machine)",
+                [this](const std::string& value) { described_ = ParseGpus(value); });
+    flags.Switch("--json", "Print one line of JSON", json_);
+    DeclareModelFlags(flags, source_, options_);
+    DeclareServerFlags(flags.Under("Accepted, so that a line for serve can be planned"), server_, options_);
+  }
+
+  void Run() override {
+    EngineOptions& options = options_.engine;
+    source_.LocateConfigs(options);
+    const bool has_weights = !options.dummy_weights && HasWeights(options);
+    const Checkpoint checkpoint(options.model, has_weights ? LoadFormat::kSafetensors : LoadFormat::kDummy,
+                                options.hf_overrides, options.draft_model);
+    if (!has_weights) LogInfo("Planning from config.json alone. Where the weights' files differ from it, they decide");
+
+    MemoryPlan plan = PlanMemory(options, checkpoint, Devices());
+    if (options.RankCount() == 1 && described_.size() > 1) {
+      plan.warnings.push_back(fmt::format("Without -tp or -pp, one of the {} GPUs is used", described_.size()));
+    }
+
+    if (json_) {
+      fmt::print("{}\n", DumpJson(ToJson(plan)));
+    } else {
+      fmt::print("{}\n", fmt::join(plan.Report(), "\n"));
+      for (const std::string& warning : plan.warnings) fmt::print("Note     {}\n", warning);
+      fmt::print("{}\n", plan.Verdict());
+    }
+    if (!plan.Fits()) throw ReportedFailure();
+  }
+
+ private:
+  // Each rank's device.
+  std::vector<const DeviceSpec*> Devices() {
+    std::vector<const DeviceSpec*> ranks;
+    for (const int id : RankGpus(options_.engine)) {
+      const bool on_cpu = !ranks.empty() && !ranks.front()->IsGpu();
+      ranks.push_back(on_cpu ? ranks.front() : &Find(id));
+    }
+    return ranks;
+  }
+
+  const DeviceSpec& Find(int id) {
+    std::unique_ptr<DeviceSpec>& device = devices_[id];
+    if (!device) device = described_.empty() ? Open(id) : Describe(id);
+    return *device;
+  }
+
+  std::unique_ptr<DeviceSpec> Open(int id) const {
+    DeviceOptions options = options_.engine.device;
+    options.gpu = id;
+    if (devices_.size() == 1) return OpenDevice(options);
+    options.kind = DeviceKind::kCuda;  // As the first rank is.
+    try {
+      return OpenDevice(options);
+    } catch (const Error& error) {
+      throw Error("{}. To plan for another machine, describe it with --gpus", error.what());
+    }
+  }
+
+  std::unique_ptr<DeviceSpec> Describe(int id) const {
+    const DeviceOptions& options = options_.engine.device;
+    if (options.kind == DeviceKind::kCpu) throw Error("--gpus cannot go with --device cpu");
+    if (id >= std::ssize(described_)) {
+      throw Error("the ranks need GPU {}, but --gpus describes {}, numbered from 0", id, described_.size());
+    }
+    return DescribeGpu(described_[id], options.cuda_capability.value_or(kDescribedCapability));
+  }
+
+  ModelSource source_;
+  ServingOptions options_;
+  ServerOptions server_;
+  std::vector<size_t> described_;  // The memory of each GPU.
+  bool json_ = false;
+  std::map<int, std::unique_ptr<DeviceSpec>> devices_;  // By id.
+};
+
+}  // namespace
+
+CommandEntry PlanCommand() {
+  return {"plan", "Show each rank's layers, memory and kernels, and whether they fit", std::make_shared<Plan>()};
+}
+
+}  // namespace winnow

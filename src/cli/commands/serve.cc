@@ -1,0 +1,104 @@
+#include <algorithm>
+#include <cctype>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/error.h"
+#include "cli/commands/commands.h"
+#include "cli/commands/supervisor.h"
+#include "cli/flags/model_flags.h"
+#include "cli/flags/vllm_flags.h"
+#include "comm/cluster.h"
+#include "server/api.h"
+#include "server/http/server.h"
+
+namespace winnow {
+namespace {
+
+// A variable that was not set leaves a key empty, and a file with CRLF leaves one that no header can match.
+void CheckKey(const std::string& key) {
+  if (key.empty())
+    throw Error("--api-key must not be empty, and nor must VLLM_API_KEY. To serve without a key, give neither");
+  if (std::isspace(static_cast<unsigned char>(key.front())) != 0 ||
+      std::isspace(static_cast<unsigned char>(key.back())) != 0) {
+    throw Error("--api-key or VLLM_API_KEY has a space or a line end around it, which no client can send");
+  }
+}
+
+class Serve : public Command {
+ public:
+  void Declare(const Flags& flags) override {
+    DeclareServerFlags(flags, server_, options_);
+    DeclareModelFlags(flags, source_, options_);
+  }
+
+  void Run() override {
+    std::ranges::for_each(options_.api.api_keys, CheckKey);
+    if (server_.headless != (server_.cluster.host > 0)) {
+      throw Error("--headless goes with a --node-rank above 0, and only then: host 0 alone serves HTTP");
+    }
+    Supervisor::TakeSignals();
+    LogIdleVariables();
+    options_.engine.log_plan = true;
+    if (server_.headless) {
+      Follow();
+    } else {
+      Lead();
+    }
+  }
+
+ private:
+  void Lead() {
+    // First, so that a busy port does not waste the wait for the weights.
+    HttpServer server(server_.host, server_.port, server_.idle_timeout, server_.sse_keep_alive_interval);
+    options_.api.allowed_hosts.push_back(server.IsOnLoopback() ? server_.host : "*");
+    const std::unique_ptr<Cluster> cluster = JoinCluster();
+    Supervisor supervisor(cluster.get());
+    std::optional<ServedModel> model;
+    supervisor.Prepare([&] {
+      source_.Locate(options_);
+      model.emplace(options_);
+    });
+    Api api(*model);
+    supervisor.Serve(server, api, model->engine(), server_.shutdown_timeout);
+  }
+
+  void Follow() {
+    const std::unique_ptr<Cluster> cluster = JoinCluster();
+    Supervisor supervisor(cluster.get());
+    std::optional<Engine> engine;
+    supervisor.Prepare([&] {
+      source_.Locate(options_.engine);
+      engine.emplace(options_.engine);
+    });
+    supervisor.Follow();
+  }
+
+  // Null on a lone host.
+  std::unique_ptr<Cluster> JoinCluster() {
+    ClusterOptions& options = server_.cluster;
+    if (options.hosts == 1 && options.host == 0) return nullptr;
+    if (const int stages = options_.engine.pipeline_parallel_size; stages % options.hosts != 0) {
+      throw Error("Each host runs whole stages, so -pp must be a multiple of --nnodes {}, but is {}", options.hosts,
+                  stages);
+    }
+    options.version = WINNOW_VERSION;
+    options.stall_timeout = options_.engine.stall_timeout.value_or(options.stall_timeout);
+    auto cluster = std::make_unique<Cluster>(options);
+    options_.engine.cluster = cluster.get();
+    return cluster;
+  }
+
+  ModelSource source_;
+  ServingOptions options_;
+  ServerOptions server_;
+};
+
+}  // namespace
+
+CommandEntry ServeCommand() {
+  return {"serve", "Serve a model over OpenAI's and Anthropic's APIs", std::make_shared<Serve>()};
+}
+
+}  // namespace winnow

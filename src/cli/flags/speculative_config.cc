@@ -1,0 +1,89 @@
+#include "cli/flags/speculative_config.h"
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "base/log.h"
+#include "engine/capacity.h"
+#include "server/json.h"
+
+namespace winnow {
+namespace {
+
+constexpr const char* kRatesKey = "synthetic_acceptance_rates";
+constexpr const char* kLengthKey = "synthetic_acceptance_length";
+
+constexpr auto kKeys =
+    std::to_array<std::string_view>({"method", "model", "revision", "num_speculative_tokens", "rejection_sample_method",
+                                     "draft_tensor_parallel_size", "adaptive", "waves", kRatesKey, kLengthKey});
+
+// These choose among vLLM's ways to reach the same distribution.
+constexpr auto kIdleKeys =
+    std::to_array<std::string_view>({"draft_sample_method", "enforce_eager", "moe_backend", "attention_backend",
+                                     "use_local_argmax_reduction", "disable_padded_drafter_batch"});
+
+std::vector<double> ReadRates(const Json& list, int drafts) {
+  const auto wrong = [&] {
+    return WrongValue(kRatesKey, fmt::format("{} numbers from 1 down to 0, one for each draft", drafts), list);
+  };
+  if (!list.is_array() || std::ssize(list) != drafts) throw wrong();
+  std::vector<double> rates;
+  for (const Json& rate : list) {
+    if (!rate.is_number() || rate < 0 || rate > (rates.empty() ? 1 : rates.back())) throw wrong();
+    rates.push_back(rate);
+  }
+  return rates;
+}
+
+// A mean of 3.37 tokens a round is 1, 1 and 0.37.
+std::vector<double> RatesOfLength(const Json& length, int drafts) {
+  if (!length.is_number() || length < 1 || length > drafts + 1.0) {
+    throw WrongValue(kLengthKey, fmt::format("a number from 1 to {}", drafts + 1), length);
+  }
+  std::vector<double> rates(drafts);
+  for (int i = 0; i < drafts; ++i) rates[i] = std::clamp(length.get<double>() - 1 - i, 0.0, 1.0);
+  return rates;
+}
+
+std::vector<double> ReadSyntheticRates(const Fields& fields, int drafts) {
+  const bool synthetic = fields.OneOf("rejection_sample_method", {"standard", "synthetic"}) == "synthetic";
+  const Json* rates = fields.Find(kRatesKey);
+  const Json* length = fields.Find(kLengthKey);
+  if ((rates != nullptr ? 1 : 0) + (length != nullptr ? 1 : 0) != (synthetic ? 1 : 0)) {
+    throw FieldError("rejection_sample_method",
+                     "rejection_sample_method synthetic takes one of {} and {}, and standard neither", kRatesKey,
+                     kLengthKey);
+  }
+  if (!synthetic) return {};
+  return rates != nullptr ? ReadRates(*rates, drafts) : RatesOfLength(*length, drafts);
+}
+
+}  // namespace
+
+void ParseSpeculativeConfig(std::string_view json, ModelSource& source, EngineOptions& options) {
+  const Json config = ParseJsonObject(json, "the value");
+  for (const auto& item : config.items()) {
+    const std::string& key = item.key();
+    if (std::ranges::count(kIdleKeys, key) > 0) {
+      LogInfo("{} in --speculative-config has no effect. Drafts run one way here, which never changes the output", key);
+    } else if (std::ranges::count(kKeys, key) == 0 && !item.value().is_null()) {
+      throw FieldError(key, "the key {} is not supported. The keys are {}", key, fmt::join(kKeys, ", "));
+    }
+  }
+  const Fields fields(config);
+  fields.OneOf("method", {"mtp", "deepseek_mtp", "mimo_mtp"});
+  source.draft_model = fields.String("model");
+  source.draft_revision = fields.String("revision");
+  if (source.draft_revision && !source.draft_model) throw FieldError("revision", "revision needs the key model");
+  fields.Int("draft_tensor_parallel_size", 1);  // The MTP layer is sliced as the others are, which changes no token.
+  options.num_speculative_tokens = fields.Int("num_speculative_tokens", 1, Capacity::kMaxSize).value_or(1);
+  options.speculation = {.adaptive = fields.Bool("adaptive").value_or(true),
+                         .waves = fields.Bool("waves").value_or(true),
+                         .synthetic_rates = ReadSyntheticRates(fields, options.num_speculative_tokens)};
+}
+
+}  // namespace winnow

@@ -1,0 +1,136 @@
+// Collectives through mailboxes. A small one takes a single turn, and so costs one crossing of the wire.
+
+#include <algorithm>
+
+#include "comm/cuda/custom_all_reduce.h"
+#include "device/cuda/kernels/common/vector.cuh"
+
+namespace winnow::cuda {
+namespace {
+
+constexpr int kThreads = 64;
+constexpr int kPollsBeforeWatch = 1024;
+
+template <typename Op>
+struct Exchange {
+  Post post;
+  Op op;
+};
+
+// One thread's lane. It keeps the count of turns in a register while it lives.
+class Courier {
+ public:
+  __device__ explicit Courier(const Post& post)
+      : post_(post), lane_(blockIdx.x * kThreads + threadIdx.x), turn_(post.ranks > 1 ? post.turns[lane_] : 0) {}
+
+  __device__ ~Courier() {
+    if (post_.ranks > 1) post_.turns[lane_] = turn_;
+  }
+
+  __device__ int lane() const { return lane_; }
+
+  // Takes a turn. Where a rank does not answer, this one's words stand in, so that later kernels get valid input.
+  __device__ void Swap(uint2 mine, uint2 (&all)[kMaxGroupRanks]) {
+    const int at = ++turn_ % 2 * post_.ranks * kMailLanes + lane_;
+    unsigned missing = (1U << post_.ranks) - 1 - (1U << post_.rank);
+#pragma unroll
+    for (int r = 0; r < kMaxGroupRanks; ++r) {
+      all[r] = mine;
+      if (missing >> r & 1) StoreVolatile(post_.outboxes[r] + at, {mine.x, turn_, mine.y, turn_});
+    }
+    int64_t since = -1;
+    for (unsigned polls = 1; missing != 0; ++polls) {
+      uint4 packets[kMaxGroupRanks];
+#pragma unroll
+      for (int r = 0; r < kMaxGroupRanks; ++r) {
+        if (missing >> r & 1) packets[r] = LoadVolatile(post_.inbox + at + r * kMailLanes);
+      }
+#pragma unroll
+      for (int r = 0; r < kMaxGroupRanks; ++r) {
+        if ((missing >> r & 1) == 0 || packets[r].y != turn_ || packets[r].w != turn_) continue;
+        all[r] = {packets[r].x, packets[r].z};
+        missing -= 1U << r;
+      }
+      if (missing != 0 && (given_up_ || (polls % kPollsBeforeWatch == 0 && GivesUp(missing, since)))) return;
+    }
+  }
+
+ private:
+  __device__ bool GivesUp(unsigned missing, int64_t& since) {
+    volatile Watch& watch = *post_.watch;
+    const int64_t now = watch.now_ns;
+    if (since < 0) since = now;
+    if (watch.state == Watch::kWaiting && now - since > watch.timeout_ns) watch.state = __ffs(missing) - 1;
+    return given_up_ = watch.state != Watch::kWaiting;
+  }
+
+  const Post& post_;
+  int lane_;
+  uint32_t turn_;
+  bool given_up_ = false;
+};
+
+// A packet is four values. The residual and the next norm are applied on arrival.
+__global__ __launch_bounds__(kThreads) void AllReduceKernel(const __grid_constant__ Exchange<AllReduceOp> params) {
+  const AllReduceOp& op = params.op;
+  const int row_packets = op.out.normed.width / 4;
+  PrefetchToL2(op.next_norm + (blockIdx.x * kThreads + threadIdx.x) % row_packets * 4);
+  ReleaseSuccessor();  // A product, which reads only weights until it has waited.
+  AwaitPredecessor();
+  Courier courier(params.post);
+  const int packets = op.rows * row_packets;
+  for (int i = courier.lane(); i - Lane() < packets; i += gridDim.x * kThreads) {
+    const int row = i < packets ? i / row_packets : -1;
+    const int col = i % row_packets * 4;
+    const HiddenInputs ending = LoadHidden(op.out, op.next_norm, op.add, row, col);
+    float4 sum = {};
+    if (i < packets) {
+      uint2 all[kMaxGroupRanks];
+      courier.Swap(reinterpret_cast<const uint2*>(op.partial)[i], all);
+#pragma unroll
+      for (int r = 0; r < kMaxGroupRanks; ++r) {
+        if (r < params.post.ranks) sum = sum + UnpackBf16(all[r]);
+      }
+    }
+    StoreHidden(op.out, ending, op.add, row, col, sum);
+  }
+}
+
+__global__ __launch_bounds__(kThreads) void AllGatherKernel(const __grid_constant__ Exchange<AllGatherOp> params) {
+  const AllGatherOp& op = params.op;
+  AwaitPredecessor();
+  Courier courier(params.post);
+  const int line_packets = CeilDiv(op.part, 2);
+  for (int64_t i = courier.lane(); i < int64_t{op.lines} * line_packets; i += gridDim.x * kThreads) {
+    if (op.wanted != nullptr && op.wanted[i / line_packets] == 0) continue;
+    uint32_t* line = static_cast<uint32_t*>(op.data) + i / line_packets * op.words;
+    const auto word = [&](int rank, int half) {
+      const int offset = static_cast<int>(i % line_packets) * 2 + half;
+      return offset < op.part && rank * op.part + offset < op.words ? line + rank * op.part + offset : nullptr;
+    };
+    const auto mine = [&](int half) { return word(params.post.rank, half) ? *word(params.post.rank, half) : 0; };
+    uint2 all[kMaxGroupRanks];
+    courier.Swap({mine(0), mine(1)}, all);
+#pragma unroll
+    for (int r = 0; r < kMaxGroupRanks; ++r) {
+      if (word(r, 0) != nullptr) *word(r, 0) = all[r].x;
+      if (word(r, 1) != nullptr) *word(r, 1) = all[r].y;
+    }
+  }
+}
+
+Grid GridFor(const Post& post, int64_t packets) {
+  return {dim3(static_cast<unsigned>(CeilDiv<int64_t>(std::min<int64_t>(packets, post.lanes), kThreads))), kThreads};
+}
+
+}  // namespace
+
+void LaunchExchange(Queue& queue, const Post& post, const AllReduceOp& op) {
+  queue.Launch(AllReduceKernel, GridFor(post, int64_t{op.rows} * op.out.normed.width / 4), {post, op});
+}
+
+void LaunchExchange(Queue& queue, const Post& post, const AllGatherOp& op) {
+  queue.Launch(AllGatherKernel, GridFor(post, int64_t{op.lines} * CeilDiv(op.part, 2)), {post, op});
+}
+
+}  // namespace winnow::cuda

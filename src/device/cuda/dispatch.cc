@@ -1,0 +1,268 @@
+#include "device/cuda/dispatch.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/error.h"
+#include "checkpoint/scheme.h"
+
+namespace winnow::cuda {
+namespace {
+
+constexpr ProductKernel Wide(int rows) { return {ProductKind::kWide, rows}; }
+
+// Rows are dealt out evenly to as few jobs as hold them.
+ProductKernel ShortJobs(int rows) {
+  return {ProductKind::kShortJobs, RoundUp(CeilDiv(rows, CeilDiv(rows, kShortJobRows)), kJobRowStep)};
+}
+
+// The narrow kernel starts sooner than the others. But each kMmaRows rows take all of the weights from L2, and each
+// tile all of the rows.
+bool SuitsNarrowGroups(const Gpu& gpu, int rows, std::span<const ProductSize> sizes) {
+  constexpr int kMostRows = 128;
+  constexpr size_t kMostBytes = size_t{512} * 1024;  // For each multiprocessor.
+  size_t bytes = 0;
+  for (const ProductSize& size : sizes) {
+    bytes += (size.unit_bytes + sizeof(Bf16) * kMmaRows * kUnitCols) * size.tiles * size.units * size.batches;
+  }
+  return rows <= kMostRows && bytes * CeilDiv(rows, kMmaRows) <= kMostBytes * gpu.multiprocessors;
+}
+
+}  // namespace
+
+Gpu RouteAs(const Gpu& real, std::optional<int> capability) {
+  if (!capability) return real;
+  if (*capability < 80 || *capability > real.capability) {
+    throw Error("--cuda-capability must be from 8.0 to this GPU's {}.{}", real.capability / 10, real.capability % 10);
+  }
+  size_t shared_bytes = kPortableSharedBytes;
+  if (*capability == 80 || *capability == 87) shared_bytes = size_t{163} * 1024;
+  if (*capability >= 90 && *capability < 120) shared_bytes = size_t{227} * 1024;
+  Gpu routed = {*capability, real.multiprocessors, std::min(shared_bytes, real.shared_bytes)};
+  routed.warpgroups &= real.warpgroups;
+  return routed;
+}
+
+size_t SpreadSharedBytes(const Gpu& gpu, int blocks, size_t needed) {
+  if (!gpu.HasDependentLaunch()) return needed;
+  // With a share of one, the neighbouring kernels would have no room.
+  const int share = std::max(CeilDiv(blocks, gpu.multiprocessors), 2);
+  return std::max(needed, gpu.shared_bytes / (share + 1));
+}
+
+Decoder ChooseDecoder(const MatrixShape& shape) {
+  const Encoding& encoding = shape.encoding;
+  if (!encoding.IsQuantized()) return encoding.format == WeightFormat::kBf16 ? Decoder::kBf16 : Decoder::kF16;
+  if (encoding.HasFp8Blocks(kUnitCols)) return Decoder::kFp8;
+  // The others scale sums over runs of inputs, so a scale must be constant along one.
+  if (shape.transposed) return Decoder::kTransposed;
+  if (encoding.scattered) return Decoder::kTabled;
+
+  const int group = encoding.group_cols;
+  const bool whole_units =
+      group >= shape.cols || (group >= kUnitCols && std::has_single_bit(static_cast<unsigned>(group)));
+  if (ScaleBytes(encoding.scale_type) == 2) {
+    if (encoding.format == WeightFormat::kInt8 && whole_units) return Decoder::kInt8;
+    if (encoding.format == WeightFormat::kInt4 && whole_units) return Decoder::kInt4;
+    if (encoding.format == WeightFormat::kInt4 && group == kUnitCols / 2) return Decoder::kInt4By32;
+  }
+  if (encoding == kNvfp4) return Decoder::kFp4;
+  return encoding == kMxfp4 ? Decoder::kMxfp4 : Decoder::kTabled;
+}
+
+const char* DecoderName(Decoder decoder) {
+  constexpr const char* kNames[] = {"bf16", "f16",  "fp8",      "fp4",    "mxfp4",
+                                    "int8", "int4", "int4-g32", "tabled", "transposed"};
+  return kNames[static_cast<int>(decoder)];
+}
+
+int ChooseSplits(const MatrixShape& shape, int matrices) {
+  constexpr int kEnoughWarps = 1500;               // To keep a large GPU's memory busy.
+  const int longest_run = matrices == 1 ? 8 : 16;  // In units. Longer ones leave a tail, which other matrices hide.
+  const int tiles = CeilDiv(shape.rows, kTileRows) * matrices;
+  const int units = shape.cols / kUnitCols;
+  int splits = 1;
+  while (splits < kNarrowWarps && units / splits >= 4 &&
+         (tiles * splits < kEnoughWarps || units / splits > longest_run)) {
+    splits *= 2;
+  }
+  return splits;
+}
+
+int ChooseRouterSlices(int cols) {
+  const int units = cols / kUnitCols;
+  int slices = std::clamp(units / (2 * kNarrowWarps), 1, kMaxRouterSlices);
+  while (units % slices != 0) --slices;
+  return slices;
+}
+
+int ProductKernel::Tiles() const {
+  if (kind == ProductKind::kWide) return WideWarps(rows) * kWideWarpTiles;
+  return kind == ProductKind::kShortJobs ? kShortJobTiles : kJobTiles;
+}
+
+size_t PartialSumFloats(const ProductSize& size, int rows) {
+  return size_t{kTileRows} * size.tiles * size.batches * size.splits * RoundUp(rows, kMmaRows);
+}
+
+ProductKernel ChooseProduct(const Gpu& gpu, int rows, std::span<const ProductSize> sizes, size_t room) {
+  if (rows <= kMmaRows || SuitsNarrowGroups(gpu, rows, sizes)) return {};
+  if (SuitsWarpgroups(gpu, rows)) return {ProductKind::kLongJobs};
+  const bool half = rows <= kWideRows / 2 && std::ranges::none_of(sizes, SplitsWeights, &ProductSize::decoder);
+  ProductKernel kernel = gpu.warpgroups ? ShortJobs(rows) : Wide(half ? kWideRows / 2 : kWideRows);
+
+  int64_t blocks = 0;
+  size_t floats = 0;
+  bool has_splits = false;
+  for (const ProductSize& size : sizes) {
+    blocks += int64_t{CeilDiv(size.tiles, kernel.Tiles())} * size.batches * CeilDiv(rows, kernel.rows);
+    floats += PartialSumFloats(size, rows);
+    has_splits |= size.splits > 1;
+  }
+  const int64_t places = int64_t{gpu.multiprocessors} * (gpu.warpgroups ? 1 : 2);
+  kernel.apart = 5 * blocks < 4 * places && has_splits && floats <= room;
+  return kernel;
+}
+
+int ChooseWarpTiles(const Gpu& gpu, const ProductSize& size, int groups) {
+  const int64_t blocks = int64_t{size.tiles} * size.batches * size.splits * groups / (2 * kNarrowWarps);
+  return blocks >= int64_t{3} * gpu.multiprocessors ? UnitsTogether(size.decoder) : 1;
+}
+
+bool FusesDown(int rows, int splits) { return rows <= kMmaRows && splits == 1; }
+
+ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, const MatrixShape& down, bool lean_codes) {
+  const int experts = down.count;
+  if (!gpu.warpgroups) {
+    if (rows <= 64 || choices <= 4 * experts) return {};
+    return Wide(lean_codes && choices <= 24 * experts ? kWideRows / 2 : kWideRows);
+  }
+  // Short jobs take fewer instructions for a unit, which long sums of 4-bit codes repay soonest.
+  const bool issue_bound = BitsPerWeight(down.encoding.format) == 4 && down.cols >= 2048;
+  if (rows <= (issue_bound ? kMmaRows : 24)) return {};
+  // Each has room for a popular expert. Any more would only shorten the ring.
+  if (choices <= 16 * experts) return ShortJobs(kShortJobRows / 2);
+  if (choices <= 80 * experts || !SuitsWarpgroups(gpu, rows)) return ShortJobs(kShortJobRows);
+  return {ProductKind::kLongJobs, kMaxJobRows};
+}
+
+bool SuitsWarpgroups(const Gpu& gpu, int rows) { return gpu.warpgroups && rows > kMaxExactRows; }
+
+int ChooseJobRows(const Gpu& gpu, int rows, int row_jobs) {
+  constexpr int kDecodingRows = 112;  // Decoding a job's weights takes about as long as multiplying so many more.
+  constexpr int kLeastRows = 64;
+  // Smaller jobs may leave fewer multiprocessors idle in the last round.
+  const auto time = [&](int size) {
+    return CeilDiv(CeilDiv(rows, size) * row_jobs, gpu.multiprocessors) * (size + kDecodingRows);
+  };
+  int best = kWholeJobRows;
+  for (int size = kWholeJobRows; size >= kLeastRows; size -= kJobRowStep) best = time(size) < time(best) ? size : best;
+  return best;
+}
+
+int ChooseRunJobs(const Gpu& gpu, int units, int jobs, int neighbours) {
+  constexpr int kRunUnits = 24;  // Enough to hide the wait for the next run's rows.
+  constexpr int kLeastRuns = 8;  // For each block, so that they end together.
+  int run = std::max(std::min(kRunUnits / units, jobs / (kLeastRuns * gpu.multiprocessors)), 1);
+  while (neighbours % run != 0) --run;
+  return run;
+}
+
+JobRing ChooseJobRing(const Gpu& gpu, int job_rows, int unit_bytes) {
+  const int input_bytes = RoundUp(job_rows, 2 * kJobRowStep) * kUnitCols * int{sizeof(Bf16)};
+  const int stage_bytes = input_bytes + kJobTiles * unit_bytes;
+  const size_t with_records = stage_bytes + kJobTiles * kMaxRecordBytes;
+  const int stages = std::min(static_cast<int>((gpu.shared_bytes - kJobCommonBytes) / with_records), kMaxJobStages);
+  return {input_bytes, unit_bytes, stage_bytes, stages, kJobCommonBytes + stages * with_records};
+}
+
+JobRing ChooseShortJobRing(const Gpu& gpu, const ProductKernel& kernel, std::span<const ProductSize> sizes) {
+  int input_bytes = 0;
+  int code_bytes = 0;
+  bool has_totals = false;
+  for (const ProductSize& size : sizes) {
+    input_bytes = std::max(input_bytes, UnitsTogether(size.decoder) * kernel.rows * kUnitCols * int{sizeof(Bf16)});
+    code_bytes = std::max(code_bytes, UnitsTogether(size.decoder) * size.unit_bytes);
+    has_totals |= size.splits > 1 && !kernel.apart;
+  }
+  const size_t beside =
+      kShortJobCommonBytes + (has_totals ? sizeof(float) * kTileRows * kShortJobTiles * kernel.rows : 0);
+  const int stage_bytes = input_bytes + kShortJobTiles * (code_bytes + 2 * kMaxRecordBytes);
+  const int stages = std::min(static_cast<int>((gpu.shared_bytes - beside) / stage_bytes), kMaxJobStages);
+  return {input_bytes, code_bytes, stage_bytes, stages, beside + static_cast<size_t>(stages) * stage_bytes};
+}
+
+bool SuitsFp4Cores(const MatrixShape& shape, int rows) {
+  constexpr int kLeastRows = 512;
+  const size_t copy_bytes = size_t{9} * RoundUp(shape.rows, kFp4Rows) * shape.cols / 16;
+  const size_t group_bytes = sizeof(Bf16) * kFp4Rows * (shape.rows + shape.cols);
+  return shape.fp4_activations && ChooseDecoder(shape) == Decoder::kFp4 &&
+         rows >= std::max(kLeastRows, kFp4Rows * shape.count) && copy_bytes + group_bytes <= kFp4StagingBytes;
+}
+
+int MaxSplitRows(int heads) { return std::clamp(1024 / heads, 1, 64); }
+
+AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k) {
+  const int split_keys = SplitKeys(heads);
+  const bool split = top_k > split_keys && rows <= MaxSplitRows(heads);
+  const int blocks_per_group = rows * (split ? CeilDiv(top_k, split_keys) : 1);
+  // More heads in a block gather the keys fewer times, as long as enough blocks are left.
+  for (const int head_tiles : {4, 2, 1}) {
+    const int block_heads = head_tiles * kMmaRows;
+    const int blocks = blocks_per_group * CeilDiv(heads, block_heads);
+    if (head_tiles > 1 && (heads <= block_heads / 2 || blocks * 4 < gpu.multiprocessors * 3)) continue;
+    int most_stages = split ? std::min(split_keys / kTileKeys, kMaxKeyStages) : kMaxKeyStages;
+    // A split's block leaves room for the kernel before it, so that it can start early.
+    if (split && gpu.HasDependentLaunch()) most_stages = std::min(most_stages, 3);
+    // A second block on each multiprocessor hides more latency than a longer ring.
+    const bool two_fit = 2 * (AttentionSharedBytes(1, 2, top_k) + kStaticSharedBytes) <= gpu.shared_bytes;
+    if (!split && head_tiles == 1 && blocks > gpu.multiprocessors && two_fit) most_stages = 2;
+    for (int stages = most_stages; stages >= 2; --stages) {
+      const size_t shared_bytes = AttentionSharedBytes(head_tiles, stages, split ? split_keys : top_k);
+      if (shared_bytes + kStaticSharedBytes <= gpu.shared_bytes) return {head_tiles, split, stages, shared_bytes};
+    }
+  }
+  throw Error("index_topk {} needs more shared memory than this GPU has", top_k);
+}
+
+int ChooseBandRows(const Gpu& gpu, int rows, int heads, int top_k) {
+  if (!SuitsWarpgroups(gpu, rows) || top_k > kMaxBandTopK || top_k % 4 != 0) return 0;
+  return static_cast<int>(std::bit_floor<unsigned>(std::clamp(kBlockQueries / heads, 1, kMaxBandRows)));
+}
+
+bool ScoresInTiles(const Gpu& gpu, int pass_rows, int heads) { return SuitsWarpgroups(gpu, pass_rows) && heads > 16; }
+
+std::optional<ResidentKernel> ChooseResidentAttention(const Gpu& gpu, int rows, int heads, int top_k) {
+  const int splits = CeilDiv(top_k, kResidentKeys);
+  if (!gpu.warpgroups || rows > kMaxExactRows || heads < 32 || splits > kMaxResidentSplits) return std::nullopt;
+  const auto blocks = [&](int block_heads, int partials) { return rows * CeilDiv(heads, block_heads) * partials; };
+  const int most_heads = heads > 32 ? 64 : 32;
+  const bool whole_runs = blocks(most_heads, kMaxResidentSplits) > 2 * gpu.multiprocessors;
+  const int partials = ResidentPartials(whole_runs);
+  int block_heads = whole_runs ? 32 : 16;
+  while (block_heads < most_heads && blocks(block_heads, partials) > gpu.multiprocessors) block_heads *= 2;
+  return ResidentKernel{block_heads, whole_runs};
+}
+
+int MaxGroupedSplitRows(int heads) { return std::clamp(4096 / heads, 1, 128); }
+
+GroupedKernel ChooseGroupedAttention(const Gpu& gpu, int rows, int heads, const KvCache& cache) {
+  const int group = heads / cache.heads;
+  // One page in use, as BF16, and one on its way.
+  const size_t shared_bytes = cache.HeadValues() * sizeof(Bf16) + cache.HeadBytes();
+  GroupedKernel kernel{.band_rows = std::max(kBlockQueries / group, 1),
+                       .group_parts = CeilDiv(group, kBlockQueries),
+                       .split = rows <= MaxGroupedSplitRows(heads),
+                       .shared_bytes = shared_bytes};
+  const int jobs = std::max(rows, 1) * cache.heads * kernel.group_parts;  // If every row were a band.
+  if (kernel.split) {
+    // Blocks enough to fill the GPU even if only one row in four starts a band, as with three drafts.
+    const auto wanted = static_cast<unsigned>(CeilDiv(8 * gpu.multiprocessors, jobs));
+    kernel.blocks = std::min(static_cast<int>(std::bit_ceil(wanted)), kPageSplits);
+  } else {
+    kernel.blocks = std::min(jobs, 3 * gpu.multiprocessors);
+  }
+  return kernel;
+}
+
+}  // namespace winnow::cuda

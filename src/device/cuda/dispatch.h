@@ -1,0 +1,190 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "device/cuda/config.h"
+#include "device/gqa_ops.h"
+#include "device/tensors.h"
+
+// Which kernel serves which shape on which GPU. These are pure functions, and need no GPU or CUDA toolkit.
+//
+// Up to kMaxExactRows rows, a summation order depends on the weights' shape alone. The number of rows and the GPU
+// choose only how that same arithmetic is spread over blocks, which is why a row's result never depends on its
+// neighbours.
+namespace winnow::cuda {
+
+struct Gpu {
+  int capability = 0;  // 90 is 9.0.
+  int multiprocessors = 0;
+  size_t shared_bytes = 0;  // The most that one block may use.
+  bool fp4_cores = capability >= 100;
+  bool warpgroups = capability == 90;  // Hopper's own instructions, which only a build for sm_90a has.
+
+  bool HasDependentLaunch() const { return capability >= 90; }
+  // No such GPU has run the tests, so it must pass a check at start-up.
+  bool IsUntried() const { return capability > 90; }
+};
+
+inline constexpr int kPortableCapability = 86;  // Every supported GPU has all that this one has.
+
+// The GPU as the kernels are to see it, which may be as an older one. Throws Error for a capability that it lacks.
+Gpu RouteAs(const Gpu& real, std::optional<int> capability);
+
+// A kernel that starts early gets whichever multiprocessors come free first, and its blocks would crowd onto those. So
+// it asks for more shared memory than is `needed`: enough that none can hold more than its share of them.
+size_t SpreadSharedBytes(const Gpu& gpu, int blocks, size_t needed);
+
+// How a product turns a matrix's codes into BF16 operands. All use only what Ampere has, and so serve every GPU.
+enum class Decoder : uint8_t {
+  kBf16,
+  kF16,
+  kFp8,       // In blocks whose sides are multiples of 64.
+  kFp4,       // With an FP8 scale for 16 inputs.
+  kMxfp4,     // With a power of two for 32 inputs.
+  kInt8,      // With a 16-bit scale for a whole row, or for 64 inputs times a power of two.
+  kInt4,      // The same.
+  kInt4By32,  // With a 16-bit scale for 32 inputs.
+  // Anything else. These look up each weight's scale, at several times the arithmetic.
+  kTabled,
+  kTransposed,  // Where scales vary from input to input because the source is transposed.
+};
+
+Decoder ChooseDecoder(const MatrixShape& shape);
+const char* DecoderName(Decoder decoder);
+
+// Some decoders split a weight into two terms. That takes more registers than the others have at full occupancy, so the
+// narrow kernels have a variant for them.
+WINNOW_PORTABLE constexpr bool SplitsWeights(Decoder decoder) {
+  return decoder == Decoder::kF16 || decoder == Decoder::kTabled || decoder == Decoder::kTransposed;
+}
+
+// Units of 4-bit codes are so small that kernels take two at a time.
+WINNOW_PORTABLE constexpr int UnitsTogether(Decoder decoder) {
+  return decoder == Decoder::kFp4 || decoder == Decoder::kMxfp4 || decoder == Decoder::kInt4 ||
+                 decoder == Decoder::kInt4By32
+             ? 2
+             : 1;
+}
+
+// Into how many runs of columns a matrix's sums are split: 1, 2, 4 or 8. `matrices` of them are read at a time.
+int ChooseSplits(const MatrixShape& shape, int matrices);
+
+// The router's matrix is too small to fill a GPU, so it is cut into slices of columns that separate blocks sum.
+int ChooseRouterSlices(int cols);
+
+enum class ProductKind : uint8_t {
+  kNarrow,
+  kWide,
+  kShortJobs,  // On Hopper.
+  kLongJobs,   // The same. Only these round scaled weights.
+};
+
+struct ProductKernel {
+  ProductKind kind = ProductKind::kNarrow;
+  int rows = kMmaRows;  // That one block or job multiplies.
+  bool apart = false;   // Each split has its own blocks or jobs, and the next kernel adds their sums.
+
+  bool IsNarrow() const { return kind == ProductKind::kNarrow; }
+  int Tiles() const;  // That one block or job makes, unless it is narrow.
+};
+
+// One product of a launch.
+struct ProductSize {
+  int tiles = 0;
+  int units = 0;
+  int unit_bytes = 0;
+  int splits = 1;
+  int batches = 1;
+  Decoder decoder = Decoder::kBf16;
+};
+
+// What a product's sums take, if they are made apart.
+size_t PartialSumFloats(const ProductSize& size, int rows);
+
+// For the products of one launch. `room` is for their sums.
+ProductKernel ChooseProduct(const Gpu& gpu, int rows, std::span<const ProductSize> sizes, size_t room);
+
+// The tiles that a warp of the narrow kernel holds. Two that fit into one's ring share the cost of their activations,
+// but that must leave enough blocks.
+int ChooseWarpTiles(const Gpu& gpu, const ProductSize& size, int groups);
+
+// Whether one kernel makes the experts' down products and their weighted sum. It gives each product to a single warp,
+// which suits those that are few and short. Others stream better as a product of their own.
+bool FusesDown(int rows, int splits);
+
+// For the routed experts' products, of `choices` rows in all. Its rows are the size of their groups. `lean_codes`: the
+// routed experts are quantised, and no expert's decoder SplitsWeights.
+ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, const MatrixShape& down, bool lean_codes);
+
+// Whether a pass of so many rows takes those kernels of Hopper's whose results may depend on the other rows.
+bool SuitsWarpgroups(const Gpu& gpu, int rows);
+
+// The rows in a long job. The matrices make `row_jobs` jobs of any one run of rows.
+int ChooseJobRows(const Gpu& gpu, int rows, int row_jobs);
+
+// How many of a launch's `jobs` a block claims at a time: a divisor of `neighbours`, so many of which have the same
+// rows.
+int ChooseRunJobs(const Gpu& gpu, int units, int jobs, int neighbours);
+
+// A stage holds one or two units' columns of a job's rows and weights.
+struct JobRing {
+  int input_bytes = 0;
+  int code_bytes = 0;   // For each tile.
+  int stage_bytes = 0;  // Without the records, for long jobs.
+  int stages = 0;
+  size_t shared_bytes = 0;
+};
+
+JobRing ChooseJobRing(const Gpu& gpu, int job_rows, int unit_bytes);
+JobRing ChooseShortJobRing(const Gpu& gpu, const ProductKernel& kernel, std::span<const ProductSize> sizes);
+
+// Whether FP4 tensor cores may and should take a matrix's product, where there are any. Its weights are first copied
+// into their layout, which only so many rows for each matrix repay. `rows` is the total over its experts.
+bool SuitsFp4Cores(const MatrixShape& shape, int rows);
+
+struct AttentionKernel {
+  int head_tiles = 1;  // Of kMmaRows heads, in one block.
+  bool split = false;  // Each split has its own block, and the next kernel folds them.
+  int stages = 2;      // Tiles of keys in shared memory.
+  size_t shared_bytes = 0;
+};
+
+// The most rows that attention will split. It bounds the workspace.
+int MaxSplitRows(int heads);
+
+// Throws Error if the selection is too long for this GPU.
+AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k);
+
+// Hopper attends to many rows in bands, of at most so many. 0 where another kernel serves. The order of a row's sums
+// depends on its band, so the width is a power of two that all such passes share: chunks of a prompt then agree.
+int ChooseBandRows(const Gpu& gpu, int rows, int heads, int top_k);
+
+// Whether the indexer scores tiles of rows on FP8 tensor cores, in a pass of so many rows. A tile has room for
+// 32 heads at least, so it would be mostly wasted on few.
+bool ScoresInTiles(const Gpu& gpu, int pass_rows, int heads);
+
+struct ResidentKernel {
+  int block_heads = 0;
+  bool whole_runs = false;  // A block folds a run of splits, or else takes one.
+};
+
+// Hopper's kernel for many heads. It serves all passes of up to kMaxExactRows rows, or none.
+std::optional<ResidentKernel> ChooseResidentAttention(const Gpu& gpu, int rows, int heads, int top_k);
+
+struct GroupedKernel {
+  int band_rows = 1;    // The most in one block.
+  int group_parts = 1;  // The blocks that it takes to hold a group of query heads.
+  bool split = false;   // Blocks share out a band's splits, and the next kernel folds them.
+  int blocks = 1;       // If split, those that share them. Otherwise, in all.
+  size_t shared_bytes = 0;
+};
+
+// The most rows that grouped attention will split. It bounds the workspace.
+int MaxGroupedSplitRows(int heads);
+
+GroupedKernel ChooseGroupedAttention(const Gpu& gpu, int rows, int heads, const KvCache& cache);
+
+}  // namespace winnow::cuda

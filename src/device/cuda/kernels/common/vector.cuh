@@ -1,0 +1,199 @@
+#pragma once
+
+#include "device/cuda/config.h"
+#include "device/cuda/kernels/common/ptx.cuh"
+#include "device/tensors.h"
+
+// Arithmetic on four values at a time, and across warps and blocks. Every sum has a fixed order.
+namespace winnow::cuda {
+
+inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+
+__device__ inline int Lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+__device__ inline int Warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
+
+// For a whole warp to call, with the same value. The compiler then knows that the lanes agree, and branch together.
+__device__ inline int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+__device__ inline int UniformWarp() { return Uniform(Warp()); }
+
+__device__ inline uint2 PackBf16(float4 values) { return {PackBf16(values.x, values.y), PackBf16(values.z, values.w)}; }
+
+__device__ inline float2 UnpackBf16(uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
+}
+
+__device__ inline float4 UnpackBf16(uint2 pairs) {
+  const float2 low = UnpackBf16(pairs.x);
+  const float2 high = UnpackBf16(pairs.y);
+  return {low.x, low.y, high.x, high.y};
+}
+
+__device__ inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+__device__ inline float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+__device__ inline float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
+__device__ inline float Sum(float4 a) { return (a.x + a.y) + (a.z + a.w); }
+__device__ inline float MaxMagnitude(float4 a) {
+  return fmaxf(fmaxf(fabsf(a.x), fabsf(a.y)), fmaxf(fabsf(a.z), fabsf(a.w)));
+}
+
+__device__ inline float4 Fma(float4 a, float b, float4 c) {
+  return {fmaf(a.x, b, c.x), fmaf(a.y, b, c.y), fmaf(a.z, b, c.z), fmaf(a.w, b, c.w)};
+}
+
+__device__ inline float4 Load4(const float* from) { return *reinterpret_cast<const float4*>(from); }
+__device__ inline float4 Load4(const Bf16* from) { return UnpackBf16(*reinterpret_cast<const uint2*>(from)); }
+__device__ inline void Store4(Bf16* to, float4 values) { *reinterpret_cast<uint2*>(to) = PackBf16(values); }
+
+__device__ inline void Store4(Fp8* to, float4 values) {
+  *reinterpret_cast<uchar4*>(to) = {ToFp8(values.x).bits, ToFp8(values.y).bits, ToFp8(values.z).bits,
+                                    ToFp8(values.w).bits};
+}
+
+// The same value from the lane whose number differs by `mask`, for any plain type.
+template <typename T>
+__device__ inline T ShuffleXor(T value, int mask) {
+  static_assert(sizeof(T) % 4 == 0);
+  uint32_t words[sizeof(T) / 4];
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (uint32_t& word : words) word = __shfl_xor_sync(kAllLanes, word, mask);
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
+struct Add {
+  template <typename T>
+  __device__ T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Max {
+  __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+// Every lane gets the result. `combine` must be commutative.
+template <typename T, typename Combine>
+__device__ inline T WarpReduce(T value, Combine combine) {
+#pragma unroll
+  for (int mask = kWarpSize / 2; mask > 0; mask /= 2) value = combine(value, ShuffleXor(value, mask));
+  return value;
+}
+
+// The same as WarpReduce with Max, in one instruction, but a NaN may win.
+__device__ inline float WarpMax(float value) {
+  const auto order = [](int bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };
+  return __int_as_float(order(__reduce_max_sync(kAllLanes, order(__float_as_int(value)))));
+}
+
+// The largest magnitude among all the lanes' values, or NaN if any is. Magnitudes compare as their bits do.
+template <typename... Floats>
+__device__ inline float WarpMaxMagnitude(Floats... values) {
+  int peak = 0;
+  ((peak = max(peak, __float_as_int(values) & 0x7FFFFFFF)), ...);
+  return __int_as_float(__reduce_max_sync(kAllLanes, peak));
+}
+
+// Every thread gets the result.
+template <typename T, typename Combine>
+__device__ inline T BlockReduce(T value, T identity, Combine combine) {
+  __shared__ T by_warp[kWarpSize];
+  value = WarpReduce(value, combine);
+  __syncthreads();  // An earlier call may still be reading.
+  if (Lane() == 0) by_warp[Warp()] = value;
+  __syncthreads();
+  return WarpReduce(Lane() < blockDim.x / kWarpSize ? by_warp[Lane()] : identity, combine);
+}
+
+struct PrefixSum {
+  int before;  // Of the threads before this one.
+  int total;
+};
+
+__device__ inline PrefixSum BlockPrefixSum(int value) {
+  __shared__ int by_warp[kWarpSize];
+  int sum = value;
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, sum, distance);
+    if (Lane() >= distance) sum += earlier;
+  }
+  __syncthreads();  // An earlier call may still be reading.
+  if (Lane() == kWarpSize - 1) by_warp[Warp()] = sum;
+  __syncthreads();
+  const int of_warp = Lane() < blockDim.x / kWarpSize ? by_warp[Lane()] : 0;
+  return {sum - value + __reduce_add_sync(kAllLanes, Lane() < Warp() ? of_warp : 0),
+          __reduce_add_sync(kAllLanes, of_warp)};
+}
+
+// Calls use(i, load(i)) for i = first, first + step... below `end`, with several loads in flight.
+template <typename Load, typename Use>
+__device__ inline void Sweep(int first, int end, int step, Load load, Use use) {
+  constexpr int kInFlight = 8;
+  for (int base = first; base < end; base += kInFlight * step) {
+    decltype(load(0)) values[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) values[i] = load(min(base + i * step, end - 1));
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (base + i * step < end) use(base + i * step, values[i]);
+    }
+  }
+}
+
+// 1 / RMS of a row of a Normed. A whole warp calls it.
+__device__ inline float InverseRms(const Normed& x, unsigned row) {
+  constexpr int kInFlight = 4;
+  const unsigned quads = static_cast<unsigned>(x.width) / (4 * kNormTile);
+  const float4* squares = reinterpret_cast<const float4*>(x.squares) + uint64_t{quads} * row + Lane();
+  float sum = 0;
+#pragma unroll 1
+  for (int left = quads - Lane(); left > 0; left -= kInFlight * kWarpSize, squares += kInFlight * kWarpSize) {
+    float4 loaded[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) loaded[i] = i * kWarpSize < left ? squares[i * kWarpSize] : float4{};
+#pragma unroll
+    for (const float4& four : loaded) sum += Sum(four);
+  }
+  return rsqrtf(__fdividef(WarpReduce(sum, Add{}), static_cast<float>(x.width)) + x.epsilon);
+}
+
+// What StoreHidden reads. A kernel that loads it early does not wait for it at its end.
+struct HiddenInputs {
+  float4 weights;
+  uint2 residual;
+};
+
+__device__ inline HiddenInputs LoadHidden(const Hidden& out, const float* norm, bool add, int row, int col) {
+  if (row < 0 || out.normed.values == nullptr) return {};
+  if (!add || out.residual == nullptr) return {Load4(norm + col)};
+  return {Load4(norm + col),
+          __ldcg(reinterpret_cast<const uint2*>(out.residual + int64_t{row} * out.normed.width + col))};
+}
+
+// Stores four values of a row, starting at `col`, as a Hidden, or as a Normed alone if there is no residual. A whole
+// warp calls it, with four neighbouring lanes to each tile. A negative row stores nothing.
+__device__ inline void StoreHidden(const Hidden& out, const HiddenInputs& in, bool add, int row, int col,
+                                   float4 values) {
+  const int64_t at = int64_t{row} * out.normed.width + col;
+  if (out.normed.values == nullptr) {
+    if (row >= 0) Store4(out.residual + at, values);
+    return;
+  }
+  if (out.residual != nullptr) {
+    const uint2 rounded = PackBf16(add ? values + UnpackBf16(in.residual) : values);
+    if (row >= 0) *reinterpret_cast<uint2*>(out.residual + at) = rounded;
+    values = UnpackBf16(rounded);
+  }
+  if (row >= 0) Store4(out.normed.values + at, values * in.weights);
+  float squares = Sum(values * values);
+  squares += ShuffleXor(squares, 1);
+  squares += ShuffleXor(squares, 2);
+  if (row >= 0 && col % kNormTile == 0) out.normed.squares[static_cast<uint64_t>(at) / kNormTile] = squares;
+}
+
+__device__ inline void StoreHidden(const Hidden& out, const float* norm, bool add, int row, int col, float4 values) {
+  StoreHidden(out, LoadHidden(out, norm, add, row, col), add, row, col, values);
+}
+
+}  // namespace winnow::cuda

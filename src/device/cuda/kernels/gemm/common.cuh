@@ -1,0 +1,262 @@
+#pragma once
+
+#include <algorithm>
+
+#include "device/cuda/kernels/gemm/gemm.h"
+#include "device/cuda/kernels/quant/decoders.cuh"
+
+// The arithmetic of a product. The narrow kernel, the wide one and short jobs all do theirs in the same order, and so
+// agree bit for bit: each split's units are summed in order, and then the splits in order.
+namespace winnow::cuda {
+
+// A row's activations for one unit, in pieces of 16 bytes.
+inline constexpr int kUnitChunks = kUnitCols * sizeof(Bf16) / sizeof(uint4);
+using Line = uint4[kUnitChunks];
+
+// So eight lines' same chunk lie in different banks. See also SharedOperand.
+__device__ inline uint4& Swizzled(Line* lines, int row, int chunk) { return lines[row][chunk ^ (row % kUnitChunks)]; }
+
+// Units of kTiles tiles on their way through shared memory. One warp fetches them and reads them.
+template <typename Format, int kTiles, int kStages>
+struct alignas(128) WeightRing {
+  uint4 pieces[kStages][kTiles][Format::kPieces][kWarpSize];
+  std::byte records[kStages][kTiles][std::max(Format::kRecordBytes, 1)];
+};
+
+// Walks along kTiles neighbouring tiles with the decoder `Format`. Past the matrix's last tile it repeats that one,
+// whose sums go unused.
+template <typename Format, int kTiles>
+class WeightCursor {
+ public:
+  __device__ WeightCursor(const PackedMatrix& weights, int matrix, int first_tile, int first_unit)
+      : decoder_(weights, matrix), first_unit_(first_unit) {
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) {
+      tiles_[i] = min(first_tile + i, weights.tiles - 1);
+      const uint64_t unit = weights.UnitIndex(matrix, tiles_[i], first_unit);
+      codes_[i] = reinterpret_cast<const uint4*>(weights.codes) + unit * (decoder_.Pieces() * kWarpSize) + Lane();
+      records_[i] =
+          weights.records + uint64_t{weights.RecordIndex(matrix, tiles_[i], 0)} * Format::kRecordBytes + RecordOffset();
+      decoder_.Prefetch(tiles_[i]);
+    }
+  }
+
+  // Starts to copy a unit, if it `exists`. They are counted from the first, and must be taken in order.
+  template <typename Ring>
+  __device__ void Fetch(int unit, bool exists, Ring& ring, int stage) {
+    Fetch(unit, exists, ring, stage, [](bool wanted, uint4* to, const uint4* from) { CopyAsyncIf(wanted, to, from); });
+  }
+
+  template <typename Ring, typename Copy>
+  __device__ void Fetch(int unit, bool exists, Ring& ring, int stage, Copy copy_codes) {
+    const int record = ((first_unit_ + unit) >> decoder_.RecordShift()) * Format::kRecordBytes;
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+      for (int i = 0; i < Format::kPieces; ++i) {
+        copy_codes(exists && i < decoder_.Pieces(), &ring.pieces[stage][tile][i][Lane()], codes_[tile] + i * kWarpSize);
+      }
+      codes_[tile] += decoder_.Pieces() * kWarpSize;
+      if constexpr (Format::kRecordBytes > 0) {
+        CopyAsyncIf(exists && Lane() * kPartBytes < Format::kRecordBytes,
+                    reinterpret_cast<RecordPart*>(ring.records[stage][tile] + RecordOffset()),
+                    reinterpret_cast<const RecordPart*>(records_[tile] + static_cast<unsigned>(record)));
+      }
+    }
+  }
+
+  template <typename Ring>
+  __device__ WeightsOf<Format> Read(int unit, const Ring& ring, int stage, int tile) const {
+    return decoder_.Decode(
+        {&ring.pieces[stage][tile][0][Lane()], ring.records[stage][tile], tiles_[tile], first_unit_ + unit});
+  }
+
+ private:
+  // What one lane copies of a record.
+  using RecordPart = std::conditional_t<Format::kRecordBytes == sizeof(uint2), uint2, uint4>;
+  static constexpr int kPartBytes = sizeof(RecordPart);
+  __device__ static int RecordOffset() { return Format::kRecordBytes > kPartBytes ? Lane() * kPartBytes : 0; }
+
+  Format decoder_;
+  int first_unit_;
+  int tiles_[kTiles];
+  const uint4* codes_[kTiles];
+  const std::byte* records_[kTiles];
+};
+
+// What the epilogue needs to know of a row.
+struct RowEnding {
+  int row;
+  float scale;
+};
+
+// One block's part of a ProductList.
+struct ProductBlock {
+  const Product& product;
+  int tile_block;
+  int batch;
+  int group;
+
+  // The row that the group's i-th of `size` writes, or -1.
+  __device__ int OutputRow(int size, int i) const {
+    const int at = group * size + i;
+    if (product.groups.pairs != nullptr) return __ldcg(product.groups.pairs + at);
+    return at < product.rows ? at : -1;
+  }
+
+  __device__ int InputRow(int output_row) const {
+    if (output_row < 0) return -1;
+    if (product.groups.pairs != nullptr) return product.pairs_per_input_row.Quotient(output_row);
+    return product.input.index != nullptr ? product.input.index[output_row] : output_row;
+  }
+
+  __device__ const Bf16* Input(int input_row, int col) const {
+    if (input_row < 0) return nullptr;
+    return product.input.x.values + int64_t{input_row} * product.input.row_stride + batch * product.input.batch_stride +
+           col;
+  }
+
+  __device__ bool HasInputs() const {
+    return product.input_tiles == nullptr || ReadCount(product.input_tiles + group) == product.all_input_tiles;
+  }
+
+  // With the scale that LaunchRowScales has left, if any.
+  __device__ RowEnding Ending(int output_row) const {
+    if (product.row_scales == nullptr || output_row < 0) return {output_row, 1};
+    return {output_row, product.row_scales[product.groups.pairs != nullptr ? InputRow(output_row) : output_row]};
+  }
+
+  // -1 for a group that routing left empty.
+  __device__ int MatrixIndex() const {
+    return product.groups.expert != nullptr ? __ldcg(product.groups.expert + group) : batch;
+  }
+};
+
+// Which of the list's products a block belongs to.
+__device__ inline int FindProduct(const ProductList& list, int block) {
+  int found = 0;
+#pragma unroll
+  for (int i = 1; i < ProductList::kCapacity; ++i) found += block >= list.first_blocks[i];
+  return found;
+}
+
+// With `rows_first`, neighbouring blocks share weights instead of rows. Expert groups never do, so that the empty ones
+// come last.
+__device__ inline ProductBlock FindBlock(const ProductList& list, int block, bool rows_first) {
+  const int found = FindProduct(list, block);
+  const ProductList::Entry& entry = list.entries[found];
+  const int local = block - list.first_blocks[found];
+  rows_first = rows_first && entry.product.groups.expert == nullptr;
+  const Divisor& inner = rows_first ? entry.groups : entry.group_blocks;
+  const int quotient = inner.Quotient(local);
+  const int remainder = local - quotient * inner.value();
+  const int rest = rows_first ? quotient : remainder;
+  const int batch = entry.tile_blocks.Quotient(rest);
+  return {entry.product, rest - batch * entry.tile_blocks.value(), batch, rows_first ? remainder : quotient};
+}
+
+__device__ inline int ProductIndex(const ProductList& list, const ProductBlock& block) {
+  return static_cast<int>(reinterpret_cast<const ProductList::Entry*>(&block.product) - list.entries);
+}
+
+// Without those of the empty groups, which LaunchGroupPairs has counted.
+__device__ inline int ListedBlocks(const ProductList& list) {
+  const ProductList::Entry& last = list.entries[list.count - 1];
+  const int32_t* groups = last.product.groups.count;
+  return groups != nullptr ? list.first_blocks[list.count - 1] + *groups * last.group_blocks.value() : list.blocks;
+}
+
+// The tiles and units that a wide block or a short job multiplies.
+struct BlockShare {
+  int first_tile;
+  int part;
+  int first_unit;
+  int end_unit;
+};
+
+__device__ inline BlockShare ShareOf(const ProductBlock& block, int block_tiles) {
+  const Product& product = block.product;
+  const int part = block.tile_block % product.parts;
+  const int units = product.parts > 1 ? product.RunUnits() : product.weights.units;
+  return {block.tile_block / product.parts * block_tiles, part, part * units,
+          min((part + 1) * units, product.weights.units)};
+}
+
+// Where a lane's sums of one tile and kMmaRows rows wait for the other parts'. Those follow, kWarpSize apart.
+__device__ inline float4* PartialSums(const Product& product, int batch, int tile, int row_tile) {
+  const int at = (batch * CeilDiv(product.rows, int{kMmaRows}) + row_tile) * product.weights.tiles + tile;
+  return reinterpret_cast<float4*>(product.partial_sums) + at * product.parts * kWarpSize + Lane();
+}
+
+// A whole warp calls this.
+__device__ inline RowEnding EndingOf(const ProductBlock& block, int output_row) {
+  const Normed& x = block.product.input.x;
+  return {output_row, x.squares != nullptr && output_row >= 0 ? InverseRms(x, block.InputRow(output_row)) : 1};
+}
+
+// One tile's sums for kMmaRows rows, turned in shared memory so that a lane gets four outputs of one row.
+struct alignas(16) SumTile {
+  float values[kMmaRows][kTileRows + 4];  // Padded against bank conflicts.
+
+  __device__ void Write(const float (&sums)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[Lane() % 4 * 2 + i % 2][Lane() / 4 + i / 2 * 8] = sums[i];
+  }
+
+  __device__ float4 Read() const { return Load4(&values[Lane() / 4][Lane() % 4 * 4]); }
+};
+
+__device__ inline float Swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
+
+// What StoreTile will need for the lane's row. A negative tile needs nothing.
+__device__ inline HiddenInputs LoadTileEnding(const ProductBlock& block, int tile, int row) {
+  const ProductOutput& out = block.product.output;
+  return LoadHidden(out.hidden, out.norm, out.add, tile < 0 ? -1 : row, tile * kTileRows + Lane() % 4 * 4);
+}
+
+// The epilogue. A whole warp calls it, each lane with four outputs of row lane / 4.
+__device__ inline void StoreTile(const ProductBlock& block, int tile, RowEnding ending, float4 sums,
+                                 const HiddenInputs& inputs) {
+  const ProductOutput& out = block.product.output;
+  const float4 values = sums * ending.scale;
+  const int col = Lane() % 4 * 4;
+  const int output = tile * kTileRows + col;
+  const int64_t start = int64_t{ending.row} * out.row_stride + block.batch * out.batch_stride;
+  const int remaining = ending.row < 0 ? 0 : block.product.weights.rows - output;
+  switch (out.epilogue) {
+    case Epilogue::kFloat: {
+      float* to = static_cast<float*>(out.values) + start + output;
+      if (remaining > 0) to[0] = values.x;
+      if (remaining > 1) to[1] = values.y;
+      if (remaining > 2) to[2] = values.z;
+      if (remaining > 3) to[3] = values.w;
+      return;
+    }
+    case Epilogue::kBf16:
+      if (remaining > 0) Store4(static_cast<Bf16*>(out.values) + start + output, values);
+      return;
+    case Epilogue::kGated: {
+      const float4 up = ShuffleXor(values, 2);
+      if (remaining <= 0 || col >= kTileRows / 2) return;
+      Store4(static_cast<Bf16*>(out.values) + start + tile * (kTileRows / 2) + col,
+             {Swiglu(values.x, up.x), Swiglu(values.y, up.y), Swiglu(values.z, up.z), Swiglu(values.w, up.w)});
+      return;
+    }
+    case Epilogue::kHidden:
+      return StoreHidden(out.hidden, inputs, out.add, ending.row, output, values);
+  }
+}
+
+__device__ inline void StoreTile(const ProductBlock& block, int tile, RowEnding ending, float4 sums) {
+  StoreTile(block, tile, ending, sums, LoadTileEnding(block, tile, ending.row));
+}
+
+// The same for sums as the tensor cores leave them. `turned` is the warp's own.
+__device__ inline void StoreSums(const ProductBlock& block, int tile, RowEnding ending, float4 sums, SumTile& turned) {
+  __syncwarp();
+  turned.Write({sums.x, sums.y, sums.z, sums.w});
+  __syncwarp();
+  StoreTile(block, tile, {ending.row, ending.scale * MissingFactor(block.product.weights.decoder)}, turned.Read());
+}
+
+}  // namespace winnow::cuda

@@ -1,0 +1,106 @@
+// Top-k over the indexer's scores, with one block for each row.
+//
+// A long row is first cut into chunks, whose maxima many blocks find. The k best keys all lie in the k chunks with the
+// best maxima, ties included, since each of those chunks holds a key that beats anything outside them. So two
+// selections over about sqrt(k * length) values replace one over the whole row, and nothing can overflow.
+
+#include <algorithm>
+
+#include "device/cuda/kernels/common/radix_select.cuh"
+#include "device/cuda/kernels/mla/mla.h"
+
+namespace winnow::cuda {
+namespace {
+
+constexpr int kMaximaThreads = 256;
+constexpr int kLongRow = 16384;
+
+struct Params {
+  SelectKeysOp op;
+  uint32_t* maxima;  // [rows, kMaxScoreChunks] Null if no row is cut.
+
+  __device__ int Count(int row) const {
+    const int position = __ldcg(op.rows.position + row);
+    return __ldcg(op.rows.slot + row) < 0 ? 0 : position + 1;
+  }
+  __device__ const float* Scores(int row) const { return op.scores + int64_t{row} * op.stride; }
+
+  // A chunk has 2^bits scores, from one thread's four to one warp's. 0 for a row that is not cut.
+  __device__ int ChunkBits(int count) const {
+    if (maxima == nullptr || count <= kLongRow || count / 8 <= op.top_k) return 0;
+    int bits = (32 - __clz(count / op.top_k)) / 2;
+    while (count > int64_t{kMaxScoreChunks} << bits) ++bits;
+    return bits <= 7 ? bits : 0;
+  }
+};
+
+// The grid is [rows, shares of a row].
+__global__ __launch_bounds__(kMaximaThreads) void ChunkMaximaKernel(const __grid_constant__ Params params) {
+  AwaitPredecessor();
+  const int row = blockIdx.x;
+  const int count = params.Count(row);
+  const int bits = params.ChunkBits(count);
+  if (bits == 0) return;
+  const int chunk_lanes = 1 << (bits - 2);
+  const int quads = CeilDiv(count, 4);
+  Sweep(
+      blockIdx.y * kMaximaThreads + threadIdx.x, RoundUp(quads, int{kWarpSize}), gridDim.y * kMaximaThreads,
+      [&](int quad) { return Load4(params.Scores(row) + 4 * min(quad, quads - 1)); },
+      [&](int quad, float4 scores) {
+        const auto key = [&](int i, float score) { return 4 * quad + i < count ? OrderedKey(score) : 0; };
+        uint32_t best = max(max(key(0, scores.x), key(1, scores.y)), max(key(2, scores.z), key(3, scores.w)));
+        for (int mask = 1; mask < chunk_lanes; mask *= 2) best = max(best, ShuffleXor(best, mask));
+        if (quad < quads && (quad & (chunk_lanes - 1)) == 0)
+          params.maxima[row * kMaxScoreChunks + (quad >> (bits - 2))] = best;
+      });
+}
+
+__global__ __launch_bounds__(kSelectThreads) void SelectKeysKernel(const __grid_constant__ Params params) {
+  const int row = blockIdx.x;
+  const int count = params.Count(row);
+  const int top_k = params.op.top_k;
+  const float* scores = params.Scores(row);
+  int32_t* selection = params.op.selection + int64_t{row} * top_k;
+  AwaitPredecessor();
+  if (count <= top_k) {
+    for (int i = threadIdx.x; i < top_k; i += kSelectThreads) selection[i] = i < count ? i : -1;
+    return;
+  }
+  // Gathered here first: scattered stores to memory would take a third of the kernel's time.
+  auto* chosen = reinterpret_cast<int32_t*>(DynamicShared());  // [top_k]
+  const int bits = params.ChunkBits(count);
+  if (bits == 0) {
+    const auto keys = [=](int i) { return OrderedKeys(Load4(scores + i)); };
+    SelectAmong(count, keys).SelectLargest(top_k, [&](int rank, int i) { chosen[rank] = i; });
+  } else {
+    int32_t* chunks = chosen + top_k;
+    const auto maxima = [&](int i) {
+      return *reinterpret_cast<const uint4*>(params.maxima + row * kMaxScoreChunks + i);
+    };
+    SelectAmong(CeilDiv(count, 1 << bits), maxima).SelectLargest(top_k, [&](int rank, int i) { chunks[rank] = i; });
+    __syncthreads();
+    const auto position = [&](int i) { return (chunks[i >> bits] << bits) + (i & ((1 << bits) - 1)); };
+    const auto keys = [&](int i) { return OrderedKeys(Load4(scores + position(i))); };
+    const int overhang = max(((chunks[top_k - 1] + 1) << bits) - count, 0);
+    SelectAmong((top_k << bits) - overhang, keys).SelectLargest(top_k, [&](int rank, int i) {
+      chosen[rank] = position(i);
+    });
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < top_k; i += kSelectThreads) selection[i] = chosen[i];
+}
+
+}  // namespace
+
+void LaunchSelectKeys(Queue& queue, const SelectKeysOp& op, uint32_t* maxima) {
+  const int rows = op.rows.count;
+  const bool cuts = op.stride > kLongRow && rows > 0 && rows <= kMaxChunkedRows;
+  const Params params = {op, cuts ? maxima : nullptr};
+  if (cuts) {
+    const int shares = std::min(CeilDiv(2 * queue.gpu().multiprocessors, rows), CeilDiv(op.stride, 4 * kMaximaThreads));
+    queue.Launch(ChunkMaximaKernel, {dim3(rows, shares), kMaximaThreads}, params);
+  }
+  queue.Launch(SelectKeysKernel, {dim3(rows), kSelectThreads, (cuts ? 2 : 1) * op.top_k * sizeof(int32_t)}, params);
+}
+
+}  // namespace winnow::cuda

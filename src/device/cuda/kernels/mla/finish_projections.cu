@@ -1,0 +1,182 @@
+// The small steps between the projections and attention: norms, RoPE, FP8 and the cache writes. A warp does one job of
+// one row, in blocks that ride along with the product that absorbs the queries.
+
+#include "device/cuda/kernels/common/attention_math.cuh"
+#include "device/cuda/kernels/gemm/skinny.cuh"
+#include "device/cuda/kernels/mla/mla.h"
+
+namespace winnow::cuda {
+namespace {
+
+constexpr int kJobHeads = 8;  // Attention queries that one warp turns.
+static_assert(kRopeDim == 2 * kWarpSize && kIndexDim == 4 * kWarpSize);
+
+struct Params {
+  PrepareAttentionOp op;
+  Projections in;
+  ProductList products;
+  int query_jobs;
+  int row_jobs;  // The latent, the indexer key, the query jobs, then one for each indexer query.
+  int job_blocks;
+};
+
+// The pair of values that this lane turns.
+struct Turn : Rotation {
+  int first;
+  int second;
+
+  __device__ Turn(const Rope& rope, int position)
+      : Rotation(rope.frequencies[Lane()], position),
+        first(rope.interleaved ? 2 * Lane() : Lane()),
+        second(first + (rope.interleaved ? 1 : kRopeDim / 2)) {}
+
+  __device__ void Store(Bf16* to, float u, float v) const {
+    const float2 turned = (*this)(u, v);
+    to[first] = ToBf16(turned.x);
+    to[second] = ToBf16(turned.y);
+  }
+
+  // A lane's four values of an indexer vector: its pair, and two of the half that does not turn.
+  __device__ float4 LoadIndexVector(const float* from) const {
+    return {from[first], from[second], from[kRopeDim + Lane()], from[kRopeDim + kWarpSize + Lane()]};
+  }
+
+  // Turns and quantises such a vector, and returns its scale.
+  __device__ float StoreIndexVector(Fp8* to, float4 values) const {
+    const float2 turned = (*this)(values.x, values.y);
+    const float scale = IndexScale(WarpMaxMagnitude(turned.x, turned.y, values.z, values.w));
+    const float inverse = 1 / scale;
+    to[first] = ToFp8(turned.x * inverse);
+    to[second] = ToFp8(turned.y * inverse);
+    to[kRopeDim + Lane()] = ToFp8(values.z * inverse);
+    to[kRopeDim + kWarpSize + Lane()] = ToFp8(values.w * inverse);
+    return scale;
+  }
+};
+
+// Where there are queries, their product has run since that of the keys.
+__device__ void AwaitKeys(const Params& params) {
+  if (params.op.queries == nullptr) AwaitPredecessor();
+}
+
+__device__ void CacheLatent(const Params& params, int row, int position, int64_t token) {
+  constexpr int kSteps = kLatentDim / (4 * kWarpSize);
+  const PrepareAttentionOp& op = params.op;
+  const Turn turn(op.rope, position);
+  float4 weights[kSteps];
+#pragma unroll
+  for (int i = 0; i < kSteps; ++i) weights[i] = Load4(op.attention.kv_a_norm + (i * kWarpSize + Lane()) * 4);
+
+  AwaitKeys(params);
+  const float* from = params.in.latent + int64_t{row} * kKeyDim;
+  const float2 pair = {from[kLatentDim + turn.first], from[kLatentDim + turn.second]};
+  float4 values[kSteps];
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < kSteps; ++i) {
+    values[i] = Load4(from + (i * kWarpSize + Lane()) * 4);
+    squares += Sum(values[i] * values[i]);
+  }
+  const float scale = rsqrtf(WarpReduce(squares, Add{}) / kLatentDim + op.x.epsilon);
+
+#pragma unroll
+  for (int i = 0; i < kSteps; ++i) values[i] = values[i] * scale * weights[i];
+
+  const LatentCache& cache = op.latent_cache;
+  if (cache.format == CacheFormat::kBf16) {
+    auto* to = reinterpret_cast<Bf16*>(cache.Key(token));
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) Store4(to + (i * kWarpSize + Lane()) * 4, values[i]);
+    return turn.Store(to + kLatentDim, pair.x, pair.y);
+  }
+  static_assert(kKeyScaleDims == 4 * kWarpSize);
+  Fp8Key& to = *reinterpret_cast<Fp8Key*>(cache.Key(token));
+#pragma unroll
+  for (int i = 0; i < kSteps; ++i) {
+    const float key_scale = Fp8Scale(WarpMaxMagnitude(values[i].x, values[i].y, values[i].z, values[i].w));
+    Store4(to.latent + (i * kWarpSize + Lane()) * 4, values[i] * (1 / key_scale));
+    if (Lane() == 0) to.scales[i] = key_scale;
+  }
+  turn.Store(to.rope, pair.x, pair.y);
+}
+
+__device__ void CacheIndexKey(const Params& params, int row, int position, int64_t token) {
+  const PrepareAttentionOp& op = params.op;
+  const Turn turn(op.index_rope, position);
+  const float4 weights = turn.LoadIndexVector(op.indexer.k_norm);
+  const float4 biases = turn.LoadIndexVector(op.indexer.k_norm_bias);
+
+  AwaitKeys(params);
+  float4 values = turn.LoadIndexVector(params.in.index_key + int64_t{row} * kIndexDim);
+  const float mean = WarpReduce(Sum(values), Add{}) / kIndexDim;
+  values = values + float4{-mean, -mean, -mean, -mean};
+  const float scale = rsqrtf(WarpReduce(Sum(values * values), Add{}) / kIndexDim + kIndexNormEpsilon);
+
+  IndexPage& page = op.index_cache[token / kPageTokens];
+  const float key_scale = turn.StoreIndexVector(page.keys[token % kPageTokens], values * scale * weights + biases);
+  if (Lane() == 0) page.scales[token % kPageTokens] = key_scale;
+}
+
+__device__ void TurnQueries(const Params& params, int row, int position, int first_head) {
+  const PrepareAttentionOp& op = params.op;
+  const int heads = op.attention.heads;
+  const int nope = op.attention.key_up.shape.cols;
+  const Turn turn(op.rope, position);
+  const auto load = [&](int head) {
+    const Bf16* from = params.in.queries + (int64_t{row} * heads + head) * (nope + kRopeDim) + nope;
+    return float2{ToFloat(from[turn.first]), ToFloat(from[turn.second])};
+  };
+  AwaitPredecessor();
+  Sweep(first_head, min(first_head + kJobHeads, heads), 1, load, [&](int head, float2 pair) {
+    turn.Store(op.queries + (int64_t{row} * heads + head) * kKeyDim + kLatentDim, pair.x, pair.y);
+  });
+}
+
+__device__ void QuantizeIndexQuery(const Params& params, int row, int position, int head) {
+  const IndexQueries& out = params.op.index_queries;
+  const Turn turn(params.op.index_rope, position);
+  const int64_t at = int64_t{row} * out.heads + head;
+  AwaitPredecessor();
+  const float weight = params.in.index_weights[at] * rsqrtf(static_cast<float>(out.heads * kIndexDim));
+  const float4 values = turn.LoadIndexVector(params.in.index_queries + at * kIndexDim);
+  const float scale = turn.StoreIndexVector(out.values + at * kIndexDim, values);
+  if (Lane() == 0) out.weights[at] = weight * scale;
+}
+
+__global__ __launch_bounds__(kNarrowWarps* kWarpSize,
+                             3) void FinishProjectionsKernel(const __grid_constant__ Params params) {
+  ReleaseSuccessor();  // Attention or the indexer, which start with what earlier passes and layers left.
+  if (blockIdx.x >= params.job_blocks)
+    return RunNarrowBlock<Decoders::kKeyUp>(params.products, blockIdx.x - params.job_blocks);
+
+  const PrepareAttentionOp& op = params.op;
+  const int row = (blockIdx.x * kNarrowWarps + Warp()) / params.row_jobs;
+  const int job = (blockIdx.x * kNarrowWarps + Warp()) % params.row_jobs;
+  // The kernel before this one is a projection, so each job waits only when it comes to read that.
+  const int slot = row < op.rows.count ? __ldcg(op.rows.slot + row) : -1;
+  const int position = slot >= 0 ? __ldcg(op.rows.position + row) : 0;
+  const bool caches = (job == 0 && op.latent_cache.keys != nullptr) || (job == 1 && op.index_cache != nullptr);
+  const int64_t token = slot >= 0 && caches ? op.page_table.Locate(slot, position) : 0;
+  if (slot >= 0) {
+    if (job >= 2 + params.query_jobs) return QuantizeIndexQuery(params, row, position, job - 2 - params.query_jobs);
+    if (job >= 2) return TurnQueries(params, row, position, (job - 2) * kJobHeads);
+    if (caches && job == 1) CacheIndexKey(params, row, position, token);
+    if (caches && job == 0) CacheLatent(params, row, position, token);
+  }
+  AwaitPredecessor();
+}
+
+}  // namespace
+
+void LaunchFinishProjections(Queue& queue, const PrepareAttentionOp& op, const Projections& projections,
+                             const ProductList& products) {
+  const int query_jobs = op.queries != nullptr ? CeilDiv(op.attention.heads, kJobHeads) : 0;
+  const int row_jobs = 2 + query_jobs + (op.index_queries.values != nullptr ? op.index_queries.heads : 0);
+  const int job_blocks = CeilDiv(op.rows.count * row_jobs, kNarrowWarps);
+  const size_t shared_bytes =
+      products.blocks > 0 ? SpreadSharedBytes(queue.gpu(), products.blocks, products.shared_bytes) : 0;
+  const Grid grid = {dim3(job_blocks + products.blocks), kNarrowWarps * kWarpSize, shared_bytes};
+  queue.Launch(FinishProjectionsKernel, grid, Params{op, projections, products, query_jobs, row_jobs, job_blocks});
+}
+
+}  // namespace winnow::cuda

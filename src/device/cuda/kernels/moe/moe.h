@@ -1,0 +1,53 @@
+#pragma once
+
+#include "device/cuda/kernels/gemm/gemm.h"
+#include "device/layer_ops.h"
+
+// The parts of a mixture of experts that are not plain products. A row's pairs are its chosen experts, best first, and
+// then the shared expert.
+namespace winnow::cuda {
+
+struct RouteParams {
+  Rows rows;
+  Router router;
+  const float* logits = nullptr;  // [rows, slices, experts rounded up to fours] To be summed over the slices.
+  int slices = 0;
+  int32_t* chosen = nullptr;  // [rows, experts_per_token]
+  float* weights = nullptr;   // [rows, experts_per_token]
+  ExpertGroups groups;
+  unsigned* finished_blocks = nullptr;  // Zero before and after.
+};
+
+// Chooses each row's experts. It also groups the pairs by expert, if the groups are of kMmaRows.
+void LaunchRoute(Queue& queue, const RouteParams& params);
+
+// Makes larger groups, whose size is a multiple of kJobRowStep.
+void LaunchGroupPairs(Queue& queue, const RouteParams& params);
+
+struct MixParams {
+  int rows = 0;
+  int experts_per_token = 0;
+  bool shared = false;
+  const float* weights = nullptr;  // [rows, experts_per_token]
+  Hidden hidden;
+  const float* next_norm = nullptr;
+  bool add = true;
+};
+
+struct ExpertsDownParams {
+  MixParams mix;
+  PackedMatrix experts;
+  PackedMatrix shared;
+  ExpertGroups groups;          // Of kMmaRows.
+  const Bf16* inner = nullptr;  // [pairs, inner_stride]
+  int inner_stride = 0;
+};
+
+// For up to kMmaRows rows: the down products and their weighted sum, in one kernel.
+void LaunchExpertsDown(Queue& queue, const ExpertsDownParams& params);
+
+// The same sum, of down products that are in `outputs`, [pairs, hidden]. It also clears kMaxChainedGroups `counts`, if
+// any.
+void LaunchMix(Queue& queue, const MixParams& params, const Bf16* outputs, unsigned* counts = nullptr);
+
+}  // namespace winnow::cuda

@@ -1,0 +1,103 @@
+#include "engine/executor/pipeline_stage.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+namespace winnow {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double MillisecondsSince(Clock::time_point start) {
+  return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
+}
+
+bool IsStale(const Entry& entry) { return entry.slot < 0; }
+
+}  // namespace
+
+std::array<size_t, 2> PipelineStage::RowBytes(const Architecture& config, int layer) {
+  const bool shares_selection = !config.grouped && !config.Kind(layer).indexer;
+  return {config.hidden * sizeof(Bf16), shares_selection ? config.index_top_k * sizeof(int32_t) : 0};
+}
+
+PipelineStage::PipelineStage(const Deployment& deployment, int index, Link* from, Link* to)
+    : index_(index), from_(from), to_(to), team_(deployment, index), referee_(deployment.plan.capacity.slots) {
+  const LayerRange layers = deployment.plan.StageLayers(index);
+  if (from != nullptr) bytes_in_ = RowBytes(deployment.checkpoint.config(), layers.begin);
+  if (to != nullptr) bytes_out_ = RowBytes(deployment.checkpoint.config(), layers.end);
+  for (Lap& lap : laps_) lap = {team_.device().CreateEvent(), team_.device().CreateEvent()};
+}
+
+void PipelineStage::Relay(Ticket& ticket) {
+  const Step& step = ticket.step;
+  Lap& lap = laps_[relayed_ % laps_.size()];
+  if (relayed_++ >= laps_.size()) {
+    team_.Wait();
+    lap.end->Wait();
+    if (lap.rows > 0) ticket.timings.push_back({index_, lap.rows, lap.end->MillisecondsSince(*lap.start)});
+  }
+  const int rows = StepSize::Of(step).rows;
+  lap.rows = step.IsDecodeOnly() ? rows : 0;
+
+  Receive(rows);
+  lap.start->Record();
+  team_.Launch(step);
+  lap.end->Record();
+  Send(rows);
+}
+
+void PipelineStage::Conclude(Ticket ticket, Channel<Masks>& masks, const std::function<void(Report)>& report) {
+  Step& step = ticket.step;
+  const StepSize size = StepSize::Of(step);
+  const auto empty_report = [&] { return Report{.outcomes = std::vector<Outcome>(step.entries.size())}; };
+  Report next = empty_report();
+  next.timings = std::move(ticket.timings);
+
+  Receive(size.rows);
+  const Masks step_masks = step.IsMasked() ? masks.Pop() : Masks();
+  referee_.Screen(step);
+  if (std::ranges::all_of(step.entries, IsStale)) {
+    team_.Apply(step.changes);
+  } else {
+    const Clock::time_point start = Clock::now();
+    team_.Launch(step);
+    if (step.IsMasked()) team_.Resume(step, step_masks);
+    next.outcomes = team_.Finish(step);
+    if (step.IsDecodeOnly() && std::ranges::none_of(step.entries, IsStale)) {
+      next.timings.push_back({index_, size.rows, MillisecondsSince(start)});
+    }
+  }
+
+  const int passes = referee_.Judge(step, next.outcomes);
+  for (int pass = 0; pass < passes; ++pass) {
+    if (step.tactic.waves) report(std::exchange(next, empty_report()));
+    const Clock::time_point start = Clock::now();
+    Draft(step, pass, next.outcomes);
+    if (step.IsDecodeOnly()) next.timings.push_back({Timing::kDraftPass, size.runs, MillisecondsSince(start)});
+  }
+  next.last = true;
+  report(std::move(next));
+}
+
+void PipelineStage::Draft(const Step& step, int pass, std::vector<Outcome>& outcomes) {
+  const std::vector<int32_t> sampled = team_.Draft(step, pass);
+  std::vector<int32_t> drafts = sampled;
+  referee_.Extend(step, pass, drafts, outcomes);
+  if (drafts != sampled) team_.ReplaceDrafts(step, pass, drafts);
+}
+
+void PipelineStage::Receive(int rows) {
+  if (from_ == nullptr) return;
+  from_->Receive(std::array{std::span(reinterpret_cast<std::byte*>(team_.input().hidden), rows * bytes_in_[0]),
+                            std::span(reinterpret_cast<std::byte*>(team_.input().selection), rows * bytes_in_[1])});
+}
+
+void PipelineStage::Send(int rows) {
+  const Handoff& output = team_.output();
+  to_->Send(std::array{std::span(reinterpret_cast<const std::byte*>(output.hidden), rows * bytes_out_[0]),
+                       std::span(reinterpret_cast<const std::byte*>(output.selection), rows * bytes_out_[1])});
+}
+
+}  // namespace winnow

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "comm/channel.h"
+#include "comm/link.h"
+#include "engine/executor/tp_group.h"
+#include "engine/spec/draft_tracker.h"
+
+namespace winnow {
+
+// What goes from stage to stage, beside the activations.
+struct Ticket {
+  Step step;
+  std::vector<Timing> timings;  // Of this step or of earlier ones.
+};
+
+// What the last stage tells the scheduler of the oldest step in flight. A step of waves has a report for its tokens and
+// then one for each draft, so that each enters the pipeline as soon as it is known.
+struct Report {
+  std::vector<Outcome> outcomes;  // One for each entry.
+  std::vector<Timing> timings;
+  bool last = false;
+};
+
+// One stage of a pipeline.
+class PipelineStage {
+ public:
+  // The bytes of a row on its way into the stage that starts at `layer`: its residual, then any selection.
+  static std::array<size_t, 2> RowBytes(const Architecture& config, int layer);
+
+  // `from` is null for the first stage, and `to` for the last.
+  PipelineStage(const Deployment& deployment, int index, Link* from, Link* to);
+
+  // For any stage but the last. Queues the step and the sending of its activations, and adds to its timings.
+  void Relay(Ticket& ticket);
+  // For the last stage. It takes a masked step's masks from `masks`.
+  void Conclude(Ticket ticket, Channel<Masks>& masks, const std::function<void(Report)>& report);
+
+ private:
+  // Times a step on the device.
+  struct Lap {
+    std::unique_ptr<Event> start, end;
+    int rows = 0;  // 0 unless the step only decodes.
+  };
+
+  void Receive(int rows);
+  void Send(int rows);
+  // Runs one draft pass, with standing drafts in place of its own.
+  void Draft(const Step& step, int pass, std::vector<Outcome>& outcomes);
+
+  int index_;
+  Link* from_;
+  Link* to_;
+  std::array<size_t, 2> bytes_in_{};
+  std::array<size_t, 2> bytes_out_{};
+  Team team_;
+  Referee referee_;
+  std::array<Lap, Worker::kMaxStepsInFlight> laps_;
+  uint64_t relayed_ = 0;
+};
+
+}  // namespace winnow

@@ -1,0 +1,147 @@
+#include "engine/executor/tp_group.h"
+
+#include <future>
+#include <utility>
+
+#include "base/error.h"
+
+namespace winnow {
+
+Team::Team(const Deployment& deployment, int stage) {
+  const EngineOptions& options = deployment.options;
+  const int size = options.tensor_parallel_size;
+  const int first = stage * size;
+  std::vector<Device*> devices(size);
+  for (int i = 0; i < size; ++i)
+    devices[i] = members_.emplace_back().device = deployment.ranks.devices[first - options.FirstRank() + i].get();
+  if (size > 1) {
+    group_ = ConnectGroup(devices, {.timeout = options.StallTimeout(devices.front()->IsGpu()),
+                                    .shared_gpus = ShareDevices(deployment.ranks.hardware),
+                                    .fused = !options.disable_custom_all_reduce});
+    for (int i = 0; i < size; ++i) members_[i].peers = group_[i].get();
+  }
+
+  std::vector<std::future<void>> loads;
+  for (int i = 1; i < size; ++i) {
+    loads.push_back(std::async(std::launch::async, [&, i] { Load(deployment, first + i, members_[i]); }));
+  }
+  Load(deployment, first, members_.front());
+  for (std::future<void>& load : loads) load.get();
+
+  const Architecture& config = deployment.checkpoint.config();
+  if (stage > 0) hidden_words_ = config.hidden / 2;
+  if (stage > 0 && members_.front().worker->model().NeedsSelection()) selection_words_ = config.index_top_k;
+  try {
+    for (int i = 1; i < size; ++i) threads_.emplace_back([this, i, first] { Follow(first + i, members_[i]); });
+  } catch (...) {
+    Dismiss();
+    throw;
+  }
+}
+
+Team::~Team() { Dismiss(); }
+
+void Team::Load(const Deployment& deployment, int rank, Member& member) {
+  Capacity capacity = deployment.plan.capacity;
+  capacity.layers = deployment.plan.ranks[rank].layers;
+  capacity.shard = deployment.plan.ranks[rank].shard;
+  if (capacity.layers->begin > 0) {
+    member.input_memory = Arena::Build(*member.device, [&](Arena& arena) {
+      member.input.Layout(arena, deployment.checkpoint.config(), capacity.rows);
+    });
+  }
+  member.worker = std::make_unique<Worker>(*member.device, deployment.checkpoint, capacity,
+                                           Handoff{.hidden = member.input.hidden, .selection = member.input.selection},
+                                           deployment.progress(rank), member.peers);
+}
+
+void Team::Follow(int rank, Member& member) {
+  try {
+    try {
+      for (;;) member.orders.Pop()(member);
+    } catch (const Closed&) {
+      member.device->Synchronize();
+    }
+  } catch (const std::exception& error) {
+    {
+      const std::scoped_lock lock(mutex_);
+      if (!failure_) failure_ = fmt::format("rank {}: {}", rank, error.what());
+    }
+    member.peers->Abort();
+  }
+}
+
+void Team::Dismiss() {
+  if (!group_.empty()) group_.front()->Abort();
+  for (Member& member : members_) member.orders.Close();
+  threads_.clear();
+}
+
+template <typename Work, typename... Arguments>
+auto Team::Everyone(const Work& work, const Arguments&... arguments) {
+  if (members_.size() > 1) {
+    const auto copies = std::make_shared<const std::tuple<Arguments...>>(arguments...);
+    for (auto member = members_.begin() + 1; member != members_.end(); ++member) {
+      member->orders.Push([work, copies](Member& follower) {
+        std::apply([&](const auto&... copied) { work(follower, copied...); }, *copies);
+      });
+    }
+  }
+  return work(members_.front(), arguments...);
+}
+
+void Team::Apply(const SlotChanges& changes) {
+  Everyone([](Member& member, const SlotChanges& made) { member.worker->Apply(made); }, changes);
+}
+
+void Team::Launch(const Step& step) {
+  Everyone(
+      [this](Member& member, const Step& launched) {
+        if (member.peers != nullptr) ShareInput(member, StepSize::Of(launched).rows);
+        member.worker->Launch(launched);
+      },
+      step);
+}
+
+void Team::Resume(const Step& step, const Masks& masks) {
+  Everyone([](Member& member, const auto&... arguments) { member.worker->Resume(arguments...); }, step, masks);
+}
+
+std::vector<Outcome> Team::Finish(const Step& step) {
+  std::byte* const block = Everyone([](Member& member) { return member.worker->Wait(); });
+  ThrowFailure();
+  return members_.front().worker->Read(step, block);
+}
+
+void Team::Wait() {
+  Everyone([](Member& member) { member.worker->Wait(); });
+  ThrowFailure();
+}
+
+std::vector<int32_t> Team::Draft(const Step& step, int pass) {
+  auto drafts =
+      Everyone([](Member& member, const auto&... arguments) { return member.worker->Draft(arguments...); }, step, pass);
+  ThrowFailure();
+  return drafts;
+}
+
+void Team::ReplaceDrafts(const Step& step, int pass, const std::vector<int32_t>& drafts) {
+  Everyone([](Member& member, const auto&... arguments) { member.worker->ReplaceDrafts(arguments...); }, step, pass,
+           drafts);
+}
+
+// A gather in which the first rank's part is the whole line.
+void Team::ShareInput(const Member& member, int rows) const {
+  if (hidden_words_ > 0) member.peers->Run(AllGatherOp{rows, member.input.hidden, hidden_words_, hidden_words_});
+  if (selection_words_ > 0)
+    member.peers->Run(AllGatherOp{rows, member.input.selection, selection_words_, selection_words_});
+}
+
+void Team::ThrowFailure() {
+  if (group_.empty()) return;
+  const std::scoped_lock lock(mutex_);  // A follower aborts only after it has said why.
+  if (failure_) throw Error("{}", *failure_);
+  group_.front()->ThrowIfBroken();
+}
+
+}  // namespace winnow

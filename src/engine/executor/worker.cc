@@ -1,0 +1,362 @@
+#include "engine/executor/worker.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "engine/executor/graph_sizes.h"
+
+namespace winnow {
+namespace {
+
+ModelOptions WithProgress(ModelOptions options, const LoadProgress& progress) {
+  options.progress = progress;
+  return options;
+}
+
+std::vector<uint16_t> CountTokens(const Admission& admission, int vocabulary) {
+  std::vector<uint16_t> counts(vocabulary);
+  for (int i = 0; i < std::ssize(admission.history); ++i) {
+    uint16_t& count = counts[admission.history[i]];
+    if (i < admission.prompt_length) {
+      count |= kInPrompt;
+    } else if ((count & kMaxCount) < kMaxCount) {
+      ++count;
+    }
+  }
+  return counts;
+}
+
+template <typename T>
+void Upload(Device& device, T* to, const std::vector<T>& from) {
+  device.Upload(to, from.data(), from.size() * sizeof(T));
+}
+
+}  // namespace
+
+void StageInput::Layout(Arena& arena, const Architecture& config, int rows) {
+  hidden = arena.Take<Bf16>(static_cast<size_t>(rows) * config.hidden);
+  selection = arena.Take<int32_t>(static_cast<size_t>(rows) * config.index_top_k);
+}
+
+void Worker::Arrays::Layout(Arena& arena, const Capacity& capacity, int vocabulary) {
+  const auto slots = static_cast<size_t>(capacity.slots);
+  const StepSize size = StepSize::Largest(capacity);
+  sequences = {.states = arena.Take<SequenceState>(slots),
+               .chains = arena.Take<int32_t>(slots * capacity.chain),
+               .chain_stride = capacity.chain,
+               .counts = arena.Take<uint16_t>(slots * vocabulary),
+               .vocabulary = vocabulary,
+               .chances = arena.Take<float>(capacity.chain),
+               .biases = arena.Take<TokenBias>(slots * kMaxBiases)};
+  page_table = arena.Take<int32_t>(slots * PagesFor(capacity.context));
+  tips = {
+      .slot = arena.Take<int32_t>(slots), .position = arena.Take<int32_t>(slots), .token = arena.Take<int32_t>(slots)};
+  tip_index = arena.Take<int32_t>(slots);
+  if (capacity.IsPipeline()) drafts = arena.Take<int32_t>(slots);
+  inputs = arena.Take<std::byte>(StepInputs(nullptr, size).bytes);
+  outputs = arena.Take<std::byte>(StepOutputs(nullptr, size, capacity).bytes);
+  const size_t mask_words = static_cast<size_t>(size.samples) * Masks::Words(vocabulary);
+  masks = arena.Take<std::byte>(StepMasks(nullptr, size, mask_words).bytes);
+}
+
+size_t Worker::DeviceBytes(const Capacity& capacity, int vocabulary) {
+  return Arena::Measure([&](Arena& arena) { Arrays().Layout(arena, capacity, vocabulary); });
+}
+
+Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, const Handoff& input,
+               const LoadProgress& progress, Communicator* peers)
+    : device_(device),
+      capacity_(capacity),
+      input_(input),
+      model_(checkpoint, WithProgress(capacity.ForModel(), progress), capacity.pages, device, peers),
+      arena_(Arena::Build(device,
+                          [&](Arena& arena) { arrays_.Layout(arena, capacity, checkpoint.config().vocabulary); })) {
+  // Parts of these are read before they are written, though to no effect.
+  device_.Fill(arrays_.sequences.states, 0, arena_.used());
+  for (Landing& landing : landings_) {
+    landing.outputs = device_.AllocatePinned(StepOutputs(nullptr, StepSize::Largest(capacity), capacity).bytes);
+    landing.done = device_.CreateEvent();
+    if (PassesWithin(capacity.drafts) == 0) continue;
+    landing.started = device_.CreateEvent();
+    landing.drafting = device_.CreateEvent();
+  }
+  if (capacity.IsPipeline()) {
+    draft_landing_ = {.outputs = device_.AllocatePinned(capacity.slots * sizeof(int32_t)),
+                      .done = device_.CreateEvent()};
+  }
+  RecordGraphs();
+  device_.Synchronize();
+}
+
+void Worker::RecordGraphs() {
+  const GraphSizes sizes(capacity_, model_.IsLastStage());
+  const int bound = capacity_.context;
+  for (const StepSize& size : sizes.whole) {
+    const auto run = [&] {
+      RunForward(size.rows, bound);
+      RunSampling(size, bound, /*masked=*/false);
+      for (int pass = 0; pass < PassesWithin(capacity_.drafts); ++pass) RunDraftPass(pass, size.runs, bound);
+    };
+    whole_graphs_[size.rows] = {size, device_.Record(run)};
+  }
+  for (const int rows : sizes.forward) forward_graphs_[rows] = device_.Record([&] { RunForward(rows, bound); });
+  for (const int count : sizes.drafts) {
+    for (int pass = 0; pass < capacity_.drafts; ++pass) {
+      draft_graphs_[count].push_back(device_.Record([&] { RunDraftPass(pass, count, bound); }));
+    }
+  }
+}
+
+Worker::Route Worker::RouteOf(const Step& step) const {
+  const StepSize size = StepSize::Of(step);
+  Route route{.size = size, .tips = size.runs};
+  if (forward_graphs_.empty() || (!step.IsDecodeOnly() && size.rows > capacity_.PiecewisePrefillRows())) return route;
+
+  const auto forward = forward_graphs_.lower_bound(size.rows);
+  route.size.rows = forward->first;
+  route.forward = forward->second.get();
+  if (size.runs > 0 && !draft_graphs_.empty()) {
+    const auto drafts = draft_graphs_.lower_bound(size.runs);
+    route.size.runs = route.tips = drafts->first;
+    route.drafts = &drafts->second;
+  }
+
+  const bool at_full_depth = size.rows == size.runs * capacity_.chain && step.tactic.depth == capacity_.drafts;
+  const bool is_usual = step.IsDecodeOnly() && !step.IsMasked() && (at_full_depth || capacity_.IsPipeline());
+  if (is_usual && !whole_graphs_.empty()) {
+    const WholeStep& whole = whole_graphs_.lower_bound(size.rows)->second;
+    route.size = whole.size;
+    route.whole = whole.graph.get();
+  }
+  return route;
+}
+
+std::optional<int> Worker::KernelCount(const Step& step) const {
+  const Route route = RouteOf(step);
+  const Graph* graph = model_.IsLastStage() ? route.whole : route.forward;
+  return graph != nullptr ? std::optional(graph->KernelCount()) : std::nullopt;
+}
+
+void Worker::Apply(const SlotChanges& changes) {
+  const Sequences& sequences = arrays_.sequences;
+  for (const Admission& admission : changes.admissions) {
+    if (capacity_.IsPipeline() && !model_.IsLastStage()) break;  // Its rows say all that it needs.
+    device_.Upload(sequences.states + admission.slot, &admission.state, sizeof(SequenceState));
+    Upload(device_, sequences.Chain(admission.slot), admission.chain);
+    if (!admission.chances.empty()) Upload(device_, sequences.chances, admission.chances);
+    if (!admission.biases.empty()) Upload(device_, sequences.Biases(admission.slot), admission.biases);
+    if (admission.state.sampling.Penalized()) {
+      Upload(device_, sequences.Counts(admission.slot), CountTokens(admission, sequences.vocabulary));
+    }
+  }
+  for (const PageGrant& grant : changes.grants) {
+    Upload(device_, arrays_.page_table + int64_t{grant.slot} * PagesFor(capacity_.context) + grant.first, grant.pages);
+  }
+}
+
+void Worker::Launch(const Step& step) {
+  WINNOW_CHECK(launched_ - finished_ < kMaxStepsInFlight);
+  Apply(step.changes);
+  for (const Entry& entry : step.entries) {
+    // Penalties count the drafts in the device's chain, which waves leave behind.
+    const bool counts_drafts = entry.penalized && entry.links.size() > 1 && model_.IsLastStage();
+    if (counts_drafts) Upload(device_, arrays_.sequences.Chain(entry.slot), entry.links);
+  }
+  const Landing& landing = landings_[launched_ % kMaxStepsInFlight];
+  if (landing.started) landing.started->Record();
+  const Route route = RouteOf(step);
+  staging_.resize(StepInputs(nullptr, route.size).bytes);
+  StepInputs(staging_.data(), route.size).Write(step, route.size);
+  Upload(device_, arrays_.inputs, staging_);
+
+  if (route.whole != nullptr) {
+    route.whole->Launch();
+    return QueueDownload(step, route.size);
+  }
+  if (route.forward != nullptr) {
+    route.forward->Launch();
+  } else {
+    RunForward(route.size.rows, step.position_bound);
+  }
+  if (!model_.IsLastStage()) return QueueDownload(step, route.size);
+  RunPromptLogprobs(route.size);
+  if (!step.IsMasked()) Conclude(step, route, /*masked=*/false);
+}
+
+void Worker::Resume(const Step& step, const Masks& masks) {
+  const Route route = RouteOf(step);
+  const StepSize& size = route.size;
+  staging_.resize(StepMasks(nullptr, size, masks.bits.size()).bytes);
+  StepMasks(staging_.data(), size, masks.bits.size()).Write(masks, size);
+  Upload(device_, arrays_.masks, staging_);
+  // Chains come first, and all their rows sample.
+  for (int row = 0; const Entry& entry : step.entries) {
+    if (entry.IsChain() && masks.index[row] == Masks::kLate) {
+      Upload(device_, StepInputs(arrays_.inputs, size).rows.slot + row, std::vector<int32_t>(entry.rows, -1));
+    }
+    row += entry.rows;
+  }
+  Conclude(step, route, /*masked=*/true);
+}
+
+void Worker::Conclude(const Step& step, const Route& route, bool masked) {
+  RunSampling(route.size, step.position_bound, masked);
+  const Landing& landing = landings_[launched_ % kMaxStepsInFlight];
+  if (landing.drafting) landing.drafting->Record();
+  for (int pass = 0; pass < PassesWithin(step.tactic.depth) && route.tips > 0; ++pass)
+    LaunchDraftPass(step, route, pass);
+  QueueDownload(step, route.size);
+}
+
+void Worker::LaunchDraftPass(const Step& step, const Route& route, int pass) {
+  if (route.drafts != nullptr) return (*route.drafts)[pass]->Launch();
+  RunDraftPass(pass, route.tips, step.position_bound);
+}
+
+void Worker::QueueDownload(const Step& step, const StepSize& size) {
+  const Landing& landing = landings_[launched_++ % kMaxStepsInFlight];
+  const size_t bytes = model_.IsLastStage() ? StepOutputs(nullptr, size, capacity_).BytesFor(step) : 0;
+  if (bytes > 0) device_.Download(landing.outputs.get(), arrays_.outputs, bytes);
+  landing.done->Record();
+}
+
+std::byte* Worker::Wait() {
+  WINNOW_CHECK(finished_ < launched_);
+  const Landing& landing = landings_[finished_++ % kMaxStepsInFlight];
+  landing.done->Wait();
+  return landing.outputs.get();
+}
+
+std::vector<Outcome> Worker::Read(const Step& step, std::byte* block) const {
+  if (!model_.IsLastStage()) return {};
+  return StepOutputs(block, RouteOf(step).size, capacity_).Read(step);
+}
+
+std::vector<Timing> Worker::Timings(const Step& step) const {
+  const Landing& landing = landings_[(finished_ - 1) % kMaxStepsInFlight];
+  if (!landing.started) return {};
+  const StepSize size = StepSize::Of(step);
+  const int depth = step.tactic.depth;
+  if (RouteOf(step).whole != nullptr) return {{0, size.rows, landing.done->MillisecondsSince(*landing.started), depth}};
+
+  std::vector<Timing> timings;
+  if (step.IsDecodeOnly()) timings.push_back({0, size.rows, landing.drafting->MillisecondsSince(*landing.started)});
+  if (depth > 0 && size.runs > 0) {
+    timings.push_back({Timing::kDraftPass, size.runs, landing.done->MillisecondsSince(*landing.drafting) / depth});
+  }
+  return timings;
+}
+
+std::vector<int32_t> Worker::Draft(const Step& step, int pass) {
+  LaunchDraftPass(step, RouteOf(step), pass);
+  const int count = StepSize::Of(step).runs;
+  auto* landed = reinterpret_cast<int32_t*>(draft_landing_.outputs.get());
+  device_.Download(landed, arrays_.drafts, count * sizeof(int32_t));
+  draft_landing_.done->Record();
+  draft_landing_.done->Wait();
+  std::vector<int32_t> drafts(landed, landed + count);
+  std::ranges::replace(drafts, -1, 0);  // As ExtendChainsOp does.
+  return drafts;
+}
+
+void Worker::ReplaceDrafts(const Step& step, int pass, const std::vector<int32_t>& drafts) {
+  Upload(device_, arrays_.tips.token, drafts);
+  for (int run = 0; const Entry& entry : step.entries) {
+    if (entry.samples == 0) continue;
+    const int32_t& draft = drafts[run++];
+    if (entry.penalized && entry.slot >= 0) {
+      device_.Upload(arrays_.sequences.Chain(entry.slot) + pass + 1, &draft, sizeof(draft));
+    }
+  }
+}
+
+Pass Worker::MakePass(const Rows& rows, int position_bound) const {
+  return {.rows = rows,
+          .page_table = {.pages = arrays_.page_table, .stride = PagesFor(capacity_.context)},
+          .position_bound = position_bound};
+}
+
+void Worker::RunForward(int rows, int position_bound) {
+  const StepInputs in(arrays_.inputs, {.rows = rows});
+  if (!capacity_.IsPipeline()) device_.Run(OpenRowsOp{.rows = in.rows, .sequences = arrays_.sequences});
+  output_ = model_.Forward(MakePass(in.rows, position_bound), input_);
+}
+
+void Worker::RunPromptLogprobs(const StepSize& size) {
+  const StepInputs in(arrays_.inputs, size);
+  const StepOutputs out(arrays_.outputs, size, capacity_);
+  for (int first = 0; first < size.scored; first += capacity_.LogitRows()) {
+    const int count = std::min(size.scored - first, capacity_.LogitRows());
+    const float* logits = model_.Logits(count, in.scored_row + first);
+    model_.GatherLogits(count);
+    device_.Run(LogprobsOp{.count = count,
+                           .logits = logits,
+                           .rows = in.rows,
+                           .index = in.scored_row + first,
+                           .sequences = arrays_.sequences,
+                           .tokens = in.scored_token + first,
+                           .out = out.prompt_logprobs + int64_t{first} * out.stride,
+                           .stride = out.stride});
+  }
+}
+
+void Worker::RunSampling(const StepSize& size, int position_bound, bool masked) {
+  const StepInputs in(arrays_.inputs, size);
+  const StepOutputs out(arrays_.outputs, size, capacity_);
+  if (size.samples > 0) {
+    const StepMasks masks(masked ? arrays_.masks : nullptr, size, 0);
+    const int32_t* index = size.samples == size.rows ? nullptr : in.sample_row;
+    const float* logits = model_.Logits(size.samples, index);
+    model_.Sample(SampleOp{.count = size.samples,
+                           .logits = logits,
+                           .rows = in.rows,
+                           .index = index,
+                           .ahead = 1,
+                           .sequences = arrays_.sequences,
+                           .mask_index = masks.index,
+                           .masks = masks.bits,
+                           .tokens = out.samples});
+    device_.Run(LogprobsOp{.count = size.samples,
+                           .logits = logits,
+                           .rows = in.rows,
+                           .index = index,
+                           .sequences = arrays_.sequences,
+                           .tokens = out.samples,
+                           .out = out.logprobs,
+                           .stride = out.stride});
+    device_.Run(AcceptOp{.count = size.runs,
+                         .runs = in.runs,
+                         .rows = in.rows,
+                         .samples = out.samples,
+                         .sequences = arrays_.sequences,
+                         .next_token = in.next_token,
+                         .emitted = out.emitted,
+                         .tips = Tips(size.runs),
+                         .tip_index = arrays_.tip_index});
+  }
+  if (capacity_.drafts == 0) return;
+  Rows shifted = in.rows;
+  shifted.token = in.next_token;
+  model_.CacheDraftRows(MakePass(shifted, position_bound));
+}
+
+void Worker::RunDraftPass(int pass, int count, int position_bound) {
+  const Rows tips = Tips(count);
+  const StepOutputs out(arrays_.outputs, {.runs = count}, capacity_);
+  int32_t* const drafts = capacity_.IsPipeline() ? arrays_.drafts : out.drafts + int64_t{pass} * count;
+  model_.Sample(SampleOp{.count = count,
+                         .logits = model_.Draft(pass, MakePass(tips, position_bound), arrays_.tip_index),
+                         .rows = tips,
+                         .ahead = 2,
+                         .sequences = arrays_.sequences,
+                         .tokens = drafts});
+  device_.Run(ExtendChainsOp{.tips = tips, .drafts = drafts, .link = pass + 1, .sequences = arrays_.sequences});
+}
+
+Rows Worker::Tips(int count) const {
+  Rows tips = arrays_.tips;
+  tips.count = count;
+  return tips;
+}
+
+}  // namespace winnow

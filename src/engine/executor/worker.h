@@ -1,0 +1,140 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "device/device.h"
+#include "engine/capacity.h"
+#include "engine/executor/step_tables.h"
+#include "engine/step.h"
+#include "model/arena.h"
+#include "model/model.h"
+
+namespace winnow {
+
+// Where a stage other than the first receives its Handoff.
+struct StageInput {
+  void Layout(Arena& arena, const Architecture& config, int rows);
+
+  Bf16* hidden = nullptr;        // [rows, hidden]
+  int32_t* selection = nullptr;  // [rows, index_top_k]
+};
+
+// Turns steps into calls on one device. It allocates nothing there after its constructor.
+class Worker {
+ public:
+  static constexpr int kMaxStepsInFlight = 2;
+
+  // What a worker allocates on the device besides its Model.
+  static size_t DeviceBytes(const Capacity& capacity, int vocabulary);
+
+  // Loads the model and records the graphs. A stage that is not the first reads `input` in each step.
+  Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, const Handoff& input = {},
+         const LoadProgress& progress = {}, Communicator* peers = nullptr);
+
+  // Queues a step. On the last stage a masked one stops after its forward pass, and must be resumed before another is
+  // launched.
+  void Launch(const Step& step);
+  void Resume(const Step& step, const Masks& masks);
+  // Waits for the oldest step in flight, and returns an outcome for each entry if this is the last stage.
+  std::vector<Outcome> Finish(const Step& step) { return Read(step, Wait()); }
+  // Its two halves, between which is the block that came down.
+  std::byte* Wait();
+  std::vector<Outcome> Read(const Step& step, std::byte* block) const;
+  // What that step took, where one rank chooses its depth by it.
+  std::vector<Timing> Timings(const Step& step) const;
+  // What each step leaves for the next stage.
+  const Handoff& output() const { return output_; }
+
+  // For the last stage of a pipeline, after Finish. Runs draft pass 0, 1, 2..., and waits for a draft for each entry
+  // that samples. The next pass goes on from those, unless they are replaced.
+  std::vector<int32_t> Draft(const Step& step, int pass);
+  void ReplaceDrafts(const Step& step, int pass, const std::vector<int32_t>& drafts);
+
+  // Launch does this with the step's own changes.
+  void Apply(const SlotChanges& changes);
+  Model& model() { return model_; }
+  // The kernels in the step's graph, if it runs as one.
+  std::optional<int> KernelCount(const Step& step) const;
+
+ private:
+  // The worker's device memory.
+  struct Arrays {
+    void Layout(Arena& arena, const Capacity& capacity, int vocabulary);
+
+    Sequences sequences;
+    int32_t* page_table = nullptr;  // [slots, PagesFor(context)]
+    Rows tips;                      // [slots]
+    int32_t* tip_index = nullptr;   // [slots]
+    int32_t* drafts = nullptr;      // [slots] Of one pass, in a pipeline.
+    std::byte* inputs = nullptr;
+    std::byte* outputs = nullptr;
+    std::byte* masks = nullptr;
+  };
+
+  struct WholeStep {
+    StepSize size;
+    std::unique_ptr<Graph> graph;
+  };
+  using DraftPasses = std::vector<std::unique_ptr<Graph>>;
+
+  // How a step runs. What has no graph is launched directly.
+  struct Route {
+    StepSize size;  // With the padding.
+    Graph* whole = nullptr;
+    Graph* forward = nullptr;
+    const DraftPasses* drafts = nullptr;
+    int tips = 0;  // The rows of a draft pass.
+  };
+
+  // Where a step's outputs come down, and the points that it passes.
+  struct Landing {
+    Buffer outputs{nullptr, nullptr};
+    std::unique_ptr<Event> done;
+    std::unique_ptr<Event> started;  // These two only if Timings has any to give.
+    std::unique_ptr<Event> drafting;
+  };
+
+  void RecordGraphs();
+  Route RouteOf(const Step& step) const;
+  // In a pipeline the passes are no part of a step.
+  int PassesWithin(int depth) const { return capacity_.IsPipeline() ? 0 : depth; }
+  // All that follows the forward pass, where the step is not one graph.
+  void Conclude(const Step& step, const Route& route, bool masked);
+  void LaunchDraftPass(const Step& step, const Route& route, int pass);
+  void QueueDownload(const Step& step, const StepSize& size);
+
+  // These call only Device::Run, and are the same whether recorded or not.
+  void RunForward(int rows, int position_bound);
+  void RunPromptLogprobs(const StepSize& size);
+  void RunSampling(const StepSize& size, int position_bound, bool masked);
+  void RunDraftPass(int pass, int count, int position_bound);
+  Pass MakePass(const Rows& rows, int position_bound) const;
+  Rows Tips(int count) const;
+
+  Device& device_;
+  Capacity capacity_;
+  Handoff input_;
+  Handoff output_;
+  Model model_;
+  Arrays arrays_;
+  Arena arena_;
+  // See GraphSizes. The first two are by rows.
+  std::map<int, WholeStep> whole_graphs_;
+  std::map<int, std::unique_ptr<Graph>> forward_graphs_;
+  std::map<int, DraftPasses> draft_graphs_;
+
+  std::vector<std::byte> staging_;  // The host's copy of a block on its way up.
+  std::array<Landing, kMaxStepsInFlight> landings_;
+  Landing draft_landing_;
+  uint64_t launched_ = 0;
+  uint64_t finished_ = 0;
+};
+
+}  // namespace winnow

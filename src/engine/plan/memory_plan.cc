@@ -1,0 +1,112 @@
+#include "engine/plan/memory_plan.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "base/units.h"
+#include "engine/plan/planner.h"
+#include "engine/plan/suggestions.h"
+
+namespace winnow {
+namespace {
+
+using Row = std::vector<std::string>;
+
+// Each column is as wide as its widest cell. The last is text, and the others are aligned to the right.
+void AppendTable(const std::vector<Row>& rows, std::vector<std::string>& lines) {
+  std::vector<size_t> widths(rows.front().size() - 1);
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < widths.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  for (const Row& row : rows) {
+    std::string& line = lines.emplace_back();
+    for (size_t i = 0; i < widths.size(); ++i) line += fmt::format("{:>{}}  ", row[i], widths[i]);
+    line += row.back();
+  }
+}
+
+std::string BytesOrDash(size_t bytes) { return bytes > 0 ? Bytes(bytes) : "-"; }
+
+std::vector<Row> MemoryTable(const std::vector<RankPlan>& ranks) {
+  std::vector<Row> rows = {
+      {"Rank", "Layers", "Weights", "Draft", "Cache", "Workspace", "Graphs", "Driver", "Total", "Budget", "Device"}};
+  for (const RankPlan& rank : ranks) {
+    rows.push_back({std::to_string(rows.size() - 1), fmt::format("{}-{}", rank.layers.begin, rank.layers.end - 1),
+                    Bytes(rank.weights - rank.draft_weights), BytesOrDash(rank.draft_weights), Bytes(rank.cache),
+                    Bytes(rank.workspace), BytesOrDash(rank.graphs), BytesOrDash(rank.driver), Bytes(rank.Total()),
+                    Bytes(rank.budget), rank.device});
+  }
+  return rows;
+}
+
+std::vector<Row> KernelTable(const std::vector<RankPlan>& ranks) {
+  std::vector<Row> rows = {{"Rank", "Matrix kernels, and the weights that each multiplies"}};
+  for (const RankPlan& rank : ranks) {
+    std::vector<std::string> kernels;
+    kernels.reserve(rank.matrix_kernels.size());
+    for (const auto& [name, bytes] : rank.matrix_kernels) kernels.push_back(fmt::format("{}: {}", name, Bytes(bytes)));
+    rows.push_back({std::to_string(rows.size() - 1), fmt::format("{}", fmt::join(kernels, "; "))});
+  }
+  return rows;
+}
+
+}  // namespace
+
+size_t MemoryPlan::TokenBytes() const {
+  size_t page = 0;
+  for (const RankPlan& rank : ranks) page += rank.page;
+  return page / kPageTokens;
+}
+
+const char* MemoryPlan::CacheType() const {
+  return capacity.cache_format == CacheFormat::kFp8 ? "fp8_e4m3" : "bfloat16";
+}
+
+std::vector<std::string> MemoryPlan::Report() const {
+  std::vector<std::string> lines;
+  AppendTable(MemoryTable(ranks), lines);
+  AppendTable(KernelTable(ranks), lines);
+  std::set<std::string> tiers;
+  for (const RankPlan& rank : ranks) tiers.insert(rank.kernel_tier);
+  lines.push_back(fmt::format("Kernels  {}", fmt::join(tiers, "; ")));
+  lines.push_back(fmt::format("Cache    {} tokens of {} bytes, as {}: {:.1f} times the context of {}", CacheTokens(),
+                              TokenBytes(), CacheType(), static_cast<double>(CacheTokens()) / capacity.context,
+                              capacity.context));
+  lines.push_back(fmt::format("Step     up to {} tokens of {} sequences; drafts: {}", capacity.rows, capacity.slots,
+                              capacity.drafts));
+  return lines;
+}
+
+std::string MemoryPlan::Verdict() const {
+  if (Fits()) return "The model fits.";
+  std::string verdict = fmt::format("The model does not fit: {}.", *shortfall);
+  if (!remedies.empty()) verdict += remedies.size() == 1 ? " It would with:" : " It would with any one of:";
+  for (const Remedy& remedy : remedies) {
+    verdict += fmt::format("\n  {} (a cache of {} tokens)", remedy.change, remedy.cache_tokens);
+  }
+  return verdict;
+}
+
+MemoryPlan PlanMemory(const EngineOptions& options, const Checkpoint& checkpoint,
+                      std::span<const DeviceSpec* const> devices) {
+  return PlanMemory(options, checkpoint, SeatRanks(devices));
+}
+
+MemoryPlan PlanMemory(const EngineOptions& options, const Checkpoint& checkpoint, std::vector<Seat> seats) {
+  ValidateOptions(options);
+  Planner planner(checkpoint);
+  const Setup setup{.options = options, .seats = std::move(seats)};
+  MemoryPlan plan = planner.Plan(setup);
+  if (!plan.Fits()) plan.remedies = FindRemedies(planner, setup, plan);
+  return plan;
+}
+
+Checkpoint OpenCheckpoint(const EngineOptions& options) {
+  return Checkpoint(options.model, options.dummy_weights ? LoadFormat::kDummy : LoadFormat::kSafetensors,
+                    options.hf_overrides, options.draft_model);
+}
+
+}  // namespace winnow

@@ -1,0 +1,317 @@
+#include "engine/plan/planner.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <optional>
+
+#include "base/error.h"
+#include "base/units.h"
+#include "engine/executor/graph_sizes.h"
+#include "engine/executor/ranks.h"
+#include "engine/executor/worker.h"
+#include "engine/plan/partition.h"
+#include "model/bytes_read.h"
+
+namespace winnow {
+namespace {
+
+// A GPU rounds each of a worker's few allocations up to 2 MiB.
+constexpr size_t kRoundingBytes = size_t{10} << 20;
+// Enough rows at once for the head's product to be efficient.
+constexpr int kScoredRows = 128;
+// Stages are timed at this context. It is also the one that remedies are sought for, if none was asked for.
+constexpr int kTypicalContext = 8192;
+
+void RequireCount(const char* flag, std::optional<int> value, int least) {
+  if (value && (*value < least || *value > Capacity::kMaxSize)) {
+    throw Error("{} must be from {} to {}, but is {}.", flag, least, Capacity::kMaxSize, *value);
+  }
+}
+
+// Everything but the pages.
+Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int context) {
+  const EngineOptions& options = setup.options;
+  const Seat& smallest = *std::ranges::min_element(setup.seats, {}, [](const Seat& seat) { return seat.memory.total; });
+  const EngineOptions::Batch defaults = DefaultBatch(*smallest.device, smallest.memory.total);
+  Capacity capacity;
+  capacity.context = context;
+  capacity.stages = setup.Stages();
+  capacity.shard.ranks = options.tensor_parallel_size;
+  capacity.cache_format = Stage(checkpoint, {.cache_format = options.kv_cache_dtype}).cache_format;
+  if (smallest.device->IsGpu()) capacity.exact_rows = kMaxExactRows;
+  capacity.graphs = options.Graphs(smallest.device->IsGpu());
+  capacity.prefix_caching = options.enable_prefix_caching;
+  capacity.drafts = options.num_speculative_tokens;
+  capacity.chain = 1 + capacity.drafts;
+  capacity.top_logprobs = std::min(options.max_logprobs, checkpoint.config().vocabulary);
+
+  // Every running sequence must be able to decode in every step.
+  const int64_t wanted_rows = int64_t{options.max_num_seqs.value_or(1)} * capacity.chain;
+  capacity.rows = options.max_num_batched_tokens.value_or(
+      static_cast<int>(std::clamp<int64_t>(wanted_rows, defaults.max_num_batched_tokens, Capacity::kMaxSize)));
+  if (capacity.rows < capacity.chain) {
+    throw Error("--max-num-batched-tokens is {}, but a token and its {} drafts need {}.", capacity.rows,
+                capacity.drafts, capacity.chain);
+  }
+  capacity.slots = std::min(options.max_num_seqs.value_or(defaults.max_num_seqs), capacity.rows / capacity.chain);
+  capacity.scored_rows = std::min(capacity.rows, kScoredRows);
+  return capacity;
+}
+
+size_t DriverBytes(const Seat& seat, const Shard& shard) {
+  if (!seat.device->IsGpu()) return 0;
+  return seat.memory.driver + kRoundingBytes + CommunicatorBytes(*seat.device, shard.ranks, seat.shared);
+}
+
+size_t Budget(const EngineOptions& options, const Seat& seat) {
+  const size_t available = seat.memory.free + seat.memory.driver;
+  if (!seat.device->IsGpu() || options.SetsCacheSize()) return available;
+  const double share = options.gpu_memory_utilization * static_cast<double>(seat.memory.total);
+  return std::min(available, static_cast<size_t>(share));
+}
+
+// More could never be used.
+size_t UsablePages(const Capacity& capacity) {
+  return std::min<size_t>(static_cast<size_t>(PagesFor(capacity.context)) * capacity.slots, Capacity::kMaxSize);
+}
+
+// The most pages that the options allow a rank whose pages are so large.
+size_t AllowedPages(const EngineOptions& options, size_t page) {
+  if (const auto blocks = options.num_gpu_blocks_override) {
+    return CeilDiv<size_t>(static_cast<size_t>(*blocks) * options.block_size, kPageTokens);
+  }
+  return options.kv_cache_memory_bytes.value_or(std::numeric_limits<size_t>::max()) / page;
+}
+
+// The ranks have no cache yet. Unless the options set its size, it takes what is left, or else what the context needs.
+int ChoosePages(const Setup& setup, const MemoryPlan& plan) {
+  const EngineOptions& options = setup.options;
+  size_t pages = UsablePages(plan.capacity);
+  for (const RankPlan& rank : plan.ranks) {
+    pages = std::min(pages, AllowedPages(options, rank.page));
+    if (pages == 0) throw Error("--kv-cache-memory-bytes must be at least one page, {} bytes.", rank.page);
+  }
+  if (options.SetsCacheSize()) return static_cast<int>(pages);
+
+  const auto needed = static_cast<size_t>(PagesFor(plan.capacity.context));
+  for (const RankPlan& rank : plan.ranks) {
+    pages = std::min(pages, std::max((rank.budget - std::min(rank.budget, rank.Total())) / rank.page, needed));
+  }
+  if (!setup.seats.front().device->IsGpu()) {
+    const size_t modest = EngineOptions::kCpuCacheBytes / (plan.TokenBytes() * kPageTokens);
+    pages = std::min(pages, std::max(modest, options.max_model_len ? needed : 1));
+  }
+  return static_cast<int>(pages);
+}
+
+std::optional<std::string> FindShortfall(const MemoryPlan& plan) {
+  const auto excess = [](const RankPlan& rank) { return static_cast<int64_t>(rank.Total() - rank.budget); };
+  const auto worst = std::ranges::max_element(plan.ranks, {}, excess);
+  if (excess(*worst) > 0) {
+    const std::string who = plan.ranks.size() > 1 ? fmt::format("rank {}", worst - plan.ranks.begin()) : "it";
+    return fmt::format("{} needs {}, which is {} over its budget of {}; weights take {}, and a cache of {} tokens {}",
+                       who, Bytes(worst->Total()), Bytes(excess(*worst)), Bytes(worst->budget), Bytes(worst->weights),
+                       plan.CacheTokens(), Bytes(worst->cache));
+  }
+  if (plan.CacheTokens() < plan.capacity.context) {
+    return fmt::format("--max-model-len is {}, but the cache holds only {} tokens", plan.capacity.context,
+                       plan.CacheTokens());
+  }
+  return std::nullopt;
+}
+
+// One sequence's step, whose rows choose their experts independently.
+StepShape TypicalStep(const ModelConfig& config, int depth) {
+  const double unchosen = 1 - static_cast<double>(config.experts_per_token) / std::max(config.experts, 1);
+  return {.rows = 1 + depth,
+          .context = std::min(kTypicalContext, config.max_positions),
+          .distinct_experts = config.experts * (1 - std::pow(unchosen, 1 + depth)),
+          .drafts = depth};
+}
+
+}  // namespace
+
+std::vector<Seat> SeatRanks(std::span<const DeviceSpec* const> devices) {
+  std::vector<Seat> seats;
+  for (const DeviceSpec* device : devices) {
+    const DeviceMemory whole = device->Memory();
+    const size_t ranks = std::ranges::count(devices, device);
+    seats.push_back({device,
+                     {.total = whole.total / ranks, .free = whole.free / ranks, .driver = whole.driver / ranks},
+                     ShareDevices(devices)});
+  }
+  return seats;
+}
+
+EngineOptions::Batch DefaultBatch(const DeviceSpec& device, size_t total_bytes) {
+  if (!device.IsGpu()) return EngineOptions::kCpuBatch;
+  // As in vLLM, an A100 counts as small: its memory is large, but large batches slow it down.
+  const bool large = total_bytes >= EngineOptions::kLargeGpuBytes && device.Name().find("A100") == std::string::npos;
+  return large ? EngineOptions::kLargeGpuBatch : EngineOptions::kGpuBatch;
+}
+
+void ValidateOptions(const EngineOptions& options) {
+  RequireCount("--max-model-len", options.max_model_len, 2);
+  RequireCount("--max-num-seqs", options.max_num_seqs, 1);
+  RequireCount("--max-num-batched-tokens", options.max_num_batched_tokens, 1);
+  RequireCount("--num-gpu-blocks-override", options.num_gpu_blocks_override, 1);
+  RequireCount("--block-size", options.block_size, 1);
+  RequireCount("--max-logprobs", options.max_logprobs, 0);
+  RequireCount("num_speculative_tokens", options.num_speculative_tokens, 0);
+  const auto rates = std::ssize(options.speculation.synthetic_rates);
+  WINNOW_CHECK(rates == 0 || rates == options.num_speculative_tokens);
+  const bool is_share = options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1;
+  if (!is_share) {
+    throw Error("--gpu-memory-utilization must be above 0 and at most 1, but is {}.", options.gpu_memory_utilization);
+  }
+}
+
+MemoryPlan Planner::Plan(const Setup& setup) {
+  const int positions = checkpoint_.config().max_positions;
+  const std::optional<int> asked = setup.options.max_model_len;
+  if (asked > positions) throw Error("--max-model-len is {}, but the model has only {} positions.", *asked, positions);
+  if (setup.Stages() > layers_) {
+    throw Error("--pipeline-parallel-size is {}, but the model has only {} layers.", setup.Stages(), layers_);
+  }
+  const int longest = asked.value_or(std::min(positions, Capacity::kMaxSize));
+  MemoryPlan plan = PlanContext(setup, longest);
+  if (asked || plan.Fits()) return plan;
+
+  if (setup.options.SetsCacheSize()) {
+    plan = PlanContext(setup, static_cast<int>(std::min<int64_t>(plan.CacheTokens(), longest)));
+  } else {
+    // A shorter context also shrinks the workspace, so the longest that fits has to be searched for.
+    const auto fits = [&](int pages) { return PlanContext(setup, pages * kPageTokens).Fits(); };
+    const int context = fits(1) ? Bisect(1, PagesFor(longest), fits) * kPageTokens : std::min(kTypicalContext, longest);
+    plan = PlanContext(setup, context);
+  }
+  if (plan.Fits()) {
+    plan.warnings.push_back(
+        fmt::format("The context is limited to the {} tokens that the cache holds, of the model's {}",
+                    plan.capacity.context, positions));
+  }
+  return plan;
+}
+
+MemoryPlan Planner::PlanContext(const Setup& setup, int context) {
+  const EngineOptions& options = setup.options;
+  MemoryPlan plan{.capacity = ChooseCapacity(setup, checkpoint_, context)};
+  const std::vector<LayerRange> stages = Split(setup, plan.capacity);
+  for (int i = 0; i < std::ssize(setup.seats); ++i) {
+    Capacity rank = plan.capacity;
+    rank.layers = stages[i / rank.shard.ranks];
+    rank.shard.rank = i % rank.shard.ranks;
+    plan.ranks.push_back(Measure(rank, setup.seats[i]));
+    plan.ranks.back().budget = Budget(options, setup.seats[i]);
+  }
+  plan.capacity.pages = ChoosePages(setup, plan);
+  for (RankPlan& rank : plan.ranks) rank.cache = rank.page * plan.capacity.pages;
+
+  plan.shortfall = FindShortfall(plan);
+  if (plan.capacity.slots < options.max_num_seqs) {
+    plan.warnings.push_back(fmt::format(
+        "At most {} requests will run at once, since each needs {} of the {} rows of --max-num-batched-tokens",
+        plan.capacity.slots, plan.capacity.chain, plan.capacity.rows));
+  }
+  return plan;
+}
+
+// Stages are compared as on the first rank's device, and with their layers' weights added up. That overstates them
+// slightly, by the tables that a stage holds only once.
+std::vector<LayerRange> Planner::Split(const Setup& setup, Capacity capacity) {
+  const EngineOptions& options = setup.options;
+  const int stages = setup.Stages();
+  if (options.layer_partition) return ParsePartition(*options.layer_partition, layers_, stages);
+  if (stages == 1) return {{0, layers_}};
+
+  struct Candidate {
+    RankPlan memory;
+    double time = 0;
+  };
+  const DeviceSpec& device = *setup.seats.front().device;
+  // Balance matters most under load, where an adaptive depth falls to nothing.
+  const std::vector<LayerCost>& layers =
+      LayerCosts(capacity, options.speculation.adaptive ? 0 : capacity.drafts, device);
+  std::vector<std::optional<Candidate>> candidates(static_cast<size_t>(layers_) * layers_);
+  const auto costs = [&](int stage, LayerRange range) -> StageCost {
+    std::optional<Candidate>& candidate = candidates[range.begin * layers_ + range.end - 1];
+    if (!candidate) {
+      capacity.layers = range;
+      candidate = {MeasureBuffers(capacity, device)};
+      for (const LayerCost& layer : std::span(layers).first(range.end).subspan(range.begin)) {
+        candidate->memory.weights += layer.weights;
+        candidate->time += layer.time;
+      }
+    }
+    const size_t page = candidate->memory.page;
+    const auto group =
+        std::span(setup.seats).subspan(static_cast<size_t>(stage) * capacity.shard.ranks, capacity.shard.ranks);
+    const Seat& tightest =
+        *std::ranges::min_element(group, {}, [&](const Seat& seat) { return Budget(options, seat); });
+    const size_t taken = candidate->memory.Total() + DriverBytes(tightest, capacity.shard);
+    const size_t budget = Budget(options, tightest);
+    if (taken > budget) return {-static_cast<double>(taken - budget), candidate->time};
+    const size_t room = std::min((budget - taken) / page, AllowedPages(options, page));
+    return {static_cast<double>(room), candidate->time};
+  };
+  const auto usable = static_cast<double>(UsablePages(capacity));
+  const double needed = options.SetsCacheSize() ? usable : PagesFor(capacity.context);
+  return BalanceStages(layers_, stages, costs, {.needed = needed, .usable = usable});
+}
+
+RankPlan Planner::Measure(const Capacity& capacity, const Seat& seat) {
+  const DeviceSpec& device = *seat.device;
+  RankPlan rank = MeasureBuffers(capacity, device);
+  rank.device = device.Name();
+  rank.kernel_tier = device.KernelTier();
+  rank.driver = DriverBytes(seat, capacity.shard);
+
+  ModelOptions model = capacity.ForModel();
+  const WeightMemory& weights = Weights(model, device);
+  rank.weights = weights.bytes;
+  for (const MatrixShape& shape : weights.matrices) {
+    rank.matrix_kernels[device.MatrixKernel(shape)] += device.MatrixBytes(shape);
+  }
+  model.drafts = false;
+  rank.draft_weights = weights.bytes - Weights(model, device).bytes;
+  return rank;
+}
+
+RankPlan Planner::MeasureBuffers(const Capacity& capacity, const DeviceSpec& device) const {
+  const Stage stage(checkpoint_, capacity.ForModel());
+  const BufferMemory buffers = PlanBuffers(stage, device);
+  const size_t input =
+      stage.first ? 0 : Arena::Measure([&](Arena& arena) { StageInput().Layout(arena, stage.config, stage.rows); });
+  return {.layers = stage.layers,
+          .shard = stage.shard,
+          .cache = buffers.page * capacity.pages,
+          .workspace =
+              buffers.activations + buffers.workspace + input + Worker::DeviceBytes(capacity, stage.config.vocabulary),
+          .graphs = device.GraphBytes(GraphSizes(capacity, stage.last).EstimateKernels(capacity, stage)),
+          .page = buffers.page};
+}
+
+const WeightMemory& Planner::Weights(const ModelOptions& options, const DeviceSpec& device) {
+  const Stage stage(checkpoint_, options);
+  const std::tuple key(&device, stage.layers.begin, stage.layers.end, stage.shard.rank, stage.drafts);
+  auto known = weights_.find(key);
+  if (known == weights_.end()) known = weights_.emplace(key, PlanWeights(checkpoint_, stage, device)).first;
+  return known->second;
+}
+
+// Decoding is bound by memory bandwidth, so the bytes that a step reads stand for its time.
+const std::vector<Planner::LayerCost>& Planner::LayerCosts(Capacity capacity, int depth, const DeviceSpec& device) {
+  std::vector<LayerCost>& costs = layer_costs_[{capacity.drafts > 0, depth}];
+  for (auto layer = static_cast<int>(costs.size()); layer < layers_; ++layer) {
+    capacity.layers = {layer, layer + 1};
+    ModelOptions model = capacity.ForModel();
+    model.cache_format = {};  // So that one table serves every plan.
+    const size_t read = FloorBytes(checkpoint_, model, TypicalStep(checkpoint_.config(), depth));
+    costs.push_back({.weights = Weights(model, device).bytes, .time = static_cast<double>(read)});
+  }
+  return costs;
+}
+
+}  // namespace winnow

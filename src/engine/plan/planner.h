@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdlib>
+#include <map>
+#include <numeric>
+#include <span>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "device/device_spec.h"
+#include "engine/options.h"
+#include "engine/plan/memory_plan.h"
+#include "model/footprint.h"
+
+namespace winnow {
+
+// One rank's device, and its part of that device's memory.
+struct Seat {
+  const DeviceSpec* device = nullptr;
+  DeviceMemory memory;
+  bool shared = false;  // Some ranks, if not this one, share a device.
+};
+std::vector<Seat> SeatRanks(std::span<const DeviceSpec* const> devices);
+
+MemoryPlan PlanMemory(const EngineOptions& options, const Checkpoint& checkpoint, std::vector<Seat> seats);
+
+// What a plan is made for.
+struct Setup {
+  EngineOptions options;
+  std::vector<Seat> seats;
+
+  int Stages() const { return static_cast<int>(seats.size()) / options.tensor_parallel_size; }
+};
+
+// The defaults of max_num_seqs and max_num_batched_tokens on a device with that much memory.
+EngineOptions::Batch DefaultBatch(const DeviceSpec& device, size_t total_bytes);
+
+// Throws Error if an option is out of range.
+void ValidateOptions(const EngineOptions& options);
+
+// The value nearest to `fails` for which `holds` was seen to be true, or else `passes`. Either may be the larger.
+template <typename Predicate>
+int Bisect(int passes, int fails, const Predicate& holds) {
+  while (std::abs(fails - passes) > 1) {
+    const int middle = std::midpoint(passes, fails);
+    (holds(middle) ? passes : fails) = middle;
+  }
+  return passes;
+}
+
+// Makes plans for one checkpoint. Laying out its weights is slow, so it remembers their sizes from plan to plan.
+class Planner {
+ public:
+  explicit Planner(const Checkpoint& checkpoint) : checkpoint_(checkpoint), layers_(checkpoint.config().LayerCount()) {}
+
+  int layers() const { return layers_; }
+
+  // Without remedies.
+  MemoryPlan Plan(const Setup& setup);
+  // What a given capacity costs. The budget is left at 0.
+  RankPlan Measure(const Capacity& capacity, const Seat& seat);
+
+ private:
+  // Of a layer as a stage of its own, so the first and the last count what goes with them.
+  struct LayerCost {
+    size_t weights;
+    double time;
+  };
+
+  MemoryPlan PlanContext(const Setup& setup, int context);
+  std::vector<LayerRange> Split(const Setup& setup, Capacity capacity);
+  RankPlan MeasureBuffers(const Capacity& capacity, const DeviceSpec& device) const;
+
+  const WeightMemory& Weights(const ModelOptions& options, const DeviceSpec& device);
+  const std::vector<LayerCost>& LayerCosts(Capacity capacity, int depth, const DeviceSpec& device);
+
+  const Checkpoint& checkpoint_;
+  int layers_;
+  std::map<std::tuple<const DeviceSpec*, int, int, int, bool>, WeightMemory>
+      weights_;                                                         // By layers, shard and MTP layer.
+  std::map<std::pair<bool, int>, std::vector<LayerCost>> layer_costs_;  // By the MTP layer and the depth.
+};
+
+}  // namespace winnow

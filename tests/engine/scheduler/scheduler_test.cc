@@ -1,0 +1,488 @@
+// The scheduler against a simulated device, which has a page table and a cache but no model.
+#include "engine/scheduler/scheduler.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <random>
+#include <set>
+
+#include "base/random.h"
+#include "engine/spec/draft_tracker.h"
+
+namespace winnow {
+namespace {
+
+using Tokens = std::vector<int32_t>;
+
+constexpr int kVocabulary = 200;
+constexpr int32_t kEos = 0;
+
+// The simulated model: a hash of the whole text.
+int32_t NextToken(const Tokens& text) {
+  uint64_t hash = 0;
+  for (const int32_t token : text) hash = DeriveKey(hash, token);
+  return static_cast<int32_t>(hash % kVocabulary);
+}
+
+Tokens ExpectedOutput(const Request& request) {
+  Tokens text = request.prompt;
+  for (int i = 0; i < request.max_tokens; ++i) {
+    text.push_back(NextToken(text));
+    if (text.back() == kEos && !request.ignore_eos) break;
+  }
+  return {text.begin() + std::ssize(request.prompt), text.end()};
+}
+
+// Its cache holds each row's token, and it reads the text back through the page table. So a row that lands in a page
+// which its sequence was not given throws, and one that lands in another's page changes that one's output.
+class SimulatedDevice {
+ public:
+  SimulatedDevice(const Capacity& capacity, std::mt19937& random)
+      : capacity_(capacity),
+        random_(random),
+        referee_(capacity.slots),
+        slots_(capacity.slots),
+        cache_(size_t{1} * capacity.pages * kPageTokens) {}
+
+  // Returns the step's reports.
+  std::deque<std::vector<Outcome>> Run(const Step& step) {
+    for (const Admission& admission : step.changes.admissions) {
+      slots_.at(admission.slot) = {.state = admission.state, .chain = admission.chain};
+    }
+    for (const PageGrant& grant : step.changes.grants) {
+      Tokens& pages = slots_.at(grant.slot).pages;
+      EXPECT_EQ(grant.first, pages.size());
+      pages.insert(pages.end(), grant.pages.begin(), grant.pages.end());
+    }
+    bound_ = step.position_bound;
+    if (capacity_.IsPipeline()) return RunStages(step);
+    std::vector<Outcome> outcomes;
+    for (const Entry& entry : step.entries) {
+      Slot& slot = slots_.at(entry.slot);
+      Outcome& outcome = outcomes.emplace_back(entry.IsChain() ? RunChain(slot, entry) : RunChunk(slot, entry));
+      if (!outcome.tokens.empty()) AdvanceAndDraft(slot, step.tactic.depth, outcome);
+    }
+    return {outcomes};
+  }
+
+  const Tokens& Pages(int slot) const { return slots_[slot].pages; }
+
+ private:
+  struct Slot {
+    SequenceState state;
+    Tokens chain;
+    Tokens pages;
+  };
+
+  int32_t& Cell(const Slot& slot, int position) {
+    EXPECT_LT(position, bound_);
+    return cache_.at(slot.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
+  }
+
+  Tokens Text(const Slot& slot, int length) {
+    Tokens text;
+    for (int position = 0; position < length; ++position) text.push_back(Cell(slot, position));
+    return text;
+  }
+
+  // Stale waves write the cache too, as they do on every stage but the last.
+  std::deque<std::vector<Outcome>> RunStages(Step step) {
+    for (const Entry& entry : step.entries) {
+      for (int row = 0; const int32_t link : entry.links) Cell(slots_.at(entry.slot), entry.position + row++) = link;
+    }
+    referee_.Screen(step);
+    std::deque<std::vector<Outcome>> reports(1);
+    std::vector<Tokens> texts;  // Of the entries that sample.
+    for (const Entry& entry : step.entries) {
+      Outcome& outcome = reports[0].emplace_back();
+      if (entry.samples > 0) texts.emplace_back();
+      if (entry.slot < 0) continue;
+      const Slot& slot = slots_[entry.slot];
+      outcome = entry.IsChain() ? RunLinks(slot, entry) : RunChunk(slot, entry);
+      if (entry.samples == 0) continue;
+      texts.back() = Text(slot, entry.position + entry.rows - entry.samples + 1);
+      texts.back().insert(texts.back().end(), outcome.tokens.begin(), outcome.tokens.end());
+    }
+    const int passes = referee_.Judge(step, reports[0]);
+    for (int pass = 0; pass < passes; ++pass) {
+      if (step.tactic.waves) reports.emplace_back(step.entries.size());
+      Tokens drafts;
+      for (const Tokens& text : texts) drafts.push_back(Guess(text));
+      referee_.Extend(step, pass, drafts, reports.back());
+      for (size_t run = 0; run < texts.size(); ++run) texts[run].push_back(drafts[run]);
+    }
+    return reports;
+  }
+
+  Outcome RunLinks(const Slot& slot, const Entry& entry) {
+    Outcome outcome;
+    for (int row = 0; row < entry.rows && (row == 0 || entry.links[row] == outcome.tokens.back()); ++row) {
+      outcome.tokens.push_back(NextToken(Text(slot, entry.position + row + 1)));
+    }
+    return outcome;
+  }
+
+  int32_t Guess(const Tokens& text) { return (NextToken(text) + (random_() % 5 == 0 ? 1 : 0)) % kVocabulary; }
+
+  Outcome RunChunk(const Slot& slot, const Entry& entry) {
+    Outcome outcome;
+    for (int row = 0; row < entry.rows; ++row) Cell(slot, entry.position + row) = entry.tokens[row];
+    for (int row = entry.first_scored; row < entry.first_scored + entry.scored; ++row) {
+      outcome.prompt_logprobs.push_back({.chosen = {entry.tokens[row + 1], static_cast<float>(entry.position + row)}});
+    }
+    if (entry.samples > 0) outcome.tokens = {NextToken(Text(slot, entry.position + entry.rows))};
+    return outcome;
+  }
+
+  Outcome RunChain(const Slot& slot, const Entry& entry) {
+    const int first = slot.state.position;
+    const int live = std::min(entry.rows, slot.state.limit - first);
+    EXPECT_TRUE(live <= 0 || entry.rows == std::ssize(slot.chain)) << "All its drafts are verified, and no stale one.";
+    for (int link = 0; link < live; ++link) Cell(slot, first + link) = slot.chain.at(link);
+    Outcome outcome;
+    for (int link = 0; link < live && (link == 0 || slot.chain[link] == outcome.tokens.back()); ++link) {
+      outcome.tokens.push_back(NextToken(Text(slot, first + link + 1)));
+    }
+    return outcome;
+  }
+
+  // Most drafts are right. Each but the first writes a cache row, as without index sharing.
+  void AdvanceAndDraft(Slot& slot, int depth, Outcome& outcome) {
+    slot.state.position += static_cast<int>(outcome.tokens.size());
+    Tokens text = Text(slot, slot.state.position);
+    text.push_back(outcome.tokens.back());
+    for (int step = 0; step < depth; ++step) {
+      const int row = slot.state.position - 1 + step;
+      if (step > 0 && row + 2 < slot.state.limit) Cell(slot, row) = -1;
+      text.push_back(Guess(text));
+      outcome.drafts.push_back(text.back());
+    }
+    slot.chain.assign(text.begin() + slot.state.position, text.end());
+  }
+
+  Capacity capacity_;
+  std::mt19937& random_;
+  Referee referee_;
+  std::vector<Slot> slots_;
+  Tokens cache_;
+  int bound_ = 0;
+};
+
+// Random arrivals and cancellations on a starved cache, with several steps in flight. Costs are random too, so
+// that the tactic keeps changing.
+class Simulation {
+ public:
+  explicit Simulation(unsigned seed, int stages = 1) : random_(seed), stages_(stages) {}
+
+  EngineStats Run() {
+    for (int turn = 0; clients_.size() < kRequests || !scheduler_.IsIdle(); ++turn) {
+      if (turn == 100'000 || testing::Test::HasFailure()) {
+        ADD_FAILURE() << "Gave up after " << turn << " turns.";
+        break;
+      }
+      if (clients_.size() < kRequests && Draw(0, 3) == 0) Submit();
+      if (!clients_.empty() && Draw(0, 60) == 0) Cancel(Draw(0, static_cast<int>(clients_.size()) - 1));
+      const std::optional<Step> step = scheduler_.Plan();
+      EXPECT_TRUE(step || !in_flight_.empty() || scheduler_.IsIdle());
+      if (step) Launch(*step);
+      scheduler_.CheckIntegrity(in_flight_);
+      if (capacity_.IsPipeline()) {
+        if (!in_flight_.empty() && (!step || Draw(0, 3) == 0)) TakeReport();
+      } else {
+        while (in_flight_.size() > (step ? depth_ : 0)) TakeReport();
+      }
+      for (Delivery& delivery : scheduler_.TakeDeliveries()) Receive(clients_.at(delivery.id), delivery.update);
+    }
+    EXPECT_TRUE(std::ranges::all_of(clients_, &Client::ended));
+    return scheduler_.Stats();
+  }
+
+ private:
+  static constexpr size_t kRequests = 14;
+
+  struct Client {
+    Request request;
+    Tokens output;
+    size_t scored = 0;
+    bool cancelled = false;
+    bool ended = false;
+  };
+
+  int Draw(int least, int most) { return least + static_cast<int>(random_() % (most - least + 1)); }
+
+  Capacity DrawCapacity() {
+    Capacity capacity{.slots = Draw(1, 6), .context = Draw(70, 200), .drafts = Draw(0, 5), .stages = stages_};
+    capacity.chain = 1 + capacity.drafts;
+    capacity.rows = capacity.Samples() + (Draw(0, 1) == 0 ? Draw(0, 5) : Draw(0, 150));
+    capacity.pages = PagesFor(capacity.context) + Draw(0, 3);
+    capacity.prefix_caching = Draw(0, 2) > 0;
+    capacity.exact_rows = Draw(1, 64);
+    return capacity;
+  }
+
+  void Submit() {
+    Request request{.prompt = Tokens(Draw(1, Draw(0, 2) == 0 ? capacity_.context : 64)), .ignore_eos = Draw(0, 1) == 0};
+    for (int32_t& token : request.prompt) token = Draw(0, kVocabulary - 1);
+    const int newest = static_cast<int>(clients_.size()) - 1;
+    const int oldest = std::max(newest - 1, 0);  // The cache is too small to keep more.
+    if (!clients_.empty() && Draw(0, 2) > 0) Continue(clients_[Draw(oldest, newest)], request);
+    request.max_tokens = Draw(0, 6) == 0 ? 0 : Draw(0, capacity_.context - static_cast<int>(request.prompt.size()));
+    if (Draw(0, 3) == 0) request.prompt_logprobs = 0;
+    const EngineInfo info{.vocabulary = kVocabulary,
+                          .eos_token_ids = {kEos},
+                          .max_model_len = capacity_.context,
+                          .num_speculative_tokens = capacity_.drafts};
+    // The seed comes back in admissions, and tells which request they are for.
+    id_by_key_[DeriveKey(clients_.size(), 0)] = clients_.size();
+    scheduler_.Add(clients_.size(), Sequence(request, info, clients_.size()));
+    clients_.push_back({.request = request});
+  }
+
+  // Starts the prompt with an earlier prompt and its answer, as far as that has come.
+  void Continue(const Client& earlier, Request& request) {
+    Tokens text = earlier.request.prompt;
+    text.insert(text.end(), earlier.output.begin(), earlier.output.end());
+    if (Draw(0, 2) == 0) text.resize(std::min<size_t>(text.size(), Draw(1, 2) * kPageTokens + Draw(-1, 1)));
+    request.prompt.resize(Draw(0, static_cast<int>(request.prompt.size())));
+    request.prompt.insert(request.prompt.begin(), text.begin(), text.end());
+    request.prompt.resize(std::min<size_t>(request.prompt.size(), capacity_.context));
+  }
+
+  void Cancel(RequestId id) {
+    clients_[id].cancelled = true;
+    scheduler_.Cancel(id);
+  }
+
+  void Launch(const Step& step) {
+    int rows = 0;
+    int decode_rows = 0;
+    for (const Entry& entry : step.entries) {
+      rows += entry.rows;
+      decode_rows += entry.IsChain() ? entry.rows : 0;
+    }
+    EXPECT_LE(rows, capacity_.rows);
+    const bool is_promised =
+        decode_rows > 0 && decode_rows <= std::min(Scheduler::kExactDecodeRows, capacity_.exact_rows);
+    EXPECT_TRUE(!is_promised || rows <= capacity_.exact_rows);
+    EXPECT_LE(step.position_bound, capacity_.context);
+    EXPECT_TRUE(std::ranges::is_partitioned(step.entries, &Entry::IsChain));
+
+    std::set<int> named_slots;
+    std::set<int32_t> named_pages;
+    for (const Step& earlier : in_flight_) {
+      for (const Entry& entry : earlier.entries) named_slots.insert(entry.slot);
+    }
+    for (const int slot : named_slots) named_pages.insert(device_.Pages(slot).begin(), device_.Pages(slot).end());
+    // A shared page may be named. No row is written there, or else its other holders' outputs would change.
+    for (const PageGrant& grant : step.changes.grants) {
+      const auto entry = std::ranges::find(step.entries, grant.slot, &Entry::slot);
+      const bool shared =
+          entry != step.entries.end() && !entry->IsChain() && grant.first * kPageTokens < entry->position;
+      for (const int32_t page : grant.pages) EXPECT_TRUE(shared || !named_pages.contains(page));
+    }
+    for (const Admission& admission : step.changes.admissions) {
+      EXPECT_FALSE(named_slots.contains(admission.slot));
+      const RequestId id = id_by_key_.at(admission.state.sampling.key);
+      if (started_.insert(id).second) {
+        EXPECT_EQ(id, *started_.rbegin()) << "It was overtaken.";
+      }
+    }
+    in_flight_.push_back(step);
+    outcomes_.push_back(device_.Run(step));
+  }
+
+  void TakeReport() {
+    scheduler_.Observe({Draw(-1, stages_ - 1), Draw(1, 6), Draw(1, 100) / 10.0});
+    scheduler_.Absorb(in_flight_.front(), outcomes_.front().front());
+    outcomes_.front().pop_front();
+    if (!outcomes_.front().empty()) return;
+    scheduler_.Retire(in_flight_.front());
+    in_flight_.pop_front();
+    outcomes_.pop_front();
+    scheduler_.CheckIntegrity(in_flight_);
+  }
+
+  static void Receive(Client& client, const Update& update) {
+    ASSERT_FALSE(client.ended);
+    ASSERT_LE(update.accepted_drafts, std::min(update.drafts.size(), update.tokens.size()));
+    EXPECT_TRUE(
+        std::equal(update.drafts.begin(), update.drafts.begin() + update.accepted_drafts, update.tokens.begin()));
+    client.output.insert(client.output.end(), update.tokens.begin(), update.tokens.end());
+    for (const Logprobs& logprobs : update.prompt_logprobs) {
+      EXPECT_EQ(logprobs.chosen.logprob, static_cast<float>(client.scored));
+      EXPECT_EQ(logprobs.chosen.token, client.request.prompt.at(++client.scored));
+    }
+    if (!update.finish_reason) return;
+
+    client.ended = true;
+    Tokens expected = ExpectedOutput(client.request);
+    if (update.finish_reason == FinishReason::kCancelled) {
+      EXPECT_TRUE(client.cancelled);
+      expected.resize(client.output.size());
+    } else {
+      EXPECT_EQ(client.scored, client.request.prompt_logprobs ? client.request.prompt.size() - 1 : 0);
+    }
+    EXPECT_EQ(client.output, expected);
+  }
+
+  std::mt19937 random_;
+  int stages_;
+  Capacity capacity_ = DrawCapacity();
+  size_t depth_ = Draw(0, 3);
+  Scheduler scheduler_{capacity_, {.adaptive = depth_ % 2 == 0}, stages_};
+  SimulatedDevice device_{capacity_, random_};
+  std::deque<Step> in_flight_;
+  std::deque<std::deque<std::vector<Outcome>>> outcomes_;  // Each step's reports.
+  std::vector<Client> clients_;
+  std::map<uint64_t, RequestId> id_by_key_;
+  std::set<RequestId> started_;
+};
+
+TEST(Scheduler, KeepsOutputsAndPagesApartInAPipeline) {
+  int64_t preemptions = 0;
+  int64_t hits = 0;
+  int64_t accepted = 0;
+  for (unsigned seed = 0; seed < 120 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    const EngineStats stats = Simulation(seed, 2 + static_cast<int>(seed % 7)).Run();
+    EXPECT_EQ(stats.cache_usage, 0);
+    preemptions += stats.preemptions;
+    hits += stats.prefix_hits / kPageTokens;
+    accepted += stats.accepted_tokens;
+  }
+  EXPECT_GT(preemptions, 30);
+  EXPECT_GT(hits, 30);
+  EXPECT_GT(accepted, 1000);
+}
+
+TEST(Scheduler, GivesEveryRequestItsOwnOutputAndTakesBackEveryPage) {
+  int64_t preemptions = 0;
+  int64_t hits = 0;
+  for (unsigned seed = 0; seed < 120 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    const EngineStats stats = Simulation(seed).Run();
+    EXPECT_EQ(stats.cache_usage, 0);
+    EXPECT_EQ(stats.running + stats.waiting, 0);
+    preemptions += stats.preemptions;
+    hits += stats.prefix_hits / kPageTokens;
+  }
+  EXPECT_GT(preemptions, 100);
+  EXPECT_GT(hits, 30);
+}
+
+// Three requests fill the cache, and the oldest is about to outgrow its page.
+class Preemption : public testing::Test {
+ protected:
+  void Add(const Request& request) {
+    scheduler_.Add(++last_id_, Sequence(request, {.vocabulary = kVocabulary, .max_model_len = capacity_.context}, 0));
+  }
+
+  // Returns the slots that the step names.
+  Tokens Plan() {
+    Tokens slots;
+    if (const std::optional<Step> step = scheduler_.Plan()) {
+      for (const Entry& entry : in_flight_.emplace_back(*step).entries) slots.push_back(entry.slot);
+    }
+    scheduler_.CheckIntegrity(in_flight_);
+    return slots;
+  }
+
+  void FinishOldest() {
+    scheduler_.Finish(in_flight_.front(), device_.Run(in_flight_.front()).front());
+    in_flight_.pop_front();
+  }
+
+  Capacity capacity_{.slots = 3, .rows = 256, .context = 256, .pages = 5};
+  std::mt19937 random_;
+  SimulatedDevice device_{capacity_, random_};
+  Scheduler scheduler_{capacity_};
+  std::deque<Step> in_flight_;
+  RequestId last_id_ = 0;
+};
+
+TEST_F(Preemption, TakesOnlyTheYoungestsPagesOnceNoStepNamesThem) {
+  Add({.prompt = Tokens(kPageTokens, 1)});
+  Add({.prompt = Tokens(130, 2)});
+  Add({.prompt = Tokens(10, 3)});
+  EXPECT_EQ(Plan(), (Tokens{0, 1, 2}));
+  const Tokens youngests_pages = in_flight_.back().changes.grants.at(2).pages;
+  EXPECT_EQ(Plan(), (Tokens{1}));
+  FinishOldest();
+  EXPECT_EQ(Plan(), (Tokens{0, 1}));
+  EXPECT_EQ(in_flight_.back().changes.grants.at(0).pages, youngests_pages);
+
+  const EngineStats stats = scheduler_.Stats();
+  EXPECT_EQ(stats.preemptions, 1);
+  EXPECT_EQ(stats.running, 2);
+  EXPECT_EQ(stats.waiting, 1);
+  EXPECT_EQ(stats.cache_usage, 1);
+  EXPECT_EQ(stats.generation_tokens, 3);  // The preempted one keeps its token.
+}
+
+TEST_F(Preemption, ResumesOnlyOnceAllItsTokensHaveComeBack) {
+  Add({.prompt = Tokens(kPageTokens - 1, 1)});
+  Add({.prompt = Tokens(130, 2), .max_tokens = 1});
+  Add({.prompt = Tokens(10, 3)});
+  EXPECT_EQ(Plan(), (Tokens{0, 1, 2}));
+  EXPECT_EQ(Plan(), (Tokens{0, 2}));
+  EXPECT_EQ(Plan(), Tokens{});
+  FinishOldest();  // Now there is room for the youngest, but it still has a step in flight.
+  EXPECT_EQ(Plan(), (Tokens{0}));
+  FinishOldest();
+  ASSERT_EQ(Plan().size(), 2);
+  EXPECT_EQ(in_flight_.back().entries[1].rows, 12);
+}
+
+TEST(Scheduler, ALongPrefillLeavesAStreamItsTurnsAndKeepsItsPlaceInTheQueue) {
+  // With 8 exact rows, each step is split in two.
+  for (const auto& [stages, exact_rows] : {std::pair{1, 16}, {4, 16}, {1, 8}, {4, 8}}) {
+    const Capacity capacity{
+        .slots = 3, .rows = 16, .context = 640, .pages = 20, .stages = stages, .exact_rows = exact_rows};
+    std::mt19937 random;
+    SimulatedDevice device(capacity, random);
+    Scheduler scheduler(capacity);
+    for (RequestId id = 0; const int length : {1, 600, 1}) {
+      scheduler.Add(id++, Sequence({.prompt = Tokens(length, 1)}, {.max_model_len = capacity.context}, 0));
+    }
+    std::deque<Step> in_flight;
+    std::map<RequestId, int> tokens;
+    int steps = 0;
+    const auto chunks = [&] { return std::ranges::count(in_flight, false, &Step::split_off); };
+    while (!tokens.contains(1)) {
+      EXPECT_FALSE(tokens.contains(2));
+      for (std::optional<Step> step; chunks() < stages && (step = scheduler.Plan());) in_flight.push_back(*step);
+      EXPECT_TRUE(chunks() == stages || steps > 30) << "A stage is idle.";
+      steps += in_flight.front().split_off ? 0 : 1;
+      scheduler.Finish(in_flight.front(), device.Run(in_flight.front()).front());
+      in_flight.pop_front();
+      for (const Delivery& delivery : scheduler.TakeDeliveries()) ++tokens[delivery.id];
+    }
+    EXPECT_GE(tokens[0], steps / stages) << "A token for each trip through the stages.";
+    EXPECT_LE(steps, CeilDiv(600, capacity.rows - 1));
+  }
+}
+
+TEST(Scheduler, ARequestThatNeedsTheWholeCacheIsNotStarvedBySmallOnes) {
+  constexpr int kSmallTokens = 8;
+  constexpr RequestId kLarge = 20;
+  const Capacity capacity{.slots = 4, .rows = 256, .context = 256, .pages = 4};
+  std::mt19937 random;
+  SimulatedDevice device(capacity, random);
+  Scheduler scheduler(capacity);
+  // One arrives with each step, which is more than can be served.
+  RequestId id = 0;
+  for (bool answered = false; !answered; ++id) {
+    ASSERT_LT(id, (kLarge / capacity.slots + 2) * kSmallTokens) << "Those before it have had time enough.";
+    const Request request{.prompt = Tokens(id == kLarge ? 200 : 1, 1), .max_tokens = kSmallTokens};
+    scheduler.Add(id, Sequence(request, {.max_model_len = capacity.context}, 0));
+    const Step step = scheduler.Plan().value();
+    scheduler.Finish(step, device.Run(step).front());
+    for (const Delivery& delivery : scheduler.TakeDeliveries()) answered = answered || delivery.id == kLarge;
+  }
+}
+
+}  // namespace
+}  // namespace winnow
