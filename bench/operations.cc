@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdio>
 #include <functional>
@@ -85,13 +86,13 @@ class Operands {
   template <typename T>
   T* Normal(size_t count) {
     T* values = Empty<T>(count);
-    device_.Randomize(reinterpret_cast<Bf16*>(values), count * sizeof(T) / sizeof(Bf16), 1, Key());
+    device_.benchmark_support().Randomize(reinterpret_cast<Bf16*>(values), count * sizeof(T) / sizeof(Bf16), 1, Key());
     return values;
   }
 
   Matrix Weights(const MatrixShape& shape) {
     const Matrix matrix = {shape, Empty<std::byte>(device_.MatrixBytes(shape))};
-    device_.Randomize(matrix, 1 / std::sqrt(static_cast<float>(shape.cols)), Key());
+    device_.benchmark_support().Randomize(matrix, 1 / std::sqrt(static_cast<float>(shape.cols)), Key());
     return matrix;
   }
 
@@ -120,9 +121,9 @@ struct Operation {
   std::function<std::function<void()>()> copy;  // Makes new weights and cache, and returns the call that uses them.
 };
 
-template <typename Op>
-std::function<void()> Call(Operands& operands, const Op& op) {
-  return [&device = operands.device(), op] { device.Run(op); };
+template <typename Ops>
+std::function<void()> Call(Operands& operands, const Ops& ops) {
+  return [&device = operands.device(), ops] { device.Run(ops); };
 }
 
 Operation Product(Operands& operands, MatrixShape shape, int rows) {
@@ -150,12 +151,14 @@ Operation Experts(Operands& operands, const Encoding& encoding, int width, int r
   const size_t values = static_cast<size_t>(rows) * kHidden;
   const Normed x = {operands.Normal<Bf16>(values),
                     operands.Table(rows * kHidden / kNormTile, [](int) { return float{kNormTile}; }), kHidden};
-  FeedForwardOp op = {
-      .rows = operands.RowsOf({.rows = rows}),
-      .router = {.bias = operands.Table(kExperts, [](int) { return 0.0F; }), .experts_per_token = kExpertsPerToken},
-      .hidden = {.normed = x},
-      .chosen = operands.Empty<int32_t>(static_cast<size_t>(rows) * kExpertsPerToken),
-      .partial = operands.Empty<Bf16>(values)};
+  const Rows all = operands.RowsOf({.rows = rows});
+  const float* bias = operands.Table(kExperts, [](int) { return 0.0F; });
+  const MoeBuffers moe = {kExpertsPerToken, operands.Empty<int32_t>(static_cast<size_t>(rows) * kExpertsPerToken)};
+  const CombineOp combine = {.rows = all,
+                             .moe = moe,
+                             .has_shared = true,
+                             .add = false,
+                             .out = Hidden::Partial(operands.Empty<Bf16>(values), kHidden)};
   const auto expert_bytes = static_cast<double>(operands.device().MatrixBytes({encoding, 3 * width, kHidden}));
   return {.workload = {.rows = rows,
                        .hidden = kHidden,
@@ -165,16 +168,16 @@ Operation Experts(Operands& operands, const Encoding& encoding, int width, int r
                        .fp4_activations = encoding == kNvfp4},
           .bytes = (1 + Distinct(kExperts, kExpertsPerToken, rows)) * expert_bytes + sizeof(Bf16) * kExperts * kHidden,
           .flops = 2.0 * rows * kHidden * ((1 + kExpertsPerToken) * 3 * width + kExperts),
-          .copy = [&operands, op, encoding, width]() mutable {
+          .copy = [=, &operands] {
             const auto mlps = [&](int count) {
               const bool fp4 = encoding == kNvfp4;
               return MlpWeights{operands.Weights({encoding, 2 * width, kHidden, count, /*gated=*/true, false, fp4}),
                                 operands.Weights({encoding, kHidden, width, count, false, false, fp4})};
             };
-            op.router.gate = operands.Weights({.rows = kExperts, .cols = kHidden});
-            op.shared = mlps(1);
-            op.experts = mlps(kExperts);
-            return Call(operands, op);
+            const Router router = {operands.Weights({.rows = kExperts, .cols = kHidden}), bias, kExpertsPerToken};
+            const MlpWeights shared = mlps(1);
+            return Call(operands, std::array<Op, 3>{RouteOp{all, x, router, moe},
+                                                    ExpertsOp{all, x, mlps(kExperts), shared, moe}, combine});
           }};
 }
 
@@ -201,7 +204,7 @@ Operation Attention(Operands& operands, CacheFormat format, int heads, int value
           .flops = 2.0 * batch.Count() * heads * kTopK * (kKeyDim + kLatentDim),
           .copy = [&operands, op, format, value_up, batch]() mutable {
             op.cache = {operands.Empty<std::byte>(LatentKeyBytes(format) * kPageTokens * batch.Pages()), format};
-            operands.device().Randomize(op.cache, batch.Pages(), operands.Key());
+            operands.device().benchmark_support().Randomize(op.cache, batch.Pages(), operands.Key());
             op.value_up = operands.Weights(value_up);
             return Call(operands, op);
           }};
@@ -222,7 +225,7 @@ Operation Scores(Operands& operands, const Batch& batch) {
           .flops = 2.0 * queries * kIndexDim * (batch.context - (batch.rows - 1) / 2.0),
           .copy = [&operands, op, batch]() mutable {
             auto* cache = operands.Empty<IndexPage>(batch.Pages());
-            operands.device().Randomize(cache, batch.Pages(), operands.Key());
+            operands.device().benchmark_support().Randomize(cache, batch.Pages(), operands.Key());
             op.cache = cache;
             return Call(operands, op);
           }};

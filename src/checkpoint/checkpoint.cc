@@ -135,7 +135,7 @@ void Checkpoint::OpenDraftLayer() {
   const ModelConfig theirs = draft_ ? ReadModelConfig(draft_->folder) : config_;
   if (!theirs.declares_draft_layer) throw Error("num_nextn_predict_layers in its config.json is 0 or absent");
   const auto outline = [](const ModelConfig& config) {
-    return std::tie(config.vocabulary, config.hidden, config.heads, config.grouped, config.experts, config.draft);
+    return std::tie(config.vocabulary, config.hidden, config.heads, config.gqa, config.experts, config.draft);
   };
   if (outline(theirs) != outline(config_)) {
     throw Error("its config.json describes another architecture than that of {}", target_.folder.string());

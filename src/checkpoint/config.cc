@@ -44,8 +44,17 @@ struct Family {
 };
 
 // As in vLLM, whose code for it is Xiaomi's.
-constexpr DraftRecipe kMimoDraft{
-    .state_first = true, .normed_target_state = false, .normed_draft_state = true, .zero_first_embedding = true};
+constexpr DraftRecipe kMimoDraft{.kind = {.attention = AttentionKind::kGqa},
+                                 .names = {.prefix = "model.mtp_layers.0.",
+                                           .embedding_norm = "token_layernorm",
+                                           .state_norm = "hidden_layernorm",
+                                           .join = "input_proj",
+                                           .final_norm = "final_layernorm",
+                                           .has_copies = false},
+                                 .state_first = true,
+                                 .normed_target_state = false,
+                                 .normed_draft_state = true,
+                                 .zero_first_embedding = true};
 
 constexpr Family kFamilies[] = {
     {.model_type = "glm_moe_dsa", .draft = DraftRecipe{}},
@@ -186,7 +195,9 @@ std::vector<LayerKind> ReadLayers(const JsonObject& json) {
   const std::vector<bool> indexer = ReadIndexerLayers(json, count);
   const std::vector<bool> sparse = ReadSparseLayers(json, count);
   std::vector<LayerKind> layers(count);
-  for (int layer = 0; layer < count; ++layer) layers[layer] = {.indexer = indexer[layer], .sparse = sparse[layer]};
+  for (int layer = 0; layer < count; ++layer) {
+    layers[layer] = {.ffn = sparse[layer] ? FfnKind::kMoe : FfnKind::kDense, .indexer = indexer[layer]};
+  }
   return layers;
 }
 
@@ -235,14 +246,14 @@ void ReadDenseDecoder(const JsonObject& json, const Family& family, Architecture
   Expect(json, "use_sliding_window", false);
   Expect(json, "use_mrope", false);
   Expect(json, "partial_rotary_factor", 1.0);
-  config.layers.assign(CountLayers(json), {.indexer = false, .sparse = false});
+  config.layers.assign(CountLayers(json), {.attention = AttentionKind::kGqa});
 
   const int kv_heads = json.Int("num_key_value_heads", 1, config.heads, config.heads);
   if (config.heads % kv_heads != 0) {
     throw json.Refusal("num_key_value_heads", fmt::format("it must divide num_attention_heads = {}", config.heads));
   }
   const int head_dim = json.Int("head_dim", 1, kMaxHeadDim, config.hidden / config.heads);
-  config.grouped = {.kv_heads = kv_heads, .head_dim = head_dim, .biased = family.biased};
+  config.gqa = {.kv_heads = kv_heads, .head_dim = head_dim, .biased = family.biased};
   config.rope_dim = config.value_dim = head_dim;
   config.rope_theta = ReadRopeTheta(json, 10'000);
   config.rope_interleaved = false;
@@ -271,7 +282,7 @@ Architecture ReadArchitecture(const JsonObject& json, const Family& family) {
       .rope_scaling = ReadRopeScaling(json, family, positions),
       .dense_width = json.Int("intermediate_size", 1, kMaxWidth),
       .declares_draft_layer = json.Int("num_nextn_predict_layers", 0, family.draft ? 1 : 0, 0) == 1,
-      .draft = family.draft.value_or(DraftRecipe{}),
+      .draft = family.draft.value_or(kMimoDraft),  // Those without one are its relatives.
   };
   (family.dense ? ReadDenseDecoder : ReadSparseDecoder)(json, family, config);
   return config;
@@ -328,7 +339,7 @@ ModelConfig ReadModelConfig(const std::filesystem::path& folder, std::string_vie
   ModelConfig config{ReadArchitecture(json, family), family.float_norms};
   if (!overrides.empty())
     config.dropped_layers = std::max(CountLayers(ReadConfigJson(folder)) - config.LayerCount(), 0);
-  if (!config.grouped && !config.layers[0].indexer) {
+  if (config.layers[0].ReusesSelection()) {
     throw Error("{}: layer 0 is shared, but no layer before it has an indexer", (folder / "config.json").string());
   }
   return config;

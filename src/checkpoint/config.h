@@ -10,9 +10,20 @@
 
 namespace winnow {
 
+enum class AttentionKind : uint8_t {
+  kMla,  // Multi-head latent attention, over the keys that an indexer selects.
+  kGqa,  // Grouped-query attention, over all keys.
+};
+
+enum class FfnKind : uint8_t { kDense, kMoe };
+
 struct LayerKind {
-  bool indexer = true;  // Selects its own keys. Otherwise it reuses the selection of the last layer that did.
-  bool sparse = false;  // Has routed experts.
+  AttentionKind attention = AttentionKind::kMla;
+  FfnKind ffn = FfnKind::kDense;
+  bool indexer = false;  // It selects its own keys.
+
+  // It attends to the selection of the last layer that had an indexer.
+  bool ReusesSelection() const { return attention == AttentionKind::kMla && !indexer; }
 
   bool operator==(const LayerKind&) const = default;
 };
@@ -26,8 +37,22 @@ struct GroupedAttention {
   bool operator==(const GroupedAttention&) const = default;
 };
 
-// How the MTP layer's input is made from a token and a state. The defaults are DeepSeek's and GLM's.
+// The names of the MTP layer's own modules.
+struct DraftNames {
+  std::string_view prefix;  // If it is empty, the layer is numbered after the last one.
+  std::string_view embedding_norm = "enorm";
+  std::string_view state_norm = "hnorm";
+  std::string_view join = "eh_proj";
+  std::string_view final_norm = "shared_head.norm";
+  bool has_copies = true;  // Of the embedding and the head.
+
+  bool operator==(const DraftNames&) const = default;
+};
+
+// The MTP layer, and how its input is made from a token and a state. The defaults are DeepSeek's and GLM's.
 struct DraftRecipe {
+  LayerKind kind{.ffn = FfnKind::kMoe, .indexer = true};
+  DraftNames names;
   bool state_first = false;           // In the concatenation.
   bool normed_target_state = true;    // The first step's state is taken after model.norm, or else before it.
   bool normed_draft_state = true;     // Later steps' is taken after the MTP layer's final norm, or else before it.
@@ -36,7 +61,7 @@ struct DraftRecipe {
   bool operator==(const DraftRecipe&) const = default;
 };
 
-// The architecture, from config.json. A dense decoder has `grouped` attention, and no latents, indexers or experts.
+// The architecture, from config.json. The sizes of a kind of layer that the model lacks are 0.
 struct Architecture {
   int vocabulary = 0;
   int hidden = 0;
@@ -47,7 +72,7 @@ struct Architecture {
   bool tied_head = false;         // The head is the embedding.
 
   int heads = 0;
-  std::optional<GroupedAttention> grouped;
+  GroupedAttention gqa;
   int q_rank = 0;
   int latent_dim = 0;
   int nope_dim = 0;
@@ -78,7 +103,9 @@ struct Architecture {
 
   int LayerCount() const { return static_cast<int>(layers.size()); }
   // The MTP layer has the index LayerCount().
-  LayerKind Kind(int layer) const { return layer < LayerCount() ? layers[layer] : LayerKind{!grouped, !grouped}; }
+  LayerKind Kind(int layer) const { return layer < LayerCount() ? layers[layer] : draft.kind; }
+  // Of the selection that a layer takes over from those before it. It is 0 if the layer takes none.
+  int ReusedSelectionWidth(int layer) const { return Kind(layer).ReusesSelection() ? index_top_k : 0; }
 
   bool operator==(const Architecture&) const = default;
 };

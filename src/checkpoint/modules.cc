@@ -20,24 +20,13 @@ MlpModules DescribeMlp(const std::string& prefix, int width, int hidden) {
           .down = Linear(prefix + "down_proj", hidden, width)};
 }
 
-LatentModules DescribeLatent(const Architecture& config, const std::string& prefix) {
-  return {.q_a = Linear(prefix + "q_a_proj", config.q_rank, config.hidden),
-          .q_a_norm = Norm(prefix + "q_a_layernorm", config.q_rank),
-          .q_b = Linear(prefix + "q_b_proj", config.heads * (config.nope_dim + config.rope_dim), config.q_rank),
-          .kv_a = Linear(prefix + "kv_a_proj_with_mqa", config.latent_dim + config.rope_dim, config.hidden),
-          .kv_a_norm = Norm(prefix + "kv_a_layernorm", config.latent_dim),
-          .kv_b = Linear(prefix + "kv_b_proj", config.heads * (config.nope_dim + config.value_dim), config.latent_dim)};
+// The MTP layer has the index LayerCount().
+std::string PrefixOf(const Architecture& config, int layer) {
+  return layer < config.LayerCount() ? LayerPrefix(layer) : DraftPrefix(config);
 }
 
-GroupedModules DescribeGrouped(const Architecture& config, const GroupedAttention& grouped, const std::string& prefix) {
-  const auto projection = [&](const char* name, int heads) {
-    BiasedModule module{.matrix = Linear(prefix + name, heads * grouped.head_dim, config.hidden)};
-    if (grouped.biased) module.bias = {prefix + name + ".bias", ModuleKind::kBias, module.matrix.rows};
-    return module;
-  };
-  return {.q = projection("q_proj", config.heads),
-          .k = projection("k_proj", grouped.kv_heads),
-          .v = projection("v_proj", grouped.kv_heads)};
+Module OutputProjection(const Architecture& config, const std::string& prefix) {
+  return Linear(prefix + "o_proj", config.hidden, config.heads * config.value_dim);
 }
 
 IndexerModules DescribeIndexer(const Architecture& config, const std::string& prefix) {
@@ -48,38 +37,48 @@ IndexerModules DescribeIndexer(const Architecture& config, const std::string& pr
           .weights_proj = Plain(prefix + "weights_proj", config.index_heads, config.hidden)};
 }
 
-RoutedModules DescribeRouted(const Architecture& config, const std::string& prefix) {
-  RoutedModules routed{.router = Plain(prefix + "gate", config.experts, config.hidden),
-                       .bias = {prefix + "gate.e_score_correction_bias", ModuleKind::kRouterBias, config.experts}};
-  for (int expert = 0; expert < config.experts; ++expert) {
-    routed.experts.push_back(
-        DescribeMlp(fmt::format("{}experts.{}.", prefix, expert), config.expert_width, config.hidden));
-  }
-  return routed;
-}
-
 void Append(const MlpModules& mlp, std::vector<Module>& list) { list.insert(list.end(), {mlp.gate, mlp.up, mlp.down}); }
 
-void Append(const LayerModules& layer, std::vector<Module>& list) {
-  list.push_back(layer.input_norm);
-  if (const auto& latent = layer.latent) {
-    list.insert(list.end(),
-                {latent->q_a, latent->q_a_norm, latent->q_b, latent->kv_a, latent->kv_a_norm, latent->kv_b});
-  }
-  if (const auto& grouped = layer.grouped) {
-    for (const BiasedModule& projection : {grouped->q, grouped->k, grouped->v}) {
-      list.push_back(projection.matrix);
-      if (projection.bias) list.push_back(*projection.bias);
-    }
-  }
-  list.insert(list.end(), {layer.o, layer.post_attention_norm});
-  if (const auto& indexer = layer.indexer) {
+void Append(const MoeModules& moe, std::vector<Module>& list) {
+  if (moe.shared) Append(*moe.shared, list);
+  list.insert(list.end(), {moe.router, moe.bias});
+  for (const MlpModules& expert : moe.experts) Append(expert, list);
+}
+
+void Append(const MlaModules& mla, std::vector<Module>& list) {
+  list.insert(list.end(), {mla.q_a, mla.q_a_norm, mla.q_b, mla.kv_a, mla.kv_a_norm, mla.kv_b, mla.o});
+  if (const auto& indexer = mla.indexer) {
     list.insert(list.end(), {indexer->wq_b, indexer->wk, indexer->k_norm, indexer->k_norm_bias, indexer->weights_proj});
   }
-  if (layer.shared) Append(*layer.shared, list);
-  if (layer.routed) {
-    list.insert(list.end(), {layer.routed->router, layer.routed->bias});
-    for (const MlpModules& expert : layer.routed->experts) Append(expert, list);
+}
+
+void Append(const GqaModules& gqa, std::vector<Module>& list) {
+  for (const BiasedModule& projection : {gqa.q, gqa.k, gqa.v}) {
+    list.push_back(projection.matrix);
+    if (projection.bias) list.push_back(*projection.bias);
+  }
+  list.push_back(gqa.o);
+}
+
+void AppendLayer(const Architecture& config, int layer, std::vector<Module>& list) {
+  const NormModules norms = DescribeNorms(config, layer);
+  list.push_back(norms.input);
+  switch (config.Kind(layer).attention) {
+    case AttentionKind::kMla:
+      Append(DescribeMla(config, layer), list);
+      break;
+    case AttentionKind::kGqa:
+      Append(DescribeGqa(config, layer), list);
+      break;
+  }
+  list.push_back(norms.post_attention);
+  switch (config.Kind(layer).ffn) {
+    case FfnKind::kDense:
+      Append(DescribeDenseFfn(config, layer), list);
+      break;
+    case FfnKind::kMoe:
+      Append(DescribeMoe(config, layer), list);
+      break;
   }
 }
 
@@ -95,7 +94,8 @@ bool IsAttentionScale(std::string_view name) {
 }  // namespace
 
 std::string DraftPrefix(const Architecture& config) {
-  return config.grouped ? "model.mtp_layers.0." : LayerPrefix(config.LayerCount() + config.dropped_layers);
+  const std::string_view own = config.draft.names.prefix;
+  return own.empty() ? LayerPrefix(config.LayerCount() + config.dropped_layers) : std::string(own);
 }
 
 bool IsHarmless(std::string_view name, const Architecture& config) {
@@ -103,12 +103,13 @@ bool IsHarmless(std::string_view name, const Architecture& config) {
   for (int dropped = 0; dropped < config.dropped_layers; ++dropped) {
     if (name.starts_with(LayerPrefix(config.LayerCount() + dropped))) return true;
   }
-  if (config.grouped) return config.tied_head && name == "lm_head.weight";
+  if (config.tied_head && name == "lm_head.weight") return true;
   for (const Module& copy : ListDraftCopies(config)) {
     if (name.starts_with(copy.name + ".")) return true;
   }
   for (int layer = 0; layer < config.LayerCount(); ++layer) {
-    if (!config.layers[layer].indexer && name.starts_with(LayerPrefix(layer) + "self_attn.indexer.")) return true;
+    if (config.layers[layer].ReusesSelection() && name.starts_with(LayerPrefix(layer) + "self_attn.indexer."))
+      return true;
   }
   return false;
 }
@@ -119,62 +120,83 @@ OuterModules DescribeOuter(const Architecture& config) {
           .head = Plain(config.tied_head ? "model.embed_tokens" : "lm_head", config.vocabulary, config.hidden)};
 }
 
-LayerModules DescribeLayer(const Architecture& config, int layer) {
-  const std::string prefix = layer < config.LayerCount() ? LayerPrefix(layer) : DraftPrefix(config);
-  const std::string attention = prefix + "self_attn.";
-  const std::string mlp = prefix + "mlp.";
-  LayerModules modules{
-      .input_norm = Norm(prefix + "input_layernorm", config.hidden),
-      .o = Linear(attention + "o_proj", config.hidden, config.heads * config.value_dim),
-      .post_attention_norm = Norm(prefix + "post_attention_layernorm", config.hidden),
-  };
-  if (config.grouped) {
-    modules.grouped = DescribeGrouped(config, *config.grouped, attention);
-  } else {
-    modules.latent = DescribeLatent(config, attention);
-  }
-  const LayerKind kind = config.Kind(layer);
-  if (kind.indexer) modules.indexer = DescribeIndexer(config, attention + "indexer.");
-  if (kind.sparse) modules.routed = DescribeRouted(config, mlp);
-  if (!kind.sparse) {
-    modules.shared = DescribeMlp(mlp, config.dense_width, config.hidden);
-  } else if (config.shared_experts > 0) {
-    modules.shared = DescribeMlp(mlp + "shared_experts.", config.shared_experts * config.expert_width, config.hidden);
-  }
-  return modules;
+DraftModules DescribeDraft(const Architecture& config) {
+  const DraftNames& names = config.draft.names;
+  const auto path = [&](std::string_view name) { return DraftPrefix(config).append(name); };
+  return {.embedding_norm = Norm(path(names.embedding_norm), config.hidden),
+          .state_norm = Norm(path(names.state_norm), config.hidden),
+          .join = Plain(path(names.join), config.hidden, 2 * config.hidden),
+          .final_norm = Norm(path(names.final_norm), config.hidden)};
 }
 
-DraftModules DescribeDraft(const Architecture& config) {
-  const std::string prefix = DraftPrefix(config);
-  if (config.grouped) {
-    return {.embedding_norm = Norm(prefix + "token_layernorm", config.hidden),
-            .state_norm = Norm(prefix + "hidden_layernorm", config.hidden),
-            .join = Plain(prefix + "input_proj", config.hidden, 2 * config.hidden),
-            .final_norm = Norm(prefix + "final_layernorm", config.hidden)};
+NormModules DescribeNorms(const Architecture& config, int layer) {
+  const std::string prefix = PrefixOf(config, layer);
+  return {.input = Norm(prefix + "input_layernorm", config.hidden),
+          .post_attention = Norm(prefix + "post_attention_layernorm", config.hidden)};
+}
+
+MlaModules DescribeMla(const Architecture& config, int layer) {
+  const std::string prefix = PrefixOf(config, layer) + "self_attn.";
+  MlaModules mla{
+      .q_a = Linear(prefix + "q_a_proj", config.q_rank, config.hidden),
+      .q_a_norm = Norm(prefix + "q_a_layernorm", config.q_rank),
+      .q_b = Linear(prefix + "q_b_proj", config.heads * (config.nope_dim + config.rope_dim), config.q_rank),
+      .kv_a = Linear(prefix + "kv_a_proj_with_mqa", config.latent_dim + config.rope_dim, config.hidden),
+      .kv_a_norm = Norm(prefix + "kv_a_layernorm", config.latent_dim),
+      .kv_b = Linear(prefix + "kv_b_proj", config.heads * (config.nope_dim + config.value_dim), config.latent_dim),
+      .o = OutputProjection(config, prefix)};
+  if (config.Kind(layer).indexer) mla.indexer = DescribeIndexer(config, prefix + "indexer.");
+  return mla;
+}
+
+GqaModules DescribeGqa(const Architecture& config, int layer) {
+  const std::string prefix = PrefixOf(config, layer) + "self_attn.";
+  const auto projection = [&](const char* name, int heads) {
+    BiasedModule module{.matrix = Linear(prefix + name, heads * config.gqa.head_dim, config.hidden)};
+    if (config.gqa.biased) module.bias = {prefix + name + ".bias", ModuleKind::kBias, module.matrix.rows};
+    return module;
+  };
+  return {.q = projection("q_proj", config.heads),
+          .k = projection("k_proj", config.gqa.kv_heads),
+          .v = projection("v_proj", config.gqa.kv_heads),
+          .o = OutputProjection(config, prefix)};
+}
+
+MlpModules DescribeDenseFfn(const Architecture& config, int layer) {
+  return DescribeMlp(PrefixOf(config, layer) + "mlp.", config.dense_width, config.hidden);
+}
+
+MoeModules DescribeMoe(const Architecture& config, int layer) {
+  const std::string prefix = PrefixOf(config, layer) + "mlp.";
+  MoeModules moe{.router = Plain(prefix + "gate", config.experts, config.hidden),
+                 .bias = {prefix + "gate.e_score_correction_bias", ModuleKind::kRouterBias, config.experts}};
+  if (config.shared_experts > 0) {
+    moe.shared = DescribeMlp(prefix + "shared_experts.", config.shared_experts * config.expert_width, config.hidden);
   }
-  return {.embedding_norm = Norm(prefix + "enorm", config.hidden),
-          .state_norm = Norm(prefix + "hnorm", config.hidden),
-          .join = Plain(prefix + "eh_proj", config.hidden, 2 * config.hidden),
-          .final_norm = Norm(prefix + "shared_head.norm", config.hidden)};
+  for (int expert = 0; expert < config.experts; ++expert) {
+    moe.experts.push_back(
+        DescribeMlp(fmt::format("{}experts.{}.", prefix, expert), config.expert_width, config.hidden));
+  }
+  return moe;
 }
 
 std::vector<Module> ListTargetModules(const Architecture& config) {
   const OuterModules outer = DescribeOuter(config);
   std::vector<Module> list{outer.embedding, outer.final_norm};
   if (!config.tied_head) list.push_back(outer.head);
-  for (int layer = 0; layer < config.LayerCount(); ++layer) Append(DescribeLayer(config, layer), list);
+  for (int layer = 0; layer < config.LayerCount(); ++layer) AppendLayer(config, layer, list);
   return list;
 }
 
 std::vector<Module> ListDraftModules(const Architecture& config) {
   const DraftModules draft = DescribeDraft(config);
   std::vector<Module> list{draft.embedding_norm, draft.state_norm, draft.join, draft.final_norm};
-  Append(DescribeLayer(config, config.LayerCount()), list);
+  AppendLayer(config, config.LayerCount(), list);
   return list;
 }
 
 std::vector<Module> ListDraftCopies(const Architecture& config) {
-  if (config.grouped) return {};
+  if (!config.draft.names.has_copies) return {};
   const std::string prefix = DraftPrefix(config);
   return {Plain(prefix + "embed_tokens", config.vocabulary, config.hidden),
           Plain(prefix + "shared_head.head", config.vocabulary, config.hidden)};

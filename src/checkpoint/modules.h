@@ -46,13 +46,15 @@ struct IndexerModules {
   Module wq_b, wk, k_norm, k_norm_bias, weights_proj;
 };
 
-struct RoutedModules {
+struct MoeModules {
+  std::optional<MlpModules> shared;
   Module router, bias;
   std::vector<MlpModules> experts;
 };
 
-struct LatentModules {
-  Module q_a, q_a_norm, q_b, kv_a, kv_a_norm, kv_b;
+struct MlaModules {
+  Module q_a, q_a_norm, q_b, kv_a, kv_a_norm, kv_b, o;
+  std::optional<IndexerModules> indexer;
 };
 
 struct BiasedModule {
@@ -60,20 +62,17 @@ struct BiasedModule {
   std::optional<Module> bias;
 };
 
-struct GroupedModules {
+struct GqaModules {
   BiasedModule q, k, v;
+  Module o;
 };
 
-struct LayerModules {
-  Module input_norm, o, post_attention_norm;
-  std::optional<LatentModules> latent;  // It has this or `grouped`.
-  std::optional<GroupedModules> grouped;
-  std::optional<IndexerModules> indexer;
-  std::optional<MlpModules> shared;  // A dense layer's MLP, or a sparse one's shared experts.
-  std::optional<RoutedModules> routed;
+// What every layer has, whatever its kinds.
+struct NormModules {
+  Module input, post_attention;
 };
 
-// What the MTP layer has beyond a LayerModules.
+// What the MTP layer has beyond any other layer's modules.
 struct DraftModules {
   Module embedding_norm, state_norm, join, final_norm;
 };
@@ -83,8 +82,14 @@ struct OuterModules {
 };
 
 OuterModules DescribeOuter(const Architecture& config);
-LayerModules DescribeLayer(const Architecture& config, int layer);
 DraftModules DescribeDraft(const Architecture& config);
+
+// The parts of a layer.
+NormModules DescribeNorms(const Architecture& config, int layer);
+MlaModules DescribeMla(const Architecture& config, int layer);
+GqaModules DescribeGqa(const Architecture& config, int layer);
+MlpModules DescribeDenseFfn(const Architecture& config, int layer);
+MoeModules DescribeMoe(const Architecture& config, int layer);
 
 // How the names of the MTP layer's tensors start.
 std::string DraftPrefix(const Architecture& config);

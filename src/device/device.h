@@ -6,12 +6,12 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 
 #include "checkpoint/host_matrix.h"
+#include "device/benchmark_support.h"
 #include "device/device_spec.h"
-#include "device/gqa_ops.h"
-#include "device/layer_ops.h"
-#include "device/sequence_ops.h"
+#include "device/ops.h"
 
 namespace winnow {
 
@@ -37,6 +37,19 @@ class Graph {
   virtual int KernelCount() const = 0;
 };
 
+// Copies from pinned host memory while the device's own stream computes. Copies run in the order of the calls. Neither
+// of the waits blocks the host.
+class CopyStream {
+ public:
+  virtual ~CopyStream() = default;
+  // `pinned` must stay unchanged until the copy has ended.
+  virtual void Upload(void* to, const void* pinned, size_t bytes) = 0;
+  // Later copies wait for all that the device has been given so far.
+  virtual void WaitForDevice() = 0;
+  // All that the device is given later waits for the copies so far.
+  virtual void MakeDeviceWait() = 0;
+};
+
 // Which part of a Matrix a HostMatrix supplies.
 enum class Placement : uint8_t { kWhole, kGate, kUp };
 
@@ -55,7 +68,7 @@ class Device : public DeviceSpec {
  public:
   // Memory. Allocation throws Error if there is too little; the CPU commits pages only when they are touched.
   virtual Buffer Allocate(size_t bytes) = 0;
-  virtual Buffer AllocatePinned(size_t bytes) = 0;              // Host memory for Download.
+  virtual Buffer AllocatePinned(size_t bytes) = 0;              // Host memory for Download and CopyStream.
   virtual void ReserveWorkspace(const Workload& workload) = 0;  // Before any operation. Voids earlier graphs.
 
   // `from` is any host memory, and may be reused as soon as the call returns.
@@ -67,40 +80,18 @@ class Device : public DeviceSpec {
   // Weights. A source's window starts at a multiple of 64 rows.
   virtual void WriteMatrix(const Matrix& matrix, int index, const HostMatrix& source, Placement placement) = 0;
 
-  // Dummy data: RandomNormal(key, ..) * deviation, in the destination's format. See device/dummy.h.
-  virtual void Randomize(const Matrix& matrix, float deviation, uint64_t key) = 0;
-  virtual void Randomize(Bf16* values, size_t count, float deviation, uint64_t key) = 0;
-  // Keys of deviation 1.
-  virtual void Randomize(const LatentCache& cache, size_t pages, uint64_t key) = 0;
-  virtual void Randomize(IndexPage* pages, size_t count, uint64_t key) = 0;
-
-  virtual void Run(const GatherOp& op) = 0;
-  virtual void Run(const JoinDraftInputOp& op) = 0;
-  virtual void Run(const ProjectOp& op) = 0;
-  virtual void Run(const PrepareAttentionOp& op) = 0;
-  virtual void Run(const ScoreKeysOp& op) = 0;
-  virtual void Run(const SelectKeysOp& op) = 0;
-  virtual void Run(const AttendOp& op) = 0;
-  virtual void Run(const PrepareGroupedOp& op) = 0;
-  virtual void Run(const AttendGroupedOp& op) = 0;
-  virtual void Run(const FeedForwardOp& op) = 0;
-  virtual void Run(const LogitsOp& op) = 0;
-
-  virtual void Run(const OpenRowsOp& op) = 0;
-  virtual void Run(const SampleOp& op) = 0;
-  virtual void Run(const ProposeOp& op) = 0;
-  virtual void Run(const ElectOp& op) = 0;
-  virtual void Run(const LogprobsOp& op) = 0;
-  virtual void Run(const AcceptOp& op) = 0;
-  virtual void Run(const ExtendChainsOp& op) = 0;
+  // Runs the operations in order. Give it a layer's together: a device fuses and overlaps only those that it sees in
+  // one call. That changes no result.
+  virtual void Run(std::span<const Op> ops) = 0;
+  void Run(const Op& op) { Run(std::span(&op, 1)); }
 
   // Calls `operations`, which may use Run alone, and records what it asks for instead of doing it.
   virtual std::unique_ptr<Graph> Record(const std::function<void()>& operations) = 0;
   virtual std::unique_ptr<Event> CreateEvent() = 0;
+  virtual std::unique_ptr<CopyStream> CreateCopyStream() = 0;
   virtual void Synchronize() = 0;
 
-  // In bytes a second, from reading a temporary buffer much larger than the caches.
-  virtual double MeasureReadBandwidth() = 0;
+  virtual BenchmarkSupport& benchmark_support() = 0;
 };
 
 enum class DeviceKind : uint8_t { kAuto, kCpu, kCuda };

@@ -1,6 +1,9 @@
 find_package(Threads REQUIRED)
 
 winnow_library(model
-  SOURCES buffers.cc bytes_read.cc footprint.cc loading.cc model.cc shard.cc stage.cc weight_placer.cc weights.cc
+  SOURCES
+    activations.cc bytes_read.cc footprint.cc layout.cc loading.cc model.cc shard.cc size_check.cc stage.cc
+    weight_placer.cc
+    layers/decoder_layer.cc layers/dense_ffn.cc layers/gqa.cc layers/mla.cc layers/moe.cc
   PUBLIC winnow_checkpoint winnow_comm winnow_device
   PRIVATE Threads::Threads)

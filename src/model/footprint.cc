@@ -1,22 +1,22 @@
 #include "model/footprint.h"
 
-#include <utility>
-
-#include "model/buffers.h"
-#include "model/weights.h"
+#include "model/layout.h"
 
 namespace winnow {
 
 WeightMemory PlanWeights(const Checkpoint& checkpoint, const Stage& stage, const DeviceSpec& device) {
   Arena counter;
-  WeightLayout layout = LayOutWeights(checkpoint, stage, device, counter);
-  return {.bytes = counter.used(), .matrices = std::move(layout.matrices)};
+  std::vector<WeightWriter> writers;
+  WeightPlacer place(checkpoint, device, counter, writers);
+  StageLayout(stage).PlaceWeights(place);
+  return {.bytes = counter.used(), .matrices = place.matrices()};
 }
 
 BufferMemory PlanBuffers(const Stage& stage, const DeviceSpec& device) {
-  return {.activations = Arena::Measure([&](Arena& arena) { LayOutActivations(stage, arena); }),
-          .workspace = device.WorkspaceBytes(stage.DeviceWorkload()),
-          .page = Arena::Measure([&](Arena& arena) { LayOutCaches(stage, 1, arena); })};
+  StageLayout layout(stage);
+  return {.activations = Arena::Measure([&](Arena& arena) { layout.PlaceActivations(arena); }),
+          .workspace = device.WorkspaceBytes(layout.scratch.workload),
+          .page = Arena::Measure([&](Arena& arena) { layout.PlaceCaches(1, arena); })};
 }
 
 }  // namespace winnow

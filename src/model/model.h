@@ -1,24 +1,15 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "checkpoint/checkpoint.h"
 #include "comm/communicator.h"
 #include "device/device.h"
 #include "model/arena.h"
-#include "model/buffers.h"
+#include "model/layout.h"
 #include "model/stage.h"
-#include "model/weights.h"
 
 namespace winnow {
-
-// Rows, and where their sequences' caches are.
-struct Pass {
-  Rows rows;
-  PageTable page_table;
-  int position_bound = 0;  // Above every live row's position.
-};
 
 // What one pipeline stage hands to the next.
 struct Handoff {
@@ -38,11 +29,13 @@ class Model {
   // several shards needs `peers`.
   Model(const Checkpoint& checkpoint, const ModelOptions& options, int pages, Device& device,
         Communicator* peers = nullptr);
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
 
   bool IsFirstStage() const { return stage_.first; }
   bool IsLastStage() const { return stage_.last; }
   // In its Handoff.
-  bool NeedsSelection() const { return !stage_.config.grouped && !stage_.config.Kind(stage_.layers.begin).indexer; }
+  bool NeedsSelection() const { return stage_.config.Kind(stage_.layers.begin).ReusesSelection(); }
 
   // Runs the stage's layers and writes the rows' caches. The first stage embeds the rows' tokens; the others need
   // `input`. The result lasts until the next Forward or Draft.
@@ -72,39 +65,16 @@ class Model {
   double DistinctExperts(int rows);
 
  private:
-  // Grouped attention reads only the first.
-  struct KeyUse {
-    bool writes_cache;
-    bool selects;              // Runs the layer's indexer, into Activations::selection.
-    const int32_t* selection;  // What the layer attends to.
-  };
-
-  // Layers are counted from the stage's first.
-  int DraftLayer() const { return stage_.layers.end - stage_.layers.begin; }
-  // Otherwise every row attends to all of its keys.
-  bool MustRankKeys(const Pass& pass) const { return pass.position_bound > stage_.config.index_top_k; }
-
-  void RunLayer(int layer, const Pass& pass, const KeyUse& keys, const float* next_norm);
-  // Each shard runs the operation on its slice of the inputs, and their results are summed.
-  void RunSliced(ProjectOp op);
-  void RunSliced(FeedForwardOp op);
-  // These two fill Activations::attended.
-  void AttendToAll(int layer, const Pass& pass, bool writes_cache);
-  void AttendToSelection(int layer, const Pass& pass, const KeyUse& keys);
-  // These two make no queries.
-  PrepareGroupedOp CacheGroupedRows(int layer, const Pass& pass, const Normed& x) const;
-  PrepareAttentionOp CacheLatentRows(int layer, const Pass& pass, const Normed& x) const;
-  void SelectKeys(int layer, const Pass& pass);
-  void JoinDraftInput(const Rows& rows, bool normed_state, const Hidden& out);
+  const DecoderLayer& DraftLayer() const { return layout_.layers.back(); }
+  void JoinDraftInput(OpList& ops, const Rows& rows, bool normed_state, const Hidden& out) const;
 
   Device& device_;
   Communicator* peers_;
   Stage stage_;
   int pages_;
   Arena weight_memory_, activation_memory_, cache_memory_;
-  Weights weights_;
-  Activations activations_;
-  std::vector<LayerCache> caches_;
+  StageLayout layout_;
+  const Activations& activations_ = layout_.activations;
 };
 
 }  // namespace winnow

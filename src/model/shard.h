@@ -1,26 +1,28 @@
 #pragma once
 
+#include <optional>
+
 #include "checkpoint/config.h"
 #include "checkpoint/modules.h"
 
 namespace winnow {
 
-// One rank's place in a tensor-parallel group. It holds a slice of the attention heads, of every MLP's width, of the
-// head's vocabulary and of the MTP layer's joined input. It holds all else whole, so every rank selects and routes
-// alike.
+// One rank's place in a tensor-parallel group. Each kind of layer says what the ranks divide of it. Outside the layers
+// they divide the head's vocabulary and the MTP layer's joined input.
 struct Shard {
   int rank = 0;
   int ranks = 1;
 
-  // Throws Error unless every rank gets a slice of everything.
-  void Check(const Architecture& config) const;
-
   // Of a width or a vocabulary. All slices but the last are as long as the first, a multiple of kColumnStep.
   Range Slice(int total) const;
+  int WidestSlice(int total) const { return Shard{0, ranks}.Slice(total).count; }
   Range Heads(int heads) const;  // Fewer heads than ranks are repeated.
 
+  // Of `total` rows or columns that belong to so many heads. A lone rank has no slice.
+  std::optional<Range> SliceByHeads(int total, int heads) const;
+  void SliceWidth(MlpModules& mlp) const;
+
   OuterModules Outer(const Architecture& config) const;
-  LayerModules Layer(const Architecture& config, int layer) const;
   DraftModules Draft(const Architecture& config) const;
 };
 

@@ -53,11 +53,8 @@ struct Stage {
   Shard shard;
 
   int Heads() const { return shard.Heads(config.heads).count; }
-  KvCache GroupedCache() const;  // Without pages. It has no heads unless attention is grouped.
-  int ProposalParts() const { return CeilDiv(Shard{0, shard.ranks}.Slice(config.vocabulary).count, kProposalTokens); }
+  int ProposalParts() const { return CeilDiv(shard.WidestSlice(config.vocabulary), kProposalTokens); }
   int HeldEnd() const { return layers.end + (drafts ? 1 : 0); }
-  size_t TokenBytes() const;  // In one layer's latent or grouped cache.
-  Workload DeviceWorkload() const;
 };
 
 }  // namespace winnow

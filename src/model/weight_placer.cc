@@ -62,7 +62,9 @@ const Bf16* WeightPlacer::Embedding(const Module& module) {
   auto* const out = arena_.Take<Bf16>(count);
   WeightWriter& writer = writers_.emplace_back(WeightWriter{.bytes = count * sizeof(Bf16)});
   if (checkpoint_.IsDummy()) {
-    writer.write = [=](Device& device, const HostMatrix&) { device.Randomize(out, count, 1, DummyKey(module.name)); };
+    writer.write = [=](Device& device, const HostMatrix&) {
+      device.benchmark_support().Randomize(out, count, 1, DummyKey(module.name));
+    };
   } else {
     writer.source = module;
     writer.write = [=](Device& device, const HostMatrix& source) { UploadAsBf16(device, out, source); };
@@ -137,7 +139,8 @@ Matrix WeightPlacer::Place(const MatrixShape& shape) {
 Matrix WeightPlacer::Randomized(const Matrix& matrix, const Module& module, float gain, int part) {
   const float deviation = gain / std::sqrt(static_cast<float>(module.cols));
   const uint64_t key = DummyKey(module.name, part + module.HeldRows().first + module.HeldCols().first);
-  writers_.push_back({.write = [=](Device& device, const HostMatrix&) { device.Randomize(matrix, deviation, key); },
+  writers_.push_back({.write = [=](Device& device,
+                                   const HostMatrix&) { device.benchmark_support().Randomize(matrix, deviation, key); },
                       .bytes = device_.MatrixBytes(matrix.shape)});
   return matrix;
 }

@@ -97,7 +97,7 @@ TEST(Safetensors, SaysWhatIsWrongWithAnIndex) {
 
 TEST(Checkpoint, FindsScalesInAnotherShardAndOfAnotherType) {
   EditedCheckpoint edited;
-  const Module module = DescribeLayer(ReadModelConfig(kTinyModel), 0).latent->kv_a;
+  const Module module = DescribeMla(ReadModelConfig(kTinyModel), 0).kv_a;
   edited.tensors().at(module.name + ".weight_scale_inv").Assign({1, 2, 3, 4, 5, 6, 7, 8, 9, 10}, "BF16");
   edited.WriteTensors(2);
 
@@ -117,16 +117,16 @@ TEST(Checkpoint, FindsScalesInAnotherShardAndOfAnotherType) {
 
 TEST(Checkpoint, TensorsDecideTheFormatAndWithoutThemTheConfigDoes) {
   EditedCheckpoint edited(R"({"quantization_config": {"ignored_layers": ["model.layers.0.self_attn.q_b_proj"]}})");
-  const LayerModules layer = DescribeLayer(ReadModelConfig(kTinyModel), 0);
+  const MlaModules layer = DescribeMla(ReadModelConfig(kTinyModel), 0);
   edited.Dequantize(layer.o.name);
   edited.WriteTensors();
 
   const Checkpoint real(edited.path());
   EXPECT_EQ(real.Format(layer.o).format, WeightFormat::kBf16);
-  EXPECT_EQ(real.Format(layer.latent->q_b).format, WeightFormat::kFp8);
+  EXPECT_EQ(real.Format(layer.q_b).format, WeightFormat::kFp8);
   const Checkpoint dummy(edited.path(), LoadFormat::kDummy);
   EXPECT_EQ(dummy.Format(layer.o).format, WeightFormat::kFp8);
-  EXPECT_EQ(dummy.Format(layer.latent->q_b).format, WeightFormat::kBf16);
+  EXPECT_EQ(dummy.Format(layer.q_b).format, WeightFormat::kBf16);
 }
 
 TEST(Checkpoint, NamesTheTensorAtFault) {

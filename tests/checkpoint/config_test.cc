@@ -24,7 +24,7 @@ ModelConfig Patched(std::string_view patch) { return ReadModelConfig(EditedCheck
 // A letter for each layer: F for full or S for shared, in lower case if the layer is dense.
 std::string Layers(const Architecture& config) {
   std::string letters;
-  for (const LayerKind kind : config.layers) letters += (kind.indexer ? "fF" : "sS")[kind.sparse ? 1 : 0];
+  for (const LayerKind kind : config.layers) letters += (kind.indexer ? "fF" : "sS")[kind.ffn == FfnKind::kMoe ? 1 : 0];
   return letters;
 }
 
@@ -168,10 +168,10 @@ ModelConfig Dense(const std::string& settings) {
 
 TEST(DenseConfig, DefaultsFollowTheModelType) {
   const ModelConfig llama = Dense(R"("model_type": "llama")");
-  EXPECT_EQ(llama.grouped, (GroupedAttention{.kv_heads = 12, .head_dim = 64, .biased = false}));
+  EXPECT_EQ(llama.gqa, (GroupedAttention{.kv_heads = 12, .head_dim = 64, .biased = false}));
   EXPECT_EQ(llama.rope_theta, 10'000);
   EXPECT_FALSE(llama.tied_head);
-  EXPECT_EQ(Dense(R"("model_type": "qwen2", "attention_bias": false, "num_key_value_heads": 2)").grouped,
+  EXPECT_EQ(Dense(R"("model_type": "qwen2", "attention_bias": false, "num_key_value_heads": 2)").gqa,
             (GroupedAttention{.kv_heads = 2, .head_dim = 64, .biased = true}));
 }
 

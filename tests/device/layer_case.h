@@ -152,6 +152,8 @@ class LayerRunner {
   ~LayerRunner();
 
   Outputs Run(LayerOp op, const Ints& ids);
+  // LayerOp::kSparse, with each operation in a call of its own.
+  Outputs RunUnfusedMoe(const Ints& ids);
 
  private:
   class Batch;

@@ -108,11 +108,20 @@ class LayerRunner::Batch {
 
   Outputs Run(LayerOp op) && {
     Dispatch(op);
+    return TakeOutputs();
+  }
+
+  Outputs RunUnfusedMoe() && {
+    Moe(/*fused=*/false);
+    return TakeOutputs();
+  }
+
+ private:
+  Outputs TakeOutputs() {
     EXPECT_EQ(faults_, 0) << "the first: " << first_fault_;
     return std::move(outputs_);
   }
 
- private:
   void Dispatch(LayerOp op) {
     switch (op) {
       case LayerOp::kGather:
@@ -129,8 +138,9 @@ class LayerRunner::Batch {
       case LayerOp::kAttend:
         return Attend();
       case LayerOp::kDense:
+        return Mlp();
       case LayerOp::kSparse:
-        return FeedForward(op == LayerOp::kSparse);
+        return Moe(/*fused=*/true);
       case LayerOp::kLogits:
         return Logits();
       default:
@@ -417,25 +427,60 @@ class LayerRunner::Batch {
     Emit("attention", out, layer_.heads * layer_.value_dim, Precision::kBf16, 2);
   }
 
-  void FeedForward(bool sparse) {
+  void Mlp() {
     const RowArrays rows = ReadingRows();
-    const HiddenArrays hidden = Inputs();
-    const Array<int32_t> chosen(device_, Ints(Size(layer_.experts_per_token), -2), "the chosen experts");
-    FeedForwardOp op{
-        .rows = rows.view(), .hidden = hidden.view(layer_.hidden), .next_norm = weights_[Vector::kNextNorm]};
-    if (sparse) {
-      if (layer_.shared_width > 0) op.shared = {weights_[Weight::kSharedGateUp], weights_[Weight::kSharedDown]};
-      op.router = {weights_[Weight::kRouter], weights_[Vector::kRouterBias], layer_.experts_per_token,
-                   layer_.normalize,          LayerCase::kRoutedScale,       layer_.groups,
-                   layer_.groups_per_token};
-      op.experts = {weights_[Weight::kExpertGateUp], weights_[Weight::kExpertDown]};
-      op.chosen = chosen.data();
+    const HiddenArrays arrays = Inputs();
+    const Hidden hidden = arrays.view(layer_.hidden);
+    device_.Run(MlpOp{.rows = rows.view(),
+                      .x = hidden.normed,
+                      .weights = {weights_[Weight::kDenseGateUp], weights_[Weight::kDenseDown]},
+                      .out = hidden,
+                      .next_norm = weights_[Vector::kNextNorm]});
+    EmitHidden(arrays, Precision::kBf16, 1);
+  }
+
+  void Moe(bool fused) {
+    const RowArrays rows = ReadingRows();
+    const HiddenArrays arrays = Inputs();
+    const Hidden hidden = arrays.view(layer_.hidden);
+    const int k = layer_.experts_per_token;
+    const Array<int32_t> chosen(device_, Ints(Size(k), -2), "the chosen experts");
+    const Router router = {weights_[Weight::kRouter], weights_[Vector::kRouterBias], k,
+                           layer_.normalize,          LayerCase::kRoutedScale,       layer_.groups,
+                           layer_.groups_per_token};
+    const MoeBuffers moe = {k, chosen.data()};
+    const RouteOp route = {rows.view(), hidden.normed, router, moe};
+    ExpertsOp experts = {
+        rows.view(), hidden.normed, {weights_[Weight::kExpertGateUp], weights_[Weight::kExpertDown]}, {}, moe};
+    if (layer_.shared_width > 0) experts.shared = {weights_[Weight::kSharedGateUp], weights_[Weight::kSharedDown]};
+    const CombineOp combine = {rows.view(), moe, layer_.shared_width > 0, true, hidden, weights_[Vector::kNextNorm]};
+    if (fused) {
+      device_.Run(std::array<Op, 3>{route, experts, combine});
     } else {
-      op.shared = {weights_[Weight::kDenseGateUp], weights_[Weight::kDenseDown]};
+      RunInTwoHalves(route, experts, combine, chosen);
     }
-    device_.Run(op);
-    EmitHidden(hidden, Precision::kBf16, 1);
-    if (sparse) EmitExperts(chosen.Read());
+    EmitHidden(arrays, Precision::kBf16, 1);
+    EmitExperts(chosen.Read());
+  }
+
+  // The even experts and then the odd ones, as if they were on two devices.
+  void RunInTwoHalves(RouteOp route, ExpertsOp experts, CombineOp combine, const Array<int32_t>& chosen) {
+    const int k = layer_.experts_per_token;
+    const Array<float> weights(device_, Size(k), "the experts' weights");
+    const Array<Bf16> outputs(device_, Size((k + 1) * layer_.hidden), "the experts' outputs");
+    route.moe = experts.moe = combine.moe = {k, chosen.data(), weights.data(), outputs.data()};
+    device_.Run(route);
+    for (const int parity : {0, 1}) {
+      Ints choices = chosen.Read();
+      std::ranges::replace_if(choices, [&](int expert) { return expert % 2 != parity; }, -1);
+      const Array<int32_t> half(device_, choices);
+      experts.moe.chosen = half.data();
+      if (parity == 1) experts.shared = {};
+      device_.Run(experts);
+      device_.Synchronize();
+    }
+    device_.Run(combine);
+    device_.Synchronize();
   }
 
   // Each choice must be the best one left, as far as FP32 can tell: a logit may be off by 2e-5, and so a score by 5e-6.
@@ -508,5 +553,7 @@ LayerRunner::LayerRunner(Device& device, const LayerCase& layer, int max_rows)
 LayerRunner::~LayerRunner() = default;
 
 Outputs LayerRunner::Run(LayerOp op, const Ints& ids) { return Batch(*parameters_, ids).Run(op); }
+
+Outputs LayerRunner::RunUnfusedMoe(const Ints& ids) { return Batch(*parameters_, ids).RunUnfusedMoe(); }
 
 }  // namespace winnow::test

@@ -279,6 +279,19 @@ TEST_P(Layer, RowsAreIndependent) {
   for (const LayerCase& layer : WithVariants({kPlain, kOneHead, kMixed})) ExpectIndependentRows(layer, kMaxExactRows);
 }
 
+using UnfusedMoe = DeviceTest;
+WINNOW_TEST_ON_EACH_DEVICE(UnfusedMoe);
+
+TEST_P(UnfusedMoe, GivesTheBitsOfTheFusedOne) {
+  for (const LayerCase& layer : {kPlain, kOneHead, kMixed}) {
+    LayerRunner runner(device(), layer, 70);
+    for (const int rows : {1, 7, 70}) {
+      EXPECT_EQ(DifferencesInBits(runner.RunUnfusedMoe(Ids(rows)), runner.Run(LayerOp::kSparse, Ids(rows))), "")
+          << layer.name << ", " << rows << " rows";
+    }
+  }
+}
+
 TEST_P(LayerOnCpu, ThreadsChangeNoBit) {
   const auto one = OpenDevice({.kind = DeviceKind::kCpu, .threads = 1});
   const auto five = OpenDevice({.kind = DeviceKind::kCpu, .threads = 5});

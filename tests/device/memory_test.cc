@@ -30,6 +30,25 @@ TEST_P(Memory, CopiesInOrderAndLetsTheSourceBeReused) {
   EXPECT_GE(end->MillisecondsSince(*start), 0);
 }
 
+TEST_P(Memory, ACopyStreamKeepsItsPlaceAmongTheDevicesWork) {
+  constexpr size_t kBytes = size_t{32} << 20;  // A copy then takes far longer than a launch.
+  const Array<uint8_t> array(device(), kBytes);
+  const Buffer pinned = device().AllocatePinned(kBytes);
+  std::fill_n(pinned.get(), kBytes, std::byte{2});
+  const auto copies = device().CreateCopyStream();
+
+  device().Fill(array.data(), 1, kBytes);
+  copies->WaitForDevice();
+  copies->Upload(array.data() + 1, pinned.get(), kBytes - 1);
+  copies->MakeDeviceWait();
+  device().Fill(array.data() + kBytes - 1, 3, 1);
+
+  std::vector<uint8_t> expected(kBytes, 2);
+  expected.front() = 1;
+  expected.back() = 3;
+  EXPECT_TRUE(array.Read() == expected);
+}
+
 TEST_P(Memory, AlignsAllocationsAndRefusesImpossibleOnes) {
   EXPECT_THROW(device().Allocate(size_t{1} << 60), Error);
   EXPECT_EQ(reinterpret_cast<uintptr_t>(device().Allocate(3).get()) % 256, 0);
@@ -40,7 +59,7 @@ TEST_P(Memory, AlignsAllocationsAndRefusesImpossibleOnes) {
 
 TEST_P(Memory, RandomArraysFollowTheirFormula) {
   const Array<Bf16> values(device(), 10'001, "the values");
-  device().Randomize(values.data(), 10'001, 0.3F, 5);
+  device().benchmark_support().Randomize(values.data(), 10'001, 0.3F, 5);
   int wrong = 0;
   for (uint64_t i = 0; const Bf16 value : values.Read()) {
     wrong += value.bits == ToBf16(RandomNormal(5, i++) * 0.3F).bits ? 0 : 1;
@@ -48,7 +67,7 @@ TEST_P(Memory, RandomArraysFollowTheirFormula) {
   EXPECT_EQ(wrong, 0);
 
   const Array<IndexPage> pages(device(), 3, "the pages");
-  device().Randomize(pages.data(), 3, 6);
+  device().benchmark_support().Randomize(pages.data(), 3, 6);
   wrong = 0;
   for (uint64_t i = 0; const IndexPage& page : pages.Read()) {
     for (const auto& key : page.keys) {
@@ -63,7 +82,7 @@ TEST_P(Memory, RandomKeysHaveDeviationOneInEveryFormat) {
   for (const CacheFormat format : {CacheFormat::kBf16, CacheFormat::kFp8}) {
     constexpr size_t kTokens = size_t{2} * kPageTokens;
     const Array<std::byte> cache(device(), kTokens * LatentKeyBytes(format), "the cache");
-    device().Randomize(LatentCache{cache.data(), format}, 2, 7);
+    device().benchmark_support().Randomize(LatentCache{cache.data(), format}, 2, 7);
     const std::vector<std::byte> bytes = cache.Read();
     double squares = 0;
     for (size_t token = 0; token < kTokens; ++token) {

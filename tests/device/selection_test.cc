@@ -126,25 +126,20 @@ class ExpertChoice : public DeviceTest {
       return LoadedMatrix(device(), {shape, 1, TestMatrix::Source::kRandomize});
     };
     const LoadedMatrix gate = matrix({kBf16, experts, kWidth});
-    const LoadedMatrix gate_up = matrix({kFp8, 2 * kWidth, kWidth, experts, true});
-    const LoadedMatrix down = matrix({kFp8, kWidth, kWidth, experts});
     const Array bias_array(device(), bias);
-    const Array norm(device(), Floats(kWidth, 1));
-    const Array residual(device(), std::vector<Bf16>(kWidth));
     const Array values(device(), std::vector<Bf16>(kWidth));
     const Array squares(device(), Floats(kWidth / kNormTile));
     const RowArrays rows(device(), {0}, {0});
     const Array<int32_t> chosen(device(), k, "the chosen experts");
-    device().Run(FeedForwardOp{.rows = rows.view(),
-                               .router = {.gate = gate.view(),
-                                          .bias = bias_array.data(),
-                                          .experts_per_token = k,
-                                          .groups = groups,
-                                          .groups_per_token = groups_per_token},
-                               .experts = {gate_up.view(), down.view()},
-                               .hidden = {residual.data(), {values.data(), squares.data(), kWidth, 1e-5F}},
-                               .next_norm = norm.data(),
-                               .chosen = chosen.data()});
+    const Array<float> weights(device(), k, "their weights");
+    device().Run(RouteOp{.rows = rows.view(),
+                         .x = {values.data(), squares.data(), kWidth, 1e-5F},
+                         .router = {.gate = gate.view(),
+                                    .bias = bias_array.data(),
+                                    .experts_per_token = k,
+                                    .groups = groups,
+                                    .groups_per_token = groups_per_token},
+                         .moe = {k, chosen.data(), weights.data()}});
     return chosen.Read();
   }
 };

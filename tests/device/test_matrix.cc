@@ -147,7 +147,7 @@ Floats TestMatrix::Values(int index) const {
 
 void TestMatrix::Load(Device& device, std::byte* to) const {
   if (source == Source::kRandomize) {
-    device.Randomize({shape, to}, Deviation(*this), key);
+    device.benchmark_support().Randomize({shape, to}, Deviation(*this), key);
     return;
   }
   device.Fill(to, 0xFF, device.MatrixBytes(shape));

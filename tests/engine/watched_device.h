@@ -62,33 +62,12 @@ class WatchedDevice : public Device {
   void WriteMatrix(const Matrix& matrix, int index, const HostMatrix& source, Placement placement) override {
     real_->WriteMatrix(matrix, index, source, placement);
   }
-  void Randomize(const Matrix& matrix, float deviation, uint64_t key) override {
-    real_->Randomize(matrix, deviation, key);
-  }
-  void Randomize(Bf16* values, size_t count, float deviation, uint64_t key) override {
-    real_->Randomize(values, count, deviation, key);
-  }
-  void Randomize(const LatentCache& cache, size_t pages, uint64_t key) override { real_->Randomize(cache, pages, key); }
-  void Randomize(IndexPage* pages, size_t count, uint64_t key) override { real_->Randomize(pages, count, key); }
 
-  void Run(const GatherOp& op) override { Pass(op); }
-  void Run(const JoinDraftInputOp& op) override { Pass(op); }
-  void Run(const ProjectOp& op) override { Pass(op); }
-  void Run(const PrepareAttentionOp& op) override { Pass(op); }
-  void Run(const ScoreKeysOp& op) override { Pass(op); }
-  void Run(const SelectKeysOp& op) override { Pass(op); }
-  void Run(const AttendOp& op) override { Pass(op); }
-  void Run(const PrepareGroupedOp& op) override { Pass(op); }
-  void Run(const AttendGroupedOp& op) override { Pass(op); }
-  void Run(const FeedForwardOp& op) override { Pass(op); }
-  void Run(const LogitsOp& op) override { Pass(op); }
-  void Run(const OpenRowsOp& op) override { Pass(op); }
-  void Run(const SampleOp& op) override { Pass(op); }
-  void Run(const ProposeOp& op) override { Pass(op); }
-  void Run(const ElectOp& op) override { Pass(op); }
-  void Run(const LogprobsOp& op) override { Pass(op); }
-  void Run(const AcceptOp& op) override { Pass(op); }
-  void Run(const ExtendChainsOp& op) override { Pass(op); }
+  using Device::Run;
+  void Run(std::span<const Op> ops) override {
+    operations += static_cast<int>(ops.size());
+    real_->Run(ops);
+  }
 
   std::unique_ptr<Graph> Record(const std::function<void()>& record) override {
     std::unique_ptr<Graph> graph = real_->Record(record);
@@ -98,15 +77,10 @@ class WatchedDevice : public Device {
   }
   std::unique_ptr<Event> CreateEvent() override { return real_->CreateEvent(); }
   void Synchronize() override { real_->Synchronize(); }
-  double MeasureReadBandwidth() override { return real_->MeasureReadBandwidth(); }
+  std::unique_ptr<CopyStream> CreateCopyStream() override { return real_->CreateCopyStream(); }
+  BenchmarkSupport& benchmark_support() override { return real_->benchmark_support(); }
 
  private:
-  template <typename Op>
-  void Pass(const Op& op) {
-    ++operations;
-    real_->Run(op);
-  }
-
   std::unique_ptr<Device> real_;
 };
 

@@ -55,7 +55,7 @@ std::vector<Request> MakeRequests(const ServingOptions& options, int max_tokens)
   std::optional<Tokenizer> tokenizer;
   if (!options.skip_tokenizer_init) tokenizer.emplace(options.tokenizer.value_or(options.engine.model));
 
-  const int threshold = config.grouped ? kDenseThreshold : config.index_top_k;
+  const int threshold = config.index_top_k > 0 ? config.index_top_k : kDenseThreshold;
   std::vector<Request> requests;
   const auto add = [&](int length, const Sampling& sampling) {
     requests.push_back({.prompt = MakePrompt(length, tokenizer ? &*tokenizer : nullptr, config.vocabulary),

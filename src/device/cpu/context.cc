@@ -34,6 +34,7 @@ Workspace::Workspace(const Workload& workload, int threads, std::byte* base) {
   place(expert_members, rows, workload.experts_per_token);
   place(shared_inner, rows, std::max(workload.dense_width, workload.expert_width));
   place(expert_inner, rows * workload.experts_per_token, workload.expert_width);
+  place(expert_outputs, workload.experts > 0 ? rows * (workload.experts_per_token + 1) : 0, workload.hidden);
 
   const size_t selected = RoundUp(workload.index_top_k, kKeyGroup);
   place(selected_keys, threads, selected);

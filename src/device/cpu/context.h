@@ -11,7 +11,7 @@
 
 namespace winnow::cpu {
 
-// An array of the workspace. Its contents last for one operation.
+// An array of the workspace. Its contents last for one operation, or for the three of a mixture of experts.
 template <typename T>
 struct Scratch {
   T* data = nullptr;
@@ -26,8 +26,8 @@ struct Scratch {
 
 // A row's place in the work of one expert.
 struct Assignment {
-  int32_t input;  // Among the live rows.
-  float weight;
+  int32_t input;   // Among the live rows.
+  int32_t output;  // A line of MoeBuffers::outputs.
 };
 
 inline constexpr int kHeadsPerTask = 16;  // The most heads that attend together, sharing their reads of the cache.
@@ -60,6 +60,7 @@ struct Workspace {
   Scratch<Assignment> expert_members;
   Scratch<Bf16> shared_inner;
   Scratch<Bf16> expert_inner;
+  Scratch<Bf16> expert_outputs;
 
   // For each thread.
   Scratch<const std::byte*> selected_keys;

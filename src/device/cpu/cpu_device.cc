@@ -9,13 +9,10 @@
 #include <vector>
 
 #include "base/error.h"
-#include "device/cpu/gemm_kernels.h"
+#include "device/cpu/benchmark_support.h"
 #include "device/cpu/host.h"
-#include "device/cpu/latent_cache.h"
 #include "device/cpu/ops.h"
 #include "device/cpu/packed_matrix.h"
-#include "device/cpu/vector_kernels.h"
-#include "device/dummy.h"
 
 namespace winnow::cpu {
 namespace {
@@ -33,6 +30,15 @@ class CpuEvent final : public Event {
 
  private:
   Clock::time_point time_;
+};
+
+class CpuCopyStream final : public CopyStream {
+ public:
+  void Upload(void* to, const void* pinned, size_t bytes) override {
+    std::copy_n(static_cast<const std::byte*>(pinned), bytes, static_cast<std::byte*>(to));
+  }
+  void WaitForDevice() override {}
+  void MakeDeviceWait() override {}
 };
 
 // It holds copies of its operations, and is as strict as a GPU's graph, so that misuse shows without a GPU.
@@ -108,60 +114,9 @@ class CpuDevice final : public Device {
     Pack(context_.pool, matrix, index, source, placement);
   }
 
-  void Randomize(const Matrix& matrix, float deviation, uint64_t key) override {
-    PackRandom(context_.pool, matrix, deviation, key);
+  void Run(std::span<const Op> ops) override {
+    for (const Op& op : ops) std::visit([this](const auto& each) { Submit(each); }, op);
   }
-
-  void Randomize(Bf16* values, size_t count, float deviation, uint64_t key) override {
-    constexpr size_t kRun = 4096;
-    context_.pool.For(static_cast<int>(CeilDiv(count, kRun)), kRun, [&](int task, int /*thread*/) {
-      const size_t first = task * kRun;
-      float normals[kRun];
-      Bf16 rounded[kRun];
-      RandomNormals(key, first, 1, kRun, normals);
-      Narrow(normals, deviation, kRun, rounded);
-      std::copy_n(rounded, std::min(kRun, count - first), values + first);
-    });
-  }
-
-  void Randomize(const LatentCache& cache, size_t pages, uint64_t key) override {
-    context_.pool.For(static_cast<int>(pages), kPageTokens * kKeyDim, [&](int page, int /*thread*/) {
-      for (int64_t token = int64_t{page} * kPageTokens; token < (page + 1L) * kPageTokens; ++token) {
-        float normals[kKeyDim];
-        RandomNormals(key, token * kKeyDim, 1, kKeyDim, normals);
-        WriteKey(cache, token, normals);
-      }
-    });
-  }
-
-  void Randomize(IndexPage* pages, size_t count, uint64_t key) override {
-    constexpr int kValues = kPageTokens * kIndexDim;
-    context_.pool.For(static_cast<int>(count), kValues, [&](int page, int /*thread*/) {
-      float normals[kValues];
-      RandomNormals(key, uint64_t{kValues} * page, 1, kValues, normals);
-      Quantize(normals, kDummyFp8Deviation, kValues, &pages[page].keys[0][0]);
-      std::fill_n(pages[page].scales, kPageTokens, 1 / kDummyFp8Deviation);
-    });
-  }
-
-  void Run(const GatherOp& op) override { Submit(op); }
-  void Run(const JoinDraftInputOp& op) override { Submit(op); }
-  void Run(const ProjectOp& op) override { Submit(op); }
-  void Run(const PrepareAttentionOp& op) override { Submit(op); }
-  void Run(const ScoreKeysOp& op) override { Submit(op); }
-  void Run(const SelectKeysOp& op) override { Submit(op); }
-  void Run(const AttendOp& op) override { Submit(op); }
-  void Run(const PrepareGroupedOp& op) override { Submit(op); }
-  void Run(const AttendGroupedOp& op) override { Submit(op); }
-  void Run(const FeedForwardOp& op) override { Submit(op); }
-  void Run(const LogitsOp& op) override { Submit(op); }
-  void Run(const OpenRowsOp& op) override { Submit(op); }
-  void Run(const SampleOp& op) override { Submit(op); }
-  void Run(const ProposeOp& op) override { Submit(op); }
-  void Run(const ElectOp& op) override { Submit(op); }
-  void Run(const LogprobsOp& op) override { Submit(op); }
-  void Run(const AcceptOp& op) override { Submit(op); }
-  void Run(const ExtendChainsOp& op) override { Submit(op); }
 
   std::unique_ptr<Graph> Record(const std::function<void()>& operations) override {
     WINNOW_CHECK(recording_ == nullptr);
@@ -176,31 +131,15 @@ class CpuDevice final : public Device {
   }
 
   std::unique_ptr<Event> CreateEvent() override { return std::make_unique<CpuEvent>(); }
+  std::unique_ptr<CopyStream> CreateCopyStream() override { return std::make_unique<CpuCopyStream>(); }
   void Synchronize() override { WINNOW_CHECK(recording_ == nullptr); }
-
-  double MeasureReadBandwidth() override {
-    constexpr int kRunValues = 1 << 18;
-    constexpr size_t kRunBytes = kRunValues * sizeof(float);
-    const auto runs = static_cast<int>(std::clamp<size_t>(Memory().free / 4 / kRunBytes, 1, 1024));
-    const Buffer buffer = MapMemory(runs * kRunBytes);
-    const auto run = [&](int task) { return Line(reinterpret_cast<float*>(buffer.get()), task, kRunValues); };
-    context_.pool.For(runs, kRunValues, [&](int task, int /*thread*/) { std::fill_n(run(task), kRunValues, 1.0F); });
-
-    std::chrono::duration<double> best = std::chrono::hours(1);
-    for (int attempt = 0; attempt < 3; ++attempt) {
-      const Clock::time_point start = Clock::now();
-      context_.pool.For(runs, kRunValues,
-                        [&](int task, int /*thread*/) { run(task)[0] = SumStream(run(task), kRunValues); });
-      best = std::min<std::chrono::duration<double>>(best, Clock::now() - start);
-    }
-    return static_cast<double>(runs * kRunBytes) / best.count();
-  }
+  BenchmarkSupport& benchmark_support() override { return *benchmark_support_; }
 
   void Enqueue(Task task) { recording_ != nullptr ? recording_->Append(std::move(task)) : task(context_); }
 
  private:
-  template <typename Op>
-  void Submit(const Op& op) {
+  template <typename Operation>
+  void Submit(const Operation& op) {
     if (recording_ != nullptr) {
       recording_->Append([op](Context& context) { Execute(context, op); });
     } else {
@@ -214,6 +153,7 @@ class CpuDevice final : public Device {
   }
 
   Context context_;
+  std::unique_ptr<BenchmarkSupport> benchmark_support_ = MakeBenchmarkSupport(context_.pool);
   Buffer workspace_memory_{nullptr, nullptr};
   int generation_ = 0;  // Of the workspace.
   std::unique_ptr<CpuGraph> recording_;

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <numeric>
 
 #include "device/cpu/gemm.h"
 #include "device/cpu/ops.h"
@@ -65,77 +66,76 @@ struct Group {
   int width() const { return weights->down.shape.cols; }
 };
 
-class FeedForward {
+// Some MLPs, each on its own share of the same rows.
+class MlpBatch {
  public:
-  FeedForward(Context& context, const FeedForwardOp& op)
+  MlpBatch(Context& context, const Rows& rows, const Normed& x)
       : pool_(context.pool),
         workspace_(context.workspace),
-        op_(op),
-        live_(context.LiveRows(op.rows)),
-        x_(op.hidden.normed, live_, workspace_.inverse_rms) {}
+        live_(context.LiveRows(rows)),
+        x_(x, live_, workspace_.inverse_rms),
+        hidden_(x.width) {}
 
-  void Run() {
-    if (op_.shared.down.data != nullptr) GroupShared();
-    if (op_.experts.down.data != nullptr) GroupByExpert(Route());
-    Expand();
-    Contract();
-  }
-
- private:
-  void GroupShared() {
+  // Adds an MLP that every row reaches. Row r's output is the last of the `lines` lines that it has.
+  void AddForAllRows(const MlpWeights& weights, int lines) {
     Assignment* members = workspace_.shared_members.Take(live_.size());
-    for (int i = 0; i < x_.size(); ++i) members[i] = {i, 1};
-    groups_[group_count_++] = {&op_.shared,
-                               0,
-                               {members, live_.size()},
-                               workspace_.shared_inner.Take(live_.size(), op_.shared.down.shape.cols)};
+    for (int i = 0; i < x_.size(); ++i) members[i] = {i, (live_[i] + 1) * lines - 1};
+    groups_[group_count_++] = {
+        &weights, 0, {members, live_.size()}, workspace_.shared_inner.Take(live_.size(), weights.down.shape.cols)};
   }
 
-  // Writes op.chosen, and returns the weights that go with it.
-  const float* Route() const {
-    const int experts = op_.router.gate.shape.rows;
-    const int k = op_.router.experts_per_token;
-    WINNOW_CHECK(experts <= kMaxExperts && op_.router.groups <= kMaxExpertGroups);
-    float* logits = workspace_.router_logits.Take(op_.rows.count, experts);
-    float* weights = workspace_.chosen_weights.Take(op_.rows.count, k);
-    x_.MultiplyInto(pool_, op_.router.gate, logits);
-    std::fill_n(op_.chosen, op_.rows.count * k, -1);
-    pool_.For(x_.size(), int64_t{8} * experts, [&](int i, int /*thread*/) {
-      const int row = live_[i];
-      ChooseExperts(op_.router, Line(logits, row, experts), Line(op_.chosen, row, k), Line(weights, row, k));
-    });
-    return weights;
-  }
+  // Adds the experts that rows have chosen, by a counting sort.
+  void AddChosen(const MlpWeights& experts, const MoeBuffers& moe) {
+    const int k = moe.experts_per_token;
+    const auto for_each_choice = [&](const auto& visit) {
+      for (int i = 0; i < x_.size(); ++i) {
+        for (int j = 0; j < k; ++j) {
+          const int expert = moe.chosen[live_[i] * k + j];
+          if (expert >= 0) visit(expert, Assignment{i, live_[i] * (k + 1) + j});
+        }
+      }
+    };
+    std::array<size_t, kMaxExperts> counts{};
+    for_each_choice([&](int expert, Assignment /*member*/) { ++counts[expert]; });
 
-  // A counting sort of the rows' choices.
-  void GroupByExpert(const float* weights) {
-    const int k = op_.router.experts_per_token;
-    const int width = op_.experts.down.shape.cols;
+    const int width = experts.down.shape.cols;
     Assignment* members = workspace_.expert_members.Take(live_.size(), k);
     Bf16* inner = workspace_.expert_inner.Take(live_.size() * k, width);
-
-    std::array<size_t, kMaxExperts> counts{};
-    for (const int row : live_) {
-      for (int j = 0; j < k; ++j) ++counts[op_.chosen[row * k + j]];
-    }
     std::array<Assignment*, kMaxExperts> next{};
-    for (int expert = 0; expert < op_.router.gate.shape.rows; ++expert) {
+    for (int expert = 0; expert < experts.down.shape.count; ++expert) {
       if (counts[expert] == 0) continue;
-      groups_[group_count_++] = {&op_.experts, expert, {members, counts[expert]}, inner};
+      groups_[group_count_++] = {&experts, expert, {members, counts[expert]}, inner};
       next[expert] = members;
       members += counts[expert];
       inner += counts[expert] * width;
     }
-    for (int i = 0; i < x_.size(); ++i) {
-      for (int at = live_[i] * k; at < (live_[i] + 1) * k; ++at) *next[op_.chosen[at]]++ = {i, weights[at]};
-    }
+    for_each_choice([&](int expert, Assignment member) { *next[expert]++ = member; });
   }
 
+  // Calls emit(output line, first column, sums) for each kPanelRows columns of each output.
+  template <typename Emit>
+  void Run(const Emit& emit) const {
+    GateAndUp();
+    int64_t cycles = 0;
+    for (const Group& group : groups()) cycles += PanelCycles(group.width(), group.size());
+    pool_.For(hidden_ / kPanelRows, cycles, [&](int panel, int /*thread*/) {
+      for (const Group& group : groups()) {
+        MultiplyPanels(
+            {PanelOf(group.weights->down, group.expert, panel)}, 0, group.size(),
+            [&](int m) { return Line(group.inner, m, group.width()); },
+            [&](int m, float* const* sums) { emit(group.members[m].output, panel * kPanelRows, sums[0]); });
+      }
+    });
+  }
+
+ private:
+  std::span<const Group> groups() const { return {groups_.data(), group_count_}; }
+
   // inner = silu(gate x) * up x. A task is a panel of gate rows with its panel of up rows.
-  void Expand() const {
+  void GateAndUp() const {
     int panels = 0;
-    for (int g = 0; g < group_count_; ++g) panels = std::max(panels, groups_[g].width() / kPanelRows);
-    pool_.For(group_count_ * panels, 2 * PanelCycles(op_.hidden.normed.width, 1), [&](int task, int /*thread*/) {
+    for (const Group& group : groups()) panels = std::max(panels, group.width() / kPanelRows);
+    pool_.For(static_cast<int>(group_count_) * panels, 2 * PanelCycles(hidden_, 1), [&](int task, int /*thread*/) {
       const Group& group = groups_[task / panels];
       const int panel = task % panels;
       const int col = panel * kPanelRows;
@@ -151,45 +151,81 @@ class FeedForward {
     });
   }
 
-  // hidden += weight * down inner. A task is a panel of columns, and adds a row's experts in order of index.
-  void Contract() const {
-    const int hidden = op_.hidden.normed.width;
-    float* all_sums = workspace_.wide_sums.Take(live_.size(), hidden);
-    int64_t cycles = 0;
-    for (int g = 0; g < group_count_; ++g) cycles += PanelCycles(groups_[g].width(), groups_[g].size());
-    pool_.For(hidden / kPanelRows, cycles, [&](int panel, int /*thread*/) {
-      float* totals = Line(all_sums, panel, int64_t{x_.size()} * kPanelRows);  // [live rows, kPanelRows]
-      std::fill_n(totals, x_.size() * kPanelRows, 0.0F);
-      for (const Group& group : std::span(groups_.data(), group_count_)) {
-        MultiplyPanels(
-            {PanelOf(group.weights->down, group.expert, panel)}, 0, group.size(),
-            [&](int m) { return Line(group.inner, m, group.width()); },
-            [&](int m, float* const* sums) {
-              if (op_.experts.down.data != nullptr) {
-                Bf16 rounded[kPanelRows];
-                Narrow(sums[0], 1, kPanelRows, rounded);
-                Widen(rounded, 1, kPanelRows, sums[0]);
-              }
-              AddScaled(sums[0], group.members[m].weight, kPanelRows, Line(totals, group.members[m].input, kPanelRows));
-            });
-      }
-      for (int i = 0; i < x_.size(); ++i) {
-        WriteHidden(op_.Out(), live_[i], panel * kPanelRows, Line(totals, i, kPanelRows), op_.Adds(), op_.next_norm);
-      }
-    });
-  }
-
   ThreadPool& pool_;
   const Workspace& workspace_;
-  const FeedForwardOp& op_;
   std::span<const int32_t> live_;
   NormedRows x_;
+  int hidden_;
   std::array<Group, kMaxExperts + 1> groups_{};
-  int group_count_ = 0;
+  size_t group_count_ = 0;
 };
+
+// With the workspace's arrays in place of null ones.
+MoeBuffers Completed(MoeBuffers moe, const Workspace& workspace, int rows, int hidden) {
+  const size_t k = moe.experts_per_token;
+  if (moe.weights == nullptr) moe.weights = workspace.chosen_weights.Take(rows, k);
+  if (moe.outputs == nullptr) moe.outputs = workspace.expert_outputs.Take(rows * (k + 1), hidden);
+  return moe;
+}
 
 }  // namespace
 
-void Execute(Context& context, const FeedForwardOp& op) { FeedForward(context, op).Run(); }
+void Execute(Context& context, const MlpOp& op) {
+  MlpBatch batch(context, op.rows, op.x);
+  batch.AddForAllRows(op.weights, /*lines=*/1);
+  batch.Run([&](int row, int col, float* sums) { WriteHidden(op.out, row, col, sums, op.add, op.next_norm); });
+}
+
+void Execute(Context& context, const RouteOp& op) {
+  const MoeBuffers moe = Completed(op.moe, context.workspace, op.rows.count, op.x.width);
+  const int experts = op.router.gate.shape.rows;
+  const int k = moe.experts_per_token;
+  WINNOW_CHECK(experts <= kMaxExperts && op.router.groups <= kMaxExpertGroups && k == op.router.experts_per_token);
+  const std::span<const int32_t> live = context.LiveRows(op.rows);
+  const NormedRows x(op.x, live, context.workspace.inverse_rms);
+  float* logits = context.workspace.router_logits.Take(op.rows.count, experts);
+  x.MultiplyInto(context.pool, op.router.gate, logits);
+  std::fill_n(moe.chosen, op.rows.count * k, -1);
+  context.pool.For(x.size(), int64_t{8} * experts, [&](int i, int /*thread*/) {
+    const int row = live[i];
+    ChooseExperts(op.router, Line(logits, row, experts), Line(moe.chosen, row, k), Line(moe.weights, row, k));
+  });
+}
+
+void Execute(Context& context, const ExpertsOp& op) {
+  const MoeBuffers moe = Completed(op.moe, context.workspace, op.rows.count, op.x.width);
+  MlpBatch batch(context, op.rows, op.x);
+  if (op.shared.down.data != nullptr) batch.AddForAllRows(op.shared, moe.experts_per_token + 1);
+  batch.AddChosen(op.routed, moe);
+  batch.Run(
+      [&](int line, int col, float* sums) { Narrow(sums, 1, kPanelRows, Line(moe.outputs, line, op.x.width) + col); });
+}
+
+// The shared expert is added first, and then the others in order of index.
+void Execute(Context& context, const CombineOp& op) {
+  const int hidden = op.out.normed.width;
+  const MoeBuffers moe = Completed(op.moe, context.workspace, op.rows.count, hidden);
+  const int k = moe.experts_per_token;
+  const std::span<const int32_t> live = context.LiveRows(op.rows);
+  context.pool.For(static_cast<int>(live.size()), int64_t{k} * hidden / 4, [&](int i, int /*thread*/) {
+    const int row = live[i];
+    std::array<int, kMaxExpertsPerToken> places{};
+    const std::span order(places.data(), k);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, {}, [&](int j) { return moe.chosen[row * k + j]; });
+
+    for (int col = 0; col < hidden; col += kPanelRows) {
+      float total[kPanelRows] = {};
+      const auto add = [&](int j, float weight) {
+        float output[kPanelRows];
+        Widen(Line(moe.outputs, row * (k + 1) + j, hidden) + col, 1, kPanelRows, output);
+        AddScaled(output, weight, kPanelRows, total);
+      };
+      if (op.has_shared) add(k, 1);
+      for (const int j : order) add(j, moe.weights[row * k + j]);
+      WriteHidden(op.out, row, col, total, op.add, op.next_norm);
+    }
+  });
+}
 
 }  // namespace winnow::cpu

@@ -1,9 +1,7 @@
 #pragma once
 
 #include "device/cpu/context.h"
-#include "device/gqa_ops.h"
-#include "device/layer_ops.h"
-#include "device/sequence_ops.h"
+#include "device/ops.h"
 
 // The operations, each finished when it returns. They do no work for dead rows.
 namespace winnow::cpu {
@@ -30,7 +28,10 @@ void Execute(Context& context, const ScoreKeysOp& op);
 void Execute(Context& context, const SelectKeysOp& op);
 
 // ffn_ops.cc
-void Execute(Context& context, const FeedForwardOp& op);
+void Execute(Context& context, const MlpOp& op);
+void Execute(Context& context, const RouteOp& op);
+void Execute(Context& context, const ExpertsOp& op);
+void Execute(Context& context, const CombineOp& op);
 
 // sampling_ops.cc
 void Execute(Context& context, const SampleOp& op);

@@ -8,7 +8,7 @@ endif()
 
 winnow_library(cuda
   SOURCES
-    cublas_lt.cc cuda_device.cc operations.cc stream.cc transfer.cc
+    benchmark_support.cc cublas_lt.cc cuda_device.cc stream.cc transfer.cc
     kernels/probe.cu kernels/rowwise.cu kernels/sampler.cu
     kernels/gemm/gemm.cu kernels/gemm/helpers.cu kernels/gemm/sm100_fp4.cu kernels/gemm/sm80.cu
     kernels/gemm/sm90_large_m.cu kernels/gemm/sm90_small_m.cu
@@ -18,6 +18,7 @@ winnow_library(cuda
     kernels/mla/prefill_sm90.cu kernels/mla/sm80.cu
     kernels/moe/combine.cu kernels/moe/down_combine.cu kernels/moe/permute.cu kernels/moe/router.cu
     kernels/quant/pack.cu
+    ops/ffn.cc ops/gemms.cc ops/gqa.cc ops/mla.cc ops/ops.cc
   PUBLIC winnow_base
   PRIVATE winnow_cpu winnow_cuda_routing)
 

@@ -1,17 +1,13 @@
 #include "device/cuda/cuda_device.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
+#include "device/cuda/benchmark_support.h"
 #include "device/cuda/gpu_spec.h"
-#include "device/cuda/kernels/mla/mla.h"
 #include "device/cuda/kernels/probe.h"
-#include "device/cuda/kernels/quant/pack.h"
-#include "device/cuda/kernels/rowwise.h"
-#include "device/cuda/kernels/sampler.h"
 #include "device/cuda/modules.h"
-#include "device/cuda/operations.h"
+#include "device/cuda/ops/ops.h"
 #include "device/cuda/startup_check.h"
 #include "device/cuda/transfer.h"
 
@@ -122,66 +118,20 @@ class CudaDevice final : public GpuSpec<Device> {
     uploader_.WriteMatrix(matrix, index, source, placement);
   }
 
-  void Randomize(const Matrix& matrix, float deviation, uint64_t key) override {
-    LaunchRandomize(queue(), matrix, deviation, key);
-  }
-  void Randomize(Bf16* values, size_t count, float deviation, uint64_t key) override {
-    LaunchRandomize(queue(), values, count, deviation, key);
-  }
-  void Randomize(const LatentCache& cache, size_t pages, uint64_t key) override {
-    LaunchRandomize(queue(), cache, pages, key);
-  }
-  void Randomize(IndexPage* pages, size_t count, uint64_t key) override { LaunchRandomize(queue(), pages, count, key); }
-
-  void Run(const GatherOp& op) override { LaunchRowwise(queue(), op); }
-  void Run(const JoinDraftInputOp& op) override { LaunchRowwise(queue(), op); }
-  void Run(const ProjectOp& op) override { Project(queue(), workspace_, op); }
-  void Run(const PrepareAttentionOp& op) override {
-    PrepareAttention(queue(), workspace_, op);
-    prepared_at_ = queue_.launches();
-  }
-  void Run(const ScoreKeysOp& op) override { ScoreKeys(queue(), op); }
-  void Run(const SelectKeysOp& op) override { LaunchSelectKeys(queue(), op, workspace_.chunk_maxima); }
-  void Run(const AttendOp& op) override { Attend(queue(), workspace_, op, queue_.launches() != prepared_at_); }
-  void Run(const PrepareGroupedOp& op) override { PrepareGrouped(queue(), workspace_, op); }
-  void Run(const AttendGroupedOp& op) override { AttendGrouped(queue(), workspace_, op); }
-  void Run(const FeedForwardOp& op) override { FeedForward(queue(), workspace_, op); }
-  void Run(const LogitsOp& op) override { Logits(queue(), workspace_, op); }
-  void Run(const OpenRowsOp& op) override { LaunchRowwise(queue(), op); }
-  void Run(const SampleOp& op) override { LaunchSample(queue(), op, workspace_.proposals); }
-  void Run(const ProposeOp& op) override { LaunchPropose(queue(), op); }
-  void Run(const ElectOp& op) override { LaunchRowwise(queue(), op); }
-  void Run(const LogprobsOp& op) override { LaunchLogprobs(queue(), op); }
-  void Run(const AcceptOp& op) override { LaunchRowwise(queue(), op); }
-  void Run(const ExtendChainsOp& op) override { LaunchRowwise(queue(), op); }
+  void Run(std::span<const Op> ops) override { LaunchOps(queue(), workspace_, ops); }
 
   std::unique_ptr<Graph> Record(const std::function<void()>& operations) override {
     return std::make_unique<StreamGraph>(queue(), operations);
   }
 
   std::unique_ptr<Event> CreateEvent() override { return std::make_unique<StreamEvent>(queue()); }
+  std::unique_ptr<CopyStream> CreateCopyStream() override { return MakeCopyStream(queue()); }
+  BenchmarkSupport& benchmark_support() override { return *benchmark_support_; }
 
   void Synchronize() override {
     StreamEvent done(queue());
     done.Record();
     done.Wait();
-  }
-
-  double MeasureReadBandwidth() override {
-    const size_t bytes = std::min(size_t{4} << 30, Memory().free / 2) / 256 * 256;
-    const Buffer memory = Allocate(bytes);
-    Randomize(reinterpret_cast<Bf16*>(memory.get()), bytes / sizeof(Bf16), 1, 0);
-    StreamEvent start(queue_);
-    StreamEvent end(queue_);
-    double best = 0;
-    for (int repeat = 0; repeat < 10; ++repeat) {
-      start.Record();
-      LaunchRead(queue_, memory.get(), bytes);
-      end.Record();
-      end.Wait();
-      best = std::max(best, static_cast<double>(bytes) * 1e3 / end.MillisecondsSince(start));
-    }
-    return best;
   }
 
   Queue& queue() {
@@ -201,7 +151,7 @@ class CudaDevice final : public GpuSpec<Device> {
   bool fp4_checked_ = false;
   Buffer workspace_memory_{nullptr, nullptr};
   Workspace workspace_;
-  int64_t prepared_at_ = -1;  // The launch count after the last PrepareAttentionOp, which writes no selection.
+  std::unique_ptr<BenchmarkSupport> benchmark_support_ = MakeBenchmarkSupport(*this);
 };
 
 }  // namespace

@@ -146,6 +146,10 @@ ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, const M
   return {ProductKind::kLongJobs, kMaxJobRows};
 }
 
+ProductKernel SmallestTiledKernel(const Gpu& gpu) {
+  return gpu.warpgroups ? ShortJobs(kShortJobRows / 2) : Wide(kWideRows);
+}
+
 bool SuitsWarpgroups(const Gpu& gpu, int rows) { return gpu.warpgroups && rows > kMaxExactRows; }
 
 int ChooseJobRows(const Gpu& gpu, int rows, int row_jobs) {

@@ -119,6 +119,9 @@ bool FusesDown(int rows, int splits);
 // routed experts are quantised, and no expert's decoder SplitsWeights.
 ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, const MatrixShape& down, bool lean_codes);
 
+// The kernel for the fewest rows, other than the narrow one.
+ProductKernel SmallestTiledKernel(const Gpu& gpu);
+
 // Whether a pass of so many rows takes those kernels of Hopper's whose results may depend on the other rows.
 bool SuitsWarpgroups(const Gpu& gpu, int rows);
 

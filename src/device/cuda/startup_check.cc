@@ -31,14 +31,13 @@ class Probe {
     const Hidden hidden = {Take<Bf16>(values), {Take<Bf16>(values), Take<float>(values / kNormTile), kHidden, 1e-6F}};
     const float* norm = Copy(Make(kHidden, [](size_t i) { return Varied(2, i / 16) / 2; }));
     const Matrix gate = Place({.rows = kExperts, .cols = kHidden});
-    device_.Randomize(gate, 0.05F, 3);
-    const FeedForwardOp layer = {.rows = {rows_, Copy(std::vector<int32_t>(rows_))},
-                                 .shared = Mlps(1),
-                                 .router = {gate, Copy(std::vector<float>(kExperts)), kChosen},
-                                 .experts = Mlps(kExperts),
-                                 .hidden = hidden,
-                                 .next_norm = norm,
-                                 .chosen = Take<int32_t>(static_cast<size_t>(rows_) * kChosen)};
+    device_.benchmark_support().Randomize(gate, 0.05F, 3);
+    const Rows rows = {rows_, Copy(std::vector<int32_t>(rows_))};
+    const MoeBuffers moe = {kChosen, Take<int32_t>(static_cast<size_t>(rows_) * kChosen)};
+    const MlpWeights shared = Mlps(1);
+    const Op layer[] = {RouteOp{rows, hidden.normed, {gate, Copy(std::vector<float>(kExperts)), kChosen}, moe},
+                        ExpertsOp{rows, hidden.normed, Mlps(kExperts), shared, moe},
+                        CombineOp{.rows = rows, .moe = moe, .has_shared = true, .out = hidden, .next_norm = norm}};
 
     device_.Run(GatherOp{rows_, Copy(input), nullptr, hidden, norm});
     for (int i = 0; i < layers; ++i) device_.Run(layer);

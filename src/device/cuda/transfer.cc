@@ -12,6 +12,43 @@
 #include "device/cuda/kernels/quant/pack.h"
 
 namespace winnow::cuda {
+namespace {
+
+class CudaCopyStream final : public CopyStream {
+ public:
+  explicit CudaCopyStream(Queue& compute) : compute_(compute), copies_(compute.gpu(), compute.wait_timeout()) {
+    Check(cudaGetDevice(&gpu_), "asking for the GPU");
+    cudaEvent_t event = nullptr;
+    Check(cudaEventCreate(&event), "creating an event");
+    event_.reset(event);
+  }
+
+  void Upload(void* to, const void* pinned, size_t bytes) override {
+    Check(cudaSetDevice(gpu_), "selecting the GPU");
+    Check(cudaMemcpyAsync(to, pinned, bytes, cudaMemcpyHostToDevice, copies_.stream()), "copying to the GPU");
+  }
+
+  void WaitForDevice() override { Order(compute_, copies_); }
+  void MakeDeviceWait() override { Order(copies_, compute_); }
+
+ private:
+  // A wait is for the event as it was last recorded, so one event serves them all.
+  void Order(const Queue& first, Queue& second) {
+    Check(cudaSetDevice(gpu_), "selecting the GPU");
+    Check(cudaEventRecord(event_.get(), first.stream()), "recording an event");
+    Check(cudaStreamWaitEvent(second.stream(), event_.get(), 0), "ordering two streams");
+    second.Fence();
+  }
+
+  int gpu_ = 0;
+  Queue& compute_;
+  Queue copies_;
+  Owned<cudaEvent_t, cudaEventDestroy> event_;
+};
+
+}  // namespace
+
+std::unique_ptr<CopyStream> MakeCopyStream(Queue& compute) { return std::make_unique<CudaCopyStream>(compute); }
 
 Buffer AllocateOnGpu(size_t bytes) {
   void* memory = nullptr;

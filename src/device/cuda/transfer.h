@@ -26,6 +26,9 @@ class StreamEvent final : public Event {
   Owned<cudaEvent_t, cudaEventDestroy> event_;
 };
 
+// For the current GPU, which must be that of `compute`.
+std::unique_ptr<CopyStream> MakeCopyStream(Queue& compute);
+
 // Copies from the host through a ring of pinned memory, so that the caller waits only when the ring is full.
 class Uploader {
  public:

@@ -53,7 +53,7 @@ struct Workspace {
   Band* bands = nullptr;
   BandCounters* band_counters = nullptr;
 
-  // FeedForwardOp. See RouteParams and ExpertsDownParams.
+  // MlpOp, and the three operations of a mixture of experts. See RouteParams and ExpertsDownParams.
   float* router_logits = nullptr;
   float* expert_weights = nullptr;
   int32_t* group_experts = nullptr;

@@ -179,7 +179,8 @@ class Bench {
 
   void FeedStage(const Step& step) {
     if (worker_.model().IsFirstStage()) return;
-    device_.Randomize(input_.hidden, static_cast<size_t>(StepSize::Of(step).rows) * config_.hidden, 1, random_());
+    device_.benchmark_support().Randomize(input_.hidden, static_cast<size_t>(StepSize::Of(step).rows) * config_.hidden,
+                                          1, random_());
     if (!worker_.model().NeedsSelection()) return;
     std::vector<int32_t> selection;
     for (const Entry& entry : step.entries) {
@@ -229,7 +230,7 @@ StepTiming BenchmarkStep(const EngineOptions& options, const TimedStep& step) {
   Schedule schedule = step.prefill ? kPrefillSchedule : kDecodeSchedule;
   if (step.steps) schedule = {.warm_up = std::min(schedule.warm_up, *step.steps), .steps = *step.steps};
   StepTiming timing{.device = device->Name(), .steps = schedule.steps};
-  timing.read_gb_per_s = device->MeasureReadBandwidth() / 1e9;
+  timing.read_gb_per_s = device->benchmark_support().MeasureReadBandwidth() / 1e9;
   Bench bench(*device, checkpoint, capacity, step);
   for (int i = 0; i < schedule.warm_up; ++i) {
     bench.Run(1);

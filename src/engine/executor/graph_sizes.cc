@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "model/layers/decoder_layer.h"
+
 namespace winnow {
 namespace {
 
@@ -38,26 +40,15 @@ GraphSizes::GraphSizes(const Capacity& capacity, bool last_stage) {
 }
 
 int64_t GraphSizes::EstimateKernels(const Capacity& capacity, const Stage& stage) const {
-  constexpr int kSelectionKernels = 3;  // For each chunk of rows that the indexer scores.
-  const bool sliced = stage.shard.ranks > 1;
-  const int sampling_kernels = sliced ? 11 : 7;  // With the head, and for a draft with its input.
-  const auto layer_kernels = [&](int rows) -> int64_t {
-    const int helpers = rows > 8 ? 5 : 0;  // Most products then need a small kernel before or after them.
-    return (stage.config.grouped ? 7 : 10) + (sliced ? 2 : 0) + helpers;
-  };
-  int indexers = 0;
-  for (int layer = stage.layers.begin; layer < stage.layers.end; ++layer) {
-    indexers += stage.config.Kind(layer).indexer ? 1 : 0;
-  }
-  const auto selection = [&](int rows) -> int64_t {
-    const size_t chunks = CeilDiv(sizeof(float) * rows * stage.context, stage.score_bytes);
-    return stage.config.grouped ? 0 : kSelectionKernels * static_cast<int64_t>(chunks);
-  };
+  const int sampling_kernels = stage.shard.ranks > 1 ? 11 : 7;  // With the head, and for a draft with its input.
+  const std::vector<DecoderLayer> held = HeldLayers(stage);
   const auto layers = [&](int rows) {
-    return layer_kernels(rows) * (stage.layers.end - stage.layers.begin) + indexers * selection(rows);
+    int64_t count = 0;
+    for (int i = 0; i < stage.layers.end - stage.layers.begin; ++i) count += held[i].EstimateKernels(rows);
+    return count;
   };
   const auto passes = [&](int count) {
-    return capacity.drafts * (layer_kernels(count) + selection(count) + sampling_kernels);
+    return int64_t{capacity.drafts} * (held.back().EstimateKernels(count) + sampling_kernels);
   };
 
   int64_t kernels = 0;

@@ -18,8 +18,7 @@ bool IsStale(const Entry& entry) { return entry.slot < 0; }
 }  // namespace
 
 std::array<size_t, 2> PipelineStage::RowBytes(const Architecture& config, int layer) {
-  const bool shares_selection = !config.grouped && !config.Kind(layer).indexer;
-  return {config.hidden * sizeof(Bf16), shares_selection ? config.index_top_k * sizeof(int32_t) : 0};
+  return {config.hidden * sizeof(Bf16), config.ReusedSelectionWidth(layer) * sizeof(int32_t)};
 }
 
 PipelineStage::PipelineStage(const Deployment& deployment, int index, Link* from, Link* to)

@@ -20,8 +20,9 @@ class Forgetful : public WatchedDevice {
   using WatchedDevice::Run;
   using WatchedDevice::WatchedDevice;
 
-  void Run(const FeedForwardOp& op) override {
-    if (op.rows.count != 6 || ++layers_ != 3) WatchedDevice::Run(op);
+  void Run(std::span<const Op> ops) override {
+    const auto* route = std::get_if<RouteOp>(&ops.front());
+    if (route == nullptr || route->rows.count != 6 || ++layers_ != 3) WatchedDevice::Run(ops);
   }
 
  private:

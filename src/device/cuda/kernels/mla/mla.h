@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/cuda/kernels/gemm/gemm.h"
-#include "device/layer_ops.h"
+#include "device/mla_ops.h"
 
 namespace winnow::cuda {
 

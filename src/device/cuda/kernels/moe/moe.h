@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/cuda/kernels/gemm/gemm.h"
-#include "device/layer_ops.h"
+#include "device/ffn_ops.h"
 
 // The parts of a mixture of experts that are not plain products. A row's pairs are its chosen experts, best first, and
 // then the shared expert.

@@ -1,27 +1,37 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <vector>
 
-#include "device/gqa_ops.h"
+#include "device/device_spec.h"
 #include "device/tensors.h"
 #include "model/arena.h"
 #include "model/stage.h"
 
-// The memory that a stage writes. Lists have an entry for each of its layers, then one for the MTP layer.
 namespace winnow {
 
-// Sized for Stage::rows. Every layer uses the same arrays, apart from `chosen`.
+// The most that any layer needs of the memory that all of them share.
+struct ScratchSizes {
+  Workload workload;  // For the device's own workspace, and the indexer's arrays.
+  int query_width = 0;
+  int attended_width = 0;
+
+  void RequireAttention(int queries, int attended) {
+    query_width = std::max(query_width, queries);
+    attended_width = std::max(attended_width, attended);
+  }
+};
+
+// Sized for Stage::rows. Every layer uses the same arrays.
 struct Activations {
   Hidden hidden;
-  Bf16* queries = nullptr;  // [rows, heads, kKeyDim or head_dim]
+  Bf16* queries = nullptr;  // [rows, query_width]
   IndexQueries index_queries;
   float* scores = nullptr;  // For one chunk of rows at a time.
   size_t score_count = 0;
   int32_t* selection = nullptr;  // [rows, index_top_k]
-  Bf16* attended = nullptr;      // [rows, heads * value_dim]
-  std::vector<int32_t*> chosen;  // [rows, experts_per_token] Null for a dense layer.
+  Bf16* attended = nullptr;      // [rows, attended_width]
 
   float* logits = nullptr;  // [logit_rows, vocabulary]
   Bf16* joined = nullptr;   // [rows, 2 * hidden] The input of eh_proj or input_proj.
@@ -33,13 +43,6 @@ struct Activations {
   int32_t* undecided = nullptr;   // [logit_rows]
 };
 
-struct LayerCache {
-  KvCache grouped;  // A layer has this or `latent`.
-  LatentCache latent;
-  IndexPage* index = nullptr;  // Null for a layer without an indexer.
-};
-
-Activations LayOutActivations(const Stage& stage, Arena& arena);
-std::vector<LayerCache> LayOutCaches(const Stage& stage, int pages, Arena& arena);
+Activations LayOutActivations(const Stage& stage, const ScratchSizes& sizes, Arena& arena);
 
 }  // namespace winnow

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <span>
+
+#include "device/cuda/stream.h"
+#include "device/cuda/workspace.h"
+#include "device/ops.h"
+
+// Operations as sequences of kernels.
+namespace winnow::cuda {
+
+// Decides what to fuse and to overlap, from each operation's neighbours in the list.
+void LaunchOps(Queue& queue, const Workspace& space, std::span<const Op> ops);
+
+// mla.cc
+void Launch(Queue& queue, const Workspace& space, const PrepareAttentionOp& op);
+void Launch(Queue& queue, const Workspace& space, const ScoreKeysOp& op);
+// `before` and `after` are its neighbours, or null.
+void Launch(Queue& queue, const Workspace& space, const AttendOp& op, const Op* before, const Op* after);
+
+// gqa.cc
+void Launch(Queue& queue, const Workspace& space, const PrepareGroupedOp& op);
+void Launch(Queue& queue, const Workspace& space, const AttendGroupedOp& op);
+
+// ffn.cc
+void Launch(Queue& queue, const Workspace& space, const MlpOp& op);
+void Launch(Queue& queue, const Workspace& space, const RouteOp& op);
+void Launch(Queue& queue, const Workspace& space, const ExpertsOp& op);
+void Launch(Queue& queue, const Workspace& space, const CombineOp& op);
+// The same three, fused.
+void LaunchMoe(Queue& queue, const Workspace& space, const RouteOp& route, const ExpertsOp& experts,
+               const CombineOp& combine);
+
+}  // namespace winnow::cuda

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+
+#include "device/tensors.h"
+
+// Multi-head latent attention (MLA) over the keys that the indexer selects. See layer_ops.h for the precision.
+namespace winnow {
+
+struct AttentionWeights {
+  int heads = 0;
+  Matrix q_a;  // [q_rank, hidden]
+  const float* q_a_norm = nullptr;
+  Matrix q_b;   // [heads * (nope + kRopeDim), q_rank]
+  Matrix kv_a;  // [kKeyDim, hidden]
+  const float* kv_a_norm = nullptr;
+  Matrix key_up;  // heads x [kLatentDim, nope] The key half of kv_b_proj, transposed.
+};
+
+struct IndexerWeights {
+  Matrix wq_b;                         // [heads * kIndexDim, q_rank]
+  Matrix wk;                           // [kIndexDim, hidden]
+  const float* k_norm = nullptr;       // [kIndexDim] A LayerNorm, with kIndexNormEpsilon.
+  const float* k_norm_bias = nullptr;  // [kIndexDim]
+  Matrix weights_proj;                 // [heads, hidden]
+};
+
+inline constexpr float kIndexNormEpsilon = 1e-6F;
+
+// Everything between a layer's input and its attention. Each of the four results is made if its pointer is set.
+// The query latent is held as a Normed and the output of q_b as BF16; all else stays FP32 until it is stored.
+struct PrepareAttentionOp {
+  Rows rows;
+  Normed x;  // Its epsilon serves the latent norms too.
+  AttentionWeights attention;
+  IndexerWeights indexer;
+  Rope rope;        // Turns the last kRopeDim values of each query and key.
+  Rope index_rope;  // Turns the first kRopeDim values of each indexer query and key.
+  PageTable page_table;
+
+  Bf16* queries = nullptr;     // [rows, heads, kKeyDim] Absorbed: key_up q_nope, then the rotated q_rope.
+  IndexQueries index_queries;  // Only with `queries`.
+  LatentCache latent_cache;
+  IndexPage* index_cache = nullptr;
+};
+
+// scores[r, s] = key_scale[s] * sum over heads of weight * max(0, query . key[s]), for s <= position[r].
+// Dead rows, and rows with at most `top_k` candidates, are skipped. A key that is not finite outranks all others, so
+// that attention meets its token and the request fails.
+struct ScoreKeysOp {
+  Rows rows;
+  IndexQueries queries;
+  const IndexPage* cache = nullptr;
+  PageTable page_table;
+  int top_k = 0;
+  float* scores = nullptr;  // [rows, stride]
+  int stride = 0;           // A multiple of kPageTokens, above every position.
+  int pass_rows = 0;        // Of the pass that these rows are a part of, if it has more. kMaxExactRows counts those.
+};
+
+// The `top_k` positions up to a row's own with the largest scores, exactly: the lower position wins a tie, and -0
+// equals +0. They are written in ascending order and padded with -1; a dead row gets only -1.
+struct SelectKeysOp {
+  Rows rows;
+  const float* scores = nullptr;  // [rows, stride] Not read for the rows that ScoreKeysOp skips.
+  int stride = 0;
+  int top_k = 0;
+  int32_t* selection = nullptr;  // [rows, top_k]
+};
+
+// out[r, h] = value_up[h] (sum over the selection of softmax(scale * query . key) * latent). The sum is held as BF16.
+// A row that selects nothing gets zeros. Positions come from the selection alone, so a draft can reuse one.
+struct AttendOp {
+  Rows rows;
+  const Bf16* queries = nullptr;       // [rows, heads, kKeyDim]
+  const int32_t* selection = nullptr;  // [rows, top_k] As SelectKeysOp writes it.
+  int top_k = 0;
+  LatentCache cache;
+  PageTable page_table;
+  float scale = 0;
+  Matrix value_up;      // heads x [value_dim, kLatentDim] The value half of kv_b_proj.
+  Bf16* out = nullptr;  // [rows, heads * value_dim]
+};
+
+}  // namespace winnow

@@ -1,0 +1,56 @@
+#include "model/activations.h"
+
+#include <algorithm>
+
+namespace winnow {
+namespace {
+
+Hidden TakeHidden(const Stage& stage, Arena& arena) {
+  const size_t count = static_cast<size_t>(stage.rows) * stage.config.hidden;
+  return {.residual = arena.Take<Bf16>(count),
+          .normed = {.values = arena.Take<Bf16>(count),
+                     .squares = arena.Take<float>(count / kNormTile),
+                     .width = stage.config.hidden,
+                     .epsilon = stage.config.norm_epsilon}};
+}
+
+size_t ScoreCount(const Stage& stage) {
+  const size_t stride = RoundUp(stage.context, kPageTokens);
+  return std::clamp(stage.score_bytes / sizeof(float), kScoreRowStep * stride,
+                    RoundUp(stage.rows, kScoreRowStep) * stride);
+}
+
+}  // namespace
+
+Activations LayOutActivations(const Stage& stage, const ScratchSizes& sizes, Arena& arena) {
+  const Architecture& config = stage.config;
+  WINNOW_CHECK(stage.rows > 0 && stage.context > 0);
+  const size_t rows = stage.rows;
+  const int index_heads = sizes.workload.index_heads;
+  const size_t scores = index_heads > 0 ? ScoreCount(stage) : 0;
+  Activations result{
+      .hidden = TakeHidden(stage, arena),
+      .queries = arena.Take<Bf16>(rows * sizes.query_width),
+      .index_queries = {.heads = index_heads,
+                        .values = arena.Take<Fp8>(rows * index_heads * kIndexDim),
+                        .weights = arena.Take<float>(rows * index_heads)},
+      .scores = arena.Take<float>(scores),
+      .score_count = scores,
+      .selection = arena.Take<int32_t>(rows * sizes.workload.index_top_k),
+      .attended = arena.Take<Bf16>(rows * sizes.attended_width),
+  };
+  if (stage.last) result.logits = arena.Take<float>(static_cast<size_t>(stage.logit_rows) * config.vocabulary);
+  if (stage.drafts) {
+    result.joined = arena.Take<Bf16>(rows * 2 * config.hidden);
+    result.draft_input = TakeHidden(stage, arena);
+  }
+  if (stage.shard.ranks > 1) {
+    const size_t lines = stage.last ? stage.logit_rows : 0;
+    result.partial = arena.Take<Bf16>(rows * config.hidden);
+    result.proposals = arena.Take<Proposal>(lines * stage.shard.ranks * stage.ProposalParts());
+    result.undecided = arena.Take<int32_t>(lines);
+  }
+  return result;
+}
+
+}  // namespace winnow

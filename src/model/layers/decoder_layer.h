@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "model/layers/sublayer.h"
+
+namespace winnow {
+
+// One layer, of the kinds that the config names.
+class DecoderLayer {
+ public:
+  DecoderLayer(const Stage& stage, int layer);
+
+  Attention& attention() const { return *attention_; }
+  Ffn& ffn() const { return *ffn_; }
+  const float* input_norm() const { return input_norm_; }
+
+  // See Sublayer.
+  double BytesRead(const Checkpoint& checkpoint, const LayerWork& work) const;
+  int EstimateKernels(int rows) const;
+  void PlaceWeights(WeightPlacer& place);
+  void Run(LayerContext& context, const float* next_norm) const;
+
+ private:
+  const Stage& stage_;
+  int layer_;
+  const float* input_norm_ = nullptr;
+  std::unique_ptr<Attention> attention_;
+  const float* post_attention_norm_ = nullptr;
+  std::unique_ptr<Ffn> ffn_;
+};
+
+// The stage's layers, and then its MTP layer if it has one.
+std::vector<DecoderLayer> HeldLayers(const Stage& stage);
+
+// These two go by the whole model, so that they give the same answer on every stage.
+void CheckLayerSizes(const Stage& stage, const SizeCheck& check);
+ScratchSizes ScratchSizesOf(const Stage& stage);
+
+}  // namespace winnow

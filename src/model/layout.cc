@@ -1,0 +1,36 @@
+#include "model/layout.h"
+
+namespace winnow {
+
+StageLayout::StageLayout(const Stage& its_stage)
+    : stage(its_stage), scratch(ScratchSizesOf(stage)), layers(HeldLayers(stage)) {}
+
+void StageLayout::PlaceWeights(WeightPlacer& place) {
+  const Architecture& config = stage.config;
+  const OuterModules outer = stage.shard.Outer(config);
+  rope_frequencies = place.Constants(RopeFrequencies(config.rope_dim, config.rope_theta, config.rope_scaling));
+  if (stage.first || stage.drafts) embedding = place.Embedding(outer.embedding);
+  for (DecoderLayer& layer : layers) layer.PlaceWeights(place);
+  if (stage.last) {
+    final_norm = place.Vector(outer.final_norm);
+    head = place.Linear(outer.head);
+  }
+  if (stage.drafts) {
+    const DraftModules modules = stage.shard.Draft(config);
+    draft = {.embedding_norm = place.Vector(modules.embedding_norm),
+             .state_norm = place.Vector(modules.state_norm),
+             .join = place.Linear(modules.join),
+             .final_norm = place.Vector(modules.final_norm)};
+  }
+}
+
+void StageLayout::PlaceActivations(Arena& arena) {
+  activations = LayOutActivations(stage, scratch, arena);
+  for (const DecoderLayer& layer : layers) layer.ffn().PlaceActivations(arena);
+}
+
+void StageLayout::PlaceCaches(size_t pages, Arena& arena) const {
+  for (const DecoderLayer& layer : layers) layer.attention().PlaceCache(pages, arena);
+}
+
+}  // namespace winnow
