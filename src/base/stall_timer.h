@@ -11,19 +11,24 @@ namespace winnow {
 class StallTimer {
  public:
   using Duration = std::chrono::duration<double>;
+  using Clock = std::chrono::steady_clock::time_point (*)();
 
   static constexpr std::chrono::milliseconds kPollPeriod{50};
 
+  StallTimer() = default;
+  explicit StallTimer(Clock clock) : clock_(clock) {}
+
   Duration Elapsed() {
     constexpr Duration kLongestGap = 5 * kPollPeriod;
-    const auto now = std::chrono::steady_clock::now();
+    const auto now = clock_();
     elapsed_ += std::min<Duration>(now - last_reading_, kLongestGap);
     last_reading_ = now;
     return elapsed_;
   }
 
  private:
-  std::chrono::steady_clock::time_point last_reading_ = std::chrono::steady_clock::now();
+  Clock clock_ = std::chrono::steady_clock::now;
+  std::chrono::steady_clock::time_point last_reading_ = clock_();
   Duration elapsed_{};
 };
 

@@ -21,6 +21,7 @@ struct Capacity {
   int pages = 0;    // When serving, at least PagesFor(context), so that the oldest sequence can always go on.
   int chain = 1;    // Rows of a decoding sequence: its newest token, then its drafts.
   int drafts = 0;   // Made in each step. When serving, chain - 1.
+  DraftMethod draft_method = DraftMethod::kMtp;
   int top_logprobs = 0;
   int scored_rows = 0;        // Prompt rows whose logits are held at once, if that is more than the samples need.
   int stages = 1;             // Of the pipeline.
@@ -31,12 +32,10 @@ struct Capacity {
   Shard shard;
   std::optional<CacheFormat> cache_format;
 
-  // Then the host names every row, chains differ in length, and drafts are made after the step, pass by pass.
-  bool IsPipeline() const { return stages > 1; }
+  DraftNeeds Drafting() const { return DraftNeeds::Of(draft_method, drafts); }
   int Samples() const { return slots * chain; }
   int LogitRows() const { return std::max(Samples(), scored_rows); }
-  // Draft steps after the first may write this many cache rows past a sequence's accepted ones.
-  int Lookahead() const { return std::max(drafts - 1, 0); }
+  int Lookahead() const { return Drafting().lookahead; }
   // The largest step with prefill that runs from graphs. A larger one hides its launches, and padding could change how
   // it rounds.
   int PiecewisePrefillRows() const {
@@ -46,7 +45,7 @@ struct Capacity {
 
   ModelOptions ForModel() const {
     return {.layers = layers,
-            .drafts = drafts > 0,
+            .drafts = Drafting().mtp_layer,
             .rows = rows,
             .logit_rows = LogitRows(),
             .context = context,

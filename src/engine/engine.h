@@ -10,6 +10,7 @@
 #include "engine/executor/ranks.h"
 #include "engine/options.h"
 #include "engine/request.h"
+#include "engine/stats.h"
 
 namespace winnow {
 
@@ -24,23 +25,6 @@ struct EngineInfo {
   std::vector<double> synthetic_rates;
   int cache_pages = 0;  // Of kPageTokens each.
   bool prefix_caching = false;
-};
-
-// The counts include every update that has been delivered.
-struct EngineStats {
-  int running = 0;
-  int waiting = 0;
-  double cache_usage = 0;  // From 0 to 1.
-
-  int64_t preemptions = 0;
-  int64_t prompt_tokens = 0;   // Each prompt counts once, however often it is computed.
-  int64_t prefix_queries = 0;  // Prompt tokens that were looked up in the cache...
-  int64_t prefix_hits = 0;     // ...and found there.
-  int64_t generation_tokens = 0;
-  int64_t drafts = 0;  // Rounds: one for each request in each step that verified drafts of it.
-  int64_t draft_tokens = 0;
-  int64_t accepted_tokens = 0;
-  std::vector<int64_t> accepted_per_position;  // [num_speculative_tokens]
 };
 
 // Generates tokens for many requests at once, on a thread of its own. Any thread may call any method.

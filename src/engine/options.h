@@ -10,8 +10,10 @@
 #include <string_view>
 #include <vector>
 
+#include "base/stall_timer.h"
 #include "comm/cluster.h"
 #include "device/device.h"
+#include "engine/spec/draft_method.h"
 
 namespace winnow {
 
@@ -27,6 +29,7 @@ inline constexpr std::array<std::string_view, 4> kGraphModeNames = {"NONE", "PIE
 constexpr std::string_view NameOf(GraphMode mode) { return kGraphModeNames[static_cast<size_t>(mode)]; }
 
 struct SpeculationOptions {
+  DraftMethod method = DraftMethod::kMtp;
   bool adaptive = true;  // num_speculative_tokens is only the ceiling.
   bool waves = true;     // Drafts may follow their token through idle stages, a row at a time.
 
@@ -62,6 +65,7 @@ struct EngineOptions {
   std::vector<int> device_ids;  // The GPU of each rank of this host. By default they count up from device.gpu.
   // The engine fails if no stage finishes a step for so long, or a rank waits so long for another.
   std::optional<std::chrono::duration<double>> stall_timeout;
+  StallTimer::Clock stall_clock = std::chrono::steady_clock::now;  // By which steps are timed. Tests have their own.
 
   std::optional<int> max_model_len;  // Prompt plus output. By default the model's, or as much of it as the cache holds.
   std::optional<int> max_num_seqs;

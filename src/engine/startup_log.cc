@@ -31,7 +31,7 @@ void LogPlan(const EngineOptions& options, const MemoryPlan& plan) {
   if (!plan.Fits()) return;
   for (const RankPlan& rank : OwnRanks(options, plan)) {
     std::string part = rank.shard.ranks > 1 ? fmt::format("shard {} of ", rank.shard.rank) : "";
-    if (plan.capacity.IsPipeline()) part += fmt::format("layers {}-{} of ", rank.layers.begin, rank.layers.end - 1);
+    if (plan.capacity.stages > 1) part += fmt::format("layers {}-{} of ", rank.layers.begin, rank.layers.end - 1);
     LogInfo("Loading {}{} on {}: {} of weights, and {} of cache for {} tokens", part, options.model.string(),
             rank.device, Bytes(rank.weights), Bytes(rank.cache), plan.CacheTokens());
   }

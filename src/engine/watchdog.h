@@ -15,20 +15,20 @@ namespace winnow {
 // Notices work that makes no progress between Begin and End, and calls `on_stall` on a thread of its own, once.
 class Watchdog {
  public:
-  Watchdog(StallTimer::Duration timeout, std::function<void()> on_stall)
-      : thread_([this, timeout, on_stall = std::move(on_stall)](const std::stop_token& stop) {
+  Watchdog(StallTimer::Duration timeout, StallTimer::Clock clock, std::function<void()> on_stall)
+      : clock_(clock), thread_([this, timeout, on_stall = std::move(on_stall)](const std::stop_token& stop) {
           if (AwaitStall(timeout + kGrace, stop)) on_stall();
         }) {}
 
   void Begin() {
     const std::scoped_lock lock(mutex_);
-    timer_.emplace();
+    timer_.emplace(clock_);
   }
 
   // Gives work that has begun the whole timeout again.
   void Extend() {
     const std::scoped_lock lock(mutex_);
-    if (timer_) timer_.emplace();
+    if (timer_) timer_.emplace(clock_);
   }
 
   // False if it is too late: `on_stall` is or was running.
@@ -52,6 +52,7 @@ class Watchdog {
     return false;
   }
 
+  const StallTimer::Clock clock_;
   std::mutex mutex_;
   std::optional<StallTimer> timer_;
   bool stalled_ = false;

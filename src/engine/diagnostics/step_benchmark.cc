@@ -61,6 +61,7 @@ Capacity CapacityFor(const EngineOptions& options, const TimedStep& step, const 
   capacity.graphs = options.Graphs(device.IsGpu());
   capacity.cache_format = options.kv_cache_dtype;
   capacity.drafts = options.num_speculative_tokens;
+  capacity.draft_method = options.speculation.method;
   capacity.chain = std::max(step.rows, 1 + capacity.drafts);
   capacity.rows = capacity.Samples();
   if (step.prefill) {

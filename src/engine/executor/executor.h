@@ -29,6 +29,9 @@ struct Deployment {
   const MemoryPlan& plan;
   const Ranks& ranks;
   std::function<LoadProgress(int rank)> progress;
+
+  // Of a stage that is numbered within this host.
+  Device& FirstDeviceOf(int stage) const { return *ranks.devices[stage * options.tensor_parallel_size]; }
 };
 
 // These load the model and record the graphs. One rank runs on the engine's own thread. Each stage of a pipeline has a

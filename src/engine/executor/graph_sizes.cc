@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <bit>
 
+#include "engine/spec/verifier.h"
 #include "model/layers/decoder_layer.h"
 
 namespace winnow {
-namespace {
 
-// Every number up to 8, and then four to each doubling: under a fifth is padding. None is padded past `fence`.
-std::vector<int> Ladder(int most, int fence = kMaxExactRows) {
+std::vector<int> CaptureSizes(int most, int fence) {
   std::vector<int> sizes;
   for (int rung = 0; rung < most;) {
     const int next = rung + std::max(static_cast<int>(std::bit_floor(static_cast<unsigned>(rung))) / 4, 1);
@@ -20,23 +19,14 @@ std::vector<int> Ladder(int most, int fence = kMaxExactRows) {
   return sizes;
 }
 
-}  // namespace
-
 GraphSizes::GraphSizes(const Capacity& capacity, bool last_stage) {
   if (capacity.graphs == GraphMode::kNone) return;
   const int decode_rows = std::min(capacity.Samples(), capacity.rows);
-  forward = Ladder(std::max(decode_rows, capacity.PiecewisePrefillRows()));
+  forward = CaptureSizes(std::max(decode_rows, capacity.PiecewisePrefillRows()));
   if (!last_stage) return;
-  if (capacity.drafts > 0) drafts = Ladder(capacity.slots);
+  if (capacity.drafts > 0) drafts = CaptureSizes(capacity.slots);
 
-  if (capacity.graphs == GraphMode::kPiecewise) return;
-  if (capacity.IsPipeline()) {
-    for (const int rows : Ladder(decode_rows)) whole.push_back(StepSize::OfRows(rows, capacity.slots));
-    return;
-  }
-  for (const int count : Ladder(decode_rows / capacity.chain, kMaxExactRows / capacity.chain)) {
-    whole.push_back(StepSize::OfChains(count, capacity.chain));
-  }
+  if (capacity.graphs != GraphMode::kPiecewise) whole = VerifierFor(capacity).FullGraphSizes(decode_rows, capacity);
 }
 
 int64_t GraphSizes::EstimateKernels(const Capacity& capacity, const Stage& stage) const {
@@ -47,16 +37,17 @@ int64_t GraphSizes::EstimateKernels(const Capacity& capacity, const Stage& stage
     for (int i = 0; i < stage.layers.end - stage.layers.begin; ++i) count += held[i].EstimateKernels(rows);
     return count;
   };
-  const auto passes = [&](int count) {
-    return int64_t{capacity.drafts} * (held.back().EstimateKernels(count) + sampling_kernels);
+  const auto passes = [&](int count, int64_t depth) {
+    return depth * (held.back().EstimateKernels(count) + sampling_kernels);
   };
 
   int64_t kernels = 0;
   for (const StepSize& size : whole) {
-    kernels += layers(size.rows) + sampling_kernels + (capacity.IsPipeline() ? 0 : passes(size.runs));
+    kernels +=
+        layers(size.rows) + sampling_kernels + passes(size.runs, VerifierFor(capacity).PassesInStep(capacity.drafts));
   }
   for (const int rows : forward) kernels += layers(rows);
-  for (const int count : drafts) kernels += passes(count);
+  for (const int count : drafts) kernels += passes(count, capacity.drafts);
   return kernels;
 }
 

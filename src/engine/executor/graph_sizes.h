@@ -9,6 +9,10 @@
 
 namespace winnow {
 
+// Every number up to 8, and then four to each doubling, up to `most`: under a fifth is padding. None is padded past
+// `fence`.
+std::vector<int> CaptureSizes(int most, int fence = kMaxExactRows);
+
 // The graphs that a worker records, each list in ascending order. A step is padded with dead rows to the next size.
 //
 // A usual decode step is one graph. Any other is made of pieces, each of which depends on a single number: the forward

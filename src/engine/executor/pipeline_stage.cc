@@ -47,7 +47,8 @@ void PipelineStage::Relay(Ticket& ticket) {
   Send(rows);
 }
 
-void PipelineStage::Conclude(Ticket ticket, Channel<Masks>& masks, const std::function<void(Report)>& report) {
+void PipelineStage::Conclude(Ticket ticket, const std::function<Masks()>& masks,
+                             const std::function<void(Report)>& report) {
   Step& step = ticket.step;
   const StepSize size = StepSize::Of(step);
   const auto empty_report = [&] { return Report{.outcomes = std::vector<Outcome>(step.entries.size())}; };
@@ -55,7 +56,7 @@ void PipelineStage::Conclude(Ticket ticket, Channel<Masks>& masks, const std::fu
   next.timings = std::move(ticket.timings);
 
   Receive(size.rows);
-  const Masks step_masks = step.IsMasked() ? masks.Pop() : Masks();
+  const Masks step_masks = step.IsMasked() ? masks() : Masks();
   referee_.Screen(step);
   if (std::ranges::all_of(step.entries, IsStale)) {
     team_.Apply(step.changes);

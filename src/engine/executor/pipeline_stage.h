@@ -5,7 +5,6 @@
 #include <memory>
 #include <vector>
 
-#include "comm/channel.h"
 #include "comm/link.h"
 #include "engine/executor/tp_group.h"
 #include "engine/spec/draft_tracker.h"
@@ -35,10 +34,12 @@ class PipelineStage {
   // `from` is null for the first stage, and `to` for the last.
   PipelineStage(const Deployment& deployment, int index, Link* from, Link* to);
 
+  Device& device() const { return team_.device(); }  // Its first rank's.
+
   // For any stage but the last. Queues the step and the sending of its activations, and adds to its timings.
   void Relay(Ticket& ticket);
-  // For the last stage. It takes a masked step's masks from `masks`.
-  void Conclude(Ticket ticket, Channel<Masks>& masks, const std::function<void(Report)>& report);
+  // For the last stage. It calls `masks` once for a masked step.
+  void Conclude(Ticket ticket, const std::function<Masks()>& masks, const std::function<void(Report)>& report);
 
  private:
   // Times a step on the device.

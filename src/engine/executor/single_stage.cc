@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "engine/executor/executor.h"
+#include "engine/executor/step_masks.h"
 #include "engine/executor/tp_group.h"
 
 namespace winnow {
@@ -25,7 +26,7 @@ class OneRank final : public Executor {
       for (const Timing& timing : team_.Timings(*in_flight_)) scheduler.Observe(timing);
     }
     // Masks depend on the tokens and drafts that have just come back. The forward pass runs while they are built.
-    if (next && next->IsMasked()) team_.Resume(*next, scheduler.BuildMasks(*next));
+    if (next && next->IsMasked()) team_.Resume(*next, CollectMasks(*next, scheduler));
     in_flight_ = std::move(next);
     return true;
   }

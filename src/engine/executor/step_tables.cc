@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/numeric.h"
+#include "engine/spec/verifier.h"
 
 namespace winnow {
 namespace {
@@ -104,7 +105,7 @@ void StepInputs::Write(const Step& step, const StepSize& size) const {
 
 StepOutputs::StepOutputs(std::byte* block, const StepSize& size, const Capacity& capacity)
     : run_count(size.runs),
-      draft_count(capacity.IsPipeline() ? 0 : capacity.drafts),
+      draft_count(VerifierFor(capacity).PassesInStep(capacity.drafts)),
       stride(1 + capacity.top_logprobs) {
   Packer packer(block);
   drafts = packer.Take<int32_t>(static_cast<size_t>(draft_count) * size.runs);

@@ -52,7 +52,7 @@ void Worker::Arrays::Layout(Arena& arena, const Capacity& capacity, int vocabula
   tips = {
       .slot = arena.Take<int32_t>(slots), .position = arena.Take<int32_t>(slots), .token = arena.Take<int32_t>(slots)};
   tip_index = arena.Take<int32_t>(slots);
-  if (capacity.IsPipeline()) drafts = arena.Take<int32_t>(slots);
+  drafts = arena.Take<int32_t>(slots);
   inputs = arena.Take<std::byte>(StepInputs(nullptr, size).bytes);
   outputs = arena.Take<std::byte>(StepOutputs(nullptr, size, capacity).bytes);
   const size_t mask_words = static_cast<size_t>(size.samples) * Masks::Words(vocabulary);
@@ -67,8 +67,10 @@ Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& cap
                const LoadProgress& progress, Communicator* peers)
     : device_(device),
       capacity_(capacity),
+      verifier_(VerifierFor(capacity)),
       input_(input),
       model_(checkpoint, WithProgress(capacity.ForModel(), progress), capacity.pages, device, peers),
+      drafter_(capacity.drafts > 0 ? MakeDrafter(capacity.draft_method, model_) : nullptr),
       arena_(Arena::Build(device,
                           [&](Arena& arena) { arrays_.Layout(arena, capacity, checkpoint.config().vocabulary); })) {
   // Parts of these are read before they are written, though to no effect.
@@ -76,11 +78,11 @@ Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& cap
   for (Landing& landing : landings_) {
     landing.outputs = device_.AllocatePinned(StepOutputs(nullptr, StepSize::Largest(capacity), capacity).bytes);
     landing.done = device_.CreateEvent();
-    if (PassesWithin(capacity.drafts) == 0) continue;
+    if (verifier_.PassesInStep(capacity.drafts) == 0) continue;
     landing.started = device_.CreateEvent();
     landing.drafting = device_.CreateEvent();
   }
-  if (capacity.IsPipeline()) {
+  if (verifier_.PassesInStep(capacity.drafts) < capacity.drafts) {
     draft_landing_ = {.outputs = device_.AllocatePinned(capacity.slots * sizeof(int32_t)),
                       .done = device_.CreateEvent()};
   }
@@ -95,7 +97,7 @@ void Worker::RecordGraphs() {
     const auto run = [&] {
       RunForward(size.rows, bound);
       RunSampling(size, bound, /*masked=*/false);
-      for (int pass = 0; pass < PassesWithin(capacity_.drafts); ++pass) RunDraftPass(pass, size.runs, bound);
+      for (int pass = 0; pass < verifier_.PassesInStep(capacity_.drafts); ++pass) RunDraftPass(pass, size.runs, bound);
     };
     whole_graphs_[size.rows] = {size, device_.Record(run)};
   }
@@ -121,8 +123,8 @@ Worker::Route Worker::RouteOf(const Step& step) const {
     route.drafts = &drafts->second;
   }
 
-  const bool at_full_depth = size.rows == size.runs * capacity_.chain && step.tactic.depth == capacity_.drafts;
-  const bool is_usual = step.IsDecodeOnly() && !step.IsMasked() && (at_full_depth || capacity_.IsPipeline());
+  const bool is_usual =
+      step.IsDecodeOnly() && !step.IsMasked() && verifier_.SuitsFullGraph(size, step.tactic, capacity_);
   if (is_usual && !whole_graphs_.empty()) {
     const WholeStep& whole = whole_graphs_.lower_bound(size.rows)->second;
     route.size = whole.size;
@@ -140,7 +142,7 @@ std::optional<int> Worker::KernelCount(const Step& step) const {
 void Worker::Apply(const SlotChanges& changes) {
   const Sequences& sequences = arrays_.sequences;
   for (const Admission& admission : changes.admissions) {
-    if (capacity_.IsPipeline() && !model_.IsLastStage()) break;  // Its rows say all that it needs.
+    if (!verifier_.FillsRowsOnDevice() && !model_.IsLastStage()) break;  // Its rows say all that it needs.
     device_.Upload(sequences.states + admission.slot, &admission.state, sizeof(SequenceState));
     Upload(device_, sequences.Chain(admission.slot), admission.chain);
     if (!admission.chances.empty()) Upload(device_, sequences.chances, admission.chances);
@@ -203,7 +205,7 @@ void Worker::Conclude(const Step& step, const Route& route, bool masked) {
   RunSampling(route.size, step.position_bound, masked);
   const Landing& landing = landings_[launched_ % kMaxStepsInFlight];
   if (landing.drafting) landing.drafting->Record();
-  for (int pass = 0; pass < PassesWithin(step.tactic.depth) && route.tips > 0; ++pass)
+  for (int pass = 0; pass < verifier_.PassesInStep(step.tactic.depth) && route.tips > 0; ++pass)
     LaunchDraftPass(step, route, pass);
   QueueDownload(step, route.size);
 }
@@ -278,7 +280,7 @@ Pass Worker::MakePass(const Rows& rows, int position_bound) const {
 
 void Worker::RunForward(int rows, int position_bound) {
   const StepInputs in(arrays_.inputs, {.rows = rows});
-  if (!capacity_.IsPipeline()) device_.Run(OpenRowsOp{.rows = in.rows, .sequences = arrays_.sequences});
+  if (verifier_.FillsRowsOnDevice()) device_.Run(OpenRowsOp{.rows = in.rows, .sequences = arrays_.sequences});
   output_ = model_.Forward(MakePass(in.rows, position_bound), input_);
 }
 
@@ -334,22 +336,17 @@ void Worker::RunSampling(const StepSize& size, int position_bound, bool masked) 
                          .tips = Tips(size.runs),
                          .tip_index = arrays_.tip_index});
   }
-  if (capacity_.drafts == 0) return;
+  if (drafter_ == nullptr) return;
   Rows shifted = in.rows;
   shifted.token = in.next_token;
-  model_.CacheDraftRows(MakePass(shifted, position_bound));
+  drafter_->Observe(MakePass(shifted, position_bound));
 }
 
 void Worker::RunDraftPass(int pass, int count, int position_bound) {
   const Rows tips = Tips(count);
   const StepOutputs out(arrays_.outputs, {.runs = count}, capacity_);
-  int32_t* const drafts = capacity_.IsPipeline() ? arrays_.drafts : out.drafts + int64_t{pass} * count;
-  model_.Sample(SampleOp{.count = count,
-                         .logits = model_.Draft(pass, MakePass(tips, position_bound), arrays_.tip_index),
-                         .rows = tips,
-                         .ahead = 2,
-                         .sequences = arrays_.sequences,
-                         .tokens = drafts});
+  int32_t* const drafts = pass < out.draft_count ? out.drafts + int64_t{pass} * count : arrays_.drafts;
+  drafter_->Propose(pass, MakePass(tips, position_bound), arrays_.tip_index, arrays_.sequences, drafts);
   device_.Run(ExtendChainsOp{.tips = tips, .drafts = drafts, .link = pass + 1, .sequences = arrays_.sequences});
 }
 

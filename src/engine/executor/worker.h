@@ -12,6 +12,8 @@
 #include "device/device.h"
 #include "engine/capacity.h"
 #include "engine/executor/step_tables.h"
+#include "engine/spec/drafter.h"
+#include "engine/spec/verifier.h"
 #include "engine/step.h"
 #include "model/arena.h"
 #include "model/model.h"
@@ -72,7 +74,7 @@ class Worker {
     int32_t* page_table = nullptr;  // [slots, PagesFor(context)]
     Rows tips;                      // [slots]
     int32_t* tip_index = nullptr;   // [slots]
-    int32_t* drafts = nullptr;      // [slots] Of one pass, in a pipeline.
+    int32_t* drafts = nullptr;      // [slots] Of a pass that is no part of a step.
     std::byte* inputs = nullptr;
     std::byte* outputs = nullptr;
     std::byte* masks = nullptr;
@@ -103,8 +105,6 @@ class Worker {
 
   void RecordGraphs();
   Route RouteOf(const Step& step) const;
-  // In a pipeline the passes are no part of a step.
-  int PassesWithin(int depth) const { return capacity_.IsPipeline() ? 0 : depth; }
   // All that follows the forward pass, where the step is not one graph.
   void Conclude(const Step& step, const Route& route, bool masked);
   void LaunchDraftPass(const Step& step, const Route& route, int pass);
@@ -120,9 +120,11 @@ class Worker {
 
   Device& device_;
   Capacity capacity_;
+  const Verifier& verifier_;
   Handoff input_;
   Handoff output_;
   Model model_;
+  std::unique_ptr<Drafter> drafter_;  // Null without drafts.
   Arrays arrays_;
   Arena arena_;
   // See GraphSizes. The first two are by rows.

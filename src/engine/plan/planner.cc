@@ -44,6 +44,7 @@ Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int co
   capacity.graphs = options.Graphs(smallest.device->IsGpu());
   capacity.prefix_caching = options.enable_prefix_caching;
   capacity.drafts = options.num_speculative_tokens;
+  capacity.draft_method = options.speculation.method;
   capacity.chain = 1 + capacity.drafts;
   capacity.top_logprobs = std::min(options.max_logprobs, checkpoint.config().vocabulary);
 
@@ -303,7 +304,7 @@ const WeightMemory& Planner::Weights(const ModelOptions& options, const DeviceSp
 
 // Decoding is bound by memory bandwidth, so the bytes that a step reads stand for its time.
 const std::vector<Planner::LayerCost>& Planner::LayerCosts(Capacity capacity, int depth, const DeviceSpec& device) {
-  std::vector<LayerCost>& costs = layer_costs_[{capacity.drafts > 0, depth}];
+  std::vector<LayerCost>& costs = layer_costs_[{capacity.Drafting().mtp_layer, depth}];
   for (auto layer = static_cast<int>(costs.size()); layer < layers_; ++layer) {
     capacity.layers = {layer, layer + 1};
     ModelOptions model = capacity.ForModel();

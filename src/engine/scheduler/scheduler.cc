@@ -1,7 +1,6 @@
 #include "engine/scheduler/scheduler.h"
 
 #include <algorithm>
-#include <exception>
 #include <iterator>
 #include <numeric>
 #include <utility>
@@ -11,10 +10,6 @@
 
 namespace winnow {
 namespace {
-
-// A step waits so long for masks, which is about what its forward pass hides. A sequence that misses that deadline, or
-// takes half of it to build its own, no longer keeps steps waiting.
-constexpr auto kMaskPatience = std::chrono::milliseconds(5);
 
 void Merge(Step& step, Step later) {
   std::ranges::move(later.changes.admissions, std::back_inserter(step.changes.admissions));
@@ -27,13 +22,14 @@ void Merge(Step& step, Step later) {
 
 Scheduler::Scheduler(const Capacity& capacity, const SpeculationOptions& speculation, int lanes)
     : capacity_(capacity),
+      verifier_(VerifierFor(capacity)),
       policy_(speculation, capacity.drafts, capacity.stages, lanes),
       pool_(capacity.pages),
       free_slots_(capacity.slots),
-      owners_(capacity.slots) {
+      owners_(capacity.slots),
+      stats_(capacity.drafts) {
   WINNOW_CHECK(capacity.rows >= capacity.Samples() && capacity.pages >= PagesFor(capacity.context));
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
-  counts_.accepted_per_position.resize(capacity.drafts);
 }
 
 void Scheduler::Add(RequestId id, Sequence sequence) {
@@ -48,21 +44,22 @@ void Scheduler::Cancel(RequestId id) {
   Deliver(found->second, {.finish_reason = FinishReason::kCancelled});
 }
 
+void Scheduler::Fail(Job& job, std::string error) {
+  Deliver(job, {.finish_reason = FinishReason::kError, .error = std::move(error)});
+}
+
 std::optional<Step> Scheduler::Plan() {
   if (held_chunks_) return std::exchange(held_chunks_, std::nullopt);
   Step step{.tactic = policy_.Choose(std::max(DecodingCount(), 1))};
-  // More steps than stages would only queue, and be smaller. Waves are few, and must not wait for stale ones.
-  if (capacity_.IsPipeline() && (step.tactic.waves ? prefills_in_flight_ : steps_in_flight_) >= capacity_.stages) {
-    return std::nullopt;
-  }
-  const bool starved = capacity_.IsPipeline() ? PlanLinks(step) : PlanChains(step);
+  if (!verifier_.HasRoom(in_flight_, step.tactic, capacity_)) return std::nullopt;
+  const bool starved = PlanDecode(step);
   const int decode_rows = StepSize::Of(step).rows;
   Step chunks{.tactic = step.tactic};
   PlanChunks(capacity_.rows - decode_rows, /*may_admit=*/!starved, chunks);
   const int prefill_rows = StepSize::Of(chunks).rows;
   if (decode_rows + prefill_rows == 0) return std::nullopt;
-  ++steps_in_flight_;
-  prefills_in_flight_ += prefill_rows > 0 ? 1 : 0;
+  ++in_flight_.all;
+  in_flight_.with_prefill += prefill_rows > 0 ? 1 : 0;
 
   step.split_off = decode_rows > 0 && decode_rows <= std::min(kExactDecodeRows, capacity_.exact_rows) &&
                    decode_rows + prefill_rows > capacity_.exact_rows;
@@ -74,43 +71,20 @@ std::optional<Step> Scheduler::Plan() {
   return step;
 }
 
-bool Scheduler::PlanChains(Step& step) {
+bool Scheduler::PlanDecode(Step& step) {
+  std::vector<DecodeRows> ready;
+  ready.reserve(running_.size());
   int owed = 0;  // Pages that older sequences are waiting for.
   // NOLINTNEXTLINE(modernize-loop-convert): preemption shortens the queue.
   for (size_t i = 0; i < running_.size(); ++i) {
-    Job& job = *running_[i];
-    const bool will_have_ended = job.sequence.Length() + job.least_unseen > job.sequence.limit();
-    if (job.prefilled < job.prefill_end || will_have_ended) continue;
-    if (job.slow_masks && (job.steps_in_flight > 0 || !job.sequence.masks().Await().complete)) continue;
-
-    const int rows = 1 + job.drafts;
-    const int reach = Reach(job, rows);
-    if (TryGrow(job, reach, owed, step)) Enter(job, job.sequence.Chain(job.slot, rows), reach, step);
-  }
-  return owed > 0;
-}
-
-bool Scheduler::PlanLinks(Step& step) {
-  struct Ready {
-    Job* job;
-    int rows;
-    int reach;
-  };
-  std::vector<Ready> ready;
-  int owed = 0;
-  // NOLINTNEXTLINE(modernize-loop-convert): preemption shortens the queue.
-  for (size_t i = 0; i < running_.size(); ++i) {
-    Job& job = *running_[i];
-    const int rows = job.sequence.ReadyLinks(step.tactic);
-    const int reach = std::min(job.sequence.NextPosition() + rows + capacity_.Lookahead(), job.sequence.limit());
-    if (rows > 0 && TryGrow(job, reach, owed, step)) ready.push_back({&job, rows, reach});
+    const std::optional<DecodeRows> next = verifier_.NextRows(*running_[i], step.tactic, capacity_);
+    if (next && TryGrow(*next->job, next->reach, owed, step)) ready.push_back(*next);
   }
 
-  std::ranges::stable_sort(ready, {}, [](const Ready& entry) { return entry.job->last_turn; });
-  ready.resize(std::min<size_t>(ready.size(), CeilDiv(DecodingCount(), capacity_.stages)));
+  verifier_.ChooseBatch(ready, DecodingCount(), capacity_);
   for (const auto& [job, rows, reach] : ready) {
     job->last_turn = ++turns_;
-    Enter(*job, job->sequence.SendLinks(job->slot, rows), reach, step);
+    Enter(*job, verifier_.TakeRows(*job, rows), reach, step);
   }
   return owed > 0;
 }
@@ -146,7 +120,7 @@ void Scheduler::PlanChunk(Job& job, int& budget, Step& step) {
   if (rows == 0) return;
   const int end = job.prefilled + rows;
   Entry entry = job.sequence.Chunk(job.slot, job.prefilled, end, job.scored_until);
-  const int reach = entry.samples > 0 ? Reach(job, entry.samples) : end;
+  const int reach = entry.samples > 0 ? job.Reach(entry.samples + capacity_.Lookahead()) : end;
   Enter(job, std::move(entry), reach, step);
   job.prefilled = end;
   job.scored_until = std::max(job.scored_until, end);
@@ -158,7 +132,7 @@ bool Scheduler::TryAdmit(Job& job, Step& step) {
   if (job.steps_in_flight > 0 || free_slots_.empty() || job.refused_at == pool_.FreeCount()) return false;
   if (job.sequence.IsMasked() && job.sequence.masks().Await().links == 0) return false;
   const std::vector<PagePool::Hit> hits = FindPrefix(job);
-  const int missing = PagesFor(Reach(job, 1)) - static_cast<int>(hits.size());
+  const int missing = PagesFor(job.Reach(1 + capacity_.Lookahead())) - static_cast<int>(hits.size());
   const auto kept = std::ranges::count_if(hits, [this](const PagePool::Hit& hit) { return pool_.IsFree(hit.page); });
   job.refused_at = missing + kept > pool_.FreeCount() ? pool_.FreeCount() : -1;
   if (job.refused_at >= 0) return false;
@@ -180,8 +154,7 @@ bool Scheduler::TryAdmit(Job& job, Step& step) {
   if (!job.first_scheduled) {
     job.first_scheduled = std::chrono::steady_clock::now();
     job.cached_tokens = job.prefilled;
-    counts_.prefix_queries += capacity_.prefix_caching ? job.sequence.prompt_length() : 0;
-    counts_.prefix_hits += job.cached_tokens;
+    if (capacity_.prefix_caching) stats_.OnPrefixLookup(job.sequence.prompt_length(), job.cached_tokens);
   }
   step.changes.admissions.push_back(job.sequence.Admit(job.slot));
   if (!hits.empty()) step.changes.grants.push_back({.slot = job.slot, .pages = job.pages});
@@ -197,7 +170,8 @@ std::vector<PagePool::Hit> Scheduler::FindPrefix(const Job& job) const {
   std::vector<PagePool::Hit> hits;
   for (int page = 0; page < usable / kPageTokens; ++page) {
     const PagePool::Prefix before = page == 0 ? PagePool::kStart : hits.back().prefix;
-    const auto hit = pool_.Find(before, sequence.PageText(page, capacity_.drafts > 0).value());
+    const auto hit =
+        pool_.Find(before, sequence.PageText(page, capacity_.Drafting().cache_depends_on_next_token).value());
     if (!hit) break;
     hits.push_back(*hit);
   }
@@ -209,15 +183,11 @@ void Scheduler::Publish(Job& job) {
   const bool decodes = job.prefilled == job.prefill_end;
   const int rows = std::max(job.prefilled, decodes ? job.sequence.Length() - 1 : 0);
   for (; capacity_.prefix_caching && job.published < rows / kPageTokens; ++job.published) {
-    const std::optional<std::string> text = job.sequence.PageText(job.published, capacity_.drafts > 0);
+    const std::optional<std::string> text =
+        job.sequence.PageText(job.published, capacity_.Drafting().cache_depends_on_next_token);
     if (!text) break;
     job.prefix = pool_.Publish(job.pages[job.published], job.prefix, *text);
   }
-}
-
-int Scheduler::Reach(const Job& job, int samples) const {
-  const int position = job.sequence.Length() - 1 + job.most_unseen;
-  return std::min(position + samples + capacity_.Lookahead(), job.sequence.limit());
 }
 
 void Scheduler::Grant(Job& job, int pages, Step& step) {
@@ -233,32 +203,6 @@ void Scheduler::Enter(Job& job, Entry entry, int reach, Step& step) {
   job.drafts = step.tactic.depth;
   step.position_bound = std::max(step.position_bound, reach);
   step.entries.push_back(std::move(entry));
-}
-
-Masks Scheduler::BuildMasks(const Step& step) {
-  const auto deadline = ChainMasks::Clock::now() + kMaskPatience;
-  Masks masks;
-  for (const Entry& entry : step.entries) {
-    const auto first_sample = static_cast<int>(masks.index.size());
-    masks.index.resize(first_sample + entry.samples, -1);
-    Job& job = *owners_[entry.slot];
-    if (!entry.masked || job.status == Status::kEnded) continue;
-    if (entry.IsChain() && !capacity_.IsPipeline()) {
-      const ChainMasks::Status status = job.sequence.masks().Await(deadline);
-      job.slow_masks = !status.complete || status.cost > kMaskPatience / 2;
-      if (!status.complete) {
-        std::fill(masks.index.begin() + first_sample, masks.index.end(), Masks::kLate);
-        job.drafts = entry.rows - 1;
-        continue;
-      }
-    }
-    try {
-      job.sequence.AddMasks(entry, first_sample, masks);
-    } catch (const std::exception& error) {
-      Deliver(job, {.finish_reason = FinishReason::kError, .error = error.what()});
-    }
-  }
-  return masks;
 }
 
 void Scheduler::Finish(const Step& step, std::vector<Outcome> outcomes) {
@@ -281,8 +225,8 @@ void Scheduler::Absorb(const Step& step, std::vector<Outcome> outcomes) {
 }
 
 void Scheduler::Retire(const Step& step) {
-  steps_in_flight_ -= step.split_off ? 0 : 1;
-  prefills_in_flight_ -= step.IsDecodeOnly() ? 0 : 1;
+  in_flight_.all -= step.split_off ? 0 : 1;
+  in_flight_.with_prefill -= step.IsDecodeOnly() ? 0 : 1;
   for (const Entry& entry : step.entries) {
     Job& job = *owners_[entry.slot];
     --job.steps_in_flight;
@@ -293,32 +237,20 @@ void Scheduler::Retire(const Step& step) {
 }
 
 void Scheduler::Preempt(Job& job) {
-  ++counts_.preemptions;
+  stats_.OnPreemption();
   Leave(job, Status::kWaiting);
   waiting_.push_front(&job);
 }
 
 void Scheduler::Deliver(Job& job, Update update) {
-  Count(job, update);
+  const bool has_results = !update.tokens.empty() || !update.prompt_logprobs.empty();
+  stats_.OnUpdate(update, has_results && !std::exchange(job.has_results, true) ? job.sequence.prompt_length() : 0);
+  policy_.Observe(update);
   update.cached_tokens = job.cached_tokens;
   update.first_scheduled = job.first_scheduled;
   const bool ends = update.finish_reason.has_value();
   deliveries_.push_back({job.id, std::move(update)});
   if (ends) Leave(job, Status::kEnded);
-}
-
-void Scheduler::Count(Job& job, const Update& update) {
-  const bool has_results = !update.tokens.empty() || !update.prompt_logprobs.empty();
-  if (has_results && !std::exchange(job.prompt_counted, true)) counts_.prompt_tokens += job.sequence.prompt_length();
-  counts_.generation_tokens += std::ssize(update.tokens);
-  counts_.draft_tokens += std::ssize(update.drafts);
-  counts_.accepted_tokens += update.accepted_drafts;
-  for (int i = 0; i < std::ssize(update.drafts); ++i) {
-    const int position = (update.first_draft + i) % capacity_.drafts;
-    counts_.drafts += position == 0 ? 1 : 0;
-    counts_.accepted_per_position[position] += i < update.accepted_drafts ? 1 : 0;
-  }
-  policy_.Observe(update);
 }
 
 void Scheduler::Leave(Job& job, Status status) {
@@ -347,11 +279,8 @@ bool Scheduler::MayRest() const {
 }
 
 EngineStats Scheduler::Stats() const {
-  EngineStats stats = counts_;
-  stats.running = static_cast<int>(running_.size());
-  stats.waiting = static_cast<int>(waiting_.size());
-  stats.cache_usage = 1 - static_cast<double>(pool_.FreeCount()) / capacity_.pages;
-  return stats;
+  const double usage = 1 - static_cast<double>(pool_.FreeCount()) / capacity_.pages;
+  return stats_.Snapshot(static_cast<int>(running_.size()), static_cast<int>(waiting_.size()), usage);
 }
 
 void Scheduler::CheckIntegrity(const std::deque<Step>& in_flight) const {

@@ -1,17 +1,19 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <deque>
 #include <optional>
+#include <string>
 #include <unordered_map>
 #include <vector>
 
 #include "engine/capacity.h"
 #include "engine/engine.h"
+#include "engine/scheduler/job.h"
 #include "engine/scheduler/page_pool.h"
-#include "engine/scheduler/sequence.h"
 #include "engine/spec/draft_policy.h"
+#include "engine/spec/verifier.h"
+#include "engine/stats.h"
 #include "engine/step.h"
 
 namespace winnow {
@@ -31,14 +33,10 @@ struct Delivery {
 //
 // Any number of steps may be in flight, that is planned and not yet finished. They must be finished in order.
 //
-// On one rank, every decoding sequence is in every step. In a pipeline they are spread over as many steps as there are
-// stages, and a sequence waits for its tokens to come back, unless it has drafts to send as waves.
+// Its Verifier says which sequences decode in a step, and with which rows.
 //
 // A few decode rows never share a step with so much prefill that they could be rounded differently: they go first, as
 // a step of their own.
-//
-// A masked sequence's rows are planned once their masks are there. Only on one rank do they go ahead of them, for as
-// long as those come in time.
 class Scheduler {
  public:
   // With more decode rows, a step of their own would cost too much.
@@ -53,8 +51,12 @@ class Scheduler {
 
   // There is no step if there is nothing to do until one is finished, a request is added or a mask is built.
   std::optional<Step> Plan();
-  // For the newest step. On one rank, those before it must have been absorbed.
-  Masks BuildMasks(const Step& step);
+
+  const Verifier& verifier() const { return verifier_; }
+  // Of a slot that a step in flight names.
+  Job& JobIn(int slot) { return *owners_[slot]; }
+  // Ends its request with an error.
+  void Fail(Job& job, std::string error);
 
   // For the oldest step in flight. Finish is the other two, of which Absorb may be repeated as more drafts come.
   void Finish(const Step& step, std::vector<Outcome> outcomes);
@@ -74,42 +76,10 @@ class Scheduler {
   void CheckIntegrity(const std::deque<Step>& in_flight) const;
 
  private:
-  enum class Status : uint8_t { kWaiting, kRunning, kEnded };
+  using Status = Job::Status;
 
-  // A sequence and what it holds. One that stops running drains: it keeps its slot and pages while a step names them.
-  struct Job {
-    RequestId id;
-    Sequence sequence;
-    Status status = Status::kWaiting;
-    int slot = -1;
-    std::vector<int32_t> pages;
-
-    int published = 0;                           // The pages before this one are, or have twins that are...
-    PagePool::Prefix prefix = PagePool::kStart;  // ...and this stands for their text.
-    int refused_at = -1;                         // The free pages with which it last could not start.
-
-    int prefilled = 0;     // The positions before this one are in some chunk since the last admission...
-    int prefill_end = 0;   // ...and this is where the chunks will end.
-    int scored_until = 0;  // The furthest that any chunk has ever reached.
-
-    int steps_in_flight = 0;
-    int least_unseen = 0;  // Bounds on how many tokens those steps will bring.
-    int most_unseen = 0;
-    uint64_t last_turn = 0;  // Orders the jobs by when a pipeline last took their links.
-    int drafts = 0;          // On one rank, those that the device's chain has after the steps in flight.
-    bool slow_masks = false;
-
-    int cached_tokens = 0;
-    bool prompt_counted = false;
-    std::optional<std::chrono::steady_clock::time_point> first_scheduled;
-
-    int PageCount() const { return static_cast<int>(pages.size()); }
-  };
-
-  // These add the decoding sequences, for one rank and for a pipeline. They return whether one is left waiting for
-  // pages.
-  bool PlanChains(Step& step);
-  bool PlanLinks(Step& step);
+  // Adds the decoding sequences. Returns whether one is left waiting for pages.
+  bool PlanDecode(Step& step);
   int DecodingCount() const;
   // Gets the job pages for `reach` tokens, if need be from younger ones. Older ones are waiting for `owed` pages, and
   // if this one must wait too, it adds to them.
@@ -121,23 +91,20 @@ class Scheduler {
   std::vector<PagePool::Hit> FindPrefix(const Job& job) const;
   // Offers others the job's pages that are full, or will be after the steps in flight.
   void Publish(Job& job);
-  // How many tokens' cache rows the job may have written, at most, after one more step that makes `samples` samples.
-  int Reach(const Job& job, int samples) const;
   void Grant(Job& job, int pages, Step& step);
   static void Enter(Job& job, Entry entry, int reach, Step& step);
 
   void Preempt(Job& job);
   void Deliver(Job& job, Update update);
-  void Count(Job& job, const Update& update);
   // Takes the job out of its queue. The reference is void afterwards if the job has ended.
   void Leave(Job& job, Status status);
   void ReleaseIfDrained(Job& job);
 
   Capacity capacity_;
+  const Verifier& verifier_;
   SpeculationPolicy policy_;
   std::optional<Step> held_chunks_;  // The second half of a split step.
-  int steps_in_flight_ = 0;          // The two halves count as one.
-  int prefills_in_flight_ = 0;       // Those of them that have a chunk.
+  StepsInFlight in_flight_;          // The two halves count as one.
   uint64_t turns_ = 0;
 
   PagePool pool_;
@@ -150,7 +117,7 @@ class Scheduler {
   std::deque<Job*> waiting_;  // Oldest first.
 
   std::vector<Delivery> deliveries_;
-  EngineStats counts_;
+  StatsCounter stats_;
 };
 
 }  // namespace winnow

@@ -256,12 +256,27 @@ TEST_P(Pipeline, AStalledRankEndsEveryRequestAndTheEngine) {
   }
 }
 
+// It moves only when the test says so, so no slow machine can cause a stall.
+struct ManualClock {
+  static inline std::atomic<int> milliseconds = 0;
+
+  static std::chrono::steady_clock::time_point Now() {
+    return std::chrono::steady_clock::time_point(std::chrono::milliseconds(milliseconds.load()));
+  }
+
+  // The sleep lets the watchdog see the time pass. If it does not, the test is only weaker.
+  static void Advance() {
+    milliseconds += 50;
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+};
+
 class SluggishDevice : public WatchedDevice {
  public:
   using WatchedDevice::WatchedDevice;
 
   void Upload(void* to, const void* from, size_t bytes) override {
-    if (slow) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    if (slow) ManualClock::Advance();
     WatchedDevice::Upload(to, from, bytes);
   }
 
@@ -269,21 +284,25 @@ class SluggishDevice : public WatchedDevice {
 };
 
 TEST_P(Pipeline, NeitherLongWorkNorRestIsAStall) {
-  constexpr std::chrono::milliseconds kTimeout(1500);
-  constexpr auto kLonger = kTimeout * 6 / 5;
+  constexpr int kLongerMilliseconds = 4000;
+  ManualClock::milliseconds = 0;
   EngineOptions options = Options(3, 0);
-  options.stall_timeout = kTimeout;
+  options.stall_timeout = std::chrono::milliseconds(1500);
+  options.stall_clock = ManualClock::Now;
   Ranks ranks = OpenAs<SluggishDevice>(3);
   auto& last = dynamic_cast<SluggishDevice&>(*ranks.devices.back());
   Engine engine(options, std::move(ranks));
   last.slow = true;
-  const auto end = std::chrono::steady_clock::now() + kLonger;
   // Some step is always waiting for the last stage.
   Generate(engine, std::vector(3, Endless()), [&](size_t index, auto& /*so_far*/, auto& ids) {
-    if (std::chrono::steady_clock::now() > end) engine.Cancel(ids[index]);
+    if (ManualClock::milliseconds > kLongerMilliseconds) engine.Cancel(ids[index]);
   });
-  EXPECT_EQ(engine.Failure(), std::nullopt);
-  std::this_thread::sleep_for(kLonger);
+  ASSERT_EQ(engine.Failure(), std::nullopt);
+
+  while (engine.Stats().cache_usage > 0) std::this_thread::yield();  // Until no step is in flight.
+  for (const int end = ManualClock::milliseconds + kLongerMilliseconds; ManualClock::milliseconds < end;) {
+    ManualClock::Advance();
+  }
   EXPECT_EQ(engine.Failure(), std::nullopt);
 }
 

@@ -24,10 +24,12 @@ class RoundingDevice : public WatchedDevice {
   }
 
   using WatchedDevice::Run;
-  void Run(const AttendOp& op) override {
-    AttendOp rounded = op;
-    if (op.rows.count > kMaxExactRows) {
-      rounded.scale *= 1.01F;
+  void Run(std::span<const Op> ops) override {
+    std::vector<Op> rounded(ops.begin(), ops.end());
+    for (Op& op : rounded) {
+      auto* attend = std::get_if<AttendOp>(&op);
+      if (attend == nullptr || attend->rows.count <= kMaxExactRows) continue;
+      attend->scale *= 1.01F;
       ++large_passes;
     }
     WatchedDevice::Run(rounded);

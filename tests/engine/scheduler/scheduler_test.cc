@@ -58,7 +58,7 @@ class SimulatedDevice {
       pages.insert(pages.end(), grant.pages.begin(), grant.pages.end());
     }
     bound_ = step.position_bound;
-    if (capacity_.IsPipeline()) return RunStages(step);
+    if (capacity_.stages > 1) return RunStages(step);
     std::vector<Outcome> outcomes;
     for (const Entry& entry : step.entries) {
       Slot& slot = slots_.at(entry.slot);
@@ -189,7 +189,7 @@ class Simulation {
       EXPECT_TRUE(step || !in_flight_.empty() || scheduler_.IsIdle());
       if (step) Launch(*step);
       scheduler_.CheckIntegrity(in_flight_);
-      if (capacity_.IsPipeline()) {
+      if (capacity_.stages > 1) {
         if (!in_flight_.empty() && (!step || Draw(0, 3) == 0)) TakeReport();
       } else {
         while (in_flight_.size() > (step ? depth_ : 0)) TakeReport();

@@ -9,6 +9,7 @@
 #include <set>
 #include <thread>
 
+#include "engine/executor/step_masks.h"
 #include "engine/harness.h"
 #include "engine/scheduler/scheduler.h"
 #include "engine/spec/draft_policy.h"
@@ -130,7 +131,7 @@ TEST(DepthPolicy, AWithdrawnChainKeepsItsLengthWhenTheDepthFalls) {
   scheduler.Observe({.stage = Timing::kDraftPass, .rows = 2, .milliseconds = 100});
   const Step step = scheduler.Plan().value();
   EXPECT_EQ(step.tactic.depth, 0);
-  EXPECT_EQ(scheduler.BuildMasks(step).index.at(0), Masks::kLate);
+  EXPECT_EQ(CollectMasks(step, scheduler).index.at(0), Masks::kLate);
   scheduler.Finish(step, {{}, {.tokens = {1}}});
 
   scheduler.Cancel(1);

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "engine/scheduler/page_pool.h"
+#include "engine/scheduler/sequence.h"
+
+namespace winnow {
+
+// A request in the scheduler: its sequence, and what it holds. One that stops running drains: it keeps its slot and
+// pages while a step names them.
+struct Job {
+  enum class Status : uint8_t { kWaiting, kRunning, kEnded };
+
+  RequestId id;
+  Sequence sequence;
+  Status status = Status::kWaiting;
+  int slot = -1;
+  std::vector<int32_t> pages;
+
+  int published = 0;                           // The pages before this one are, or have twins that are...
+  PagePool::Prefix prefix = PagePool::kStart;  // ...and this stands for their text.
+  int refused_at = -1;                         // The free pages with which it last could not start.
+
+  int prefilled = 0;     // The positions before this one are in some chunk since the last admission...
+  int prefill_end = 0;   // ...and this is where the chunks will end.
+  int scored_until = 0;  // The furthest that any chunk has ever reached.
+
+  int steps_in_flight = 0;
+  int least_unseen = 0;  // Bounds on how many tokens those steps will bring.
+  int most_unseen = 0;
+  uint64_t last_turn = 0;   // Orders the jobs by when they last decoded.
+  int drafts = 0;           // Those that the device will hold after the steps in flight. For AsyncVerifier, as is...
+  bool slow_masks = false;  // ...whether its masks take too long for a step to wait for them.
+
+  int cached_tokens = 0;
+  bool has_results = false;
+  std::optional<std::chrono::steady_clock::time_point> first_scheduled;
+
+  int PageCount() const { return static_cast<int>(pages.size()); }
+
+  // How many tokens' cache rows it may have written, at most, after one more step that writes `rows` of them from its
+  // newest token on.
+  int Reach(int rows) const { return std::min(sequence.Length() - 1 + most_unseen + rows, sequence.limit()); }
+};
+
+}  // namespace winnow

@@ -1,0 +1,38 @@
+#include "engine/spec/drafter.h"
+
+namespace winnow {
+namespace {
+
+// Runs the checkpoint's multi-token prediction (MTP) layer once for each draft.
+class MtpDrafter final : public Drafter {
+ public:
+  explicit MtpDrafter(Model& model) : model_(model) {}
+
+  void Observe(const Pass& accepted) override { model_.CacheDraftRows(accepted); }
+
+  // With the noise that the target will use at that position, so that equal distributions give equal tokens.
+  void Propose(int pass, const Pass& tips, const int32_t* tip_index, const Sequences& sequences,
+               int32_t* drafts) override {
+    model_.Sample(SampleOp{.count = tips.rows.count,
+                           .logits = model_.Draft(pass, tips, tip_index),
+                           .rows = tips.rows,
+                           .ahead = 2,
+                           .sequences = sequences,
+                           .tokens = drafts});
+  }
+
+ private:
+  Model& model_;
+};
+
+}  // namespace
+
+std::unique_ptr<Drafter> MakeDrafter(DraftMethod method, Model& model) {
+  switch (method) {
+    case DraftMethod::kMtp:
+      return std::make_unique<MtpDrafter>(model);
+  }
+  return nullptr;
+}
+
+}  // namespace winnow

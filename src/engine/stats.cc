@@ -1,0 +1,30 @@
+#include "engine/stats.h"
+
+namespace winnow {
+
+void StatsCounter::OnPrefixLookup(int tokens, int hits) {
+  totals_.prefix_queries += tokens;
+  totals_.prefix_hits += hits;
+}
+
+void StatsCounter::OnUpdate(const Update& update, int prompt_tokens) {
+  totals_.prompt_tokens += prompt_tokens;
+  totals_.generation_tokens += std::ssize(update.tokens);
+  totals_.draft_tokens += std::ssize(update.drafts);
+  totals_.accepted_tokens += update.accepted_drafts;
+  for (int i = 0; i < std::ssize(update.drafts); ++i) {
+    const size_t position = (update.first_draft + i) % totals_.accepted_per_position.size();
+    totals_.drafts += position == 0 ? 1 : 0;
+    totals_.accepted_per_position[position] += i < update.accepted_drafts ? 1 : 0;
+  }
+}
+
+EngineStats StatsCounter::Snapshot(int running, int waiting, double cache_usage) const {
+  EngineStats stats = totals_;
+  stats.running = running;
+  stats.waiting = waiting;
+  stats.cache_usage = cache_usage;
+  return stats;
+}
+
+}  // namespace winnow

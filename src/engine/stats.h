@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "engine/request.h"
+
+namespace winnow {
+
+// The counts include every update that has been delivered.
+struct EngineStats {
+  int running = 0;
+  int waiting = 0;
+  double cache_usage = 0;  // From 0 to 1.
+
+  int64_t preemptions = 0;
+  int64_t prompt_tokens = 0;   // Each prompt counts once, however often it is computed.
+  int64_t prefix_queries = 0;  // Prompt tokens that were looked up in the cache...
+  int64_t prefix_hits = 0;     // ...and found there.
+  int64_t generation_tokens = 0;
+  int64_t drafts = 0;  // Rounds: one for each request in each step that verified drafts of it.
+  int64_t draft_tokens = 0;
+  int64_t accepted_tokens = 0;
+  std::vector<int64_t> accepted_per_position;  // [num_speculative_tokens]
+};
+
+// Counts what the scheduler tells it. The server's metrics come from here.
+class StatsCounter {
+ public:
+  explicit StatsCounter(int num_speculative_tokens) { totals_.accepted_per_position.resize(num_speculative_tokens); }
+
+  void OnPrefixLookup(int tokens, int hits);
+  void OnPreemption() { ++totals_.preemptions; }
+  // `prompt_tokens` is 0 unless the update has its request's first results.
+  void OnUpdate(const Update& update, int prompt_tokens);
+
+  EngineStats Snapshot(int running, int waiting, double cache_usage) const;
+
+ private:
+  EngineStats totals_;
+};
+
+}  // namespace winnow
