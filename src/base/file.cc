@@ -1,31 +1,33 @@
 #include "base/file.h"
 
+#include <iconv.h>
+
 #include <algorithm>
 #include <cerrno>
-#include <cstdint>
 #include <cstdio>
 #include <fstream>
 #include <sstream>
 #include <system_error>
+#include <utility>
 
 #include "base/error.h"
 
 namespace winnow {
 namespace {
 
-// As PowerShell's > writes it. `bytes` start with the mark, which gives their order.
-std::string FromUtf16(std::string_view bytes, const std::filesystem::path& path) {
-  const size_t high = bytes.front() == '\xFE' ? 0 : 1;
-  std::u16string units;
-  for (size_t i = 2; i + 1 < bytes.size(); i += 2) {
-    units +=
-        static_cast<char16_t>(static_cast<uint8_t>(bytes[i + high]) << 8 | static_cast<uint8_t>(bytes[i + 1 - high]));
-  }
-  try {
-    return std::filesystem::path(units).string();  // The library's only converter that is not deprecated.
-  } catch (const std::filesystem::filesystem_error&) {
-    throw Error("{} starts as UTF-16, but is not valid as that; save it as UTF-8", path.string());
-  }
+// As PowerShell's > writes it. The library reads the byte order from the mark.
+std::string FromUtf16(std::string bytes, const std::filesystem::path& path) {
+  std::string text(2 * bytes.size(), '\0');
+  char* from = bytes.data();
+  char* to = text.data();
+  size_t unread = bytes.size();
+  size_t room = text.size();
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  iconv(converter, &from, &unread, &to, &room);
+  iconv_close(converter);
+  if (unread > 0) throw Error("{} starts as UTF-16, but cannot be read as that; save it as UTF-8", path.string());
+  text.resize(text.size() - room);
+  return text;
 }
 
 }  // namespace
@@ -44,7 +46,7 @@ std::string ReadTextFile(const std::filesystem::path& path) {
   contents << file.rdbuf();
   std::string text = std::move(contents).str();
   RefuseLfsPointer(text, path);
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) return FromUtf16(text, path);
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) return FromUtf16(std::move(text), path);
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
   return text;

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "base/error.h"
-#include "checkpoint/json_object.h"
+#include "base/json.h"
 
 namespace winnow {
 namespace {
@@ -27,7 +27,7 @@ double Positive(const JsonObject& json, const std::string& key, std::optional<do
   return value;
 }
 
-int CountLayers(const JsonObject& json) { return json.Int("num_hidden_layers", 1, kMaxCount); }
+int CountLayers(const JsonObject& json) { return json.GetInt("num_hidden_layers", 1, kMaxCount); }
 
 // What goes without saying in the configs of one model_type.
 struct Family {
@@ -135,7 +135,7 @@ RopeScaling ReadRopeScaling(const JsonObject& json, const Family& family, int po
   const std::string type = rope->Find<std::string>(key).value_or("default");
   if (type == "default") return {};
 
-  const int original_positions = rope->Int("original_max_position_embeddings", 1, kMaxPositions, positions);
+  const int original_positions = rope->GetInt("original_max_position_embeddings", 1, kMaxPositions, positions);
   if (!family.dense && type != "yarn") throw rope->Refusal(key, "only default and yarn are supported");
   if (type == "linear") return LinearScaling{Positive(*rope, "factor")};
   if (type == "llama3") return ReadLlama3(*rope, original_positions);
@@ -172,8 +172,8 @@ std::vector<bool> ReadIndexerLayers(const JsonObject& json, int layers) {
     for (const char letter : *pattern) letters.emplace_back(1, letter);
     return PerLayer(json, pattern_key, letters, layers, "F", "S");
   }
-  const int frequency = json.Int("index_topk_freq", 1, kMaxCount, 1);
-  const int offset = json.Int("index_skip_topk_offset", 0, kMaxCount, 2);
+  const int frequency = json.GetInt("index_topk_freq", 1, kMaxCount, 1);
+  const int offset = json.GetInt("index_skip_topk_offset", 0, kMaxCount, 2);
   std::vector<bool> full(layers);
   for (int layer = 0; layer < layers; ++layer) full[layer] = std::max(layer - offset + 1, 0) % frequency == 0;
   return full;
@@ -183,8 +183,8 @@ std::vector<bool> ReadSparseLayers(const JsonObject& json, int layers) {
   if (const auto types = json.Find<Strings>("mlp_layer_types")) {
     return PerLayer(json, "mlp_layer_types", *types, layers, "sparse", "dense");
   }
-  const int first = json.Int("first_k_dense_replace", 0, kMaxCount);
-  const int frequency = json.Int("moe_layer_freq", 1, kMaxCount, 1);
+  const int first = json.GetInt("first_k_dense_replace", 0, kMaxCount);
+  const int frequency = json.GetInt("moe_layer_freq", 1, kMaxCount, 1);
   std::vector<bool> sparse(layers);
   for (int layer = first; layer < layers; ++layer) sparse[layer] = layer % frequency == 0;
   return sparse;
@@ -202,7 +202,7 @@ std::vector<LayerKind> ReadLayers(const JsonObject& json) {
 }
 
 int ReadExpertGroups(const JsonObject& json, const Family& family, int experts) {
-  const int groups = json.Int("n_group", 1, kMaxCount, family.expert_groups);
+  const int groups = json.GetInt("n_group", 1, kMaxCount, family.expert_groups);
   if (groups > 1 && (experts % groups != 0 || experts / groups < 2)) {
     throw json.Refusal(
         "n_group",
@@ -217,27 +217,28 @@ void ReadSparseDecoder(const JsonObject& json, const Family& family, Architectur
   Expect(json, "tie_word_embeddings", false);
   config.layers = ReadLayers(json);
 
-  config.q_rank = json.Int("q_lora_rank", 1, kMaxWidth);
-  config.latent_dim = json.Int("kv_lora_rank", 1, kMaxHeadDim);
-  config.nope_dim = json.Int("qk_nope_head_dim", 1, kMaxHeadDim);
-  config.rope_dim = json.Int("qk_rope_head_dim", 1, kMaxHeadDim);  // Never head_dim, whose meaning varies by release.
-  config.value_dim = json.Int("v_head_dim", 1, kMaxHeadDim);
+  config.q_rank = json.GetInt("q_lora_rank", 1, kMaxWidth);
+  config.latent_dim = json.GetInt("kv_lora_rank", 1, kMaxHeadDim);
+  config.nope_dim = json.GetInt("qk_nope_head_dim", 1, kMaxHeadDim);
+  config.rope_dim =
+      json.GetInt("qk_rope_head_dim", 1, kMaxHeadDim);  // Never head_dim, whose meaning varies by release.
+  config.value_dim = json.GetInt("v_head_dim", 1, kMaxHeadDim);
   config.rope_theta = ReadRopeTheta(json);
   config.rope_interleaved = json.Find<bool>("rope_interleave").value_or(true);
 
-  config.index_heads = json.Int("index_n_heads", 1, kMaxCount);
-  config.index_dim = json.Int("index_head_dim", 1, kMaxHeadDim);
-  config.index_top_k = json.Int("index_topk", 1, kMaxWidth);
+  config.index_heads = json.GetInt("index_n_heads", 1, kMaxCount);
+  config.index_dim = json.GetInt("index_head_dim", 1, kMaxHeadDim);
+  config.index_top_k = json.GetInt("index_topk", 1, kMaxWidth);
   config.index_rope_interleaved = json.Find<bool>("indexer_rope_interleave").value_or(family.index_rope_interleaved);
   config.drafts_share_selection = json.Find<bool>("index_share_for_mtp_iteration").value_or(false);
 
-  config.expert_width = json.Int("moe_intermediate_size", 1, kMaxWidth);
-  config.experts = json.Int("n_routed_experts", 1, kMaxCount);
+  config.expert_width = json.GetInt("moe_intermediate_size", 1, kMaxWidth);
+  config.experts = json.GetInt("n_routed_experts", 1, kMaxCount);
   config.expert_groups = ReadExpertGroups(json, family, config.experts);
-  config.groups_per_token = json.Int("topk_group", 1, config.expert_groups, family.groups_per_token);
+  config.groups_per_token = json.GetInt("topk_group", 1, config.expert_groups, family.groups_per_token);
   config.experts_per_token =
-      json.Int("num_experts_per_tok", 1, config.experts / config.expert_groups * config.groups_per_token);
-  config.shared_experts = json.Int("n_shared_experts", 0, 256);
+      json.GetInt("num_experts_per_tok", 1, config.experts / config.expert_groups * config.groups_per_token);
+  config.shared_experts = json.GetInt("n_shared_experts", 0, 256);
   config.normalize_routing = json.Get<bool>("norm_topk_prob");
   config.routing_scale = static_cast<float>(Positive(json, "routed_scaling_factor"));
 }
@@ -248,11 +249,11 @@ void ReadDenseDecoder(const JsonObject& json, const Family& family, Architecture
   Expect(json, "partial_rotary_factor", 1.0);
   config.layers.assign(CountLayers(json), {.attention = AttentionKind::kGqa});
 
-  const int kv_heads = json.Int("num_key_value_heads", 1, config.heads, config.heads);
+  const int kv_heads = json.GetInt("num_key_value_heads", 1, config.heads, config.heads);
   if (config.heads % kv_heads != 0) {
     throw json.Refusal("num_key_value_heads", fmt::format("it must divide num_attention_heads = {}", config.heads));
   }
-  const int head_dim = json.Int("head_dim", 1, kMaxHeadDim, config.hidden / config.heads);
+  const int head_dim = json.GetInt("head_dim", 1, kMaxHeadDim, config.hidden / config.heads);
   config.gqa = {.kv_heads = kv_heads, .head_dim = head_dim, .biased = family.biased};
   config.rope_dim = config.value_dim = head_dim;
   config.rope_theta = ReadRopeTheta(json, 10'000);
@@ -271,17 +272,17 @@ Architecture ReadArchitecture(const JsonObject& json, const Family& family) {
   // It would give o_proj a bias too. Qwen2 and MiMo do not read it.
   if (!family.biased) Expect(json, "attention_bias", false);
 
-  const int positions = json.Int("max_position_embeddings", 1, kMaxPositions);
+  const int positions = json.GetInt("max_position_embeddings", 1, kMaxPositions);
   Architecture config{
-      .vocabulary = json.Int("vocab_size", 1, kMaxWidth),
-      .hidden = json.Int("hidden_size", 1, kMaxWidth),
+      .vocabulary = json.GetInt("vocab_size", 1, kMaxWidth),
+      .hidden = json.GetInt("hidden_size", 1, kMaxWidth),
       .max_positions = positions,
       .norm_epsilon = static_cast<float>(Positive(json, "rms_norm_eps")),
       .tied_head = json.Find<bool>("tie_word_embeddings").value_or(false),
-      .heads = json.Int("num_attention_heads", 1, kMaxCount),
+      .heads = json.GetInt("num_attention_heads", 1, kMaxCount),
       .rope_scaling = ReadRopeScaling(json, family, positions),
-      .dense_width = json.Int("intermediate_size", 1, kMaxWidth),
-      .declares_draft_layer = json.Int("num_nextn_predict_layers", 0, family.draft ? 1 : 0, 0) == 1,
+      .dense_width = json.GetInt("intermediate_size", 1, kMaxWidth),
+      .declares_draft_layer = json.GetInt("num_nextn_predict_layers", 0, family.draft ? 1 : 0, 0) == 1,
       .draft = family.draft.value_or(kMimoDraft),  // Those without one are its relatives.
   };
   (family.dense ? ReadDenseDecoder : ReadSparseDecoder)(json, family, config);
@@ -315,8 +316,8 @@ void ReadSamplingDefaults(const JsonObject& json, GenerationConfig& config) {
   read("top_p", kLeast, 1, "it must be above 0 and at most 1", config.top_p);
   read("min_p", 0, 1, "it must be from 0 to 1", config.min_p);
   read("repetition_penalty", kLeast, kMost, "it must be above 0", config.repetition_penalty);
-  if (json.Find<int64_t>("top_k")) config.top_k = std::max(json.Int("top_k", -1, kMostTokens), 0);  // -1 is off too.
-  if (json.Find<int64_t>("max_new_tokens")) config.max_new_tokens = json.Int("max_new_tokens", 1, kMostTokens);
+  if (json.Find<int64_t>("top_k")) config.top_k = std::max(json.GetInt("top_k", -1, kMostTokens), 0);  // -1 is off too.
+  if (json.Find<int64_t>("max_new_tokens")) config.max_new_tokens = json.GetInt("max_new_tokens", 1, kMostTokens);
 }
 
 }  // namespace
@@ -328,7 +329,7 @@ JsonObject ReadConfigJson(const std::filesystem::path& folder, std::string_view 
   JsonObject json = JsonObject::Read(folder / "config.json");
   if (overrides.empty()) return json;
   const JsonObject changes = JsonObject::Parse(overrides, "--hf-overrides");
-  const int layers = changes.Int("num_hidden_layers", 1, kMaxCount, kMaxCount);
+  const int layers = changes.GetInt("num_hidden_layers", 1, kMaxCount, kMaxCount);
   for (const char* key : {"indexer_types", "index_topk_pattern", "mlp_layer_types"}) json = json.Shortened(key, layers);
   return json.Overridden(changes);
 }
@@ -352,7 +353,7 @@ GenerationConfig ReadGenerationConfig(const std::filesystem::path& folder, std::
   std::set<int32_t> eos;
   if (exists(folder / "config.json")) {  // A folder given to --generation-config may hold only the defaults.
     const JsonObject model = ReadConfigJson(folder, overrides);
-    for (const JsonObject& source : {model, json}) AddEosTokens(source, model.Int("vocab_size", 1, kMaxWidth), eos);
+    for (const JsonObject& source : {model, json}) AddEosTokens(source, model.GetInt("vocab_size", 1, kMaxWidth), eos);
   }
   GenerationConfig config{.eos_tokens = {eos.begin(), eos.end()}};
   ReadSamplingDefaults(json, config);

@@ -11,8 +11,8 @@
 #include <string>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "checkpoint/config.h"
-#include "checkpoint/json_object.h"
 
 namespace winnow {
 namespace {
@@ -49,7 +49,7 @@ WeightFormat IntegerFormat(const JsonObject& json, const std::string& key, std::
 
 // -1 means a scale for each channel.
 int GroupSize(const JsonObject& json, const std::string& key, std::optional<int> fallback = {}) {
-  return std::max(json.Int(key, -1, kMaxGroup, fallback), Scheme::kWhole);
+  return std::max(json.GetInt(key, -1, kMaxGroup, fallback), Scheme::kWhole);
 }
 
 void ReadBlock(const JsonObject& json, const std::string& key, Encoding& encoding) {
@@ -117,7 +117,7 @@ Scheme ReadModelOptAlgorithm(const JsonObject& json) {
   if (algorithm == "FP8") return ScaledFp8(Scheme::kWhole, Scheme::kWhole, /*input_scale=*/true);
   if (algorithm == "FP8_PER_CHANNEL_PER_TOKEN") return ScaledFp8(1, Scheme::kWhole, /*input_scale=*/false);
   if (algorithm == "FP8_PB_WO") return ScaledFp8(128, 128, /*input_scale=*/false);
-  json.Int("group_size", kNvfp4.group_cols, kNvfp4.group_cols, kNvfp4.group_cols);
+  json.GetInt("group_size", kNvfp4.group_cols, kNvfp4.group_cols, kNvfp4.group_cols);
   const bool w4a4 = algorithm == "NVFP4";
   return {.packing = Packing::kModelOptFp4, .encoding = kNvfp4, .input_scale = w4a4, .fp4_activations = w4a4};
 }
@@ -155,7 +155,7 @@ Scheme ReadCompressedGroup(const JsonObject& group, const JsonObject& config) {
   const std::string strategy =
       Choice(*weights, "strategy", {"tensor", "channel", "group", "tensor_group", "block"}, implied);
   encoding.group_rows = strategy == "tensor" ? Scheme::kWhole : 1;
-  encoding.group_cols = strategy.ends_with("group") ? weights->Int("group_size", 1, kMaxGroup) : Scheme::kWhole;
+  encoding.group_cols = strategy.ends_with("group") ? weights->GetInt("group_size", 1, kMaxGroup) : Scheme::kWhole;
   if (strategy == "block") ReadBlock(*weights, "block_structure", encoding);
   encoding.zero_points = !weights->Find<bool>("symmetric").value_or(true);
   if (weights->Is<std::string>("actorder")) {
@@ -169,7 +169,7 @@ Scheme ReadCompressedGroup(const JsonObject& group, const JsonObject& config) {
     encoding.format = IntegerFormat(*weights, "num_bits");
     const bool packed = format != "int-quantized" && format != "naive-quantized";
     scheme.packing = packed ? Packing::kCompressedInt : Packing::kCompressedSignedInt8;
-    if (!packed) weights->Int("num_bits", 8, 8);
+    if (!packed) weights->GetInt("num_bits", 8, 8);
   } else if (weights->Get<int64_t>("num_bits") == 8) {
     scheme.packing = Packing::kCompressedFp8;
     encoding.format = WeightFormat::kFp8;
@@ -230,7 +230,7 @@ Scheme ReadQuarkLayer(const JsonObject& layer) {
   if (Choice(*weight, "dtype", {"fp4", "fp8_e4m3"}) == "fp4") {
     Choice(*weight, "qscheme", {"per_group"});
     Choice(*weight, "scale_format", {"e8m0"});
-    weight->Int("group_size", kMxfp4.group_cols, kMxfp4.group_cols);
+    weight->GetInt("group_size", kMxfp4.group_cols, kMxfp4.group_cols);
     return {.packing = Packing::kQuarkMxfp4, .encoding = kMxfp4, .input_scale = input_scale};
   }
   const std::string groups = Choice(*weight, "qscheme", {"per_tensor", "per_channel", "per_block"});

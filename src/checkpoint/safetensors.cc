@@ -11,8 +11,8 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/json.h"
 #include "base/numeric.h"
-#include "checkpoint/json_object.h"
 
 namespace winnow {
 namespace {

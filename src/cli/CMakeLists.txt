@@ -1,5 +1,4 @@
 find_package(CLI11 REQUIRED)
-find_package(CURL 7.85 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(YAML REQUIRED IMPORTED_TARGET yaml-cpp) # Its CMake target has another name in each version.
@@ -13,6 +12,6 @@ add_executable(winnow
   flags/arguments.cc flags/compilation_config.cc flags/model_flags.cc flags/model_source.cc flags/protocol_flags.cc
   flags/speculative_config.cc flags/values.cc flags/vllm_flags.cc
 )
-target_link_libraries(winnow PRIVATE winnow_locate winnow_server CLI11::CLI11 CURL::libcurl nlohmann_json::nlohmann_json
+target_link_libraries(winnow PRIVATE winnow_locate winnow_server CLI11::CLI11 winnow_curl nlohmann_json::nlohmann_json
   PkgConfig::YAML)
 set_target_properties(winnow PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

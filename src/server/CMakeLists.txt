@@ -6,7 +6,7 @@ find_library(PROMETHEUS_CORE prometheus-cpp-core REQUIRED)
 
 winnow_library(server
   SOURCES
-    api.cc json.cc metrics.cc tokenize.cc
+    api.cc metrics.cc request_fields.cc tokenize.cc
     anthropic/messages.cc anthropic/messages_request.cc
     chat/chat_prompt.cc chat/chat_request.cc chat/content_parts.cc chat/plain_text.cc chat/reasoning_effort.cc
     generation/backlog.cc generation/choice.cc generation/generation.cc generation/generation_request.cc

@@ -35,12 +35,12 @@ HttpResponse EngineIsDead(const Call& call, const std::string& failure) {
   return Fail(call.path, {503, fmt::format("The engine has failed: {}", failure)});
 }
 
-using Endpoint = std::function<HttpReply(const Fields&)>;
+using Endpoint = std::function<HttpReply(const JsonObject&)>;
 
 HttpReply ReadBody(const Call& call, const Endpoint& endpoint) {
   const Json body = ParseJsonObject(call.request.body, "body");
-  const Fields fields(body);
-  const std::string name = fields.String("model").value_or("");
+  const JsonObject fields(body);
+  const std::string name = fields.Find<std::string>("model").value_or("");
   if (name.empty() || call.model.IsNamed(name)) return endpoint(fields);
   return Fail(
       call.path,
@@ -54,12 +54,12 @@ HttpReply ReadBody(const Call& call, const Endpoint& endpoint) {
 template <auto kStart>
 HttpReply Generate(const Call& call) {
   if (const auto failure = call.model.engine().Failure()) return EngineIsDead(call, *failure);
-  return ReadBody(call, [&](const Fields& fields) { return kStart(call.model, fields, call.wake); });
+  return ReadBody(call, [&](const JsonObject& fields) { return kStart(call.model, fields, call.wake); });
 }
 
 template <auto kAnswer>
 HttpReply Answer(const Call& call) {
-  return ReadBody(call, [&](const Fields& fields) { return kAnswer(call.model, fields); });
+  return ReadBody(call, [&](const JsonObject& fields) { return kAnswer(call.model, fields); });
 }
 
 HttpReply ListModels(const Call& call) {

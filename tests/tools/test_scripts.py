@@ -164,6 +164,7 @@ def test_every_library_that_the_code_includes_is_installed(folder, needs):
         "cxxabi",
         "dlfcn",
         "fcntl",
+        "iconv",
         "malloc",
         "math",
         "netdb",
@@ -176,4 +177,6 @@ def test_every_library_that_the_code_includes_is_installed(folder, needs):
         "unistd",
     }
     listed |= {"xgrammar", "grammar_impl", "compiled_grammar_impl"}  # CMake fetches XGrammar, with its private headers.
-    assert {name for name in included - listed - from_system if not name.startswith(("cuda", "cublas"))} == set()
+    assert {
+        name for name in included - listed - from_system if not name.startswith(("cuda", "cublas", "nccl"))
+    } == set()

@@ -1,14 +1,9 @@
 #include "checkpoint/hub/http.h"
 
-#include <curl/curl.h>
-
 #include <algorithm>
 #include <cctype>
-#include <exception>
 #include <regex>
 #include <utility>
-
-#include "base/ascii.h"
 
 namespace winnow::hub {
 namespace {
@@ -17,41 +12,32 @@ constexpr int kMostRedirects = 10;
 
 // The scheme, host and port. Messages show no more of a URL, which may hold a password or a signature.
 std::string Origin(const std::string& url) {
-  const std::unique_ptr<CURLU, decltype(&curl_url_cleanup)> parsed(curl_url(), curl_url_cleanup);
+  const CurlPtr<CURLU, curl_url_cleanup> parsed(curl_url());
   if (curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0) != CURLUE_OK) {
     throw Error("HF_ENDPOINT, or a redirect from it, is not a valid URL");
   }
   const auto part = [&](CURLUPart which) {
     char* text = nullptr;
     curl_url_get(parsed.get(), which, &text, CURLU_NO_DEFAULT_PORT);
-    const std::unique_ptr<char, decltype(&curl_free)> owner(text, curl_free);
+    const CurlPtr<char, curl_free> owner(text);
     return std::string(text != nullptr ? text : "");
   };
   const std::string port = part(CURLUPART_PORT);
   return part(CURLUPART_SCHEME) + "://" + part(CURLUPART_HOST) + (port.empty() ? "" : ":" + port);
 }
 
-Reply ReadReply(CURL* curl) {
-  long status = 0;
-  curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
-  Reply reply{.status = static_cast<int>(status)};
-  for (curl_header* header = nullptr; (header = curl_easy_nextheader(curl, CURLH_HEADER, -1, header)) != nullptr;) {
-    reply.headers[AsciiLower(header->name)] = header->value;
-  }
-  return reply;
-}
+Reply ReadReply(const CurlRequest& request) { return {request.Status(), request.Headers()}; }
 
-// Passes a body to a sink, and carries the sink's exception past libcurl.
+// Passes a successful body to a sink.
 struct Receiver {
-  CURL* curl;
-  const HttpClient::Sink* sink;
+  const CurlRequest& request;
+  const HttpClient::Sink& sink;
   size_t offset;
   int status = 0;
-  std::exception_ptr failure;
 
-  void Take(std::string_view bytes) {
+  void operator()(std::string_view bytes) {
     if (status == 0) {
-      const Reply reply = ReadReply(curl);
+      const Reply reply = ReadReply(request);
       status = reply.status;
       if (status == 200) offset = 0;
       if (status == 206 && !reply.Header("content-range").starts_with(fmt::format("bytes {}-", offset))) {
@@ -59,19 +45,8 @@ struct Receiver {
       }
     }
     if (status != 200 && status != 206) return;
-    (*sink)(offset, bytes);
+    sink(offset, bytes);
     offset += bytes.size();
-  }
-
-  static size_t Write(char* data, size_t /*one*/, size_t size, void* self) {
-    auto& receiver = *static_cast<Receiver*>(self);
-    try {
-      receiver.Take({data, size});
-      return size;
-    } catch (...) {
-      receiver.failure = std::current_exception();
-      return 0;
-    }
   }
 };
 
@@ -110,11 +85,7 @@ std::string Reply::Header(const std::string& name) const {
   return found == headers.end() ? "" : found->second;
 }
 
-HttpClient::HttpClient(const Settings& settings, std::stop_token stop) : settings_(settings), stop_(std::move(stop)) {
-  static const CURLcode started = curl_global_init(CURL_GLOBAL_DEFAULT);
-  curl_.reset(curl_easy_init(), curl_easy_cleanup);
-  if (started != CURLE_OK || !curl_) throw Error("libcurl failed to start");
-}
+HttpClient::HttpClient(const Settings& settings, std::stop_token stop) : settings_(settings), stop_(std::move(stop)) {}
 
 Reply HttpClient::Head(const std::string& path) { return Follow(path, std::nullopt, nullptr); }
 
@@ -129,7 +100,7 @@ Reply HttpClient::Follow(const std::string& path, std::optional<ByteRange> range
     Reply reply = Request(url, range, sink);
     reply.headers.merge(carried);
     const char* target = nullptr;
-    curl_easy_getinfo(curl_.get(), CURLINFO_REDIRECT_URL, &target);
+    curl_easy_getinfo(curl_.handle(), CURLINFO_REDIRECT_URL, &target);
     if (target == nullptr || (sink == nullptr && reply.headers.contains("x-linked-size"))) return reply;
     url = target;
     carried = std::move(reply.headers);
@@ -139,44 +110,34 @@ Reply HttpClient::Follow(const std::string& path, std::optional<ByteRange> range
 }
 
 Reply HttpClient::Request(const std::string& url, std::optional<ByteRange> range, const Sink* sink) {
-  CURL* const curl = curl_.get();
   const std::string origin = Origin(url);
-  const long timeout = (sink != nullptr ? settings_.download_timeout : settings_.metadata_timeout).count();
-  Receiver receiver{.curl = curl, .sink = sink, .offset = range ? range->begin : 0};
+  const std::chrono::seconds timeout = sink != nullptr ? settings_.download_timeout : settings_.metadata_timeout;
 
-  curl_easy_reset(curl);
-  curl_easy_setopt(curl, CURLOPT_URL, url.c_str());
-  curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
-  curl_easy_setopt(curl, CURLOPT_USERAGENT, "winnow");
-  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
-  curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
-  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, AbortIfStopped);
-  curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &stop_);
-  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, timeout);
-  if (settings_.ca_file) curl_easy_setopt(curl, CURLOPT_CAINFO, settings_.ca_file->c_str());
-  if (settings_.ca_folder) curl_easy_setopt(curl, CURLOPT_CAPATH, settings_.ca_folder->c_str());
+  curl_.Reset(url);
+  curl_.Set(CURLOPT_NOPROGRESS, 0L);
+  curl_.Set(CURLOPT_XFERINFOFUNCTION, AbortIfStopped);
+  curl_.Set(CURLOPT_XFERINFODATA, &stop_);
+  curl_.Set(CURLOPT_CONNECTTIMEOUT, static_cast<long>(timeout.count()));
+  if (settings_.ca_file) curl_.Set(CURLOPT_CAINFO, settings_.ca_file->c_str());
+  if (settings_.ca_folder) curl_.Set(CURLOPT_CAPATH, settings_.ca_folder->c_str());
   if (!settings_.token.empty() && origin == Origin(settings_.endpoint)) {
-    curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-    curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, settings_.token.c_str());
+    curl_.Set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+    curl_.Set(CURLOPT_XOAUTH2_BEARER, settings_.token.c_str());
   }
   if (sink == nullptr) {
-    curl_easy_setopt(curl, CURLOPT_NOBODY, 1L);
-    curl_easy_setopt(curl, CURLOPT_TIMEOUT, timeout);
+    curl_.Set(CURLOPT_NOBODY, 1L);
+    curl_.Set(CURLOPT_TIMEOUT, static_cast<long>(timeout.count()));
   } else {
-    curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, Receiver::Write);
-    curl_easy_setopt(curl, CURLOPT_WRITEDATA, &receiver);
-    curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L << 10);
-    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
-    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, timeout);
-    if (range) curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-{}", range->begin, range->end - 1).c_str());
+    curl_.ReceiveWith(Receiver{curl_, *sink, range ? range->begin : 0}, timeout);
+    curl_.Set(CURLOPT_BUFFERSIZE, 512L << 10);
+    if (range) curl_.Set(CURLOPT_RANGE, fmt::format("{}-{}", range->begin, range->end - 1).c_str());
   }
 
-  const CURLcode code = curl_easy_perform(curl);
-  if (receiver.failure) std::rethrow_exception(receiver.failure);
+  const CURLcode code = curl_.Perform();
   if (IsPermanent(code)) throw Error("{}: {}", origin, curl_easy_strerror(code));
   if (code != CURLE_OK) throw TransientError("{}: {}", origin, curl_easy_strerror(code));
-  Reply reply = ReadReply(curl);
-  ThrowIfBusy(curl, reply, origin);
+  Reply reply = ReadReply(curl_);
+  ThrowIfBusy(curl_.handle(), reply, origin);
   return reply;
 }
 

@@ -4,16 +4,16 @@
 #include <cstddef>
 #include <functional>
 #include <map>
-#include <memory>
 #include <optional>
 #include <stop_token>
 #include <string>
 #include <string_view>
 
+#include "base/curl.h"
 #include "base/error.h"
 #include "checkpoint/hub/settings.h"
 
-// Requests to the hub, and to wherever it redirects them. Only http.cc sees libcurl.
+// Requests to the hub, and to wherever it redirects them.
 namespace winnow::hub {
 
 // A failure that may pass: a broken or silent connection, or a busy server.
@@ -55,7 +55,7 @@ class HttpClient {
 
   const Settings& settings_;
   std::stop_token stop_;
-  std::shared_ptr<void> curl_;
+  CurlRequest curl_;
 };
 
 // Percent-encodes all but unreserved characters and those of `kept`.

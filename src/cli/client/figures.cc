@@ -32,15 +32,15 @@ RequestTiming::RequestTiming(const Exchange& exchange)
     for (const std::string_view line : SplitList(exchange.response, '\n')) {
       if (!line.starts_with("data:") || line.find('{') == std::string_view::npos) continue;
       const Json event = ParseJsonObject(line.substr(line.find('{')), "An event");
-      const Fields chunk(event);
+      const JsonObject chunk(event);
       if (const Json* failure = chunk.Find("error")) throw Error("{}", DumpJson(*failure));
       if (!chunk.Objects("choices").empty()) {
         const size_t end = line.data() + line.size() - exchange.response.data();
         chunks.push_back(std::ranges::lower_bound(exchange.arrivals, end, {}, &Exchange::Arrival::end)->time - sent);
       }
-      if (const auto usage = chunk.Object("usage")) {
-        input_tokens = usage->Int64("prompt_tokens").value_or(0);
-        output_tokens = usage->Int64("completion_tokens").value_or(0);
+      if (const auto usage = chunk.Find<JsonObject>("usage")) {
+        input_tokens = usage->Find<int64_t>("prompt_tokens").value_or(0);
+        output_tokens = usage->Find<int64_t>("completion_tokens").value_or(0);
         counted = true;
       }
     }

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "base/json.h"
 #include "cli/client/http_client.h"
-#include "server/json.h"
 
 // The figures of `vllm bench serve`, by its definitions and under its names.
 namespace winnow {

@@ -1,13 +1,12 @@
 #include "cli/client/http_client.h"
 
-#include <curl/curl.h>
-
 #include <algorithm>
 #include <chrono>
 #include <map>
 #include <memory>
 #include <utility>
 
+#include "base/curl.h"
 #include "base/error.h"
 #include "server/http/server.h"
 
@@ -15,8 +14,6 @@ namespace winnow {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-template <typename T, auto kFree>
-using Owned = std::unique_ptr<T, decltype([](T* owned) { kFree(owned); })>;
 
 double SecondsSince(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
@@ -26,15 +23,10 @@ class Transfer {
   Transfer(CURLM* multi, const std::string& url, curl_slist* headers, int patience, Clock::time_point start,
            Exchange& exchange)
       : multi_(multi), start_(start), exchange_(exchange) {
-    if (!curl_) throw Error("libcurl cannot start a request");
-    Set(CURLOPT_URL, url.c_str());
-    Set(CURLOPT_PROTOCOLS_STR, "http,https");
-    Set(CURLOPT_HTTPHEADER, headers);
-    Set(CURLOPT_LOW_SPEED_LIMIT, 1L);
-    Set(CURLOPT_LOW_SPEED_TIME, static_cast<long>(patience));
-    Set(CURLOPT_WRITEFUNCTION, Receive);
-    Set(CURLOPT_WRITEDATA, this);
-    if (exchange.request) Set(CURLOPT_POSTFIELDS, exchange.request->c_str());
+    curl_.Reset(url);
+    curl_.Set(CURLOPT_HTTPHEADER, headers);
+    curl_.ReceiveWith([this](std::string_view bytes) { Receive(bytes); }, std::chrono::seconds(patience));
+    if (exchange.request) curl_.Set(CURLOPT_POSTFIELDS, exchange.request->c_str());
     exchange.sent = SecondsSince(start);
     curl_multi_add_handle(multi, handle());
   }
@@ -42,12 +34,11 @@ class Transfer {
   Transfer& operator=(const Transfer&) = delete;
   ~Transfer() { curl_multi_remove_handle(multi_, handle()); }
 
-  CURL* handle() const { return curl_.get(); }
+  CURL* handle() const { return curl_.handle(); }
 
   void End(CURLcode result) {
     exchange_.ended = SecondsSince(start_);
-    long status = 0;
-    curl_easy_getinfo(handle(), CURLINFO_RESPONSE_CODE, &status);
+    const int status = curl_.Status();
     if (result != CURLE_OK) {
       exchange_.error = curl_easy_strerror(result);
     } else if (status != 200) {
@@ -56,19 +47,11 @@ class Transfer {
   }
 
  private:
-  template <typename T>
-  void Set(CURLoption option, T value) {
-    curl_easy_setopt(handle(), option, value);
+  void Receive(std::string_view bytes) {
+    exchange_.arrivals.push_back({SecondsSince(start_), exchange_.response.append(bytes).size()});
   }
 
-  static size_t Receive(char* bytes, size_t /*one*/, size_t size, void* self) {
-    const auto& transfer = *static_cast<Transfer*>(self);
-    Exchange& exchange = transfer.exchange_;
-    exchange.arrivals.push_back({SecondsSince(transfer.start_), exchange.response.append(bytes, size).size()});
-    return size;
-  }
-
-  Owned<CURL, curl_easy_cleanup> curl_{curl_easy_init()};
+  CurlRequest curl_;
   CURLM* multi_;
   Clock::time_point start_;
   Exchange& exchange_;
@@ -83,10 +66,10 @@ HttpClient::HttpClient(std::string base_url, std::optional<std::string> api_key,
 
 void HttpClient::Send(std::span<Exchange> batch, size_t concurrency, const std::function<void(size_t)>& ended) const {
   // Without the second, a long prompt would wait for leave to be sent.
-  const Owned<curl_slist, curl_slist_free_all> headers(
+  const CurlPtr<curl_slist, curl_slist_free_all> headers(
       curl_slist_append(curl_slist_append(nullptr, "Content-Type: application/json"), "Expect:"));
   if (api_key_) curl_slist_append(headers.get(), ("Authorization: Bearer " + *api_key_).c_str());
-  const Owned<CURLM, curl_multi_cleanup> multi(curl_multi_init());
+  const CurlPtr<CURLM, curl_multi_cleanup> multi(curl_multi_init());
   std::map<CURL*, std::unique_ptr<Transfer>> open;
 
   const Clock::time_point start = Clock::now();

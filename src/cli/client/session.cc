@@ -67,8 +67,8 @@ Json ReadMetadata(std::span<const std::string> items) {
 Json FindModel(const Exchange& list, const std::string& url, const std::string& name) {
   if (!list.error.empty()) throw Error("Cannot list the models at {}{}: {}", url, list.path, list.error);
   const Json models = ParseJsonObject(list.response, "The list of models");
-  for (const Fields& model : Fields(models).Objects("data")) {
-    if (name.empty() || model.RequireString("id") == name) return model.json();
+  for (const JsonObject& model : JsonObject(models).Objects("data")) {
+    if (name.empty() || model.Get<std::string>("id") == name) return model.json();
   }
   if (name.empty()) throw Error("{} lists no model", url);
   return {{"id", name}};
@@ -120,8 +120,8 @@ void Session::Open() {
   }
   client_.emplace(url, Variable("OPENAI_API_KEY"), timeout_);
   const Json model = FindModel(client_->Get("/v1/models"), url, model_);
-  model_ = Fields(model).RequireString("id");
-  root_ = Fields(model).String("root").value_or(model_);
+  model_ = JsonObject(model).Get<std::string>("id");
+  root_ = JsonObject(model).Find<std::string>("root").value_or(model_);
   speaks_vllm_ = client_->Get("/metrics").response.find("\nvllm:") != std::string::npos;
   const Json version = ParseJsonObjectOrEmpty(client_->Get("/version").response).value("version", Json());
   record_ = std::make_unique<Json>(Json{{"command", CommandLine()},
@@ -161,7 +161,7 @@ void Session::Save(const Json& results) const {
   LogInfo("Saved {}", result_file_.string());
 }
 
-void ReadJsonLines(const fs::path& path, const std::function<void(const Fields&)>& read) {
+void ReadJsonLines(const fs::path& path, const std::function<void(const JsonObject&)>& read) {
   const std::string text = ReadPythonJson(path);
   int number = 0;
   for (const std::string_view line : SplitList(text, '\n')) {
@@ -169,7 +169,7 @@ void ReadJsonLines(const fs::path& path, const std::function<void(const Fields&)
     if (line.find_first_not_of(" \t\r") == std::string_view::npos) continue;
     try {
       const Json row = ParseJsonObject(line, "it");
-      read(Fields(row));
+      read(JsonObject(row));
     } catch (const Error& error) {
       throw Error("{}, line {}: {}", path.string(), number, error.what());
     }

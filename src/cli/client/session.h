@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
+#include "base/json.h"
 #include "cli/client/acceptance.h"
 #include "cli/client/http_client.h"
 #include "cli/command.h"
-#include "server/json.h"
 
 namespace winnow {
 
@@ -62,7 +62,7 @@ class Session {
 };
 
 // Gives `read` the object on each line that is not blank. Throws Error, with the line's number.
-void ReadJsonLines(const std::filesystem::path& path, const std::function<void(const Fields&)>& read);
+void ReadJsonLines(const std::filesystem::path& path, const std::function<void(const JsonObject&)>& read);
 
 // Sets vLLM's figures of acceptance, with rates in percent.
 void AddAcceptance(const std::optional<Acceptance>& acceptance, Json& figures);

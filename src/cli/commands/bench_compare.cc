@@ -15,10 +15,10 @@ namespace {
 
 struct Range {
   Range(const Json& figure, const std::string& path) {
-    const Fields fields(figure, path);
+    const JsonObject fields(figure, path);
     const auto read = [&](const char* name) {
       fields.Require(name);
-      return *fields.Float(name);
+      return *fields.Find<float>(name);
     };
     median = read("median");
     least = read("min");

@@ -126,8 +126,8 @@ class BenchServe : public Command {
   }
 
   void ReadDataset() {
-    ReadJsonLines(*dataset_, [&](const Fields& row) {
-      lines_.push_back({row.RequireString("prompt"), row.Int("output_tokens", 1).value_or(custom_output_)});
+    ReadJsonLines(*dataset_, [&](const JsonObject& row) {
+      lines_.push_back({row.Get<std::string>("prompt"), row.FindInt("output_tokens", 1).value_or(custom_output_)});
     });
     if (lines_.empty()) throw Error("{} has no prompts", *dataset_);
   }

@@ -6,11 +6,11 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "cli/commands/commands.h"
 #include "cli/flags/model_flags.h"
 #include "cli/flags/values.h"
 #include "engine/diagnostics/step_benchmark.h"
-#include "server/json.h"
 
 namespace winnow {
 namespace {

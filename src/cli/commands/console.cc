@@ -85,7 +85,7 @@ std::string Console::Reply(const std::vector<Message>& conversation) {
   Json& messages = request["messages"];
   if (system_) messages.push_back({{"role", "system"}, {"content", *system_}});
   for (const auto& [role, content] : conversation) messages.push_back({{"role", role}, {"content", content}});
-  return Generate(model_->EncodeChat(Fields(request)));
+  return Generate(model_->EncodeChat(JsonObject(request)));
 }
 
 std::string Console::Continue(const std::string& text) {
@@ -96,7 +96,7 @@ std::string Console::Continue(const std::string& text) {
 std::string Console::Generate(std::vector<int32_t> prompt) {
   Json fields = Json::object();
   for (const auto& [name, value] : sampling_) fields[name] = value;
-  GenerationRequest request = ReadGenerationRequest(Fields(fields), *model_);
+  GenerationRequest request = ReadGenerationRequest(JsonObject(fields), *model_);
   request.prompts.push_back(std::move(prompt));
   request.settings.max_tokens = max_tokens_;
   request.stream = true;

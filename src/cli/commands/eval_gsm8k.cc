@@ -40,8 +40,8 @@ std::optional<std::string> LastNumber(std::string text) {
 
 std::vector<Problem> ReadProblems(const fs::path& path) {
   std::vector<Problem> problems;
-  ReadJsonLines(path, [&](const Fields& row) {
-    problems.push_back({row.RequireString("question"), row.RequireString("answer")});
+  ReadJsonLines(path, [&](const JsonObject& row) {
+    problems.push_back({row.Get<std::string>("question"), row.Get<std::string>("answer")});
     if (!LastNumber(problems.back().answer)) throw Error("answer has no number");
   });
   if (problems.empty()) throw Error("{} has no problems", path.string());
@@ -63,13 +63,14 @@ struct Attempt {
     if (!error.empty()) return;
     try {
       const Json body = ParseJsonObject(exchange.response, "The reply");
-      const std::vector<Fields> choices = Fields(body).Objects("choices");
+      const std::vector<JsonObject> choices = JsonObject(body).Objects("choices");
       if (choices.empty()) throw Error("The reply has no choices");
-      const Fields& choice = choices.front();
-      text = chat ? Fields(choice.Require("message"), "message").String("content").value_or("")
-                  : choice.RequireString("text");
-      capped = choice.String("finish_reason") == "length";
-      if (const auto usage = Fields(body).Object("usage")) tokens = usage->Int64("completion_tokens").value_or(0);
+      const JsonObject& choice = choices.front();
+      text = chat ? JsonObject(choice.Require("message"), "message").Find<std::string>("content").value_or("")
+                  : choice.Get<std::string>("text");
+      capped = choice.Find<std::string>("finish_reason") == "length";
+      if (const auto usage = JsonObject(body).Find<JsonObject>("usage"))
+        tokens = usage->Find<int64_t>("completion_tokens").value_or(0);
     } catch (const Error& failure) {
       error = failure.what();
     }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "base/log.h"
 #include "checkpoint/safetensors.h"
 #include "cli/commands/commands.h"
@@ -17,7 +18,6 @@
 #include "cli/flags/values.h"
 #include "engine/executor/ranks.h"
 #include "engine/plan/memory_plan.h"
-#include "server/json.h"
 
 namespace winnow {
 namespace {

@@ -10,12 +10,12 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/json.h"
 #include "checkpoint/checkpoint.h"
 #include "cli/commands/commands.h"
 #include "cli/flags/model_flags.h"
 #include "cli/flags/values.h"
 #include "engine/diagnostics/verification.h"
-#include "server/json.h"
 
 namespace winnow {
 namespace {

@@ -13,9 +13,9 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/json.h"
 #include "base/log.h"
 #include "cli/flags/values.h"
-#include "server/json.h"
 
 namespace winnow {
 namespace {

@@ -7,8 +7,8 @@
 #include <string>
 
 #include "base/ascii.h"
+#include "base/json.h"
 #include "base/log.h"
-#include "server/json.h"
 
 namespace winnow {
 namespace {
@@ -37,7 +37,7 @@ void ParseCompilationConfig(std::string_view json, EngineOptions& options) {
   for (const auto& item : config.items()) {
     if (item.key() != kModeKey) ignore(item.key());
   }
-  if (const Json* mode = Fields(config).Find(kModeKey)) options.cudagraph_mode = ReadMode(*mode);
+  if (const Json* mode = JsonObject(config).Find(kModeKey)) options.cudagraph_mode = ReadMode(*mode);
 }
 
 }  // namespace winnow

@@ -7,9 +7,9 @@
 #include <array>
 #include <vector>
 
+#include "base/json.h"
 #include "base/log.h"
 #include "engine/capacity.h"
-#include "server/json.h"
 
 namespace winnow {
 namespace {
@@ -49,7 +49,7 @@ std::vector<double> RatesOfLength(const Json& length, int drafts) {
   return rates;
 }
 
-std::vector<double> ReadSyntheticRates(const Fields& fields, int drafts) {
+std::vector<double> ReadSyntheticRates(const JsonObject& fields, int drafts) {
   const bool synthetic = fields.OneOf("rejection_sample_method", {"standard", "synthetic"}) == "synthetic";
   const Json* rates = fields.Find(kRatesKey);
   const Json* length = fields.Find(kLengthKey);
@@ -74,15 +74,16 @@ void ParseSpeculativeConfig(std::string_view json, ModelSource& source, EngineOp
       throw FieldError(key, "the key {} is not supported. The keys are {}", key, fmt::join(kKeys, ", "));
     }
   }
-  const Fields fields(config);
+  const JsonObject fields(config);
   fields.OneOf("method", {"mtp", "deepseek_mtp", "mimo_mtp"});
-  source.draft_model = fields.String("model");
-  source.draft_revision = fields.String("revision");
+  source.draft_model = fields.Find<std::string>("model");
+  source.draft_revision = fields.Find<std::string>("revision");
   if (source.draft_revision && !source.draft_model) throw FieldError("revision", "revision needs the key model");
-  fields.Int("draft_tensor_parallel_size", 1);  // The MTP layer is sliced as the others are, which changes no token.
-  options.num_speculative_tokens = fields.Int("num_speculative_tokens", 1, Capacity::kMaxSize).value_or(1);
-  options.speculation = {.adaptive = fields.Bool("adaptive").value_or(true),
-                         .waves = fields.Bool("waves").value_or(true),
+  fields.FindInt("draft_tensor_parallel_size",
+                 1);  // The MTP layer is sliced as the others are, which changes no token.
+  options.num_speculative_tokens = fields.FindInt("num_speculative_tokens", 1, Capacity::kMaxSize).value_or(1);
+  options.speculation = {.adaptive = fields.Find<bool>("adaptive").value_or(true),
+                         .waves = fields.Find<bool>("waves").value_or(true),
                          .synthetic_rates = ReadSyntheticRates(fields, options.num_speculative_tokens)};
 }
 

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <bit>
 #include <thread>
 #include <utility>
 
@@ -11,9 +12,6 @@ namespace winnow::cuda {
 namespace {
 
 constexpr const char* kFile = "libnccl.so.2";
-constexpr int kNcclUint8 = 1;
-constexpr int kNcclBfloat16 = 9;
-constexpr int kNcclSum = 0;
 
 template <typename Function>
 Function* Find(const char* name) {
@@ -23,21 +21,21 @@ Function* Find(const char* name) {
   return reinterpret_cast<Function*>(symbol);
 }
 
-using Transfer = int(const void*, size_t, int, int, void*, cudaStream_t);
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member of that name.
+#define WINNOW_NCCL(function) decltype(&::function) function = Find<decltype(::function)>(#function)
 
 struct Api {
-  const char* (*describe)(int) = Find<const char*(int)>("ncclGetErrorString");
-  int (*init_all)(void**, int, const int*) = Find<int(void**, int, const int*)>("ncclCommInitAll");
-  int (*new_id)(Nccl::Id*) = Find<int(Nccl::Id*)>("ncclGetUniqueId");
-  int (*init_rank)(void**, int, Nccl::Id, int) = Find<int(void**, int, Nccl::Id, int)>("ncclCommInitRank");
-  Transfer* send = Find<Transfer>("ncclSend");
-  Transfer* receive = Find<Transfer>("ncclRecv");
-  int (*abort)(void*) = Find<int(void*)>("ncclCommAbort");
-  int (*all_reduce)(const void*, void*, size_t, int, int, void*, cudaStream_t) =
-      Find<int(const void*, void*, size_t, int, int, void*, cudaStream_t)>("ncclAllReduce");
+  WINNOW_NCCL(ncclGetErrorString);
+  WINNOW_NCCL(ncclCommInitAll);
+  WINNOW_NCCL(ncclGetUniqueId);
+  WINNOW_NCCL(ncclCommInitRank);
+  WINNOW_NCCL(ncclSend);
+  WINNOW_NCCL(ncclRecv);
+  WINNOW_NCCL(ncclCommAbort);
+  WINNOW_NCCL(ncclAllReduce);
 
-  void Check(int status, const char* doing) const {
-    if (status != 0) throw Error("NCCL failed while {}: {}", doing, describe(status));
+  void Check(ncclResult_t status, const char* doing) const {
+    if (status != ncclSuccess) throw Error("NCCL failed while {}: {}", doing, ncclGetErrorString(status));
   }
 };
 
@@ -49,40 +47,43 @@ const Api& Library() {
 }  // namespace
 
 Nccl::Nccl(std::span<const int> gpus) : ranks_(gpus.size()) {
-  std::vector<void*> communicators(gpus.size());
-  Library().Check(Library().init_all(communicators.data(), static_cast<int>(gpus.size()), gpus.data()), "connecting");
+  std::vector<ncclComm_t> communicators(gpus.size());
+  Library().Check(Library().ncclCommInitAll(communicators.data(), static_cast<int>(gpus.size()), gpus.data()),
+                  "connecting");
   for (size_t i = 0; i < gpus.size(); ++i) ranks_[i].communicator = communicators[i];
 }
 
 Nccl::Id Nccl::NewId() {
-  Id id{};
-  Library().Check(Library().new_id(&id), "starting");
-  return id;
+  ncclUniqueId id{};
+  Library().Check(Library().ncclGetUniqueId(&id), "starting");
+  return std::bit_cast<Id>(id);
 }
 
 Nccl::Nccl(const Id& id, int ranks, int rank) : ranks_(1) {
-  Library().Check(Library().init_rank(&ranks_.front().communicator, ranks, id, rank), "connecting to another host");
+  Library().Check(
+      Library().ncclCommInitRank(&ranks_.front().communicator, ranks, std::bit_cast<ncclUniqueId>(id), rank),
+      "connecting to another host");
 }
 
 void Nccl::Send(std::span<const std::byte> bytes, int to, cudaStream_t stream) {
   const std::scoped_lock lock(ranks_.front().mutex);
-  void* const communicator = ranks_.front().communicator;
+  ncclComm_t communicator = ranks_.front().communicator;
   if (communicator == nullptr) return;
-  Library().Check(Library().send(bytes.data(), bytes.size(), kNcclUint8, to, communicator, stream), "sending");
+  Library().Check(Library().ncclSend(bytes.data(), bytes.size(), ncclUint8, to, communicator, stream), "sending");
 }
 
 void Nccl::Receive(std::span<std::byte> bytes, int from, cudaStream_t stream) {
   const std::scoped_lock lock(ranks_.front().mutex);
-  void* const communicator = ranks_.front().communicator;
+  ncclComm_t communicator = ranks_.front().communicator;
   if (communicator == nullptr) return;
-  Library().Check(Library().receive(bytes.data(), bytes.size(), kNcclUint8, from, communicator, stream), "receiving");
+  Library().Check(Library().ncclRecv(bytes.data(), bytes.size(), ncclUint8, from, communicator, stream), "receiving");
 }
 
 void Nccl::Sum(int rank, Bf16* values, size_t count, cudaStream_t stream) {
   const std::scoped_lock lock(ranks_[rank].mutex);
-  void* const communicator = ranks_[rank].communicator;
+  ncclComm_t communicator = ranks_[rank].communicator;
   if (communicator == nullptr) return;
-  Library().Check(Library().all_reduce(values, values, count, kNcclBfloat16, kNcclSum, communicator, stream),
+  Library().Check(Library().ncclAllReduce(values, values, count, ncclBfloat16, ncclSum, communicator, stream),
                   "summing");
 }
 
@@ -91,9 +92,9 @@ void Nccl::Abort() {
     for (Rank& rank : ranks_) {
       aborts_.emplace_back([&rank] {
         std::unique_lock lock(rank.mutex);
-        void* const communicator = std::exchange(rank.communicator, nullptr);
+        ncclComm_t communicator = std::exchange(rank.communicator, nullptr);
         lock.unlock();
-        Library().abort(communicator);
+        Library().ncclCommAbort(communicator);
       });
     }
   });

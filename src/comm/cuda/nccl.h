@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cuda_runtime.h>
+#include <nccl.h>
 
 #include <array>
 #include <cstddef>
@@ -13,11 +14,10 @@
 
 namespace winnow::cuda {
 
-// This process's ranks of an NCCL communicator, on distinct GPUs. The library is opened at run time, and needs no
-// header.
+// This process's ranks of an NCCL communicator, on distinct GPUs. The library is opened at run time.
 class Nccl {
  public:
-  using Id = std::array<char, 128>;
+  using Id = std::array<char, sizeof(ncclUniqueId)>;  // In a form that can be sent to another host.
 
   // These throw Error if the library is missing, or fails.
   static Id NewId();
@@ -37,7 +37,7 @@ class Nccl {
  private:
   struct Rank {
     std::mutex mutex;
-    void* communicator = nullptr;
+    ncclComm_t communicator = nullptr;
   };
 
   std::vector<Rank> ranks_;

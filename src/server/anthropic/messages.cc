@@ -9,6 +9,7 @@
 #include "server/anthropic/messages_request.h"
 #include "server/chat/chat_request.h"
 #include "server/reply/block_writer.h"
+#include "server/request_fields.h"
 
 namespace winnow {
 namespace {
@@ -123,16 +124,16 @@ class MessageWriter : public BlockWriter {
 
 }  // namespace
 
-HttpReply StartMessage(ServedModel& model, const Fields& fields, const std::function<void()>& wake) try {
+HttpReply StartMessage(ServedModel& model, const JsonObject& fields, const std::function<void()>& wake) try {
   fields.Require("max_tokens");
   // The request has only the newest turn. On this code, Anthropic's SDK sends the whole conversation instead.
-  if (const auto thread = fields.Object("thread"); thread && thread->String("type") != "create") {
+  if (const auto thread = fields.Find<JsonObject>("thread"); thread && thread->Find<std::string>("type") != "create") {
     return AnthropicError({.status = 400,
                            .message = "No thread is stored. Leave out thread, and send the whole conversation.",
                            .code = "thread_unsupported_request"});
   }
   const Json chat = MessagesToChat(fields, model.RequirePrompter().parts());
-  GenerationRequest request = ReadChatRequest(Fields(chat), model);
+  GenerationRequest request = ReadChatRequest(JsonObject(chat), model);
   if (const std::optional<Failure> overflow = FitToContext(model, request)) return AnthropicError(*overflow);
   if (request.grammar && request.grammar->field == "response_format") request.grammar->field = "output_config.format";
   return StartReply(model, fields, std::move(request), std::make_unique<MessageWriter>(model), wake);
@@ -143,9 +144,9 @@ HttpReply StartMessage(ServedModel& model, const Fields& fields, const std::func
                         {"response_format.json_schema.schema", "output_config.format.schema"}});
 }
 
-HttpResponse CountMessageTokens(const ServedModel& model, const Fields& fields) {
+HttpResponse CountMessageTokens(const ServedModel& model, const JsonObject& fields) {
   const Json chat = MessagesToChat(fields, model.RequirePrompter().parts());
-  return {.body = DumpJson({{"input_tokens", model.EncodeChat(Fields(chat)).size()}})};
+  return {.body = DumpJson({{"input_tokens", model.EncodeChat(JsonObject(chat)).size()}})};
 }
 
 HttpResponse AnthropicError(const Failure& failure) {

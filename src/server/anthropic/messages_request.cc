@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "server/chat/chat_request.h"
+#include "server/request_fields.h"
 
 namespace winnow {
 namespace {
@@ -18,17 +19,17 @@ bool IsOneOf(std::string_view type, std::initializer_list<std::string_view> type
   return std::ranges::find(types, type) != types.end();
 }
 
-std::optional<std::string> ReadEffort(const Fields& config) {
+std::optional<std::string> ReadEffort(const JsonObject& config) {
   return config.OneOf("effort", {"low", "medium", "high", "xhigh", "max"});
 }
 
-Json ReadTool(const Fields& tool) {
+Json ReadTool(const JsonObject& tool) {
   tool.OneOf("type", {"custom"});  // The others are run or defined by Anthropic.
-  Json function = {{"name", tool.RequireString("name")}};
-  if (const auto description = tool.String("description")) function["description"] = *description;
-  function["parameters"] = Fields(tool.Require("input_schema"), tool.Path("input_schema")).json();
+  Json function = {{"name", tool.Get<std::string>("name")}};
+  if (const auto description = tool.Find<std::string>("description")) function["description"] = *description;
+  function["parameters"] = JsonObject(tool.Require("input_schema"), tool.Path("input_schema")).json();
   for (const char* flag : {"strict", "defer_loading"}) {
-    if (tool.Bool(flag).value_or(false)) function[flag] = true;
+    if (tool.Find<bool>(flag).value_or(false)) function[flag] = true;
   }
   return function;
 }
@@ -36,22 +37,23 @@ Json ReadTool(const Fields& tool) {
 // A request's messages, and its tools and effort as those leave them.
 class Conversation {
  public:
-  Conversation(const Fields& request, const ContentParts& parts) : parts_(parts) {
-    for (const Fields& tool : request.Objects("tools")) Offer(ReadTool(tool));
+  Conversation(const JsonObject& request, const ContentParts& parts) : parts_(parts) {
+    for (const JsonObject& tool : request.Objects("tools")) Offer(ReadTool(tool));
     Add("system", request, "system");
-    const std::vector<Fields> messages = request.Objects("messages");
+    const std::vector<JsonObject> messages = request.Objects("messages");
     if (messages.empty()) throw FieldError("messages", "messages must hold at least one message");
     // A system message stays where it is. Moved to the front, each new one would void the cached prefix.
-    const auto is_users = [](const Fields& message) { return message.String("role") == "user"; };
+    const auto is_users = [](const JsonObject& message) { return message.Find<std::string>("role") == "user"; };
     const auto last_turn = std::find_if(messages.rbegin(), messages.rend(), is_users).base();
     for (auto message = messages.begin(); message != messages.end(); ++message) {
       const std::string role = message->RequireOneOf("role", {"user", "assistant", "system"});
-      if (const auto config = message->Object("output_config")) {
+      if (const auto config = message->Find<JsonObject>("output_config")) {
         if (auto effort = ReadEffort(*config)) effort_ = std::move(effort);
       } else {
         message->Require("content");
       }
-      if (message >= last_turn || message->String("clear_at") != "next_user_message") Add(role, *message, "content");
+      if (message >= last_turn || message->Find<std::string>("clear_at") != "next_user_message")
+        Add(role, *message, "content");
     }
   }
 
@@ -65,18 +67,18 @@ class Conversation {
 
  private:
   // Results become messages of their own, ahead of what the user says with them.
-  void Add(const std::string& role, const Fields& holder, const char* name) {
+  void Add(const std::string& role, const JsonObject& holder, const char* name) {
     if (const Json* text = holder.Find(name); text != nullptr && text->is_string()) {
       return messages_.push_back({{"role", role}, {"content", *text}});
     }
     Json message = {{"role", role}};
     std::vector<std::string> texts;
     std::string reasoning;
-    const std::vector<Fields> blocks = holder.Objects(name);
-    for (const Fields& block : blocks) {
-      const std::string type = block.RequireString("type");
+    const std::vector<JsonObject> blocks = holder.Objects(name);
+    for (const JsonObject& block : blocks) {
+      const std::string type = block.Get<std::string>("type");
       if (type == "thinking") {
-        reasoning += block.RequireString("thinking");
+        reasoning += block.Get<std::string>("thinking");
       } else if (type == "tool_use") {
         message["tool_calls"].push_back(ReadToolUse(block));
       } else if (type == "tool_result") {
@@ -84,8 +86,8 @@ class Conversation {
       } else if (type == "tool_addition" || type == "tool_removal") {
         ChangeTools(block);
       } else if (type == "compaction") {
-        if (auto summary = block.String("content")) texts.push_back(std::move(*summary));
-        for (const Fields& change : block.Objects("tool_changes")) ChangeTools(change);
+        if (auto summary = block.Find<std::string>("content")) texts.push_back(std::move(*summary));
+        for (const JsonObject& change : block.Objects("tool_changes")) ChangeTools(change);
       } else if (!IsForAnthropicAlone(type)) {
         texts.push_back(parts_.Text(block));
       }
@@ -105,22 +107,23 @@ class Conversation {
            IsOneOf(type, {"redacted_thinking", "server_tool_use", "mcp_tool_use", "mcp_tool_listing", "fallback"});
   }
 
-  static Json ReadToolUse(const Fields& block) {
-    return {{"id", block.RequireString("id")},
-            {"type", "function"},
-            {"function", {{"name", block.RequireString("name")}, {"arguments", block.json().value("input", Json())}}}};
+  static Json ReadToolUse(const JsonObject& block) {
+    return {
+        {"id", block.Get<std::string>("id")},
+        {"type", "function"},
+        {"function", {{"name", block.Get<std::string>("name")}, {"arguments", block.json().value("input", Json())}}}};
   }
 
-  Json ReadToolResult(const Fields& result) const {
-    Json message = {{"role", "tool"}, {"tool_call_id", result.RequireString("tool_use_id")}};
+  Json ReadToolResult(const JsonObject& result) const {
+    Json message = {{"role", "tool"}, {"tool_call_id", result.Get<std::string>("tool_use_id")}};
     std::vector<std::string> texts;
     Json references = Json::array();
     if (const Json* text = result.Find("content"); text != nullptr && text->is_string()) {
       texts.push_back(*text);
     } else {
-      for (const Fields& block : result.Objects("content")) {
-        if (block.RequireString("type") == "tool_reference") {
-          references.push_back({{"type", "tool_reference"}, {"name", block.RequireString("tool_name")}});
+      for (const JsonObject& block : result.Objects("content")) {
+        if (block.Get<std::string>("type") == "tool_reference") {
+          references.push_back({{"type", "tool_reference"}, {"name", block.Get<std::string>("tool_name")}});
         } else {
           texts.push_back(parts_.Text(block));
         }
@@ -136,15 +139,16 @@ class Conversation {
     (is_new ? functions_.emplace_back() : functions_[place->second]) = std::move(function);
   }
 
-  void ChangeTools(const Fields& change) {
-    const Fields tool(change.Require("tool"), change.Path("tool"));
-    const std::string type = tool.RequireString("type");
-    if (type == "tool_definition") return Offer(ReadTool(Fields(tool.Require("definition"), tool.Path("definition"))));
-    const auto place = type == "tool_reference" ? places_.find(tool.RequireString("name")) : places_.end();
+  void ChangeTools(const JsonObject& change) {
+    const JsonObject tool(change.Require("tool"), change.Path("tool"));
+    const std::string type = tool.Get<std::string>("type");
+    if (type == "tool_definition")
+      return Offer(ReadTool(JsonObject(tool.Require("definition"), tool.Path("definition"))));
+    const auto place = type == "tool_reference" ? places_.find(tool.Get<std::string>("name")) : places_.end();
     if (place == places_.end()) return;
     Json& function = functions_[place->second];
     Json& withdrawn = withdrawn_[place->first];
-    if (change.RequireString("type") == "tool_removal") {
+    if (change.Get<std::string>("type") == "tool_removal") {
       if (!function.is_null()) withdrawn = std::exchange(function, nullptr);
       return;
     }
@@ -160,44 +164,44 @@ class Conversation {
   std::optional<std::string> effort_;
 };
 
-void AddToolChoice(const Fields& request, Json& chat) {
-  const std::optional<Fields> choice = request.Object("tool_choice");
+void AddToolChoice(const JsonObject& request, Json& chat) {
+  const std::optional<JsonObject> choice = request.Find<JsonObject>("tool_choice");
   if (!choice) return;
   const std::string type = choice->RequireOneOf("type", {"auto", "any", "tool", "none"});
   chat["tool_choice"] = type == "any" ? "required" : type;
-  if (type == "tool") chat["tool_choice"] = {{"function", {{"name", choice->RequireString("name")}}}};
-  chat["parallel_tool_calls"] = !choice->Bool("disable_parallel_tool_use").value_or(false);
+  if (type == "tool") chat["tool_choice"] = {{"function", {{"name", choice->Get<std::string>("name")}}}};
+  chat["parallel_tool_calls"] = !choice->Find<bool>("disable_parallel_tool_use").value_or(false);
 }
 
 // Left to itself, GLM's template drops the reasoning of earlier turns, which voids the cached prefix at each new one.
-void AddContextManagement(const Fields& request, Json& chat) {
-  const std::optional<Fields> management = request.Object("context_management");
-  const std::optional<Fields> given = request.Object("chat_template_kwargs");
+void AddContextManagement(const JsonObject& request, Json& chat) {
+  const std::optional<JsonObject> management = request.Find<JsonObject>("context_management");
+  const std::optional<JsonObject> given = request.Find<JsonObject>("chat_template_kwargs");
   if (!management || (given && given->Find("clear_thinking") != nullptr)) return;
-  for (const Fields& edit : management->Objects("edits")) {
+  for (const JsonObject& edit : management->Objects("edits")) {
     const Json keep = edit.json().value("keep", Json());
     const bool keeps_all = keep == "all" || (keep.is_object() && keep.value("type", Json()) == "all");
-    if (keeps_all && edit.RequireString("type").starts_with("clear_thinking")) {
+    if (keeps_all && edit.Get<std::string>("type").starts_with("clear_thinking")) {
       chat["chat_template_kwargs"]["clear_thinking"] = false;
     }
   }
 }
 
-void AddThinking(const Fields& request, Json& chat) {
-  const std::optional<Fields> thinking = request.Object("thinking");
+void AddThinking(const JsonObject& request, Json& chat) {
+  const std::optional<JsonObject> thinking = request.Find<JsonObject>("thinking");
   if (!thinking) return;
   const bool enabled =
       thinking->RequireOneOf("type", {"enabled", "adaptive", "between_tools", "disabled"}) != "disabled";
-  const std::optional<Fields> given = request.Object("chat_template_kwargs");
+  const std::optional<JsonObject> given = request.Find<JsonObject>("chat_template_kwargs");
   if (given && (given->Find("thinking") != nullptr || given->Find("enable_thinking") != nullptr)) return;
   chat["chat_template_kwargs"]["enable_thinking"] = enabled;
 }
 
-void AddOutputConfig(const Fields& request, Json& chat) {
-  std::optional<Fields> format = request.Object("output_format");  // Its place while it was in beta.
-  if (const std::optional<Fields> config = request.Object("output_config")) {
+void AddOutputConfig(const JsonObject& request, Json& chat) {
+  std::optional<JsonObject> format = request.Find<JsonObject>("output_format");  // Its place while it was in beta.
+  if (const std::optional<JsonObject> config = request.Find<JsonObject>("output_config")) {
     if (const auto effort = ReadEffort(*config)) chat["reasoning_effort"] = *effort;
-    if (config->Find("format") != nullptr) format = config->Object("format");
+    if (config->Find("format") != nullptr) format = config->Find<JsonObject>("format");
   }
   if (!format) return;
   format->RequireOneOf("type", {"json_schema"});
@@ -206,7 +210,7 @@ void AddOutputConfig(const Fields& request, Json& chat) {
 
 }  // namespace
 
-Json MessagesToChat(const Fields& request, const ContentParts& parts) {
+Json MessagesToChat(const JsonObject& request, const ContentParts& parts) {
   request.Refuse({{"compaction"}, {"container"}, {"mcp_servers", "[]"}});
   Json chat = CopySharedFields(request);
   AddOutputConfig(request, chat);

@@ -1,11 +1,11 @@
 #pragma once
 
+#include "base/json.h"
 #include "server/chat/content_parts.h"
-#include "server/json.h"
 
 namespace winnow {
 
 // Anthropic's request as OpenAI's chat request. Throws FieldError.
-Json MessagesToChat(const Fields& request, const ContentParts& parts);
+Json MessagesToChat(const JsonObject& request, const ContentParts& parts);
 
 }  // namespace winnow

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "server/chat/plain_text.h"
+#include "server/request_fields.h"
 #include "text/jinja/strings.h"
 #include "text/reply/parser.h"
 
@@ -61,16 +62,16 @@ std::string ProbeStandIn(const ChatTemplate& chat_template, const Tokenizer& tok
 }
 
 // The `function` of a tool, or of a call to one.
-Fields ReadFunction(const Fields& tool) {
+JsonObject ReadFunction(const JsonObject& tool) {
   tool.OneOf("type", {"function"});
-  Fields function(tool.Require("function"), tool.Path("function"));
-  function.RequireString("name");
+  JsonObject function(tool.Require("function"), tool.Path("function"));
+  function.Get<std::string>("name");
   return function;
 }
 
-Json ReadTools(const Fields& conversation) {
+Json ReadTools(const JsonObject& conversation) {
   Json tools;
-  for (const Fields& tool : conversation.Objects("tools")) {
+  for (const JsonObject& tool : conversation.Objects("tools")) {
     ReadFunction(tool);
     tools.push_back(tool.json());
   }
@@ -78,7 +79,7 @@ Json ReadTools(const Fields& conversation) {
 }
 
 // Arguments travel as JSON text, and templates expect the object. A call that was cut off, or is no object, has none.
-Json ReadToolCall(const Fields& call) {
+Json ReadToolCall(const JsonObject& call) {
   const Json* given = ReadFunction(call).Find("arguments");
   Json result = call.json();
   if (given != nullptr && given->is_object()) return result;
@@ -139,14 +140,14 @@ ChatPrompter::ChatPrompter(ChatTemplate chat_template, const Tokenizer& tokenize
       parts_([this](std::string_view type) { return ProbeStandIn(template_, *tokenizer_, type); }),
       default_kwargs_(std::make_shared<const Json>(default_kwargs)) {}
 
-std::vector<int32_t> ChatPrompter::Encode(const Fields& conversation, size_t enough) const {
-  return tokenizer_->EncodeMarked(Render(conversation), conversation.Bool("add_special_tokens").value_or(false),
+std::vector<int32_t> ChatPrompter::Encode(const JsonObject& conversation, size_t enough) const {
+  return tokenizer_->EncodeMarked(Render(conversation), conversation.Find<bool>("add_special_tokens").value_or(false),
                                   enough);
 }
 
-std::string ChatPrompter::Render(const Fields& conversation) const {
+std::string ChatPrompter::Render(const JsonObject& conversation) const {
   Json messages;
-  for (const Fields& message : conversation.Objects("messages")) messages.push_back(ReadMessage(message));
+  for (const JsonObject& message : conversation.Objects("messages")) messages.push_back(ReadMessage(message));
   if (messages.empty()) throw FieldError("messages", "messages must hold at least one message");
   OrderToolResults(messages.get_ref<Json::array_t&>());
   Json tools = ReadTools(conversation);
@@ -156,8 +157,8 @@ std::string ChatPrompter::Render(const Fields& conversation) const {
     for (Json& message : messages) MarkMessage(message);
     MarkAsText(*tokenizer_, tools);
   }
-  const bool add_generation_prompt = conversation.Bool("add_generation_prompt").value_or(true);
-  const bool continues = conversation.Bool("continue_final_message").value_or(false);
+  const bool add_generation_prompt = conversation.Find<bool>("add_generation_prompt").value_or(true);
+  const bool continues = conversation.Find<bool>("continue_final_message").value_or(false);
   if (continues && add_generation_prompt) {
     throw FieldError("continue_final_message", "continue_final_message needs add_generation_prompt to be false");
   }
@@ -176,7 +177,7 @@ std::string ChatPrompter::Render(const Fields& conversation) const {
   }
 }
 
-Json ChatPrompter::ReadMessage(const Fields& message) const {
+Json ChatPrompter::ReadMessage(const JsonObject& message) const {
   message.Refuse({{"function_call"}, {"audio"}});
   Json result = message.json();
   const std::string role = message.RequireOneOf("role", {"system", "developer", "user", "assistant", "tool"});
@@ -184,17 +185,17 @@ Json ChatPrompter::ReadMessage(const Fields& message) const {
   if (role == "developer" && options_.tokenizer_mode != TokenizerMode::kDeepSeekV32) result["role"] = "system";
   ReadContent(message, result);
   for (const char* name : {"reasoning_content", "reasoning"}) {
-    if (auto reasoning = message.String(name)) result["reasoning_content"] = std::move(*reasoning);
+    if (auto reasoning = message.Find<std::string>(name)) result["reasoning_content"] = std::move(*reasoning);
   }
   result.erase("tool_calls");
-  for (const Fields& call : message.Objects("tool_calls")) result["tool_calls"].push_back(ReadToolCall(call));
+  for (const JsonObject& call : message.Objects("tool_calls")) result["tool_calls"].push_back(ReadToolCall(call));
   return result;
 }
 
-void ChatPrompter::ReadContent(const Fields& message, Json& result) const {
+void ChatPrompter::ReadContent(const JsonObject& message, Json& result) const {
   const Json* content = message.Find("content");
   if (content == nullptr || content->is_string()) {  // For null, GLM's template would print "None".
-    result["content"] = message.String("content").value_or("");
+    result["content"] = message.Find<std::string>("content").value_or("");
     return;
   }
   if (!content->is_array()) throw WrongValue(message.Path("content"), "a string or a list of parts", *content);
@@ -202,13 +203,13 @@ void ChatPrompter::ReadContent(const Fields& message, Json& result) const {
   std::vector<std::string> texts;
   std::vector<std::string> thoughts;
   Json parts = Json::array();
-  for (const Fields& part : message.Objects("content")) {
-    const std::string type = part.RequireString("type");
+  for (const JsonObject& part : message.Objects("content")) {
+    const std::string type = part.Get<std::string>("type");
     if (type == "thinking") thoughts.push_back(parts_.Text(part, "thinking"));
     if (type == "thinking" || type == "redacted_thinking") continue;
     // For a reference, GLM's template prints the tool's definition, which it has deferred. Others print its name.
     const bool is_reference = type == "tool_reference";
-    texts.push_back(is_reference ? part.RequireString("name") : parts_.Text(part));
+    texts.push_back(is_reference ? part.Get<std::string>("name") : parts_.Text(part));
     parts.push_back({{"type", is_reference ? type : "text"}, {"text", texts.back()}});
     if (is_reference) parts.back()["name"] = texts.back();
   }
@@ -232,14 +233,14 @@ void ChatPrompter::MarkMessage(Json& message) const {
   message["content"] = std::move(content);
 }
 
-Json ChatPrompter::ReadKwargs(const Fields& conversation) const {
+Json ChatPrompter::ReadKwargs(const JsonObject& conversation) const {
   Json kwargs;
   AddKwargs(*default_kwargs_, kwargs);
   if (const auto effort =
           conversation.OneOf("reasoning_effort", {"none", "minimal", "low", "medium", "high", "xhigh", "max"})) {
     AddKwargs({{"reasoning_effort", *effort}, {"enable_thinking", *effort != "none"}}, kwargs);
   }
-  if (const auto given = conversation.Object("chat_template_kwargs")) AddKwargs(given->json(), kwargs);
+  if (const auto given = conversation.Find<JsonObject>("chat_template_kwargs")) AddKwargs(given->json(), kwargs);
   efforts_.Fit(kwargs);
   return kwargs;
 }

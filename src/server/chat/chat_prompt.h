@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
+#include "base/json.h"
 #include "server/chat/chat_options.h"
 #include "server/chat/content_parts.h"
 #include "server/chat/reasoning_effort.h"
-#include "server/json.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 
@@ -29,14 +29,14 @@ class ChatPrompter {
   // Reads the fields of OpenAI's chat request that make up the prompt: messages, tools, tool_choice,
   // add_generation_prompt, continue_final_message, add_special_tokens, reasoning_effort and chat_template_kwargs.
   // Throws FieldError, also if the template fails. For `enough`, see Tokenizer::Encode.
-  std::vector<int32_t> Encode(const Fields& conversation, size_t enough = Tokenizer::kAll) const;
+  std::vector<int32_t> Encode(const JsonObject& conversation, size_t enough = Tokenizer::kAll) const;
 
  private:
-  std::string Render(const Fields& conversation) const;
-  Json ReadMessage(const Fields& message) const;
-  void ReadContent(const Fields& message, Json& result) const;
+  std::string Render(const JsonObject& conversation) const;
+  Json ReadMessage(const JsonObject& message) const;
+  void ReadContent(const JsonObject& message, Json& result) const;
   void MarkMessage(Json& message) const;
-  Json ReadKwargs(const Fields& conversation) const;
+  Json ReadKwargs(const JsonObject& conversation) const;
 
   ChatTemplate template_;
   const Tokenizer* tokenizer_;

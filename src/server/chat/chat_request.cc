@@ -31,26 +31,27 @@ void DeclareTools(const std::vector<const Json*>& schemas, ToolUse& use) try {
 }
 
 // `tools` must already have passed as part of the prompt.
-ToolUse ReadToolUse(const Fields& chat) {
+ToolUse ReadToolUse(const JsonObject& chat) {
   std::optional<std::string> named;
   std::string mode = "required";
   if (const Json* choice = chat.Find("tool_choice"); choice != nullptr && choice->is_object()) {
-    const Fields given(*choice, "tool_choice");
+    const JsonObject given(*choice, "tool_choice");
     given.OneOf("type", {"function"});
-    named = Fields(given.Require("function"), given.Path("function")).RequireString("name");
+    named = JsonObject(given.Require("function"), given.Path("function")).Get<std::string>("name");
   } else {
     mode = chat.OneOf("tool_choice", {"auto", "none", "required"}).value_or("auto");
   }
   if (mode == "none") return {.forbidden = true};
 
-  ToolUse use{.required = mode == "required", .several = chat.Bool("parallel_tool_calls").value_or(true) && !named};
+  ToolUse use{.required = mode == "required",
+              .several = chat.Find<bool>("parallel_tool_calls").value_or(true) && !named};
   std::vector<const Json*> schemas;
-  for (const Fields& tool : chat.Objects("tools")) {
-    const Fields function = *tool.Object("function");
-    const std::string name = function.RequireString("name");
+  for (const JsonObject& tool : chat.Objects("tools")) {
+    const JsonObject function = *tool.Find<JsonObject>("function");
+    const std::string name = function.Get<std::string>("name");
     if (named && name != *named) continue;
     const Json* parameters = function.Find("parameters");
-    const bool strict = function.Bool("strict").value_or(false);
+    const bool strict = function.Find<bool>("strict").value_or(false);
     use.strict |= strict;
     CallableTool& callable = use.tools.emplace_back(CallableTool{.name = name});
     if (parameters != nullptr && (strict || use.required)) {
@@ -96,7 +97,7 @@ Structure AnswerStructure(const std::optional<AnswerFormat>& format, const ToolU
   throw FieldError("tools", "One of tools {}", error.what());
 }
 
-void Constrain(const Fields& chat, const ToolUse& use, const ServedModel& model, GenerationRequest& request) {
+void Constrain(const JsonObject& chat, const ToolUse& use, const ServedModel& model, GenerationRequest& request) {
   const std::optional<AnswerFormat> format = ReadAnswerFormat(chat);
   if (!format && !use.required && !use.strict) return;
   ReplySyntax& syntax = *request.syntax;
@@ -112,10 +113,10 @@ void Constrain(const Fields& chat, const ToolUse& use, const ServedModel& model,
 
 }  // namespace
 
-GenerationRequest ReadChatRequest(const Fields& chat, const ServedModel& model) {
+GenerationRequest ReadChatRequest(const JsonObject& chat, const ServedModel& model) {
   GenerationRequest request = ReadGenerationRequest(chat, model);
   request.settings.max_tokens =
-      chat.Int(chat.Find("max_completion_tokens") != nullptr ? "max_completion_tokens" : "max_tokens", 1);
+      chat.FindInt(chat.Find("max_completion_tokens") != nullptr ? "max_completion_tokens" : "max_tokens", 1);
   const ChatPrompter& prompter = model.RequirePrompter();
   AddPrompt(prompter.Encode(chat, TokensWorthCounting(chat, model)), chat, model, request);
   if (std::ssize(request.prompts.front()) >= model.info().max_model_len) return request;  // It will be refused.
@@ -126,7 +127,7 @@ GenerationRequest ReadChatRequest(const Fields& chat, const ServedModel& model) 
   return request;
 }
 
-Json CopySharedFields(const Fields& fields) {
+Json CopySharedFields(const JsonObject& fields) {
   Json chat = Json::object();
   for (const char* name : {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty",
                            "frequency_penalty", "seed", "logit_bias", "stop", "min_tokens", "ignore_eos",

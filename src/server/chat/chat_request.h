@@ -1,16 +1,16 @@
 #pragma once
 
+#include "base/json.h"
 #include "server/generation/generation_request.h"
 #include "server/generation/served_model.h"
-#include "server/json.h"
 
 // OpenAI's chat request, into which the other protocols translate theirs. These throw FieldError.
 namespace winnow {
 
 // All but what shapes only the response, such as logprobs.
-GenerationRequest ReadChatRequest(const Fields& chat, const ServedModel& model);
+GenerationRequest ReadChatRequest(const JsonObject& chat, const ServedModel& model);
 
 // The start of a translation: the fields that every protocol takes under the same names.
-Json CopySharedFields(const Fields& fields);
+Json CopySharedFields(const JsonObject& fields);
 
 }  // namespace winnow

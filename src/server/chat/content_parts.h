@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "server/json.h"
+#include "base/json.h"
 
 namespace winnow {
 
@@ -17,12 +17,12 @@ class ContentParts {
   explicit ContentParts(const std::function<std::string(std::string_view type)>& stand_in);
 
   // A part's own text, or else a note that it was left out. Throws FieldError for a type that no protocol has.
-  std::string Text(const Fields& part) const;
+  std::string Text(const JsonObject& part) const;
   // Of a field that is a string or a list of parts, which are joined by newlines.
-  std::string Text(const Fields& holder, std::string_view name) const;
+  std::string Text(const JsonObject& holder, std::string_view name) const;
 
  private:
-  std::string DocumentText(const Fields& document) const;
+  std::string DocumentText(const JsonObject& document) const;
 
   std::map<std::string, std::string, std::less<>> notes_;  // By medium.
 };

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "server/json.h"
+#include "base/json.h"
 #include "text/tokenizer.h"
 
 // Keeps what a conversation quotes from becoming control tokens in its prompt. See Tokenizer::MarkAsText.

@@ -8,6 +8,8 @@
 #include <map>
 #include <utility>
 
+#include "server/request_fields.h"
+
 namespace winnow {
 namespace {
 
@@ -19,19 +21,19 @@ constexpr size_t kMaxStopTokens = 1024;
 constexpr size_t kMaxSaltBytes = 1024;
 
 // The engine checks the ranges.
-Sampling ReadSampling(const Fields& fields, const GenerationConfig& defaults) {
+Sampling ReadSampling(const JsonObject& fields, const GenerationConfig& defaults) {
   return {
-      .temperature = fields.Float("temperature").value_or(defaults.temperature.value_or(1)),
-      .top_k = std::max(0, fields.Int("top_k", -1).value_or(defaults.top_k.value_or(0))),
-      .top_p = fields.Float("top_p").value_or(defaults.top_p.value_or(1)),
-      .min_p = fields.Float("min_p").value_or(defaults.min_p.value_or(0)),
-      .repetition_penalty = fields.Float("repetition_penalty").value_or(defaults.repetition_penalty.value_or(1)),
-      .presence_penalty = fields.Float("presence_penalty").value_or(0),
-      .frequency_penalty = fields.Float("frequency_penalty").value_or(0),
+      .temperature = fields.Find<float>("temperature").value_or(defaults.temperature.value_or(1)),
+      .top_k = std::max(0, fields.FindInt("top_k", -1).value_or(defaults.top_k.value_or(0))),
+      .top_p = fields.Find<float>("top_p").value_or(defaults.top_p.value_or(1)),
+      .min_p = fields.Find<float>("min_p").value_or(defaults.min_p.value_or(0)),
+      .repetition_penalty = fields.Find<float>("repetition_penalty").value_or(defaults.repetition_penalty.value_or(1)),
+      .presence_penalty = fields.Find<float>("presence_penalty").value_or(0),
+      .frequency_penalty = fields.Find<float>("frequency_penalty").value_or(0),
   };
 }
 
-std::vector<std::string> ReadStrings(const Fields& fields, const char* name) {
+std::vector<std::string> ReadStrings(const JsonObject& fields, const char* name) {
   const Json* given = fields.Find(name);
   if (given == nullptr) return {};
   std::vector<std::string> strings;
@@ -47,9 +49,9 @@ std::vector<std::string> ReadStrings(const Fields& fields, const char* name) {
 }
 
 // The engine checks the ids.
-std::map<int32_t, float> ReadLogitBias(const Fields& fields) {
+std::map<int32_t, float> ReadLogitBias(const JsonObject& fields) {
   constexpr double kLargestBias = 100;  // As in vLLM, which also clamps.
-  const std::optional<Fields> given = fields.Object("logit_bias");
+  const std::optional<JsonObject> given = fields.Find<JsonObject>("logit_bias");
   if (!given) return {};
   std::map<int32_t, float> biases;
   for (const auto& [key, value] : given->json().items()) {
@@ -63,9 +65,9 @@ std::map<int32_t, float> ReadLogitBias(const Fields& fields) {
   return biases;
 }
 
-std::optional<int> ReadThinkingBudget(const Fields& fields, const ServedModel& model) {
+std::optional<int> ReadThinkingBudget(const JsonObject& fields, const ServedModel& model) {
   constexpr const char* kField = "thinking_token_budget";
-  const int budget = fields.Int(kField, -1).value_or(-1);
+  const int budget = fields.FindInt(kField, -1).value_or(-1);
   if (budget < 0) return std::nullopt;
   const Tokenizer& tokenizer = model.RequireTokenizer(kField);
   if (!tokenizer.FindToken(kThinkOpen) || !tokenizer.FindToken(kThinkClose)) {
@@ -74,8 +76,8 @@ std::optional<int> ReadThinkingBudget(const Fields& fields, const ServedModel& m
   return budget;
 }
 
-TokenRules ReadTokenRules(const Fields& fields, const ServedModel& model, const Request& settings) {
-  TokenRules rules{.min_tokens = fields.Int("min_tokens", 0).value_or(0),
+TokenRules ReadTokenRules(const JsonObject& fields, const ServedModel& model, const Request& settings) {
+  TokenRules rules{.min_tokens = fields.FindInt("min_tokens", 0).value_or(0),
                    .stop_tokens = *settings.stop_token_ids,
                    .thinking_budget = ReadThinkingBudget(fields, model)};
   const EngineInfo& info = model.info();
@@ -99,7 +101,7 @@ TokenRules ReadTokenRules(const Fields& fields, const ServedModel& model, const 
 
 }  // namespace
 
-GenerationRequest ReadGenerationRequest(const Fields& fields, const ServedModel& model) {
+GenerationRequest ReadGenerationRequest(const JsonObject& fields, const ServedModel& model) {
   fields.Refuse({
       {"best_of", "1"},
       {"kv_transfer_params"},
@@ -111,21 +113,21 @@ GenerationRequest ReadGenerationRequest(const Fields& fields, const ServedModel&
   });
 
   GenerationRequest request;
-  request.n = fields.Int("n", 1, kMaxChoicesPerPrompt).value_or(request.n);
+  request.n = fields.FindInt("n", 1, kMaxChoicesPerPrompt).value_or(request.n);
   request.default_max_tokens = model.defaults().max_new_tokens.value_or(request.default_max_tokens);
   std::vector<std::string> stops = ReadStrings(fields, "stop");
   if (!stops.empty()) model.RequireTokenizer("stop");
   request.stop = StopStrings(std::move(stops));
-  request.include_stop_str_in_output = fields.Bool("include_stop_str_in_output").value_or(false);
-  request.skip_special_tokens = fields.Bool("skip_special_tokens").value_or(true);
+  request.include_stop_str_in_output = fields.Find<bool>("include_stop_str_in_output").value_or(false);
+  request.skip_special_tokens = fields.Find<bool>("skip_special_tokens").value_or(true);
 
   Request& settings = request.settings;
   settings.sampling = ReadSampling(fields, model.defaults());
-  settings.seed = fields.Int64("seed");
+  settings.seed = fields.Find<int64_t>("seed");
   if (settings.seed == -1) settings.seed.reset();  // As in vLLM, clients ask for a random seed this way.
-  settings.ignore_eos = fields.Bool("ignore_eos").value_or(false);
+  settings.ignore_eos = fields.Find<bool>("ignore_eos").value_or(false);
   settings.logit_bias = Shared(ReadLogitBias(fields));
-  settings.cache_salt = fields.String("cache_salt").value_or("");
+  settings.cache_salt = fields.Find<std::string>("cache_salt").value_or("");
   if (settings.cache_salt.size() > kMaxSaltBytes) {
     throw FieldError("cache_salt", "cache_salt may have at most {} bytes, not {}", kMaxSaltBytes,
                      settings.cache_salt.size());
@@ -142,15 +144,15 @@ GenerationRequest ReadGenerationRequest(const Fields& fields, const ServedModel&
 }
 
 // Agents go by the count in the error when they cut their history, so it is exact unless the excess is vast.
-size_t TokensWorthCounting(const Fields& fields, const ServedModel& model) {
+size_t TokensWorthCounting(const JsonObject& fields, const ServedModel& model) {
   if (fields.Find("truncate_prompt_tokens") != nullptr) return Tokenizer::kAll;
   return std::max(size_t{2} * model.info().max_model_len, size_t{1} << 16);
 }
 
-void AddPrompt(std::vector<int32_t> tokens, const Fields& fields, const ServedModel& model,
+void AddPrompt(std::vector<int32_t> tokens, const JsonObject& fields, const ServedModel& model,
                GenerationRequest& request) {
   const bool keep_end = fields.OneOf("truncation_side", {"left", "right"}) != "right";
-  std::optional<int> most = fields.Int("truncate_prompt_tokens", -1);
+  std::optional<int> most = fields.FindInt("truncate_prompt_tokens", -1);
   if (most == 0) throw WrongValue("truncate_prompt_tokens", "positive, or -1 for as many as fit", 0);
   if (most == -1) most = std::max(model.info().max_model_len - std::max(request.settings.max_tokens.value_or(1), 1), 1);
   if (most && std::ssize(tokens) > *most) {

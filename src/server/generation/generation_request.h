@@ -7,10 +7,10 @@
 #include <string>
 #include <vector>
 
+#include "base/json.h"
 #include "engine/request.h"
 #include "server/generation/served_model.h"
 #include "server/generation/token_rules.h"
-#include "server/json.h"
 #include "server/metrics.h"
 #include "text/reply/parser.h"
 #include "text/stop_matcher.h"
@@ -42,12 +42,13 @@ struct GenerationRequest {
 
 // Reads the fields on sampling and stopping that vLLM's protocols share, over the model's defaults. Prompts, limits
 // and logprobs are left to the protocol. Throws FieldError, also for a field that asks for what is not implemented.
-GenerationRequest ReadGenerationRequest(const Fields& fields, const ServedModel& model);
+GenerationRequest ReadGenerationRequest(const JsonObject& fields, const ServedModel& model);
 
 // A prompt of more tokens than this will be refused, however many more it has.
-size_t TokensWorthCounting(const Fields& fields, const ServedModel& model);
+size_t TokensWorthCounting(const JsonObject& fields, const ServedModel& model);
 
 // Adds a prompt, cut as truncate_prompt_tokens asks. The request's max_tokens must be set. Throws FieldError.
-void AddPrompt(std::vector<int32_t> tokens, const Fields& fields, const ServedModel& model, GenerationRequest& request);
+void AddPrompt(std::vector<int32_t> tokens, const JsonObject& fields, const ServedModel& model,
+               GenerationRequest& request);
 
 }  // namespace winnow

@@ -7,12 +7,12 @@
 #include <string_view>
 #include <vector>
 
+#include "base/json.h"
 #include "checkpoint/config.h"
 #include "engine/engine.h"
 #include "server/api_options.h"
 #include "server/chat/chat_prompt.h"
 #include "server/generation/backlog.h"
-#include "server/json.h"
 #include "server/metrics.h"
 #include "text/grammar/compiler.h"
 #include "text/grammar/matcher.h"
@@ -59,7 +59,9 @@ class ServedModel {
   const Tokenizer& RequireTokenizer(const std::string& field) const;
   const ChatPrompter& RequirePrompter() const;
   const grammar::Compiler& RequireGrammars(const std::string& field) const;
-  std::vector<int32_t> EncodeChat(const Fields& conversation) const { return RequirePrompter().Encode(conversation); }
+  std::vector<int32_t> EncodeChat(const JsonObject& conversation) const {
+    return RequirePrompter().Encode(conversation);
+  }
 
   // One token for display, as its id if that is asked for or there is no tokenizer.
   std::string TokenText(int32_t token, bool as_id = false) const;

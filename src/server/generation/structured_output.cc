@@ -38,52 +38,53 @@ Structure ReadChoices(const Json& choices, const std::string& field) {
 }
 
 // The older form has `structures` and `triggers` in place of a `format`.
-Structure ReadStructuralTag(const Fields& tag) {
+Structure ReadStructuralTag(const JsonObject& tag) {
   if (tag.Find("structures") == nullptr) {
     Structure format = tag.Require("format");
     NormalizeSchemas(format, tag.Path("format"));
     return format;
   }
   Structure text = {{"type", "triggered_tags"}, {"triggers", tag.Require("triggers")}, {"tags", Json::array()}};
-  for (const Fields& each : tag.Objects("structures")) {
+  for (const JsonObject& each : tag.Objects("structures")) {
     text["tags"].push_back({{"type", "tag"},
-                            {"begin", each.RequireString("begin")},
+                            {"begin", each.Get<std::string>("begin")},
                             {"content", ReadJson(each.Require("schema"), each.Path("schema"))},
-                            {"end", each.RequireString("end")}});
+                            {"end", each.Get<std::string>("end")}});
   }
   return text;
 }
 
 class Formats {
  public:
-  void ReadResponseFormat(const Fields& format) {
+  void ReadResponseFormat(const JsonObject& format) {
     const std::string type = format.RequireOneOf("type", {"text", "json_object", "json_schema", "structural_tag"});
     if (type == "json_object") Add("response_format", AnyObject());
     if (type == "structural_tag") Add("response_format", ReadStructuralTag(format), /*may_hold_calls=*/true);
     if (type == "json_schema") {
-      const Fields named(format.Require("json_schema"), format.Path("json_schema"));
+      const JsonObject named(format.Require("json_schema"), format.Path("json_schema"));
       Add("response_format", ReadJson(named.Require("schema"), named.Path("schema")));
     }
   }
 
   // Those of vLLM's fields whose names start with `prefix`.
-  void ReadKinds(const Fields& fields, const std::string& prefix) {
+  void ReadKinds(const JsonObject& fields, const std::string& prefix) {
     const auto read = [&](const char* kind, auto structure_of) {
       const std::string name = prefix + kind;
       if (fields.Find(name) != nullptr) Add(fields.Path(name), structure_of(name));
     };
     read("json", [&](const auto& name) { return ReadJson(fields.Require(name), fields.Path(name)); });
     read("choice", [&](const auto& name) { return ReadChoices(fields.Require(name), fields.Path(name)); });
-    read("regex", [&](const auto& name) { return Json{{"type", "regex"}, {"pattern", fields.RequireString(name)}}; });
+    read("regex",
+         [&](const auto& name) { return Json{{"type", "regex"}, {"pattern", fields.Get<std::string>(name)}}; });
     read("grammar",
-         [&](const auto& name) { return Json{{"type", "grammar"}, {"grammar", fields.RequireString(name)}}; });
-    if (fields.Bool(prefix + "json_object").value_or(false)) {
+         [&](const auto& name) { return Json{{"type", "grammar"}, {"grammar", fields.Get<std::string>(name)}}; });
+    if (fields.Find<bool>(prefix + "json_object").value_or(false)) {
       Add(fields.Path(prefix + "json_object"), AnyObject());
     }
-    if (const auto text = fields.String("structural_tag")) {
+    if (const auto text = fields.Find<std::string>("structural_tag")) {
       const std::string field = fields.Path("structural_tag");
       const Json tag = ParseJsonObject(*text, field);
-      Add(field, ReadStructuralTag(Fields(tag, field)), /*may_hold_calls=*/true);
+      Add(field, ReadStructuralTag(JsonObject(tag, field)), /*may_hold_calls=*/true);
     }
   }
 
@@ -100,10 +101,10 @@ class Formats {
 
 }  // namespace
 
-std::optional<AnswerFormat> ReadAnswerFormat(const Fields& fields) {
+std::optional<AnswerFormat> ReadAnswerFormat(const JsonObject& fields) {
   Formats formats;
-  if (const auto format = fields.Object("response_format")) formats.ReadResponseFormat(*format);
-  if (const auto outputs = fields.Object("structured_outputs")) {
+  if (const auto format = fields.Find<JsonObject>("response_format")) formats.ReadResponseFormat(*format);
+  if (const auto outputs = fields.Find<JsonObject>("structured_outputs")) {
     outputs->Refuse({{"whitespace_pattern"}, {"disable_any_whitespace", "false"}});
     formats.ReadKinds(*outputs, "");
   }

@@ -4,9 +4,9 @@
 #include <optional>
 #include <string>
 
+#include "base/json.h"
 #include "server/generation/generation_request.h"
 #include "server/generation/served_model.h"
-#include "server/json.h"
 #include "text/reply/structure.h"
 
 // The fields with which a request dictates the form of its answer. These throw FieldError.
@@ -19,7 +19,7 @@ struct AnswerFormat {
 };
 
 // From response_format, structured_outputs or one of the guided_ fields that came before it.
-std::optional<AnswerFormat> ReadAnswerFormat(const Fields& fields);
+std::optional<AnswerFormat> ReadAnswerFormat(const JsonObject& fields);
 
 // Its normal form. See Normalize.
 Schema ReadSchema(const Json& schema, const std::string& field, Strictness strictness, bool as_arguments = false);

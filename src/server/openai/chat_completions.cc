@@ -9,20 +9,21 @@
 
 #include "server/chat/chat_request.h"
 #include "server/openai/common.h"
+#include "server/request_fields.h"
 
 namespace winnow {
 namespace {
 
 class ChatWriter : public ChoicesWriter {
  public:
-  ChatWriter(const ServedModel& model, const Fields& fields, const GenerationRequest& request)
+  ChatWriter(const ServedModel& model, const JsonObject& fields, const GenerationRequest& request)
       : ChoicesWriter({"chatcmpl-", "chat.completion", "chat.completion.chunk"}, model, fields),
         tokenizer_(model.RequireTokenizer("messages")),
         logprobs_(request.settings.logprobs.has_value()),
-        token_ids_(fields.Bool("return_token_ids").value_or(false)),
-        reasoning_(fields.Bool("include_reasoning").value_or(true)),
+        token_ids_(fields.Find<bool>("return_token_ids").value_or(false)),
+        reasoning_(fields.Find<bool>("include_reasoning").value_or(true)),
         prompt_logprobs_(request.settings.prompt_logprobs.has_value()),
-        prompt_text_(fields.Bool("return_prompt_text").value_or(false)),
+        prompt_text_(fields.Find<bool>("return_prompt_text").value_or(false)),
         named_tool_(fields.Find("tool_choice") != nullptr && fields.Require("tool_choice").is_object()),
         calls_(request.n) {}
 
@@ -121,7 +122,7 @@ class ChatWriter : public ChoicesWriter {
   bool prompt_sent_ = false;
 };
 
-void RefuseUnsupported(const Fields& fields) {
+void RefuseUnsupported(const JsonObject& fields) {
   fields.Refuse({
       {"audio"},
       {"chat_template"},
@@ -135,16 +136,16 @@ void RefuseUnsupported(const Fields& fields) {
   });
 }
 
-std::optional<int> ReadTopLogprobs(const Fields& fields, int most) {
-  const int alternatives = fields.Int("top_logprobs", 0, most).value_or(0);
-  if (fields.Bool("logprobs").value_or(false)) return alternatives;
+std::optional<int> ReadTopLogprobs(const JsonObject& fields, int most) {
+  const int alternatives = fields.FindInt("top_logprobs", 0, most).value_or(0);
+  if (fields.Find<bool>("logprobs").value_or(false)) return alternatives;
   if (alternatives > 0) throw FieldError("top_logprobs", "top_logprobs needs logprobs to be true");
   return std::nullopt;
 }
 
 }  // namespace
 
-HttpReply StartChatCompletion(ServedModel& model, const Fields& fields, const std::function<void()>& wake) try {
+HttpReply StartChatCompletion(ServedModel& model, const JsonObject& fields, const std::function<void()>& wake) try {
   RefuseUnsupported(fields);
   GenerationRequest request = ReadChatRequest(fields, model);
   request.settings.logprobs = ReadTopLogprobs(fields, model.info().max_logprobs);

@@ -29,17 +29,17 @@ HttpResponse OpenAiError(const Failure& failure) {
   return {.status = failure.status, .body = DumpJson({{"error", error}})};
 }
 
-ChoicesWriter::ChoicesWriter(const Names& names, const ServedModel& model, const Fields& fields)
+ChoicesWriter::ChoicesWriter(const Names& names, const ServedModel& model, const JsonObject& fields)
     : names_(names),
       id_(NewId(names.id_prefix)),
       created_(std::time(nullptr)),
       model_(model),
-      tokens_as_ids_(fields.Bool("return_tokens_as_token_ids").value_or(model.api().return_tokens_as_token_ids)),
+      tokens_as_ids_(fields.Find<bool>("return_tokens_as_token_ids").value_or(model.api().return_tokens_as_token_ids)),
       final_usage_(model.api().force_include_usage),
       continuous_usage_(final_usage_) {
-  if (const std::optional<Fields> options = fields.Object("stream_options")) {
-    final_usage_ |= options->Bool("include_usage").value_or(false);
-    continuous_usage_ |= options->Bool("continuous_usage_stats").value_or(false) && final_usage_;
+  if (const std::optional<JsonObject> options = fields.Find<JsonObject>("stream_options")) {
+    final_usage_ |= options->Find<bool>("include_usage").value_or(false);
+    continuous_usage_ |= options->Find<bool>("continuous_usage_stats").value_or(false) && final_usage_;
   }
 }
 
@@ -104,9 +104,9 @@ Json ChoicesWriter::PromptLogprobs(const ChoiceEvent& event) {
   });
 }
 
-std::optional<int> ReadPromptLogprobs(const Fields& fields, const ServedModel& model) {
-  const std::optional<int> alternatives = fields.Int("prompt_logprobs", 0, model.info().max_logprobs);
-  if (alternatives && fields.Bool("stream").value_or(false)) {
+std::optional<int> ReadPromptLogprobs(const JsonObject& fields, const ServedModel& model) {
+  const std::optional<int> alternatives = fields.FindInt("prompt_logprobs", 0, model.info().max_logprobs);
+  if (alternatives && fields.Find<bool>("stream").value_or(false)) {
     throw FieldError("prompt_logprobs", "prompt_logprobs cannot be streamed");
   }
   return alternatives;

@@ -25,7 +25,7 @@ class ChoicesWriter : public ReplyWriter {
   };
 
   // Reads stream_options and return_tokens_as_token_ids.
-  ChoicesWriter(const Names& names, const ServedModel& model, const Fields& fields);
+  ChoicesWriter(const Names& names, const ServedModel& model, const JsonObject& fields);
 
   void Whole(std::span<const ChoiceEvent> choices, const Usage& usage) final;
   HttpResponse Fail(const Failure& failure) final { return OpenAiError(failure); }
@@ -60,7 +60,7 @@ class ChoicesWriter : public ReplyWriter {
 };
 
 // The count of alternatives that prompt_logprobs asks for.
-std::optional<int> ReadPromptLogprobs(const Fields& fields, const ServedModel& model);
+std::optional<int> ReadPromptLogprobs(const JsonObject& fields, const ServedModel& model);
 
 // Sets a choice's finish_reason and stop_reason, which are null until its last event.
 void AddFinish(const ChoiceEvent& event, Json& choice);

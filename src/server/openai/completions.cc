@@ -10,6 +10,7 @@
 
 #include "server/generation/structured_output.h"
 #include "server/openai/common.h"
+#include "server/request_fields.h"
 
 namespace winnow {
 namespace {
@@ -23,13 +24,13 @@ int64_t CountCharacters(std::string_view utf8) {
 class CompletionWriter : public ChoicesWriter {
  public:
   // `echoes` has each prompt's text if it is to be echoed, and is otherwise empty.
-  CompletionWriter(const ServedModel& model, const Fields& fields, const GenerationRequest& request,
+  CompletionWriter(const ServedModel& model, const JsonObject& fields, const GenerationRequest& request,
                    std::vector<std::string> echoes)
       : ChoicesWriter({"cmpl-", "text_completion", "text_completion"}, model, fields),
         n_(request.n),
         echoes_(std::move(echoes)),
         logprobs_(request.settings.logprobs.has_value()),
-        token_ids_(fields.Bool("return_token_ids").value_or(false)),
+        token_ids_(fields.Find<bool>("return_token_ids").value_or(false)),
         prompt_logprobs_(fields.Find("prompt_logprobs") != nullptr),
         offsets_(request.prompts.size() * request.n) {}
 
@@ -120,17 +121,17 @@ std::string Decode(const ServedModel& model, std::span<const int32_t> tokens) {
 
 }  // namespace
 
-HttpReply StartCompletion(ServedModel& model, const Fields& fields, const std::function<void()>& wake) {
+HttpReply StartCompletion(ServedModel& model, const JsonObject& fields, const std::function<void()>& wake) {
   fields.Refuse({{"prompt_embeds"}, {"suffix", R"("")"}});
   GenerationRequest request = ReadGenerationRequest(fields, model);
-  const bool echo = fields.Bool("echo").value_or(false);
+  const bool echo = fields.Find<bool>("echo").value_or(false);
   request.default_max_tokens = std::min(request.default_max_tokens, kDefaultMaxTokens);
-  request.settings.max_tokens = fields.Int("max_tokens", echo ? 0 : 1);
-  request.settings.logprobs = fields.Int("logprobs", 0, model.info().max_logprobs);
+  request.settings.max_tokens = fields.FindInt("max_tokens", echo ? 0 : 1);
+  request.settings.logprobs = fields.FindInt("logprobs", 0, model.info().max_logprobs);
   request.settings.prompt_logprobs = ReadPromptLogprobs(fields, model);
   if (echo && !request.settings.prompt_logprobs) request.settings.prompt_logprobs = request.settings.logprobs;
 
-  const bool add_special_tokens = fields.Bool("add_special_tokens").value_or(true);
+  const bool add_special_tokens = fields.Find<bool>("add_special_tokens").value_or(true);
   std::vector<std::string> echoes;
   for (const Json* prompt : SplitPrompts(fields.Require("prompt"))) {
     std::vector<int32_t> tokens = EncodePrompt(model, *prompt, add_special_tokens, TokensWorthCounting(fields, model));

@@ -2,13 +2,13 @@
 
 #include <functional>
 
+#include "base/json.h"
 #include "server/generation/served_model.h"
 #include "server/http/server.h"
-#include "server/json.h"
 
 namespace winnow {
 
 // POST /v1/completions. Throws FieldError.
-HttpReply StartCompletion(ServedModel& model, const Fields& fields, const std::function<void()>& wake);
+HttpReply StartCompletion(ServedModel& model, const JsonObject& fields, const std::function<void()>& wake);
 
 }  // namespace winnow

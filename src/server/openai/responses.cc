@@ -11,6 +11,7 @@
 #include "server/openai/common.h"
 #include "server/openai/responses_request.h"
 #include "server/reply/block_writer.h"
+#include "server/request_fields.h"
 
 namespace winnow {
 namespace {
@@ -36,7 +37,7 @@ Json NewResponse(const ServedModel& model) {
 class ResponseWriter : public BlockWriter {
  public:
   // A response repeats its request's settings.
-  ResponseWriter(const ServedModel& model, const Fields& request, ResponsesTools tools)
+  ResponseWriter(const ServedModel& model, const JsonObject& request, ResponsesTools tools)
       : response_(NewResponse(model)), tools_(std::move(tools)) {
     for (const char* name : {"parallel_tool_calls", "tool_choice", "tools", "instructions", "max_output_tokens",
                              "metadata", "reasoning", "temperature", "text", "top_p", "truncation"}) {
@@ -191,14 +192,14 @@ class ResponseWriter : public BlockWriter {
 
 }  // namespace
 
-HttpReply StartResponse(ServedModel& model, const Fields& fields, const std::function<void()>& wake) try {
+HttpReply StartResponse(ServedModel& model, const JsonObject& fields, const std::function<void()>& wake) try {
   if (fields.Find("previous_response_id") != nullptr) {
     return OpenAiError({404, "previous_response_id names no response, since none is stored. Send its items in input.",
                         "previous_response_id"});
   }
   ResponsesTools tools;
   const Json chat = ResponsesToChat(fields, model, tools);
-  GenerationRequest request = ReadChatRequest(Fields(chat), model);
+  GenerationRequest request = ReadChatRequest(JsonObject(chat), model);
   if (const std::optional<Failure> overflow = FitToContext(model, request)) return OpenAiError(*overflow);
   if (request.grammar && request.grammar->field == "response_format") request.grammar->field = "text.format";
   auto writer = std::make_unique<ResponseWriter>(model, fields, std::move(tools));

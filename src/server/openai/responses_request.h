@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
+#include "base/json.h"
 #include "server/generation/served_model.h"
-#include "server/json.h"
 
 namespace winnow {
 
@@ -27,6 +27,6 @@ using ResponsesTools = std::map<std::string, ResponsesTool>;  // By the name tha
 inline constexpr const char* kCustomInput = "input";
 
 // A request for a response as a chat request. It also lists the `tools`. Throws FieldError.
-Json ResponsesToChat(const Fields& request, const ServedModel& model, ResponsesTools& tools);
+Json ResponsesToChat(const JsonObject& request, const ServedModel& model, ResponsesTools& tools);
 
 }  // namespace winnow

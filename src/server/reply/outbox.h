@@ -8,7 +8,7 @@
 #include <variant>
 #include <vector>
 
-#include "server/json.h"
+#include "base/json.h"
 
 namespace winnow {
 

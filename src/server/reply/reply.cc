@@ -134,9 +134,9 @@ std::optional<Failure> FitToContext(const ServedModel& model, GenerationRequest&
                  .code = "context_length_exceeded"};
 }
 
-HttpReply StartReply(ServedModel& model, const Fields& fields, GenerationRequest request,
+HttpReply StartReply(ServedModel& model, const JsonObject& fields, GenerationRequest request,
                      std::unique_ptr<ReplyWriter> writer, const std::function<void()>& wake) {
-  const bool stream = request.stream = fields.Bool("stream").value_or(false);
+  const bool stream = request.stream = fields.Find<bool>("stream").value_or(false);
   auto unstarted = std::make_unique<UnstartedReply>(
       Reply{std::make_unique<Generation>(model, std::move(request), wake), std::move(writer)}, stream);
   std::optional<HttpReply> started = unstarted->Poll();

@@ -8,10 +8,10 @@
 #include <string>
 #include <string_view>
 
+#include "base/json.h"
 #include "server/generation/choice.h"
 #include "server/generation/generation.h"
 #include "server/http/server.h"
-#include "server/json.h"
 #include "server/reply/outbox.h"
 
 // The way from a generation's events to a response, whole or streamed, which every protocol shares.
@@ -56,7 +56,7 @@ std::optional<Failure> FitToContext(const ServedModel& model, GenerationRequest&
 
 // Starts the generation, and returns its reply, streamed if `fields` ask for that. The engine's errors name fields
 // as /v1/completions does.
-HttpReply StartReply(ServedModel& model, const Fields& fields, GenerationRequest request,
+HttpReply StartReply(ServedModel& model, const JsonObject& fields, GenerationRequest request,
                      std::unique_ptr<ReplyWriter> writer, const std::function<void()>& wake);
 
 // `prefix`, then 128 random bits.
