@@ -3,3 +3,6 @@ target_link_libraries(scheduler_bench PRIVATE winnow_engine)
 
 add_executable(operations_bench operations.cc)
 target_link_libraries(operations_bench PRIVATE winnow_device)
+
+add_executable(pipeline_projection pipeline_projection.cc)
+target_link_libraries(pipeline_projection PRIVATE winnow_engine)

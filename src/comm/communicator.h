@@ -41,6 +41,8 @@ class Communicator {
   virtual void Run(const AllReduceOp& op) = 0;
   virtual void Run(const AllGatherOp& op) = 0;
 
+  virtual bool UsesNccl() const { return false; }  // For large all-reduces.
+
   // From then on no rank of the group waits for another, and results mean nothing. Any thread may call it.
   virtual void Abort() = 0;
   // Throws Error if a rank has been waited for in vain, and Closed after Abort. Call it before trusting a result.

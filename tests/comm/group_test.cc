@@ -118,7 +118,9 @@ TEST_P(Groups, SumWithoutPeerAccess) {
 TEST_P(Groups, OneGpuSumsThroughNccl) {
   if (GetParam() != DeviceKind::kCuda) GTEST_SKIP() << "NCCL is for GPUs";
   devices_ = {owned_.emplace_back(OpenTestDevice(GetParam())).get()};
+  if (devices_.front()->Name().find("Emulated") != std::string::npos) GTEST_SKIP() << "NCCL needs a real GPU";
   group_ = ConnectGpus(devices_, {});
+  ASSERT_TRUE(group_.front()->UsesNccl()) << "libnccl.so.2 is missing or has failed: see the warning above";
   for (const int rows : {1, 40}) ExpectExactSums(rows);
 }
 

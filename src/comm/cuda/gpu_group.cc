@@ -90,6 +90,8 @@ class GpuCommunicator final : public Communicator {
 
   void Run(const AllGatherOp& op) override { Mail(op); }
 
+  bool UsesNccl() const override { return wiring_->nccl != nullptr; }
+
   void Abort() override {
     int32_t waiting = Watch::kWaiting;
     std::atomic_ref(wiring_->watch->state).compare_exchange_strong(waiting, Watch::kAborted);

@@ -156,9 +156,18 @@ TEST_F(CudaFp4Cores, AreLeftUnusedIfTheLibraryIsWrongOrRefuses) {
   EXPECT_EQ(DifferencesBeyondRounding(Run(*refusing, LayerOp::kProject), exact), "");
 }
 
-// Before Blackwell it refuses. Either way the answer must hold.
-TEST_F(CudaFp4Cores, CublasLtWorksOrIsLeftUnused) {
-  const Outputs actual = Run(*OpenCudaDevice({}, cuda::CublasLt()), LayerOp::kProjectFresh);
+TEST_F(CudaFp4Cores, TakeLargeProductsThroughCublasLt) {
+  if (SharedDevice(DeviceKind::kCuda).KernelTier().find("cuBLASLt") == std::string::npos)
+    GTEST_SKIP() << "It needs FP4 tensor cores.";
+  int calls = 0;
+  const auto device = OpenCudaDevice({}, [&calls, library = cuda::CublasLt()](const Fp4Product& product) {
+    library(product);
+    ++calls;
+  });
+  Run(*device, LayerOp::kProjectFresh);  // With the start-up check.
+  calls = 0;
+  const Outputs actual = Run(*device, LayerOp::kProjectFresh);
+  EXPECT_EQ(calls, 1) << "cuBLASLt is missing or has failed: see the warning above";
   EXPECT_LT(WorstRowError(actual, Run(SharedDevice(DeviceKind::kCpu), LayerOp::kProjectFresh), "residual"), 0.15);
 }
 

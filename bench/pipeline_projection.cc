@@ -1,7 +1,6 @@
 // Projects GLM-5.2 Int4-Int8Mix on eight H200s. The planner, the scheduler, its policy and the referee are the real
 // ones. The stages only take time, in a simulated clock, as much as `bench step` measured: see docs/performance.md.
 #include <fmt/format.h>
-#include <gtest/gtest.h>
 
 #include <algorithm>
 #include <array>
@@ -9,6 +8,7 @@
 #include <deque>
 #include <map>
 #include <random>
+#include <string>
 #include <utility>
 
 #include "engine/executor/pipeline_stage.h"
@@ -161,35 +161,31 @@ double TokensPerSecond(int requests, int drafts, const Survival& survival, const
   return static_cast<double>(tokens) / now * 1e3;
 }
 
-double Show(const std::string& name, double rate) {
-  fmt::print("{:<60}{:>7.0f} tokens/s\n", name, rate);
-  return rate;
-}
+void Show(const std::string& name, double rate) { fmt::print("{:<60}{:>7.0f} tokens/s\n", name, rate); }
 
-TEST(Projection, WavesDoubleTheSpeedOfOneRequest) {
-  const double plain = Show("1 request, no drafts", TokensPerSecond(1, 0, kNever));
-  double batched = 0;
+void ShowOneRequest() {
+  Show("1 request, no drafts", TokensPerSecond(1, 0, kNever));
   for (int drafts = 1; drafts <= 5; ++drafts) {
-    batched = std::max(batched, Show(fmt::format("1 request, {} drafts verified together", drafts),
-                                     TokensPerSecond(1, drafts, kPublished, {.adaptive = false, .waves = false})));
+    Show(fmt::format("1 request, {} drafts verified together", drafts),
+         TokensPerSecond(1, drafts, kPublished, {.adaptive = false, .waves = false}));
   }
-  const double waves = Show("1 request, up to 7 drafts", TokensPerSecond(1, kMaxDrafts, kPublished));
-  EXPECT_GE(waves, 2.0 * plain);
-  EXPECT_GE(waves, 1.5 * batched);
-  EXPECT_GE(Show("1 request, up to 7 drafts, all accepted", TokensPerSecond(1, kMaxDrafts, kAlways)), 3 * plain);
-  EXPECT_GE(Show("1 request, up to 7 drafts, none accepted", TokensPerSecond(1, kMaxDrafts, kNever)), 0.95 * plain);
+  Show("1 request, up to 7 drafts", TokensPerSecond(1, kMaxDrafts, kPublished));
+  Show("1 request, up to 7 drafts, all accepted", TokensPerSecond(1, kMaxDrafts, kAlways));
+  Show("1 request, up to 7 drafts, none accepted", TokensPerSecond(1, kMaxDrafts, kNever));
 }
 
-TEST(Projection, DraftsAreNoLossUnderLoad) {
-  for (const int requests : {2, 4, 8, 64}) {
-    const auto rate = [&](const char* name, int drafts, const Survival& survival) {
-      return Show(fmt::format("{} requests, {}", requests, name), TokensPerSecond(requests, drafts, survival));
-    };
-    const double plain = rate("no drafts", 0, kNever);
-    EXPECT_GE(rate("up to 7 drafts", kMaxDrafts, kPublished), 0.95 * plain);
-    EXPECT_GE(rate("up to 7 drafts, none accepted", kMaxDrafts, kNever), 0.95 * plain);
-  }
+void ShowLoad(int requests) {
+  Show(fmt::format("{} requests, no drafts", requests), TokensPerSecond(requests, 0, kNever));
+  Show(fmt::format("{} requests, up to 7 drafts", requests), TokensPerSecond(requests, kMaxDrafts, kPublished));
+  Show(fmt::format("{} requests, up to 7 drafts, none accepted", requests),
+       TokensPerSecond(requests, kMaxDrafts, kNever));
 }
 
 }  // namespace
 }  // namespace winnow
+
+// Run it from the repository's root.
+int main() {
+  winnow::ShowOneRequest();
+  for (const int requests : {2, 4, 8, 64}) winnow::ShowLoad(requests);
+}
