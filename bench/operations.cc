@@ -126,7 +126,7 @@ std::function<void()> Call(Operands& operands, const Ops& ops) {
   return [&device = operands.device(), ops] { device.Run(ops); };
 }
 
-Operation Product(Operands& operands, MatrixShape shape, int rows) {
+Operation Gemm(Operands& operands, MatrixShape shape, int rows) {
   shape.fp4_activations = shape.encoding == kNvfp4;
   ProjectOp op = {.rows = rows,
                   .x = operands.Normal<Bf16>(static_cast<size_t>(rows) * shape.cols),
@@ -181,7 +181,7 @@ Operation Experts(Operands& operands, const Encoding& encoding, int width, int r
           }};
 }
 
-// Attention, the merge of its splits, and the product by value_up, whose operations are not counted.
+// Attention, the merge of its splits, and the GEMM with value_up, whose operations are not counted.
 Operation Attention(Operands& operands, CacheFormat format, int heads, int value_dim, const Batch& batch) {
   const size_t queries = static_cast<size_t>(batch.Count()) * heads;
   const MatrixShape value_up = {kFp8Blocks, value_dim, kLatentDim, heads};
@@ -190,13 +190,13 @@ Operation Attention(Operands& operands, CacheFormat format, int heads, int value
     const int64_t begin = i % kTopK * keys / kTopK;
     return static_cast<int32_t>(begin + RandomBits(0, i) % ((i % kTopK + 1) * keys / kTopK - begin));
   };
-  AttendOp op = {.rows = operands.RowsOf(batch),
-                 .queries = operands.Normal<Bf16>(queries * kKeyDim),
-                 .selection = operands.Table(batch.Count() * kTopK, selected),
-                 .top_k = kTopK,
-                 .page_table = operands.PagesOf(batch),
-                 .scale = 1.0F / 16,
-                 .out = operands.Empty<Bf16>(queries * value_dim)};
+  MlaOp op = {.rows = operands.RowsOf(batch),
+              .queries = operands.Normal<Bf16>(queries * kKeyDim),
+              .selection = operands.Table(batch.Count() * kTopK, selected),
+              .top_k = kTopK,
+              .page_table = operands.PagesOf(batch),
+              .scale = 1.0F / 16,
+              .out = operands.Empty<Bf16>(queries * value_dim)};
   const double keys = batch.sequences * Distinct(batch.context, kTopK, batch.rows);
   return {.workload = {.rows = batch.Count(), .hidden = kHidden, .heads = heads, .index_top_k = kTopK},
           .bytes = keys * static_cast<double>(LatentKeyBytes(format)) +
@@ -258,7 +258,7 @@ std::vector<Case> AllCases() {
       for (const auto& [outputs, inputs] :
            {std::pair(2624, kHidden), {16384, 2048}, {kHidden, 16384}, {kVocabulary, kHidden}}) {
         if (outputs == kVocabulary && (encoding.IsQuantized() || rows == kPrefillRows)) continue;
-        add(fmt::format("product {} {}x{} rows={}", name, outputs, inputs, rows), Product,
+        add(fmt::format("gemm {} {}x{} rows={}", name, outputs, inputs, rows), Gemm,
             MatrixShape{encoding, outputs, inputs}, rows);
       }
     }

@@ -51,35 +51,35 @@ def microseconds(copies: list[Call], least_calls: int) -> float:
     return float(statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(ends)) * 1e3 / len(calls))
 
 
-def bf16_product(x: Tensor, outputs: int) -> Call:
+def bf16_gemm(x: Tensor, outputs: int) -> Call:
     return functools.partial(torch.nn.functional.linear, x, normal(outputs, x.shape[1]))
 
 
-def fp8_product(x: Tensor, outputs: int) -> Call:
+def fp8_gemm(x: Tensor, outputs: int) -> Call:
     """Its fastest form, which does less than winnow's: one scale a matrix, and activations that are FP8 already."""
     weights, one = normal(outputs, x.shape[1]).to(x.dtype), torch.ones(())
     return functools.partial(torch._scaled_mm, x, weights.T, one, one, out_dtype=torch.bfloat16)
 
 
-def int4_product(x: Tensor, outputs: int) -> Call:
+def int4_gemm(x: Tensor, outputs: int) -> Call:
     pairs = torch.randint(256, (outputs, x.shape[1] // 2), dtype=torch.uint8)
     weights = torch._convert_weight_to_int4pack(pairs, 8)
     scales_and_zeros = normal(x.shape[1] // INT4_GROUP, outputs, 2)
     return functools.partial(torch._weight_int4pack_mm, x, weights, INT4_GROUP, scales_and_zeros)
 
 
-# The peer, its product, its activations, and the bytes of a weight.
-PRODUCTS = {
-    "bf16": ("cuBLAS", bf16_product, torch.bfloat16, 2.0),
-    "fp8": ("torch._scaled_mm", fp8_product, torch.float8_e4m3fn, 1.0),
-    "int4": ("torch._weight_int4pack_mm", int4_product, torch.bfloat16, 0.5),
+# The peer, its GEMM, its activations, and the bytes of a weight.
+GEMMS = {
+    "bf16": ("cuBLAS", bf16_gemm, torch.bfloat16, 2.0),
+    "fp8": ("torch._scaled_mm", fp8_gemm, torch.float8_e4m3fn, 1.0),
+    "int4": ("torch._weight_int4pack_mm", int4_gemm, torch.bfloat16, 0.5),
 }
 
 
-def time_product(encoding: str, outputs: int, inputs: int, rows: int) -> dict[str, float]:
-    name, product, activations, weight_bytes = PRODUCTS[encoding]
+def time_gemm(encoding: str, outputs: int, inputs: int, rows: int) -> dict[str, float]:
+    name, gemm, activations, weight_bytes = GEMMS[encoding]
     x = normal(rows, inputs).to(activations)
-    copies = [product(x, outputs) for _ in range(int(COLD_BYTES / (outputs * inputs * weight_bytes)) + 1)]
+    copies = [gemm(x, outputs) for _ in range(int(COLD_BYTES / (outputs * inputs * weight_bytes)) + 1)]
     return {name: microseconds(copies, 32 if rows < 4096 else 1)}
 
 
@@ -140,12 +140,12 @@ def operations() -> Iterator[tuple[str, Peer]]:
     """By the names that operations_bench gives them."""
     shapes = [(2624, 6144), (16384, 2048), (6144, 16384)]
     for encoding, rows, (outputs, inputs) in [
-        *itertools.product(["bf16", "fp8"], [1, 6, 64, 4096], shapes),
-        *itertools.product(["int4"], [1, 6, 64], shapes),  # PyTorch's kernel is not meant for prefill.
+        *itertools.gemm(["bf16", "fp8"], [1, 6, 64, 4096], shapes),
+        *itertools.gemm(["int4"], [1, 6, 64], shapes),  # PyTorch's kernel is not meant for prefill.
         ("bf16", 1, (154880, 6144)),
     ]:
-        peer = functools.partial(time_product, encoding, outputs, inputs, rows)
-        yield f"product {encoding} {outputs}x{inputs} rows={rows}", peer
+        peer = functools.partial(time_gemm, encoding, outputs, inputs, rows)
+        yield f"gemm {encoding} {outputs}x{inputs} rows={rows}", peer
     for context, batch, rows in [(CONTEXT, 1, 1), (CONTEXT, 1, 6), (CONTEXT, 64, 1), (1 << 17, 1, 1), (1 << 20, 1, 1)]:
         yield f"top-k context={context} batch={batch} rows={rows}", functools.partial(time_top_k, context, batch * rows)
 

@@ -1,5 +1,6 @@
-// Projects GLM-5.2 Int4-Int8Mix on eight H200s. The planner, the scheduler, its policy and the referee are the real
-// ones. The stages only take time, in a simulated clock, as much as `bench step` measured: see docs/performance.md.
+// Projects GLM-5.2 Int4-Int8Mix on eight H200s. The planner, the scheduler, its policy and the draft tracker are the
+// real ones. The stages only take time, in a simulated clock, as much as `bench step` measured: see
+// docs/performance.md.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -63,13 +64,13 @@ const MemoryPlan& PlanFor(int drafts) {
 class PacedPipeline {
  public:
   PacedPipeline(const MemoryPlan& plan, const Survival& survival)
-      : plan_(plan), survival_(survival), referee_(plan.capacity.slots), chains_(plan.capacity.slots) {}
+      : plan_(plan), survival_(survival), draft_tracker_(plan.capacity.slots), chains_(plan.capacity.slots) {}
 
   // Stages take steps in order, so a step's whole way is known when it sets out.
   void Launch(Step step, double now) {
     const StepSize size = StepSize::Of(step);
     Report report = EmptyReport(step);
-    referee_.Screen(step);
+    draft_tracker_.DropStale(step);
     const double ending = kHeadMs + (plan_.capacity.drafts > 0 ? kDraftCacheMs : 0);
     for (int stage = 0; stage < kStages; ++stage) {
       const LayerRange layers = plan_.ranks[stage].layers;
@@ -81,13 +82,13 @@ class PacedPipeline {
     }
 
     for (size_t i = 0; i < step.entries.size(); ++i) report.outcomes[i].tokens = Sample(step.entries[i]);
-    const int passes = referee_.Judge(step, report.outcomes);
+    const int passes = draft_tracker_.Accept(step, report.outcomes);
     for (int pass = 0; pass < passes; ++pass) {
-      if (step.tactic.waves) reports.emplace_back(free_at_.back(), std::exchange(report, EmptyReport(step)));
+      if (step.draft_plan.waves) reports.emplace_back(free_at_.back(), std::exchange(report, EmptyReport(step)));
       std::vector<int32_t> drafts;
       drafts.reserve(step.entries.size());
       for (const Entry& entry : step.entries) drafts.push_back(entry.slot < 0 ? 0 : Draft(chains_[entry.slot], pass));
-      referee_.Extend(step, pass, drafts, report.outcomes);
+      draft_tracker_.Extend(step, pass, drafts, report.outcomes);
       const double cost = DraftLayerMs(size.runs) + kHeadMs;
       free_at_.back() += cost;
       report.timings.push_back({Timing::kDraftPass, size.runs, cost});
@@ -108,7 +109,8 @@ class PacedPipeline {
 
   std::vector<int32_t> Sample(const Entry& entry) {
     if (entry.slot < 0) return {};
-    std::vector<int32_t> tokens(entry.IsChain() ? std::ranges::find(entry.links, 0) - entry.links.begin() : 1, 1);
+    std::vector<int32_t> tokens(
+        entry.IsChain() ? std::ranges::find(entry.chain_tokens, 0) - entry.chain_tokens.begin() : 1, 1);
     Chain& chain = chains_[entry.slot];
     const bool goes_on = std::ranges::mismatch(chain.drafts, tokens).in2 == tokens.end();
     chain.confirmed = goes_on ? chain.confirmed + static_cast<int>(tokens.size()) : 0;
@@ -128,7 +130,7 @@ class PacedPipeline {
 
   const MemoryPlan& plan_;
   Survival survival_;
-  Referee referee_;
+  DraftTracker draft_tracker_;
   std::vector<Chain> chains_;
   std::array<double, kStages> free_at_{};
   std::mt19937 random_;

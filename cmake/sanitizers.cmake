@@ -6,7 +6,7 @@ if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang" OR NOT WINNOW_TESTS)
 endif()
 
 set(fuzzed winnow_checkpoint winnow_text winnow_server wire_fuzz) # The last holds all of comm/wire.h.
-set(optimized winnow_cpu winnow_cuda_routing winnow_model winnow_engine ${fuzzed})
+set(optimized winnow_cpu winnow_cuda_dispatch winnow_model winnow_engine ${fuzzed})
 
 # Every finding ends the program. Only libstdc++ can see a view or a vector overrun within its allocation.
 # The precompiled headers serve every level of optimisation, which Clang would refuse. It also flags a call inside

@@ -29,12 +29,12 @@ struct LayerKind {
 };
 
 // Attention over every earlier token, in which each run of heads / kv_heads query heads shares its keys and values.
-struct GroupedAttention {
+struct GqaConfig {
   int kv_heads = 0;
   int head_dim = 0;
   bool biased = false;  // The query, key and value projections are.
 
-  bool operator==(const GroupedAttention&) const = default;
+  bool operator==(const GqaConfig&) const = default;
 };
 
 // The names of the MTP layer's own modules.
@@ -72,11 +72,11 @@ struct Architecture {
   bool tied_head = false;         // The head is the embedding.
 
   int heads = 0;
-  GroupedAttention gqa;
+  GqaConfig gqa;
   int q_rank = 0;
   int latent_dim = 0;
   int nope_dim = 0;
-  int rope_dim = 0;  // The values of a head that turn.
+  int rope_dim = 0;  // The values of a head that RoPE rotates.
   int value_dim = 0;
   double rope_theta = 0;
   RopeScaling rope_scaling;

@@ -63,7 +63,7 @@ float SoftmaxScale(int head_dim, const RopeScaling& scaling) {
   return ScoreScale(head_dim, yarn != nullptr ? yarn->Magnitude(yarn->mscale_all_dim) : 1);
 }
 
-float GroupedSoftmaxScale(int head_dim, const RopeScaling& scaling) {
+float GqaSoftmaxScale(int head_dim, const RopeScaling& scaling) {
   const auto* yarn = std::get_if<Yarn>(&scaling);
   return ScoreScale(head_dim, yarn != nullptr ? yarn->rotation_scale : 1);
 }

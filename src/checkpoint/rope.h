@@ -49,7 +49,7 @@ std::vector<double> RopeFrequencies(int width, double theta, const RopeScaling& 
 // What latent attention multiplies its scores by. `head_dim` is a query's width before it is absorbed.
 float SoftmaxScale(int head_dim, const RopeScaling& scaling);
 
-// The same for grouped attention. All of its queries and keys turn, so YaRN's scaling of the turns is applied here.
-float GroupedSoftmaxScale(int head_dim, const RopeScaling& scaling);
+// The same for GQA. All of its queries and keys rotate, so YaRN's scaling of the rotations is applied here.
+float GqaSoftmaxScale(int head_dim, const RopeScaling& scaling);
 
 }  // namespace winnow

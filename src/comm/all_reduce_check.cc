@@ -9,14 +9,14 @@ namespace winnow {
 namespace {
 
 constexpr int kWidth = 2048;
-constexpr int kRounds = 4;  // So that mailboxes are reused.
+constexpr int kRounds = 4;  // So that LL buffers are reused.
 
 // Small whole numbers, whose sums are exact in any order.
 float Term(int round, int rank, size_t i) { return static_cast<float>(RandomBits(DeriveKey(round, rank), i) % 7) - 3; }
 
-class RankSums {
+class RankBuffers {
  public:
-  RankSums(Device& device, int rank, int rows)
+  RankBuffers(Device& device, int rank, int rows)
       : device_(device), rows_(rows), count_(static_cast<size_t>(rows) * kWidth) {
     for (int round = 0; round < kRounds; ++round) {
       std::vector<Bf16> terms(count_);
@@ -59,9 +59,9 @@ class RankSums {
 
 }  // namespace
 
-bool SumsCorrectly(std::span<Device* const> devices, const Group& group, int rows) {
+bool AllReducesCorrectly(std::span<Device* const> devices, const Group& group, int rows) {
   // Allocating may wait for the whole GPU, so it is done before any rank waits for another.
-  std::vector<RankSums> ranks;
+  std::vector<RankBuffers> ranks;
   ranks.reserve(devices.size());
   std::vector<float> expected(static_cast<size_t>(rows) * kWidth);
   for (int rank = 0; Device * device : devices) {
@@ -78,7 +78,7 @@ bool SumsCorrectly(std::span<Device* const> devices, const Group& group, int row
     runs.push_back(std::async(std::launch::async, [&, i] { ranks[i].Run(*group[i]); }));
   }
   for (std::future<void>& run : runs) run.get();
-  return std::ranges::all_of(ranks, [&](RankSums& rank) { return rank.Equals(expected); });
+  return std::ranges::all_of(ranks, [&](RankBuffers& rank) { return rank.Equals(expected); });
 }
 
 }  // namespace winnow

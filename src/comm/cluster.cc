@@ -51,11 +51,11 @@ class Cluster::Exchange {
     for (int host = 0; host < options.hosts; ++host) {
       if ((host == 0) != IsHead()) peers_.push_back({.host = host});
     }
-    if (!IsHead()) Post(Kind::kHello, 0, Encode(Hello{options.version, options.hosts}));
+    if (!IsHead()) LlBuffers(Kind::kHello, 0, Encode(Hello{options.version, options.hosts}));
     thread_ = std::thread([this] { Main(); });
   }
 
-  void Post(Kind kind, int to, std::string body = {}, Topic topic = Topic::kSetup) {
+  void LlBuffers(Kind kind, int to, std::string body = {}, Topic topic = Topic::kSetup) {
     const std::scoped_lock lock(mutex_);
     if (end_) return;
     outbox_.push_back({MakeHeader(kind, to, topic), std::move(body)});
@@ -223,7 +223,7 @@ void Cluster::SetStallTimeout(std::chrono::duration<double> timeout) { exchange_
 
 void Cluster::Send(int to, Topic topic, std::string bytes) {
   WINNOW_CHECK(to != host());
-  exchange_->Post(Kind::kMail, to, std::move(bytes), topic);
+  exchange_->LlBuffers(Kind::kMail, to, std::move(bytes), topic);
 }
 
 std::string Cluster::Receive(int from, Topic topic) {
@@ -241,7 +241,7 @@ std::optional<std::string> Cluster::Failure() const {
   return ending == "" ? std::nullopt : ending;
 }
 
-void Cluster::AskToStop() { exchange_->Post(Kind::kStopRequest, 0); }
+void Cluster::AskToStop() { exchange_->LlBuffers(Kind::kStopRequest, 0); }
 
 bool Cluster::IsAskedToStop() const { return exchange_->asked_to_stop; }
 

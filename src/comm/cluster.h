@@ -23,7 +23,7 @@ struct ClusterOptions {
 };
 
 // Messages from one host to another keep their order within a topic.
-enum class Topic : uint8_t { kSetup, kTickets, kMasks, kReports, kTensors };
+enum class Topic : uint8_t { kSetup, kSteps, kMasks, kReports, kTensors };
 
 // The hosts that serve one model, and the messages between them. Host 0 listens and relays, and the others connect to
 // it, in any order. The cluster ends for all of them at once: when one stops it or fails, leaves, or falls silent.

@@ -10,15 +10,15 @@ Group ConnectGroup(std::span<Device* const> devices, const GroupOptions& options
   return devices.front()->IsGpu() ? ConnectGpus(devices, options) : ConnectThreads(devices, options);
 }
 
-std::unique_ptr<Communicator> ConnectToMirrors(Device& device, int ranks) {
+std::unique_ptr<Communicator> ConnectLoopback(Device& device, int ranks) {
   WINNOW_CHECK(ranks <= kMaxGroupRanks);
-  return device.IsGpu() ? MirrorGpu(device, ranks) : MirrorThread(device, ranks);
+  return device.IsGpu() ? LoopBackGpu(device, ranks) : LoopBackThread(device, ranks);
 }
 
 size_t CommunicatorBytes(const DeviceSpec& device, int ranks, bool shared_gpus) {
   constexpr size_t kNcclBytes = size_t{512} << 20;
   if (ranks == 1 || !device.IsGpu()) return 0;
-  return MailboxBytes(ranks) + kMailLanes * sizeof(uint32_t) + (shared_gpus ? 0 : kNcclBytes);
+  return LlBufferBytes(ranks) + kLlLanes * sizeof(uint32_t) + (shared_gpus ? 0 : kNcclBytes);
 }
 
 Error RankTimeout(int rank, std::chrono::duration<double> timeout) {

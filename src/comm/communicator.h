@@ -32,8 +32,8 @@ struct AllGatherOp {
   const int32_t* wanted = nullptr;  // [lines] The same on every rank. Lines with a 0 are left out, unless it is null.
 };
 
-// One rank's end. All ranks must run the same operations in the same order. Each takes its place in the device's queue,
-// and a graph can record it.
+// One rank's end. All ranks must run the same operations in the same order. Each takes its place in the device's
+// stream, and a graph can record it.
 class Communicator {
  public:
   virtual ~Communicator() = default;
@@ -55,15 +55,15 @@ struct GroupOptions {
   std::chrono::duration<double> timeout = std::chrono::seconds(20);  // For one rank's wait for another.
   bool shared_gpus = false;  // Some ranks, of this group or another, are on the same GPU.
   bool peer_access = true;   // GPUs may write to one another's memory.
-  bool fused = true;         // Otherwise NCCL makes even small sums, wherever it works.
+  bool fused = true;         // Otherwise NCCL makes even small all-reduces, wherever it works.
 };
 
 // For 2 to kMaxGroupRanks devices of one kind, which must be idle and outlive the group. GPUs take the fastest way that
-// gets some sums right. Throws Error if there is none.
+// gets some all-reduces right. Throws Error if there is none.
 Group ConnectGroup(std::span<Device* const> devices, const GroupOptions& options);
 
 // For benchmarks: rank 0 of a group whose other ranks send back its own data at once.
-std::unique_ptr<Communicator> ConnectToMirrors(Device& device, int ranks);
+std::unique_ptr<Communicator> ConnectLoopback(Device& device, int ranks);
 
 // What a rank takes of its device's memory. NCCL's part is an estimate.
 size_t CommunicatorBytes(const DeviceSpec& device, int ranks, bool shared_gpus);

@@ -12,14 +12,14 @@ namespace {
 class HostLink final : public Link {
  public:
   HostLink(Device& sender, Device& receiver, size_t bytes) : sender_(sender), receiver_(receiver), bytes_(bytes) {
-    for (Parcel& parcel : parcels_) {
+    for (Message& parcel : parcels_) {
       parcel = {sender.AllocatePinned(bytes), sender.CreateEvent()};
       empty_.Push(&parcel);
     }
   }
 
   void Send(std::span<const std::span<const std::byte>> arrays) override {
-    Parcel* parcel = empty_.Pop();
+    Message* parcel = empty_.Pop();
     for (size_t used = 0; const auto array : arrays) {
       WINNOW_CHECK(used + array.size() <= bytes_);
       if (!array.empty()) sender_.Download(parcel->memory.get() + used, array.data(), array.size());
@@ -30,7 +30,7 @@ class HostLink final : public Link {
   }
 
   void Receive(std::span<const std::span<std::byte>> arrays) override {
-    Parcel* parcel = sent_.Pop();
+    Message* parcel = sent_.Pop();
     parcel->filled->Wait();
     for (size_t used = 0; const auto array : arrays) {
       if (!array.empty()) receiver_.Upload(array.data(), parcel->memory.get() + used, array.size());
@@ -45,7 +45,7 @@ class HostLink final : public Link {
   }
 
  private:
-  struct Parcel {
+  struct Message {
     Buffer memory{nullptr, nullptr};
     std::unique_ptr<Event> filled;
   };
@@ -53,9 +53,9 @@ class HostLink final : public Link {
   Device& sender_;
   Device& receiver_;
   size_t bytes_;
-  std::array<Parcel, 2> parcels_;  // One is filled while the other is read.
-  Channel<Parcel*> empty_;
-  Channel<Parcel*> sent_;
+  std::array<Message, 2> parcels_;  // One is filled while the other is read.
+  Channel<Message*> empty_;
+  Channel<Message*> sent_;
 };
 
 }  // namespace

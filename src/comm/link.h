@@ -10,7 +10,7 @@
 namespace winnow {
 
 // Carries arrays from one rank's device to another's, in order. Each end is used by its own rank's thread, and takes
-// its place in that device's queue. Both must name the same sizes, and may wait for the other.
+// its place in that device's stream. Both must name the same sizes, and may wait for the other.
 class Link {
  public:
   virtual ~Link() = default;
@@ -22,7 +22,7 @@ class Link {
 };
 
 // A link through pinned host memory, which needs no peer access and joins any two devices. A message holds up to
-// `bytes`. The sender's queue must be empty when it is destroyed.
+// `bytes`. The sender's stream must be empty when it is destroyed.
 std::unique_ptr<Link> OpenHostLink(Device& sender, Device& receiver, size_t bytes);
 
 // One end of a link between two hosts, of which the lower sends. The first is for CPUs, and takes the way of the

@@ -3,18 +3,19 @@
 #include <cstddef>
 #include <cstdint>
 
-// How the GPUs of a group pass data, with no fence and no flag. A thread writes a packet into each peer's mailbox, and
-// polls its own for theirs. A packet carries the number of the thread's turn, so its arrival shows in the data itself.
+// How the GPUs of a group pass data with no fence, as in NCCL's low-latency (LL) protocol. A thread writes a packet
+// into each peer's LL buffer, and polls its own for theirs. A packet carries the thread's epoch, which counts its
+// exchanges, so its arrival shows in the data itself.
 //
-// Two turns' packets are kept. That is enough: a thread cannot start turn n + 2 before every peer has started n + 1,
+// Two epochs' packets are kept. That is enough: a thread cannot start epoch n + 2 before every peer has started n + 1,
 // and so has read n.
 namespace winnow {
 
-inline constexpr int kMailLanes = 32768;    // Threads that take turns at once.
-inline constexpr size_t kPacketBytes = 16;  // Two words, each followed by the turn.
+inline constexpr int kLlLanes = 32768;      // Threads that exchange packets at once.
+inline constexpr size_t kPacketBytes = 16;  // Two words, each followed by the epoch.
 
-// It holds [2 turns, senders, kMailLanes] packets.
-constexpr size_t MailboxBytes(int ranks) { return 2 * kPacketBytes * ranks * kMailLanes; }
+// It holds [2 epochs, senders, kLlLanes] packets.
+constexpr size_t LlBufferBytes(int ranks) { return 2 * kPacketBytes * ranks * kLlLanes; }
 
 // In host memory, and read only by a thread that has waited long.
 struct Watch {

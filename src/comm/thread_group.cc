@@ -18,9 +18,9 @@
 namespace winnow {
 namespace {
 
-class Meeting {
+class Rendezvous {
  public:
-  Meeting(int ranks, std::chrono::duration<double> timeout) : everyone_((1U << ranks) - 1), timeout_(timeout) {}
+  Rendezvous(int ranks, std::chrono::duration<double> timeout) : everyone_((1U << ranks) - 1), timeout_(timeout) {}
 
   // Calls use(arrays) while every rank lends its own, unless the meeting is broken.
   template <typename Use>
@@ -89,12 +89,12 @@ class Meeting {
 class ThreadCommunicator final : public Communicator {
  public:
   // A meeting of one rank stands for mirrors.
-  ThreadCommunicator(Device& device, int rank, int ranks, std::shared_ptr<Meeting> meeting, bool mirrored)
-      : device_(device), rank_(rank), ranks_(ranks), mirrored_(mirrored), meeting_(std::move(meeting)) {}
+  ThreadCommunicator(Device& device, int rank, int ranks, std::shared_ptr<Rendezvous> rendezvous, bool mirrored)
+      : device_(device), rank_(rank), ranks_(ranks), mirrored_(mirrored), rendezvous_(std::move(rendezvous)) {}
 
   void Run(const AllReduceOp& op) override {
     cpu::Enqueue(device_, [this, op](cpu::Context& context) {
-      meeting_->Lend(rank_, op.partial, [&](const auto& arrays) {
+      rendezvous_->Lend(rank_, op.partial, [&](const auto& arrays) {
         std::array<const Bf16*, kMaxGroupRanks> terms{};
         for (int r = 0; r < ranks_; ++r) terms[r] = static_cast<const Bf16*>(arrays[Source(r)]);
         cpu::SumInto(context, op.rows, std::span(terms).first(ranks_), op.add, op.out, op.next_norm);
@@ -106,7 +106,7 @@ class ThreadCommunicator final : public Communicator {
     cpu::Enqueue(device_, [this, op](cpu::Context& /*context*/) {
       const auto is_wanted = [&](int line) { return op.wanted == nullptr || op.wanted[line] != 0; };
       if (op.wanted != nullptr && std::all_of(op.wanted, op.wanted + op.lines, std::logical_not())) return;
-      meeting_->Lend(rank_, op.data, [&](const auto& arrays) {
+      rendezvous_->Lend(rank_, op.data, [&](const auto& arrays) {
         for (int line = 0; line < op.lines; ++line) {
           for (int r = 0; r < ranks_ && is_wanted(line); ++r) {
             if (r != rank_) CopyPart(op, line, r, arrays[Source(r)]);
@@ -116,8 +116,8 @@ class ThreadCommunicator final : public Communicator {
     });
   }
 
-  void Abort() override { meeting_->Break(); }
-  void ThrowIfBroken() const override { meeting_->ThrowIfBroken(); }
+  void Abort() override { rendezvous_->Break(); }
+  void ThrowIfBroken() const override { rendezvous_->ThrowIfBroken(); }
 
  private:
   int Source(int rank) const { return mirrored_ ? rank_ : rank; }
@@ -134,23 +134,23 @@ class ThreadCommunicator final : public Communicator {
   int rank_;
   int ranks_;
   bool mirrored_;
-  std::shared_ptr<Meeting> meeting_;
+  std::shared_ptr<Rendezvous> rendezvous_;
 };
 
 }  // namespace
 
 Group ConnectThreads(std::span<Device* const> devices, const GroupOptions& options) {
   const auto ranks = static_cast<int>(devices.size());
-  const auto meeting = std::make_shared<Meeting>(ranks, options.timeout);
+  const auto rendezvous = std::make_shared<Rendezvous>(ranks, options.timeout);
   Group group;
   for (int rank = 0; rank < ranks; ++rank) {
-    group.push_back(std::make_unique<ThreadCommunicator>(*devices[rank], rank, ranks, meeting, /*mirrored=*/false));
+    group.push_back(std::make_unique<ThreadCommunicator>(*devices[rank], rank, ranks, rendezvous, /*mirrored=*/false));
   }
   return group;
 }
 
-std::unique_ptr<Communicator> MirrorThread(Device& device, int ranks) {
-  return std::make_unique<ThreadCommunicator>(device, 0, ranks, std::make_shared<Meeting>(1, GroupOptions().timeout),
+std::unique_ptr<Communicator> LoopBackThread(Device& device, int ranks) {
+  return std::make_unique<ThreadCommunicator>(device, 0, ranks, std::make_shared<Rendezvous>(1, GroupOptions().timeout),
                                               /*mirrored=*/true);
 }
 

@@ -18,7 +18,7 @@ namespace winnow {
 // Owns an allocation, aligned to 256 bytes. Its contents start undefined.
 using Buffer = std::unique_ptr<std::byte, void (*)(std::byte*)>;
 
-// A point in the device's queue.
+// A point in the device's stream.
 class Event {
  public:
   virtual ~Event() = default;
@@ -62,7 +62,7 @@ inline bool SourceFits(const MatrixShape& shape, int index, const HostMatrix& so
          source.cols == (shape.transposed ? outputs : shape.cols);
 }
 
-// A processor with one queue, which runs copies and operations in the order of the calls. A call may return before its
+// A processor with one stream, which runs copies and operations in the order of the calls. A call may return before its
 // work is done. One thread uses a device at a time, though not always the one that opened it.
 class Device : public DeviceSpec {
  public:
@@ -73,7 +73,7 @@ class Device : public DeviceSpec {
 
   // `from` is any host memory, and may be reused as soon as the call returns.
   virtual void Upload(void* to, const void* from, size_t bytes) = 0;
-  // `to` is filled once a later event is passed. Unless it is pinned, the call waits for the queue.
+  // `to` is filled once a later event is passed. Unless it is pinned, the call waits for the stream.
   virtual void Download(void* to, const void* from, size_t bytes) = 0;
   virtual void Fill(void* to, uint8_t byte, size_t bytes) = 0;
 
@@ -99,7 +99,7 @@ enum class DeviceKind : uint8_t { kAuto, kCpu, kCuda };
 struct DeviceOptions {
   DeviceKind kind = DeviceKind::kAuto;
   int gpu = 0;
-  std::optional<int> cuda_capability;                         // Routes as on that older GPU: 80 is 8.0.
+  std::optional<int> cuda_capability;                         // Dispatches as on that older GPU: 80 is 8.0.
   int threads = 0;                                            // 0 is one for each core that the process may use.
   std::optional<std::chrono::duration<double>> wait_timeout;  // For a GPU to reach an event.
 };

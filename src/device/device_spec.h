@@ -10,7 +10,7 @@
 // What can be known of a device without running anything on it, and so also of one that is only described.
 namespace winnow {
 
-struct GroupedHeads {
+struct GqaHeads {
   int heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
@@ -33,7 +33,7 @@ struct Workload {
   int expert_width = 0;  // Of a routed or shared expert, whichever is wider.
   int experts = 0;
   int experts_per_token = 0;
-  GroupedHeads grouped;
+  GqaHeads gqa;
   bool fp4_activations = false;  // Some MatrixShape has them.
 };
 

@@ -12,7 +12,7 @@ namespace winnow {
 // A cache is made of square blocks, whose side is a page's tokens. A head is one or two sides long.
 inline constexpr int kBlockSide = kPageTokens;
 inline constexpr int kBlockValues = kBlockSide * kBlockSide;
-inline constexpr int kMaxGroupedHeadDim = 2 * kBlockSide;
+inline constexpr int kMaxGqaHeadDim = 2 * kBlockSide;
 
 // What follows the blocks of a head in an FP8 page: an Fp8Scale for each token's key and for its value.
 struct alignas(16) KvScales {
@@ -21,7 +21,7 @@ struct alignas(16) KvScales {
 };
 
 // One layer's keys and values. For each head a page has its keys as blocks of [dimension, token], then its values as
-// blocks of [token, dimension]. So both of attention's products multiply a vector by a block, and sum down its columns.
+// blocks of [token, dimension]. So both of attention's GEMMs multiply a vector by a block, and sum down its columns.
 struct KvCache {
   CacheFormat format = CacheFormat::kBf16;
   std::byte* pages = nullptr;
@@ -56,7 +56,7 @@ struct BiasedMatrix {
   const float* bias = nullptr;  // [matrix.rows] Null if there is none.
 };
 
-struct GroupedWeights {
+struct GqaWeights {
   BiasedMatrix q;  // [heads * head_dim, hidden]
   BiasedMatrix k;  // [cache.heads * head_dim, hidden]
   BiasedMatrix v;  // The same.
@@ -64,10 +64,10 @@ struct GroupedWeights {
 
 // Everything between a layer's input and its attention: the projections and their biases, then RoPE on the whole of
 // each query and key, whose pairs are (i, i + head_dim / 2). All stays FP32 until it is stored.
-struct PrepareGroupedOp {
+struct PrepareGqaOp {
   Rows rows;
   Normed x;
-  GroupedWeights weights;
+  GqaWeights weights;
   const double* frequencies = nullptr;  // [head_dim / 2] As in Rope.
   PageTable page_table;
   KvCache cache;
@@ -77,7 +77,7 @@ struct PrepareGroupedOp {
 
 // out[r, h] = sum over s <= position[r] of softmax(scale * query . key[s]) * value[s], with the keys and values of
 // head h / (heads / cache.heads). The probabilities may be held as BF16.
-struct AttendGroupedOp {
+struct GqaOp {
   Rows rows;
   const Bf16* queries = nullptr;  // [rows, heads, head_dim]
   int heads = 0;
@@ -89,9 +89,9 @@ struct AttendGroupedOp {
   WINNOW_PORTABLE int GroupSize() const { return heads / cache.heads; }
 };
 
-// Attention takes rows in bands, which share their reads of the cache: at most `limit` neighbours that are consecutive
-// tokens of one page. Returns the rows of the band that starts at `row`, or 0 if none does.
-WINNOW_PORTABLE int BandRows(const Rows& rows, int row, int limit) {
+// Attention takes rows in query tiles, which share their reads of the cache: at most `limit` neighbours that are
+// consecutive tokens of one page. Returns the rows of the query tile that starts at `row`, or 0 if none does.
+WINNOW_PORTABLE int QueryTileRows(const Rows& rows, int row, int limit) {
   const auto continues = [&](int r) {
     return rows.slot[r] == rows.slot[r - 1] && rows.position[r] == rows.position[r - 1] + 1 &&
            rows.position[r] % kPageTokens % limit != 0;

@@ -7,7 +7,7 @@
 // Multi-head latent attention (MLA) over the keys that the indexer selects. See layer_ops.h for the precision.
 namespace winnow {
 
-struct AttentionWeights {
+struct MlaWeights {
   int heads = 0;
   Matrix q_a;  // [q_rank, hidden]
   const float* q_a_norm = nullptr;
@@ -29,13 +29,13 @@ inline constexpr float kIndexNormEpsilon = 1e-6F;
 
 // Everything between a layer's input and its attention. Each of the four results is made if its pointer is set.
 // The query latent is held as a Normed and the output of q_b as BF16; all else stays FP32 until it is stored.
-struct PrepareAttentionOp {
+struct PrepareMlaOp {
   Rows rows;
   Normed x;  // Its epsilon serves the latent norms too.
-  AttentionWeights attention;
+  MlaWeights attention;
   IndexerWeights indexer;
-  Rope rope;        // Turns the last kRopeDim values of each query and key.
-  Rope index_rope;  // Turns the first kRopeDim values of each indexer query and key.
+  Rope rope;        // Rotates the last kRopeDim values of each query and key.
+  Rope index_rope;  // Rotates the first kRopeDim values of each indexer query and key.
   PageTable page_table;
 
   Bf16* queries = nullptr;     // [rows, heads, kKeyDim] Absorbed: key_up q_nope, then the rotated q_rope.
@@ -70,7 +70,7 @@ struct SelectKeysOp {
 
 // out[r, h] = value_up[h] (sum over the selection of softmax(scale * query . key) * latent). The sum is held as BF16.
 // A row that selects nothing gets zeros. Positions come from the selection alone, so a draft can reuse one.
-struct AttendOp {
+struct MlaOp {
   Rows rows;
   const Bf16* queries = nullptr;       // [rows, heads, kKeyDim]
   const int32_t* selection = nullptr;  // [rows, top_k] As SelectKeysOp writes it.

@@ -11,10 +11,11 @@
 namespace winnow {
 
 // Everything that a device can run. Each is a plain struct of sizes and device pointers.
-using Op = std::variant<GatherOp, JoinDraftInputOp, ProjectOp, LogitsOp,          // layer_ops.h
-                        PrepareAttentionOp, ScoreKeysOp, SelectKeysOp, AttendOp,  // mla_ops.h
-                        PrepareGroupedOp, AttendGroupedOp,                        // gqa_ops.h
-                        MlpOp, RouteOp, ExpertsOp, CombineOp,                     // ffn_ops.h
-                        OpenRowsOp, SampleOp, ProposeOp, ElectOp, LogprobsOp, AcceptOp, ExtendChainsOp>;
+using Op =
+    std::variant<GatherOp, JoinDraftInputOp, ProjectOp, LogitsOp,  // layer_ops.h
+                 PrepareMlaOp, ScoreKeysOp, SelectKeysOp, MlaOp,   // mla_ops.h
+                 PrepareGqaOp, GqaOp,                              // gqa_ops.h
+                 MlpOp, RouteOp, ExpertsOp, CombineOp,             // ffn_ops.h
+                 PrepareInputsOp, SampleOp, PartialSampleOp, ReduceSamplesOp, LogprobsOp, AcceptOp, AppendDraftsOp>;
 
 }  // namespace winnow

@@ -71,10 +71,10 @@ struct Sequences {
 };
 
 // The host names link j of a sequence's chain by this position, since it cannot know the real one yet.
-WINNOW_PORTABLE constexpr int32_t ChainLink(int link) { return -1 - link; }
+WINNOW_PORTABLE constexpr int32_t ChainIndex(int link) { return -1 - link; }
 
 // Fills in the position and token of each row that names a link, and kills the rows past their sequence's limit.
-struct OpenRowsOp {
+struct PrepareInputsOp {
   Rows rows;
   Sequences sequences;
 
@@ -133,21 +133,23 @@ struct SampleOp {
 };
 
 // The draw of a SampleOp from some of the tokens, without truncation.
-struct alignas(8) Proposal {
+struct alignas(8) PartialSample {
   float score;  // z + GumbelNoise, or at temperature 0 the logit.
   int32_t token;
   float z;
   float peak;  // The largest z. It is +infinity if a logit is not finite.
   float mass;  // The sum of exp(z - peak).
 
-  WINNOW_PORTABLE static Proposal None(float peak = -INFINITY) { return {-INFINITY, INT32_MAX, -INFINITY, peak, 0}; }
+  WINNOW_PORTABLE static PartialSample None(float peak = -INFINITY) {
+    return {-INFINITY, INT32_MAX, -INFINITY, peak, 0};
+  }
 
-  WINNOW_PORTABLE bool Beats(const Proposal& other) const {
+  WINNOW_PORTABLE bool Beats(const PartialSample& other) const {
     return score > other.score || (score == other.score && token < other.token);
   }
 
-  WINNOW_PORTABLE Proposal Join(const Proposal& other) const {
-    Proposal joined = Beats(other) ? *this : other;
+  WINNOW_PORTABLE PartialSample Join(const PartialSample& other) const {
+    PartialSample joined = Beats(other) ? *this : other;
     joined.peak = fmaxf(peak, other.peak);
     joined.mass = MassBelow(joined.peak) + other.MassBelow(joined.peak);
     return joined;
@@ -167,23 +169,24 @@ struct alignas(8) Proposal {
   }
 };
 
-inline constexpr int kProposalTokens = 2048;
+inline constexpr int kPartialSampleTokens = 2048;
 
-// Sampling starts so where a rank has only some of the logits: it proposes a token from each kProposalTokens of them.
-struct ProposeOp {
+// Sampling starts so where a rank has only some of the logits: it proposes a token from each kPartialSampleTokens of
+// them.
+struct PartialSampleOp {
   SampleOp sample;
   int first_token = 0;  // A multiple of 64.
   int end_token = 0;
-  int parts = 0;                  // Enough for those tokens. Any more propose nothing.
-  Proposal* proposals = nullptr;  // [count, stride]
+  int parts = 0;                             // Enough for those tokens. Any more propose nothing.
+  PartialSample* partial_samples = nullptr;  // [count, stride]
   int stride = 0;
 };
 
 // Takes the best of all ranks' proposals, which is SampleOp's token if it surely stays. The other lines are left
 // undecided, as are those whose logprobs are wanted.
-struct ElectOp {
+struct ReduceSamplesOp {
   SampleOp sample;
-  const Proposal* proposals = nullptr;  // [count, stride]
+  const PartialSample* partial_samples = nullptr;  // [count, stride]
   int stride = 0;
   int32_t* undecided = nullptr;  // [count]
 
@@ -192,8 +195,8 @@ struct ElectOp {
     sample.tokens[line] = -1;
     undecided[line] = 0;
     if (slot < 0) return;
-    Proposal best = Proposal::None();
-    for (int i = 0; i < stride; ++i) best = best.Join(proposals[int64_t{line} * stride + i]);
+    PartialSample best = PartialSample::None();
+    for (int i = 0; i < stride; ++i) best = best.Join(partial_samples[int64_t{line} * stride + i]);
     const SequenceState& state = sample.sequences.states[slot];
     sample.tokens[line] = best.token;
     undecided[line] = (sample.ahead == 1 && state.top_logprobs >= 0) || !best.SurelyStays(state.sampling) ? 1 : 0;
@@ -226,7 +229,8 @@ struct SampledRun {
 };
 
 // Synthetic acceptance: makes a sample equal to the draft at `position`, or unequal, by chance. Either may be -1.
-WINNOW_PORTABLE int32_t RigSample(const Sequences& sequences, int slot, int position, int32_t sample, int32_t draft) {
+WINNOW_PORTABLE int32_t SyntheticSample(const Sequences& sequences, int slot, int position, int32_t sample,
+                                        int32_t draft) {
   SequenceState& state = sequences.states[slot];
   const int streak = state.streak;
   state.streak = 0;
@@ -249,14 +253,14 @@ struct AcceptOp {
   Sequences sequences;
   int32_t* next_token = nullptr;  // [rows] The host fills it for rows that do not sample, and with a wave's next draft.
   int32_t* emitted = nullptr;     // [count] How many samples stand. A last one of -1 has ended the sequence.
-  Rows tips;                      // [count] Each run's last standing row, from which drafting starts.
-  int32_t* tip_index = nullptr;   // [count] Its index in `rows`, or -1.
+  Rows draft_rows;                // [count] Each run's last standing row, from which drafting starts.
+  int32_t* draft_row_index = nullptr;  // [count] Its index in `rows`, or -1.
 
   WINNOW_PORTABLE void Run(int i) const {
     const SampledRun run = runs[i];
     const int slot = rows.slot[run.first_row];
     emitted[i] = 0;
-    tips.slot[i] = tips.token[i] = tip_index[i] = -1;
+    draft_rows.slot[i] = draft_rows.token[i] = draft_row_index[i] = -1;
     if (slot < 0) return;
 
     SequenceState& state = sequences.states[slot];
@@ -269,7 +273,7 @@ struct AcceptOp {
       int32_t& sample = samples[run.first_sample + j];
       if (state.streak >= 0) {
         const int32_t draft = j + 1 < run.length ? rows.token[row + 1] : next_token[row];
-        sample = RigSample(sequences, slot, rows.position[row] + 1, sample, draft);
+        sample = SyntheticSample(sequences, slot, rows.position[row] + 1, sample, draft);
       }
       token = next_token[row] = sample;
       ++standing;
@@ -284,27 +288,27 @@ struct AcceptOp {
     sequences.Chain(slot)[0] = token;
     if (token < 0) state.limit = 0;
     if (state.position >= state.limit) return;
-    tips.slot[i] = slot;
-    tips.position[i] = state.position - 1;
-    tips.token[i] = token;
-    tip_index[i] = run.first_row + standing - 1;
+    draft_rows.slot[i] = slot;
+    draft_rows.position[i] = state.position - 1;
+    draft_rows.token[i] = token;
+    draft_row_index[i] = run.first_row + standing - 1;
   }
 };
 
-// Appends each tip's draft to its chain, and moves the tip on to be the next draft step's row.
-struct ExtendChainsOp {
-  Rows tips;
+// Appends each draft to its chain, and moves its row on for the next draft pass.
+struct AppendDraftsOp {
+  Rows draft_rows;
   const int32_t* drafts = nullptr;  // [tips.count]
   int link = 1;                     // 1 for the first draft.
   Sequences sequences;
 
   WINNOW_PORTABLE void Run(int i) const {
-    const int slot = tips.slot[i];
+    const int slot = draft_rows.slot[i];
     if (slot < 0) return;
     // A draft that could not be sampled is only a wrong guess.
-    sequences.Chain(slot)[link] = tips.token[i] = drafts[i] < 0 ? 0 : drafts[i];
-    ++tips.position[i];
-    if (tips.position[i] + 2 >= sequences.states[slot].limit) tips.slot[i] = -1;
+    sequences.Chain(slot)[link] = draft_rows.token[i] = drafts[i] < 0 ? 0 : drafts[i];
+    ++draft_rows.position[i];
+    if (draft_rows.position[i] + 2 >= sequences.states[slot].limit) draft_rows.slot[i] = -1;
   }
 };
 

@@ -39,7 +39,7 @@ struct MatrixShape {
   int count = 1;
   bool gated = false;
   bool transposed = false;       // Its source is W[input, output], and the encoding describes that.
-  bool fp4_activations = false;  // The checkpoint declares that large products may round their inputs to NVFP4.
+  bool fp4_activations = false;  // The checkpoint declares that large GEMMs may round their inputs to NVFP4.
 };
 
 // Weights in the layout of the device that wrote them. `data` is null where a module is absent.
@@ -136,7 +136,7 @@ struct IndexQueries {
   float* weights = nullptr;  // [rows, heads] weights_proj(x) * heads^-0.5 * kIndexDim^-0.5 * the query's scale
 };
 
-// Pair i of a vector at position p turns by the angle p * frequencies[i], which is formed in double precision.
+// Pair i of a vector at position p rotates by the angle p * frequencies[i], which is formed in double precision.
 struct Rope {
   const double* frequencies = nullptr;  // [kRopeDim / 2] In radians.
   bool interleaved = true;              // Pairs are (2i, 2i + 1), or else (i, i + 32). Each stays in its places.

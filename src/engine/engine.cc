@@ -70,7 +70,7 @@ class Engine::Loop {
         scheduler_(plan.capacity, options.speculation, ranks_.lanes) {
     stats_ = scheduler_.Stats();
     const Deployment deployment{options, checkpoint, plan, ranks_, ShowLoading(options, plan)};
-    executor_ = plan.capacity.stages > 1 ? StartPipeline(deployment, [this] { Wake(); }) : StartOneRank(deployment);
+    executor_ = plan.capacity.stages > 1 ? StartPipeline(deployment, [this] { Wake(); }) : StartSingleStage(deployment);
     checkpoint.RequireUnchanged();
     const auto timeout = options.StallTimeout(ranks_.devices.front()->IsGpu());
     watchdog_.emplace(timeout, options.stall_clock, [this, timeout] {

@@ -16,7 +16,7 @@ namespace winnow {
 struct Admission {
   int slot = 0;
   SequenceState state;
-  std::vector<int32_t> chain;    // The first links.
+  std::vector<int32_t> chain;    // The first rows.
   std::vector<int32_t> history;  // The prompt, then the output so far. Only for a penalised sequence.
   int prompt_length = 0;
   std::vector<TokenBias> biases;
@@ -44,11 +44,11 @@ struct Entry {
   bool logprobs = false;  // Of the samples.
   int top_logprobs = -1;  // As in the slot's SequenceState.
 
-  // Of the first row. On one rank a chain has neither of these, since only the device knows them yet.
+  // Of the first row. With one stage a chain has neither of these, since only the device knows them yet.
   int position = 0;
-  std::vector<int32_t> links;  // [rows] A chain's tokens. A wave is one link, and need not be the first.
+  std::vector<int32_t> chain_tokens;  // [rows] A chain's tokens. A wave is one row, and need not be the first.
   bool penalized = false;
-  int32_t next_draft = -1;  // After the last link. Only the last stage knows it.
+  int32_t next_draft = -1;  // After the last row. Only the last stage knows it.
 
   // Only for a chunk.
   std::vector<int32_t> tokens;  // [rows + 1] Ends with the token after the chunk, or -1 if that is to be sampled.
@@ -58,10 +58,10 @@ struct Entry {
   bool IsChain() const { return tokens.empty(); }
 };
 
-// How a step speculates. On one rank, only the depth counts.
-struct Tactic {
+// How a step speculates. With one stage, only the depth counts.
+struct DraftPlan {
   int depth = 0;       // Drafts that a chain is to have.
-  bool waves = false;  // A chain's links go in steps of their own, one after another.
+  bool waves = false;  // A chain's rows go in steps of their own, one after another.
   int refill = 0;      // A chain is lengthened once no more than this many drafts are left.
 };
 
@@ -69,7 +69,7 @@ struct Step {
   SlotChanges changes;         // Made before the rows run.
   std::vector<Entry> entries;  // Chains first.
   int position_bound = 0;      // Above every position that the step may reach, drafting included.
-  Tactic tactic;
+  DraftPlan draft_plan;
   bool split_off = false;  // It has the chains of a mixed step, whose chunks are the next.
 
   bool IsDecodeOnly() const { return entries.back().IsChain(); }

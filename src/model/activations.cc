@@ -47,7 +47,7 @@ Activations LayOutActivations(const Stage& stage, const ScratchSizes& sizes, Are
   if (stage.shard.ranks > 1) {
     const size_t lines = stage.last ? stage.logit_rows : 0;
     result.partial = arena.Take<Bf16>(rows * config.hidden);
-    result.proposals = arena.Take<Proposal>(lines * stage.shard.ranks * stage.ProposalParts());
+    result.partial_samples = arena.Take<PartialSample>(lines * stage.shard.ranks * stage.PartialSampleCount());
     result.undecided = arena.Take<int32_t>(lines);
   }
   return result;

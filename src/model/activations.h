@@ -38,9 +38,9 @@ struct Activations {
   Hidden draft_input;       // Its output for all rows of a pass, from which drafting takes its first rows.
 
   // Under tensor parallelism.
-  Bf16* partial = nullptr;        // [rows, hidden]
-  Proposal* proposals = nullptr;  // [logit_rows, ranks, Stage::ProposalParts]
-  int32_t* undecided = nullptr;   // [logit_rows]
+  Bf16* partial = nullptr;                   // [rows, hidden]
+  PartialSample* partial_samples = nullptr;  // [logit_rows, ranks, Stage::PartialSampleCount]
+  int32_t* undecided = nullptr;              // [logit_rows]
 };
 
 Activations LayOutActivations(const Stage& stage, const ScratchSizes& sizes, Arena& arena);

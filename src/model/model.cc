@@ -23,7 +23,7 @@ Model::Model(const Checkpoint& checkpoint, const ModelOptions& options, int page
   LoadWeights(checkpoint, writers, device, options.progress);
 }
 
-Handoff Model::Forward(const Pass& pass, const Handoff& input) {
+IntermediateTensors Model::Forward(const Pass& pass, const IntermediateTensors& input) {
   WINNOW_CHECK(pass.rows.count <= stage_.rows);
   WINNOW_CHECK(stage_.first || input.hidden != nullptr);
   WINNOW_CHECK(!NeedsSelection() || input.selection != nullptr);
@@ -66,20 +66,22 @@ void Model::GatherLogits(int count, const int32_t* wanted) {
 
 void Model::Sample(const SampleOp& op) {
   if (peers_ == nullptr) return device_.Run(op);
-  constexpr int kWords = sizeof(Proposal) / sizeof(uint32_t);
+  constexpr int kWords = sizeof(PartialSample) / sizeof(uint32_t);
   const Range tokens = stage_.shard.Slice(stage_.config.vocabulary);
-  const int parts = stage_.ProposalParts();
+  const int parts = stage_.PartialSampleCount();
   const int stride = stage_.shard.ranks * parts;
-  device_.Run(ProposeOp{.sample = op,
-                        .first_token = tokens.first,
-                        .end_token = tokens.first + tokens.count,
-                        .parts = parts,
-                        .proposals = activations_.proposals + ptrdiff_t{stage_.shard.rank} * parts,
-                        .stride = stride});
-  peers_->Run(
-      AllGatherOp{.lines = op.count, .data = activations_.proposals, .words = stride * kWords, .part = parts * kWords});
-  device_.Run(ElectOp{
-      .sample = op, .proposals = activations_.proposals, .stride = stride, .undecided = activations_.undecided});
+  device_.Run(PartialSampleOp{.sample = op,
+                              .first_token = tokens.first,
+                              .end_token = tokens.first + tokens.count,
+                              .parts = parts,
+                              .partial_samples = activations_.partial_samples + ptrdiff_t{stage_.shard.rank} * parts,
+                              .stride = stride});
+  peers_->Run(AllGatherOp{
+      .lines = op.count, .data = activations_.partial_samples, .words = stride * kWords, .part = parts * kWords});
+  device_.Run(ReduceSamplesOp{.sample = op,
+                              .partial_samples = activations_.partial_samples,
+                              .stride = stride,
+                              .undecided = activations_.undecided});
 
   SampleOp rest = op;
   rest.wanted = activations_.undecided;
@@ -96,21 +98,21 @@ void Model::CacheDraftRows(const Pass& pass) {
   ops.Submit();
 }
 
-const float* Model::Draft(int step, const Pass& tips, const int32_t* tip_index) {
-  WINNOW_CHECK(stage_.drafts && tips.rows.count <= stage_.rows);
+const float* Model::Draft(int step, const Pass& draft_rows, const int32_t* draft_row_index) {
+  WINNOW_CHECK(stage_.drafts && draft_rows.rows.count <= stage_.rows);
   OpList ops(device_, peers_, activations_.partial);
   if (step == 0) {
-    ops.Add(GatherOp{.rows = tips.rows.count,
+    ops.Add(GatherOp{.rows = draft_rows.rows.count,
                      .source = activations_.draft_input.residual,
-                     .index = tip_index,
+                     .index = draft_row_index,
                      .out = activations_.hidden,
                      .next_norm = DraftLayer().input_norm()});
   } else {
-    JoinDraftInput(ops, tips.rows, stage_.config.draft.normed_draft_state, activations_.hidden);
+    JoinDraftInput(ops, draft_rows.rows, stage_.config.draft.normed_draft_state, activations_.hidden);
   }
   // Step 0's rows are cached already. No row attends to a later one that shares their selection.
   const bool decodes = step > 0 && !stage_.config.drafts_share_selection;
-  LayerContext context{.pass = tips,
+  LayerContext context{.pass = draft_rows,
                        .activations = activations_,
                        .rope_frequencies = layout_.rope_frequencies,
                        .ops = ops,
@@ -118,7 +120,7 @@ const float* Model::Draft(int step, const Pass& tips, const int32_t* tip_index) 
                        .runs_indexers = step == 0 || decodes,
                        .writes_cache = decodes};
   DraftLayer().Run(context, layout_.draft.final_norm);
-  return Logits(tips.rows.count, nullptr);
+  return Logits(draft_rows.rows.count, nullptr);
 }
 
 // The state is the last output, the target's or a draft's, from after its final norm or from before it.

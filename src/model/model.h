@@ -12,7 +12,7 @@
 namespace winnow {
 
 // What one pipeline stage hands to the next.
-struct Handoff {
+struct IntermediateTensors {
   const Bf16* hidden = nullptr;        // [.., hidden] The residual stream.
   const int32_t* index = nullptr;      // [rows] Each row's line of `hidden`. Null means 0, 1, 2...
   const int32_t* selection = nullptr;  // [rows, index_top_k] Read only by a stage that starts on a shared layer.
@@ -34,12 +34,12 @@ class Model {
 
   bool IsFirstStage() const { return stage_.first; }
   bool IsLastStage() const { return stage_.last; }
-  // In its Handoff.
+  // In its IntermediateTensors.
   bool NeedsSelection() const { return stage_.config.Kind(stage_.layers.begin).ReusesSelection(); }
 
   // Runs the stage's layers and writes the rows' caches. The first stage embeds the rows' tokens; the others need
   // `input`. The result lasts until the next Forward or Draft.
-  Handoff Forward(const Pass& pass, const Handoff& input = {});
+  IntermediateTensors Forward(const Pass& pass, const IntermediateTensors& input = {});
 
   // [count, vocabulary] for the rows index[0..count) of the last Forward; null means 0, 1, 2... It may be called
   // repeatedly until Draft is. Logits and Draft always return the same buffer, of which a shard writes only its slice.
@@ -53,10 +53,11 @@ class Model {
   // rejected rows are dead.
   void CacheDraftRows(const Pass& pass);
 
-  // Runs the MTP layer on one row for each sequence, and returns their logits, [tips.rows.count, vocabulary].
-  // At step 0, tip i is row tip_index[i] of CacheDraftRows. At each later step it is one position further on, with the
-  // last draft as its token. Unless drafts share their selection, those positions are written, so they need pages.
-  const float* Draft(int step, const Pass& tips, const int32_t* tip_index);
+  // Runs the MTP layer on one row for each sequence, and returns their logits, [draft_rows.rows.count, vocabulary].
+  // At step 0, draft row i is row draft_row_index[i] of CacheDraftRows. At each later step it is one position further
+  // on, with the last draft as its token. Unless drafts share their selection, those positions are written, so they
+  // need pages.
+  const float* Draft(int step, const Pass& draft_rows, const int32_t* draft_row_index);
 
   // For benchmarks: stands in for a prefill of every page.
   void RandomizeCaches(uint64_t key);

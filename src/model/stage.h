@@ -53,7 +53,7 @@ struct Stage {
   Shard shard;
 
   int Heads() const { return shard.Heads(config.heads).count; }
-  int ProposalParts() const { return CeilDiv(shard.WidestSlice(config.vocabulary), kProposalTokens); }
+  int PartialSampleCount() const { return CeilDiv(shard.WidestSlice(config.vocabulary), kPartialSampleTokens); }
   int HeldEnd() const { return layers.end + (drafts ? 1 : 0); }
 };
 

@@ -168,11 +168,11 @@ ModelConfig Dense(const std::string& settings) {
 
 TEST(DenseConfig, DefaultsFollowTheModelType) {
   const ModelConfig llama = Dense(R"("model_type": "llama")");
-  EXPECT_EQ(llama.gqa, (GroupedAttention{.kv_heads = 12, .head_dim = 64, .biased = false}));
+  EXPECT_EQ(llama.gqa, (GqaConfig{.kv_heads = 12, .head_dim = 64, .biased = false}));
   EXPECT_EQ(llama.rope_theta, 10'000);
   EXPECT_FALSE(llama.tied_head);
   EXPECT_EQ(Dense(R"("model_type": "qwen2", "attention_bias": false, "num_key_value_heads": 2)").gqa,
-            (GroupedAttention{.kv_heads = 2, .head_dim = 64, .biased = true}));
+            (GqaConfig{.kv_heads = 2, .head_dim = 64, .biased = true}));
 }
 
 TEST(DenseConfig, YarnLengthensTheContext) {

@@ -74,10 +74,10 @@ TEST_F(Hosts, JoinInAnyOrderAndReachEachOtherInOrder) {
   ExpectContact(head, last);
   ExpectContact(head, middle);
   constexpr int kMessages = 3000;  // More than ZeroMQ would queue by default.
-  for (int i = 0; i < kMessages; ++i) middle.Send(2, Topic::kTickets, std::to_string(i));
+  for (int i = 0; i < kMessages; ++i) middle.Send(2, Topic::kSteps, std::to_string(i));
   head.Send(2, Topic::kMasks, std::string(kLongMessage, 'm'));
   EXPECT_EQ(last.Receive(0, Topic::kMasks).size(), kLongMessage);
-  for (int i = 0; i < kMessages; ++i) ASSERT_EQ(last.Receive(1, Topic::kTickets), std::to_string(i));
+  for (int i = 0; i < kMessages; ++i) ASSERT_EQ(last.Receive(1, Topic::kSteps), std::to_string(i));
 
   middle.Fail("out of luck");
   for (Cluster* host : {&head, &middle, &last}) EXPECT_EQ(FailureOf(*host), "host 1: out of luck");
@@ -147,7 +147,7 @@ struct Outer {
   bool operator==(const Outer&) const = default;
 };
 
-TEST(Wire, CarriesNestedValuesAndRefusesAnyOtherLength) {
+TEST(Connect, CarriesNestedValuesAndRefusesAnyOtherLength) {
   const Outer value{.number = -3, .list = {{"a", "b"}, {}}, .table = {{"x", 0.5}, {"y", 2}}, .id = {1, 2}};
   const std::string bytes = Encode(value);
   EXPECT_EQ(Decode<Outer>(bytes), value);
@@ -155,7 +155,7 @@ TEST(Wire, CarriesNestedValuesAndRefusesAnyOtherLength) {
   EXPECT_THROW(Decode<Outer>(bytes + '\0'), Error);
 }
 
-TEST(Wire, RefusesWhatNoHostWrites) {
+TEST(Connect, RefusesWhatNoHostWrites) {
   struct Padded {
     bool flag = false;
     int number = 0;

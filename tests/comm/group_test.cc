@@ -115,7 +115,7 @@ TEST_P(Groups, SumWithoutPeerAccess) {
 }
 
 // NCCL refuses ranks that share a GPU, so one rank is all that can try it here. Without the library it falls back.
-TEST_P(Groups, OneGpuSumsThroughNccl) {
+TEST_P(Groups, OneGpuAllReducesThroughNccl) {
   if (GetParam() != DeviceKind::kCuda) GTEST_SKIP() << "NCCL is for GPUs";
   devices_ = {owned_.emplace_back(OpenTestDevice(GetParam())).get()};
   if (devices_.front()->Name().find("Emulated") != std::string::npos) GTEST_SKIP() << "NCCL needs a real GPU";
@@ -167,24 +167,24 @@ TEST_P(Groups, StopWaitingWhenAborted) {
 
 TEST_P(Groups, FailTheirCheckIfTheDataIsNotThePeers) {
   Connect(2);
-  EXPECT_TRUE(SumsCorrectly(devices_, group_, 3));
+  EXPECT_TRUE(AllReducesCorrectly(devices_, group_, 3));
   group_.clear();
-  for (Device* device : devices_) group_.push_back(ConnectToMirrors(*device, 2));
-  EXPECT_FALSE(SumsCorrectly(devices_, group_, 3));
+  for (Device* device : devices_) group_.push_back(ConnectLoopback(*device, 2));
+  EXPECT_FALSE(AllReducesCorrectly(devices_, group_, 3));
 }
 
-TEST_P(Groups, MirrorsSendBackTheRanksOwnData) {
+TEST_P(Groups, ALoopbackSendsBackTheRanksOwnData) {
   const std::unique_ptr<Device> device = OpenTestDevice(GetParam());
-  const std::unique_ptr<Communicator> mirrors = ConnectToMirrors(*device, 4);
+  const std::unique_ptr<Communicator> loopback = ConnectLoopback(*device, 4);
   SumArrays arrays(*device, 3, 0);
   arrays.op.add = false;
-  mirrors->Run(arrays.op);
+  loopback->Run(arrays.op);
   std::vector<Bf16> expected = arrays.partial.Read();
   for (Bf16& value : expected) value = ToBf16(4 * ToFloat(value));
   EXPECT_EQ(Bits(arrays.residual.Read()), Bits(expected));
 
   const Array line(*device, Ints{7, 8, 0, 0, 0, 0, 0});
-  mirrors->Run(AllGatherOp{1, line.data(), 7, 2});
+  loopback->Run(AllGatherOp{1, line.data(), 7, 2});
   EXPECT_EQ(line.Read(), (Ints{7, 8, 7, 8, 7, 8, 7}));
 }
 

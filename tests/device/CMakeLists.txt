@@ -9,9 +9,9 @@ set_source_files_properties(${optimized} PROPERTIES COMPILE_OPTIONS -O2)
 
 winnow_test(device
   SOURCES
-    ${optimized} cpu_test.cc cuda/kernels/decoder_test.cc cuda/startup_check_test.cc
+    ${optimized} cpu_test.cc cuda/kernels/dequantizer_test.cc cuda/startup_check_test.cc
     harness.cc large_pass_test.cc layer_test.cc memory_test.cc sampling_test.cc selection_test.cc sequence_test.cc
-  LIBRARIES winnow_device winnow_cpu winnow_cuda winnow_cuda_routing hwy::hwy)
+  LIBRARIES winnow_device winnow_cpu winnow_cuda winnow_cuda_dispatch hwy::hwy)
 
 # The SIMD targets that this machine would not choose.
 foreach(simd IN ITEMS avx2 portable)

@@ -105,7 +105,7 @@ TEST(CpuDevice, RefusesWhatWouldGoWrongOnAGpu) {
   EXPECT_THROW(device.Record([&] { array.Write({1}); }), std::logic_error);
   EXPECT_THROW(device.Run(LogitsOp{.count = kSmallWorkload.logit_rows + 1}), std::logic_error);
 
-  const auto graph = device.Record([&] { device.Run(OpenRowsOp{}); });
+  const auto graph = device.Record([&] { device.Run(PrepareInputsOp{}); });
   graph->Launch();
   device.ReserveWorkspace(kSmallWorkload);
   EXPECT_THROW(graph->Launch(), std::logic_error);

@@ -1,4 +1,4 @@
-// Grouped attention against double precision, and against itself in other batches.
+// GQA against double precision, and against itself in other batches.
 
 #include <gtest/gtest.h>
 
@@ -159,14 +159,14 @@ class HostCache {
 };
 
 // One layer, whose inputs follow from each row's token. Dead rows' inputs are poison.
-class GroupedLayer {
+class GqaLayer {
  public:
-  GroupedLayer(Device& device, const Shape& shape)
+  GqaLayer(Device& device, const Shape& shape)
       : cache(shape), device_(device), shape_(shape), page_ids_(device, cache.page_ids()) {
     Workload workload = kSmallWorkload;
     workload.rows = static_cast<int>(ManyRows().size());
     workload.hidden = kHidden;
-    workload.grouped = {shape.heads, shape.kv_heads, shape.head_dim};
+    workload.gqa = {shape.heads, shape.kv_heads, shape.head_dim};
     device.ReserveWorkspace(workload);
     for (int i = 0; i < shape.head_dim / 2; ++i) frequencies_.push_back(std::pow(1e4, -2.0 * i / shape.head_dim));
   }
@@ -197,14 +197,14 @@ class GroupedLayer {
     const Array<std::byte> pages(device_, cache.bytes, "the cache");
     const Array<Bf16> queries(device_, batch.size() * shape_.QueryWidth(), "the queries");
 
-    device_.Run(PrepareGroupedOp{.rows = rows.view(),
-                                 .x = {x.data(), squares_array.data(), kHidden, kEpsilon},
-                                 .weights = {{q.view(), bias(0)}, {k.view(), bias(1)}, {v.view(), bias(2)}},
-                                 .frequencies = frequencies.data(),
-                                 .page_table = {page_ids_.data(), kStride},
-                                 .cache = cache.At(pages.data()),
-                                 .writes_cache = writes_cache,
-                                 .queries = makes_queries ? queries.data() : nullptr});
+    device_.Run(PrepareGqaOp{.rows = rows.view(),
+                             .x = {x.data(), squares_array.data(), kHidden, kEpsilon},
+                             .weights = {{q.view(), bias(0)}, {k.view(), bias(1)}, {v.view(), bias(2)}},
+                             .frequencies = frequencies.data(),
+                             .page_table = {page_ids_.data(), kStride},
+                             .cache = cache.At(pages.data()),
+                             .writes_cache = writes_cache,
+                             .queries = makes_queries ? queries.data() : nullptr});
     cache.bytes = pages.Read();
     const std::vector<Bf16> all_queries = queries.Read();
     return ForLiveRows(batch, [&](Token token, size_t row) {
@@ -238,13 +238,13 @@ class GroupedLayer {
     const Array<std::byte> pages(device_, cache.bytes, "the cache");
     const Array<Bf16> out(device_, batch.size() * shape_.QueryWidth(), "the output");
     const auto run = [&] {
-      device_.Run(AttendGroupedOp{.rows = rows.view(),
-                                  .queries = queries.data(),
-                                  .heads = shape_.heads,
-                                  .cache = cache.At(pages.data()),
-                                  .page_table = {page_ids_.data(), kStride},
-                                  .scale = Scale(),
-                                  .out = out.data()});
+      device_.Run(GqaOp{.rows = rows.view(),
+                        .queries = queries.data(),
+                        .heads = shape_.heads,
+                        .cache = cache.At(pages.data()),
+                        .page_table = {page_ids_.data(), kStride},
+                        .scale = Scale(),
+                        .out = out.data()});
     };
     const std::unique_ptr<Graph> recorded = graph ? device_.Record(run) : nullptr;
     recorded ? recorded->Launch() : run();
@@ -357,14 +357,14 @@ Outputs Pick(const Outputs& outputs, const Batch& whole, const Batch& part) {
   return picked;
 }
 
-class GroupedTest : public DeviceTest {};
-WINNOW_TEST_ON_EACH_DEVICE(GroupedTest);
+class GqaTest : public DeviceTest {};
+WINNOW_TEST_ON_EACH_DEVICE(GqaTest);
 
-TEST_P(GroupedTest, PrepareMatchesTheReferenceAndWritesOnlyItsRows) {
+TEST_P(GqaTest, PrepareMatchesTheReferenceAndWritesOnlyItsRows) {
   const Batch few = FewRows();
   for (const Shape& shape : kShapes) {
     SCOPED_TRACE(testing::Message() << shape.heads << " heads");
-    GroupedLayer layer(device(), shape);
+    GqaLayer layer(device(), shape);
     const Outputs queries_alone = layer.Prepare(few, /*makes_queries=*/true, /*writes_cache=*/false);
     EXPECT_TRUE(IsPoison(layer.cache.bytes.data(), layer.cache.bytes.size()));
     const Outputs cache_alone = layer.Prepare(few, /*makes_queries=*/false, /*writes_cache=*/true);
@@ -381,19 +381,19 @@ TEST_P(GroupedTest, PrepareMatchesTheReferenceAndWritesOnlyItsRows) {
   }
 }
 
-TEST_P(GroupedTest, PreparedRowsAreTheSameInAnyBatch) {
-  GroupedLayer layer(device(), kShapes[1]);
+TEST_P(GqaTest, PreparedRowsAreTheSameInAnyBatch) {
+  GqaLayer layer(device(), kShapes[1]);
   const Outputs few = layer.Prepare(FewRows());
   EXPECT_EQ(DifferencesInBits(Pick(layer.Prepare(ManyRows(kMaxExactRows)), ManyRows(kMaxExactRows), FewRows()), few),
             "");
 }
 
-TEST_P(GroupedTest, AttentionMatchesTheReferenceAndIsTheSameInAnyBatch) {
+TEST_P(GqaTest, AttentionMatchesTheReferenceAndIsTheSameInAnyBatch) {
   const Batch few = FewRows();
   const Batch many = ManyRows();
   for (const Shape& shape : kShapes) {
     SCOPED_TRACE(testing::Message() << shape.heads << " heads");
-    GroupedLayer layer(device(), shape);
+    GqaLayer layer(device(), shape);
     layer.FillCache();
     const Outputs outputs = layer.Attend(many);
     EXPECT_EQ(DifferencesBeyondRounding(outputs, layer.ExpectedAttend(many)), "");
@@ -404,9 +404,9 @@ TEST_P(GroupedTest, AttentionMatchesTheReferenceAndIsTheSameInAnyBatch) {
 }
 
 // As when a draft that will be rejected has a broken embedding.
-TEST_P(GroupedTest, ARowThatIsNotFiniteSpoilsOnlyThoseAfterIt) {
+TEST_P(GqaTest, ARowThatIsNotFiniteSpoilsOnlyThoseAfterIt) {
   for (const Shape& shape : {kShapes[0], kShapes[2]}) {
-    GroupedLayer layer(device(), shape);
+    GqaLayer layer(device(), shape);
     const Batch chain = Span(1, 0, 5);
     layer.Prepare(chain);
     Outputs clean = layer.Attend(chain);

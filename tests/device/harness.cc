@@ -40,20 +40,20 @@ bool IsPoison(const void* data, size_t bytes) {
 }
 
 GuardedMemory::GuardedMemory(Device& device, size_t bytes, const char* name)
-    : device_(device), bytes_(bytes), name_(name), buffer_(device.Allocate(bytes + 2 * kBand)) {
-  device.Fill(data() - kBand, 0xFF, kBand);
-  device.Fill(data() + bytes, 0xFF, kBand);
+    : device_(device), bytes_(bytes), name_(name), buffer_(device.Allocate(bytes + 2 * kGuardBytes)) {
+  device.Fill(data() - kGuardBytes, 0xFF, kGuardBytes);
+  device.Fill(data() + bytes, 0xFF, kGuardBytes);
 }
 
 GuardedMemory::~GuardedMemory() {
   if (buffer_ == nullptr || std::uncaught_exceptions() > 0) return;
   try {
-    std::vector<std::byte> bands(2 * kBand);
-    device_.Download(bands.data(), data() - kBand, kBand);
-    device_.Download(bands.data() + kBand, data() + bytes_, kBand);
+    std::vector<std::byte> query_tiles(2 * kGuardBytes);
+    device_.Download(query_tiles.data(), data() - kGuardBytes, kGuardBytes);
+    device_.Download(query_tiles.data() + kGuardBytes, data() + bytes_, kGuardBytes);
     device_.Synchronize();
-    EXPECT_TRUE(IsPoison(bands.data(), kBand)) << "something wrote before " << name_;
-    EXPECT_TRUE(IsPoison(bands.data() + kBand, kBand)) << "something wrote after " << name_;
+    EXPECT_TRUE(IsPoison(query_tiles.data(), kGuardBytes)) << "something wrote before " << name_;
+    EXPECT_TRUE(IsPoison(query_tiles.data() + kGuardBytes, kGuardBytes)) << "something wrote after " << name_;
   } catch (const std::exception& error) {
     ADD_FAILURE() << error.what();
   }

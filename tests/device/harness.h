@@ -28,7 +28,7 @@ std::vector<T> Poisoned(size_t count) {
 
 bool IsPoison(const void* data, size_t bytes);
 
-// An allocation between two poisoned bands. The test fails if they have changed when it is freed.
+// An allocation between two poisoned guard regions. The test fails if they have changed when it is freed.
 class GuardedMemory {
  public:
   GuardedMemory(Device& device, size_t bytes, const char* name);
@@ -36,10 +36,10 @@ class GuardedMemory {
   ~GuardedMemory();
 
   Device& device() const { return device_; }
-  std::byte* data() const { return buffer_.get() + kBand; }
+  std::byte* data() const { return buffer_.get() + kGuardBytes; }
 
  private:
-  static constexpr size_t kBand = 16384;
+  static constexpr size_t kGuardBytes = 16384;
 
   Device& device_;
   size_t bytes_;

@@ -7,7 +7,7 @@ namespace {
 
 struct LargePass {
   LayerOp op;
-  int rows;  // From 925 on, Hopper's bands are at their widest.
+  int rows;  // From 925 on, Hopper's query tiles are at their widest.
   LayerCase layer;
 };
 

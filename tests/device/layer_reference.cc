@@ -44,7 +44,7 @@ Doubles Rms(const Doubles& x, const Floats& norm) { return Times(Times(x, norm),
 
 Doubles NormedValue(const NormedRow& row) { return Times(ToDoubles(row.values), InverseRms(ToDoubles(row.residual))); }
 
-// Turns the first kRopeDim values.
+// Rotates the first kRopeDim values.
 Doubles Turned(Doubles x, int position, bool indexer, bool interleaved) {
   const Doubles frequencies = LayerCase::Frequencies(indexer);
   for (size_t i = 0; i < frequencies.size(); ++i) {

@@ -279,7 +279,7 @@ class LayerRunner::Batch {
     const Array<std::byte> latent_cache(device_, KeyOffset({paging.pages(), 0}), "the latent cache");
     const Array<IndexPage> index_cache(device_, paging.pages(), "the index cache");
 
-    PrepareAttentionOp op{
+    PrepareMlaOp op{
         .rows = rows.view(),
         .x = x.view(layer_.hidden).normed,
         .attention = {layer_.heads, weights_[Weight::kQueryA], weights_[Vector::kQueryNorm], weights_[Weight::kQueryB],
@@ -414,15 +414,15 @@ class LayerRunner::Batch {
     const auto queries = Stack(layer_.heads * kKeyDim, [&](int id) { return layer_.Queries(id); });
     const auto selection = Stack(layer_.top_k, [&](int id) { return layer_.Selection(id); });
     const Array<Bf16> out(device_, Size(layer_.heads * layer_.value_dim), "the attention's output");
-    device_.Run(AttendOp{rows.view(),
-                         queries.data(),
-                         selection.data(),
-                         layer_.top_k,
-                         {cache.data(), layer_.cache},
-                         paging.view(),
-                         LayerCase::kAttentionScale,
-                         weights_[Weight::kValueUp],
-                         out.data()});
+    device_.Run(MlaOp{rows.view(),
+                      queries.data(),
+                      selection.data(),
+                      layer_.top_k,
+                      {cache.data(), layer_.cache},
+                      paging.view(),
+                      LayerCase::kAttentionScale,
+                      weights_[Weight::kValueUp],
+                      out.data()});
     // The sum is rounded, and on a GPU so are the probabilities.
     Emit("attention", out, layer_.heads * layer_.value_dim, Precision::kBf16, 2);
   }

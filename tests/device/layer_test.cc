@@ -16,8 +16,8 @@ constexpr const char* kOpNames[] = {"Gather",        "Join",           "Project"
                                     "PrepareShared", "PrepareQueries", "PrepareCaches", "Score",        "Select",
                                     "Attend",        "Dense",          "Sparse",        "Logits"};
 
-constexpr LayerOp kProductOps[] = {LayerOp::kProject, LayerOp::kPrepare, LayerOp::kAttend,
-                                   LayerOp::kDense,   LayerOp::kSparse,  LayerOp::kLogits};
+constexpr LayerOp kGemmOps[] = {LayerOp::kProject, LayerOp::kPrepare, LayerOp::kAttend,
+                                LayerOp::kDense,   LayerOp::kSparse,  LayerOp::kLogits};
 
 constexpr LayerCase kPlain{.name = "plain FP8"};
 
@@ -99,7 +99,7 @@ constexpr LayerCase kManyHeads[] = {
 
 // 257 rows give each of these experts about 32, for Hopper's short jobs. With an even number of units, those scale two
 // at a time.
-constexpr LayerCase kShortJobs[] = {
+constexpr LayerCase kSmallMCases[] = {
     {.name = "16 experts in int4", .format = kInt4, .hidden = 576, .experts = 16, .shared_format = kInt8},
     {.name = "16 in int4, 4 units long", .format = kInt4, .hidden = 256, .experts = 16, .expert_width = 256},
     {.name = "16 in asymmetric int4", .format = kInt4By32, .experts = 16, .shared_format = kAwq},
@@ -194,7 +194,7 @@ class LayerTest : public testing::TestWithParam<std::tuple<DeviceKind, int>> {
 
   // Groups matter to one operation only, and formats to those that multiply.
   static std::vector<LayerCase> WithVariants(std::vector<LayerCase> layers) {
-    if (std::ranges::count(kProductOps, op()) > 0)
+    if (std::ranges::count(kGemmOps, op()) > 0)
       layers.insert(layers.end(), std::begin(kQuantized), std::end(kQuantized));
     if (op() == LayerOp::kAttend && kind() == DeviceKind::kCuda) {
       layers.insert(layers.end(), std::begin(kManyHeads), std::end(kManyHeads));
@@ -319,7 +319,7 @@ TEST_P(LayerRealShapes, RowsAreIndependent) {
 // The most rows give a block several jobs, and an expert several groups.
 TEST_P(LargePass, MatchesTheReference) {
   std::vector<LayerCase> layers = WithVariants({kPlain, kOneHead, kMixed, kFortyHeads, kLimits});
-  if (op() == LayerOp::kSparse) layers.insert(layers.end(), std::begin(kShortJobs), std::end(kShortJobs));
+  if (op() == LayerOp::kSparse) layers.insert(layers.end(), std::begin(kSmallMCases), std::end(kSmallMCases));
   for (const LayerCase& layer : layers) {
     if (FailedEnough()) return;
     if (layer.heads > kMixed.heads && op() != LayerOp::kSparse) continue;  // The reference would take long.

@@ -84,16 +84,16 @@ testing::AssertionResult WinsGumbelMax(const Draw& draw, const std::vector<doubl
 static Ints ExpectSameFromSlices(Device& device, SampleOp op, const Ints& expected) {
   constexpr int kSlices = 3;
   const int slice = RoundUp(CeilDiv(op.sequences.vocabulary, kSlices), 64);
-  const int parts = CeilDiv(slice, kProposalTokens);
-  const Array<Proposal> proposals(device, static_cast<size_t>(op.count) * kSlices * parts, "the proposals");
+  const int parts = CeilDiv(slice, kPartialSampleTokens);
+  const Array<PartialSample> partial_samples(device, static_cast<size_t>(op.count) * kSlices * parts, "the proposals");
   const Array<int32_t> undecided(device, op.count, "the undecided lines");
   const Array tokens(device, Ints(op.count, -2), "the elected tokens");
   op.tokens = tokens.data();
   for (int i = 0; i < kSlices; ++i) {
-    device.Run(ProposeOp{op, i * slice, std::min((i + 1) * slice, op.sequences.vocabulary), parts,
-                         proposals.data() + ptrdiff_t{i} * parts, kSlices * parts});
+    device.Run(PartialSampleOp{op, i * slice, std::min((i + 1) * slice, op.sequences.vocabulary), parts,
+                               partial_samples.data() + ptrdiff_t{i} * parts, kSlices * parts});
   }
-  device.Run(ElectOp{op, proposals.data(), kSlices * parts, undecided.data()});
+  device.Run(ReduceSamplesOp{op, partial_samples.data(), kSlices * parts, undecided.data()});
 
   // Decided lines are never gathered, so the last step must not read them.
   Floats logits(static_cast<size_t>(op.count) * op.sequences.vocabulary);

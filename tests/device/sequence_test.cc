@@ -35,18 +35,18 @@ struct Acceptance {
              const std::vector<SampledRun>& runs, const Ints& samples)
       : next_token(device, Ints(rows.count, 99)),
         emitted(device, runs.size()),
-        tips(device, Ints(runs.size(), 99), Ints(runs.size(), 99), Ints(runs.size(), 99)),
-        tip_index(device, Ints(runs.size(), 99)) {
+        draft_rows(device, Ints(runs.size(), 99), Ints(runs.size(), 99), Ints(runs.size(), 99)),
+        draft_row_index(device, Ints(runs.size(), 99)) {
     const Array runs_array(device, runs);
     const Array samples_array(device, samples);
-    device.Run(AcceptOp{tips.count, runs_array.data(), rows.view(), samples_array.data(), sequences.view(),
-                        next_token.data(), emitted.data(), tips.view(), tip_index.data()});
+    device.Run(AcceptOp{draft_rows.count, runs_array.data(), rows.view(), samples_array.data(), sequences.view(),
+                        next_token.data(), emitted.data(), draft_rows.view(), draft_row_index.data()});
   }
 
   Array<int32_t> next_token;
   Array<int32_t> emitted;
-  RowArrays tips;
-  Array<int32_t> tip_index;
+  RowArrays draft_rows;
+  Array<int32_t> draft_row_index;
 };
 
 using Bookkeeping = DeviceTest;
@@ -54,10 +54,11 @@ WINNOW_TEST_ON_EACH_DEVICE(Bookkeeping);
 
 TEST_P(Bookkeeping, OpensLinksAndKillsRowsPastTheLimit) {
   const SequenceArrays sequences(device(), {{20, 100}, {7, 9}, {3, 50}}, {1, 2, 3, 4, 5, 6, 7, 8, -1, 0, 0, 0});
-  const RowArrays rows(device(), {0, 0, 1, 1, 1, 2, 0, -1},
-                       {ChainLink(0), ChainLink(3), ChainLink(0), ChainLink(1), ChainLink(2), ChainLink(0), 5, -1},
-                       {0, 0, 0, 0, 0, 0, 9, -1});
-  device().Run(OpenRowsOp{rows.view(), sequences.view()});
+  const RowArrays rows(
+      device(), {0, 0, 1, 1, 1, 2, 0, -1},
+      {ChainIndex(0), ChainIndex(3), ChainIndex(0), ChainIndex(1), ChainIndex(2), ChainIndex(0), 5, -1},
+      {0, 0, 0, 0, 0, 0, 9, -1});
+  device().Run(PrepareInputsOp{rows.view(), sequences.view()});
   EXPECT_EQ(rows.slot.Read(), (Ints{0, 0, 1, 1, -1, -1, 0, -1}));
   EXPECT_EQ(rows.position.Read(), (Ints{20, 23, 7, 8, 9, 3, 5, -1}));
   EXPECT_EQ(rows.token.Read(), (Ints{1, 4, 5, 6, -1, -1, 9, -1}));
@@ -73,10 +74,10 @@ TEST_P(Bookkeeping, AcceptsDraftsUntilTheFirstMismatch) {
   EXPECT_EQ(out.next_token.Read(), (Ints{2, 3, 4, 5, 99, 99, 99, 7}));
   EXPECT_EQ(sequences.Field(&SequenceState::position), (Ints{13, 21, 2}));
   EXPECT_EQ(sequences.chains.Read(), (Ints{4, 0, 0, 0, 5, 0, 0, 0, 7, 0, 0, 0}));
-  EXPECT_EQ(out.tips.slot.Read(), (Ints{0, 1, 2}));
-  EXPECT_EQ(out.tips.position.Read(), (Ints{12, 20, 1}));
-  EXPECT_EQ(out.tips.token.Read(), (Ints{4, 5, 7}));
-  EXPECT_EQ(out.tip_index.Read(), (Ints{2, 3, 7}));
+  EXPECT_EQ(out.draft_rows.slot.Read(), (Ints{0, 1, 2}));
+  EXPECT_EQ(out.draft_rows.position.Read(), (Ints{12, 20, 1}));
+  EXPECT_EQ(out.draft_rows.token.Read(), (Ints{4, 5, 7}));
+  EXPECT_EQ(out.draft_row_index.Read(), (Ints{2, 3, 7}));
   EXPECT_EQ(sequences.counts.Read(), std::vector<uint16_t>(size_t{3} * kVocabulary));
 }
 
@@ -88,8 +89,8 @@ TEST_P(Bookkeeping, StopsAtALimitAFailureOrADeadRun) {
   EXPECT_EQ(rows.slot.Read(), (Ints{0, 0, -1, 1, -1, -1, -1}));
   EXPECT_EQ(sequences.Field(&SequenceState::position), (Ints{12, 22, 30}));
   EXPECT_EQ(sequences.Field(&SequenceState::limit), (Ints{12, 0, 30}));
-  EXPECT_EQ(out.tips.slot.Read(), (Ints{-1, -1, -1}));
-  EXPECT_EQ(out.tip_index.Read(), (Ints{-1, -1, -1}));
+  EXPECT_EQ(out.draft_rows.slot.Read(), (Ints{-1, -1, -1}));
+  EXPECT_EQ(out.draft_row_index.Read(), (Ints{-1, -1, -1}));
 }
 
 TEST_P(Bookkeeping, CountsOnlyTheTokensThatStand) {
@@ -104,21 +105,21 @@ TEST_P(Bookkeeping, CountsOnlyTheTokensThatStand) {
 
 TEST_P(Bookkeeping, ExtendsChainsWhileThereIsRoom) {
   const SequenceArrays sequences(device(), {{10, 100}, {20, 23}, {30, 100}}, Ints(size_t{3} * kChain, 9));
-  const RowArrays tips(device(), {1, -1, 0, 2}, {20, 0, 10, 30}, {1, -1, 1, 1});
+  const RowArrays draft_rows(device(), {1, -1, 0, 2}, {20, 0, 10, 30}, {1, -1, 1, 1});
   const Array drafts(device(), Ints{4, 5, 6, -1});
-  device().Run(ExtendChainsOp{tips.view(), drafts.data(), 2, sequences.view()});
+  device().Run(AppendDraftsOp{draft_rows.view(), drafts.data(), 2, sequences.view()});
   EXPECT_EQ(sequences.chains.Read(), (Ints{9, 9, 6, 9, 9, 9, 4, 9, 9, 9, 0, 9}));
-  EXPECT_EQ(tips.slot.Read(), (Ints{-1, -1, 0, 2}));
-  EXPECT_EQ(tips.position.Read(), (Ints{21, 0, 11, 31}));
-  EXPECT_EQ(tips.token.Read(), (Ints{4, -1, 6, 0}));
+  EXPECT_EQ(draft_rows.slot.Read(), (Ints{-1, -1, 0, 2}));
+  EXPECT_EQ(draft_rows.position.Read(), (Ints{21, 0, 11, 31}));
+  EXPECT_EQ(draft_rows.token.Read(), (Ints{4, -1, 6, 0}));
 }
 
 TEST_P(Bookkeeping, AGraphKeepsItsArgumentsAndReadsMemoryAtEachLaunch) {
   const SequenceArrays sequences(device(), {{10, 100}}, Ints(kChain, 9));
-  const RowArrays tips(device(), {0}, {9});
+  const RowArrays draft_rows(device(), {0}, {9});
   const Array drafts(device(), Ints{1, 2});
   const auto graph = device().Record([&] {
-    ExtendChainsOp op{tips.view(), drafts.data(), 1, sequences.view()};
+    AppendDraftsOp op{draft_rows.view(), drafts.data(), 1, sequences.view()};
     device().Run(op);
     ++op.link;
     ++op.drafts;
@@ -132,7 +133,7 @@ TEST_P(Bookkeeping, AGraphKeepsItsArgumentsAndReadsMemoryAtEachLaunch) {
   drafts.Write({3, 4});
   graph->Launch();
   EXPECT_EQ(sequences.chains.Read(), (Ints{9, 3, 4, 9}));
-  EXPECT_EQ(tips.position.Read(), Ints{13});
+  EXPECT_EQ(draft_rows.position.Read(), Ints{13});
 }
 
 }  // namespace

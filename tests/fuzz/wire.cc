@@ -33,7 +33,7 @@ void Fuzz(std::string_view input) {
   Check<std::map<std::string, std::string>>(input);
   Check<std::vector<DeviceMemory>>(input);
   Check<MemoryPlan>(input);
-  Check<Ticket>(input);
+  Check<StepMessage>(input);
   Check<Masks>(input);
   Check<Report>(input);
 }

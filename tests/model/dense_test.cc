@@ -109,7 +109,7 @@ TEST_P(DenseTest, PagesBeyond4GiBChangeNoBit) {
   const auto device = OpenTestDevice(GetParam());
   if (!device->IsGpu() || device->Memory().free < size_t{30} << 30) GTEST_SKIP() << "It needs a large GPU.";
   const DenseModel model("mimo");
-  const GroupedAttention gqa = Checkpoint(model.Write()).config().gqa;
+  const GqaConfig gqa = Checkpoint(model.Write()).config().gqa;
   const size_t page_values = KvCache{.heads = gqa.kv_heads, .head_dim = gqa.head_dim}.PageBytes() / sizeof(Bf16);
   for (const int chunk : {4, 2048}) {
     const auto far_page = static_cast<int>((size_t{1} << 32) / page_values);

@@ -61,9 +61,9 @@ class ModelTest : public OnEachDevice {
         page_ids.back() = pages;
         table.pages = upload(page_ids);
       }
-      const Pass tips{upload.Run(cached - 1 + step, ids.subspan(cached + step, 1)), table, cached + step};
+      const Pass draft_rows{upload.Run(cached - 1 + step, ids.subspan(cached + step, 1)), table, cached + step};
       logits.push_back(
-          Download(*device_, model.Draft(step, tips, upload({cached - 1})), checkpoint.config().vocabulary));
+          Download(*device_, model.Draft(step, draft_rows, upload({cached - 1})), checkpoint.config().vocabulary));
     }
     return logits;
   }

@@ -134,15 +134,15 @@ Scores Scorer::Score(const std::vector<int32_t>& ids, int chunk) {
 
     const Pass pass = shifted(0, 0);
     score(1, scores.target, [&] {
-      Handoff handoff;
+      IntermediateTensors handoff;
       for (Model& stage : stages_) handoff = stage.Forward(pass, handoff);
       return last.Logits(count, nullptr);
     });
     for (int step = 0; step < options_.draft_steps; ++step) {
-      const Pass tips = shifted(step, step + 1);
+      const Pass draft_rows = shifted(step, step + 1);
       score(step + 2, scores.drafts[step], [&] {
-        if (step == 0) last.CacheDraftRows(tips);
-        return last.Draft(step, tips, nullptr);
+        if (step == 0) last.CacheDraftRows(draft_rows);
+        return last.Draft(step, draft_rows, nullptr);
       });
     }
   }

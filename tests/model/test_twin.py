@@ -119,12 +119,12 @@ def check_kernels(setting, log):
     if not IS_FULL:
         return
     launched = launched_kernels(log)
-    hoppers = {"ShortJobs", "LongJobs", "AttendToBands", "AttendToResident", "ScoreTiles"}
-    expected = {"NarrowProduct", "ScoreKeys", "SelectKeys", "Route"}
+    hoppers = {"SmallMGemm", "LargeMGemm", "MlaPrefill", "MlaDecode", "ScoreTiles"}
+    expected = {"SkinnyGemm", "ScoreKeys", "SelectKeys", "Router"}
     if setting.portable:
-        expected |= {"WideProduct", "AttendToRow"}
+        expected |= {"Sm80Gemm", "MlaRow"}
     elif setting.ranks == 8:
-        expected |= hoppers - {"AttendToResident"} | {"AttendToSplit", "ExpertsDown"}
+        expected |= hoppers - {"MlaDecode"} | {"MlaSplit", "DownCombine"}
     else:
         expected |= hoppers
     assert launched >= expected | ({"AllReduce", "AllGather"} if setting.ranks > 1 else set())

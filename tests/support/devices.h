@@ -18,7 +18,7 @@ inline void SkipWithoutGpu() {
   GTEST_SKIP() << *obstacle;
 }
 
-// With WINNOW_TEST_CAPABILITY=80, say, a GPU is routed as --cuda-capability 8.0 would.
+// With WINNOW_TEST_CAPABILITY=80, say, a GPU is dispatched as --cuda-capability 8.0 would.
 inline DeviceOptions TestOptions(DeviceKind kind) {
   const char* capability = std::getenv("WINNOW_TEST_CAPABILITY");
   return {.kind = kind, .cuda_capability = capability != nullptr ? std::optional(std::stoi(capability)) : std::nullopt};

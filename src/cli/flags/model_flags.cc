@@ -79,7 +79,7 @@ void DeclareTensorRanks(const Flags& flags, EngineOptions& options, const char* 
 
 void DeclarePipeline(const Flags& flags, EngineOptions& options) {
   DeclareTensorRanks(flags, options, "Also -tp. Ranks that share the work of each layer (1)");
-  flags.Switch("--disable-custom-all-reduce", "Make their small sums with NCCL too", options.disable_custom_all_reduce);
+  flags.Switch("--disable-custom-all-reduce", "Use NCCL for small all-reduces too", options.disable_custom_all_reduce);
   flags.Value("--pipeline-parallel-size", "N", "Also -pp. Stages, each on GPUs of its own (1)",
               [&](Text value) { options.pipeline_parallel_size = ParseInt(value, 1, 1024); });
   flags.Value("--device-ids", "ID,...", "The GPU of each rank, which may repeat (0,1,...)", [&](Text value) {

@@ -1,4 +1,4 @@
-// Collectives through mailboxes. A small one takes a single turn, and so costs one crossing of the wire.
+// The custom one-shot all-reduce and all-gather. A small one takes one epoch, and so one crossing of the wire.
 
 #include <algorithm>
 
@@ -12,42 +12,44 @@ constexpr int kThreads = 64;
 constexpr int kPollsBeforeWatch = 1024;
 
 template <typename Op>
-struct Exchange {
-  Post post;
+struct CollectiveParams {
+  LlBuffers buffers;
   Op op;
 };
 
-// One thread's lane. It keeps the count of turns in a register while it lives.
-class Courier {
+// One thread's lane. It keeps the epoch in a register while it lives.
+class LlChannel {
  public:
-  __device__ explicit Courier(const Post& post)
-      : post_(post), lane_(blockIdx.x * kThreads + threadIdx.x), turn_(post.ranks > 1 ? post.turns[lane_] : 0) {}
+  __device__ explicit LlChannel(const LlBuffers& buffers)
+      : buffers_(buffers),
+        lane_(blockIdx.x * kThreads + threadIdx.x),
+        epoch_(buffers.ranks > 1 ? buffers.epochs[lane_] : 0) {}
 
-  __device__ ~Courier() {
-    if (post_.ranks > 1) post_.turns[lane_] = turn_;
+  __device__ ~LlChannel() {
+    if (buffers_.ranks > 1) buffers_.epochs[lane_] = epoch_;
   }
 
   __device__ int lane() const { return lane_; }
 
-  // Takes a turn. Where a rank does not answer, this one's words stand in, so that later kernels get valid input.
+  // Runs one epoch. Where a rank does not answer, this one's words stand in, so that later kernels get valid input.
   __device__ void Swap(uint2 mine, uint2 (&all)[kMaxGroupRanks]) {
-    const int at = ++turn_ % 2 * post_.ranks * kMailLanes + lane_;
-    unsigned missing = (1U << post_.ranks) - 1 - (1U << post_.rank);
+    const int at = ++epoch_ % 2 * buffers_.ranks * kLlLanes + lane_;
+    unsigned missing = (1U << buffers_.ranks) - 1 - (1U << buffers_.rank);
 #pragma unroll
     for (int r = 0; r < kMaxGroupRanks; ++r) {
       all[r] = mine;
-      if (missing >> r & 1) StoreVolatile(post_.outboxes[r] + at, {mine.x, turn_, mine.y, turn_});
+      if (missing >> r & 1) StoreVolatile(buffers_.send_buffers[r] + at, {mine.x, epoch_, mine.y, epoch_});
     }
     int64_t since = -1;
     for (unsigned polls = 1; missing != 0; ++polls) {
       uint4 packets[kMaxGroupRanks];
 #pragma unroll
       for (int r = 0; r < kMaxGroupRanks; ++r) {
-        if (missing >> r & 1) packets[r] = LoadVolatile(post_.inbox + at + r * kMailLanes);
+        if (missing >> r & 1) packets[r] = LoadVolatile(buffers_.receive_buffer + at + r * kLlLanes);
       }
 #pragma unroll
       for (int r = 0; r < kMaxGroupRanks; ++r) {
-        if ((missing >> r & 1) == 0 || packets[r].y != turn_ || packets[r].w != turn_) continue;
+        if ((missing >> r & 1) == 0 || packets[r].y != epoch_ || packets[r].w != epoch_) continue;
         all[r] = {packets[r].x, packets[r].z};
         missing -= 1U << r;
       }
@@ -57,60 +59,62 @@ class Courier {
 
  private:
   __device__ bool GivesUp(unsigned missing, int64_t& since) {
-    volatile Watch& watch = *post_.watch;
+    volatile Watch& watch = *buffers_.watch;
     const int64_t now = watch.now_ns;
     if (since < 0) since = now;
     if (watch.state == Watch::kWaiting && now - since > watch.timeout_ns) watch.state = __ffs(missing) - 1;
     return given_up_ = watch.state != Watch::kWaiting;
   }
 
-  const Post& post_;
+  const LlBuffers& buffers_;
   int lane_;
-  uint32_t turn_;
+  uint32_t epoch_;
   bool given_up_ = false;
 };
 
 // A packet is four values. The residual and the next norm are applied on arrival.
-__global__ __launch_bounds__(kThreads) void AllReduceKernel(const __grid_constant__ Exchange<AllReduceOp> params) {
+__global__ __launch_bounds__(kThreads) void AllReduceKernel(
+    const __grid_constant__ CollectiveParams<AllReduceOp> params) {
   const AllReduceOp& op = params.op;
   const int row_packets = op.out.normed.width / 4;
   PrefetchToL2(op.next_norm + (blockIdx.x * kThreads + threadIdx.x) % row_packets * 4);
-  ReleaseSuccessor();  // A product, which reads only weights until it has waited.
+  ReleaseSuccessor();  // A GEMM, which reads only weights until it has waited.
   AwaitPredecessor();
-  Courier courier(params.post);
+  LlChannel channel(params.buffers);
   const int packets = op.rows * row_packets;
-  for (int i = courier.lane(); i - Lane() < packets; i += gridDim.x * kThreads) {
+  for (int i = channel.lane(); i - Lane() < packets; i += gridDim.x * kThreads) {
     const int row = i < packets ? i / row_packets : -1;
     const int col = i % row_packets * 4;
-    const HiddenInputs ending = LoadHidden(op.out, op.next_norm, op.add, row, col);
+    const HiddenInputs epilogue_args = LoadHidden(op.out, op.next_norm, op.add, row, col);
     float4 sum = {};
     if (i < packets) {
       uint2 all[kMaxGroupRanks];
-      courier.Swap(reinterpret_cast<const uint2*>(op.partial)[i], all);
+      channel.Swap(reinterpret_cast<const uint2*>(op.partial)[i], all);
 #pragma unroll
       for (int r = 0; r < kMaxGroupRanks; ++r) {
-        if (r < params.post.ranks) sum = sum + UnpackBf16(all[r]);
+        if (r < params.buffers.ranks) sum = sum + UnpackBf16(all[r]);
       }
     }
-    StoreHidden(op.out, ending, op.add, row, col, sum);
+    StoreHidden(op.out, epilogue_args, op.add, row, col, sum);
   }
 }
 
-__global__ __launch_bounds__(kThreads) void AllGatherKernel(const __grid_constant__ Exchange<AllGatherOp> params) {
+__global__ __launch_bounds__(kThreads) void AllGatherKernel(
+    const __grid_constant__ CollectiveParams<AllGatherOp> params) {
   const AllGatherOp& op = params.op;
   AwaitPredecessor();
-  Courier courier(params.post);
+  LlChannel channel(params.buffers);
   const int line_packets = CeilDiv(op.part, 2);
-  for (int64_t i = courier.lane(); i < int64_t{op.lines} * line_packets; i += gridDim.x * kThreads) {
+  for (int64_t i = channel.lane(); i < int64_t{op.lines} * line_packets; i += gridDim.x * kThreads) {
     if (op.wanted != nullptr && op.wanted[i / line_packets] == 0) continue;
     uint32_t* line = static_cast<uint32_t*>(op.data) + i / line_packets * op.words;
     const auto word = [&](int rank, int half) {
       const int offset = static_cast<int>(i % line_packets) * 2 + half;
       return offset < op.part && rank * op.part + offset < op.words ? line + rank * op.part + offset : nullptr;
     };
-    const auto mine = [&](int half) { return word(params.post.rank, half) ? *word(params.post.rank, half) : 0; };
+    const auto mine = [&](int half) { return word(params.buffers.rank, half) ? *word(params.buffers.rank, half) : 0; };
     uint2 all[kMaxGroupRanks];
-    courier.Swap({mine(0), mine(1)}, all);
+    channel.Swap({mine(0), mine(1)}, all);
 #pragma unroll
     for (int r = 0; r < kMaxGroupRanks; ++r) {
       if (word(r, 0) != nullptr) *word(r, 0) = all[r].x;
@@ -119,18 +123,18 @@ __global__ __launch_bounds__(kThreads) void AllGatherKernel(const __grid_constan
   }
 }
 
-Grid GridFor(const Post& post, int64_t packets) {
-  return {dim3(static_cast<unsigned>(CeilDiv<int64_t>(std::min<int64_t>(packets, post.lanes), kThreads))), kThreads};
+Grid GridFor(const LlBuffers& buffers, int64_t packets) {
+  return {dim3(static_cast<unsigned>(CeilDiv<int64_t>(std::min<int64_t>(packets, buffers.lanes), kThreads))), kThreads};
 }
 
 }  // namespace
 
-void LaunchExchange(Queue& queue, const Post& post, const AllReduceOp& op) {
-  queue.Launch(AllReduceKernel, GridFor(post, int64_t{op.rows} * op.out.normed.width / 4), {post, op});
+void LaunchCustomCollective(Stream& stream, const LlBuffers& buffers, const AllReduceOp& op) {
+  stream.Launch(AllReduceKernel, GridFor(buffers, int64_t{op.rows} * op.out.normed.width / 4), {buffers, op});
 }
 
-void LaunchExchange(Queue& queue, const Post& post, const AllGatherOp& op) {
-  queue.Launch(AllGatherKernel, GridFor(post, int64_t{op.lines} * CeilDiv(op.part, 2)), {post, op});
+void LaunchCustomCollective(Stream& stream, const LlBuffers& buffers, const AllGatherOp& op) {
+  stream.Launch(AllGatherKernel, GridFor(buffers, int64_t{op.lines} * CeilDiv(op.part, 2)), {buffers, op});
 }
 
 }  // namespace winnow::cuda

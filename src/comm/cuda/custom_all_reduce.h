@@ -8,19 +8,19 @@
 
 namespace winnow::cuda {
 
-// One rank's view of the mailboxes. With one rank it needs none.
-struct Post {
+// One rank's view of the LL buffers. With one rank it needs none.
+struct LlBuffers {
   int rank = 0;
   int ranks = 1;
-  int lanes = kMailLanes;  // How many to use.
-  const uint4* inbox = nullptr;
-  uint4* outboxes[kMaxGroupRanks] = {};  // Where this rank's packets start in each peer's mailbox.
-  uint32_t* turns = nullptr;             // [kMailLanes] How many each lane has taken.
+  int lanes = kLlLanes;  // How many to use.
+  const uint4* receive_buffer = nullptr;
+  uint4* send_buffers[kMaxGroupRanks] = {};  // Where this rank's packets start in each peer's LL buffer.
+  uint32_t* epochs = nullptr;                // [kLlLanes] Each lane's epoch.
   Watch* watch = nullptr;
 };
 
 // The sum is in FP32 and in order of rank.
-void LaunchExchange(Queue& queue, const Post& post, const AllReduceOp& op);
-void LaunchExchange(Queue& queue, const Post& post, const AllGatherOp& op);
+void LaunchCustomCollective(Stream& stream, const LlBuffers& buffers, const AllReduceOp& op);
+void LaunchCustomCollective(Stream& stream, const LlBuffers& buffers, const AllGatherOp& op);
 
 }  // namespace winnow::cuda

@@ -1,4 +1,5 @@
-// GPUs exchange small arrays through mailboxes, in one another's memory or else in the host's. NCCL makes large sums.
+// GPUs exchange small arrays through LL buffers, in one another's memory or else in the host's. NCCL makes large
+// all-reduces.
 
 #include <fmt/format.h>
 
@@ -20,8 +21,8 @@
 namespace winnow {
 namespace {
 
-using cuda::Post;
-using cuda::SelectQueue;
+using cuda::LlBuffers;
+using cuda::SelectStream;
 
 // Up to so many rows, latency counts for more than the bytes that a ring would save.
 constexpr int kRowsThroughPeers = 32;
@@ -31,15 +32,15 @@ constexpr int kSharedLanes = 1024;
 constexpr std::chrono::seconds kCheckTimeout{5};
 
 // What the ranks of a group share.
-struct Wiring {
-  Wiring(bool shared, int rows) : shared_gpus(shared), mailed_rows(rows) {}
+struct GroupState {
+  GroupState(bool shared, int rows) : shared_gpus(shared), custom_rows(rows) {}
 
   std::vector<Buffer> memory;
   Watch* watch = nullptr;
   std::chrono::duration<double> timeout{};
   bool shared_gpus;
   std::unique_ptr<cuda::Nccl> nccl;
-  int mailed_rows;  // The most in a sum that does not take NCCL, if there is NCCL.
+  int custom_rows;  // The most in an all-reduce that does not take NCCL, if there is NCCL.
   std::jthread timekeeper;
 
   template <typename T>
@@ -66,59 +67,61 @@ struct Wiring {
   }
 
   // A kernel that still waits would wait for ever without the timekeeper, and so would freeing its memory.
-  ~Wiring() {
+  ~GroupState() {
     if (watch != nullptr) std::atomic_ref(watch->state) = Watch::kAborted;
   }
 };
 
 class GpuCommunicator final : public Communicator {
  public:
-  GpuCommunicator(Device& device, const Post& post, std::shared_ptr<Wiring> wiring)
-      : device_(device), post_(post), wiring_(std::move(wiring)) {}
+  GpuCommunicator(Device& device, const LlBuffers& buffers, std::shared_ptr<GroupState> group_state)
+      : device_(device), buffers_(buffers), group_state_(std::move(group_state)) {}
 
   void Run(const AllReduceOp& op) override {
-    if (op.rows <= wiring_->mailed_rows) return Mail(op);
-    cuda::Queue& queue = SelectQueue(device_);
-    if (wiring_->nccl) {
-      wiring_->nccl->Sum(post_.rank, op.partial, static_cast<size_t>(op.rows) * op.out.normed.width, queue.stream());
-      queue.Fence();
+    if (op.rows <= group_state_->custom_rows) return RunCustom(op);
+    cuda::Stream& stream = SelectStream(device_);
+    if (group_state_->nccl) {
+      group_state_->nccl->AllReduce(buffers_.rank, op.partial, static_cast<size_t>(op.rows) * op.out.normed.width,
+                                    stream.handle());
+      stream.Fence();
     }
     // What is left to do is what a layer does with its shared expert's output.
-    LaunchMix(queue, {.rows = op.rows, .shared = true, .hidden = op.out, .next_norm = op.next_norm, .add = op.add},
-              op.partial);
+    LaunchMoeCombine(stream,
+                     {.rows = op.rows, .shared = true, .hidden = op.out, .next_norm = op.next_norm, .add = op.add},
+                     op.partial);
   }
 
-  void Run(const AllGatherOp& op) override { Mail(op); }
+  void Run(const AllGatherOp& op) override { RunCustom(op); }
 
-  bool UsesNccl() const override { return wiring_->nccl != nullptr; }
+  bool UsesNccl() const override { return group_state_->nccl != nullptr; }
 
   void Abort() override {
     int32_t waiting = Watch::kWaiting;
-    std::atomic_ref(wiring_->watch->state).compare_exchange_strong(waiting, Watch::kAborted);
-    if (wiring_->nccl) wiring_->nccl->Abort();
+    std::atomic_ref(group_state_->watch->state).compare_exchange_strong(waiting, Watch::kAborted);
+    if (group_state_->nccl) group_state_->nccl->Abort();
   }
 
   void ThrowIfBroken() const override {
-    const int32_t state = std::atomic_ref(wiring_->watch->state);
+    const int32_t state = std::atomic_ref(group_state_->watch->state);
     if (state == Watch::kAborted) throw Closed();
-    if (state != Watch::kWaiting) throw RankTimeout(state, wiring_->timeout);
+    if (state != Watch::kWaiting) throw RankTimeout(state, group_state_->timeout);
   }
 
  private:
   template <typename Op>
-  void Mail(const Op& op) {
-    cuda::Queue& queue = SelectQueue(device_);
-    LaunchExchange(queue, post_, op);
-    if (wiring_->shared_gpus) queue.Fence();  // An early successor could fill the GPU while this kernel waits.
+  void RunCustom(const Op& op) {
+    cuda::Stream& stream = SelectStream(device_);
+    LaunchCustomCollective(stream, buffers_, op);
+    if (group_state_->shared_gpus) stream.Fence();  // An early successor could fill the GPU while this kernel waits.
   }
 
   Device& device_;
-  Post post_;
-  std::shared_ptr<Wiring> wiring_;
+  LlBuffers buffers_;
+  std::shared_ptr<GroupState> group_state_;
 };
 
 int GpuOf(Device& device) {
-  SelectQueue(device);
+  SelectStream(device);
   int gpu = 0;
   cuda::Check(cudaGetDevice(&gpu), "asking for the GPU");
   return gpu;
@@ -137,44 +140,46 @@ bool EnablePeerAccess(std::span<Device* const> devices, std::span<const int> gpu
 }
 
 // With fewer devices than ranks, the packets for the others come straight back.
-Group Wire(std::span<Device* const> devices, int ranks, bool on_host, const std::shared_ptr<Wiring>& wiring) {
-  wiring->StartWatch(*devices.front());
-  wiring->SetTimeout(kCheckTimeout);
-  std::vector<uint4*> boxes;
-  for (Device* device : devices) boxes.push_back(wiring->Zeroed<uint4>(*device, MailboxBytes(ranks), on_host));
+Group Connect(std::span<Device* const> devices, int ranks, bool on_host,
+              const std::shared_ptr<GroupState>& group_state) {
+  group_state->StartWatch(*devices.front());
+  group_state->SetTimeout(kCheckTimeout);
+  std::vector<uint4*> ll_buffers;
+  for (Device* device : devices)
+    ll_buffers.push_back(group_state->Zeroed<uint4>(*device, LlBufferBytes(ranks), on_host));
 
   Group group;
   for (int rank = 0; Device * device : devices) {
-    Post post{.rank = rank,
-              .ranks = ranks,
-              .lanes = wiring->shared_gpus ? kSharedLanes : kMailLanes,
-              .inbox = boxes[rank],
-              .turns = wiring->Zeroed<uint32_t>(*device, kMailLanes * sizeof(uint32_t), /*on_host=*/false),
-              .watch = wiring->watch};
+    LlBuffers buffers{.rank = rank,
+                      .ranks = ranks,
+                      .lanes = group_state->shared_gpus ? kSharedLanes : kLlLanes,
+                      .receive_buffer = ll_buffers[rank],
+                      .epochs = group_state->Zeroed<uint32_t>(*device, kLlLanes * sizeof(uint32_t), /*on_host=*/false),
+                      .watch = group_state->watch};
     for (int peer = 0; peer < ranks; ++peer) {
       const bool exists = peer < std::ssize(devices);
-      post.outboxes[peer] = boxes[exists ? peer : rank] + ptrdiff_t{exists ? rank : peer} * kMailLanes;
+      buffers.send_buffers[peer] = ll_buffers[exists ? peer : rank] + ptrdiff_t{exists ? rank : peer} * kLlLanes;
     }
-    group.push_back(std::make_unique<GpuCommunicator>(*device, post, wiring));
+    group.push_back(std::make_unique<GpuCommunicator>(*device, buffers, group_state));
     ++rank;
   }
   return group;
 }
 
-// Running both a small and a large sum also makes NCCL allocate now what it will need.
-void AddNccl(std::span<Device* const> devices, std::span<const int> gpus, const Group& group, Wiring& wiring,
-             int mailed_rows) {
+// Running both a small and a large all-reduce also makes NCCL allocate now what it will need.
+void AddNccl(std::span<Device* const> devices, std::span<const int> gpus, const Group& group, GroupState& group_state,
+             int custom_rows) {
   constexpr int kManyRows = 1024;
-  const int before = std::exchange(wiring.mailed_rows, mailed_rows);
+  const int before = std::exchange(group_state.custom_rows, custom_rows);
   try {
-    wiring.nccl = std::make_unique<cuda::Nccl>(gpus);
-    if (!SumsCorrectly(devices, group, mailed_rows + 1) || !SumsCorrectly(devices, group, kManyRows)) {
-      throw Error("NCCL's sums are wrong");
+    group_state.nccl = std::make_unique<cuda::Nccl>(gpus);
+    if (!AllReducesCorrectly(devices, group, custom_rows + 1) || !AllReducesCorrectly(devices, group, kManyRows)) {
+      throw Error("NCCL's all-reduce is wrong");
     }
   } catch (const Error& error) {
     LogWarning("Tensor parallelism runs without NCCL, so large steps are slower: {}", error.what());
-    wiring.nccl.reset();
-    wiring.mailed_rows = before;
+    group_state.nccl.reset();
+    group_state.custom_rows = before;
   }
 }
 
@@ -187,26 +192,26 @@ Group ConnectGpus(std::span<Device* const> devices, const GroupOptions& options)
 
   for (const bool on_host : {false, true}) {
     if (!on_host && !has_peers) continue;
-    const auto wiring = std::make_shared<Wiring>(options.shared_gpus, INT32_MAX);
-    Group group = Wire(devices, static_cast<int>(devices.size()), on_host, wiring);
+    const auto group_state = std::make_shared<GroupState>(options.shared_gpus, INT32_MAX);
+    Group group = Connect(devices, static_cast<int>(devices.size()), on_host, group_state);
     const int rows = on_host ? kRowsThroughHost : kRowsThroughPeers;
     const char* where = on_host ? "host" : "peer";
-    if (!SumsCorrectly(devices, group, rows)) {
-      LogWarning("GPUs {} fail a test sum through {} memory", fmt::join(gpus, ", "), where);
+    if (!AllReducesCorrectly(devices, group, rows)) {
+      LogWarning("GPUs {} fail a test all-reduce through {} memory", fmt::join(gpus, ", "), where);
       continue;
     }
-    wiring->SetTimeout(options.timeout);
-    if (!options.shared_gpus) AddNccl(devices, gpus, group, *wiring, options.fused ? rows : 0);
+    group_state->SetTimeout(options.timeout);
+    if (!options.shared_gpus) AddNccl(devices, gpus, group, *group_state, options.fused ? rows : 0);
     LogInfo("GPUs {} exchange data through {} memory{}", fmt::join(gpus, ", "), where,
-            wiring->nccl ? fmt::format(", and sum over {} rows with NCCL", wiring->mailed_rows) : "");
+            group_state->nccl ? fmt::format(", and all-reduce over {} rows with NCCL", group_state->custom_rows) : "");
     return group;
   }
   throw Error("GPUs {} cannot exchange data, so tensor parallelism is impossible. Use -pp", fmt::join(gpus, ", "));
 }
 
-std::unique_ptr<Communicator> MirrorGpu(Device& device, int ranks) {
-  const auto wiring = std::make_shared<Wiring>(/*shared=*/false, kRowsThroughPeers);
-  return std::move(Wire(std::array{&device}, ranks, /*on_host=*/false, wiring).front());
+std::unique_ptr<Communicator> LoopBackGpu(Device& device, int ranks) {
+  const auto group_state = std::make_shared<GroupState>(/*shared=*/false, kRowsThroughPeers);
+  return std::move(Connect(std::array{&device}, ranks, /*on_host=*/false, group_state).front());
 }
 
 }  // namespace winnow

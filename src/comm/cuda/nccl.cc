@@ -79,12 +79,12 @@ void Nccl::Receive(std::span<std::byte> bytes, int from, cudaStream_t stream) {
   Library().Check(Library().ncclRecv(bytes.data(), bytes.size(), ncclUint8, from, communicator, stream), "receiving");
 }
 
-void Nccl::Sum(int rank, Bf16* values, size_t count, cudaStream_t stream) {
+void Nccl::AllReduce(int rank, Bf16* values, size_t count, cudaStream_t stream) {
   const std::scoped_lock lock(ranks_[rank].mutex);
   ncclComm_t communicator = ranks_[rank].communicator;
   if (communicator == nullptr) return;
   Library().Check(Library().ncclAllReduce(values, values, count, ncclBfloat16, ncclSum, communicator, stream),
-                  "summing");
+                  "all-reducing");
 }
 
 void Nccl::Abort() {

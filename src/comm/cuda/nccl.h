@@ -24,10 +24,10 @@ class Nccl {
   explicit Nccl(std::span<const int> gpus);
   // One of `ranks`, on this thread's GPU. It waits for the other processes to come with the same id.
   Nccl(const Id& id, int ranks, int rank);
-  ~Nccl() { Abort(); }  // It waits until the graphs that hold its sums are gone.
+  ~Nccl() { Abort(); }  // It waits until the graphs that hold its all-reduces are gone.
 
   // In place. Each rank calls it from a thread of its own.
-  void Sum(int rank, Bf16* values, size_t count, cudaStream_t stream);
+  void AllReduce(int rank, Bf16* values, size_t count, cudaStream_t stream);
   // For a process with one rank.
   void Send(std::span<const std::byte> bytes, int to, cudaStream_t stream);
   void Receive(std::span<std::byte> bytes, int from, cudaStream_t stream);

@@ -46,9 +46,9 @@ class NcclLink final : public Link {
 
  private:
   cudaStream_t Stream() {
-    cuda::Queue& queue = cuda::SelectQueue(device_);
-    queue.Fence();
-    return queue.stream();
+    cuda::Stream& stream = cuda::SelectStream(device_);
+    stream.Fence();
+    return stream.handle();
   }
 
   Device& device_;
@@ -79,7 +79,7 @@ void Rehearse(Link& link, Device& device, bool sends) {
 
 std::unique_ptr<Link> OpenNcclLink(Cluster& cluster, int peer, Device& device) {
   const bool sends = cluster.host() < peer;
-  cuda::SelectQueue(device);
+  cuda::SelectStream(device);
   const auto id = sends ? Nccl::NewId() : Decode<Nccl::Id>(cluster.Receive(peer, Topic::kSetup));
   if (sends) cluster.Send(peer, Topic::kSetup, Encode(id));
   auto link = std::make_unique<NcclLink>(device, id, sends);

@@ -26,7 +26,7 @@ Workspace::Workspace(const Workload& workload, int threads, std::byte* base) {
   place(index_keys, rows, kIndexDim);
   place(index_queries, rows * workload.index_heads, kIndexDim);
   place(attended, rows * workload.heads, kLatentDim);
-  place(grouped_projections, rows, workload.grouped.ProjectionWidth());
+  place(gqa_projections, rows, workload.gqa.ProjectionWidth());
 
   place(router_logits, rows, workload.experts);
   place(chosen_weights, rows, workload.experts_per_token);

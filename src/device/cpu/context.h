@@ -52,7 +52,7 @@ struct Workspace {
   Scratch<float> index_keys;
   Scratch<float> index_queries;
   Scratch<Bf16> attended;
-  Scratch<float> grouped_projections;
+  Scratch<float> gqa_projections;
 
   Scratch<float> router_logits;
   Scratch<float> chosen_weights;

@@ -7,13 +7,13 @@
 #include "device/cpu/gemm_kernels.h"
 #include "device/cpu/vector_kernels.h"
 
-// Matrix products whose results are handed over panel by panel, while they are in the cache, and the norms around them.
+// GEMMs whose results are handed over panel by panel, while they are in the cache, and the norms around them.
 namespace winnow::cpu {
 
-// A rough cost of a panel's product, for ThreadPool::For.
+// A rough cost of a panel's GEMM, for ThreadPool::For.
 inline int64_t PanelCycles(int cols, int inputs) { return int64_t{cols} * (10 + 2 * inputs); }
 
-// Calls emit(i, sums) with the product of each panel and input(i), for i in [first, last).
+// Calls emit(i, sums) with the GEMM of each panel and input(i), for i in [first, last).
 template <size_t Panels, typename Input, typename Emit>
 void MultiplyPanels(const Panel (&panels)[Panels], int first, int last, const Input& input, const Emit& emit) {
   for (; first < last; first += kMaxPanelInputs) {
@@ -30,7 +30,7 @@ void MultiplyPanels(const Panel (&panels)[Panels], int first, int last, const In
   }
 }
 
-// A run of outputs of one product.
+// A run of outputs of one GEMM.
 struct Outputs {
   int matrix;  // The head, where there is a matrix for each.
   int first;

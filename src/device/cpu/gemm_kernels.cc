@@ -56,7 +56,7 @@ struct Tile {
   // sums[r] += column[r * stride] * the line's values from `first` on
   template <typename Line>
   HWY_INLINE void AddOuterProduct(const Lane* column, ptrdiff_t stride, const Line& line, int first) {
-    // The registers left beside the sums hold only the shorter side of the product.
+    // The registers left beside the sums hold only the shorter side of the GEMM.
     constexpr int kHeld = Rows > Vectors ? Vectors : 1;
     WINNOW_UNROLL for (int start = 0; start < Vectors; start += kHeld) {
       Vector values[kHeld];
@@ -305,8 +305,8 @@ void MultiplyScattered(const Panel& panel, const Bf16* const* x, int count, Pane
 
 template <typename Line>
 void MultiplyTabled(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
-  const bool grouped = panel.table.line_of == nullptr && panel.table.run % kLeastDepth == 0;
-  (grouped ? MultiplyGrouped<Line> : MultiplyScattered<Line>)(panel, x, count, sums);
+  const bool gqa = panel.table.line_of == nullptr && panel.table.run % kLeastDepth == 0;
+  (gqa ? MultiplyGrouped<Line> : MultiplyScattered<Line>)(panel, x, count, sums);
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ using PanelSums = float[kPanelRows];
 // sums[i] = panel x[i], for `count` vectors.
 void MultiplyPanel(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums);
 
-// The sum of `count` values, a multiple of kPanelRows, read as a product reads weights and with next to no arithmetic.
+// The sum of `count` values, a multiple of kPanelRows, read as a GEMM reads weights and with next to no arithmetic.
 float SumStream(const float* values, int count);
 
 // Attention takes heads and keys in groups of these sizes.

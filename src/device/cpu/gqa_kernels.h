@@ -4,7 +4,7 @@
 
 #include "device/gqa_ops.h"
 
-// The SIMD arithmetic of grouped attention.
+// The SIMD arithmetic of GQA.
 namespace winnow::cpu {
 
 // Turns each pair (x[i], x[i + pairs]). `pairs` is a multiple of 16.
@@ -12,9 +12,9 @@ void RotateHalves(const float* cos, const float* sin, int pairs, float* x);
 
 // A query on its way through the cache.
 struct alignas(64) Attender {
-  float query[kMaxGroupedHeadDim];
-  float sums[kMaxGroupedHeadDim] = {};  // Of exp(score - peak) * value.
-  float total = 0;                      // Of exp(score - peak).
+  float query[kMaxGqaHeadDim];
+  float sums[kMaxGqaHeadDim] = {};  // Of exp(score - peak) * value.
+  float total = 0;                  // Of exp(score - peak).
   float peak = -std::numeric_limits<float>::infinity();
 };
 

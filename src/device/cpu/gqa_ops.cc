@@ -23,8 +23,8 @@ class HeadRotation {
 
  private:
   int pairs_;
-  float cos_[kMaxGroupedHeadDim / 2];
-  float sin_[kMaxGroupedHeadDim / 2];
+  float cos_[kMaxGqaHeadDim / 2];
+  float sin_[kMaxGqaHeadDim / 2];
 };
 
 // These return the scale.
@@ -43,7 +43,7 @@ template <typename Element>
 void CacheHead(const KvCache& cache, int64_t token, int head, const float* key, const float* value) {
   auto* const blocks = cache.Head<Element>(token / kPageTokens, head);
   const auto offset = static_cast<int>(token % kPageTokens);
-  Element codes[kMaxGroupedHeadDim];
+  Element codes[kMaxGqaHeadDim];
   const Bf16 key_scale = Encode(key, cache.head_dim, codes);
   for (int dim = 0; dim < cache.head_dim; ++dim) blocks[KvCache::KeyIndex(offset, dim)] = codes[dim];
   const Bf16 value_scale = Encode(value, cache.head_dim, codes);
@@ -58,7 +58,7 @@ void CacheHead(const KvCache& cache, int64_t token, int head, const float* key, 
 
 constexpr int kTaskQueries = 32;  // The most that pass through the cache together.
 
-// Heads `first_head` on, `heads` of them, in each row of a band. They share one head of the cache.
+// Heads `first_head` on, `heads` of them, in each row of a query tile. They share one head of the cache.
 struct Task {
   int first_row;
   int rows;
@@ -66,7 +66,7 @@ struct Task {
   int heads;
 };
 
-void Attend(const AttendGroupedOp& op, const Task& task) {
+void Attend(const GqaOp& op, const Task& task) {
   const KvCache& cache = op.cache;
   const int count = task.rows * task.heads;
   const auto line = [&](auto* array, int i) {
@@ -97,14 +97,14 @@ void Attend(const AttendGroupedOp& op, const Task& task) {
 
 }  // namespace
 
-void Execute(Context& context, const PrepareGroupedOp& op) {
+void Execute(Context& context, const PrepareGqaOp& op) {
   const KvCache& cache = op.cache;
   const std::span<const int32_t> live = context.LiveRows(op.rows);
   const NormedRows x(op.x, live, context.workspace.inverse_rms);
   const int query_width = op.weights.q.matrix.shape.rows;
   const int kv_width = cache.heads * cache.head_dim;
   const int width = query_width + 2 * kv_width;
-  float* const projections = context.workspace.grouped_projections.Take(op.rows.count, width);
+  float* const projections = context.workspace.gqa_projections.Take(op.rows.count, width);
 
   const auto project = [&](const BiasedMatrix& weights, int first_col) {
     x.Multiply(context.pool, weights.matrix, [&](int row, const Outputs& outputs) {
@@ -138,7 +138,7 @@ void Execute(Context& context, const PrepareGroupedOp& op) {
 }
 
 // A query's result does not depend on the queries beside it, so tasks can be as small as it takes to use every thread.
-void Execute(Context& context, const AttendGroupedOp& op) {
+void Execute(Context& context, const GqaOp& op) {
   const int group = op.GroupSize();
   int64_t keys = 0;
   const std::span<const int32_t> live = context.LiveRows(op.rows);
@@ -153,7 +153,7 @@ void Execute(Context& context, const AttendGroupedOp& op) {
   context.pool.For(op.rows.count * row_tasks, cycles, [&](int task, int /*thread*/) {
     // Neighbouring tasks read the same head of the cache.
     const int row = task / parts % op.rows.count;
-    const int rows = BandRows(op.rows, row, task_queries / task_heads);
+    const int rows = QueryTileRows(op.rows, row, task_queries / task_heads);
     const int member = task % parts * task_heads;
     const int first_head = task / parts / op.rows.count * group + member;
     if (rows > 0) Attend(op, {row, rows, first_head, std::min(task_heads, group - member)});

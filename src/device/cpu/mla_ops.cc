@@ -26,10 +26,10 @@ float QuantizeIndexVector(const float* x, Fp8* out) {
   return scale;
 }
 
-// PrepareAttentionOp: the products for all live rows, and then what each row does with them.
+// PrepareMlaOp: the GEMMs for all live rows, and then what each row does with them.
 class AttentionInputs {
  public:
-  AttentionInputs(Context& context, const PrepareAttentionOp& op)
+  AttentionInputs(Context& context, const PrepareMlaOp& op)
       : pool_(context.pool), workspace_(context.workspace), op_(op), live_(context.LiveRows(op.rows)) {}
 
   void Run() {
@@ -54,7 +54,7 @@ class AttentionInputs {
   int nope_dim() const { return op_.attention.key_up.shape.cols; }
 
   void ProjectQueries(const NormedRows& x) {
-    const AttentionWeights& weights = op_.attention;
+    const MlaWeights& weights = op_.attention;
     const int rows = op_.rows.count;
     const int rank = weights.q_a.shape.rows;
     const Normed latent{workspace_.query_latent.Take(rows, rank), workspace_.query_squares.Take(rows, rank / kNormTile),
@@ -137,10 +137,10 @@ class AttentionInputs {
 
   ThreadPool& pool_;
   const Workspace& workspace_;
-  const PrepareAttentionOp& op_;
+  const PrepareMlaOp& op_;
   std::span<const int32_t> live_;
 
-  // The products, by row. Those that the operation does not need stay null.
+  // The GEMMs, by row. Those that the operation does not need stay null.
   Bf16* query_heads_ = nullptr;
   float* index_queries_ = nullptr;
   float* keys_ = nullptr;
@@ -148,7 +148,7 @@ class AttentionInputs {
 };
 
 // Lists the cache rows that a row selects, and repeats the last to fill its group. Returns how many it selects.
-int ListKeys(const AttendOp& op, int row, const std::byte** keys) {
+int ListKeys(const MlaOp& op, int row, const std::byte** keys) {
   const int32_t* selection = Line(op.selection, row, op.top_k);
   int count = 0;
   for (; count < op.top_k && selection[count] >= 0; ++count) {
@@ -159,7 +159,7 @@ int ListKeys(const AttendOp& op, int row, const std::byte** keys) {
 }
 
 // Attends with up to kHeadsPerTask consecutive heads of one row, and writes their sums of latents.
-void AttendHeads(const AttendOp& op, const Bf16* queries, int heads, const std::byte* const* cached, int count,
+void AttendHeads(const MlaOp& op, const Bf16* queries, int heads, const std::byte* const* cached, int count,
                  float* scores, Bf16* out) {
   constexpr int kKeysAtOnce = 16;  // They stay in the first-level cache while the groups of heads take turns.
   const int stride = RoundUp(count, kKeyGroup);
@@ -203,9 +203,9 @@ void AttendHeads(const AttendOp& op, const Bf16* queries, int heads, const std::
 
 }  // namespace
 
-void Execute(Context& context, const PrepareAttentionOp& op) { AttentionInputs(context, op).Run(); }
+void Execute(Context& context, const PrepareMlaOp& op) { AttentionInputs(context, op).Run(); }
 
-void Execute(Context& context, const AttendOp& op) {
+void Execute(Context& context, const MlaOp& op) {
   ThreadPool& pool = context.pool;
   const int heads = op.value_up.shape.count;
   const int value_dim = op.value_up.shape.rows;

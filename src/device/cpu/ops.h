@@ -16,12 +16,12 @@ void SumInto(Context& context, int rows, std::span<const Bf16* const> terms, boo
              const float* next_norm);
 
 // mla_ops.cc
-void Execute(Context& context, const PrepareAttentionOp& op);
-void Execute(Context& context, const AttendOp& op);
+void Execute(Context& context, const PrepareMlaOp& op);
+void Execute(Context& context, const MlaOp& op);
 
 // gqa_ops.cc
-void Execute(Context& context, const PrepareGroupedOp& op);
-void Execute(Context& context, const AttendGroupedOp& op);
+void Execute(Context& context, const PrepareGqaOp& op);
+void Execute(Context& context, const GqaOp& op);
 
 // indexer_ops.cc
 void Execute(Context& context, const ScoreKeysOp& op);
@@ -35,14 +35,14 @@ void Execute(Context& context, const CombineOp& op);
 
 // sampling_ops.cc
 void Execute(Context& context, const SampleOp& op);
-void Execute(Context& context, const ProposeOp& op);
+void Execute(Context& context, const PartialSampleOp& op);
 void Execute(Context& context, const LogprobsOp& op);
 
-inline void Execute(Context& /*context*/, const ElectOp& op) {
+inline void Execute(Context& /*context*/, const ReduceSamplesOp& op) {
   for (int line = 0; line < op.sample.count; ++line) op.Run(line);
 }
 
-inline void Execute(Context& /*context*/, const OpenRowsOp& op) {
+inline void Execute(Context& /*context*/, const PrepareInputsOp& op) {
   for (int row = 0; row < op.rows.count; ++row) op.Run(row);
 }
 
@@ -50,8 +50,8 @@ inline void Execute(Context& /*context*/, const AcceptOp& op) {
   for (int i = 0; i < op.count; ++i) op.Run(i);
 }
 
-inline void Execute(Context& /*context*/, const ExtendChainsOp& op) {
-  for (int i = 0; i < op.tips.count; ++i) op.Run(i);
+inline void Execute(Context& /*context*/, const AppendDraftsOp& op) {
+  for (int i = 0; i < op.draft_rows.count; ++i) op.Run(i);
 }
 
 }  // namespace winnow::cpu

@@ -6,7 +6,7 @@
 #include "device/cpu/thread_pool.h"
 #include "device/device.h"
 
-// The CPU's layout of weights. A matrix is cut into panels of 64 outputs, each stored input by input, so that a product
+// The CPU's layout of weights. A matrix is cut into panels of 64 outputs, each stored input by input, so that a GEMM
 // streams through memory with one output in each SIMD lane. The lanes never mix, so the order of an output's sum does
 // not depend on how a kernel is blocked. The last panel is padded, and a gated matrix has its gate panels first.
 namespace winnow::cpu {

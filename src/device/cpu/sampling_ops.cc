@@ -69,21 +69,21 @@ int32_t SampleLine(const SampleOp& op, int line, Candidates candidates) {
   return candidates.ids()[ArgMax(z, candidates.size())];
 }
 
-Proposal Propose(const SampleOp& op, int line, int first, int count) {
+PartialSample Propose(const SampleOp& op, int line, int first, int count) {
   const int slot = op.rows.slot[op.Row(line)];
-  if (slot < 0 || count <= 0) return Proposal::None();
-  if (!AllFinite(Line(op.logits, line, op.sequences.vocabulary) + first, count)) return Proposal::None(kInfinity);
+  if (slot < 0 || count <= 0) return PartialSample::None();
+  if (!AllFinite(Line(op.logits, line, op.sequences.vocabulary) + first, count)) return PartialSample::None(kInfinity);
 
   const Sampling& sampling = op.sequences.states[slot].sampling;
-  float z[kProposalTokens];
+  float z[kPartialSampleTokens];
   Divide(Adjust(op, line, first, count, z), sampling.temperature > 0 ? sampling.temperature : 1, count, z);
   const int likeliest = ArgMax(z, count);
   const float peak = z[likeliest];
-  if (!std::isfinite(peak)) return Proposal::None(peak);
+  if (!std::isfinite(peak)) return PartialSample::None(peak);
   if (sampling.temperature == 0) return {peak, first + likeliest, peak, peak, 1};
 
-  float scores[kProposalTokens];
-  int32_t tokens[kProposalTokens];
+  float scores[kPartialSampleTokens];
+  int32_t tokens[kPartialSampleTokens];
   std::copy_n(z, count, scores);
   std::iota(tokens, tokens + count, first);
   AddGumbelNoise(DeriveKey(sampling.key, op.rows.position[op.Row(line)] + op.ahead), tokens, count, scores);
@@ -119,11 +119,11 @@ void Execute(Context& context, const SampleOp& op) {
   });
 }
 
-void Execute(Context& context, const ProposeOp& op) {
-  context.pool.For(op.sample.count * op.parts, int64_t{4} * kProposalTokens, [&](int task, int /*thread*/) {
-    const int first = op.first_token + task % op.parts * kProposalTokens;
-    Line(op.proposals, task / op.parts, op.stride)[task % op.parts] =
-        Propose(op.sample, task / op.parts, first, std::min(kProposalTokens, op.end_token - first));
+void Execute(Context& context, const PartialSampleOp& op) {
+  context.pool.For(op.sample.count * op.parts, int64_t{4} * kPartialSampleTokens, [&](int task, int /*thread*/) {
+    const int first = op.first_token + task % op.parts * kPartialSampleTokens;
+    Line(op.partial_samples, task / op.parts, op.stride)[task % op.parts] =
+        Propose(op.sample, task / op.parts, first, std::min(kPartialSampleTokens, op.end_token - first));
   });
 }
 

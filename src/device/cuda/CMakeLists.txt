@@ -1,5 +1,5 @@
 # Routing and sizing need no toolkit, so that every build can test them and plan for a GPU.
-winnow_library(cuda_routing SOURCES gpu_spec.cc matrix_layout.cc dispatch.cc startup_check.cc workspace.cc PUBLIC winnow_base)
+winnow_library(cuda_dispatch SOURCES gpu_spec.cc matrix_layout.cc dispatch.cc startup_check.cc workspace.cc PUBLIC winnow_base)
 
 if(NOT WINNOW_CUDA AND NOT WINNOW_EMULATE_CUDA)
   winnow_library(cuda SOURCES absent.cc PUBLIC winnow_base)
@@ -20,7 +20,7 @@ winnow_library(cuda
     kernels/quant/pack.cu
     ops/ffn.cc ops/gemms.cc ops/gqa.cc ops/mla.cc ops/ops.cc
   PUBLIC winnow_base
-  PRIVATE winnow_cpu winnow_cuda_routing)
+  PRIVATE winnow_cpu winnow_cuda_dispatch)
 
 if(WINNOW_EMULATE_CUDA)
   emulate_cuda(winnow_cuda)

@@ -14,16 +14,16 @@ class CudaBenchmarkSupport final : public BenchmarkSupport {
   explicit CudaBenchmarkSupport(Device& device) : device_(device) {}
 
   void Randomize(const Matrix& matrix, float deviation, uint64_t key) override {
-    LaunchRandomize(SelectQueue(device_), matrix, deviation, key);
+    LaunchRandomize(SelectStream(device_), matrix, deviation, key);
   }
   void Randomize(Bf16* values, size_t count, float deviation, uint64_t key) override {
-    LaunchRandomize(SelectQueue(device_), values, count, deviation, key);
+    LaunchRandomize(SelectStream(device_), values, count, deviation, key);
   }
   void Randomize(const LatentCache& cache, size_t pages, uint64_t key) override {
-    LaunchRandomize(SelectQueue(device_), cache, pages, key);
+    LaunchRandomize(SelectStream(device_), cache, pages, key);
   }
   void Randomize(IndexPage* pages, size_t count, uint64_t key) override {
-    LaunchRandomize(SelectQueue(device_), pages, count, key);
+    LaunchRandomize(SelectStream(device_), pages, count, key);
   }
 
   double MeasureReadBandwidth() override {
@@ -32,11 +32,11 @@ class CudaBenchmarkSupport final : public BenchmarkSupport {
     Randomize(reinterpret_cast<Bf16*>(memory.get()), bytes / sizeof(Bf16), 1, 0);
     const std::unique_ptr<Event> start = device_.CreateEvent();
     const std::unique_ptr<Event> end = device_.CreateEvent();
-    Queue& queue = SelectQueue(device_);
+    Stream& stream = SelectStream(device_);
     double best = 0;
     for (int repeat = 0; repeat < 10; ++repeat) {
       start->Record();
-      LaunchRead(queue, memory.get(), bytes);
+      LaunchRead(stream, memory.get(), bytes);
       end->Record();
       end->Wait();
       best = std::max(best, static_cast<double>(bytes) * 1e3 / end->MillisecondsSince(*start));

@@ -5,7 +5,7 @@
 
 #include "device/tensors.h"
 
-// Tile sizes and shared-memory budgets, which the kernels and the routing table share.
+// Tile sizes and shared-memory budgets, which the kernels and the dispatch table share.
 namespace winnow::cuda {
 
 inline constexpr int kWarpSize = 32;
@@ -16,7 +16,7 @@ inline constexpr size_t kPortableSharedBytes = size_t{99} * 1024;
 // Weights are packed in units of 16 outputs by 64 inputs. A tile is the row of units that makes those 16 outputs.
 inline constexpr int kTileRows = 16;
 inline constexpr int kUnitCols = kColumnStep;
-inline constexpr int kMmaRows = 8;  // The activation rows in one tensor-core product.
+inline constexpr int kMmaRows = 8;  // The activation rows in one MMA.
 inline constexpr int kFp4Group = 16;
 static_assert(kTileRows == kNormTile);
 
@@ -24,8 +24,8 @@ WINNOW_PORTABLE constexpr int UnitBytes(WeightFormat format) {
   return kTileRows * kUnitCols * BitsPerWeight(format) / 8;
 }
 
-// Narrow products: each warp streams its weights through a ring of its own.
-inline constexpr int kNarrowWarps = 8;
+// Skinny GEMMs: each warp streams its weights through a ring of its own.
+inline constexpr int kSkinnyWarps = 8;
 inline constexpr int kRingCodeBytes = 4 * 1024;
 inline constexpr int kRingBytes = kRingCodeBytes + 256;
 inline constexpr int kSecondRecordsBytes = 512;  // More, for a ring that two tiles share.
@@ -40,54 +40,54 @@ WINNOW_PORTABLE constexpr int RingRowStart(int row) {
   return int{sizeof(Bf16)} * kUnitCols * kMaxRingStages * row + (row + 1) / 2 * 64;
 }
 
-WINNOW_PORTABLE constexpr size_t NarrowWarpBytes(int rows) {
+WINNOW_PORTABLE constexpr size_t SkinnyWarpBytes(int rows) {
   return kRingBytes + RoundUp(RingRowStart(rows - 1) + RingRowStart(1) - 64, 128);
 }
 
-// Wide products: a block makes 128 outputs for 64 rows, or 256 for 32.
-inline constexpr int kWideWarpTiles = 2;
-inline constexpr int kWideRows = 64;
-inline constexpr size_t kWideSharedBytes = size_t{97} * 1024;
+// sm80 GEMMs: a block makes 128 outputs for 64 rows, or 256 for 32.
+inline constexpr int kSm80WarpTiles = 2;
+inline constexpr int kSm80Rows = 64;
+inline constexpr size_t kSm80SharedBytes = size_t{97} * 1024;
 
-WINNOW_PORTABLE constexpr int WideWarps(int rows) { return 4 * kWideRows / rows; }
+WINNOW_PORTABLE constexpr int Sm80Warps(int rows) { return 4 * kSm80Rows / rows; }
 
-// Short jobs, on Hopper: 256 outputs of up to 64 rows.
-inline constexpr int kShortJobTiles = 16;
-inline constexpr int kShortJobRows = 64;
-inline constexpr int kShortJobCommonBytes = 13'312;  // Beside the stages.
+// Small-M jobs, on Hopper: 256 outputs of up to 64 rows.
+inline constexpr int kSmallMTiles = 16;
+inline constexpr int kSmallMRows = 64;
+inline constexpr int kSmallMCommonBytes = 13'312;  // Beside the stages.
 
-// Long jobs: 128 outputs of some rows, which the tensor cores take in multiples of 16. One instruction takes 256. A
+// Large-M jobs: 128 outputs of some rows, which the tensor cores take in multiples of 16. One instruction takes 256. A
 // job may have a few more, since a pass of 8,192 rows gives that many to an average expert.
-inline constexpr int kJobTiles = 8;
-inline constexpr int kWholeJobRows = 256;
-inline constexpr int kMaxJobRows = 288;
+inline constexpr int kLargeMTiles = 8;
+inline constexpr int kLargeMWholeRows = 256;
+inline constexpr int kLargeMRows = 288;
 inline constexpr int kJobRowStep = 16;
 inline constexpr int kMaxJobStages = 12;
 inline constexpr int kMaxRecordBytes = 96;
-inline constexpr int kJobCommonBytes = 22'528;  // Beside the stages.
+inline constexpr int kLargeMCommonBytes = 22'528;  // Beside the stages.
 
-// FP4 products take rows in groups, and as many groups at a time as there is room for.
+// FP4 GEMMs take rows in groups, and as many groups at a time as there is room for.
 inline constexpr int kFp4Rows = 128;
 inline constexpr size_t kFp4StagingBytes = size_t{256} << 20;
 inline constexpr size_t kFp4ScratchBytes = size_t{32} << 20;
 
 inline constexpr int kMaxRouterSlices = 8;
-inline constexpr int kMaxSlicedRows = 2048;  // More make enough long jobs by themselves.
+inline constexpr int kMaxSlicedRows = 2048;  // More make enough large-M jobs by themselves.
 
 // Those of up to kMmaRows rows, and the shared expert.
 inline constexpr int kMaxChainedGroups = kMmaRows * kMaxExpertsPerToken + 1;
 
-// The experts' fused down product: a warp for each of one row's experts, and BF16 results for every choice.
+// The experts' fused down GEMM: a warp for each of one row's experts, and BF16 results for every choice.
 inline constexpr int kMaxDownWarps = 9;
 
 constexpr size_t DownSharedBytes(int warps, int rows, int pairs) {
-  return NarrowWarpBytes(rows) * warps + sizeof(Bf16) * kTileRows * pairs;
+  return SkinnyWarpBytes(rows) * warps + sizeof(Bf16) * kTileRows * pairs;
 }
 
-// Attention takes the selection in splits, which it folds together in order, and a split in tiles.
+// Attention takes the selection in splits, which it combines in order, and a split in tiles.
 inline constexpr int kAttentionWarps = 8;
 inline constexpr int kTileKeys = 32;
-inline constexpr int kKeyQuarters = 4;  // Warps that share one query-key product.
+inline constexpr int kKeyQuarters = 4;  // Warps that share one query-key GEMM.
 
 inline constexpr int kMaxKeyStages = 4;
 
@@ -102,8 +102,8 @@ template <int kHeads>
 struct AttentionShared {
   float scores[kKeyQuarters][kHeads][kTileKeys + 4];
   Bf16 probabilities[kHeads][kTileKeys + 8];
-  float decay[kHeads];    // Of the split's sum so far, at this tile.
-  float fold[3][kHeads];  // At a split's end: the factors of the earlier splits and of this one, and 1 / the total.
+  float decay[kHeads];        // Of the split's sum so far, at this tile.
+  float combiner[3][kHeads];  // At a split's end: the factors of the earlier splits and of this one, and 1 / the total.
 };
 
 constexpr size_t AttentionSharedBytes(int head_tiles, int stages, int keys) {
@@ -111,40 +111,40 @@ constexpr size_t AttentionSharedBytes(int head_tiles, int stages, int keys) {
          sizeof(int32_t) * RoundUp(keys, kTileKeys);
 }
 
-// On Hopper, a block holds a whole split for many heads. The splits are dealt out to runs, which are folded apart.
-inline constexpr int kResidentKeys = 128;
-inline constexpr int kMaxResidentSplits = 16;
+// On Hopper, a block holds a whole split for many heads. The splits are dealt out to runs, which are combined apart.
+inline constexpr int kDecodeSplitKeys = 128;
+inline constexpr int kMaxDecodeSplits = 16;
 inline constexpr int kSplitRuns = 4;
 
 // The sums that blocks leave for each head.
-WINNOW_PORTABLE constexpr int ResidentPartials(bool whole_runs) { return whole_runs ? kSplitRuns : kMaxResidentSplits; }
+WINNOW_PORTABLE constexpr int MlaDecodePartials(bool whole_runs) { return whole_runs ? kSplitRuns : kMaxDecodeSplits; }
 
-// Grouped attention deals a sequence's pages out to splits. A block has two pages of one head in shared memory.
+// GQA deals a sequence's pages out to splits. A block has two pages of one head in shared memory.
 inline constexpr int kPageSplits = 32;
 inline constexpr int kBlockQueries = 64;
 
-// Rows that grouped attention takes together. See BandRows.
-struct Band {
+// Rows that GQA takes together. See QueryTileRows.
+struct QueryTile {
   int32_t first_row;
   int32_t rows;
 };
 
-struct BandCounters {
-  int32_t bands;
+struct QueryTileCounters {
+  int32_t query_tiles;
   int32_t claimed_jobs;
 };
 
 // Latent attention for many rows takes those of one sequence, among a few neighbours, together.
-inline constexpr int kMaxBandRows = 8;
-inline constexpr int kMaxBandTopK = 2048;
-inline constexpr int kBandTileKeys = 64;
+inline constexpr int kMaxQueryTileRows = 8;
+inline constexpr int kMaxPrefillTopK = 2048;
+inline constexpr int kPrefillTileKeys = 64;
 
 struct alignas(16) ListedTile {
-  int32_t tokens[kBandTileKeys];  // Cache indices.
-  uint64_t masks[kMaxBandRows];   // Those of them that each row selects.
+  int32_t tokens[kPrefillTileKeys];   // Cache indices.
+  uint64_t masks[kMaxQueryTileRows];  // Those of them that each row selects.
 };
 
-struct alignas(16) KeyBand {
+struct alignas(16) SparseQueryTile {
   int32_t first_row;   // Of the neighbours.
   uint32_t members;    // A bit for each of them.
   int32_t first_tile;  // Of the union of the members' selections.
@@ -159,8 +159,8 @@ inline constexpr int kMaxChunkedRows = 256;
 inline constexpr size_t kStaticSharedBytes = 1024;
 inline constexpr size_t kPortableDynamicBytes = kPortableSharedBytes - kStaticSharedBytes;
 
-static_assert((NarrowWarpBytes(kMmaRows) + kSecondRecordsBytes) * kNarrowWarps <= kPortableDynamicBytes);
-static_assert(kWideSharedBytes <= kPortableDynamicBytes);
+static_assert((SkinnyWarpBytes(kMmaRows) + kSecondRecordsBytes) * kSkinnyWarps <= kPortableDynamicBytes);
+static_assert(kSm80SharedBytes <= kPortableDynamicBytes);
 static_assert(DownSharedBytes(kMaxDownWarps, kMmaRows, (kMaxExpertsPerToken + 1) * kMmaRows) <= kPortableDynamicBytes);
 static_assert(AttentionSharedBytes(2, 2, 2048) <= kPortableDynamicBytes);
 

@@ -22,7 +22,7 @@ void* FindSymbol(const char* name) {
 }
 
 void CheckStatus(cublasStatus_t status, const char* function) {
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED) throw Error("cuBLASLt has no FP4 product of this shape on this GPU");
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED) throw Error("cuBLASLt has no FP4 GEMM of this shape on this GPU");
   if (status != CUBLAS_STATUS_SUCCESS) throw Error("{} failed with status {}", function, static_cast<int>(status));
 }
 
@@ -45,7 +45,7 @@ Shared<cublasLtMatrixLayout_t> Layout(cudaDataType type, int lines, int width, i
   return owned;
 }
 
-void Multiply(cublasLtHandle_t handle, const Fp4Product& product) {
+void Multiply(cublasLtHandle_t handle, const Fp4Gemm& gemm) {
   cublasLtMatmulDesc_t description = nullptr;
   WINNOW_CALL(cublasLtMatmulDescCreate, &description, CUBLAS_COMPUTE_32F, CUDA_R_32F);
   const Shared<cublasLtMatmulDesc_t> owned(description, WINNOW_CUBLAS(cublasLtMatmulDescDestroy));
@@ -55,29 +55,29 @@ void Multiply(cublasLtHandle_t handle, const Fp4Product& product) {
   set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
   set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3);
   set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3);
-  set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, static_cast<void*>(product.weights.scales));
-  set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, static_cast<void*>(product.inputs.scales));
+  set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, static_cast<void*>(gemm.weights.scales));
+  set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, static_cast<void*>(gemm.inputs.scales));
 
-  const auto weights = Layout(CUDA_R_4F_E2M1, product.weights.rows, product.cols, product.batches);
-  const auto inputs = Layout(CUDA_R_4F_E2M1, product.inputs.rows, product.cols, product.batches);
-  const auto out = Layout(CUDA_R_16BF, product.inputs.rows, product.weights.rows, product.batches);
+  const auto weights = Layout(CUDA_R_4F_E2M1, gemm.weights.rows, gemm.cols, gemm.batches);
+  const auto inputs = Layout(CUDA_R_4F_E2M1, gemm.inputs.rows, gemm.cols, gemm.batches);
+  const auto out = Layout(CUDA_R_16BF, gemm.inputs.rows, gemm.weights.rows, gemm.batches);
   const float one = 1;
   const float zero = 0;
-  WINNOW_CALL(cublasLtMatmul, handle, description, &one, product.weights.codes, weights.get(), product.inputs.codes,
-              inputs.get(), &zero, product.out, out.get(), product.out, out.get(), /*algo=*/nullptr, product.scratch,
-              kFp4ScratchBytes, static_cast<cudaStream_t>(product.stream));
+  WINNOW_CALL(cublasLtMatmul, handle, description, &one, gemm.weights.codes, weights.get(), gemm.inputs.codes,
+              inputs.get(), &zero, gemm.out, out.get(), gemm.out, out.get(), /*algo=*/nullptr, gemm.scratch,
+              kFp4ScratchBytes, static_cast<cudaStream_t>(gemm.stream));
 }
 
 }  // namespace
 
 Fp4Library CublasLt() {
-  return [handle = Shared<cublasLtHandle_t>()](const Fp4Product& product) mutable {
+  return [handle = Shared<cublasLtHandle_t>()](const Fp4Gemm& gemm) mutable {
     if (handle == nullptr) {
       cublasLtHandle_t opened = nullptr;
       WINNOW_CALL(cublasLtCreate, &opened);
       handle.reset(opened, WINNOW_CUBLAS(cublasLtDestroy));
     }
-    Multiply(handle.get(), product);
+    Multiply(handle.get(), gemm);
   };
 }
 
@@ -86,7 +86,7 @@ Fp4Library CublasLt() {
 #else
 
 winnow::cuda::Fp4Library winnow::cuda::CublasLt() {
-  return [](const Fp4Product&) { throw Error("this build lacks cuBLASLt's FP4, which came with CUDA 12.8"); };
+  return [](const Fp4Gemm&) { throw Error("this build lacks cuBLASLt's FP4, which came with CUDA 12.8"); };
 }
 
 #endif

@@ -17,48 +17,48 @@ namespace {
 
 class StreamGraph final : public Graph {
  public:
-  StreamGraph(Queue& queue, const std::function<void()>& operations) : queue_(queue) {
-    const int64_t before = queue.launches();
-    queue.Fence();
-    Check(cudaStreamBeginCapture(queue.stream(), cudaStreamCaptureModeThreadLocal), "starting a graph");
+  StreamGraph(Stream& stream, const std::function<void()>& operations) : stream_(stream) {
+    const int64_t before = stream.launches();
+    stream.Fence();
+    Check(cudaStreamBeginCapture(stream.handle(), cudaStreamCaptureModeThreadLocal), "starting a graph");
     cudaGraph_t captured = nullptr;
     try {
       operations();
     } catch (...) {
-      if (cudaStreamEndCapture(queue.stream(), &captured) == cudaSuccess) cudaGraphDestroy(captured);
+      if (cudaStreamEndCapture(stream.handle(), &captured) == cudaSuccess) cudaGraphDestroy(captured);
       throw;
     }
-    Check(cudaStreamEndCapture(queue.stream(), &captured), "recording a graph");
+    Check(cudaStreamEndCapture(stream.handle(), &captured), "recording a graph");
     const Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
-    queue.Fence();
-    kernels_ = static_cast<int>(queue.launches() - before);
+    stream.Fence();
+    kernels_ = static_cast<int>(stream.launches() - before);
 
     cudaGraphExec_t executable = nullptr;
     Check(cudaGraphInstantiate(&executable, graph.get()), "building a graph");
     executable_.reset(executable);
-    Check(cudaGraphUpload(executable, queue.stream()), "uploading a graph");
+    Check(cudaGraphUpload(executable, stream.handle()), "uploading a graph");
   }
 
   void Launch() override {
-    Check(cudaGraphLaunch(executable_.get(), queue_.stream()), "launching a graph");
-    queue_.Fence();
+    Check(cudaGraphLaunch(executable_.get(), stream_.handle()), "launching a graph");
+    stream_.Fence();
   }
 
   int KernelCount() const override { return kernels_; }
 
  private:
-  Queue& queue_;
+  Stream& stream_;
   Owned<cudaGraphExec_t, cudaGraphExecDestroy> executable_;
   int kernels_ = 0;
 };
 
 class CudaDevice final : public GpuSpec<Device> {
  public:
-  CudaDevice(const DeviceOptions& options, std::string name, const Gpu& real, const Gpu& routed, Fp4Library fp4_library)
-      : GpuSpec(std::move(name), real.capability, routed),
+  CudaDevice(const DeviceOptions& options, std::string name, const Gpu& real, const Gpu& target, Fp4Library fp4_library)
+      : GpuSpec(std::move(name), real.capability, target),
         index_(options.gpu),
-        queue_(routed, options.wait_timeout),
-        uploader_(queue_),
+        stream_(target, options.wait_timeout),
+        uploader_(stream_),
         fp4_library_(std::move(fp4_library)) {
     LoadModules();
     // On a GPU that other programs use too, our part of what is taken can only be estimated.
@@ -86,16 +86,16 @@ class CudaDevice final : public GpuSpec<Device> {
   }
 
   void ReserveWorkspace(const Workload& workload) override {
-    const bool wants_fp4 = queue_.gpu().fp4_cores && workload.fp4_activations;
+    const bool wants_fp4 = stream_.gpu().fp4_cores && workload.fp4_activations;
     if (wants_fp4 && !std::exchange(fp4_checked_, true) && !PassesFp4Check(*this)) fp4_library_ = nullptr;
     workspace_memory_.reset();
     workspace_memory_ = Allocate(WorkspaceBytes(workload));
-    workspace_ = LayOutWorkspace(queue_.gpu(), workload, workspace_memory_.get());
+    workspace_ = LayOutWorkspace(stream_.gpu(), workload, workspace_memory_.get());
     if (wants_fp4 && fp4_library_) workspace_.fp4_library = &fp4_library_;
     Fill(workspace_memory_.get(), 0xFF, workspace_.bytes);  // NaN, so that a read of what was never written shows.
     Fill(workspace_.finished_blocks, 0, sizeof(unsigned));
     Fill(workspace_.inner_tiles, 0, sizeof(unsigned) * kMaxChainedGroups);
-    Fill(workspace_.key_band_counters, 0, sizeof(BandCounters));
+    Fill(workspace_.sparse_tile_counters, 0, sizeof(QueryTileCounters));
   }
 
   void Upload(void* to, const void* from, size_t bytes) override {
@@ -104,13 +104,13 @@ class CudaDevice final : public GpuSpec<Device> {
   }
 
   void Download(void* to, const void* from, size_t bytes) override {
-    Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, queue().stream()), "copying from the GPU");
-    queue_.Fence();
+    Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream().handle()), "copying from the GPU");
+    stream_.Fence();
   }
 
   void Fill(void* to, uint8_t byte, size_t bytes) override {
-    Check(cudaMemsetAsync(to, byte, bytes, queue().stream()), "filling memory");
-    queue_.Fence();
+    Check(cudaMemsetAsync(to, byte, bytes, stream().handle()), "filling memory");
+    stream_.Fence();
   }
 
   void WriteMatrix(const Matrix& matrix, int index, const HostMatrix& source, Placement placement) override {
@@ -118,25 +118,25 @@ class CudaDevice final : public GpuSpec<Device> {
     uploader_.WriteMatrix(matrix, index, source, placement);
   }
 
-  void Run(std::span<const Op> ops) override { LaunchOps(queue(), workspace_, ops); }
+  void Run(std::span<const Op> ops) override { LaunchOps(stream(), workspace_, ops); }
 
   std::unique_ptr<Graph> Record(const std::function<void()>& operations) override {
-    return std::make_unique<StreamGraph>(queue(), operations);
+    return std::make_unique<StreamGraph>(stream(), operations);
   }
 
-  std::unique_ptr<Event> CreateEvent() override { return std::make_unique<StreamEvent>(queue()); }
-  std::unique_ptr<CopyStream> CreateCopyStream() override { return MakeCopyStream(queue()); }
+  std::unique_ptr<Event> CreateEvent() override { return std::make_unique<StreamEvent>(stream()); }
+  std::unique_ptr<CopyStream> CreateCopyStream() override { return MakeCopyStream(stream()); }
   BenchmarkSupport& benchmark_support() override { return *benchmark_support_; }
 
   void Synchronize() override {
-    StreamEvent done(queue());
+    StreamEvent done(stream());
     done.Record();
     done.Wait();
   }
 
-  Queue& queue() {
+  Stream& stream() {
     Select();
-    return queue_;
+    return stream_;
   }
 
  private:
@@ -145,7 +145,7 @@ class CudaDevice final : public GpuSpec<Device> {
 
   int index_;
   size_t driver_bytes_ = 0;
-  Queue queue_;
+  Stream stream_;
   Uploader uploader_;
   Fp4Library fp4_library_;  // Empty if it failed its check.
   bool fp4_checked_ = false;
@@ -156,7 +156,7 @@ class CudaDevice final : public GpuSpec<Device> {
 
 }  // namespace
 
-Queue& SelectQueue(Device& device) { return dynamic_cast<CudaDevice&>(device).queue(); }
+Stream& SelectStream(Device& device) { return dynamic_cast<CudaDevice&>(device).stream(); }
 
 }  // namespace cuda
 
@@ -187,17 +187,17 @@ std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options, const cuda:
                           .multiprocessors = properties.multiProcessorCount,
                           .shared_bytes = properties.sharedMemPerBlockOptin,
                           .warpgroups = cuda::HasWarpgroupKernelsForCurrentGpu()};
-  const auto open = [&](const cuda::Gpu& routed) {
-    return std::make_unique<cuda::CudaDevice>(options, properties.name, real, routed,
+  const auto open = [&](const cuda::Gpu& target) {
+    return std::make_unique<cuda::CudaDevice>(options, properties.name, real, target,
                                               fp4_library ? fp4_library : cuda::CublasLt());
   };
-  cuda::Gpu routed = cuda::RouteAs(real, options.cuda_capability);
+  cuda::Gpu target = cuda::DispatchAs(real, options.cuda_capability);
   if (fp4_library) {  // As on Blackwell.
-    routed.fp4_cores = true;
-    routed.warpgroups = false;
+    target.fp4_cores = true;
+    target.warpgroups = false;
   }
-  if (!routed.IsUntried()) return open(routed);
-  return cuda::TunedOrPortable(open(routed), open(cuda::RouteAs(real, cuda::kPortableCapability)));
+  if (!target.IsUntried()) return open(target);
+  return cuda::TunedOrPortable(open(target), open(cuda::DispatchAs(real, cuda::kPortableCapability)));
 }
 
 }  // namespace winnow

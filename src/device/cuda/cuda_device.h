@@ -18,10 +18,10 @@ std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options, const cuda:
 
 namespace cuda {
 
-class Queue;
+class Stream;
 
 // The queue of a device that OpenCudaDevice made. Its GPU becomes the calling thread's current one.
-Queue& SelectQueue(Device& device);
+Stream& SelectStream(Device& device);
 
 }  // namespace cuda
 }  // namespace winnow

@@ -9,20 +9,20 @@
 namespace winnow::cuda {
 namespace {
 
-constexpr ProductKernel Wide(int rows) { return {ProductKind::kWide, rows}; }
+constexpr GemmKernel Sm80(int rows) { return {GemmKind::kSm80, rows}; }
 
 // Rows are dealt out evenly to as few jobs as hold them.
-ProductKernel ShortJobs(int rows) {
-  return {ProductKind::kShortJobs, RoundUp(CeilDiv(rows, CeilDiv(rows, kShortJobRows)), kJobRowStep)};
+GemmKernel SmallM(int rows) {
+  return {GemmKind::kSmallM, RoundUp(CeilDiv(rows, CeilDiv(rows, kSmallMRows)), kJobRowStep)};
 }
 
-// The narrow kernel starts sooner than the others. But each kMmaRows rows take all of the weights from L2, and each
+// The skinny kernel starts sooner than the others. But each kMmaRows rows take all of the weights from L2, and each
 // tile all of the rows.
-bool SuitsNarrowGroups(const Gpu& gpu, int rows, std::span<const ProductSize> sizes) {
+bool SuitsSkinnyGroups(const Gpu& gpu, int rows, std::span<const GemmSize> sizes) {
   constexpr int kMostRows = 128;
   constexpr size_t kMostBytes = size_t{512} * 1024;  // For each multiprocessor.
   size_t bytes = 0;
-  for (const ProductSize& size : sizes) {
+  for (const GemmSize& size : sizes) {
     bytes += (size.unit_bytes + sizeof(Bf16) * kMmaRows * kUnitCols) * size.tiles * size.units * size.batches;
   }
   return rows <= kMostRows && bytes * CeilDiv(rows, kMmaRows) <= kMostBytes * gpu.multiprocessors;
@@ -30,7 +30,7 @@ bool SuitsNarrowGroups(const Gpu& gpu, int rows, std::span<const ProductSize> si
 
 }  // namespace
 
-Gpu RouteAs(const Gpu& real, std::optional<int> capability) {
+Gpu DispatchAs(const Gpu& real, std::optional<int> capability) {
   if (!capability) return real;
   if (*capability < 80 || *capability > real.capability) {
     throw Error("--cuda-capability must be from 8.0 to this GPU's {}.{}", real.capability / 10, real.capability % 10);
@@ -38,9 +38,9 @@ Gpu RouteAs(const Gpu& real, std::optional<int> capability) {
   size_t shared_bytes = kPortableSharedBytes;
   if (*capability == 80 || *capability == 87) shared_bytes = size_t{163} * 1024;
   if (*capability >= 90 && *capability < 120) shared_bytes = size_t{227} * 1024;
-  Gpu routed = {*capability, real.multiprocessors, std::min(shared_bytes, real.shared_bytes)};
-  routed.warpgroups &= real.warpgroups;
-  return routed;
+  Gpu target = {*capability, real.multiprocessors, std::min(shared_bytes, real.shared_bytes)};
+  target.warpgroups &= real.warpgroups;
+  return target;
 }
 
 size_t SpreadSharedBytes(const Gpu& gpu, int blocks, size_t needed) {
@@ -50,30 +50,30 @@ size_t SpreadSharedBytes(const Gpu& gpu, int blocks, size_t needed) {
   return std::max(needed, gpu.shared_bytes / (share + 1));
 }
 
-Decoder ChooseDecoder(const MatrixShape& shape) {
+Dequantizer ChooseDequantizer(const MatrixShape& shape) {
   const Encoding& encoding = shape.encoding;
-  if (!encoding.IsQuantized()) return encoding.format == WeightFormat::kBf16 ? Decoder::kBf16 : Decoder::kF16;
-  if (encoding.HasFp8Blocks(kUnitCols)) return Decoder::kFp8;
+  if (!encoding.IsQuantized()) return encoding.format == WeightFormat::kBf16 ? Dequantizer::kBf16 : Dequantizer::kF16;
+  if (encoding.HasFp8Blocks(kUnitCols)) return Dequantizer::kFp8;
   // The others scale sums over runs of inputs, so a scale must be constant along one.
-  if (shape.transposed) return Decoder::kTransposed;
-  if (encoding.scattered) return Decoder::kTabled;
+  if (shape.transposed) return Dequantizer::kTransposed;
+  if (encoding.scattered) return Dequantizer::kTabled;
 
   const int group = encoding.group_cols;
   const bool whole_units =
       group >= shape.cols || (group >= kUnitCols && std::has_single_bit(static_cast<unsigned>(group)));
   if (ScaleBytes(encoding.scale_type) == 2) {
-    if (encoding.format == WeightFormat::kInt8 && whole_units) return Decoder::kInt8;
-    if (encoding.format == WeightFormat::kInt4 && whole_units) return Decoder::kInt4;
-    if (encoding.format == WeightFormat::kInt4 && group == kUnitCols / 2) return Decoder::kInt4By32;
+    if (encoding.format == WeightFormat::kInt8 && whole_units) return Dequantizer::kInt8;
+    if (encoding.format == WeightFormat::kInt4 && whole_units) return Dequantizer::kInt4;
+    if (encoding.format == WeightFormat::kInt4 && group == kUnitCols / 2) return Dequantizer::kInt4By32;
   }
-  if (encoding == kNvfp4) return Decoder::kFp4;
-  return encoding == kMxfp4 ? Decoder::kMxfp4 : Decoder::kTabled;
+  if (encoding == kNvfp4) return Dequantizer::kFp4;
+  return encoding == kMxfp4 ? Dequantizer::kMxfp4 : Dequantizer::kTabled;
 }
 
-const char* DecoderName(Decoder decoder) {
+const char* DequantizerName(Dequantizer dequantizer) {
   constexpr const char* kNames[] = {"bf16", "f16",  "fp8",      "fp4",    "mxfp4",
                                     "int8", "int4", "int4-g32", "tabled", "transposed"};
-  return kNames[static_cast<int>(decoder)];
+  return kNames[static_cast<int>(dequantizer)];
 }
 
 int ChooseSplits(const MatrixShape& shape, int matrices) {
@@ -82,7 +82,7 @@ int ChooseSplits(const MatrixShape& shape, int matrices) {
   const int tiles = CeilDiv(shape.rows, kTileRows) * matrices;
   const int units = shape.cols / kUnitCols;
   int splits = 1;
-  while (splits < kNarrowWarps && units / splits >= 4 &&
+  while (splits < kSkinnyWarps && units / splits >= 4 &&
          (tiles * splits < kEnoughWarps || units / splits > longest_run)) {
     splits *= 2;
   }
@@ -91,76 +91,75 @@ int ChooseSplits(const MatrixShape& shape, int matrices) {
 
 int ChooseRouterSlices(int cols) {
   const int units = cols / kUnitCols;
-  int slices = std::clamp(units / (2 * kNarrowWarps), 1, kMaxRouterSlices);
+  int slices = std::clamp(units / (2 * kSkinnyWarps), 1, kMaxRouterSlices);
   while (units % slices != 0) --slices;
   return slices;
 }
 
-int ProductKernel::Tiles() const {
-  if (kind == ProductKind::kWide) return WideWarps(rows) * kWideWarpTiles;
-  return kind == ProductKind::kShortJobs ? kShortJobTiles : kJobTiles;
+int GemmKernel::Tiles() const {
+  if (kind == GemmKind::kSm80) return Sm80Warps(rows) * kSm80WarpTiles;
+  return kind == GemmKind::kSmallM ? kSmallMTiles : kLargeMTiles;
 }
 
-size_t PartialSumFloats(const ProductSize& size, int rows) {
+size_t PartialSumFloats(const GemmSize& size, int rows) {
   return size_t{kTileRows} * size.tiles * size.batches * size.splits * RoundUp(rows, kMmaRows);
 }
 
-ProductKernel ChooseProduct(const Gpu& gpu, int rows, std::span<const ProductSize> sizes, size_t room) {
-  if (rows <= kMmaRows || SuitsNarrowGroups(gpu, rows, sizes)) return {};
-  if (SuitsWarpgroups(gpu, rows)) return {ProductKind::kLongJobs};
-  const bool half = rows <= kWideRows / 2 && std::ranges::none_of(sizes, SplitsWeights, &ProductSize::decoder);
-  ProductKernel kernel = gpu.warpgroups ? ShortJobs(rows) : Wide(half ? kWideRows / 2 : kWideRows);
+GemmKernel ChooseGemm(const Gpu& gpu, int rows, std::span<const GemmSize> sizes, size_t room) {
+  if (rows <= kMmaRows || SuitsSkinnyGroups(gpu, rows, sizes)) return {};
+  if (SuitsWarpgroups(gpu, rows)) return {GemmKind::kLargeM};
+  const bool half = rows <= kSm80Rows / 2 && std::ranges::none_of(sizes, SplitsWeights, &GemmSize::dequantizer);
+  GemmKernel kernel = gpu.warpgroups ? SmallM(rows) : Sm80(half ? kSm80Rows / 2 : kSm80Rows);
 
   int64_t blocks = 0;
   size_t floats = 0;
   bool has_splits = false;
-  for (const ProductSize& size : sizes) {
+  for (const GemmSize& size : sizes) {
     blocks += int64_t{CeilDiv(size.tiles, kernel.Tiles())} * size.batches * CeilDiv(rows, kernel.rows);
     floats += PartialSumFloats(size, rows);
     has_splits |= size.splits > 1;
   }
   const int64_t places = int64_t{gpu.multiprocessors} * (gpu.warpgroups ? 1 : 2);
-  kernel.apart = 5 * blocks < 4 * places && has_splits && floats <= room;
+  kernel.split_k = 5 * blocks < 4 * places && has_splits && floats <= room;
   return kernel;
 }
 
-int ChooseWarpTiles(const Gpu& gpu, const ProductSize& size, int groups) {
-  const int64_t blocks = int64_t{size.tiles} * size.batches * size.splits * groups / (2 * kNarrowWarps);
-  return blocks >= int64_t{3} * gpu.multiprocessors ? UnitsTogether(size.decoder) : 1;
+int ChooseWarpTiles(const Gpu& gpu, const GemmSize& size, int groups) {
+  const int64_t blocks = int64_t{size.tiles} * size.batches * size.splits * groups / (2 * kSkinnyWarps);
+  return blocks >= int64_t{3} * gpu.multiprocessors ? UnitsTogether(size.dequantizer) : 1;
 }
 
 bool FusesDown(int rows, int splits) { return rows <= kMmaRows && splits == 1; }
 
-ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, const MatrixShape& down, bool lean_codes) {
+GemmKernel ChooseExpertGemm(const Gpu& gpu, int rows, int choices, const MatrixShape& down, bool lean_codes) {
   const int experts = down.count;
   if (!gpu.warpgroups) {
     if (rows <= 64 || choices <= 4 * experts) return {};
-    return Wide(lean_codes && choices <= 24 * experts ? kWideRows / 2 : kWideRows);
+    return Sm80(lean_codes && choices <= 24 * experts ? kSm80Rows / 2 : kSm80Rows);
   }
-  // Short jobs take fewer instructions for a unit, which long sums of 4-bit codes repay soonest.
+  // Small-M jobs take fewer instructions for a unit, which long sums of 4-bit codes repay soonest.
   const bool issue_bound = BitsPerWeight(down.encoding.format) == 4 && down.cols >= 2048;
   if (rows <= (issue_bound ? kMmaRows : 24)) return {};
   // Each has room for a popular expert. Any more would only shorten the ring.
-  if (choices <= 16 * experts) return ShortJobs(kShortJobRows / 2);
-  if (choices <= 80 * experts || !SuitsWarpgroups(gpu, rows)) return ShortJobs(kShortJobRows);
-  return {ProductKind::kLongJobs, kMaxJobRows};
+  if (choices <= 16 * experts) return SmallM(kSmallMRows / 2);
+  if (choices <= 80 * experts || !SuitsWarpgroups(gpu, rows)) return SmallM(kSmallMRows);
+  return {GemmKind::kLargeM, kLargeMRows};
 }
 
-ProductKernel SmallestTiledKernel(const Gpu& gpu) {
-  return gpu.warpgroups ? ShortJobs(kShortJobRows / 2) : Wide(kWideRows);
-}
+GemmKernel SmallestTiledKernel(const Gpu& gpu) { return gpu.warpgroups ? SmallM(kSmallMRows / 2) : Sm80(kSm80Rows); }
 
 bool SuitsWarpgroups(const Gpu& gpu, int rows) { return gpu.warpgroups && rows > kMaxExactRows; }
 
-int ChooseJobRows(const Gpu& gpu, int rows, int row_jobs) {
+int ChooseLargeMRows(const Gpu& gpu, int rows, int row_jobs) {
   constexpr int kDecodingRows = 112;  // Decoding a job's weights takes about as long as multiplying so many more.
   constexpr int kLeastRows = 64;
   // Smaller jobs may leave fewer multiprocessors idle in the last round.
   const auto time = [&](int size) {
     return CeilDiv(CeilDiv(rows, size) * row_jobs, gpu.multiprocessors) * (size + kDecodingRows);
   };
-  int best = kWholeJobRows;
-  for (int size = kWholeJobRows; size >= kLeastRows; size -= kJobRowStep) best = time(size) < time(best) ? size : best;
+  int best = kLargeMWholeRows;
+  for (int size = kLargeMWholeRows; size >= kLeastRows; size -= kJobRowStep)
+    best = time(size) < time(best) ? size : best;
   return best;
 }
 
@@ -172,26 +171,25 @@ int ChooseRunJobs(const Gpu& gpu, int units, int jobs, int neighbours) {
   return run;
 }
 
-JobRing ChooseJobRing(const Gpu& gpu, int job_rows, int unit_bytes) {
+JobRing ChooseLargeMRing(const Gpu& gpu, int job_rows, int unit_bytes) {
   const int input_bytes = RoundUp(job_rows, 2 * kJobRowStep) * kUnitCols * int{sizeof(Bf16)};
-  const int stage_bytes = input_bytes + kJobTiles * unit_bytes;
-  const size_t with_records = stage_bytes + kJobTiles * kMaxRecordBytes;
-  const int stages = std::min(static_cast<int>((gpu.shared_bytes - kJobCommonBytes) / with_records), kMaxJobStages);
-  return {input_bytes, unit_bytes, stage_bytes, stages, kJobCommonBytes + stages * with_records};
+  const int stage_bytes = input_bytes + kLargeMTiles * unit_bytes;
+  const size_t with_records = stage_bytes + kLargeMTiles * kMaxRecordBytes;
+  const int stages = std::min(static_cast<int>((gpu.shared_bytes - kLargeMCommonBytes) / with_records), kMaxJobStages);
+  return {input_bytes, unit_bytes, stage_bytes, stages, kLargeMCommonBytes + stages * with_records};
 }
 
-JobRing ChooseShortJobRing(const Gpu& gpu, const ProductKernel& kernel, std::span<const ProductSize> sizes) {
+JobRing ChooseSmallMRing(const Gpu& gpu, const GemmKernel& kernel, std::span<const GemmSize> sizes) {
   int input_bytes = 0;
   int code_bytes = 0;
   bool has_totals = false;
-  for (const ProductSize& size : sizes) {
-    input_bytes = std::max(input_bytes, UnitsTogether(size.decoder) * kernel.rows * kUnitCols * int{sizeof(Bf16)});
-    code_bytes = std::max(code_bytes, UnitsTogether(size.decoder) * size.unit_bytes);
-    has_totals |= size.splits > 1 && !kernel.apart;
+  for (const GemmSize& size : sizes) {
+    input_bytes = std::max(input_bytes, UnitsTogether(size.dequantizer) * kernel.rows * kUnitCols * int{sizeof(Bf16)});
+    code_bytes = std::max(code_bytes, UnitsTogether(size.dequantizer) * size.unit_bytes);
+    has_totals |= size.splits > 1 && !kernel.split_k;
   }
-  const size_t beside =
-      kShortJobCommonBytes + (has_totals ? sizeof(float) * kTileRows * kShortJobTiles * kernel.rows : 0);
-  const int stage_bytes = input_bytes + kShortJobTiles * (code_bytes + 2 * kMaxRecordBytes);
+  const size_t beside = kSmallMCommonBytes + (has_totals ? sizeof(float) * kTileRows * kSmallMTiles * kernel.rows : 0);
+  const int stage_bytes = input_bytes + kSmallMTiles * (code_bytes + 2 * kMaxRecordBytes);
   const int stages = std::min(static_cast<int>((gpu.shared_bytes - beside) / stage_bytes), kMaxJobStages);
   return {input_bytes, code_bytes, stage_bytes, stages, beside + static_cast<size_t>(stages) * stage_bytes};
 }
@@ -200,13 +198,13 @@ bool SuitsFp4Cores(const MatrixShape& shape, int rows) {
   constexpr int kLeastRows = 512;
   const size_t copy_bytes = size_t{9} * RoundUp(shape.rows, kFp4Rows) * shape.cols / 16;
   const size_t group_bytes = sizeof(Bf16) * kFp4Rows * (shape.rows + shape.cols);
-  return shape.fp4_activations && ChooseDecoder(shape) == Decoder::kFp4 &&
+  return shape.fp4_activations && ChooseDequantizer(shape) == Dequantizer::kFp4 &&
          rows >= std::max(kLeastRows, kFp4Rows * shape.count) && copy_bytes + group_bytes <= kFp4StagingBytes;
 }
 
 int MaxSplitRows(int heads) { return std::clamp(1024 / heads, 1, 64); }
 
-AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k) {
+MlaConfig ChooseMla(const Gpu& gpu, int rows, int heads, int top_k) {
   const int split_keys = SplitKeys(heads);
   const bool split = top_k > split_keys && rows <= MaxSplitRows(heads);
   const int blocks_per_group = rows * (split ? CeilDiv(top_k, split_keys) : 1);
@@ -229,38 +227,38 @@ AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k) 
   throw Error("index_topk {} needs more shared memory than this GPU has", top_k);
 }
 
-int ChooseBandRows(const Gpu& gpu, int rows, int heads, int top_k) {
-  if (!SuitsWarpgroups(gpu, rows) || top_k > kMaxBandTopK || top_k % 4 != 0) return 0;
-  return static_cast<int>(std::bit_floor<unsigned>(std::clamp(kBlockQueries / heads, 1, kMaxBandRows)));
+int ChooseQueryTileRows(const Gpu& gpu, int rows, int heads, int top_k) {
+  if (!SuitsWarpgroups(gpu, rows) || top_k > kMaxPrefillTopK || top_k % 4 != 0) return 0;
+  return static_cast<int>(std::bit_floor<unsigned>(std::clamp(kBlockQueries / heads, 1, kMaxQueryTileRows)));
 }
 
 bool ScoresInTiles(const Gpu& gpu, int pass_rows, int heads) { return SuitsWarpgroups(gpu, pass_rows) && heads > 16; }
 
-std::optional<ResidentKernel> ChooseResidentAttention(const Gpu& gpu, int rows, int heads, int top_k) {
-  const int splits = CeilDiv(top_k, kResidentKeys);
-  if (!gpu.warpgroups || rows > kMaxExactRows || heads < 32 || splits > kMaxResidentSplits) return std::nullopt;
+std::optional<MlaDecodeConfig> ChooseMlaDecode(const Gpu& gpu, int rows, int heads, int top_k) {
+  const int splits = CeilDiv(top_k, kDecodeSplitKeys);
+  if (!gpu.warpgroups || rows > kMaxExactRows || heads < 32 || splits > kMaxDecodeSplits) return std::nullopt;
   const auto blocks = [&](int block_heads, int partials) { return rows * CeilDiv(heads, block_heads) * partials; };
   const int most_heads = heads > 32 ? 64 : 32;
-  const bool whole_runs = blocks(most_heads, kMaxResidentSplits) > 2 * gpu.multiprocessors;
-  const int partials = ResidentPartials(whole_runs);
+  const bool whole_runs = blocks(most_heads, kMaxDecodeSplits) > 2 * gpu.multiprocessors;
+  const int partials = MlaDecodePartials(whole_runs);
   int block_heads = whole_runs ? 32 : 16;
   while (block_heads < most_heads && blocks(block_heads, partials) > gpu.multiprocessors) block_heads *= 2;
-  return ResidentKernel{block_heads, whole_runs};
+  return MlaDecodeConfig{block_heads, whole_runs};
 }
 
-int MaxGroupedSplitRows(int heads) { return std::clamp(4096 / heads, 1, 128); }
+int MaxGqaSplitRows(int heads) { return std::clamp(4096 / heads, 1, 128); }
 
-GroupedKernel ChooseGroupedAttention(const Gpu& gpu, int rows, int heads, const KvCache& cache) {
+GqaKernel ChooseGqa(const Gpu& gpu, int rows, int heads, const KvCache& cache) {
   const int group = heads / cache.heads;
   // One page in use, as BF16, and one on its way.
   const size_t shared_bytes = cache.HeadValues() * sizeof(Bf16) + cache.HeadBytes();
-  GroupedKernel kernel{.band_rows = std::max(kBlockQueries / group, 1),
-                       .group_parts = CeilDiv(group, kBlockQueries),
-                       .split = rows <= MaxGroupedSplitRows(heads),
-                       .shared_bytes = shared_bytes};
-  const int jobs = std::max(rows, 1) * cache.heads * kernel.group_parts;  // If every row were a band.
+  GqaKernel kernel{.query_tile_rows = std::max(kBlockQueries / group, 1),
+                   .group_parts = CeilDiv(group, kBlockQueries),
+                   .split = rows <= MaxGqaSplitRows(heads),
+                   .shared_bytes = shared_bytes};
+  const int jobs = std::max(rows, 1) * cache.heads * kernel.group_parts;  // If every row were a query tile.
   if (kernel.split) {
-    // Blocks enough to fill the GPU even if only one row in four starts a band, as with three drafts.
+    // Blocks enough to fill the GPU even if only one row in four starts a query tile, as with three drafts.
     const auto wanted = static_cast<unsigned>(CeilDiv(8 * gpu.multiprocessors, jobs));
     kernel.blocks = std::min(static_cast<int>(std::bit_ceil(wanted)), kPageSplits);
   } else {

@@ -31,14 +31,14 @@ struct Gpu {
 inline constexpr int kPortableCapability = 86;  // Every supported GPU has all that this one has.
 
 // The GPU as the kernels are to see it, which may be as an older one. Throws Error for a capability that it lacks.
-Gpu RouteAs(const Gpu& real, std::optional<int> capability);
+Gpu DispatchAs(const Gpu& real, std::optional<int> capability);
 
 // A kernel that starts early gets whichever multiprocessors come free first, and its blocks would crowd onto those. So
 // it asks for more shared memory than is `needed`: enough that none can hold more than its share of them.
 size_t SpreadSharedBytes(const Gpu& gpu, int blocks, size_t needed);
 
-// How a product turns a matrix's codes into BF16 operands. All use only what Ampere has, and so serve every GPU.
-enum class Decoder : uint8_t {
+// How a GEMM turns a matrix's codes into BF16 operands. All use only what Ampere has, and so serve every GPU.
+enum class Dequantizer : uint8_t {
   kBf16,
   kF16,
   kFp8,       // In blocks whose sides are multiples of 64.
@@ -52,19 +52,20 @@ enum class Decoder : uint8_t {
   kTransposed,  // Where scales vary from input to input because the source is transposed.
 };
 
-Decoder ChooseDecoder(const MatrixShape& shape);
-const char* DecoderName(Decoder decoder);
+Dequantizer ChooseDequantizer(const MatrixShape& shape);
+const char* DequantizerName(Dequantizer dequantizer);
 
-// Some decoders split a weight into two terms. That takes more registers than the others have at full occupancy, so the
-// narrow kernels have a variant for them.
-WINNOW_PORTABLE constexpr bool SplitsWeights(Decoder decoder) {
-  return decoder == Decoder::kF16 || decoder == Decoder::kTabled || decoder == Decoder::kTransposed;
+// Some dequantizers split a weight into two terms. That takes more registers than the others have at full occupancy, so
+// the skinny kernels have a variant for them.
+WINNOW_PORTABLE constexpr bool SplitsWeights(Dequantizer dequantizer) {
+  return dequantizer == Dequantizer::kF16 || dequantizer == Dequantizer::kTabled ||
+         dequantizer == Dequantizer::kTransposed;
 }
 
 // Units of 4-bit codes are so small that kernels take two at a time.
-WINNOW_PORTABLE constexpr int UnitsTogether(Decoder decoder) {
-  return decoder == Decoder::kFp4 || decoder == Decoder::kMxfp4 || decoder == Decoder::kInt4 ||
-                 decoder == Decoder::kInt4By32
+WINNOW_PORTABLE constexpr int UnitsTogether(Dequantizer dequantizer) {
+  return dequantizer == Dequantizer::kFp4 || dequantizer == Dequantizer::kMxfp4 || dequantizer == Dequantizer::kInt4 ||
+                 dequantizer == Dequantizer::kInt4By32
              ? 2
              : 1;
 }
@@ -75,58 +76,58 @@ int ChooseSplits(const MatrixShape& shape, int matrices);
 // The router's matrix is too small to fill a GPU, so it is cut into slices of columns that separate blocks sum.
 int ChooseRouterSlices(int cols);
 
-enum class ProductKind : uint8_t {
-  kNarrow,
-  kWide,
-  kShortJobs,  // On Hopper.
-  kLongJobs,   // The same. Only these round scaled weights.
+enum class GemmKind : uint8_t {
+  kSkinny,
+  kSm80,
+  kSmallM,  // On Hopper.
+  kLargeM,  // The same. Only these round scaled weights.
 };
 
-struct ProductKernel {
-  ProductKind kind = ProductKind::kNarrow;
-  int rows = kMmaRows;  // That one block or job multiplies.
-  bool apart = false;   // Each split has its own blocks or jobs, and the next kernel adds their sums.
+struct GemmKernel {
+  GemmKind kind = GemmKind::kSkinny;
+  int rows = kMmaRows;   // That one block or job multiplies.
+  bool split_k = false;  // Each split has its own blocks or jobs, and the next kernel adds their sums.
 
-  bool IsNarrow() const { return kind == ProductKind::kNarrow; }
-  int Tiles() const;  // That one block or job makes, unless it is narrow.
+  bool IsSkinny() const { return kind == GemmKind::kSkinny; }
+  int Tiles() const;  // That one block or job makes, unless it is skinny.
 };
 
-// One product of a launch.
-struct ProductSize {
+// One GEMM of a launch.
+struct GemmSize {
   int tiles = 0;
   int units = 0;
   int unit_bytes = 0;
   int splits = 1;
   int batches = 1;
-  Decoder decoder = Decoder::kBf16;
+  Dequantizer dequantizer = Dequantizer::kBf16;
 };
 
-// What a product's sums take, if they are made apart.
-size_t PartialSumFloats(const ProductSize& size, int rows);
+// What a GEMM's sums take, under split-K.
+size_t PartialSumFloats(const GemmSize& size, int rows);
 
-// For the products of one launch. `room` is for their sums.
-ProductKernel ChooseProduct(const Gpu& gpu, int rows, std::span<const ProductSize> sizes, size_t room);
+// For the GEMMs of one launch. `room` is for their sums.
+GemmKernel ChooseGemm(const Gpu& gpu, int rows, std::span<const GemmSize> sizes, size_t room);
 
-// The tiles that a warp of the narrow kernel holds. Two that fit into one's ring share the cost of their activations,
+// The tiles that a warp of the skinny kernel holds. Two that fit into one's ring share the cost of their activations,
 // but that must leave enough blocks.
-int ChooseWarpTiles(const Gpu& gpu, const ProductSize& size, int groups);
+int ChooseWarpTiles(const Gpu& gpu, const GemmSize& size, int groups);
 
-// Whether one kernel makes the experts' down products and their weighted sum. It gives each product to a single warp,
-// which suits those that are few and short. Others stream better as a product of their own.
+// Whether one kernel makes the experts' down GEMMs and their weighted sum. It gives each GEMM to a single warp,
+// which suits those that are few and short. Others stream better as a GEMM of their own.
 bool FusesDown(int rows, int splits);
 
-// For the routed experts' products, of `choices` rows in all. Its rows are the size of their groups. `lean_codes`: the
-// routed experts are quantised, and no expert's decoder SplitsWeights.
-ProductKernel ChooseExpertProduct(const Gpu& gpu, int rows, int choices, const MatrixShape& down, bool lean_codes);
+// For the routed experts' GEMMs, of `choices` rows in all. Its rows are the size of their groups. `lean_codes`: the
+// routed experts are quantised, and no expert's dequantizer SplitsWeights.
+GemmKernel ChooseExpertGemm(const Gpu& gpu, int rows, int choices, const MatrixShape& down, bool lean_codes);
 
-// The kernel for the fewest rows, other than the narrow one.
-ProductKernel SmallestTiledKernel(const Gpu& gpu);
+// The kernel for the fewest rows, other than the skinny one.
+GemmKernel SmallestTiledKernel(const Gpu& gpu);
 
 // Whether a pass of so many rows takes those kernels of Hopper's whose results may depend on the other rows.
 bool SuitsWarpgroups(const Gpu& gpu, int rows);
 
-// The rows in a long job. The matrices make `row_jobs` jobs of any one run of rows.
-int ChooseJobRows(const Gpu& gpu, int rows, int row_jobs);
+// The rows in a large-M job. The matrices make `row_jobs` jobs of any one run of rows.
+int ChooseLargeMRows(const Gpu& gpu, int rows, int row_jobs);
 
 // How many of a launch's `jobs` a block claims at a time: a divisor of `neighbours`, so many of which have the same
 // rows.
@@ -136,21 +137,21 @@ int ChooseRunJobs(const Gpu& gpu, int units, int jobs, int neighbours);
 struct JobRing {
   int input_bytes = 0;
   int code_bytes = 0;   // For each tile.
-  int stage_bytes = 0;  // Without the records, for long jobs.
+  int stage_bytes = 0;  // Without the records, for large-M jobs.
   int stages = 0;
   size_t shared_bytes = 0;
 };
 
-JobRing ChooseJobRing(const Gpu& gpu, int job_rows, int unit_bytes);
-JobRing ChooseShortJobRing(const Gpu& gpu, const ProductKernel& kernel, std::span<const ProductSize> sizes);
+JobRing ChooseLargeMRing(const Gpu& gpu, int job_rows, int unit_bytes);
+JobRing ChooseSmallMRing(const Gpu& gpu, const GemmKernel& kernel, std::span<const GemmSize> sizes);
 
-// Whether FP4 tensor cores may and should take a matrix's product, where there are any. Its weights are first copied
+// Whether FP4 tensor cores may and should take a matrix's GEMM, where there are any. Its weights are first copied
 // into their layout, which only so many rows for each matrix repay. `rows` is the total over its experts.
 bool SuitsFp4Cores(const MatrixShape& shape, int rows);
 
-struct AttentionKernel {
+struct MlaConfig {
   int head_tiles = 1;  // Of kMmaRows heads, in one block.
-  bool split = false;  // Each split has its own block, and the next kernel folds them.
+  bool split = false;  // Each split has its own block, and the next kernel combines them.
   int stages = 2;      // Tiles of keys in shared memory.
   size_t shared_bytes = 0;
 };
@@ -159,35 +160,36 @@ struct AttentionKernel {
 int MaxSplitRows(int heads);
 
 // Throws Error if the selection is too long for this GPU.
-AttentionKernel ChooseAttention(const Gpu& gpu, int rows, int heads, int top_k);
+MlaConfig ChooseMla(const Gpu& gpu, int rows, int heads, int top_k);
 
-// Hopper attends to many rows in bands, of at most so many. 0 where another kernel serves. The order of a row's sums
-// depends on its band, so the width is a power of two that all such passes share: chunks of a prompt then agree.
-int ChooseBandRows(const Gpu& gpu, int rows, int heads, int top_k);
+// Hopper attends to many rows in query tiles, of at most so many. 0 where another kernel serves. The order of a row's
+// sums depends on its query tile, so the width is a power of two that all such passes share: chunks of a prompt then
+// agree.
+int ChooseQueryTileRows(const Gpu& gpu, int rows, int heads, int top_k);
 
 // Whether the indexer scores tiles of rows on FP8 tensor cores, in a pass of so many rows. A tile has room for
 // 32 heads at least, so it would be mostly wasted on few.
 bool ScoresInTiles(const Gpu& gpu, int pass_rows, int heads);
 
-struct ResidentKernel {
+struct MlaDecodeConfig {
   int block_heads = 0;
-  bool whole_runs = false;  // A block folds a run of splits, or else takes one.
+  bool whole_runs = false;  // A block combines a run of splits, or else takes one.
 };
 
 // Hopper's kernel for many heads. It serves all passes of up to kMaxExactRows rows, or none.
-std::optional<ResidentKernel> ChooseResidentAttention(const Gpu& gpu, int rows, int heads, int top_k);
+std::optional<MlaDecodeConfig> ChooseMlaDecode(const Gpu& gpu, int rows, int heads, int top_k);
 
-struct GroupedKernel {
-  int band_rows = 1;    // The most in one block.
-  int group_parts = 1;  // The blocks that it takes to hold a group of query heads.
-  bool split = false;   // Blocks share out a band's splits, and the next kernel folds them.
-  int blocks = 1;       // If split, those that share them. Otherwise, in all.
+struct GqaKernel {
+  int query_tile_rows = 1;  // The most in one block.
+  int group_parts = 1;      // The blocks that it takes to hold a group of query heads.
+  bool split = false;       // Blocks share out a query tile's splits, and the next kernel combines them.
+  int blocks = 1;           // If split, those that share them. Otherwise, in all.
   size_t shared_bytes = 0;
 };
 
-// The most rows that grouped attention will split. It bounds the workspace.
-int MaxGroupedSplitRows(int heads);
+// The most rows that GQA will split. It bounds the workspace.
+int MaxGqaSplitRows(int heads);
 
-GroupedKernel ChooseGroupedAttention(const Gpu& gpu, int rows, int heads, const KvCache& cache);
+GqaKernel ChooseGqa(const Gpu& gpu, int rows, int heads, const KvCache& cache);
 
 }  // namespace winnow::cuda

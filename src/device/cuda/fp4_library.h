@@ -7,7 +7,7 @@
 #include "base/numeric.h"
 #include "device/cuda/config.h"
 
-// Products of two NVFP4 matrices, as Blackwell's tensor cores do them and cuBLASLt offers them.
+// GEMMs of two NVFP4 matrices, as Blackwell's tensor cores do them and cuBLASLt offers them.
 namespace winnow::cuda {
 
 // One matrix for each batch, with no gaps between them.
@@ -28,7 +28,7 @@ WINNOW_PORTABLE constexpr int64_t Fp4ScaleIndex(int row, int group, int cols) {
 }
 
 // out[batch, i, j] = inputs[batch, i] . weights[batch, j]
-struct Fp4Product {
+struct Fp4Gemm {
   Fp4Matrices weights;
   Fp4Matrices inputs;
   int cols = 0;
@@ -38,8 +38,8 @@ struct Fp4Product {
   void* stream = nullptr;
 };
 
-// Queues a product, or throws Error.
-using Fp4Library = std::function<void(const Fp4Product&)>;
+// Queues a GEMM, or throws Error.
+using Fp4Library = std::function<void(const Fp4Gemm&)>;
 
 // It loads cuBLASLt at its first call, since only NVFP4 on Blackwell needs that large library.
 Fp4Library CublasLt();

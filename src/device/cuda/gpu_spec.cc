@@ -54,7 +54,7 @@ size_t EstimateDriverBytes(const Gpu& gpu) {
 std::string TierName(const Gpu& gpu) {
   return fmt::format("capability {}.{}: mma.sync, {} KiB of shared memory, {} dependent launch{}", gpu.capability / 10,
                      gpu.capability % 10, gpu.shared_bytes / 1024, gpu.HasDependentLaunch() ? "with" : "no",
-                     gpu.fp4_cores ? ", cuBLASLt for large NVFP4 products" : "");
+                     gpu.fp4_cores ? ", cuBLASLt for large NVFP4 GEMMs" : "");
 }
 
 std::string GenerationName(int capability) {
@@ -69,9 +69,9 @@ std::unique_ptr<DeviceSpec> DescribeGpu(size_t bytes, int capability) {
   const auto* later = std::ranges::upper_bound(cuda::kCards, capability, {}, &cuda::Card::capability);
   if (later == cuda::kCards.begin()) throw Error("--cuda-capability must be at least 8.0, which is Ampere's");
   const cuda::Card& card = *std::prev(later);
-  const cuda::Gpu unrouted = {capability, card.multiprocessors, std::numeric_limits<size_t>::max()};
+  const cuda::Gpu real = {capability, card.multiprocessors, std::numeric_limits<size_t>::max()};
   return std::make_unique<cuda::DescribedGpu>(fmt::format("{}-class GPU of {}", card.name, Bytes(bytes)),
-                                              cuda::RouteAs(unrouted, capability), bytes);
+                                              cuda::DispatchAs(real, capability), bytes);
 }
 
 }  // namespace winnow

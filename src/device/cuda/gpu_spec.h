@@ -37,7 +37,7 @@ class GpuSpec : public Interface {
   size_t GraphBytes(int64_t kernels) const final { return kGraphKernelBytes * kernels; }
 
   std::string KernelTier() const final { return TierName(gpu_); }
-  std::string MatrixKernel(const MatrixShape& shape) const final { return DecoderName(ChooseDecoder(shape)); }
+  std::string MatrixKernel(const MatrixShape& shape) const final { return DequantizerName(ChooseDequantizer(shape)); }
 
  private:
   std::string name_;

@@ -8,13 +8,13 @@
 namespace winnow::cuda {
 namespace {
 
-int RecordBytes(Decoder decoder, bool zero_points) {
+int RecordBytes(Dequantizer dequantizer, bool zero_points) {
   const int group_bytes = IntegerRecordBytes(zero_points);
-  if (decoder == Decoder::kInt8 || decoder == Decoder::kInt4) return group_bytes;
-  if (decoder == Decoder::kInt4By32) return 2 * group_bytes;
-  if (decoder == Decoder::kFp4) return sizeof(Fp4Record);
-  if (decoder == Decoder::kMxfp4) return sizeof(Mxfp4Record);
-  return decoder == Decoder::kFp8 ? sizeof(Fp8Record) : 0;
+  if (dequantizer == Dequantizer::kInt8 || dequantizer == Dequantizer::kInt4) return group_bytes;
+  if (dequantizer == Dequantizer::kInt4By32) return 2 * group_bytes;
+  if (dequantizer == Dequantizer::kFp4) return sizeof(Fp4Record);
+  if (dequantizer == Dequantizer::kMxfp4) return sizeof(Mxfp4Record);
+  return dequantizer == Dequantizer::kFp8 ? sizeof(Fp8Record) : 0;
 }
 
 // With a null `start`, only `bytes` means anything.
@@ -24,11 +24,11 @@ PackedMatrix LayOut(const MatrixShape& shape, std::byte* start, size_t& bytes) {
     bytes += RoundUp<size_t>(shape.count * per_matrix * sizeof(T), 256);
   };
   const Encoding& encoding = shape.encoding;
-  const Decoder decoder = ChooseDecoder(shape);
+  const Dequantizer dequantizer = ChooseDequantizer(shape);
   const int tiles = CeilDiv(shape.rows, kTileRows);
   const int units = shape.cols / kUnitCols;
   WINNOW_CHECK(int64_t{shape.count} * tiles * units <= std::numeric_limits<int>::max());  // A terabyte, at least.
-  PackedMatrix packed{.decoder = decoder,
+  PackedMatrix packed{.dequantizer = dequantizer,
                       .format = encoding.format,
                       .scale_type = encoding.scale_type,
                       .zero_points = encoding.zero_points,
@@ -40,15 +40,15 @@ PackedMatrix LayOut(const MatrixShape& shape, std::byte* start, size_t& bytes) {
                       .units = units,
                       .tile_stride = units,
                       .matrix_stride = tiles * units,
-                      .record_bytes = RecordBytes(decoder, encoding.zero_points)};
+                      .record_bytes = RecordBytes(dequantizer, encoding.zero_points)};
   take(packed.codes, static_cast<size_t>(packed.matrix_stride) * UnitBytes(encoding.format));
 
-  if (decoder == Decoder::kInt8 || decoder == Decoder::kInt4) {
+  if (dequantizer == Dequantizer::kInt8 || dequantizer == Dequantizer::kInt4) {
     packed.record_shift = std::bit_width(static_cast<unsigned>(encoding.group_cols - 1) / kUnitCols);
   }
   packed.tile_records = CeilDiv(units, 1 << packed.record_shift);
   take(packed.records, static_cast<size_t>(tiles) * packed.tile_records * packed.record_bytes);
-  if (decoder == Decoder::kFp4) take(packed.factors, 1);
+  if (dequantizer == Dequantizer::kFp4) take(packed.factors, 1);
   if (!packed.HasTable()) return packed;
 
   ScaleTable& table = packed.table;

@@ -45,8 +45,8 @@ WINNOW_PORTABLE constexpr int IntegerRecordBytes(bool zero_points) {
   return zero_points ? sizeof(IntegerRecord) : offsetof(IntegerRecord, zero_points);
 }
 
-// In place of records, for the decoders that look up each weight's scale. A line is a row of the source, and a place
-// one of its columns. Whichever of them runs along the sum is in packed order.
+// In place of records, for the dequantizers that look up each weight's scale. A line is a row of the source, and a
+// place one of its columns. Whichever of them runs along the sum is in packed order.
 struct ScaleTable {
   float* scales = nullptr;         // [matrix, groups, lines] Those of integers are divided by kIntegerStep.
   uint8_t* zero_points = nullptr;  // The same, or null.
@@ -63,7 +63,7 @@ struct ScaleTable {
 };
 
 struct PackedMatrix {
-  Decoder decoder = Decoder::kBf16;
+  Dequantizer dequantizer = Dequantizer::kBf16;
   WeightFormat format = WeightFormat::kBf16;
   ScaleType scale_type = ScaleType::kF32;
   bool zero_points = false;
@@ -82,10 +82,12 @@ struct PackedMatrix {
   int record_bytes = 0;
   int record_shift = 0;  // 2 to this power units share a record.
   int tile_records = 0;
-  Fp8Record* factors = nullptr;  // [matrix] For Decoder::kFp4.
+  Fp8Record* factors = nullptr;  // [matrix] For Dequantizer::kFp4.
   ScaleTable table;
 
-  WINNOW_PORTABLE bool HasTable() const { return decoder == Decoder::kTabled || decoder == Decoder::kTransposed; }
+  WINNOW_PORTABLE bool HasTable() const {
+    return dequantizer == Dequantizer::kTabled || dequantizer == Dequantizer::kTransposed;
+  }
 
   WINNOW_PORTABLE uint32_t UnitIndex(int matrix, int tile, int unit) const {
     return matrix * matrix_stride + tile * tile_stride + unit;

@@ -132,7 +132,7 @@ bool Passes(const char* path, const Check& check) {
 
 std::unique_ptr<Device> TunedOrPortable(std::unique_ptr<Device> tuned, std::unique_ptr<Device> portable) {
   const bool passes = Passes("The kernels for this GPU", [&] {
-    // The wider experts' products are chained.
+    // The wider experts' GEMMs are chained.
     for (const auto& [rows, width] : {std::pair{1, 128}, {6, 128}, {6, 256}, {130, 128}}) {
       if (Probe(*tuned, rows, width).Run(4, false) != Probe(*portable, rows, width).Run(4, false))
         throw Error("results differ for {} rows", rows);
@@ -142,7 +142,7 @@ std::unique_ptr<Device> TunedOrPortable(std::unique_ptr<Device> tuned, std::uniq
 }
 
 bool PassesFp4Check(Device& device) {
-  return Passes("FP4 products", [&] {
+  return Passes("FP4 GEMMs", [&] {
     // Rounding to FP4 twice gives about 0.15, and a misplaced scale over 0.5.
     constexpr double kMostError = 0.25;
     const std::vector<float> exact = Probe(device, 512).Run(1, false);
@@ -155,7 +155,7 @@ bool PassesFp4Check(Device& device) {
     }
     const double error = std::sqrt(errors / squares);
     if (!(error <= kMostError)) throw Error("their relative error is {:.2f}", error);
-    LogInfo("Large NVFP4 products round activations to FP4, with a relative error of {:.2f} in a test layer", error);
+    LogInfo("Large NVFP4 GEMMs round activations to FP4, with a relative error of {:.2f} in a test layer", error);
   });
 }
 

@@ -31,14 +31,14 @@ void Check(cudaError_t status, const char* doing) {
   throw Error("CUDA failed while {}: {}", doing, cudaGetErrorString(status));
 }
 
-Queue::Queue(const Gpu& gpu, Timeout wait_timeout) : gpu_(gpu), wait_timeout_(wait_timeout) {
+Stream::Stream(const Gpu& gpu, Timeout wait_timeout) : gpu_(gpu), wait_timeout_(wait_timeout) {
   cudaStream_t stream = nullptr;
   Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
-  stream_.reset(stream);
+  handle_.reset(stream);
   early_start_.val.programmaticStreamSerializationAllowed = 1;
 }
 
-cudaLaunchConfig_t Queue::Configure(const void* kernel, const Grid& grid) {
+cudaLaunchConfig_t Stream::Configure(const void* kernel, const Grid& grid) {
   auto known = may_start_early_.find(kernel);
   if (known == may_start_early_.end()) known = may_start_early_.emplace(kernel, Load(kernel)).first;
 
@@ -46,12 +46,12 @@ cudaLaunchConfig_t Queue::Configure(const void* kernel, const Grid& grid) {
   return {.gridDim = grid.blocks,
           .blockDim = dim3(grid.threads),
           .dynamicSmemBytes = grid.shared_bytes,
-          .stream = stream(),
+          .stream = handle(),
           .attrs = &early_start_,
           .numAttrs = known->second && !fenced ? 1U : 0U};
 }
 
-bool Queue::Load(const void* kernel) {
+bool Stream::Load(const void* kernel) {
   cudaFuncAttributes attributes{};
   Check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   const auto dynamic_bytes = static_cast<int>(gpu_.shared_bytes - attributes.sharedSizeBytes);

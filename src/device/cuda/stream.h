@@ -39,14 +39,14 @@ struct Grid {
 // Most call AwaitPredecessor before they let their successor start. Then only that one kernel can be unfinished, and
 // until the successor has waited, it may read whatever that one does not write. A few short kernels call
 // ReleaseSuccessor first, and say why their successor can do without this.
-class Queue {
+class Stream {
  public:
   using Timeout = std::optional<std::chrono::duration<double>>;
 
-  Queue(const Gpu& gpu, Timeout wait_timeout);
+  Stream(const Gpu& gpu, Timeout wait_timeout);
 
   const Gpu& gpu() const { return gpu_; }
-  cudaStream_t stream() const { return stream_.get(); }
+  cudaStream_t handle() const { return handle_.get(); }
   Timeout wait_timeout() const { return wait_timeout_; }
   int64_t launches() const { return launches_; }
 
@@ -67,7 +67,7 @@ class Queue {
 
   Gpu gpu_;
   Timeout wait_timeout_;
-  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  Owned<cudaStream_t, cudaStreamDestroy> handle_;
   std::unordered_map<const void*, bool> may_start_early_;  // By kernel.
   cudaLaunchAttribute early_start_{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   int64_t launches_ = 0;

@@ -12,9 +12,9 @@ struct Extent {
   int rows;
 };
 
-bool Map(BoxMap& map, CUtensorMapDataType type, void* start, Extent whole, cuuint64_t row_bytes, Extent box,
+bool Map(TmaDescriptor& map, CUtensorMapDataType type, void* start, Extent whole, cuuint64_t row_bytes, Extent box,
          CUtensorMapSwizzle swizzle) {
-  static_assert(sizeof(BoxMap) == sizeof(CUtensorMap));
+  static_assert(sizeof(TmaDescriptor) == sizeof(CUtensorMap));
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(whole.cols), static_cast<cuuint64_t>(whole.rows)};
   const cuuint32_t box_sizes[] = {static_cast<cuuint32_t>(box.cols), static_cast<cuuint32_t>(box.rows)};
   const cuuint32_t steps[] = {1, 1};
@@ -26,19 +26,18 @@ bool Map(BoxMap& map, CUtensorMapDataType type, void* start, Extent whole, cuuin
 
 }  // namespace
 
-bool MapBoxes(BoxMap& map, Bf16* values, int rows, int cols, int row_stride, int box_rows) {
+bool DescribeRows(TmaDescriptor& map, Bf16* values, int rows, int cols, int row_stride, int box_rows) {
   return Map(map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, values, {cols, rows}, row_stride * sizeof(Bf16),
              {kUnitCols, box_rows}, CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
-void MapCodes(BoxMap& map, const PackedMatrix& weights, int box_units, int box_tiles) {
+void DescribeCodes(TmaDescriptor& map, const PackedMatrix& weights, int box_units, int box_tiles) {
   const int unit_cols = UnitBytes(weights.format) / kCodeColumnBytes;
   const int cols = weights.tile_stride * unit_cols;
   const bool mapped =
       Map(map, CU_TENSOR_MAP_DATA_TYPE_UINT64, weights.codes, {cols, weights.all_tiles},
           size_t{kCodeColumnBytes} * cols, {box_units * unit_cols, box_tiles}, CU_TENSOR_MAP_SWIZZLE_NONE);
-  if (!mapped)
-    throw Error("the CUDA driver cannot describe a matrix of {} tiles to the copy engine", weights.all_tiles);
+  if (!mapped) throw Error("the CUDA driver cannot describe a matrix of {} tiles to the TMA", weights.all_tiles);
 }
 
 }  // namespace winnow::cuda

@@ -7,16 +7,16 @@
 
 namespace winnow::cuda {
 
-// Describes a matrix to Hopper's copy engine, which fetches it in boxes, with zeros for what the matrix lacks.
-struct alignas(64) BoxMap {
+// Describes a matrix to Hopper's TMA, which fetches it in boxes, with zeros for what the matrix lacks.
+struct alignas(64) TmaDescriptor {
   std::byte opaque[128];
 };
 
 // Boxes of kUnitCols columns, which arrive swizzled as a SharedOperand. Returns false if the driver cannot.
-bool MapBoxes(BoxMap& map, Bf16* values, int rows, int cols, int row_stride, int box_rows);
+bool DescribeRows(TmaDescriptor& map, Bf16* values, int rows, int cols, int row_stride, int box_rows);
 
 // Boxes of some units of some tiles, which arrive tile by tile. A row is a tile, and a column kCodeColumnBytes of it.
 inline constexpr int kCodeColumnBytes = 8;
-void MapCodes(BoxMap& map, const PackedMatrix& weights, int box_units, int box_tiles);
+void DescribeCodes(TmaDescriptor& map, const PackedMatrix& weights, int box_units, int box_tiles);
 
 }  // namespace winnow::cuda

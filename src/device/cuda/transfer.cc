@@ -16,7 +16,7 @@ namespace {
 
 class CudaCopyStream final : public CopyStream {
  public:
-  explicit CudaCopyStream(Queue& compute) : compute_(compute), copies_(compute.gpu(), compute.wait_timeout()) {
+  explicit CudaCopyStream(Stream& compute) : compute_(compute), copies_(compute.gpu(), compute.wait_timeout()) {
     Check(cudaGetDevice(&gpu_), "asking for the GPU");
     cudaEvent_t event = nullptr;
     Check(cudaEventCreate(&event), "creating an event");
@@ -25,7 +25,7 @@ class CudaCopyStream final : public CopyStream {
 
   void Upload(void* to, const void* pinned, size_t bytes) override {
     Check(cudaSetDevice(gpu_), "selecting the GPU");
-    Check(cudaMemcpyAsync(to, pinned, bytes, cudaMemcpyHostToDevice, copies_.stream()), "copying to the GPU");
+    Check(cudaMemcpyAsync(to, pinned, bytes, cudaMemcpyHostToDevice, copies_.handle()), "copying to the GPU");
   }
 
   void WaitForDevice() override { Order(compute_, copies_); }
@@ -33,22 +33,22 @@ class CudaCopyStream final : public CopyStream {
 
  private:
   // A wait is for the event as it was last recorded, so one event serves them all.
-  void Order(const Queue& first, Queue& second) {
+  void Order(const Stream& first, Stream& second) {
     Check(cudaSetDevice(gpu_), "selecting the GPU");
-    Check(cudaEventRecord(event_.get(), first.stream()), "recording an event");
-    Check(cudaStreamWaitEvent(second.stream(), event_.get(), 0), "ordering two streams");
+    Check(cudaEventRecord(event_.get(), first.handle()), "recording an event");
+    Check(cudaStreamWaitEvent(second.handle(), event_.get(), 0), "ordering two streams");
     second.Fence();
   }
 
   int gpu_ = 0;
-  Queue& compute_;
-  Queue copies_;
+  Stream& compute_;
+  Stream copies_;
   Owned<cudaEvent_t, cudaEventDestroy> event_;
 };
 
 }  // namespace
 
-std::unique_ptr<CopyStream> MakeCopyStream(Queue& compute) { return std::make_unique<CudaCopyStream>(compute); }
+std::unique_ptr<CopyStream> MakeCopyStream(Stream& compute) { return std::make_unique<CudaCopyStream>(compute); }
 
 Buffer AllocateOnGpu(size_t bytes) {
   void* memory = nullptr;
@@ -62,7 +62,7 @@ Buffer AllocatePinnedOnHost(size_t bytes) {
   return {static_cast<std::byte*>(memory), [](std::byte* owned) { cudaFreeHost(owned); }};
 }
 
-StreamEvent::StreamEvent(const Queue& queue) : stream_(queue.stream()), timeout_(queue.wait_timeout()) {
+StreamEvent::StreamEvent(const Stream& stream) : stream_(stream.handle()), timeout_(stream.wait_timeout()) {
   cudaEvent_t event = nullptr;
   Check(cudaEventCreate(&event), "creating an event");
   event_.reset(event);
@@ -90,9 +90,9 @@ double StreamEvent::MillisecondsSince(const Event& earlier) const {
   return milliseconds;
 }
 
-Uploader::Uploader(Queue& queue)
-    : queue_(queue),
-      drained_{StreamEvent(queue), StreamEvent(queue)},
+Uploader::Uploader(Stream& stream)
+    : stream_(stream),
+      drained_{StreamEvent(stream), StreamEvent(stream)},
       pinned_(AllocatePinnedOnHost(drained_.size() * kChunkBytes)),
       staged_(AllocateOnGpu(kChunkBytes)) {}
 
@@ -116,8 +116,8 @@ void Uploader::CopyLines(std::byte* to, const std::byte* from, size_t stride, si
 }
 
 void Uploader::Send(void* to, const std::byte* pinned, size_t bytes) {
-  Check(cudaMemcpyAsync(to, pinned, bytes, cudaMemcpyHostToDevice, queue_.stream()), "copying to the GPU");
-  queue_.Fence();
+  Check(cudaMemcpyAsync(to, pinned, bytes, cudaMemcpyHostToDevice, stream_.handle()), "copying to the GPU");
+  stream_.Fence();
 }
 
 void Uploader::Upload(void* to, const void* from, size_t bytes) {
@@ -135,18 +135,18 @@ void Uploader::Upload(void* to, const void* from, size_t bytes) {
 
 void Uploader::WriteMatrix(const Matrix& matrix, int index, const HostMatrix& source, Placement placement) {
   WINNOW_CHECK(SourceFits(matrix.shape, index, source, placement));
-  // A part is some bands of rows, with the lines of the tables that they use.
+  // A part is some blocks of rows, with the lines of the tables that they use.
   const Encoding& encoding = source.encoding;
   const size_t table_bytes =
       encoding.IsQuantized() ? source.group_stride * (ScaleBytes(encoding.scale_type) + size_t{1}) : 0;
-  const size_t band_bytes = kUnitCols * (source.RowBytes() + table_bytes);
+  const size_t block_bytes = kUnitCols * (source.RowBytes() + table_bytes);
   const size_t map_bytes = encoding.scattered ? source.cols * sizeof(int32_t) : 0;
-  if (band_bytes + map_bytes > kChunkBytes) throw Error("a matrix of {} columns is too wide to load", source.cols);
-  const int part_rows = static_cast<int>((kChunkBytes - map_bytes) / band_bytes) * kUnitCols;
+  if (block_bytes + map_bytes > kChunkBytes) throw Error("a matrix of {} columns is too wide to load", source.cols);
+  const int part_rows = static_cast<int>((kChunkBytes - map_bytes) / block_bytes) * kUnitCols;
 
   for (int first = 0; first < source.rows; first += part_rows) {
     const HostMatrix part = source.SliceRows(first, std::min(part_rows, source.rows - first));
-    LaunchPack(queue_, matrix, index, Stage(part), first, placement);
+    LaunchPack(stream_, matrix, index, Stage(part), first, placement);
   }
 }
 

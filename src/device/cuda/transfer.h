@@ -14,7 +14,7 @@ Buffer AllocatePinnedOnHost(size_t bytes);
 
 class StreamEvent final : public Event {
  public:
-  explicit StreamEvent(const Queue& queue);
+  explicit StreamEvent(const Stream& stream);
 
   void Record() override;
   void Wait() override;
@@ -22,17 +22,17 @@ class StreamEvent final : public Event {
 
  private:
   cudaStream_t stream_;
-  Queue::Timeout timeout_;
+  Stream::Timeout timeout_;
   Owned<cudaEvent_t, cudaEventDestroy> event_;
 };
 
 // For the current GPU, which must be that of `compute`.
-std::unique_ptr<CopyStream> MakeCopyStream(Queue& compute);
+std::unique_ptr<CopyStream> MakeCopyStream(Stream& compute);
 
 // Copies from the host through a ring of pinned memory, so that the caller waits only when the ring is full.
 class Uploader {
  public:
-  explicit Uploader(Queue& queue);
+  explicit Uploader(Stream& stream);
 
   void Upload(void* to, const void* from, size_t bytes);
   void WriteMatrix(const Matrix& matrix, int index, const HostMatrix& source, Placement placement);
@@ -49,7 +49,7 @@ class Uploader {
   // Returns a copy in `staged_`.
   HostMatrix Stage(const HostMatrix& part);
 
-  Queue& queue_;
+  Stream& stream_;
   cpu::ThreadPool copiers_{kCopiers};
   std::array<StreamEvent, 2> drained_;  // By chunk.
   Buffer pinned_;

@@ -6,12 +6,12 @@ namespace winnow::cuda {
 namespace {
 
 // Fewer rows may have more of them.
-size_t MostResidentPartials(const Gpu& gpu, const Workload& workload) {
+size_t MostMlaDecodePartials(const Gpu& gpu, const Workload& workload) {
   int most = 0;
   for (int rows = 1; rows <= std::min(workload.rows, kMaxExactRows); ++rows) {
-    const auto kernel = ChooseResidentAttention(gpu, rows, workload.heads, workload.index_top_k);
+    const auto kernel = ChooseMlaDecode(gpu, rows, workload.heads, workload.index_top_k);
     if (!kernel) return 0;
-    most = std::max(most, rows * workload.heads * ResidentPartials(kernel->whole_runs));
+    most = std::max(most, rows * workload.heads * MlaDecodePartials(kernel->whole_runs));
   }
   return most;
 }
@@ -32,9 +32,9 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
   };
   take(space.finished_blocks, 1);
   take(space.inner_tiles, kMaxChainedGroups);
-  take(space.key_band_counters, 1);
+  take(space.sparse_tile_counters, 1);
   take(space.row_scales, std::max(workload.rows, workload.logit_rows));
-  // Enough for the products that need it most, whose outputs are about as many as `hidden` and have all their splits.
+  // Enough for the GEMMs that need it most, whose outputs are about as many as `hidden` and have all their splits.
   space.partial_floats = size_t{12} * workload.hidden * RoundUp(std::min(workload.rows, kMaxExactRows), kMmaRows);
   take(space.partial_sums, space.partial_floats);
   if (gpu.fp4_cores && workload.fp4_activations) take(space.fp4_memory, kFp4ScratchBytes + kFp4StagingBytes);
@@ -60,26 +60,26 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
   const size_t after_attended = next;
   take(space.split_sums, splits * kLatentDim);
   take(space.split_norms, splits * 2);
-  if (workload.heads > 0 && ChooseBandRows(gpu, workload.rows, workload.heads, workload.index_top_k) > 0) {
-    take(space.key_bands, rows);
-    take(space.band_lists, rows * CeilDiv(workload.index_top_k, kBandTileKeys));
+  if (workload.heads > 0 && ChooseQueryTileRows(gpu, workload.rows, workload.heads, workload.index_top_k) > 0) {
+    take(space.sparse_query_tiles, rows);
+    take(space.merged_selections, rows * CeilDiv(workload.index_top_k, kPrefillTileKeys));
   }
   next = after_attended;
-  const size_t partials = MostResidentPartials(gpu, workload);
-  take(space.resident_sums, partials * kLatentDim);
-  take(space.resident_norms,
-       partials > 0 ? std::min<size_t>(rows, kMaxExactRows) * workload.heads * kMaxResidentSplits * 2 : 0);
+  const size_t partials = MostMlaDecodePartials(gpu, workload);
+  take(space.decode_sums, partials * kLatentDim);
+  take(space.decode_norms,
+       partials > 0 ? std::min<size_t>(rows, kMaxExactRows) * workload.heads * kMaxDecodeSplits * 2 : 0);
 
   next = start;
-  const GroupedHeads& grouped = workload.grouped;
-  take(space.grouped_projections, rows * grouped.ProjectionWidth());
+  const GqaHeads& gqa = workload.gqa;
+  take(space.gqa_projections, rows * gqa.ProjectionWidth());
 
   next = start;
-  const size_t grouped_rows = std::min(workload.rows, MaxGroupedSplitRows(std::max(grouped.heads, 1)));
-  take(space.grouped_sums, grouped_rows * grouped.heads * kPageSplits * grouped.head_dim);
-  take(space.grouped_norms, 2 * grouped_rows * grouped.heads * kPageSplits);
-  take(space.bands, rows);
-  take(space.band_counters, 1);
+  const size_t gqa_rows = std::min(workload.rows, MaxGqaSplitRows(std::max(gqa.heads, 1)));
+  take(space.gqa_sums, gqa_rows * gqa.heads * kPageSplits * gqa.head_dim);
+  take(space.gqa_norms, 2 * gqa_rows * gqa.heads * kPageSplits);
+  take(space.query_tiles, rows);
+  take(space.query_tile_counters, 1);
 
   next = start;
   const int choices = workload.rows * workload.experts_per_token;
@@ -88,13 +88,14 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
   take(space.router_logits, rows * ChooseRouterSlices(workload.hidden) * RoundUp(workload.experts, 4));
   take(space.expert_weights, choices);
   take(space.group_experts, groups);
-  take(space.group_pairs, groups * kWideRows);
+  take(space.group_pairs, groups * kSm80Rows);
   take(space.group_count, 1);
   take(space.inner, std::max(pairs * workload.expert_width, rows * workload.dense_width));
   take(space.expert_outputs, pairs * workload.hidden);
 
   next = start;
-  take(space.proposals, static_cast<size_t>(workload.logit_rows) * CeilDiv(workload.vocabulary, kProposalTokens));
+  take(space.partial_samples,
+       static_cast<size_t>(workload.logit_rows) * CeilDiv(workload.vocabulary, kPartialSampleTokens));
   return space;
 }
 

@@ -15,15 +15,15 @@ namespace winnow::cuda {
 struct Workspace {
   // These start as zeros, and are left so.
   unsigned* finished_blocks = nullptr;
-  unsigned* inner_tiles = nullptr;  // [kMaxChainedGroups] See Product::made_tiles.
-  BandCounters* key_band_counters = nullptr;
+  unsigned* inner_tiles = nullptr;  // [kMaxChainedGroups] See Gemm::made_tiles.
+  QueryTileCounters* sparse_tile_counters = nullptr;
 
-  // For products within any operation. See ProductSpace.
+  // For GEMMs within any operation. See GemmSpace.
   float* row_scales = nullptr;
   float* partial_sums = nullptr;
   size_t partial_floats = 0;
 
-  // PrepareAttentionOp. See Projections for the shapes.
+  // PrepareMlaOp. See Projections for the shapes.
   Bf16* query_latent = nullptr;
   float* query_squares = nullptr;
   float* latent = nullptr;
@@ -34,26 +34,26 @@ struct Workspace {
 
   uint32_t* chunk_maxima = nullptr;  // SelectKeysOp.
 
-  // AttendOp. See AttentionParams.
+  // MlaOp. See MlaParams.
   Bf16* attended = nullptr;
   float* split_sums = nullptr;
   float* split_norms = nullptr;  // In pairs.
-  // And see BandAttentionParams.
-  KeyBand* key_bands = nullptr;
-  ListedTile* band_lists = nullptr;
-  // Or ResidentAttentionParams.
-  Bf16* resident_sums = nullptr;
-  float* resident_norms = nullptr;
+  // And see MlaPrefillParams.
+  SparseQueryTile* sparse_query_tiles = nullptr;
+  ListedTile* merged_selections = nullptr;
+  // Or MlaDecodeParams.
+  Bf16* decode_sums = nullptr;
+  float* decode_norms = nullptr;
 
-  float* grouped_projections = nullptr;  // PrepareGroupedOp.
+  float* gqa_projections = nullptr;  // PrepareGqaOp.
 
-  // AttendGroupedOp. See GroupedAttentionParams.
-  float* grouped_sums = nullptr;
-  float* grouped_norms = nullptr;  // In pairs.
-  Band* bands = nullptr;
-  BandCounters* band_counters = nullptr;
+  // GqaOp. See GqaParams.
+  float* gqa_sums = nullptr;
+  float* gqa_norms = nullptr;  // In pairs.
+  QueryTile* query_tiles = nullptr;
+  QueryTileCounters* query_tile_counters = nullptr;
 
-  // MlpOp, and the three operations of a mixture of experts. See RouteParams and ExpertsDownParams.
+  // MlpOp, and the three operations of a mixture of experts. See RouteParams and DownCombineParams.
   float* router_logits = nullptr;
   float* expert_weights = nullptr;
   int32_t* group_experts = nullptr;
@@ -62,9 +62,9 @@ struct Workspace {
   Bf16* inner = nullptr;
   Bf16* expert_outputs = nullptr;
 
-  Proposal* proposals = nullptr;  // SampleOp.
+  PartialSample* partial_samples = nullptr;  // SampleOp.
 
-  // For FP4 products within any operation: kFp4ScratchBytes, then kFp4StagingBytes.
+  // For FP4 GEMMs within any operation: kFp4ScratchBytes, then kFp4StagingBytes.
   std::byte* fp4_memory = nullptr;
   const Fp4Library* fp4_library = nullptr;  // Null where the other kernels do them all.
 

@@ -84,9 +84,9 @@ class Bench {
         capacity_(capacity),
         timed_(timed),
         input_memory_(Arena::Build(device, [this](Arena& arena) { input_.Layout(arena, config_, capacity_.rows); })),
-        mirrors_(capacity.shard.ranks > 1 ? ConnectToMirrors(device, capacity.shard.ranks) : nullptr),
+        loopback_(capacity.shard.ranks > 1 ? ConnectLoopback(device, capacity.shard.ranks) : nullptr),
         worker_(device, checkpoint, capacity, {.hidden = input_.hidden, .selection = input_.selection}, {},
-                mirrors_.get()) {
+                loopback_.get()) {
     worker_.model().RandomizeCaches(random_());
     PagePool pool(capacity.pages);
     SlotChanges changes;
@@ -149,7 +149,7 @@ class Bench {
   std::vector<Step> MakeSteps() { return timed_.prefill ? MakePrefill() : std::vector{MakeDecode()}; }
 
   Step MakeDecode() const {
-    Step step{.position_bound = Limit(timed_, capacity_), .tactic = {.depth = capacity_.drafts}};
+    Step step{.position_bound = Limit(timed_, capacity_), .draft_plan = {.depth = capacity_.drafts}};
     for (int slot = 0; slot < capacity_.slots; ++slot) {
       step.entries.push_back({.slot = slot, .rows = capacity_.chain, .samples = capacity_.chain});
     }
@@ -162,7 +162,7 @@ class Bench {
     for (int slot = 0; slot < capacity_.slots; ++slot) {
       for (int position = 0; position < timed_.context;) {
         if (budget == 0) {
-          steps.push_back({.tactic = {.depth = capacity_.drafts}});
+          steps.push_back({.draft_plan = {.depth = capacity_.drafts}});
           budget = capacity_.rows;
         }
         const int rows = std::min(timed_.context - position, budget);
@@ -208,7 +208,7 @@ class Bench {
   std::mt19937_64 random_;
   StageInput input_;
   Arena input_memory_;
-  std::unique_ptr<Communicator> mirrors_;
+  std::unique_ptr<Communicator> loopback_;
   Worker worker_;
 };
 

@@ -103,8 +103,8 @@ EngineOptions Plainest(EngineOptions options, int context) {
 
 }  // namespace
 
-Verdict Judge(Engine& reference, const Request& request, const Answer& expected, const Answer& actual,
-              std::optional<double> tolerance) {
+Verdict Accept(Engine& reference, const Request& request, const Answer& expected, const Answer& actual,
+               std::optional<double> tolerance) {
   const bool ended_well = expected.error.empty() && actual.error.empty();
   if (ended_well && actual.tokens == expected.tokens && actual.logprobs == expected.logprobs) return {.agrees = true};
   const auto tokens = std::ranges::mismatch(actual.tokens, expected.tokens).in1 - actual.tokens.begin();
@@ -143,10 +143,10 @@ Verification Verify(const EngineOptions& given, const std::vector<Request>& requ
   Engine reference(plainest);
   result.plainest = RunInTurn(reference, plainest, requests);
   for (Comparison& comparison : result.comparisons) {
-    // GPUs may make large products, and sums over ranks, in another way for another number of rows.
+    // GPUs may make large GEMMs, and all-reduces, in another way for another number of rows.
     const bool may_round = on_gpu && (comparison.together || given.tensor_parallel_size > 1);
-    comparison.verdict = Judge(reference, requests[comparison.request], result.plainest.answers[comparison.request],
-                               comparison.answer, may_round ? std::optional(kTolerance) : std::nullopt);
+    comparison.verdict = Accept(reference, requests[comparison.request], result.plainest.answers[comparison.request],
+                                comparison.answer, may_round ? std::optional(kTolerance) : std::nullopt);
   }
   return result;
 }

@@ -47,8 +47,8 @@ struct Verification {
 
 // Without a tolerance, the answers must be the same, bit for bit. With one they may part ways, so `reference` scores
 // the actual tokens, and its logprobs must be that close on average.
-Verdict Judge(Engine& reference, const Request& request, const Answer& expected, const Answer& actual,
-              std::optional<double> tolerance);
+Verdict Accept(Engine& reference, const Request& request, const Answer& expected, const Answer& actual,
+               std::optional<double> tolerance);
 
 // The plainest set-up has no drafts, graphs or prefix cache, and its pipeline is shortened for as long as the model
 // fits. The two are loaded one after the other. The requests must have seeds and max_tokens, and ask for logprobs.

@@ -34,9 +34,9 @@ struct Deployment {
   Device& FirstDeviceOf(int stage) const { return *ranks.devices[stage * options.tensor_parallel_size]; }
 };
 
-// These load the model and record the graphs. One rank runs on the engine's own thread. Each stage of a pipeline has a
-// thread of its own, from which it calls `wake` to ask for Advance.
-std::unique_ptr<Executor> StartOneRank(const Deployment& deployment);
+// These load the model and record the graphs. A single stage runs on the engine's own thread. Each stage of a pipeline
+// has a thread of its own, from which it calls `wake` to ask for Advance.
+std::unique_ptr<Executor> StartSingleStage(const Deployment& deployment);
 std::unique_ptr<Executor> StartPipeline(const Deployment& deployment, std::function<void()> wake);
 
 }  // namespace winnow

@@ -18,10 +18,10 @@ namespace winnow {
 namespace {
 
 // What hosts must agree on, by name.
-using Terms = std::map<std::string, std::string>;
+using HostSettings = std::map<std::string, std::string>;
 
 // What a host has to offer.
-struct Room {
+struct HostCapacity {
   std::vector<DeviceMemory> ranks;
   bool shared = false;
   int lanes = 0;
@@ -91,7 +91,7 @@ std::string Show(const std::optional<T>& value) {
 }
 
 // Host 0 plans for the others' devices as for its own, so GPUs must take the same kernels.
-Terms ListTerms(const EngineOptions& options, const Checkpoint& checkpoint, const Device& device) {
+HostSettings ListTerms(const EngineOptions& options, const Checkpoint& checkpoint, const Device& device) {
   return {
       {"the checkpoint's config.json", Digest().Add(ReadTextFile(options.model / "config.json")).Text()},
       {"the checkpoint's weights", DigestWeights(checkpoint, options.model, /*prefix=*/"")},
@@ -128,7 +128,7 @@ Terms ListTerms(const EngineOptions& options, const Checkpoint& checkpoint, cons
 }  // namespace
 
 void CompareHosts(const EngineOptions& options, const Checkpoint& checkpoint, const Ranks& ranks) {
-  std::vector<Terms> hosts = Gather(*options.cluster, ListTerms(options, checkpoint, *ranks.devices.front()));
+  std::vector<HostSettings> hosts = Gather(*options.cluster, ListTerms(options, checkpoint, *ranks.devices.front()));
   std::string differences;
   for (size_t host = 1; host < hosts.size(); ++host) {
     for (const auto& [name, value] : hosts.front()) {
@@ -150,18 +150,19 @@ void LinkHosts(const EngineOptions& options, Ranks& ranks) {
 }
 
 MemoryPlan PlanHosts(const EngineOptions& options, const Checkpoint& checkpoint, Ranks& ranks) {
-  Room own{.shared = ShareDevices(ranks.hardware), .lanes = ranks.lanes};
-  for (const Seat& seat : SeatRanks(ranks.hardware)) own.ranks.push_back(seat.memory);
-  const std::vector<Room> rooms = Gather(*options.cluster, own);
-  if (rooms.empty()) return Broadcast(*options.cluster, MemoryPlan());
+  HostCapacity own{.shared = ShareDevices(ranks.hardware), .lanes = ranks.lanes};
+  for (const RankDevice& rank_device : SeatRanks(ranks.hardware)) own.ranks.push_back(rank_device.memory);
+  const std::vector<HostCapacity> capacities = Gather(*options.cluster, own);
+  if (capacities.empty()) return Broadcast(*options.cluster, MemoryPlan());
 
-  std::vector<Seat> seats;
+  std::vector<RankDevice> rank_devices;
   ranks.lanes = 0;
-  for (const Room& room : rooms) {
-    ranks.lanes += room.lanes;
-    for (size_t i = 0; i < room.ranks.size(); ++i) seats.push_back({ranks.hardware.at(i), room.ranks[i], room.shared});
+  for (const HostCapacity& host_capacity : capacities) {
+    ranks.lanes += host_capacity.lanes;
+    for (size_t i = 0; i < host_capacity.ranks.size(); ++i)
+      rank_devices.push_back({ranks.hardware.at(i), host_capacity.ranks[i], host_capacity.shared});
   }
-  return Broadcast(*options.cluster, PlanMemory(options, checkpoint, seats));
+  return Broadcast(*options.cluster, PlanMemory(options, checkpoint, rank_devices));
 }
 
 void AwaitHosts(const EngineOptions& options) { Gather(*options.cluster, true); }

@@ -99,14 +99,14 @@ class Pipeline final : public Executor {
   }
 
   void RunStep(int stage) {
-    Ticket ticket = transport_.ReceiveStep(stage);
+    StepMessage message = transport_.ReceiveStep(stage);
     if (transport_.LinkOutOf(stage) == nullptr) {
       stages_[stage]->Conclude(
-          std::move(ticket), [this] { return transport_.ReceiveMasks(); },
+          std::move(message), [this] { return transport_.ReceiveMasks(); },
           [this](Report report) { transport_.SendReport(std::move(report)); });
     } else {
-      stages_[stage]->Relay(ticket);
-      transport_.SendStep(stage + 1, std::move(ticket));
+      stages_[stage]->Relay(message);
+      transport_.SendStep(stage + 1, std::move(message));
     }
     ++passed_[stage];
     watchdog_.Extend();

@@ -22,57 +22,61 @@ std::array<size_t, 2> PipelineStage::RowBytes(const Architecture& config, int la
 }
 
 PipelineStage::PipelineStage(const Deployment& deployment, int index, Link* from, Link* to)
-    : index_(index), from_(from), to_(to), team_(deployment, index), referee_(deployment.plan.capacity.slots) {
+    : index_(index),
+      from_(from),
+      to_(to),
+      tp_group_(deployment, index),
+      draft_tracker_(deployment.plan.capacity.slots) {
   const LayerRange layers = deployment.plan.StageLayers(index);
   if (from != nullptr) bytes_in_ = RowBytes(deployment.checkpoint.config(), layers.begin);
   if (to != nullptr) bytes_out_ = RowBytes(deployment.checkpoint.config(), layers.end);
-  for (Lap& lap : laps_) lap = {team_.device().CreateEvent(), team_.device().CreateEvent()};
+  for (StepTimer& timer : timers_) timer = {tp_group_.device().CreateEvent(), tp_group_.device().CreateEvent()};
 }
 
-void PipelineStage::Relay(Ticket& ticket) {
-  const Step& step = ticket.step;
-  Lap& lap = laps_[relayed_ % laps_.size()];
-  if (relayed_++ >= laps_.size()) {
-    team_.Wait();
-    lap.end->Wait();
-    if (lap.rows > 0) ticket.timings.push_back({index_, lap.rows, lap.end->MillisecondsSince(*lap.start)});
+void PipelineStage::Relay(StepMessage& message) {
+  const Step& step = message.step;
+  StepTimer& timer = timers_[relayed_ % timers_.size()];
+  if (relayed_++ >= timers_.size()) {
+    tp_group_.Wait();
+    timer.end->Wait();
+    if (timer.rows > 0) message.timings.push_back({index_, timer.rows, timer.end->MillisecondsSince(*timer.start)});
   }
   const int rows = StepSize::Of(step).rows;
-  lap.rows = step.IsDecodeOnly() ? rows : 0;
+  timer.rows = step.IsDecodeOnly() ? rows : 0;
 
   Receive(rows);
-  lap.start->Record();
-  team_.Launch(step);
-  lap.end->Record();
+  timer.start->Record();
+  tp_group_.Launch(step);
+  timer.end->Record();
   Send(rows);
 }
 
-void PipelineStage::Conclude(Ticket ticket, const std::function<Masks()>& masks,
+void PipelineStage::Conclude(StepMessage message, const std::function<Masks()>& masks,
                              const std::function<void(Report)>& report) {
-  Step& step = ticket.step;
+  Step& step = message.step;
   const StepSize size = StepSize::Of(step);
   const auto empty_report = [&] { return Report{.outcomes = std::vector<Outcome>(step.entries.size())}; };
   Report next = empty_report();
-  next.timings = std::move(ticket.timings);
+  next.timings = std::move(message.timings);
 
   Receive(size.rows);
   const Masks step_masks = step.IsMasked() ? masks() : Masks();
-  referee_.Screen(step);
+  draft_tracker_.DropStale(step);
   if (std::ranges::all_of(step.entries, IsStale)) {
-    team_.Apply(step.changes);
+    tp_group_.Apply(step.changes);
   } else {
     const Clock::time_point start = Clock::now();
-    team_.Launch(step);
-    if (step.IsMasked()) team_.Resume(step, step_masks);
-    next.outcomes = team_.Finish(step);
+    tp_group_.Launch(step);
+    if (step.IsMasked()) tp_group_.Resume(step, step_masks);
+    next.outcomes = tp_group_.Finish(step);
     if (step.IsDecodeOnly() && std::ranges::none_of(step.entries, IsStale)) {
       next.timings.push_back({index_, size.rows, MillisecondsSince(start)});
     }
   }
 
-  const int passes = referee_.Judge(step, next.outcomes);
+  const int passes = draft_tracker_.Accept(step, next.outcomes);
   for (int pass = 0; pass < passes; ++pass) {
-    if (step.tactic.waves) report(std::exchange(next, empty_report()));
+    if (step.draft_plan.waves) report(std::exchange(next, empty_report()));
     const Clock::time_point start = Clock::now();
     Draft(step, pass, next.outcomes);
     if (step.IsDecodeOnly()) next.timings.push_back({Timing::kDraftPass, size.runs, MillisecondsSince(start)});
@@ -82,20 +86,20 @@ void PipelineStage::Conclude(Ticket ticket, const std::function<Masks()>& masks,
 }
 
 void PipelineStage::Draft(const Step& step, int pass, std::vector<Outcome>& outcomes) {
-  const std::vector<int32_t> sampled = team_.Draft(step, pass);
+  const std::vector<int32_t> sampled = tp_group_.Draft(step, pass);
   std::vector<int32_t> drafts = sampled;
-  referee_.Extend(step, pass, drafts, outcomes);
-  if (drafts != sampled) team_.ReplaceDrafts(step, pass, drafts);
+  draft_tracker_.Extend(step, pass, drafts, outcomes);
+  if (drafts != sampled) tp_group_.ReplaceDrafts(step, pass, drafts);
 }
 
 void PipelineStage::Receive(int rows) {
   if (from_ == nullptr) return;
-  from_->Receive(std::array{std::span(reinterpret_cast<std::byte*>(team_.input().hidden), rows * bytes_in_[0]),
-                            std::span(reinterpret_cast<std::byte*>(team_.input().selection), rows * bytes_in_[1])});
+  from_->Receive(std::array{std::span(reinterpret_cast<std::byte*>(tp_group_.input().hidden), rows * bytes_in_[0]),
+                            std::span(reinterpret_cast<std::byte*>(tp_group_.input().selection), rows * bytes_in_[1])});
 }
 
 void PipelineStage::Send(int rows) {
-  const Handoff& output = team_.output();
+  const IntermediateTensors& output = tp_group_.output();
   to_->Send(std::array{std::span(reinterpret_cast<const std::byte*>(output.hidden), rows * bytes_out_[0]),
                        std::span(reinterpret_cast<const std::byte*>(output.selection), rows * bytes_out_[1])});
 }

@@ -12,7 +12,7 @@
 namespace winnow {
 
 // What goes from stage to stage, beside the activations.
-struct Ticket {
+struct StepMessage {
   Step step;
   std::vector<Timing> timings;  // Of this step or of earlier ones.
 };
@@ -34,16 +34,16 @@ class PipelineStage {
   // `from` is null for the first stage, and `to` for the last.
   PipelineStage(const Deployment& deployment, int index, Link* from, Link* to);
 
-  Device& device() const { return team_.device(); }  // Its first rank's.
+  Device& device() const { return tp_group_.device(); }  // Its first rank's.
 
   // For any stage but the last. Queues the step and the sending of its activations, and adds to its timings.
-  void Relay(Ticket& ticket);
+  void Relay(StepMessage& message);
   // For the last stage. It calls `masks` once for a masked step.
-  void Conclude(Ticket ticket, const std::function<Masks()>& masks, const std::function<void(Report)>& report);
+  void Conclude(StepMessage message, const std::function<Masks()>& masks, const std::function<void(Report)>& report);
 
  private:
   // Times a step on the device.
-  struct Lap {
+  struct StepTimer {
     std::unique_ptr<Event> start, end;
     int rows = 0;  // 0 unless the step only decodes.
   };
@@ -58,9 +58,9 @@ class PipelineStage {
   Link* to_;
   std::array<size_t, 2> bytes_in_{};
   std::array<size_t, 2> bytes_out_{};
-  Team team_;
-  Referee referee_;
-  std::array<Lap, Worker::kMaxStepsInFlight> laps_;
+  TpGroup tp_group_;
+  DraftTracker draft_tracker_;
+  std::array<StepTimer, Worker::kMaxStepsInFlight> timers_;
   uint64_t relayed_ = 0;
 };
 

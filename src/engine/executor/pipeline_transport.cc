@@ -43,13 +43,14 @@ void PipelineTransport::Listen() {
   if (cluster_ == nullptr) return;
   const int host = cluster_->host();
   if (host == 0) Listen<Report>(LastHost(), Topic::kReports, [this](Report report) { Deliver(std::move(report)); });
-  if (host > 0) Listen<Ticket>(host - 1, Topic::kTickets, [this](Ticket ticket) { SendStep(0, std::move(ticket)); });
+  if (host > 0)
+    Listen<StepMessage>(host - 1, Topic::kSteps, [this](StepMessage message) { SendStep(0, std::move(message)); });
   if (host == LastHost()) Listen<Masks>(0, Topic::kMasks, [this](Masks masks) { masks_.Push(std::move(masks)); });
 }
 
-void PipelineTransport::SendStep(int stage, Ticket ticket) {
-  if (stage == std::ssize(inboxes_)) return cluster_->Send(cluster_->host() + 1, Topic::kTickets, Encode(ticket));
-  inboxes_[stage].Push(std::move(ticket));
+void PipelineTransport::SendStep(int stage, StepMessage message) {
+  if (stage == std::ssize(inboxes_)) return cluster_->Send(cluster_->host() + 1, Topic::kSteps, Encode(message));
+  inboxes_[stage].Push(std::move(message));
 }
 
 void PipelineTransport::SendMasks(Masks masks) {
@@ -75,7 +76,7 @@ void PipelineTransport::Fail(const std::string& reason) {
 void PipelineTransport::Close() {
   if (cluster_ != nullptr) cluster_->Stop();
   masks_.Close();
-  for (Channel<Ticket>& inbox : inboxes_) inbox.Close();
+  for (Channel<StepMessage>& inbox : inboxes_) inbox.Close();
   for (const std::shared_ptr<Link>& link : links_) {
     if (link) link->Close();
   }

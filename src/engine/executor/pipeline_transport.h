@@ -33,8 +33,8 @@ class PipelineTransport {
   void Listen();
 
   // The stage after this host's last is the next host's first.
-  void SendStep(int stage, Ticket ticket);
-  Ticket ReceiveStep(int stage) { return inboxes_[stage].Pop(); }
+  void SendStep(int stage, StepMessage message);
+  StepMessage ReceiveStep(int stage) { return inboxes_[stage].Pop(); }
 
   void SendMasks(Masks masks);
   Masks ReceiveMasks() { return masks_.Pop(); }
@@ -57,8 +57,8 @@ class PipelineTransport {
   Cluster* const cluster_;  // Null on a lone host.
   const std::function<void()> on_report_;
   const std::function<void(const std::string&)> on_failure_;
-  std::vector<std::shared_ptr<Link>> links_;  // [stages + 1]
-  std::vector<Channel<Ticket>> inboxes_;      // [stages]
+  std::vector<std::shared_ptr<Link>> links_;   // [stages + 1]
+  std::vector<Channel<StepMessage>> inboxes_;  // [stages]
   Channel<Masks> masks_;
   Channel<Report> reports_;
   std::vector<std::jthread> listeners_;

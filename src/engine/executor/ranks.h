@@ -10,7 +10,7 @@
 
 namespace winnow {
 
-// This host's ranks. Those that share a GPU or the CPU each have a Device, and so a queue, of their own.
+// This host's ranks. Those that share a GPU or the CPU each have a Device, and so a stream, of their own.
 struct Ranks {
   std::vector<std::unique_ptr<Device>> devices;
   std::vector<const DeviceSpec*> hardware;  // For each rank, the first device that shares its memory.

@@ -9,9 +9,9 @@
 namespace winnow {
 namespace {
 
-class OneRank final : public Executor {
+class SingleStage final : public Executor {
  public:
-  explicit OneRank(const Deployment& deployment) : team_(deployment, 0) {}
+  explicit SingleStage(const Deployment& deployment) : tp_group_(deployment, 0) {}
 
   // The device always has the next step queued while the host looks at the last one's tokens.
   bool Advance(Scheduler& scheduler) override {
@@ -20,26 +20,28 @@ class OneRank final : public Executor {
       WINNOW_CHECK(scheduler.MayRest());
       return false;
     }
-    if (next) team_.Launch(*next);
+    if (next) tp_group_.Launch(*next);
     if (in_flight_) {
-      scheduler.Finish(*in_flight_, team_.Finish(*in_flight_));
-      for (const Timing& timing : team_.Timings(*in_flight_)) scheduler.Observe(timing);
+      scheduler.Finish(*in_flight_, tp_group_.Finish(*in_flight_));
+      for (const Timing& timing : tp_group_.Timings(*in_flight_)) scheduler.Observe(timing);
     }
     // Masks depend on the tokens and drafts that have just come back. The forward pass runs while they are built.
-    if (next && next->IsMasked()) team_.Resume(*next, CollectMasks(*next, scheduler));
+    if (next && next->IsMasked()) tp_group_.Resume(*next, CollectMasks(*next, scheduler));
     in_flight_ = std::move(next);
     return true;
   }
 
-  void Stop() override { team_.device().Synchronize(); }
+  void Stop() override { tp_group_.device().Synchronize(); }
 
  private:
-  Team team_;
+  TpGroup tp_group_;
   std::optional<Step> in_flight_;
 };
 
 }  // namespace
 
-std::unique_ptr<Executor> StartOneRank(const Deployment& deployment) { return std::make_unique<OneRank>(deployment); }
+std::unique_ptr<Executor> StartSingleStage(const Deployment& deployment) {
+  return std::make_unique<SingleStage>(deployment);
+}
 
 }  // namespace winnow

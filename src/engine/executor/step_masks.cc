@@ -6,7 +6,7 @@
 namespace winnow {
 
 Masks CollectMasks(const Step& step, Scheduler& scheduler) {
-  const auto start = ChainMasks::Clock::now();
+  const auto start = MaskBuilder::Clock::now();
   Masks masks;
   for (const Entry& entry : step.entries) {
     const auto first_sample = static_cast<int>(masks.index.size());

@@ -75,11 +75,11 @@ void StepInputs::Write(const Step& step, const StepSize& size) const {
   StepSize at;
   for (const Entry& entry : step.entries) {
     const bool chain = entry.IsChain();
-    const std::vector<int32_t>& tokens = chain ? entry.links : entry.tokens;
+    const std::vector<int32_t>& tokens = chain ? entry.chain_tokens : entry.tokens;
     const bool named = !tokens.empty() && entry.slot >= 0;
     for (int j = 0; j < entry.rows; ++j) {
       rows.slot[at.rows + j] = entry.slot;
-      rows.position[at.rows + j] = named ? entry.position + j : ChainLink(j);
+      rows.position[at.rows + j] = named ? entry.position + j : ChainIndex(j);
       rows.token[at.rows + j] = named ? tokens[j] : -1;
       next_token[at.rows + j] = chain ? entry.next_draft : entry.tokens[j + 1];
     }
@@ -96,7 +96,7 @@ void StepInputs::Write(const Step& step, const StepSize& size) const {
 
   for (; at.rows < size.rows; ++at.rows) {
     rows.slot[at.rows] = rows.token[at.rows] = next_token[at.rows] = -1;
-    rows.position[at.rows] = ChainLink(0);
+    rows.position[at.rows] = ChainIndex(0);
     if (at.samples < size.samples) sample_row[at.samples++] = at.rows;
   }
   rows.slot[size.rows] = -1;
@@ -138,8 +138,8 @@ std::vector<Outcome> StepOutputs::Read(const Step& step) const {
     for (int j = 0; entry.logprobs && j < emitted[at.runs] && outcome.tokens[j] >= 0; ++j) {
       outcome.logprobs.push_back(ReadLogprobs(logprobs + int64_t{at.samples + j} * stride, entry.top_logprobs));
     }
-    // As ExtendChainsOp puts them in the chain.
-    for (int j = 0; j < std::min(step.tactic.depth, draft_count) && !outcome.tokens.empty(); ++j) {
+    // As AppendDraftsOp puts them in the chain.
+    for (int j = 0; j < std::min(step.draft_plan.depth, draft_count) && !outcome.tokens.empty(); ++j) {
       outcome.drafts.push_back(std::max(drafts[j * run_count + at.runs], 0));
     }
     at.samples += entry.samples;

@@ -7,7 +7,7 @@
 
 namespace winnow {
 
-Team::Team(const Deployment& deployment, int stage) {
+TpGroup::TpGroup(const Deployment& deployment, int stage) {
   const EngineOptions& options = deployment.options;
   const int size = options.tensor_parallel_size;
   const int first = stage * size;
@@ -39,9 +39,9 @@ Team::Team(const Deployment& deployment, int stage) {
   }
 }
 
-Team::~Team() { Dismiss(); }
+TpGroup::~TpGroup() { Dismiss(); }
 
-void Team::Load(const Deployment& deployment, int rank, Member& member) {
+void TpGroup::Load(const Deployment& deployment, int rank, Member& member) {
   Capacity capacity = deployment.plan.capacity;
   capacity.layers = deployment.plan.ranks[rank].layers;
   capacity.shard = deployment.plan.ranks[rank].shard;
@@ -50,12 +50,13 @@ void Team::Load(const Deployment& deployment, int rank, Member& member) {
       member.input.Layout(arena, deployment.checkpoint.config(), capacity.rows);
     });
   }
-  member.worker = std::make_unique<Worker>(*member.device, deployment.checkpoint, capacity,
-                                           Handoff{.hidden = member.input.hidden, .selection = member.input.selection},
-                                           deployment.progress(rank), member.peers);
+  member.worker =
+      std::make_unique<Worker>(*member.device, deployment.checkpoint, capacity,
+                               IntermediateTensors{.hidden = member.input.hidden, .selection = member.input.selection},
+                               deployment.progress(rank), member.peers);
 }
 
-void Team::Follow(int rank, Member& member) {
+void TpGroup::Follow(int rank, Member& member) {
   try {
     try {
       for (;;) member.orders.Pop()(member);
@@ -71,14 +72,14 @@ void Team::Follow(int rank, Member& member) {
   }
 }
 
-void Team::Dismiss() {
+void TpGroup::Dismiss() {
   if (!group_.empty()) group_.front()->Abort();
   for (Member& member : members_) member.orders.Close();
   threads_.clear();
 }
 
 template <typename Work, typename... Arguments>
-auto Team::Everyone(const Work& work, const Arguments&... arguments) {
+auto TpGroup::Everyone(const Work& work, const Arguments&... arguments) {
   if (members_.size() > 1) {
     const auto copies = std::make_shared<const std::tuple<Arguments...>>(arguments...);
     for (auto member = members_.begin() + 1; member != members_.end(); ++member) {
@@ -90,11 +91,11 @@ auto Team::Everyone(const Work& work, const Arguments&... arguments) {
   return work(members_.front(), arguments...);
 }
 
-void Team::Apply(const SlotChanges& changes) {
+void TpGroup::Apply(const SlotChanges& changes) {
   Everyone([](Member& member, const SlotChanges& made) { member.worker->Apply(made); }, changes);
 }
 
-void Team::Launch(const Step& step) {
+void TpGroup::Launch(const Step& step) {
   Everyone(
       [this](Member& member, const Step& launched) {
         if (member.peers != nullptr) ShareInput(member, StepSize::Of(launched).rows);
@@ -103,41 +104,41 @@ void Team::Launch(const Step& step) {
       step);
 }
 
-void Team::Resume(const Step& step, const Masks& masks) {
+void TpGroup::Resume(const Step& step, const Masks& masks) {
   Everyone([](Member& member, const auto&... arguments) { member.worker->Resume(arguments...); }, step, masks);
 }
 
-std::vector<Outcome> Team::Finish(const Step& step) {
+std::vector<Outcome> TpGroup::Finish(const Step& step) {
   std::byte* const block = Everyone([](Member& member) { return member.worker->Wait(); });
   ThrowFailure();
   return members_.front().worker->Read(step, block);
 }
 
-void Team::Wait() {
+void TpGroup::Wait() {
   Everyone([](Member& member) { member.worker->Wait(); });
   ThrowFailure();
 }
 
-std::vector<int32_t> Team::Draft(const Step& step, int pass) {
+std::vector<int32_t> TpGroup::Draft(const Step& step, int pass) {
   auto drafts =
       Everyone([](Member& member, const auto&... arguments) { return member.worker->Draft(arguments...); }, step, pass);
   ThrowFailure();
   return drafts;
 }
 
-void Team::ReplaceDrafts(const Step& step, int pass, const std::vector<int32_t>& drafts) {
+void TpGroup::ReplaceDrafts(const Step& step, int pass, const std::vector<int32_t>& drafts) {
   Everyone([](Member& member, const auto&... arguments) { member.worker->ReplaceDrafts(arguments...); }, step, pass,
            drafts);
 }
 
 // A gather in which the first rank's part is the whole line.
-void Team::ShareInput(const Member& member, int rows) const {
+void TpGroup::ShareInput(const Member& member, int rows) const {
   if (hidden_words_ > 0) member.peers->Run(AllGatherOp{rows, member.input.hidden, hidden_words_, hidden_words_});
   if (selection_words_ > 0)
     member.peers->Run(AllGatherOp{rows, member.input.selection, selection_words_, selection_words_});
 }
 
-void Team::ThrowFailure() {
+void TpGroup::ThrowFailure() {
   if (group_.empty()) return;
   const std::scoped_lock lock(mutex_);  // A follower aborts only after it has said why.
   if (failure_) throw Error("{}", *failure_);

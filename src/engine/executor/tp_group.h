@@ -17,16 +17,16 @@ namespace winnow {
 
 // The tensor-parallel ranks of one stage, used as one Worker. The first runs on the caller's thread and gives the
 // results. Each of the others has a thread, on which it repeats every call.
-class Team {
+class TpGroup {
  public:
   // Loads all its ranks at once.
-  Team(const Deployment& deployment, int stage);
-  ~Team();
+  TpGroup(const Deployment& deployment, int stage);
+  ~TpGroup();
 
   Device& device() const { return *members_.front().device; }
   // On that device. A stage that is not the first must have its input there before each Launch.
   const StageInput& input() const { return members_.front().input; }
-  const Handoff& output() const { return members_.front().worker->output(); }
+  const IntermediateTensors& output() const { return members_.front().worker->output(); }
 
   // See Worker. Those that wait throw Error if any of the ranks has failed.
   void Apply(const SlotChanges& changes);

@@ -49,9 +49,9 @@ void Worker::Arrays::Layout(Arena& arena, const Capacity& capacity, int vocabula
                .chances = arena.Take<float>(capacity.chain),
                .biases = arena.Take<TokenBias>(slots * kMaxBiases)};
   page_table = arena.Take<int32_t>(slots * PagesFor(capacity.context));
-  tips = {
+  draft_rows = {
       .slot = arena.Take<int32_t>(slots), .position = arena.Take<int32_t>(slots), .token = arena.Take<int32_t>(slots)};
-  tip_index = arena.Take<int32_t>(slots);
+  draft_row_index = arena.Take<int32_t>(slots);
   drafts = arena.Take<int32_t>(slots);
   inputs = arena.Take<std::byte>(StepInputs(nullptr, size).bytes);
   outputs = arena.Take<std::byte>(StepOutputs(nullptr, size, capacity).bytes);
@@ -63,7 +63,7 @@ size_t Worker::DeviceBytes(const Capacity& capacity, int vocabulary) {
   return Arena::Measure([&](Arena& arena) { Arrays().Layout(arena, capacity, vocabulary); });
 }
 
-Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, const Handoff& input,
+Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, const IntermediateTensors& input,
                const LoadProgress& progress, Communicator* peers)
     : device_(device),
       capacity_(capacity),
@@ -75,16 +75,16 @@ Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& cap
                           [&](Arena& arena) { arrays_.Layout(arena, capacity, checkpoint.config().vocabulary); })) {
   // Parts of these are read before they are written, though to no effect.
   device_.Fill(arrays_.sequences.states, 0, arena_.used());
-  for (Landing& landing : landings_) {
-    landing.outputs = device_.AllocatePinned(StepOutputs(nullptr, StepSize::Largest(capacity), capacity).bytes);
-    landing.done = device_.CreateEvent();
+  for (OutputSlot& output_slot : output_slots_) {
+    output_slot.outputs = device_.AllocatePinned(StepOutputs(nullptr, StepSize::Largest(capacity), capacity).bytes);
+    output_slot.done = device_.CreateEvent();
     if (verifier_.PassesInStep(capacity.drafts) == 0) continue;
-    landing.started = device_.CreateEvent();
-    landing.drafting = device_.CreateEvent();
+    output_slot.started = device_.CreateEvent();
+    output_slot.drafting = device_.CreateEvent();
   }
   if (verifier_.PassesInStep(capacity.drafts) < capacity.drafts) {
-    draft_landing_ = {.outputs = device_.AllocatePinned(capacity.slots * sizeof(int32_t)),
-                      .done = device_.CreateEvent()};
+    draft_output_ = {.outputs = device_.AllocatePinned(capacity.slots * sizeof(int32_t)),
+                     .done = device_.CreateEvent()};
   }
   RecordGraphs();
   device_.Synchronize();
@@ -109,33 +109,33 @@ void Worker::RecordGraphs() {
   }
 }
 
-Worker::Route Worker::RouteOf(const Step& step) const {
+Worker::LaunchPlan Worker::PlanLaunch(const Step& step) const {
   const StepSize size = StepSize::Of(step);
-  Route route{.size = size, .tips = size.runs};
-  if (forward_graphs_.empty() || (!step.IsDecodeOnly() && size.rows > capacity_.PiecewisePrefillRows())) return route;
+  LaunchPlan plan{.size = size, .draft_rows = size.runs};
+  if (forward_graphs_.empty() || (!step.IsDecodeOnly() && size.rows > capacity_.PiecewisePrefillRows())) return plan;
 
   const auto forward = forward_graphs_.lower_bound(size.rows);
-  route.size.rows = forward->first;
-  route.forward = forward->second.get();
+  plan.size.rows = forward->first;
+  plan.forward = forward->second.get();
   if (size.runs > 0 && !draft_graphs_.empty()) {
     const auto drafts = draft_graphs_.lower_bound(size.runs);
-    route.size.runs = route.tips = drafts->first;
-    route.drafts = &drafts->second;
+    plan.size.runs = plan.draft_rows = drafts->first;
+    plan.drafts = &drafts->second;
   }
 
   const bool is_usual =
-      step.IsDecodeOnly() && !step.IsMasked() && verifier_.SuitsFullGraph(size, step.tactic, capacity_);
+      step.IsDecodeOnly() && !step.IsMasked() && verifier_.SuitsFullGraph(size, step.draft_plan, capacity_);
   if (is_usual && !whole_graphs_.empty()) {
     const WholeStep& whole = whole_graphs_.lower_bound(size.rows)->second;
-    route.size = whole.size;
-    route.whole = whole.graph.get();
+    plan.size = whole.size;
+    plan.whole = whole.graph.get();
   }
-  return route;
+  return plan;
 }
 
 std::optional<int> Worker::KernelCount(const Step& step) const {
-  const Route route = RouteOf(step);
-  const Graph* graph = model_.IsLastStage() ? route.whole : route.forward;
+  const LaunchPlan plan = PlanLaunch(step);
+  const Graph* graph = model_.IsLastStage() ? plan.whole : plan.forward;
   return graph != nullptr ? std::optional(graph->KernelCount()) : std::nullopt;
 }
 
@@ -161,33 +161,33 @@ void Worker::Launch(const Step& step) {
   Apply(step.changes);
   for (const Entry& entry : step.entries) {
     // Penalties count the drafts in the device's chain, which waves leave behind.
-    const bool counts_drafts = entry.penalized && entry.links.size() > 1 && model_.IsLastStage();
-    if (counts_drafts) Upload(device_, arrays_.sequences.Chain(entry.slot), entry.links);
+    const bool counts_drafts = entry.penalized && entry.chain_tokens.size() > 1 && model_.IsLastStage();
+    if (counts_drafts) Upload(device_, arrays_.sequences.Chain(entry.slot), entry.chain_tokens);
   }
-  const Landing& landing = landings_[launched_ % kMaxStepsInFlight];
-  if (landing.started) landing.started->Record();
-  const Route route = RouteOf(step);
-  staging_.resize(StepInputs(nullptr, route.size).bytes);
-  StepInputs(staging_.data(), route.size).Write(step, route.size);
+  const OutputSlot& output_slot = output_slots_[launched_ % kMaxStepsInFlight];
+  if (output_slot.started) output_slot.started->Record();
+  const LaunchPlan plan = PlanLaunch(step);
+  staging_.resize(StepInputs(nullptr, plan.size).bytes);
+  StepInputs(staging_.data(), plan.size).Write(step, plan.size);
   Upload(device_, arrays_.inputs, staging_);
 
-  if (route.whole != nullptr) {
-    route.whole->Launch();
-    return QueueDownload(step, route.size);
+  if (plan.whole != nullptr) {
+    plan.whole->Launch();
+    return QueueDownload(step, plan.size);
   }
-  if (route.forward != nullptr) {
-    route.forward->Launch();
+  if (plan.forward != nullptr) {
+    plan.forward->Launch();
   } else {
-    RunForward(route.size.rows, step.position_bound);
+    RunForward(plan.size.rows, step.position_bound);
   }
-  if (!model_.IsLastStage()) return QueueDownload(step, route.size);
-  RunPromptLogprobs(route.size);
-  if (!step.IsMasked()) Conclude(step, route, /*masked=*/false);
+  if (!model_.IsLastStage()) return QueueDownload(step, plan.size);
+  RunPromptLogprobs(plan.size);
+  if (!step.IsMasked()) Conclude(step, plan, /*masked=*/false);
 }
 
 void Worker::Resume(const Step& step, const Masks& masks) {
-  const Route route = RouteOf(step);
-  const StepSize& size = route.size;
+  const LaunchPlan plan = PlanLaunch(step);
+  const StepSize& size = plan.size;
   staging_.resize(StepMasks(nullptr, size, masks.bits.size()).bytes);
   StepMasks(staging_.data(), size, masks.bits.size()).Write(masks, size);
   Upload(device_, arrays_.masks, staging_);
@@ -198,71 +198,74 @@ void Worker::Resume(const Step& step, const Masks& masks) {
     }
     row += entry.rows;
   }
-  Conclude(step, route, /*masked=*/true);
+  Conclude(step, plan, /*masked=*/true);
 }
 
-void Worker::Conclude(const Step& step, const Route& route, bool masked) {
-  RunSampling(route.size, step.position_bound, masked);
-  const Landing& landing = landings_[launched_ % kMaxStepsInFlight];
-  if (landing.drafting) landing.drafting->Record();
-  for (int pass = 0; pass < verifier_.PassesInStep(step.tactic.depth) && route.tips > 0; ++pass)
-    LaunchDraftPass(step, route, pass);
-  QueueDownload(step, route.size);
+void Worker::Conclude(const Step& step, const LaunchPlan& plan, bool masked) {
+  RunSampling(plan.size, step.position_bound, masked);
+  const OutputSlot& output_slot = output_slots_[launched_ % kMaxStepsInFlight];
+  if (output_slot.drafting) output_slot.drafting->Record();
+  for (int pass = 0; pass < verifier_.PassesInStep(step.draft_plan.depth) && plan.draft_rows > 0; ++pass)
+    LaunchDraftPass(step, plan, pass);
+  QueueDownload(step, plan.size);
 }
 
-void Worker::LaunchDraftPass(const Step& step, const Route& route, int pass) {
-  if (route.drafts != nullptr) return (*route.drafts)[pass]->Launch();
-  RunDraftPass(pass, route.tips, step.position_bound);
+void Worker::LaunchDraftPass(const Step& step, const LaunchPlan& plan, int pass) {
+  if (plan.drafts != nullptr) return (*plan.drafts)[pass]->Launch();
+  RunDraftPass(pass, plan.draft_rows, step.position_bound);
 }
 
 void Worker::QueueDownload(const Step& step, const StepSize& size) {
-  const Landing& landing = landings_[launched_++ % kMaxStepsInFlight];
+  const OutputSlot& output_slot = output_slots_[launched_++ % kMaxStepsInFlight];
   const size_t bytes = model_.IsLastStage() ? StepOutputs(nullptr, size, capacity_).BytesFor(step) : 0;
-  if (bytes > 0) device_.Download(landing.outputs.get(), arrays_.outputs, bytes);
-  landing.done->Record();
+  if (bytes > 0) device_.Download(output_slot.outputs.get(), arrays_.outputs, bytes);
+  output_slot.done->Record();
 }
 
 std::byte* Worker::Wait() {
   WINNOW_CHECK(finished_ < launched_);
-  const Landing& landing = landings_[finished_++ % kMaxStepsInFlight];
-  landing.done->Wait();
-  return landing.outputs.get();
+  const OutputSlot& output_slot = output_slots_[finished_++ % kMaxStepsInFlight];
+  output_slot.done->Wait();
+  return output_slot.outputs.get();
 }
 
 std::vector<Outcome> Worker::Read(const Step& step, std::byte* block) const {
   if (!model_.IsLastStage()) return {};
-  return StepOutputs(block, RouteOf(step).size, capacity_).Read(step);
+  return StepOutputs(block, PlanLaunch(step).size, capacity_).Read(step);
 }
 
 std::vector<Timing> Worker::Timings(const Step& step) const {
-  const Landing& landing = landings_[(finished_ - 1) % kMaxStepsInFlight];
-  if (!landing.started) return {};
+  const OutputSlot& output_slot = output_slots_[(finished_ - 1) % kMaxStepsInFlight];
+  if (!output_slot.started) return {};
   const StepSize size = StepSize::Of(step);
-  const int depth = step.tactic.depth;
-  if (RouteOf(step).whole != nullptr) return {{0, size.rows, landing.done->MillisecondsSince(*landing.started), depth}};
+  const int depth = step.draft_plan.depth;
+  if (PlanLaunch(step).whole != nullptr)
+    return {{0, size.rows, output_slot.done->MillisecondsSince(*output_slot.started), depth}};
 
   std::vector<Timing> timings;
-  if (step.IsDecodeOnly()) timings.push_back({0, size.rows, landing.drafting->MillisecondsSince(*landing.started)});
+  if (step.IsDecodeOnly())
+    timings.push_back({0, size.rows, output_slot.drafting->MillisecondsSince(*output_slot.started)});
   if (depth > 0 && size.runs > 0) {
-    timings.push_back({Timing::kDraftPass, size.runs, landing.done->MillisecondsSince(*landing.drafting) / depth});
+    timings.push_back(
+        {Timing::kDraftPass, size.runs, output_slot.done->MillisecondsSince(*output_slot.drafting) / depth});
   }
   return timings;
 }
 
 std::vector<int32_t> Worker::Draft(const Step& step, int pass) {
-  LaunchDraftPass(step, RouteOf(step), pass);
+  LaunchDraftPass(step, PlanLaunch(step), pass);
   const int count = StepSize::Of(step).runs;
-  auto* landed = reinterpret_cast<int32_t*>(draft_landing_.outputs.get());
+  auto* landed = reinterpret_cast<int32_t*>(draft_output_.outputs.get());
   device_.Download(landed, arrays_.drafts, count * sizeof(int32_t));
-  draft_landing_.done->Record();
-  draft_landing_.done->Wait();
+  draft_output_.done->Record();
+  draft_output_.done->Wait();
   std::vector<int32_t> drafts(landed, landed + count);
-  std::ranges::replace(drafts, -1, 0);  // As ExtendChainsOp does.
+  std::ranges::replace(drafts, -1, 0);  // As AppendDraftsOp does.
   return drafts;
 }
 
 void Worker::ReplaceDrafts(const Step& step, int pass, const std::vector<int32_t>& drafts) {
-  Upload(device_, arrays_.tips.token, drafts);
+  Upload(device_, arrays_.draft_rows.token, drafts);
   for (int run = 0; const Entry& entry : step.entries) {
     if (entry.samples == 0) continue;
     const int32_t& draft = drafts[run++];
@@ -280,7 +283,7 @@ Pass Worker::MakePass(const Rows& rows, int position_bound) const {
 
 void Worker::RunForward(int rows, int position_bound) {
   const StepInputs in(arrays_.inputs, {.rows = rows});
-  if (verifier_.FillsRowsOnDevice()) device_.Run(OpenRowsOp{.rows = in.rows, .sequences = arrays_.sequences});
+  if (verifier_.FillsRowsOnDevice()) device_.Run(PrepareInputsOp{.rows = in.rows, .sequences = arrays_.sequences});
   output_ = model_.Forward(MakePass(in.rows, position_bound), input_);
 }
 
@@ -333,8 +336,8 @@ void Worker::RunSampling(const StepSize& size, int position_bound, bool masked) 
                          .sequences = arrays_.sequences,
                          .next_token = in.next_token,
                          .emitted = out.emitted,
-                         .tips = Tips(size.runs),
-                         .tip_index = arrays_.tip_index});
+                         .draft_rows = DraftRows(size.runs),
+                         .draft_row_index = arrays_.draft_row_index});
   }
   if (drafter_ == nullptr) return;
   Rows shifted = in.rows;
@@ -343,17 +346,18 @@ void Worker::RunSampling(const StepSize& size, int position_bound, bool masked) 
 }
 
 void Worker::RunDraftPass(int pass, int count, int position_bound) {
-  const Rows tips = Tips(count);
+  const Rows draft_rows = DraftRows(count);
   const StepOutputs out(arrays_.outputs, {.runs = count}, capacity_);
   int32_t* const drafts = pass < out.draft_count ? out.drafts + int64_t{pass} * count : arrays_.drafts;
-  drafter_->Propose(pass, MakePass(tips, position_bound), arrays_.tip_index, arrays_.sequences, drafts);
-  device_.Run(ExtendChainsOp{.tips = tips, .drafts = drafts, .link = pass + 1, .sequences = arrays_.sequences});
+  drafter_->Propose(pass, MakePass(draft_rows, position_bound), arrays_.draft_row_index, arrays_.sequences, drafts);
+  device_.Run(
+      AppendDraftsOp{.draft_rows = draft_rows, .drafts = drafts, .link = pass + 1, .sequences = arrays_.sequences});
 }
 
-Rows Worker::Tips(int count) const {
-  Rows tips = arrays_.tips;
-  tips.count = count;
-  return tips;
+Rows Worker::DraftRows(int count) const {
+  Rows draft_rows = arrays_.draft_rows;
+  draft_rows.count = count;
+  return draft_rows;
 }
 
 }  // namespace winnow

@@ -20,7 +20,7 @@
 
 namespace winnow {
 
-// Where a stage other than the first receives its Handoff.
+// Where a stage other than the first receives its IntermediateTensors.
 struct StageInput {
   void Layout(Arena& arena, const Architecture& config, int rows);
 
@@ -37,7 +37,7 @@ class Worker {
   static size_t DeviceBytes(const Capacity& capacity, int vocabulary);
 
   // Loads the model and records the graphs. A stage that is not the first reads `input` in each step.
-  Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, const Handoff& input = {},
+  Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, const IntermediateTensors& input = {},
          const LoadProgress& progress = {}, Communicator* peers = nullptr);
 
   // Queues a step. On the last stage a masked one stops after its forward pass, and must be resumed before another is
@@ -49,10 +49,10 @@ class Worker {
   // Its two halves, between which is the block that came down.
   std::byte* Wait();
   std::vector<Outcome> Read(const Step& step, std::byte* block) const;
-  // What that step took, where one rank chooses its depth by it.
+  // What that step took, where a single stage chooses its depth by it.
   std::vector<Timing> Timings(const Step& step) const;
   // What each step leaves for the next stage.
-  const Handoff& output() const { return output_; }
+  const IntermediateTensors& output() const { return output_; }
 
   // For the last stage of a pipeline, after Finish. Runs draft pass 0, 1, 2..., and waits for a draft for each entry
   // that samples. The next pass goes on from those, unless they are replaced.
@@ -71,10 +71,10 @@ class Worker {
     void Layout(Arena& arena, const Capacity& capacity, int vocabulary);
 
     Sequences sequences;
-    int32_t* page_table = nullptr;  // [slots, PagesFor(context)]
-    Rows tips;                      // [slots]
-    int32_t* tip_index = nullptr;   // [slots]
-    int32_t* drafts = nullptr;      // [slots] Of a pass that is no part of a step.
+    int32_t* page_table = nullptr;       // [slots, PagesFor(context)]
+    Rows draft_rows;                     // [slots]
+    int32_t* draft_row_index = nullptr;  // [slots]
+    int32_t* drafts = nullptr;           // [slots] Of a pass that is no part of a step.
     std::byte* inputs = nullptr;
     std::byte* outputs = nullptr;
     std::byte* masks = nullptr;
@@ -87,16 +87,16 @@ class Worker {
   using DraftPasses = std::vector<std::unique_ptr<Graph>>;
 
   // How a step runs. What has no graph is launched directly.
-  struct Route {
+  struct LaunchPlan {
     StepSize size;  // With the padding.
     Graph* whole = nullptr;
     Graph* forward = nullptr;
     const DraftPasses* drafts = nullptr;
-    int tips = 0;  // The rows of a draft pass.
+    int draft_rows = 0;  // The rows of a draft pass.
   };
 
   // Where a step's outputs come down, and the points that it passes.
-  struct Landing {
+  struct OutputSlot {
     Buffer outputs{nullptr, nullptr};
     std::unique_ptr<Event> done;
     std::unique_ptr<Event> started;  // These two only if Timings has any to give.
@@ -104,10 +104,10 @@ class Worker {
   };
 
   void RecordGraphs();
-  Route RouteOf(const Step& step) const;
+  LaunchPlan PlanLaunch(const Step& step) const;
   // All that follows the forward pass, where the step is not one graph.
-  void Conclude(const Step& step, const Route& route, bool masked);
-  void LaunchDraftPass(const Step& step, const Route& route, int pass);
+  void Conclude(const Step& step, const LaunchPlan& plan, bool masked);
+  void LaunchDraftPass(const Step& step, const LaunchPlan& plan, int pass);
   void QueueDownload(const Step& step, const StepSize& size);
 
   // These call only Device::Run, and are the same whether recorded or not.
@@ -116,13 +116,13 @@ class Worker {
   void RunSampling(const StepSize& size, int position_bound, bool masked);
   void RunDraftPass(int pass, int count, int position_bound);
   Pass MakePass(const Rows& rows, int position_bound) const;
-  Rows Tips(int count) const;
+  Rows DraftRows(int count) const;
 
   Device& device_;
   Capacity capacity_;
   const Verifier& verifier_;
-  Handoff input_;
-  Handoff output_;
+  IntermediateTensors input_;
+  IntermediateTensors output_;
   Model model_;
   std::unique_ptr<Drafter> drafter_;  // Null without drafts.
   Arrays arrays_;
@@ -133,8 +133,8 @@ class Worker {
   std::map<int, DraftPasses> draft_graphs_;
 
   std::vector<std::byte> staging_;  // The host's copy of a block on its way up.
-  std::array<Landing, kMaxStepsInFlight> landings_;
-  Landing draft_landing_;
+  std::array<OutputSlot, kMaxStepsInFlight> output_slots_;
+  OutputSlot draft_output_;
   uint64_t launched_ = 0;
   uint64_t finished_ = 0;
 };

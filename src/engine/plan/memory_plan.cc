@@ -8,7 +8,7 @@
 
 #include "base/units.h"
 #include "engine/plan/planner.h"
-#include "engine/plan/suggestions.h"
+#include "engine/plan/remedies.h"
 
 namespace winnow {
 namespace {
@@ -95,10 +95,11 @@ MemoryPlan PlanMemory(const EngineOptions& options, const Checkpoint& checkpoint
   return PlanMemory(options, checkpoint, SeatRanks(devices));
 }
 
-MemoryPlan PlanMemory(const EngineOptions& options, const Checkpoint& checkpoint, std::vector<Seat> seats) {
+MemoryPlan PlanMemory(const EngineOptions& options, const Checkpoint& checkpoint,
+                      std::vector<RankDevice> rank_devices) {
   ValidateOptions(options);
   Planner planner(checkpoint);
-  const Setup setup{.options = options, .seats = std::move(seats)};
+  const Setup setup{.options = options, .rank_devices = std::move(rank_devices)};
   MemoryPlan plan = planner.Plan(setup);
   if (!plan.Fits()) plan.remedies = FindRemedies(planner, setup, plan);
   return plan;

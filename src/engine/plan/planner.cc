@@ -19,7 +19,7 @@ namespace {
 
 // A GPU rounds each of a worker's few allocations up to 2 MiB.
 constexpr size_t kRoundingBytes = size_t{10} << 20;
-// Enough rows at once for the head's product to be efficient.
+// Enough rows at once for the head's GEMM to be efficient.
 constexpr int kScoredRows = 128;
 // Stages are timed at this context. It is also the one that remedies are sought for, if none was asked for.
 constexpr int kTypicalContext = 8192;
@@ -33,7 +33,8 @@ void RequireCount(const char* flag, std::optional<int> value, int least) {
 // Everything but the pages.
 Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int context) {
   const EngineOptions& options = setup.options;
-  const Seat& smallest = *std::ranges::min_element(setup.seats, {}, [](const Seat& seat) { return seat.memory.total; });
+  const RankDevice& smallest = *std::ranges::min_element(
+      setup.rank_devices, {}, [](const RankDevice& rank_device) { return rank_device.memory.total; });
   const EngineOptions::Batch defaults = DefaultBatch(*smallest.device, smallest.memory.total);
   Capacity capacity;
   capacity.context = context;
@@ -61,15 +62,16 @@ Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int co
   return capacity;
 }
 
-size_t DriverBytes(const Seat& seat, const Shard& shard) {
-  if (!seat.device->IsGpu()) return 0;
-  return seat.memory.driver + kRoundingBytes + CommunicatorBytes(*seat.device, shard.ranks, seat.shared);
+size_t DriverBytes(const RankDevice& rank_device, const Shard& shard) {
+  if (!rank_device.device->IsGpu()) return 0;
+  return rank_device.memory.driver + kRoundingBytes +
+         CommunicatorBytes(*rank_device.device, shard.ranks, rank_device.shared);
 }
 
-size_t Budget(const EngineOptions& options, const Seat& seat) {
-  const size_t available = seat.memory.free + seat.memory.driver;
-  if (!seat.device->IsGpu() || options.SetsCacheSize()) return available;
-  const double share = options.gpu_memory_utilization * static_cast<double>(seat.memory.total);
+size_t Budget(const EngineOptions& options, const RankDevice& rank_device) {
+  const size_t available = rank_device.memory.free + rank_device.memory.driver;
+  if (!rank_device.device->IsGpu() || options.SetsCacheSize()) return available;
+  const double share = options.gpu_memory_utilization * static_cast<double>(rank_device.memory.total);
   return std::min(available, static_cast<size_t>(share));
 }
 
@@ -100,7 +102,7 @@ int ChoosePages(const Setup& setup, const MemoryPlan& plan) {
   for (const RankPlan& rank : plan.ranks) {
     pages = std::min(pages, std::max((rank.budget - std::min(rank.budget, rank.Total())) / rank.page, needed));
   }
-  if (!setup.seats.front().device->IsGpu()) {
+  if (!setup.rank_devices.front().device->IsGpu()) {
     const size_t modest = EngineOptions::kCpuCacheBytes / (plan.TokenBytes() * kPageTokens);
     pages = std::min(pages, std::max(modest, options.max_model_len ? needed : 1));
   }
@@ -134,16 +136,16 @@ StepShape TypicalStep(const ModelConfig& config, int depth) {
 
 }  // namespace
 
-std::vector<Seat> SeatRanks(std::span<const DeviceSpec* const> devices) {
-  std::vector<Seat> seats;
+std::vector<RankDevice> SeatRanks(std::span<const DeviceSpec* const> devices) {
+  std::vector<RankDevice> rank_devices;
   for (const DeviceSpec* device : devices) {
     const DeviceMemory whole = device->Memory();
     const size_t ranks = std::ranges::count(devices, device);
-    seats.push_back({device,
-                     {.total = whole.total / ranks, .free = whole.free / ranks, .driver = whole.driver / ranks},
-                     ShareDevices(devices)});
+    rank_devices.push_back({device,
+                            {.total = whole.total / ranks, .free = whole.free / ranks, .driver = whole.driver / ranks},
+                            ShareDevices(devices)});
   }
-  return seats;
+  return rank_devices;
 }
 
 EngineOptions::Batch DefaultBatch(const DeviceSpec& device, size_t total_bytes) {
@@ -200,12 +202,12 @@ MemoryPlan Planner::PlanContext(const Setup& setup, int context) {
   const EngineOptions& options = setup.options;
   MemoryPlan plan{.capacity = ChooseCapacity(setup, checkpoint_, context)};
   const std::vector<LayerRange> stages = Split(setup, plan.capacity);
-  for (int i = 0; i < std::ssize(setup.seats); ++i) {
+  for (int i = 0; i < std::ssize(setup.rank_devices); ++i) {
     Capacity rank = plan.capacity;
     rank.layers = stages[i / rank.shard.ranks];
     rank.shard.rank = i % rank.shard.ranks;
-    plan.ranks.push_back(Measure(rank, setup.seats[i]));
-    plan.ranks.back().budget = Budget(options, setup.seats[i]);
+    plan.ranks.push_back(Measure(rank, setup.rank_devices[i]));
+    plan.ranks.back().budget = Budget(options, setup.rank_devices[i]);
   }
   plan.capacity.pages = ChoosePages(setup, plan);
   for (RankPlan& rank : plan.ranks) rank.cache = rank.page * plan.capacity.pages;
@@ -231,7 +233,7 @@ std::vector<LayerRange> Planner::Split(const Setup& setup, Capacity capacity) {
     RankPlan memory;
     double time = 0;
   };
-  const DeviceSpec& device = *setup.seats.front().device;
+  const DeviceSpec& device = *setup.rank_devices.front().device;
   // Balance matters most under load, where an adaptive depth falls to nothing.
   const std::vector<LayerCost>& layers =
       LayerCosts(capacity, options.speculation.adaptive ? 0 : capacity.drafts, device);
@@ -248,9 +250,9 @@ std::vector<LayerRange> Planner::Split(const Setup& setup, Capacity capacity) {
     }
     const size_t page = candidate->memory.page;
     const auto group =
-        std::span(setup.seats).subspan(static_cast<size_t>(stage) * capacity.shard.ranks, capacity.shard.ranks);
-    const Seat& tightest =
-        *std::ranges::min_element(group, {}, [&](const Seat& seat) { return Budget(options, seat); });
+        std::span(setup.rank_devices).subspan(static_cast<size_t>(stage) * capacity.shard.ranks, capacity.shard.ranks);
+    const RankDevice& tightest = *std::ranges::min_element(
+        group, {}, [&](const RankDevice& rank_device) { return Budget(options, rank_device); });
     const size_t taken = candidate->memory.Total() + DriverBytes(tightest, capacity.shard);
     const size_t budget = Budget(options, tightest);
     if (taken > budget) return {-static_cast<double>(taken - budget), candidate->time};
@@ -262,12 +264,12 @@ std::vector<LayerRange> Planner::Split(const Setup& setup, Capacity capacity) {
   return BalanceStages(layers_, stages, costs, {.needed = needed, .usable = usable});
 }
 
-RankPlan Planner::Measure(const Capacity& capacity, const Seat& seat) {
-  const DeviceSpec& device = *seat.device;
+RankPlan Planner::Measure(const Capacity& capacity, const RankDevice& rank_device) {
+  const DeviceSpec& device = *rank_device.device;
   RankPlan rank = MeasureBuffers(capacity, device);
   rank.device = device.Name();
   rank.kernel_tier = device.KernelTier();
-  rank.driver = DriverBytes(seat, capacity.shard);
+  rank.driver = DriverBytes(rank_device, capacity.shard);
 
   ModelOptions model = capacity.ForModel();
   const WeightMemory& weights = Weights(model, device);

@@ -18,21 +18,21 @@
 namespace winnow {
 
 // One rank's device, and its part of that device's memory.
-struct Seat {
+struct RankDevice {
   const DeviceSpec* device = nullptr;
   DeviceMemory memory;
   bool shared = false;  // Some ranks, if not this one, share a device.
 };
-std::vector<Seat> SeatRanks(std::span<const DeviceSpec* const> devices);
+std::vector<RankDevice> SeatRanks(std::span<const DeviceSpec* const> devices);
 
-MemoryPlan PlanMemory(const EngineOptions& options, const Checkpoint& checkpoint, std::vector<Seat> seats);
+MemoryPlan PlanMemory(const EngineOptions& options, const Checkpoint& checkpoint, std::vector<RankDevice> rank_devices);
 
 // What a plan is made for.
 struct Setup {
   EngineOptions options;
-  std::vector<Seat> seats;
+  std::vector<RankDevice> rank_devices;
 
-  int Stages() const { return static_cast<int>(seats.size()) / options.tensor_parallel_size; }
+  int Stages() const { return static_cast<int>(rank_devices.size()) / options.tensor_parallel_size; }
 };
 
 // The defaults of max_num_seqs and max_num_batched_tokens on a device with that much memory.
@@ -61,7 +61,7 @@ class Planner {
   // Without remedies.
   MemoryPlan Plan(const Setup& setup);
   // What a given capacity costs. The budget is left at 0.
-  RankPlan Measure(const Capacity& capacity, const Seat& seat);
+  RankPlan Measure(const Capacity& capacity, const RankDevice& rank_device);
 
  private:
   // Of a layer as a stage of its own, so the first and the last count what goes with them.

@@ -34,7 +34,7 @@ std::shared_ptr<const Mask> Intern(Mask mask) {
 
 }  // namespace
 
-struct ChainMasks::Chain : std::enable_shared_from_this<Chain> {
+struct MaskBuilder::Chain : std::enable_shared_from_this<Chain> {
   using Lock = std::unique_lock<std::mutex>;
 
   Chain(std::shared_ptr<MaskSource> its_source, int vocabulary, std::function<void()> its_wake)
@@ -43,7 +43,7 @@ struct ChainMasks::Chain : std::enable_shared_from_this<Chain> {
   bool IsComplete() const {
     if (failure || masks.size() > drafts.size()) return true;
     if (masks.empty()) return false;
-    // The sample cannot equal a draft that its mask forbids, so the links from that draft on will be rejected.
+    // The sample cannot equal a draft that its mask forbids, so the rows from that draft on will be rejected.
     return !Allows(*masks.back(), drafts[masks.size() - 1]);
   }
 
@@ -103,25 +103,25 @@ struct ChainMasks::Chain : std::enable_shared_from_this<Chain> {
   bool closed = false;
 };
 
-ChainMasks::ChainMasks(std::shared_ptr<MaskSource> source, int vocabulary, std::function<void()> wake)
+MaskBuilder::MaskBuilder(std::shared_ptr<MaskSource> source, int vocabulary, std::function<void()> wake)
     : chain_(std::make_shared<Chain>(std::move(source), vocabulary, std::move(wake))) {
   Builders(/*quick=*/true);  // If threads cannot be started, that fails this request and not the engine.
   Chain::Lock lock(chain_->mutex);
   chain_->BuildNext(lock, /*quick=*/false);
 }
 
-ChainMasks::~ChainMasks() {
+MaskBuilder::~MaskBuilder() {
   const std::scoped_lock lock(chain_->mutex);
   chain_->closed = true;
 }
 
-void ChainMasks::Follow(std::span<const int32_t> output, std::span<const int32_t> drafts) {
+void MaskBuilder::Follow(std::span<const int32_t> output, std::span<const int32_t> drafts) {
   Chain& chain = *chain_;
   const std::scoped_lock lock(chain.mutex);
   const auto gained = output.subspan(chain.output.size());
-  std::vector<int32_t> links(gained.begin(), gained.end());
-  links.insert(links.end(), drafts.begin(), drafts.end());
-  const size_t holding = 1 + (std::ranges::mismatch(chain.drafts, links).in1 - chain.drafts.begin());
+  std::vector<int32_t> rows(gained.begin(), gained.end());
+  rows.insert(rows.end(), drafts.begin(), drafts.end());
+  const size_t holding = 1 + (std::ranges::mismatch(chain.drafts, rows).in1 - chain.drafts.begin());
 
   const size_t built = chain.masks.size();
   chain.outdated |= built >= holding || built < gained.size();
@@ -133,21 +133,21 @@ void ChainMasks::Follow(std::span<const int32_t> output, std::span<const int32_t
   if (!chain.IsComplete() && !std::exchange(chain.is_posted, true)) chain.Post(/*quick=*/true);
 }
 
-ChainMasks::Status ChainMasks::Await(Clock::time_point deadline) const {
+MaskBuilder::Status MaskBuilder::Await(Clock::time_point deadline) const {
   Chain& chain = *chain_;
   Chain::Lock lock(chain.mutex);
   if (deadline != Clock::time_point()) chain.changed.wait_until(lock, deadline, [&] { return chain.IsComplete(); });
-  return {.links = chain.failure ? std::numeric_limits<int>::max() : static_cast<int>(chain.masks.size()),
+  return {.rows = chain.failure ? std::numeric_limits<int>::max() : static_cast<int>(chain.masks.size()),
           .complete = chain.IsComplete(),
           .cost = chain.cost};
 }
 
-void ChainMasks::CopyTo(int first_link, int count, int first_sample, Masks& masks) const {
+void MaskBuilder::CopyTo(int first_row, int count, int first_sample, Masks& masks) const {
   Chain& chain = *chain_;
   const std::scoped_lock lock(chain.mutex);
   if (chain.failure) std::rethrow_exception(chain.failure);
-  for (int i = 0; i < count && first_link + i < std::ssize(chain.masks); ++i) {
-    const Mask& mask = *chain.masks[first_link + i];
+  for (int i = 0; i < count && first_row + i < std::ssize(chain.masks); ++i) {
+    const Mask& mask = *chain.masks[first_row + i];
     masks.index[first_sample + i] = static_cast<int32_t>(masks.bits.size() / mask.size());
     masks.bits.insert(masks.bits.end(), mask.begin(), mask.end());
   }

@@ -50,11 +50,11 @@ void Scheduler::Fail(Job& job, std::string error) {
 
 std::optional<Step> Scheduler::Plan() {
   if (held_chunks_) return std::exchange(held_chunks_, std::nullopt);
-  Step step{.tactic = policy_.Choose(std::max(DecodingCount(), 1))};
-  if (!verifier_.HasRoom(in_flight_, step.tactic, capacity_)) return std::nullopt;
+  Step step{.draft_plan = policy_.Choose(std::max(DecodingCount(), 1))};
+  if (!verifier_.HasRoom(in_flight_, step.draft_plan, capacity_)) return std::nullopt;
   const bool starved = PlanDecode(step);
   const int decode_rows = StepSize::Of(step).rows;
-  Step chunks{.tactic = step.tactic};
+  Step chunks{.draft_plan = step.draft_plan};
   PlanChunks(capacity_.rows - decode_rows, /*may_admit=*/!starved, chunks);
   const int prefill_rows = StepSize::Of(chunks).rows;
   if (decode_rows + prefill_rows == 0) return std::nullopt;
@@ -77,7 +77,7 @@ bool Scheduler::PlanDecode(Step& step) {
   int owed = 0;  // Pages that older sequences are waiting for.
   // NOLINTNEXTLINE(modernize-loop-convert): preemption shortens the queue.
   for (size_t i = 0; i < running_.size(); ++i) {
-    const std::optional<DecodeRows> next = verifier_.NextRows(*running_[i], step.tactic, capacity_);
+    const std::optional<DecodeRows> next = verifier_.NextRows(*running_[i], step.draft_plan, capacity_);
     if (next && TryGrow(*next->job, next->reach, owed, step)) ready.push_back(*next);
   }
 
@@ -130,7 +130,7 @@ void Scheduler::PlanChunk(Job& job, int& budget, Step& step) {
 bool Scheduler::TryAdmit(Job& job, Step& step) {
   // A long prompt takes a while to look up, so that is not repeated while nothing changes.
   if (job.steps_in_flight > 0 || free_slots_.empty() || job.refused_at == pool_.FreeCount()) return false;
-  if (job.sequence.IsMasked() && job.sequence.masks().Await().links == 0) return false;
+  if (job.sequence.IsMasked() && job.sequence.masks().Await().rows == 0) return false;
   const std::vector<PagePool::Hit> hits = FindPrefix(job);
   const int missing = PagesFor(job.Reach(1 + capacity_.Lookahead())) - static_cast<int>(hits.size());
   const auto kept = std::ranges::count_if(hits, [this](const PagePool::Hit& hit) { return pool_.IsFree(hit.page); });
@@ -200,7 +200,7 @@ void Scheduler::Enter(Job& job, Entry entry, int reach, Step& step) {
   ++job.steps_in_flight;
   job.least_unseen += std::min(entry.samples, 1);
   job.most_unseen += entry.samples;
-  job.drafts = step.tactic.depth;
+  job.drafts = step.draft_plan.depth;
   step.position_bound = std::max(step.position_bound, reach);
   step.entries.push_back(std::move(entry));
 }

@@ -42,7 +42,7 @@ class Scheduler {
   // With more decode rows, a step of their own would cost too much.
   static constexpr int kExactDecodeRows = 32;
 
-  // For the rest, see SpeculationPolicy.
+  // For the rest, see DraftPolicy.
   explicit Scheduler(const Capacity& capacity, const SpeculationOptions& speculation = {}, int lanes = 1);
 
   void Add(RequestId id, Sequence sequence);
@@ -102,7 +102,7 @@ class Scheduler {
 
   Capacity capacity_;
   const Verifier& verifier_;
-  SpeculationPolicy policy_;
+  DraftPolicy policy_;
   std::optional<Step> held_chunks_;  // The second half of a split step.
   StepsInFlight in_flight_;          // The two halves count as one.
   uint64_t turns_ = 0;

@@ -41,7 +41,7 @@ Sequence::Sequence(Request request, const EngineInfo& info, uint64_t fresh_seed,
       limit_((request_.max_tokens ? prompt_length_ + *request_.max_tokens : info.max_model_len) - 1),
       round_length_(std::max(info.num_speculative_tokens, 1)) {
   if (request_.mask_source) {
-    masks_ = std::make_unique<ChainMasks>(std::move(request_.mask_source), info.vocabulary, std::move(wake));
+    masks_ = std::make_unique<MaskBuilder>(std::move(request_.mask_source), info.vocabulary, std::move(wake));
   }
   if (!request_.ignore_eos) eos_tokens_ = info.eos_token_ids;
   if (!IsMasked()) chances_ = ConditionalChances(info.synthetic_rates);  // Chance would break through a mask.
@@ -66,7 +66,7 @@ std::optional<std::string> Sequence::PageText(int page, bool with_next) const {
 Admission Sequence::Admit(int slot) {
   drafts_.clear();
   UpdateMasks();
-  links_in_flight_ = 1;  // The prefill ends with the newest token.
+  rows_in_flight_ = 1;  // The prefill ends with the newest token.
   round_position_ = 0;
   std::vector<TokenBias> biases;
   biases.reserve(request_.logit_bias->size());
@@ -96,23 +96,23 @@ Entry Sequence::Chain(int slot, int rows) const {
           .top_logprobs = TopLogprobs()};
 }
 
-int Sequence::ReadyLinks(const Tactic& tactic) const {
-  int links = 1 + std::min(static_cast<int>(drafts_.size()), tactic.depth);
+int Sequence::ReadyRows(const DraftPlan& draft_plan) const {
+  int rows = 1 + std::min(static_cast<int>(drafts_.size()), draft_plan.depth);
   if (masks_) {
-    const ChainMasks::Status masked = masks_->Await();
-    if (masked.links < links && !masked.complete && !tactic.waves) return 0;
-    links = std::min(links, masked.links);
+    const MaskBuilder::Status masked = masks_->Await();
+    if (masked.rows < rows && !masked.complete && !draft_plan.waves) return 0;
+    rows = std::min(rows, masked.rows);
   }
-  if (tactic.waves) return links_in_flight_ < links ? 1 : 0;
-  return links_in_flight_ == 0 ? links : 0;
+  if (draft_plan.waves) return rows_in_flight_ < rows ? 1 : 0;
+  return rows_in_flight_ == 0 ? rows : 0;
 }
 
-Entry Sequence::SendLinks(int slot, int rows) {
+Entry Sequence::SendRows(int slot, int rows) {
   Entry entry = Chain(slot, rows);
   entry.position = NextPosition();
   entry.penalized = request_.sampling.Penalized();
-  for (int row = 0; row < rows; ++row, ++links_in_flight_) {
-    entry.links.push_back(links_in_flight_ == 0 ? tokens_.back() : drafts_[links_in_flight_ - 1]);
+  for (int row = 0; row < rows; ++row, ++rows_in_flight_) {
+    entry.chain_tokens.push_back(rows_in_flight_ == 0 ? tokens_.back() : drafts_[rows_in_flight_ - 1]);
   }
   return entry;
 }
@@ -134,8 +134,8 @@ Entry Sequence::Chunk(int slot, int begin, int end, int scored_until) const {
 }
 
 void Sequence::AddMasks(const Entry& entry, int first_sample, Masks& masks) const {
-  const int first_link = entry.links.empty() ? 0 : entry.position - (Length() - 1);
-  masks_->CopyTo(first_link, entry.samples, first_sample, masks);
+  const int first_row = entry.chain_tokens.empty() ? 0 : entry.position - (Length() - 1);
+  masks_->CopyTo(first_row, entry.samples, first_sample, masks);
 }
 
 void Sequence::UpdateMasks() {
@@ -203,7 +203,7 @@ void Sequence::Verify(const Entry& entry, std::span<const int32_t> samples, Upda
   update.first_draft = round_position_;
 
   ConsumeDrafts(drafts_, samples);
-  links_in_flight_ = goes_on ? links_in_flight_ - entry.samples : 0;
+  rows_in_flight_ = goes_on ? rows_in_flight_ - entry.samples : 0;
   round_position_ = goes_on ? next_position : 0;
 }
 

@@ -18,7 +18,7 @@ namespace winnow {
 // A request's tokens as far as the host has seen them, and the rules that end it. It outlasts any preemption.
 class Sequence {
  public:
-  // The request must be valid. `fresh_seed` is used if it has no seed. For `wake`, see ChainMasks.
+  // The request must be valid. `fresh_seed` is used if it has no seed. For `wake`, see MaskBuilder.
   Sequence(Request request, const EngineInfo& info, uint64_t fresh_seed, std::function<void()> wake = {});
 
   int Length() const { return static_cast<int>(tokens_.size()); }
@@ -30,7 +30,7 @@ class Sequence {
   bool NeedsNoRows() const { return limit_ < prompt_length_ && ScoredRows() == 0; }
   bool IsMasked() const { return masks_ != nullptr; }
   // Only of a masked one.
-  const ChainMasks& masks() const { return *masks_; }
+  const MaskBuilder& masks() const { return *masks_; }
 
   // What a full page's contents depend on, besides the pages before it: its tokens, and for the draft layer the next
   // one. Nothing if they are not all known yet.
@@ -41,14 +41,14 @@ class Sequence {
   Entry Chain(int slot, int rows) const;
 
   // In a pipeline, the host names a chain's rows: how many it can send now, from which position, and those rows.
-  int ReadyLinks(const Tactic& tactic) const;
-  int NextPosition() const { return Length() - 1 + links_in_flight_; }
-  Entry SendLinks(int slot, int rows);
+  int ReadyRows(const DraftPlan& draft_plan) const;
+  int NextPosition() const { return Length() - 1 + rows_in_flight_; }
+  Entry SendRows(int slot, int rows);
 
   // The rows at positions [begin, end), of which those before `scored_until` already have their prompt logprobs.
   Entry Chunk(int slot, int begin, int end, int scored_until) const;
 
-  // Adds masks for the entry's samples, which start at `first_sample`. See ChainMasks::CopyTo.
+  // Adds masks for the entry's samples, which start at `first_sample`. See MaskBuilder::CopyTo.
   void AddMasks(const Entry& entry, int first_sample, Masks& masks) const;
 
   // Takes in a step's outcome, up to the token that ends the request. There is no update in the middle of a prefill,
@@ -72,10 +72,10 @@ class Sequence {
   std::vector<int32_t> eos_tokens_;        // Empty if the request ignores them.
   std::vector<float> chances_;             // Of synthetic acceptance.
   std::vector<int32_t> drafts_;            // Guesses at what follows tokens_. With its last, they are the chain.
-  int links_in_flight_ = 0;                // The chain's first links, in a pipeline. Stale waves do not count.
+  int rows_in_flight_ = 0;                 // The chain's first rows, in a pipeline. Stale waves do not count.
   int round_position_ = 0;                 // Of the first draft.
   std::vector<Logprobs> prompt_logprobs_;  // Held until the first update.
-  std::unique_ptr<ChainMasks> masks_;
+  std::unique_ptr<MaskBuilder> masks_;
 };
 
 }  // namespace winnow

@@ -12,12 +12,13 @@ constexpr auto kMaskPatience = std::chrono::milliseconds(5);
 
 class Async final : public Verifier {
  public:
-  bool HasRoom(const StepsInFlight& /*in_flight*/, const Tactic& /*tactic*/,
+  bool HasRoom(const StepsInFlight& /*in_flight*/, const DraftPlan& /*draft_plan*/,
                const Capacity& /*capacity*/) const override {
     return true;
   }
 
-  std::optional<DecodeRows> NextRows(Job& job, const Tactic& /*tactic*/, const Capacity& capacity) const override {
+  std::optional<DecodeRows> NextRows(Job& job, const DraftPlan& /*draft_plan*/,
+                                     const Capacity& capacity) const override {
     const bool will_have_ended = job.sequence.Length() + job.least_unseen > job.sequence.limit();
     if (job.prefilled < job.prefill_end || will_have_ended) return std::nullopt;
     if (job.slow_masks && (job.steps_in_flight > 0 || !job.sequence.masks().Await().complete)) return std::nullopt;
@@ -30,7 +31,7 @@ class Async final : public Verifier {
   Entry TakeRows(Job& job, int rows) const override { return job.sequence.Chain(job.slot, rows); }
 
   bool AwaitMasks(Job& job, const Entry& entry, std::chrono::steady_clock::time_point start) const override {
-    const ChainMasks::Status status = job.sequence.masks().Await(start + kMaskPatience);
+    const MaskBuilder::Status status = job.sequence.masks().Await(start + kMaskPatience);
     job.slow_masks = !status.complete || status.cost > kMaskPatience / 2;
     if (!status.complete) job.drafts = entry.rows - 1;  // It is withdrawn, and keeps the drafts that it had.
     return status.complete;
@@ -47,8 +48,8 @@ class Async final : public Verifier {
     return sizes;
   }
 
-  bool SuitsFullGraph(const StepSize& size, const Tactic& tactic, const Capacity& capacity) const override {
-    return size.rows == size.runs * capacity.chain && tactic.depth == capacity.drafts;
+  bool SuitsFullGraph(const StepSize& size, const DraftPlan& draft_plan, const Capacity& capacity) const override {
+    return size.rows == size.runs * capacity.chain && draft_plan.depth == capacity.drafts;
   }
 };
 

@@ -42,10 +42,10 @@ double CostCurve::At(int rows) const {
   return std::max(share, std::prev(above)->second.milliseconds);
 }
 
-SpeculationPolicy::SpeculationPolicy(const SpeculationOptions& options, int max_depth, int stages, int lanes)
+DraftPolicy::DraftPolicy(const SpeculationOptions& options, int max_depth, int stages, int lanes)
     : options_(options), max_depth_(max_depth), lanes_(lanes), stages_(stages), acceptance_(max_depth) {}
 
-void SpeculationPolicy::Observe(const Timing& timing) {
+void DraftPolicy::Observe(const Timing& timing) {
   if (timing.stage == Timing::kDraftPass) return draft_.Observe(timing.rows, timing.milliseconds);
   const int chain = 1 + timing.passes;
   const double drafting = draft_.IsKnown() ? timing.passes * draft_.At(timing.rows / chain) : 0;
@@ -53,21 +53,21 @@ void SpeculationPolicy::Observe(const Timing& timing) {
   stages_[timing.stage].Observe(timing.rows, std::max(timing.milliseconds - drafting, timing.milliseconds / chain));
 }
 
-void SpeculationPolicy::Acceptance::Fade() {
+void DraftPolicy::Acceptance::Fade() {
   tried *= kAcceptanceMemory;
   accepted *= kAcceptanceMemory;
 }
 
-void SpeculationPolicy::Acceptance::Count(bool is_accepted) {
+void DraftPolicy::Acceptance::Count(bool is_accepted) {
   tried += 1;
   accepted += is_accepted ? 1 : 0;
 }
 
-bool SpeculationPolicy::Acceptance::IsPoor() const {
+bool DraftPolicy::Acceptance::IsPoor() const {
   return accepted + kTrustedDrafts < kGoodAcceptance * (tried + kTrustedDrafts);
 }
 
-void SpeculationPolicy::Observe(const Update& update) {
+void DraftPolicy::Observe(const Update& update) {
   for (Acceptance& position : acceptance_) position.Fade();
   for (int i = 0; i < std::ssize(update.drafts) && i <= update.accepted_drafts; ++i) {
     acceptance_[(update.first_draft + i) % max_depth_].Count(i < update.accepted_drafts);
@@ -78,7 +78,7 @@ void SpeculationPolicy::Observe(const Update& update) {
   WarnIfDraftsAreUseless();
 }
 
-void SpeculationPolicy::WarnIfDraftsAreUseless() {
+void DraftPolicy::WarnIfDraftsAreUseless() {
   if (warned_ || max_depth_ == 0 || !acceptance_.front().IsPoor()) return;
   const double share = acceptance_.front().accepted / acceptance_.front().tried;
   if (share >= kUselessAcceptance) return;
@@ -89,7 +89,7 @@ void SpeculationPolicy::WarnIfDraftsAreUseless() {
       100 * share, options_.adaptive ? "drafting pauses whenever it does not pay" : "drafting slows requests down");
 }
 
-Tactic SpeculationPolicy::Choose(int sequences) const {
+DraftPlan DraftPolicy::Choose(int sequences) const {
   const auto stages = static_cast<int>(stages_.size());
   const bool may_wave = options_.waves && max_depth_ > 0 && sequences < stages;
   if (stages == 1 && ((sequences == 1 && !recent_.IsPoor()) || !KnowsCosts())) return {.depth = max_depth_};
@@ -99,7 +99,7 @@ Tactic SpeculationPolicy::Choose(int sequences) const {
     return {.depth = depth, .waves = waves, .refill = waves ? depth / 2 : depth};
   }
 
-  Tactic best;
+  DraftPlan best;
   double best_rate = 1 / RoundTime(best, sequences, 1);
   // Each position starts from the one before it, and the first from certainty. As the counts fade at a depth that is
   // not in use, it therefore gets tried again.
@@ -113,9 +113,9 @@ Tactic SpeculationPolicy::Choose(int sequences) const {
     tokens += survival;
     for (const bool waves : {false, true}) {
       if (waves ? !may_wave : !proven) continue;
-      const Tactic tactic{.depth = depth, .waves = waves, .refill = waves ? Refill(depth) : depth};
-      if (const double rate = tokens / RoundTime(tactic, sequences, tokens); rate > best_rate) {
-        best = tactic;
+      const DraftPlan draft_plan{.depth = depth, .waves = waves, .refill = waves ? Refill(depth) : depth};
+      if (const double rate = tokens / RoundTime(draft_plan, sequences, tokens); rate > best_rate) {
+        best = draft_plan;
         best_rate = rate;
       }
     }
@@ -124,25 +124,23 @@ Tactic SpeculationPolicy::Choose(int sequences) const {
   return best;
 }
 
-bool SpeculationPolicy::KnowsCosts() const {
-  return draft_.IsKnown() && std::ranges::all_of(stages_, &CostCurve::IsKnown);
-}
+bool DraftPolicy::KnowsCosts() const { return draft_.IsKnown() && std::ranges::all_of(stages_, &CostCurve::IsKnown); }
 
 // A round takes as long as one sequence waits for it, or as the busiest stage or device works on all of them.
-double SpeculationPolicy::RoundTime(const Tactic& tactic, int sequences, double tokens) const {
+double DraftPolicy::RoundTime(const DraftPlan& draft_plan, int sequences, double tokens) const {
   const int groups = std::min(sequences, static_cast<int>(stages_.size()));
   const int batch = CeilDiv(sequences, groups);
-  const int steps = tactic.waves ? 1 + tactic.depth : 1;
-  const int rows = tactic.waves ? batch : batch * (1 + tactic.depth);
-  const double drafting = tactic.depth * draft_.At(batch);
+  const int steps = draft_plan.waves ? 1 + draft_plan.depth : 1;
+  const int rows = draft_plan.waves ? batch : batch * (1 + draft_plan.depth);
+  const double drafting = draft_plan.depth * draft_.At(batch);
 
-  double latency = tactic.waves ? (tokens - 1) * WavePeriod() : drafting;
+  double latency = draft_plan.waves ? (tokens - 1) * WavePeriod() : drafting;
   double busiest = 0;
   double work = 0;
   for (const CostCurve& stage : stages_) {
     const double cost = stage.At(rows);
     // The last stage runs only the waves that stand.
-    const double busy = &stage == &stages_.back() ? (tactic.waves ? tokens : 1) * cost + drafting : steps * cost;
+    const double busy = &stage == &stages_.back() ? (draft_plan.waves ? tokens : 1) * cost + drafting : steps * cost;
     latency += cost;
     busiest = std::max(busiest, busy);
     work += busy;
@@ -150,7 +148,7 @@ double SpeculationPolicy::RoundTime(const Tactic& tactic, int sequences, double 
   return std::max({latency, groups * busiest, groups * work / lanes_});
 }
 
-double SpeculationPolicy::WavePeriod() const {
+double DraftPolicy::WavePeriod() const {
   double period = draft_.At(1);
   for (const CostCurve& stage : stages_) period = std::max(period, stage.At(1));
   return period;
@@ -158,7 +156,7 @@ double SpeculationPolicy::WavePeriod() const {
 
 // Lengthening runs the draft layer over the whole chain, and holds up the waves behind. So it is done as often as the
 // last stage's idle time between waves pays for.
-int SpeculationPolicy::Refill(int depth) const {
+int DraftPolicy::Refill(int depth) const {
   const double idle = WavePeriod() - stages_.back().At(1);
   const double passes = depth * draft_.At(1);
   return passes < depth * idle ? depth - static_cast<int>(std::ceil(passes / idle)) : 0;

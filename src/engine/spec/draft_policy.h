@@ -30,16 +30,16 @@ class CostCurve {
 
 // Chooses how to speculate: whichever way promises the most tokens a second, by the acceptance and the costs that it
 // has seen. On one stage a lone sequence has the full depth, which is set for that case, unless drafts often fail.
-class SpeculationPolicy {
+class DraftPolicy {
  public:
   // At most `lanes` of the stages can run at the same time.
-  SpeculationPolicy(const SpeculationOptions& options, int max_depth, int stages, int lanes);
+  DraftPolicy(const SpeculationOptions& options, int max_depth, int stages, int lanes);
 
   void Observe(const Timing& timing);
   // Of every update, with drafts or not.
   void Observe(const Update& update);
 
-  Tactic Choose(int sequences) const;
+  DraftPlan Choose(int sequences) const;
 
  private:
   // The chance that a draft is accepted if `position` drafts before it were.
@@ -55,7 +55,7 @@ class SpeculationPolicy {
   bool KnowsCosts() const;
   void WarnIfDraftsAreUseless();
   // Milliseconds in which every sequence gains `tokens`, the mean of a round.
-  double RoundTime(const Tactic& tactic, int sequences, double tokens) const;
+  double RoundTime(const DraftPlan& draft_plan, int sequences, double tokens) const;
   // Between the waves of one sequence.
   double WavePeriod() const;
   int Refill(int depth) const;

@@ -4,19 +4,19 @@
 
 namespace winnow {
 
-void Referee::Screen(Step& step) {
+void DraftTracker::DropStale(Step& step) {
   for (const Admission& admission : step.changes.admissions) {
     chains_[admission.slot] = {.position = admission.state.position, .limit = admission.state.limit};
   }
   for (Entry& entry : step.entries) {
     const Chain& chain = chains_[entry.slot];
     if (!entry.IsChain()) continue;
-    if (entry.position != chain.position || entry.links.front() != chain.token) entry.slot = -1;
+    if (entry.position != chain.position || entry.chain_tokens.front() != chain.token) entry.slot = -1;
     if (entry.rows <= std::ssize(chain.drafts)) entry.next_draft = chain.drafts[entry.rows - 1];
   }
 }
 
-int Referee::Judge(const Step& step, std::span<const Outcome> outcomes) {
+int DraftTracker::Accept(const Step& step, std::span<const Outcome> outcomes) {
   int passes = 0;
   for (size_t i = 0; i < outcomes.size(); ++i) {
     const std::vector<int32_t>& tokens = outcomes[i].tokens;
@@ -26,13 +26,13 @@ int Referee::Judge(const Step& step, std::span<const Outcome> outcomes) {
     chain.token = tokens.back();
     ConsumeDrafts(chain.drafts, tokens);
     const auto standing = static_cast<int>(chain.drafts.size());
-    const int wanted = std::min(step.tactic.depth, chain.Room());
-    if (standing < wanted && standing <= step.tactic.refill) passes = std::max(passes, wanted);
+    const int wanted = std::min(step.draft_plan.depth, chain.Room());
+    if (standing < wanted && standing <= step.draft_plan.refill) passes = std::max(passes, wanted);
   }
   return passes;
 }
 
-void Referee::Extend(const Step& step, int pass, std::span<int32_t> drafts, std::span<Outcome> outcomes) {
+void DraftTracker::Extend(const Step& step, int pass, std::span<int32_t> drafts, std::span<Outcome> outcomes) {
   for (size_t i = 0, run = 0; i < step.entries.size(); ++i) {
     const Entry& entry = step.entries[i];
     if (entry.samples == 0) continue;

@@ -10,15 +10,15 @@ namespace winnow {
 
 // The last stage's own view of each sequence, which is ahead of the scheduler's. It knows which waves a rejection has
 // made stale, and which drafts still stand. It never touches a device.
-class Referee {
+class DraftTracker {
  public:
-  explicit Referee(int slots) : chains_(slots) {}
+  explicit DraftTracker(int slots) : chains_(slots) {}
 
   // Takes in the step's admissions, and kills its stale entries: those that do not start at their sequence's newest
   // token. No other can, since the scheduler sends the token that a rejection brought after all the stale waves.
-  void Screen(Step& step);
+  void DropStale(Step& step);
   // Moves each sequence past its outcome, and returns how many draft passes the step is to have.
-  int Judge(const Step& step, std::span<const Outcome> outcomes);
+  int Accept(const Step& step, std::span<const Outcome> outcomes);
   // Takes the drafts of pass 0, 1, 2..., one for each entry that samples, and adds those that lengthen a chain to
   // `outcomes`. Where an earlier draft stands, it replaces the new one, and must be the input of the next pass.
   void Extend(const Step& step, int pass, std::span<int32_t> drafts, std::span<Outcome> outcomes);

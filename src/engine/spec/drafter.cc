@@ -11,11 +11,11 @@ class MtpDrafter final : public Drafter {
   void Observe(const Pass& accepted) override { model_.CacheDraftRows(accepted); }
 
   // With the noise that the target will use at that position, so that equal distributions give equal tokens.
-  void Propose(int pass, const Pass& tips, const int32_t* tip_index, const Sequences& sequences,
+  void Propose(int pass, const Pass& draft_rows, const int32_t* draft_row_index, const Sequences& sequences,
                int32_t* drafts) override {
-    model_.Sample(SampleOp{.count = tips.rows.count,
-                           .logits = model_.Draft(pass, tips, tip_index),
-                           .rows = tips.rows,
+    model_.Sample(SampleOp{.count = draft_rows.rows.count,
+                           .logits = model_.Draft(pass, draft_rows, draft_row_index),
+                           .rows = draft_rows.rows,
                            .ahead = 2,
                            .sequences = sequences,
                            .tokens = drafts});

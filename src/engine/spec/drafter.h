@@ -17,9 +17,9 @@ class Drafter {
   // Takes in the rows of the target's last forward pass. Each has its NEXT token here, and rejected ones are dead.
   virtual void Observe(const Pass& accepted) = 0;
 
-  // Writes draft number `pass` of each sequence to `drafts`, [tips.rows.count]. In pass 0, tip i is row tip_index[i] of
-  // Observe. In each later pass it is one position further on, with the last draft as its token.
-  virtual void Propose(int pass, const Pass& tips, const int32_t* tip_index, const Sequences& sequences,
+  // Writes draft number `pass` of each sequence to `drafts`, [draft_rows.rows.count]. In pass 0, draft row i is row
+  // draft_row_index[i] of Observe. In each later pass it is one position further on, with the last draft as its token.
+  virtual void Propose(int pass, const Pass& draft_rows, const int32_t* draft_row_index, const Sequences& sequences,
                        int32_t* drafts) = 0;
 };
 

@@ -12,13 +12,13 @@ namespace {
 class Pipelined final : public Verifier {
  public:
   // More steps than stages would only queue, and be smaller. Waves are few, and must not wait for stale ones.
-  bool HasRoom(const StepsInFlight& in_flight, const Tactic& tactic, const Capacity& capacity) const override {
-    return (tactic.waves ? in_flight.with_prefill : in_flight.all) < capacity.stages;
+  bool HasRoom(const StepsInFlight& in_flight, const DraftPlan& draft_plan, const Capacity& capacity) const override {
+    return (draft_plan.waves ? in_flight.with_prefill : in_flight.all) < capacity.stages;
   }
 
-  std::optional<DecodeRows> NextRows(Job& job, const Tactic& tactic, const Capacity& capacity) const override {
+  std::optional<DecodeRows> NextRows(Job& job, const DraftPlan& draft_plan, const Capacity& capacity) const override {
     const Sequence& sequence = job.sequence;
-    const int rows = sequence.ReadyLinks(tactic);
+    const int rows = sequence.ReadyRows(draft_plan);
     if (rows == 0) return std::nullopt;
     return DecodeRows{&job, rows, std::min(sequence.NextPosition() + rows + capacity.Lookahead(), sequence.limit())};
   }
@@ -28,7 +28,7 @@ class Pipelined final : public Verifier {
     ready.resize(std::min<size_t>(ready.size(), CeilDiv(decoding, capacity.stages)));
   }
 
-  Entry TakeRows(Job& job, int rows) const override { return job.sequence.SendLinks(job.slot, rows); }
+  Entry TakeRows(Job& job, int rows) const override { return job.sequence.SendRows(job.slot, rows); }
 
   // A row is not ready until its mask is.
   bool AwaitMasks(Job& /*job*/, const Entry& /*entry*/,
@@ -45,7 +45,8 @@ class Pipelined final : public Verifier {
     return sizes;
   }
 
-  bool SuitsFullGraph(const StepSize& /*size*/, const Tactic& /*tactic*/, const Capacity& /*capacity*/) const override {
+  bool SuitsFullGraph(const StepSize& /*size*/, const DraftPlan& /*draft_plan*/,
+                      const Capacity& /*capacity*/) const override {
     return true;
   }
 };

@@ -38,9 +38,9 @@ class Verifier {
   // For the scheduler.
 
   // Whether another step may be planned.
-  virtual bool HasRoom(const StepsInFlight& in_flight, const Tactic& tactic, const Capacity& capacity) const = 0;
+  virtual bool HasRoom(const StepsInFlight& in_flight, const DraftPlan& draft_plan, const Capacity& capacity) const = 0;
   // Nothing if this running job cannot decode now.
-  virtual std::optional<DecodeRows> NextRows(Job& job, const Tactic& tactic, const Capacity& capacity) const = 0;
+  virtual std::optional<DecodeRows> NextRows(Job& job, const DraftPlan& draft_plan, const Capacity& capacity) const = 0;
   // Leaves those of `ready` that go in this step. `decoding` counts the jobs that decode, ready or not.
   virtual void ChooseBatch(std::vector<DecodeRows>& ready, int decoding, const Capacity& capacity) const = 0;
   virtual Entry TakeRows(Job& job, int rows) const = 0;
@@ -55,7 +55,7 @@ class Verifier {
   virtual int PassesInStep(int depth) const = 0;
   // The decode steps of up to `rows` rows that are recorded as one graph, and whether such a graph can run this one.
   virtual std::vector<StepSize> FullGraphSizes(int rows, const Capacity& capacity) const = 0;
-  virtual bool SuitsFullGraph(const StepSize& size, const Tactic& tactic, const Capacity& capacity) const = 0;
+  virtual bool SuitsFullGraph(const StepSize& size, const DraftPlan& draft_plan, const Capacity& capacity) const = 0;
 };
 
 const Verifier& AsyncVerifier();

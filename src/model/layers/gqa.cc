@@ -14,14 +14,14 @@ class Gqa final : public Attention {
 
   void CheckSizes(const SizeCheck& check) const override {
     const int ranks = stage_.shard.ranks;
-    check.IsEither("head_dim", config_.gqa.head_dim, kBlockSide, kMaxGroupedHeadDim);
+    check.IsEither("head_dim", config_.gqa.head_dim, kBlockSide, kMaxGqaHeadDim);
     // Fewer KV heads than ranks are repeated.
     if (ranks % config_.gqa.kv_heads != 0) check.HeadsDivide("num_key_value_heads", config_.gqa.kv_heads);
   }
 
   void Require(ScratchSizes& sizes) const override {
     sizes.RequireAttention(stage_.Heads() * cache_.head_dim, stage_.Heads() * config_.value_dim);
-    sizes.workload.grouped = {stage_.Heads(), cache_.heads, cache_.head_dim};
+    sizes.workload.gqa = {stage_.Heads(), cache_.heads, cache_.head_dim};
   }
 
   double BytesRead(const Checkpoint& checkpoint, const LayerWork& work) const override {
@@ -52,16 +52,16 @@ class Gqa final : public Attention {
   void Run(LayerContext& context, const float* next_norm) const override {
     const Pass& pass = context.pass;
     const Activations& activations = context.activations;
-    PrepareGroupedOp prepare = Prepare(context, activations.hidden.normed);
+    PrepareGqaOp prepare = Prepare(context, activations.hidden.normed);
     prepare.queries = activations.queries;
     context.ops.Add(prepare);
-    context.ops.Add(AttendGroupedOp{.rows = pass.rows,
-                                    .queries = activations.queries,
-                                    .heads = stage_.Heads(),
-                                    .cache = cache_,
-                                    .page_table = pass.page_table,
-                                    .scale = GroupedSoftmaxScale(cache_.head_dim, config_.rope_scaling),
-                                    .out = activations.attended});
+    context.ops.Add(GqaOp{.rows = pass.rows,
+                          .queries = activations.queries,
+                          .heads = stage_.Heads(),
+                          .cache = cache_,
+                          .page_table = pass.page_table,
+                          .scale = GqaSoftmaxScale(cache_.head_dim, config_.rope_scaling),
+                          .out = activations.attended});
     context.ops.AddRowParallel(ProjectOp{.rows = pass.rows.count,
                                          .x = activations.attended,
                                          .weights = o_,
@@ -91,7 +91,7 @@ class Gqa final : public Attention {
   }
 
   // It makes no queries.
-  PrepareGroupedOp Prepare(const LayerContext& context, const Normed& x) const {
+  PrepareGqaOp Prepare(const LayerContext& context, const Normed& x) const {
     return {.rows = context.pass.rows,
             .x = x,
             .weights = weights_,
@@ -101,7 +101,7 @@ class Gqa final : public Attention {
             .writes_cache = context.writes_cache};
   }
 
-  GroupedWeights weights_;
+  GqaWeights weights_;
   Matrix o_;
   KvCache cache_{.format = stage_.cache_format,
                  .heads = stage_.shard.Heads(config_.gqa.kv_heads).count,

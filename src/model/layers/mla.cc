@@ -96,20 +96,20 @@ class Mla final : public Attention {
     const Activations& activations = context.activations;
     const bool selects = HasIndexer() && context.runs_indexers;
 
-    PrepareAttentionOp prepare = Prepare(context, activations.hidden.normed);
+    PrepareMlaOp prepare = Prepare(context, activations.hidden.normed);
     prepare.queries = activations.queries;
     if (selects && MustRankKeys(pass)) prepare.index_queries = activations.index_queries;
     context.ops.Add(prepare);
     if (selects) SelectKeys(context);
-    context.ops.Add(AttendOp{.rows = pass.rows,
-                             .queries = activations.queries,
-                             .selection = context.selection,
-                             .top_k = config_.index_top_k,
-                             .cache = cache_,
-                             .page_table = pass.page_table,
-                             .scale = SoftmaxScale(config_.nope_dim + config_.rope_dim, config_.rope_scaling),
-                             .value_up = value_up_,
-                             .out = activations.attended});
+    context.ops.Add(MlaOp{.rows = pass.rows,
+                          .queries = activations.queries,
+                          .selection = context.selection,
+                          .top_k = config_.index_top_k,
+                          .cache = cache_,
+                          .page_table = pass.page_table,
+                          .scale = SoftmaxScale(config_.nope_dim + config_.rope_dim, config_.rope_scaling),
+                          .value_up = value_up_,
+                          .out = activations.attended});
     context.ops.AddRowParallel(ProjectOp{.rows = pass.rows.count,
                                          .x = activations.attended,
                                          .weights = o_,
@@ -138,7 +138,7 @@ class Mla final : public Attention {
   }
 
   // It makes no queries.
-  PrepareAttentionOp Prepare(const LayerContext& context, const Normed& x) const {
+  PrepareMlaOp Prepare(const LayerContext& context, const Normed& x) const {
     return {.rows = context.pass.rows,
             .x = x,
             .attention = weights_,
@@ -181,7 +181,7 @@ class Mla final : public Attention {
     context.selection = activations.selection;
   }
 
-  AttentionWeights weights_;
+  MlaWeights weights_;
   Matrix value_up_;
   Matrix o_;
   IndexerWeights indexer_;

@@ -35,7 +35,7 @@ class Backlog {
     size_t prompt_tokens_;
   };
 
-  std::atomic<size_t> result_bytes = 0;  // Of all mailboxes.
+  std::atomic<size_t> result_bytes = 0;  // Of all update queues.
 
  private:
   std::mutex mutex_;

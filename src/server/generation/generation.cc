@@ -21,7 +21,7 @@ Generation::Generation(ServedModel& model, GenerationRequest request, std::funct
     : model_(model),
       request_(std::move(request)),
       share_(TakeShare(model.backlog(), request_)),
-      mailbox_(std::make_shared<Mailbox>(share_, /*are_kept=*/!request_.stream, std::move(wake))) {
+      update_queue_(std::make_shared<UpdateQueue>(share_, /*are_kept=*/!request_.stream, std::move(wake))) {
   for (const std::vector<int32_t>& prompt : request_.prompts) {
     CancellationScope::Check();
     const Request first = ChoiceRequest(static_cast<int>(choices_.size()));
@@ -52,8 +52,8 @@ Request Generation::ChoiceRequest(int index) const {
 }
 
 bool Generation::TakeGrammar() try {
-  auto compiled = request_.grammar->compilation->Poll([mailbox = std::weak_ptr(mailbox_)] {
-    if (const auto open = mailbox.lock()) open->Wake();
+  auto compiled = request_.grammar->compilation->Poll([update_queue = std::weak_ptr(update_queue_)] {
+    if (const auto open = update_queue.lock()) open->Wake();
   });
   if (!compiled) return false;
   request_.rules.grammar = std::make_shared<grammar::RequestGrammar>();
@@ -75,8 +75,9 @@ bool Generation::Start() {
     for (size_t i = 0; i < choices_.size(); ++i) {
       Request request = ChoiceRequest(static_cast<int>(i));
       if (rules) request.mask_source = MakeMasks(rules, model_.tokenizer(), request.prompt);
-      choices_[i].id = model_.engine().Submit(
-          std::move(request), [mailbox = mailbox_, i](Update update) { mailbox->Put(i, std::move(update)); });
+      choices_[i].id = model_.engine().Submit(std::move(request), [update_queue = update_queue_, i](Update update) {
+        update_queue->Put(i, std::move(update));
+      });
     }
   } catch (...) {
     Abandon();
@@ -86,7 +87,7 @@ bool Generation::Start() {
 }
 
 std::optional<ChoiceEvent> Generation::Next() {
-  while (std::optional<Mailbox::Letter> letter = mailbox_->Take()) {
+  while (std::optional<UpdateQueue::Letter> letter = update_queue_->Take()) {
     Choice& choice = choices_[letter->choice];
     // The engine runs on for a step or two after a stop string.
     if (choice.id) return Advance(choice, std::move(letter->update), letter->when);
@@ -126,7 +127,7 @@ void Generation::End(Choice& choice, FinishReason reason) {
 }
 
 void Generation::Abandon() {
-  mailbox_->Close();
+  update_queue_->Close();
   for (Choice& choice : choices_) End(choice, FinishReason::kCancelled);
 }
 

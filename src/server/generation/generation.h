@@ -21,7 +21,8 @@ struct Usage {
 };
 
 // One request under way: the path from a prompt to text that every protocol and command shares.
-// The engine's thread only leaves updates in a mailbox. The text is made by whoever calls Next, one thread at a time.
+// The engine's thread only leaves updates in an update queue. The text is made by whoever calls Next, one thread at a
+// time.
 class Generation {
  public:
   // Throws if the request cannot be served. Another thread calls `wake` when Start or Next may have more, and never
@@ -58,7 +59,7 @@ class Generation {
   ServedModel& model_;
   GenerationRequest request_;
   Backlog::Share share_;
-  std::shared_ptr<Mailbox> mailbox_;  // Shared with the engine's callbacks, which may outlive this.
+  std::shared_ptr<UpdateQueue> update_queue_;  // Shared with the engine's callbacks, which may outlive this.
   std::vector<Choice> choices_;
   size_t finished_choices_ = 0;
   Usage usage_;

@@ -5,7 +5,7 @@
 namespace winnow {
 namespace {
 
-constexpr int64_t kLetterBytes = sizeof(Mailbox::Letter) + 64;
+constexpr int64_t kLetterBytes = sizeof(UpdateQueue::Letter) + 64;
 constexpr int64_t kChoiceBytes = 1024;           // Its decoder and its sum.
 constexpr size_t kSmallBytes = size_t{1} << 20;  // Such a reply goes on however much the others hold.
 
@@ -22,10 +22,10 @@ int64_t ResultBytes(const Update& update) {
 
 }  // namespace
 
-Mailbox::Mailbox(Backlog::Share& share, bool are_kept, std::function<void()> wake)
+UpdateQueue::UpdateQueue(Backlog::Share& share, bool are_kept, std::function<void()> wake)
     : share_(share), backlog_(share.backlog()), are_kept_(are_kept), wake_(std::move(wake)) {}
 
-void Mailbox::Put(size_t choice, Update update) {
+void UpdateQueue::Put(size_t choice, Update update) {
   const std::scoped_lock lock(mutex_);
   if (!wake_) return;
   if (update.finish_reason) {
@@ -45,12 +45,12 @@ void Mailbox::Put(size_t choice, Update update) {
   if (letters_.size() == 1 || failure_) wake_();
 }
 
-void Mailbox::Wake() {
+void UpdateQueue::Wake() {
   const std::scoped_lock lock(mutex_);
   if (wake_) wake_();
 }
 
-std::optional<Mailbox::Letter> Mailbox::Take() {
+std::optional<UpdateQueue::Letter> UpdateQueue::Take() {
   const std::scoped_lock lock(mutex_);
   if (failure_) std::rethrow_exception(failure_);
   if (letters_.empty()) return std::nullopt;
@@ -60,14 +60,14 @@ std::optional<Mailbox::Letter> Mailbox::Take() {
   return letter;
 }
 
-void Mailbox::Close() {
+void UpdateQueue::Close() {
   const std::scoped_lock lock(mutex_);
   wake_ = nullptr;
   letters_.clear();
   Count(-static_cast<int64_t>(bytes_));
 }
 
-void Mailbox::Count(int64_t bytes) {
+void UpdateQueue::Count(int64_t bytes) {
   bytes_ += bytes;
   backlog_.result_bytes += bytes;
 }

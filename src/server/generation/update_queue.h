@@ -15,7 +15,7 @@ namespace winnow {
 
 // Where the engine's thread leaves one request's updates. It counts the memory of those that the client has yet to get,
 // and fails the request past a limit. Any thread may call any method.
-class Mailbox {
+class UpdateQueue {
  public:
   static constexpr size_t kMaxBytes = size_t{256} << 20;
 
@@ -26,7 +26,7 @@ class Mailbox {
   };
 
   // If the results `are_kept` until the end, they count until then. Otherwise they count until they are taken.
-  Mailbox(Backlog::Share& share, bool are_kept, std::function<void()> wake);
+  UpdateQueue(Backlog::Share& share, bool are_kept, std::function<void()> wake);
 
   void Put(size_t choice, Update update);
   void Wake();

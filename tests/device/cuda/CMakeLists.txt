@@ -1,1 +1,1 @@
-winnow_test(cuda_routing SOURCES dispatch_test.cc LIBRARIES winnow_cuda_routing)
+winnow_test(cuda_dispatch SOURCES dispatch_test.cc LIBRARIES winnow_cuda_dispatch)

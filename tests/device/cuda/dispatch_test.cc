@@ -16,49 +16,49 @@ namespace {
 constexpr Gpu kHopper = {90, 132, size_t{227} * 1024};
 constexpr Gpu kNewest = {121, 132, size_t{227} * 1024};
 
-TEST(Routing, AnOlderCapabilityBringsItsLimits) {
-  EXPECT_TRUE(RouteAs(kHopper, std::nullopt).HasDependentLaunch());
-  EXPECT_FALSE(RouteAs(kHopper, 89).HasDependentLaunch());
-  EXPECT_EQ(RouteAs(kHopper, 80).shared_bytes, 163U * 1024);
-  EXPECT_EQ(RouteAs(kHopper, 86).shared_bytes, 99U * 1024);
-  EXPECT_EQ(RouteAs({86, 84, kPortableSharedBytes}, 80).shared_bytes, kPortableSharedBytes);
-  EXPECT_THROW(RouteAs(kHopper, 75), Error);
-  EXPECT_THROW(RouteAs(kHopper, 100), Error);
+TEST(Dispatch, AnOlderCapabilityBringsItsLimits) {
+  EXPECT_TRUE(DispatchAs(kHopper, std::nullopt).HasDependentLaunch());
+  EXPECT_FALSE(DispatchAs(kHopper, 89).HasDependentLaunch());
+  EXPECT_EQ(DispatchAs(kHopper, 80).shared_bytes, 163U * 1024);
+  EXPECT_EQ(DispatchAs(kHopper, 86).shared_bytes, 99U * 1024);
+  EXPECT_EQ(DispatchAs({86, 84, kPortableSharedBytes}, 80).shared_bytes, kPortableSharedBytes);
+  EXPECT_THROW(DispatchAs(kHopper, 75), Error);
+  EXPECT_THROW(DispatchAs(kHopper, 100), Error);
 }
 
-TEST(Routing, OnlyHopperItselfHasWarpgroups) {
-  EXPECT_TRUE(RouteAs(kHopper, 90).warpgroups);
-  EXPECT_FALSE(RouteAs(kHopper, 89).warpgroups);
+TEST(Dispatch, OnlyHopperItselfHasWarpgroups) {
+  EXPECT_TRUE(DispatchAs(kHopper, 90).warpgroups);
+  EXPECT_FALSE(DispatchAs(kHopper, 89).warpgroups);
   EXPECT_FALSE(kNewest.warpgroups);
-  EXPECT_FALSE(RouteAs(kNewest, 90).warpgroups);
+  EXPECT_FALSE(DispatchAs(kNewest, 90).warpgroups);
   Gpu from_ptx = kHopper;
   from_ptx.warpgroups = false;
-  EXPECT_FALSE(RouteAs(from_ptx, 90).warpgroups);
+  EXPECT_FALSE(DispatchAs(from_ptx, 90).warpgroups);
 }
 
-TEST(Routing, GroupedAttentionFitsTheSmallestGpuAndItsWorkspace) {
+TEST(Dispatch, GqaFitsTheSmallestGpuAndItsWorkspace) {
   for (const CacheFormat format : {CacheFormat::kBf16, CacheFormat::kFp8}) {
     for (const int group : {1, 3, 4, 7, 16, 64, 71}) {
       for (const int rows : {1, 4, 64, 128, 129, 8192}) {
-        const KvCache cache{.format = format, .heads = 2, .head_dim = kMaxGroupedHeadDim};
-        const GroupedKernel kernel = ChooseGroupedAttention(RouteAs(kNewest, 86), rows, 2 * group, cache);
+        const KvCache cache{.format = format, .heads = 2, .head_dim = kMaxGqaHeadDim};
+        const GqaKernel kernel = ChooseGqa(DispatchAs(kNewest, 86), rows, 2 * group, cache);
         EXPECT_LE(kernel.shared_bytes, kPortableDynamicBytes);
-        EXPECT_LE(kernel.band_rows * group, kernel.group_parts * kBlockQueries);
-        EXPECT_EQ(kernel.split, rows <= MaxGroupedSplitRows(2 * group));
+        EXPECT_LE(kernel.query_tile_rows * group, kernel.group_parts * kBlockQueries);
+        EXPECT_EQ(kernel.split, rows <= MaxGqaSplitRows(2 * group));
       }
     }
   }
   // One sequence of MiMo-7B's, with three drafts, gets a block for every split.
-  EXPECT_EQ(ChooseGroupedAttention(kHopper, 4, 32, {.heads = 8, .head_dim = 128}).blocks, kPageSplits);
+  EXPECT_EQ(ChooseGqa(kHopper, 4, 32, {.heads = 8, .head_dim = 128}).blocks, kPageSplits);
 }
 
-TEST(Routing, AttentionFitsEveryGpuAndItsWorkspace) {
+TEST(Dispatch, AttentionFitsEveryGpuAndItsWorkspace) {
   for (const int capability : {80, 86, 87, 89, 90, 100, 103, 120, 121}) {
-    const Gpu gpu = RouteAs(kNewest, capability);
+    const Gpu gpu = DispatchAs(kNewest, capability);
     for (const int heads : {1, 4, 8, 12, 64, 128}) {
       for (const int rows : {1, 6, 16, 17, 64, 65, 8192}) {
         for (const int top_k : {100, 128, 2048}) {
-          const AttentionKernel kernel = ChooseAttention(gpu, rows, heads, top_k);
+          const MlaConfig kernel = ChooseMla(gpu, rows, heads, top_k);
           EXPECT_LE(kernel.shared_bytes + kStaticSharedBytes, gpu.shared_bytes);
           if (!kernel.split) continue;
           EXPECT_LE(rows, MaxSplitRows(heads));
@@ -68,54 +68,54 @@ TEST(Routing, AttentionFitsEveryGpuAndItsWorkspace) {
   }
 }
 
-TEST(Routing, OnlyLargePassesOnHopperTakeBandsAndTiles) {
-  EXPECT_EQ(ChooseBandRows(kHopper, kMaxExactRows, 64, 2048), 0);
-  EXPECT_EQ(ChooseBandRows(kHopper, kMaxExactRows + 1, 64, 2048), 1);
-  EXPECT_EQ(ChooseBandRows(kHopper, 8192, 64, 2052), 0);
-  EXPECT_EQ(ChooseBandRows(kHopper, 8192, 64, 33), 0);
+TEST(Dispatch, OnlyLargePassesOnHopperTakeThePrefillKernels) {
+  EXPECT_EQ(ChooseQueryTileRows(kHopper, kMaxExactRows, 64, 2048), 0);
+  EXPECT_EQ(ChooseQueryTileRows(kHopper, kMaxExactRows + 1, 64, 2048), 1);
+  EXPECT_EQ(ChooseQueryTileRows(kHopper, 8192, 64, 2052), 0);
+  EXPECT_EQ(ChooseQueryTileRows(kHopper, 8192, 64, 33), 0);
   EXPECT_FALSE(ScoresInTiles(kHopper, kMaxExactRows, 32));
   EXPECT_FALSE(ScoresInTiles(kHopper, 8192, 4));
   EXPECT_TRUE(ScoresInTiles(kHopper, kMaxExactRows + 1, 32));
-  for (const Gpu& other : {RouteAs(kHopper, 80), kNewest}) {
-    EXPECT_EQ(ChooseBandRows(other, 8192, 64, 2048), 0);
+  for (const Gpu& other : {DispatchAs(kHopper, 80), kNewest}) {
+    EXPECT_EQ(ChooseQueryTileRows(other, 8192, 64, 2048), 0);
     EXPECT_FALSE(ScoresInTiles(other, 8192, 32));
   }
 }
 
-TEST(Routing, BandsAreAsWideInEveryLargePass) {
-  EXPECT_EQ(ChooseBandRows(kHopper, 8192, 128, 2048), 1);
-  EXPECT_EQ(ChooseBandRows(kHopper, 8192, 12, 2048), 4);
-  EXPECT_EQ(ChooseBandRows(kHopper, 8192, 8, 2048), 8);
-  EXPECT_EQ(ChooseBandRows(kHopper, 8192, 1, 2048), kMaxBandRows);
-  EXPECT_EQ(ChooseBandRows(kHopper, kMaxExactRows + 1, 8, 2048), 8);
+TEST(Dispatch, QueryTilesAreAsWideInEveryLargePass) {
+  EXPECT_EQ(ChooseQueryTileRows(kHopper, 8192, 128, 2048), 1);
+  EXPECT_EQ(ChooseQueryTileRows(kHopper, 8192, 12, 2048), 4);
+  EXPECT_EQ(ChooseQueryTileRows(kHopper, 8192, 8, 2048), 8);
+  EXPECT_EQ(ChooseQueryTileRows(kHopper, 8192, 1, 2048), kMaxQueryTileRows);
+  EXPECT_EQ(ChooseQueryTileRows(kHopper, kMaxExactRows + 1, 8, 2048), 8);
 }
 
-TEST(Routing, OneRowsAttentionIsSpreadOverTheGpu) {
-  const AttentionKernel kernel = ChooseAttention(kHopper, 1, 64, 2048);
+TEST(Dispatch, OneRowsAttentionIsSpreadOverTheGpu) {
+  const MlaConfig kernel = ChooseMla(kHopper, 1, 64, 2048);
   EXPECT_TRUE(kernel.split);
-  EXPECT_LT(kernel.head_tiles, ChooseAttention(kHopper, 4096, 64, 2048).head_tiles);
+  EXPECT_LT(kernel.head_tiles, ChooseMla(kHopper, 4096, 64, 2048).head_tiles);
 }
 
-TEST(Routing, RowsOfFewHeadsShareAMultiprocessorOnceAllAreTaken) {
-  EXPECT_EQ(ChooseAttention(kHopper, 132, 8, 2048).stages, kMaxKeyStages);
-  EXPECT_LT(ChooseAttention(kHopper, 133, 8, 2048).shared_bytes, kHopper.shared_bytes / 2);
-  EXPECT_EQ(ChooseAttention(RouteAs(kHopper, 80), 256, 8, 2048).stages, kMaxKeyStages) << "two would not fit";
+TEST(Dispatch, RowsOfFewHeadsShareAMultiprocessorOnceAllAreTaken) {
+  EXPECT_EQ(ChooseMla(kHopper, 132, 8, 2048).stages, kMaxKeyStages);
+  EXPECT_LT(ChooseMla(kHopper, 133, 8, 2048).shared_bytes, kHopper.shared_bytes / 2);
+  EXPECT_EQ(ChooseMla(DispatchAs(kHopper, 80), 256, 8, 2048).stages, kMaxKeyStages) << "two would not fit";
 }
 
-TEST(Routing, ResidentAttentionServesEveryExactPassOrNone) {
+TEST(Dispatch, MlaDecodeServesEveryExactPassOrNone) {
   for (int rows = 1; rows <= kMaxExactRows; ++rows) {
-    for (const int heads : {32, 41, 64, 128}) EXPECT_TRUE(ChooseResidentAttention(kHopper, rows, heads, 2048));
-    EXPECT_FALSE(ChooseResidentAttention(kHopper, rows, 16, 2048));
-    EXPECT_FALSE(ChooseResidentAttention(kHopper, rows, 64, 2049));
-    EXPECT_FALSE(ChooseResidentAttention(RouteAs(kHopper, 89), rows, 64, 2048));
-    EXPECT_FALSE(ChooseResidentAttention(kNewest, rows, 64, 2048));
+    for (const int heads : {32, 41, 64, 128}) EXPECT_TRUE(ChooseMlaDecode(kHopper, rows, heads, 2048));
+    EXPECT_FALSE(ChooseMlaDecode(kHopper, rows, 16, 2048));
+    EXPECT_FALSE(ChooseMlaDecode(kHopper, rows, 64, 2049));
+    EXPECT_FALSE(ChooseMlaDecode(DispatchAs(kHopper, 89), rows, 64, 2048));
+    EXPECT_FALSE(ChooseMlaDecode(kNewest, rows, 64, 2048));
   }
-  EXPECT_FALSE(ChooseResidentAttention(kHopper, kMaxExactRows + 1, 64, 2048));
+  EXPECT_FALSE(ChooseMlaDecode(kHopper, kMaxExactRows + 1, 64, 2048));
 }
 
-TEST(Routing, ResidentBlocksTakeMoreAsRowsFillTheGpu) {
+TEST(Dispatch, MlaDecodeBlocksTakeMoreAsRowsFillTheGpu) {
   const auto work = [](int rows, int heads) {
-    const ResidentKernel kernel = ChooseResidentAttention(kHopper, rows, heads, 2048).value_or(ResidentKernel{});
+    const MlaDecodeConfig kernel = ChooseMlaDecode(kHopper, rows, heads, 2048).value_or(MlaDecodeConfig{});
     return std::pair(kernel.block_heads, kernel.whole_runs);
   };
   EXPECT_EQ(work(1, 64), std::pair(16, false));
@@ -125,7 +125,7 @@ TEST(Routing, ResidentBlocksTakeMoreAsRowsFillTheGpu) {
   EXPECT_EQ(work(kMaxExactRows, 32), std::pair(32, true));
 }
 
-TEST(Routing, AMultiprocessorHoldsJustItsShareOfAnEarlyKernel) {
+TEST(Dispatch, AMultiprocessorHoldsJustItsShareOfAnEarlyKernel) {
   const auto resident = [](int blocks) {
     constexpr size_t kReserved = 1024;  // By the driver, for each block.
     return (kHopper.shared_bytes + kReserved) / (SpreadSharedBytes(kHopper, blocks, 37'000) + kReserved);
@@ -134,29 +134,30 @@ TEST(Routing, AMultiprocessorHoldsJustItsShareOfAnEarlyKernel) {
   EXPECT_EQ(resident(384), 3U);
   EXPECT_EQ(resident(512), 4U);
   EXPECT_EQ(SpreadSharedBytes(kHopper, 2304, 37'000), 37'000U);
-  EXPECT_EQ(SpreadSharedBytes(RouteAs(kHopper, 80), 164, 37'000), 37'000U);
+  EXPECT_EQ(SpreadSharedBytes(DispatchAs(kHopper, 80), 164, 37'000), 37'000U);
 }
 
-TEST(Routing, WarpgroupsTakeOnlyPassesThatMayRoundDifferently) {
+TEST(Dispatch, WarpgroupsTakeOnlyPassesThatMayRoundDifferently) {
   EXPECT_FALSE(SuitsWarpgroups(kHopper, kMaxExactRows));
   EXPECT_TRUE(SuitsWarpgroups(kHopper, kMaxExactRows + 1));
   Gpu from_ptx = kHopper;
   from_ptx.warpgroups = false;
-  for (const Gpu& gpu : {from_ptx, RouteAs(kHopper, 80), kNewest}) EXPECT_FALSE(SuitsWarpgroups(gpu, 8192));
+  for (const Gpu& gpu : {from_ptx, DispatchAs(kHopper, 80), kNewest}) EXPECT_FALSE(SuitsWarpgroups(gpu, 8192));
 }
 
-TEST(Routing, JobsFillTheLastRoundAndFitSharedMemory) {
-  EXPECT_EQ(ChooseJobRows(kHopper, 8192, 132), kWholeJobRows);
-  EXPECT_EQ(ChooseJobRows(kHopper, 8192, 2), 128) << "the router";
-  EXPECT_EQ(ChooseJobRows(kHopper, 8192, 21), 224) << "q_a and kv_a, for which 256 would take 5.1 rounds";
-  EXPECT_EQ(ChooseJobRows(kHopper, 512, 48), kWholeJobRows) << "o_proj, which smaller jobs would decode more often";
+TEST(Dispatch, JobsFillTheLastRoundAndFitSharedMemory) {
+  EXPECT_EQ(ChooseLargeMRows(kHopper, 8192, 132), kLargeMWholeRows);
+  EXPECT_EQ(ChooseLargeMRows(kHopper, 8192, 2), 128) << "the router";
+  EXPECT_EQ(ChooseLargeMRows(kHopper, 8192, 21), 224) << "q_a and kv_a, for which 256 would take 5.1 rounds";
+  EXPECT_EQ(ChooseLargeMRows(kHopper, 512, 48), kLargeMWholeRows)
+      << "o_proj, which smaller jobs would decode more often";
   EXPECT_EQ(ChooseRunJobs(kHopper, 4, 24'000, 48), 6);
   EXPECT_EQ(ChooseRunJobs(kHopper, 4, 24'000, 7), 1);
   EXPECT_EQ(ChooseRunJobs(kHopper, 96, 24'000, 48), 1);
   EXPECT_EQ(ChooseRunJobs(kHopper, 4, 1000, 48), 1);
-  for (int rows = kJobRowStep; rows <= kMaxJobRows; rows += kJobRowStep) {
+  for (int rows = kJobRowStep; rows <= kLargeMRows; rows += kJobRowStep) {
     for (const WeightFormat format : {WeightFormat::kInt4, WeightFormat::kFp8, WeightFormat::kBf16}) {
-      const JobRing ring = ChooseJobRing(kHopper, rows, UnitBytes(format));
+      const JobRing ring = ChooseLargeMRing(kHopper, rows, UnitBytes(format));
       EXPECT_LE(ring.shared_bytes, kHopper.shared_bytes);
       EXPECT_GE(ring.stages, 3);
       EXPECT_EQ(ring.stage_bytes % 1024, 0) << "swizzling needs that";
@@ -164,35 +165,35 @@ TEST(Routing, JobsFillTheLastRoundAndFitSharedMemory) {
   }
 }
 
-TEST(Routing, FewBlocksSumTheirSplitsApartIfThereIsRoom) {
-  constexpr ProductSize kOutput = {384, 256, 1024, 8, 1, Decoder::kInt8};
-  constexpr ProductSize kRouter = {16, 16, 2048, 8, 6, Decoder::kBf16};
-  constexpr ProductSize kHead = {9680, 96, 2048, 8, 1, Decoder::kBf16};
-  const auto choose = [](const Gpu& gpu, int rows, ProductSize size, size_t room = std::numeric_limits<size_t>::max()) {
-    const ProductKernel kernel = ChooseProduct(gpu, rows, {&size, 1}, room);
-    return std::tuple(kernel.kind, kernel.rows, kernel.apart);
+TEST(Dispatch, FewBlocksUseSplitKIfThereIsRoom) {
+  constexpr GemmSize kOutput = {384, 256, 1024, 8, 1, Dequantizer::kInt8};
+  constexpr GemmSize kRouter = {16, 16, 2048, 8, 6, Dequantizer::kBf16};
+  constexpr GemmSize kHead = {9680, 96, 2048, 8, 1, Dequantizer::kBf16};
+  const auto choose = [](const Gpu& gpu, int rows, GemmSize size, size_t room = std::numeric_limits<size_t>::max()) {
+    const GemmKernel kernel = ChooseGemm(gpu, rows, {&size, 1}, room);
+    return std::tuple(kernel.kind, kernel.rows, kernel.split_k);
   };
-  using enum ProductKind;
-  EXPECT_EQ(choose(kHopper, 8, kOutput), std::tuple(kNarrow, 8, false));
-  EXPECT_EQ(choose(kHopper, 64, kRouter), std::tuple(kNarrow, 8, false));
-  EXPECT_EQ(choose(kHopper, 9, kOutput), std::tuple(kShortJobs, 16, true));
-  EXPECT_EQ(choose(kHopper, 65, kOutput), std::tuple(kShortJobs, 48, true));
-  EXPECT_EQ(choose(kHopper, 65, kOutput, PartialSumFloats(kOutput, 65) - 1), std::tuple(kShortJobs, 48, false));
-  EXPECT_EQ(choose(kHopper, 64, kHead), std::tuple(kShortJobs, 64, false));
-  EXPECT_EQ(std::get<0>(choose(kHopper, kMaxExactRows + 1, kOutput)), kLongJobs);
-  EXPECT_EQ(choose(RouteAs(kHopper, 80), 32, kOutput), std::tuple(kWide, 32, true));
-  EXPECT_EQ(choose(RouteAs(kHopper, 80), 8192, kOutput), std::tuple(kWide, 64, false));
+  using enum GemmKind;
+  EXPECT_EQ(choose(kHopper, 8, kOutput), std::tuple(kSkinny, 8, false));
+  EXPECT_EQ(choose(kHopper, 64, kRouter), std::tuple(kSkinny, 8, false));
+  EXPECT_EQ(choose(kHopper, 9, kOutput), std::tuple(kSmallM, 16, true));
+  EXPECT_EQ(choose(kHopper, 65, kOutput), std::tuple(kSmallM, 48, true));
+  EXPECT_EQ(choose(kHopper, 65, kOutput, PartialSumFloats(kOutput, 65) - 1), std::tuple(kSmallM, 48, false));
+  EXPECT_EQ(choose(kHopper, 64, kHead), std::tuple(kSmallM, 64, false));
+  EXPECT_EQ(std::get<0>(choose(kHopper, kMaxExactRows + 1, kOutput)), kLargeM);
+  EXPECT_EQ(choose(DispatchAs(kHopper, 80), 32, kOutput), std::tuple(kSm80, 32, true));
+  EXPECT_EQ(choose(DispatchAs(kHopper, 80), 8192, kOutput), std::tuple(kSm80, 64, false));
 }
 
-TEST(Routing, ShortJobsOfAnyTwoFormatsFitSharedMemory) {
-  constexpr ProductSize kSizes[] = {{.unit_bytes = 512, .splits = 8, .decoder = Decoder::kInt4},
-                                    {.unit_bytes = 512, .decoder = Decoder::kTabled},
-                                    {.unit_bytes = 1024, .decoder = Decoder::kFp8},
-                                    {.unit_bytes = 2048, .splits = 8, .decoder = Decoder::kBf16}};
-  for (int rows = kJobRowStep; rows <= kShortJobRows; rows += kJobRowStep) {
+TEST(Dispatch, SmallMGemmsOfAnyTwoFormatsFitSharedMemory) {
+  constexpr GemmSize kSizes[] = {{.unit_bytes = 512, .splits = 8, .dequantizer = Dequantizer::kInt4},
+                                 {.unit_bytes = 512, .dequantizer = Dequantizer::kTabled},
+                                 {.unit_bytes = 1024, .dequantizer = Dequantizer::kFp8},
+                                 {.unit_bytes = 2048, .splits = 8, .dequantizer = Dequantizer::kBf16}};
+  for (int rows = kJobRowStep; rows <= kSmallMRows; rows += kJobRowStep) {
     for (int i = 0; i < 16; ++i) {
-      const ProductSize pair[] = {kSizes[i / 4], kSizes[i % 4]};
-      const JobRing ring = ChooseShortJobRing(kHopper, {ProductKind::kShortJobs, rows}, pair);
+      const GemmSize pair[] = {kSizes[i / 4], kSizes[i % 4]};
+      const JobRing ring = ChooseSmallMRing(kHopper, {GemmKind::kSmallM, rows}, pair);
       EXPECT_LE(ring.shared_bytes, kHopper.shared_bytes);
       EXPECT_GE(ring.stages, 2);
       EXPECT_EQ(ring.stage_bytes % 1024, 0) << "swizzling needs that";
@@ -200,44 +201,44 @@ TEST(Routing, ShortJobsOfAnyTwoFormatsFitSharedMemory) {
   }
 }
 
-TEST(Routing, ExpertsGroupsGrowWithTheirRowsAndFitTheWorkspace) {
+TEST(Dispatch, ExpertsGroupsGrowWithTheirRowsAndFitTheWorkspace) {
   const auto size = [](const Gpu& gpu, int rows, int per_token = 8, int experts = 256) {
-    return ChooseExpertProduct(gpu, rows, rows * per_token, {.count = experts}, /*lean_codes=*/true).rows;
+    return ChooseExpertGemm(gpu, rows, rows * per_token, {.count = experts}, /*lean_codes=*/true).rows;
   };
-  const Gpu ampere = RouteAs(kHopper, 80);
+  const Gpu ampere = DispatchAs(kHopper, 80);
   EXPECT_EQ(size(kHopper, 16), kMmaRows);
   const MatrixShape int4 = {{WeightFormat::kInt4}, 6144, 2048, 256};
-  EXPECT_TRUE(ChooseExpertProduct(kHopper, kMmaRows, 64, int4, /*lean_codes=*/true).IsNarrow()) << "chains need that";
-  EXPECT_EQ(ChooseExpertProduct(kHopper, 16, 128, int4, /*lean_codes=*/true).kind, ProductKind::kShortJobs);
-  EXPECT_EQ(size(kHopper, 64), kShortJobRows / 2);
-  EXPECT_EQ(size(kHopper, 2048), kShortJobRows);
-  EXPECT_EQ(size(kHopper, 8192), kMaxJobRows);
-  EXPECT_EQ(size(kHopper, kMaxExactRows, 8, 8), kShortJobRows) << "long jobs would round the weights";
+  EXPECT_TRUE(ChooseExpertGemm(kHopper, kMmaRows, 64, int4, /*lean_codes=*/true).IsSkinny()) << "chains need that";
+  EXPECT_EQ(ChooseExpertGemm(kHopper, 16, 128, int4, /*lean_codes=*/true).kind, GemmKind::kSmallM);
+  EXPECT_EQ(size(kHopper, 64), kSmallMRows / 2);
+  EXPECT_EQ(size(kHopper, 2048), kSmallMRows);
+  EXPECT_EQ(size(kHopper, 8192), kLargeMRows);
+  EXPECT_EQ(size(kHopper, kMaxExactRows, 8, 8), kSmallMRows) << "long jobs would round the weights";
   EXPECT_EQ(size(ampere, 64), kMmaRows);
-  EXPECT_EQ(size(ampere, 512), kWideRows / 2);
-  EXPECT_EQ(ChooseExpertProduct(ampere, 512, 4096, {.count = 256}, /*lean_codes=*/false).rows, kWideRows);
-  EXPECT_EQ(size(ampere, 8192), kWideRows);
+  EXPECT_EQ(size(ampere, 512), kSm80Rows / 2);
+  EXPECT_EQ(ChooseExpertGemm(ampere, 512, 4096, {.count = 256}, /*lean_codes=*/false).rows, kSm80Rows);
+  EXPECT_EQ(size(ampere, 8192), kSm80Rows);
   for (const int experts : {2, 37, 256, kMaxExperts}) {
     for (int rows = 1; rows <= 8192; ++rows) {
       const int group = std::max(size(kHopper, rows, 2, experts), size(ampere, rows, 2, experts));
       ASSERT_LE(MaxExpertGroups(2 * rows, experts, group) * group,
-                MaxExpertGroups(2 * rows, experts, kMmaRows) * kWideRows)
+                MaxExpertGroups(2 * rows, experts, kMmaRows) * kSm80Rows)
           << rows << " rows, " << experts << " experts";
     }
   }
 }
 
-TEST(Routing, RefusesASelectionThatNoKernelHolds) {
-  EXPECT_THROW(ChooseAttention(RouteAs(kHopper, 86), 4096, 64, 16384), Error);
+TEST(Dispatch, RefusesASelectionThatNoKernelHolds) {
+  EXPECT_THROW(ChooseMla(DispatchAs(kHopper, 86), 4096, 64, 16384), Error);
 }
 
-TEST(Routing, SplitsAndSlicesDivideTheirWork) {
+TEST(Dispatch, SplitsAndSlicesDivideTheirWork) {
   for (int cols = kUnitCols; cols <= 20000; cols += kUnitCols) {
     EXPECT_EQ(cols / kUnitCols % ChooseRouterSlices(cols), 0) << cols;
     EXPECT_LE(ChooseRouterSlices(cols), kMaxRouterSlices) << cols;
     for (const int rows : {8, 576, 6144, 154880}) {
       const int splits = ChooseSplits({.rows = rows, .cols = cols}, 1);
-      EXPECT_EQ(kNarrowWarps % splits, 0) << rows << " x " << cols;
+      EXPECT_EQ(kSkinnyWarps % splits, 0) << rows << " x " << cols;
       EXPECT_LE(splits, cols / kUnitCols) << rows << " x " << cols;
     }
   }

@@ -13,7 +13,7 @@
 namespace winnow::test {
 namespace {
 
-using cuda::Fp4Product;
+using cuda::Fp4Gemm;
 
 class Forgetful : public WatchedDevice {
  public:
@@ -53,8 +53,7 @@ class HostLibrary {
 
   explicit HostLibrary(Fault fault = Fault::kNone)
       : fault_(fault),
-        device_(
-            OpenCudaDevice(TestOptions(DeviceKind::kCuda), [this](const Fp4Product& product) { Multiply(product); })) {}
+        device_(OpenCudaDevice(TestOptions(DeviceKind::kCuda), [this](const Fp4Gemm& gemm) { Multiply(gemm); })) {}
 
   Device& device() { return *device_; }
   int calls = 0;
@@ -81,18 +80,18 @@ class HostLibrary {
     return values;
   }
 
-  void Multiply(const Fp4Product& product) {
+  void Multiply(const Fp4Gemm& gemm) {
     ++calls;
     std::vector<Bf16> out;
-    for (int batch = 0; batch < product.batches; ++batch) {
-      const Floats weights = Values(product.weights, product.cols, batch);
-      const Floats inputs = Values(product.inputs, product.cols, batch);
-      for (auto row = inputs.begin(); row != inputs.end(); row += product.cols) {
-        for (const double sum : Product(weights, {row, row + product.cols}))
+    for (int batch = 0; batch < gemm.batches; ++batch) {
+      const Floats weights = Values(gemm.weights, gemm.cols, batch);
+      const Floats inputs = Values(gemm.inputs, gemm.cols, batch);
+      for (auto row = inputs.begin(); row != inputs.end(); row += gemm.cols) {
+        for (const double sum : Product(weights, {row, row + gemm.cols}))
           out.push_back(ToBf16(static_cast<float>(sum)));
       }
     }
-    device_->Upload(product.out, out.data(), out.size() * sizeof(Bf16));
+    device_->Upload(gemm.out, out.data(), out.size() * sizeof(Bf16));
   }
 
   Fault fault_;
@@ -130,20 +129,20 @@ class CudaFp4Cores : public testing::Test {
 };
 
 // FP4 keeps a normal variable to about a tenth. An MLP rounds twice, and its gate doubles the first error's share.
-TEST_F(CudaFp4Cores, TakeLargeProductsWithOnlyTheirRounding) {
+TEST_F(CudaFp4Cores, TakeLargeGemmsWithOnlyTheirRounding) {
   HostLibrary library;
   Device& cpu = SharedDevice(DeviceKind::kCpu);
   EXPECT_EQ(DifferencesBeyondRounding(Run(library.device(), LayerOp::kProject, 200), Run(cpu, LayerOp::kProject, 200)),
             "");
-  for (const auto& [op, name, products, limit] : {std::tuple{LayerOp::kProjectFresh, "residual", 1, 0.15},
-                                                  {LayerOp::kLogits, "logits", 1, 0.15},
-                                                  {LayerOp::kDense, "residual", 2, 0.3},
-                                                  {LayerOp::kSparse, "residual", 2, 0.3}}) {
+  for (const auto& [op, name, gemms, limit] : {std::tuple{LayerOp::kProjectFresh, "residual", 1, 0.15},
+                                               {LayerOp::kLogits, "logits", 1, 0.15},
+                                               {LayerOp::kDense, "residual", 2, 0.3},
+                                               {LayerOp::kSparse, "residual", 2, 0.3}}) {
     library.calls = 0;
     const double error = WorstRowError(Run(library.device(), op), Run(cpu, op), name);
     fmt::print("operation {}: the worst row is off by {:.3f}\n", static_cast<int>(op), error);
     EXPECT_LT(error, limit);
-    EXPECT_EQ(library.calls, products);
+    EXPECT_EQ(library.calls, gemms);
   }
 }
 
@@ -152,16 +151,16 @@ TEST_F(CudaFp4Cores, AreLeftUnusedIfTheLibraryIsWrongOrRefuses) {
   for (const auto fault : {HostLibrary::Fault::kPlainScales, HostLibrary::Fault::kOneSetOfScales}) {
     EXPECT_EQ(DifferencesBeyondRounding(Run(HostLibrary(fault).device(), LayerOp::kProject), exact), "");
   }
-  const auto refusing = OpenCudaDevice({}, [](const Fp4Product&) { throw Error("not on this GPU"); });
+  const auto refusing = OpenCudaDevice({}, [](const Fp4Gemm&) { throw Error("not on this GPU"); });
   EXPECT_EQ(DifferencesBeyondRounding(Run(*refusing, LayerOp::kProject), exact), "");
 }
 
-TEST_F(CudaFp4Cores, TakeLargeProductsThroughCublasLt) {
+TEST_F(CudaFp4Cores, TakeLargeGemmsThroughCublasLt) {
   if (SharedDevice(DeviceKind::kCuda).KernelTier().find("cuBLASLt") == std::string::npos)
     GTEST_SKIP() << "It needs FP4 tensor cores.";
   int calls = 0;
-  const auto device = OpenCudaDevice({}, [&calls, library = cuda::CublasLt()](const Fp4Product& product) {
-    library(product);
+  const auto device = OpenCudaDevice({}, [&calls, library = cuda::CublasLt()](const Fp4Gemm& gemm) {
+    library(gemm);
     ++calls;
   });
   Run(*device, LayerOp::kProjectFresh);  // With the start-up check.

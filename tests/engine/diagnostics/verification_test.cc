@@ -22,17 +22,17 @@ TEST(Verification, AToleranceExcusesAnotherPathButNotWrongLogprobs) {
   Answer other = answer(2);
   ASSERT_NE(other.tokens, expected.tokens);
 
-  EXPECT_TRUE(Judge(engine, request, expected, expected, std::nullopt).agrees);
-  EXPECT_FALSE(Judge(engine, request, expected, other, std::nullopt).agrees);
-  const Verdict excused = Judge(engine, request, expected, other, 0.1);
+  EXPECT_TRUE(Accept(engine, request, expected, expected, std::nullopt).agrees);
+  EXPECT_FALSE(Accept(engine, request, expected, other, std::nullopt).agrees);
+  const Verdict excused = Accept(engine, request, expected, other, 0.1);
   EXPECT_TRUE(excused.agrees);
   EXPECT_EQ(excused.mean_error, 0);
 
   other.logprobs.back() -= 1;
-  EXPECT_FALSE(Judge(engine, request, expected, other, 0.1).agrees);
+  EXPECT_FALSE(Accept(engine, request, expected, other, 0.1).agrees);
   other = expected;
   other.error = "failed";
-  EXPECT_FALSE(Judge(engine, request, expected, other, 0.1).agrees);
+  EXPECT_FALSE(Accept(engine, request, expected, other, 0.1).agrees);
 }
 
 TEST(Verification, PrefillsPromptsTogetherAndTakesOneFromTheCache) {

@@ -52,7 +52,7 @@ class Pipeline : public OnEachDevice {
     return options;
   }
 
-  // Each request alone on one rank, with no drafts and no graphs.
+  // Each request alone with one stage, with no drafts and no graphs.
   static std::vector<Completion> Plainest(const std::vector<Request>& requests) {
     EngineOptions options = Options(1, 0);
     options.enforce_eager = true;

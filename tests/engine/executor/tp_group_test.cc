@@ -84,7 +84,7 @@ TEST_P(TensorParallel, DraftsGraphsAndStagesChangeNoBit) {
   const std::vector<Completion> expected = InTurn(plain, 2);
   for (const int stages : {1, 2}) ExpectSameResults(InTurn(Options(2, stages, 3), 2), expected);
 
-  // With logprobs every line is gathered, and sampled as on one rank.
+  // With logprobs every line is gathered, and sampled as with one stage.
   const std::vector<Completion> elected = InTurn(Options(2, 1, 3), std::nullopt);
   for (size_t i = 0; i < expected.size(); ++i) EXPECT_EQ(elected[i].tokens, expected[i].tokens) << "request " << i;
 }

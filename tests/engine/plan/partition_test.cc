@@ -22,7 +22,7 @@ struct Verdict {
   double squares = 0;
 };
 
-Verdict Judge(const std::vector<LayerRange>& split, const StageCosts& costs) {
+Verdict Accept(const std::vector<LayerRange>& split, const StageCosts& costs) {
   Verdict verdict;
   for (int stage = 0; stage < std::ssize(split); ++stage) {
     const StageCost cost = costs(stage, split[stage]);
@@ -41,7 +41,7 @@ std::vector<Verdict> JudgeEverySplit(int layers, int stages, const StageCosts& c
     for (int layer = 0; layer < layers; ++layer) {
       if ((mask >> layer & 1) != 0) split.push_back({split.empty() ? 0 : split.back().end, layer + 1});
     }
-    verdicts.push_back(Judge(split, costs));
+    verdicts.push_back(Accept(split, costs));
   }
   return verdicts;
 }
@@ -87,7 +87,7 @@ TEST(Partition, IsTheBestOfAllSplits) {
     };
     std::erase_if(all, std::not_fn(acceptable));
     const Verdict best = std::ranges::min(all, {}, [](const Verdict& v) { return std::tuple(v.slowest, v.squares); });
-    const Verdict chosen = Judge(split, costs);
+    const Verdict chosen = Accept(split, costs);
     EXPECT_TRUE(acceptable(chosen));
     EXPECT_EQ(chosen.slowest, best.slowest);
     EXPECT_EQ(chosen.squares, best.squares);

@@ -27,7 +27,7 @@ class RoundingDevice : public WatchedDevice {
   void Run(std::span<const Op> ops) override {
     std::vector<Op> rounded(ops.begin(), ops.end());
     for (Op& op : rounded) {
-      auto* attend = std::get_if<AttendOp>(&op);
+      auto* attend = std::get_if<MlaOp>(&op);
       if (attend == nullptr || attend->rows.count <= kMaxExactRows) continue;
       attend->scale *= 1.01F;
       ++large_passes;

@@ -43,7 +43,7 @@ class SimulatedDevice {
   SimulatedDevice(const Capacity& capacity, std::mt19937& random)
       : capacity_(capacity),
         random_(random),
-        referee_(capacity.slots),
+        draft_tracker_(capacity.slots),
         slots_(capacity.slots),
         cache_(size_t{1} * capacity.pages * kPageTokens) {}
 
@@ -63,7 +63,7 @@ class SimulatedDevice {
     for (const Entry& entry : step.entries) {
       Slot& slot = slots_.at(entry.slot);
       Outcome& outcome = outcomes.emplace_back(entry.IsChain() ? RunChain(slot, entry) : RunChunk(slot, entry));
-      if (!outcome.tokens.empty()) AdvanceAndDraft(slot, step.tactic.depth, outcome);
+      if (!outcome.tokens.empty()) AdvanceAndDraft(slot, step.draft_plan.depth, outcome);
     }
     return {outcomes};
   }
@@ -91,9 +91,10 @@ class SimulatedDevice {
   // Stale waves write the cache too, as they do on every stage but the last.
   std::deque<std::vector<Outcome>> RunStages(Step step) {
     for (const Entry& entry : step.entries) {
-      for (int row = 0; const int32_t link : entry.links) Cell(slots_.at(entry.slot), entry.position + row++) = link;
+      for (int row = 0; const int32_t link : entry.chain_tokens)
+        Cell(slots_.at(entry.slot), entry.position + row++) = link;
     }
-    referee_.Screen(step);
+    draft_tracker_.DropStale(step);
     std::deque<std::vector<Outcome>> reports(1);
     std::vector<Tokens> texts;  // Of the entries that sample.
     for (const Entry& entry : step.entries) {
@@ -106,12 +107,12 @@ class SimulatedDevice {
       texts.back() = Text(slot, entry.position + entry.rows - entry.samples + 1);
       texts.back().insert(texts.back().end(), outcome.tokens.begin(), outcome.tokens.end());
     }
-    const int passes = referee_.Judge(step, reports[0]);
+    const int passes = draft_tracker_.Accept(step, reports[0]);
     for (int pass = 0; pass < passes; ++pass) {
-      if (step.tactic.waves) reports.emplace_back(step.entries.size());
+      if (step.draft_plan.waves) reports.emplace_back(step.entries.size());
       Tokens drafts;
       for (const Tokens& text : texts) drafts.push_back(Guess(text));
-      referee_.Extend(step, pass, drafts, reports.back());
+      draft_tracker_.Extend(step, pass, drafts, reports.back());
       for (size_t run = 0; run < texts.size(); ++run) texts[run].push_back(drafts[run]);
     }
     return reports;
@@ -119,7 +120,7 @@ class SimulatedDevice {
 
   Outcome RunLinks(const Slot& slot, const Entry& entry) {
     Outcome outcome;
-    for (int row = 0; row < entry.rows && (row == 0 || entry.links[row] == outcome.tokens.back()); ++row) {
+    for (int row = 0; row < entry.rows && (row == 0 || entry.chain_tokens[row] == outcome.tokens.back()); ++row) {
       outcome.tokens.push_back(NextToken(Text(slot, entry.position + row + 1)));
     }
     return outcome;
@@ -165,7 +166,7 @@ class SimulatedDevice {
 
   Capacity capacity_;
   std::mt19937& random_;
-  Referee referee_;
+  DraftTracker draft_tracker_;
   std::vector<Slot> slots_;
   Tokens cache_;
   int bound_ = 0;

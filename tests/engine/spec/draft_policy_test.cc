@@ -23,7 +23,7 @@ constexpr int kDrafts = 3;
 
 // The depth of most steps, with the published acceptance. A step reads its weights once, until its arithmetic takes
 // longer.
-int UsualDepth(SpeculationPolicy& policy, int sequences) {
+int UsualDepth(DraftPolicy& policy, int sequences) {
   constexpr std::array<double, kDrafts> kSurvival{0.84, 0.66, 0.49};
   const auto step_ms = [](int rows) { return std::max(10.0, 0.1 * rows); };
   std::mt19937 random;
@@ -52,16 +52,16 @@ int UsualDepth(SpeculationPolicy& policy, int sequences) {
 }
 
 TEST(DepthPolicy, FallsAsLoadRisesAndComesBack) {
-  SpeculationPolicy policy({}, kDrafts, /*stages=*/1, /*lanes=*/1);
+  DraftPolicy policy({}, kDrafts, /*stages=*/1, /*lanes=*/1);
   for (const auto& [sequences, best] : {std::pair{1, 3}, {8, 3}, {50, 1}, {400, 0}, {8, 3}}) {
     EXPECT_EQ(UsualDepth(policy, sequences), best) << sequences << " sequences";
   }
-  SpeculationPolicy pinned({.adaptive = false}, kDrafts, /*stages=*/1, /*lanes=*/1);
+  DraftPolicy pinned({.adaptive = false}, kDrafts, /*stages=*/1, /*lanes=*/1);
   EXPECT_EQ(UsualDepth(pinned, 400), kDrafts);
 }
 
 // Milliseconds a token, at costs like those of a tensor-parallel rank of GLM-5.2. Each draft stands with this chance.
-double LoneTokenTime(SpeculationPolicy& policy, double chance, int tokens) {
+double LoneTokenTime(DraftPolicy& policy, double chance, int tokens) {
   constexpr double kPassMs = 0.3;
   std::mt19937 random;
   policy.Observe({Timing::kDraftPass, 1, kPassMs});  // After a prefill.
@@ -84,22 +84,22 @@ double LoneTokenTime(SpeculationPolicy& policy, double chance, int tokens) {
 
 TEST(DepthPolicy, ALoneSequenceLosesLittleAtAnyAcceptance) {
   for (const double chance : {0.0, 0.1, 0.2, 0.35, 0.5, 0.7, 0.85}) {
-    SpeculationPolicy policy({}, kDrafts, /*stages=*/1, /*lanes=*/1);
-    SpeculationPolicy pinned({.adaptive = false}, kDrafts, /*stages=*/1, /*lanes=*/1);
+    DraftPolicy policy({}, kDrafts, /*stages=*/1, /*lanes=*/1);
+    DraftPolicy pinned({.adaptive = false}, kDrafts, /*stages=*/1, /*lanes=*/1);
     const double best = std::min(4.0, LoneTokenTime(pinned, chance, 500));
     EXPECT_LT(LoneTokenTime(policy, chance, 500), 1.05 * best) << chance;
   }
 }
 
 TEST(DepthPolicy, ALoneSequenceDraftsAgainOnceDraftsStand) {
-  SpeculationPolicy policy({}, kDrafts, /*stages=*/1, /*lanes=*/1);
+  DraftPolicy policy({}, kDrafts, /*stages=*/1, /*lanes=*/1);
   LoneTokenTime(policy, 0, 2000);
   LoneTokenTime(policy, 0.85, 500);
   EXPECT_EQ(policy.Choose(1).depth, kDrafts);
 }
 
 TEST(DepthPolicy, ALoneSequenceDoesNotPayForThoseBeforeIt) {
-  SpeculationPolicy policy({}, kDrafts, /*stages=*/1, /*lanes=*/1);
+  DraftPolicy policy({}, kDrafts, /*stages=*/1, /*lanes=*/1);
   LoneTokenTime(policy, 0, 10);
   for (int i = 0; i < 1000; ++i) policy.Observe(Update{.drafts = Tokens(kDrafts)});
   EXPECT_EQ(policy.Choose(1).depth, 0);
@@ -130,7 +130,7 @@ TEST(DepthPolicy, AWithdrawnChainKeepsItsLengthWhenTheDepthFalls) {
   scheduler.Observe({.rows = 2, .milliseconds = 1});
   scheduler.Observe({.stage = Timing::kDraftPass, .rows = 2, .milliseconds = 100});
   const Step step = scheduler.Plan().value();
-  EXPECT_EQ(step.tactic.depth, 0);
+  EXPECT_EQ(step.draft_plan.depth, 0);
   EXPECT_EQ(CollectMasks(step, scheduler).index.at(0), Masks::kLate);
   scheduler.Finish(step, {{}, {.tokens = {1}}});
 

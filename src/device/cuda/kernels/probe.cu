@@ -40,9 +40,9 @@ bool HasWarpgroupKernelsForCurrentGpu() {
          attributes.maxThreadsPerBlock == kWarpgroupThreads;
 }
 
-void LaunchRead(Queue& queue, std::byte* memory, size_t bytes) {
+void LaunchRead(Stream& stream, std::byte* memory, size_t bytes) {
   const Params params = {reinterpret_cast<uint4*>(memory), static_cast<int>(bytes / sizeof(uint4))};
-  queue.Launch(ReadKernel, {dim3(CeilDiv(params.count, kBlockWords)), kThreads}, params);
+  stream.Launch(ReadKernel, {dim3(CeilDiv(params.count, kBlockWords)), kThreads}, params);
 }
 
 }  // namespace winnow::cuda

@@ -11,6 +11,6 @@ bool HasKernelsForCurrentGpu();
 bool HasWarpgroupKernelsForCurrentGpu();
 
 // Reads `bytes`, a multiple of 16, as fast as it can. It may write over the first word.
-void LaunchRead(Queue& queue, std::byte* memory, size_t bytes);
+void LaunchRead(Stream& stream, std::byte* memory, size_t bytes);
 
 }  // namespace winnow::cuda

@@ -60,23 +60,23 @@ __global__ __launch_bounds__(kWarpSize) void BookkeepingKernel(const __grid_cons
 }
 
 template <typename Op>
-void LaunchBookkeeping(Queue& queue, const Op& op, int count) {
-  queue.Launch(BookkeepingKernel<Op>, {dim3(CeilDiv(count, kWarpSize)), kWarpSize}, Bookkeeping<Op>{op, count});
+void LaunchBookkeeping(Stream& stream, const Op& op, int count) {
+  stream.Launch(BookkeepingKernel<Op>, {dim3(CeilDiv(count, kWarpSize)), kWarpSize}, Bookkeeping<Op>{op, count});
 }
 
 }  // namespace
 
-void LaunchRowwise(Queue& queue, const GatherOp& op) {
-  queue.Launch(GatherKernel, {dim3(op.rows, CeilDiv(op.out.normed.width, 4 * kThreads)), kThreads}, op);
+void LaunchRowwise(Stream& stream, const GatherOp& op) {
+  stream.Launch(GatherKernel, {dim3(op.rows, CeilDiv(op.out.normed.width, 4 * kThreads)), kThreads}, op);
 }
 
-void LaunchRowwise(Queue& queue, const JoinDraftInputOp& op) {
-  queue.Launch(JoinDraftInputKernel, {dim3(op.rows.count, 2), kJoinThreads}, op);
+void LaunchRowwise(Stream& stream, const JoinDraftInputOp& op) {
+  stream.Launch(JoinDraftInputKernel, {dim3(op.rows.count, 2), kJoinThreads}, op);
 }
 
-void LaunchRowwise(Queue& queue, const OpenRowsOp& op) { LaunchBookkeeping(queue, op, op.rows.count); }
-void LaunchRowwise(Queue& queue, const ElectOp& op) { LaunchBookkeeping(queue, op, op.sample.count); }
-void LaunchRowwise(Queue& queue, const AcceptOp& op) { LaunchBookkeeping(queue, op, op.count); }
-void LaunchRowwise(Queue& queue, const ExtendChainsOp& op) { LaunchBookkeeping(queue, op, op.tips.count); }
+void LaunchRowwise(Stream& stream, const PrepareInputsOp& op) { LaunchBookkeeping(stream, op, op.rows.count); }
+void LaunchRowwise(Stream& stream, const ReduceSamplesOp& op) { LaunchBookkeeping(stream, op, op.sample.count); }
+void LaunchRowwise(Stream& stream, const AcceptOp& op) { LaunchBookkeeping(stream, op, op.count); }
+void LaunchRowwise(Stream& stream, const AppendDraftsOp& op) { LaunchBookkeeping(stream, op, op.draft_rows.count); }
 
 }  // namespace winnow::cuda

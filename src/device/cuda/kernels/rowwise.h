@@ -10,11 +10,11 @@
 // Operations that are one small kernel each.
 namespace winnow::cuda {
 
-void LaunchRowwise(Queue& queue, const GatherOp& op);
-void LaunchRowwise(Queue& queue, const JoinDraftInputOp& op);
-void LaunchRowwise(Queue& queue, const OpenRowsOp& op);
-void LaunchRowwise(Queue& queue, const ElectOp& op);
-void LaunchRowwise(Queue& queue, const AcceptOp& op);
-void LaunchRowwise(Queue& queue, const ExtendChainsOp& op);
+void LaunchRowwise(Stream& stream, const GatherOp& op);
+void LaunchRowwise(Stream& stream, const JoinDraftInputOp& op);
+void LaunchRowwise(Stream& stream, const PrepareInputsOp& op);
+void LaunchRowwise(Stream& stream, const ReduceSamplesOp& op);
+void LaunchRowwise(Stream& stream, const AcceptOp& op);
+void LaunchRowwise(Stream& stream, const AppendDraftsOp& op);
 
 }  // namespace winnow::cuda

@@ -13,8 +13,9 @@ namespace {
 constexpr int kPartThreads = 256;
 
 // Every thread gets the result.
-__device__ Proposal JoinBlock(const Proposal& mine) {
-  return BlockReduce(mine, Proposal::None(), [](const Proposal& a, const Proposal& b) { return a.Join(b); });
+__device__ PartialSample JoinBlock(const PartialSample& mine) {
+  return BlockReduce(mine, PartialSample::None(),
+                     [](const PartialSample& a, const PartialSample& b) { return a.Join(b); });
 }
 
 // One line of logits, as its request sees it.
@@ -47,8 +48,8 @@ class Line {
   __device__ float Z(int token) const { return Adjust(token, logits_[token]); }
 
   // The block's draw among the tokens whose z has a key of at least `floor`.
-  __device__ Proposal DrawFrom(int begin, int end, uint32_t floor) const {
-    Proposal best = Proposal::None();
+  __device__ PartialSample DrawFrom(int begin, int end, uint32_t floor) const {
+    PartialSample best = PartialSample::None();
     ForEach(begin, end, [&](int token, float z) {
       if (z == -INFINITY || OrderedKey(z) < floor) return;
       best = best.Join({sampling_.temperature > 0 ? z + GumbelNoise(noise_key_, token) : z, token, z, z, 1});
@@ -82,20 +83,20 @@ class Line {
 };
 
 // The grid is [lines, parts].
-__global__ __launch_bounds__(kPartThreads) void ProposeKernel(const __grid_constant__ ProposeOp op) {
+__global__ __launch_bounds__(kPartThreads) void PartialSampleKernel(const __grid_constant__ PartialSampleOp op) {
   AwaitPredecessor();
   const int row = op.sample.Row(blockIdx.x);
   const int slot = op.sample.rows.slot[row];
   if (slot < 0 || !op.sample.Wants(blockIdx.x)) return;
-  const int begin = op.first_token + blockIdx.y * kProposalTokens;
-  const Proposal best =
-      Line(op.sample, blockIdx.x, row, slot).DrawFrom(begin, min(begin + kProposalTokens, op.end_token), 0);
-  if (threadIdx.x == 0) op.proposals[int64_t{blockIdx.x} * op.stride + blockIdx.y] = best;
+  const int begin = op.first_token + blockIdx.y * kPartialSampleTokens;
+  const PartialSample best =
+      Line(op.sample, blockIdx.x, row, slot).DrawFrom(begin, min(begin + kPartialSampleTokens, op.end_token), 0);
+  if (threadIdx.x == 0) op.partial_samples[int64_t{blockIdx.x} * op.stride + blockIdx.y] = best;
 }
 
 // Whether the tokens above `drawn` hold less than top_p of the probability of those from `floor` up. That is settled as
 // soon as enough is found at or below it, which is usually early.
-__device__ bool TopPKeeps(const Line& line, int vocabulary, const Proposal& all, uint32_t floor, float drawn) {
+__device__ bool TopPKeeps(const Line& line, int vocabulary, const PartialSample& all, uint32_t floor, float drawn) {
   constexpr int kStretch = 8 * kSelectThreads;
   if (drawn == all.peak) return true;
   const float top_p = line.sampling().top_p;
@@ -114,7 +115,7 @@ __device__ bool TopPKeeps(const Line& line, int vocabulary, const Proposal& all,
 }
 
 // The winner among the tokens that min-p, top-k and top-p leave, given the winner among all.
-__device__ int Truncate(const Line& line, int vocabulary, const Proposal& draw) {
+__device__ int Truncate(const Line& line, int vocabulary, const PartialSample& draw) {
   const Sampling& sampling = line.sampling();
   int token = draw.token;
   if (draw.SurelyStays(sampling)) return token;
@@ -132,7 +133,7 @@ __device__ int Truncate(const Line& line, int vocabulary, const Proposal& draw) 
   return token;
 }
 
-__global__ __launch_bounds__(kSelectThreads) void SampleKernel(const __grid_constant__ ProposeOp parts) {
+__global__ __launch_bounds__(kSelectThreads) void SampleKernel(const __grid_constant__ PartialSampleOp parts) {
   AwaitPredecessor();
   const SampleOp& op = parts.sample;
   if (!op.Wants(blockIdx.x)) return;
@@ -141,9 +142,9 @@ __global__ __launch_bounds__(kSelectThreads) void SampleKernel(const __grid_cons
   int token = -1;
   if (slot >= 0) {
     const Line line(op, blockIdx.x, row, slot);
-    Proposal draw = Proposal::None();
+    PartialSample draw = PartialSample::None();
     for (int part = threadIdx.x; part < parts.parts; part += kSelectThreads) {
-      draw = draw.Join(parts.proposals[int64_t{blockIdx.x} * parts.stride + part]);
+      draw = draw.Join(parts.partial_samples[int64_t{blockIdx.x} * parts.stride + part]);
     }
     draw = JoinBlock(draw);
     if (isfinite(draw.peak)) token = Truncate(line, op.sequences.vocabulary, draw);
@@ -179,19 +180,19 @@ __global__ __launch_bounds__(kSelectThreads) void LogprobsKernel(const __grid_co
 
 }  // namespace
 
-void LaunchSample(Queue& queue, const SampleOp& op, Proposal* proposals) {
-  const int count = CeilDiv(op.sequences.vocabulary, kProposalTokens);
-  const ProposeOp parts = {op, 0, op.sequences.vocabulary, count, proposals, count};
-  LaunchPropose(queue, parts);
-  queue.Launch(SampleKernel, {dim3(op.count), kSelectThreads}, parts);
+void LaunchSample(Stream& stream, const SampleOp& op, PartialSample* partial_samples) {
+  const int count = CeilDiv(op.sequences.vocabulary, kPartialSampleTokens);
+  const PartialSampleOp parts = {op, 0, op.sequences.vocabulary, count, partial_samples, count};
+  LaunchPartialSample(stream, parts);
+  stream.Launch(SampleKernel, {dim3(op.count), kSelectThreads}, parts);
 }
 
-void LaunchPropose(Queue& queue, const ProposeOp& op) {
-  queue.Launch(ProposeKernel, {dim3(op.sample.count, op.parts), kPartThreads}, op);
+void LaunchPartialSample(Stream& stream, const PartialSampleOp& op) {
+  stream.Launch(PartialSampleKernel, {dim3(op.sample.count, op.parts), kPartThreads}, op);
 }
 
-void LaunchLogprobs(Queue& queue, const LogprobsOp& op) {
-  queue.Launch(LogprobsKernel, {dim3(op.count), kSelectThreads}, op);
+void LaunchLogprobs(Stream& stream, const LogprobsOp& op) {
+  stream.Launch(LogprobsKernel, {dim3(op.count), kSelectThreads}, op);
 }
 
 }  // namespace winnow::cuda

@@ -6,9 +6,9 @@
 
 namespace winnow::cuda {
 
-// `proposals` is [op.count, ceil(vocabulary / kProposalTokens)].
-void LaunchSample(Queue& queue, const SampleOp& op, Proposal* proposals);
-void LaunchPropose(Queue& queue, const ProposeOp& op);
-void LaunchLogprobs(Queue& queue, const LogprobsOp& op);
+// `partial_samples` is [op.count, ceil(vocabulary / kPartialSampleTokens)].
+void LaunchSample(Stream& stream, const SampleOp& op, PartialSample* partial_samples);
+void LaunchPartialSample(Stream& stream, const PartialSampleOp& op);
+void LaunchLogprobs(Stream& stream, const LogprobsOp& op);
 
 }  // namespace winnow::cuda

@@ -10,19 +10,18 @@ namespace winnow::cuda {
 namespace {
 
 // Each slice of columns is a batch, with logits of its own.
-Product RouterLogits(const Gpu& gpu, const Workspace& space, const RouteOp& op) {
+Gemm RouterLogits(const Gpu& gpu, const Workspace& space, const RouteOp& op) {
   const MatrixShape& shape = op.router.gate.shape;
   WINNOW_CHECK(!shape.encoding.IsQuantized());  // Records cannot be sliced so.
   const int slices = gpu.warpgroups && op.rows.count > kMaxSlicedRows ? 1 : ChooseRouterSlices(shape.cols);
   const int stride = RoundUp(shape.rows, 4);
-  Product product =
-      Unsplit(op.router.gate, op.rows.count, From(op.x), To(space.router_logits, slices * stride, stride));
-  product.batches = slices;
-  product.weights.units /= slices;
-  product.weights.matrix_stride = product.weights.units;
-  product.input.batch_stride = shape.cols / slices;
-  product.splits = ChooseSplits({.rows = shape.rows, .cols = shape.cols / slices}, slices);
-  return product;
+  Gemm gemm = Unsplit(op.router.gate, op.rows.count, From(op.x), To(space.router_logits, slices * stride, stride));
+  gemm.batches = slices;
+  gemm.weights.units /= slices;
+  gemm.weights.matrix_stride = gemm.weights.units;
+  gemm.input.batch_stride = shape.cols / slices;
+  gemm.splits = ChooseSplits({.rows = shape.rows, .cols = shape.cols / slices}, slices);
+  return gemm;
 }
 
 ExpertGroups GroupsOf(const Workspace& space, int choices, int experts, int size) {
@@ -30,46 +29,46 @@ ExpertGroups GroupsOf(const Workspace& space, int choices, int experts, int size
 }
 
 // The router also makes groups of kMmaRows. Larger ones take a kernel of their own.
-void Route(Queue& queue, const Workspace& space, const RouteOp& op, const ExpertGroups& groups) {
-  const Product logits = RouterLogits(queue.gpu(), space, op);
-  Launch(queue, space, {logits});
+void Route(Stream& stream, const Workspace& space, const RouteOp& op, const ExpertGroups& groups) {
+  const Gemm logits = RouterLogits(stream.gpu(), space, op);
+  Launch(stream, space, {logits});
   float* const weights = op.moe.weights != nullptr ? op.moe.weights : space.expert_weights;
   const RouteParams route = {op.rows, op.router, space.router_logits,  logits.batches, op.moe.chosen,
                              weights, groups,    space.finished_blocks};
-  LaunchRoute(queue, route);
-  if (groups.size > kMmaRows) LaunchGroupPairs(queue, route);
+  LaunchRoute(stream, route);
+  if (groups.size > kMmaRows) LaunchPermute(stream, route);
 }
 
-MixParams MixOf(const Workspace& space, const CombineOp& op) {
+MoeCombineParams CombineParamsOf(const Workspace& space, const CombineOp& op) {
   const float* weights = op.moe.weights != nullptr ? op.moe.weights : space.expert_weights;
   return {op.rows.count, op.moe.experts_per_token, op.has_shared, weights, op.out, op.next_norm, op.add};
 }
 
 bool HasLeanCodes(const ExpertsOp& op) {
   const auto lean = [](const Matrix& matrix) {
-    return matrix.data == nullptr || !SplitsWeights(ChooseDecoder(matrix.shape));
+    return matrix.data == nullptr || !SplitsWeights(ChooseDequantizer(matrix.shape));
   };
   return op.routed.gate_up.shape.encoding.IsQuantized() && lean(op.routed.gate_up) && lean(op.routed.down) &&
          lean(op.shared.gate_up) && lean(op.shared.down);
 }
 
-// One launch for some narrow products and their `takers`, each of which takes the outputs of one. An expert's second
-// product then streams while others' first ones end. Only the last may have several groups.
-std::vector<Product> Chained(std::vector<Product> products, const std::vector<Product>& takers, unsigned* counts) {
+// One launch for some skinny GEMMs and their `takers`, each of which takes the outputs of one. An expert's second
+// GEMM then streams while others' first ones end. Only the last may have several groups.
+std::vector<Gemm> Chained(std::vector<Gemm> gemms, const std::vector<Gemm>& takers, unsigned* counts) {
   for (size_t i = 0; i < takers.size(); ++i) {
-    Product taker = takers[i];
-    taker.input_tiles = products[i].made_tiles = counts + i;
-    taker.all_input_tiles = products[i].weights.tiles;
-    taker.independent = products[i].independent;
-    taker.follows_routing = products[i].follows_routing;
-    products.push_back(taker);
+    Gemm taker = takers[i];
+    taker.input_tiles = gemms[i].made_tiles = counts + i;
+    taker.all_input_tiles = gemms[i].weights.tiles;
+    taker.independent = gemms[i].independent;
+    taker.follows_routing = gemms[i].follows_routing;
+    gemms.push_back(taker);
   }
-  return products;
+  return gemms;
 }
 
 // The grouped GEMMs of an ExpertsOp.
 struct ExpertGemms {
-  ExpertGemms(const Workspace& space, const ExpertsOp& op, const ProductKernel& kernel) {
+  ExpertGemms(const Workspace& space, const ExpertsOp& op, const GemmKernel& kernel) {
     const int rows = op.rows.count;
     const int per_token = op.moe.experts_per_token;
     const int choices = rows * per_token;
@@ -77,7 +76,7 @@ struct ExpertGemms {
     const int hidden = op.x.width;
     const bool has_shared = op.shared.down.data != nullptr;
     const bool on_fp4_cores = space.fp4_library != nullptr && SuitsFp4Cores(op.routed.gate_up.shape, choices) &&
-                              SuitsFp4Cores(op.routed.down.shape, choices) && !kernel.IsNarrow();
+                              SuitsFp4Cores(op.routed.down.shape, choices) && !kernel.IsSkinny();
     Bf16* const outputs = op.moe.outputs != nullptr ? op.moe.outputs : space.expert_outputs;
     width = std::max(op.routed.down.shape.cols, has_shared ? op.shared.down.shape.cols : 0);
     groups = GroupsOf(space, choices, op.routed.down.shape.count, on_fp4_cores ? kFp4Rows : kernel.rows);
@@ -94,78 +93,79 @@ struct ExpertGemms {
     gate_up.back().pairs_per_input_row = pairs_per_row;
     gate_up.back().follows_routing = true;
     down.push_back(Unsplit(op.routed.down, rows, From(space.inner, width), To(outputs, hidden)));
-    for (Product* routed : {&gate_up.back(), &down.back()}) {
+    for (Gemm* routed : {&gate_up.back(), &down.back()}) {
       routed->groups = groups;
       routed->on_fp4_cores = on_fp4_cores;
     }
-    for (Product& product : down) product.splits = ChooseSplits({.rows = hidden, .cols = width}, per_token);
+    for (Gemm& gemm : down) gemm.splits = ChooseSplits({.rows = hidden, .cols = width}, per_token);
   }
 
   int width;  // Of a line of Workspace::inner.
   ExpertGroups groups;
-  std::vector<Product> gate_up;
-  std::vector<Product> down;
+  std::vector<Gemm> gate_up;
+  std::vector<Gemm> down;
 };
 
-ProductKernel KernelFor(const Gpu& gpu, const ExpertsOp& op) {
+GemmKernel KernelFor(const Gpu& gpu, const ExpertsOp& op) {
   const int rows = op.rows.count;
-  return ChooseExpertProduct(gpu, rows, rows * op.moe.experts_per_token, op.routed.down.shape, HasLeanCodes(op));
+  return ChooseExpertGemm(gpu, rows, rows * op.moe.experts_per_token, op.routed.down.shape, HasLeanCodes(op));
 }
 
 }  // namespace
 
-void Launch(Queue& queue, const Workspace& space, const MlpOp& op) {
+void Launch(Stream& stream, const Workspace& space, const MlpOp& op) {
   const int rows = op.rows.count;
   const int width = op.weights.down.shape.cols;
-  Launch(queue, space, {Linear(op.weights.gate_up, rows, From(op.x), ToGated(space.inner, width))});
-  Launch(queue, space, {Linear(op.weights.down, rows, From(space.inner, width), To(op.out, op.next_norm, op.add))});
+  Launch(stream, space, {Linear(op.weights.gate_up, rows, From(op.x), ToGated(space.inner, width))});
+  Launch(stream, space, {Linear(op.weights.down, rows, From(space.inner, width), To(op.out, op.next_norm, op.add))});
 }
 
-void LaunchMoe(Queue& queue, const Workspace& space, const RouteOp& route, const ExpertsOp& experts,
+void LaunchMoe(Stream& stream, const Workspace& space, const RouteOp& route, const ExpertsOp& experts,
                const CombineOp& combine) {
   const int rows = experts.rows.count;
-  const ProductKernel kernel = KernelFor(queue.gpu(), experts);
+  const GemmKernel kernel = KernelFor(stream.gpu(), experts);
   const ExpertGemms gemms(space, experts, kernel);
-  const MixParams mix = MixOf(space, combine);
-  Route(queue, space, route, gemms.groups);
+  const MoeCombineParams weighted_sum = CombineParamsOf(space, combine);
+  Route(stream, space, route, gemms.groups);
 
   if (FusesDown(rows, gemms.down.back().splits)) {
-    Launch(queue, space, kernel, gemms.gate_up);
+    Launch(stream, space, kernel, gemms.gate_up);
     const PackedMatrix shared = combine.has_shared ? Packed(experts.shared.down) : PackedMatrix{};
-    LaunchExpertsDown(queue, {mix, Packed(experts.routed.down), shared, gemms.groups, space.inner, gemms.width});
+    LaunchDownCombine(stream,
+                      {weighted_sum, Packed(experts.routed.down), shared, gemms.groups, space.inner, gemms.width});
     return;
   }
   if (rows <= kMmaRows) {
-    Launch(queue, space, kernel, Chained(gemms.gate_up, gemms.down, space.inner_tiles));
+    Launch(stream, space, kernel, Chained(gemms.gate_up, gemms.down, space.inner_tiles));
   } else {
-    Launch(queue, space, kernel, gemms.gate_up);
-    Launch(queue, space, kernel, gemms.down);
+    Launch(stream, space, kernel, gemms.gate_up);
+    Launch(stream, space, kernel, gemms.down);
   }
-  LaunchMix(queue, mix, space.expert_outputs, space.inner_tiles);
+  LaunchMoeCombine(stream, weighted_sum, space.expert_outputs, space.inner_tiles);
 }
 
-void Launch(Queue& queue, const Workspace& space, const RouteOp& op) {
+void Launch(Stream& stream, const Workspace& space, const RouteOp& op) {
   WINNOW_CHECK(op.moe.weights != nullptr);
-  Route(queue, space, op,
+  Route(stream, space, op,
         GroupsOf(space, op.rows.count * op.moe.experts_per_token, op.router.gate.shape.rows, kMmaRows));
 }
 
-// Only the router groups rows for the narrow kernel. The others give the same bits.
-void Launch(Queue& queue, const Workspace& space, const ExpertsOp& op) {
+// Only the router groups rows for the skinny kernel. The others give the same bits.
+void Launch(Stream& stream, const Workspace& space, const ExpertsOp& op) {
   WINNOW_CHECK(op.moe.outputs != nullptr);
-  ProductKernel kernel = KernelFor(queue.gpu(), op);
-  if (kernel.IsNarrow()) kernel = SmallestTiledKernel(queue.gpu());
+  GemmKernel kernel = KernelFor(stream.gpu(), op);
+  if (kernel.IsSkinny()) kernel = SmallestTiledKernel(stream.gpu());
   const ExpertGemms gemms(space, op, kernel);
   const Router sizes = {.gate = {{.rows = op.routed.down.shape.count}}, .experts_per_token = op.moe.experts_per_token};
-  LaunchGroupPairs(queue, {.rows = op.rows, .router = sizes, .chosen = op.moe.chosen, .groups = gemms.groups});
-  Launch(queue, space, kernel, gemms.gate_up);
-  Launch(queue, space, kernel, gemms.down);
+  LaunchPermute(stream, {.rows = op.rows, .router = sizes, .chosen = op.moe.chosen, .groups = gemms.groups});
+  Launch(stream, space, kernel, gemms.gate_up);
+  Launch(stream, space, kernel, gemms.down);
 }
 
-void Launch(Queue& queue, const Workspace& space, const CombineOp& op) {
+void Launch(Stream& stream, const Workspace& space, const CombineOp& op) {
   WINNOW_CHECK(op.moe.weights != nullptr && op.moe.outputs != nullptr);
-  queue.Fence();  // It reads the weights and the residual before it waits.
-  LaunchMix(queue, MixOf(space, op), op.moe.outputs);
+  stream.Fence();  // It reads the weights and the residual before it waits.
+  LaunchMoeCombine(stream, CombineParamsOf(space, op), op.moe.outputs);
 }
 
 }  // namespace winnow::cuda

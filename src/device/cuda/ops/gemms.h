@@ -8,37 +8,37 @@
 // Describes the GEMMs of an operation, and launches them.
 namespace winnow::cuda {
 
-inline ProductInput From(const Normed& x) { return {.x = x, .row_stride = x.width}; }
+inline GemmInput From(const Normed& x) { return {.x = x, .row_stride = x.width}; }
 
-inline ProductInput From(const Bf16* values, int row_stride, int batch_stride = 0) {
+inline GemmInput From(const Bf16* values, int row_stride, int batch_stride = 0) {
   return {.x = {.values = const_cast<Bf16*>(values)}, .row_stride = row_stride, .batch_stride = batch_stride};
 }
 
-inline ProductOutput To(float* values, int row_stride, int batch_stride = 0) {
+inline GemmOutput To(float* values, int row_stride, int batch_stride = 0) {
   return {Epilogue::kFloat, values, row_stride, batch_stride};
 }
 
-inline ProductOutput To(Bf16* values, int row_stride, int batch_stride = 0) {
+inline GemmOutput To(Bf16* values, int row_stride, int batch_stride = 0) {
   return {Epilogue::kBf16, values, row_stride, batch_stride};
 }
 
-inline ProductOutput To(const Hidden& hidden, const float* norm, bool add) {
+inline GemmOutput To(const Hidden& hidden, const float* norm, bool add) {
   return {.epilogue = Epilogue::kHidden, .hidden = hidden, .norm = norm, .add = add};
 }
 
-inline ProductOutput ToGated(Bf16* values, int row_stride) { return {Epilogue::kGated, values, row_stride}; }
+inline GemmOutput ToGated(Bf16* values, int row_stride) { return {Epilogue::kGated, values, row_stride}; }
 
 // Without split-K, as kernels that give a whole tile to one warp need.
-Product Unsplit(const Matrix& matrix, int rows, const ProductInput& input, const ProductOutput& output);
-Product Linear(const Matrix& matrix, int rows, const ProductInput& input, const ProductOutput& output);
+Gemm Unsplit(const Matrix& matrix, int rows, const GemmInput& input, const GemmOutput& output);
+Gemm Linear(const Matrix& matrix, int rows, const GemmInput& input, const GemmOutput& output);
 // A batched GEMM, with a matrix for each head.
-Product PerHead(const Matrix& matrices, int rows, const ProductInput& input, const ProductOutput& output);
+Gemm PerHead(const Matrix& matrices, int rows, const GemmInput& input, const GemmOutput& output);
 
 // The kernel for GEMMs of the same rows.
-ProductKernel Choose(const Gpu& gpu, const Workspace& space, const std::vector<Product>& products);
+GemmKernel Choose(const Gpu& gpu, const Workspace& space, const std::vector<Gemm>& gemms);
 
 // Those that suit FP4 tensor cores go there, if there are any, and the rest together to `kernel`.
-void Launch(Queue& queue, const Workspace& space, const ProductKernel& kernel, std::vector<Product> products);
-void Launch(Queue& queue, const Workspace& space, const std::vector<Product>& products);
+void Launch(Stream& stream, const Workspace& space, const GemmKernel& kernel, std::vector<Gemm> gemms);
+void Launch(Stream& stream, const Workspace& space, const std::vector<Gemm>& gemms);
 
 }  // namespace winnow::cuda

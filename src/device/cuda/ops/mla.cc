@@ -9,77 +9,80 @@
 
 namespace winnow::cuda {
 
-void Launch(Queue& queue, const Workspace& space, const PrepareAttentionOp& op) {
-  const AttentionWeights& attention = op.attention;
+void Launch(Stream& stream, const Workspace& space, const PrepareMlaOp& op) {
+  const MlaWeights& attention = op.attention;
   const IndexerWeights& indexer = op.indexer;
   const int rows = op.rows.count;
   const bool has_queries = op.queries != nullptr;
   const bool has_index_queries = op.index_queries.values != nullptr;
   const Normed query_latent = {space.query_latent, space.query_squares, attention.q_a.shape.rows, op.x.epsilon};
 
-  std::vector<Product> products;
+  std::vector<Gemm> gemms;
   const auto add = [&](const Matrix& matrix, const Normed& x, auto* to) {
-    products.push_back(Linear(matrix, rows, From(x), To(to, matrix.shape.rows)));
+    gemms.push_back(Linear(matrix, rows, From(x), To(to, matrix.shape.rows)));
   };
   // The longest blocks start first, and this matrix is the one that checkpoints leave in BF16.
   if (has_index_queries) add(indexer.weights_proj, op.x, space.index_weights);
   if (op.index_cache != nullptr) add(indexer.wk, op.x, space.index_key);
   if (op.latent_cache.keys != nullptr) add(attention.kv_a, op.x, space.latent);
   if (has_queries) {
-    products.push_back(
-        Linear(attention.q_a, rows, From(op.x), To({.normed = query_latent}, attention.q_a_norm, false)));
+    gemms.push_back(Linear(attention.q_a, rows, From(op.x), To({.normed = query_latent}, attention.q_a_norm, false)));
   }
-  Launch(queue, space, products);
+  Launch(stream, space, gemms);
 
-  products.clear();
+  gemms.clear();
   if (has_index_queries) add(indexer.wq_b, query_latent, space.index_queries);
   if (has_queries) add(attention.q_b, query_latent, space.queries);
-  Launch(queue, space, products);
+  Launch(stream, space, gemms);
 
-  products.clear();
+  gemms.clear();
   if (has_queries) {
     const int head_dim = attention.key_up.shape.cols + kRopeDim;
-    products.push_back(PerHead(attention.key_up, rows, From(space.queries, attention.heads * head_dim, head_dim),
-                               To(op.queries, attention.heads * kKeyDim, kKeyDim)));
+    gemms.push_back(PerHead(attention.key_up, rows, From(space.queries, attention.heads * head_dim, head_dim),
+                            To(op.queries, attention.heads * kKeyDim, kKeyDim)));
   }
   const Projections projections = {space.latent, space.queries, space.index_key, space.index_queries,
                                    space.index_weights};
-  const ProductKernel absorb = Choose(queue.gpu(), space, products);
-  LaunchFinishProjections(queue, op, projections,
-                          absorb.IsNarrow() ? ListProducts(queue.gpu(), absorb, products) : ProductList{});
-  if (!absorb.IsNarrow()) Launch(queue, space, absorb, products);
+  const GemmKernel absorb = Choose(stream.gpu(), space, gemms);
+  LaunchFinishProjections(stream, op, projections,
+                          absorb.IsSkinny() ? ListGemms(stream.gpu(), absorb, gemms) : GemmList{});
+  if (!absorb.IsSkinny()) Launch(stream, space, absorb, gemms);
 }
 
-void Launch(Queue& queue, const Workspace& /*space*/, const ScoreKeysOp& op) {
-  const bool in_tiles = ScoresInTiles(queue.gpu(), std::max(op.rows.count, op.pass_rows), op.queries.heads);
-  (in_tiles ? LaunchScoreTiles : LaunchScoreKeys)(queue, op);
+void Launch(Stream& stream, const Workspace& /*space*/, const ScoreKeysOp& op) {
+  const bool in_tiles = ScoresInTiles(stream.gpu(), std::max(op.rows.count, op.pass_rows), op.queries.heads);
+  (in_tiles ? LaunchScoreTiles : LaunchScoreKeys)(stream, op);
 }
 
-void Launch(Queue& queue, const Workspace& space, const AttendOp& op, const Op* before, const Op* after) {
+void Launch(Stream& stream, const Workspace& space, const MlaOp& op, const Op* before, const Op* after) {
   // Where the kernel before writes no selection, the older keys can be gathered while it runs.
-  bool selection_is_fresh = std::get_if<PrepareAttentionOp>(before) == nullptr;
+  bool selection_is_fresh = std::get_if<PrepareMlaOp>(before) == nullptr;
   const int rows = op.rows.count;
   const int heads = op.value_up.shape.count;
   const int value_dim = op.value_up.shape.rows;
-  if (const int band_rows = ChooseBandRows(queue.gpu(), rows, heads, op.top_k)) {
-    const BandAttentionParams params = {
-        op, band_rows, space.attended, space.key_bands, space.band_lists, space.key_band_counters};
-    LaunchListBands(queue, params);
-    LaunchBandAttention(queue, params);
-  } else if (const auto resident = ChooseResidentAttention(queue.gpu(), rows, heads, op.top_k)) {
-    auto* const norms = reinterpret_cast<float2*>(space.resident_norms);
-    LaunchResidentAttention(queue, {op, *resident, space.attended, space.resident_sums, norms, selection_is_fresh});
+  if (const int query_tile_rows = ChooseQueryTileRows(stream.gpu(), rows, heads, op.top_k)) {
+    const MlaPrefillParams params = {op,
+                                     query_tile_rows,
+                                     space.attended,
+                                     space.sparse_query_tiles,
+                                     space.merged_selections,
+                                     space.sparse_tile_counters};
+    LaunchMergeSelections(stream, params);
+    LaunchMlaPrefill(stream, params);
+  } else if (const auto resident = ChooseMlaDecode(stream.gpu(), rows, heads, op.top_k)) {
+    auto* const norms = reinterpret_cast<float2*>(space.decode_norms);
+    LaunchMlaDecode(stream, {op, *resident, space.attended, space.decode_sums, norms, selection_is_fresh});
   } else {
-    const AttentionKernel kernel = ChooseAttention(queue.gpu(), rows, heads, op.top_k);
+    const MlaConfig kernel = ChooseMla(stream.gpu(), rows, heads, op.top_k);
     auto* const norms = reinterpret_cast<float2*>(space.split_norms);
-    selection_is_fresh |= !queue.gpu().HasDependentLaunch();  // Fetching the old keys apart would gain nothing.
-    LaunchAttention(queue, kernel, {op, space.attended, space.split_sums, norms, kernel.stages, selection_is_fresh});
+    selection_is_fresh |= !stream.gpu().HasDependentLaunch();  // Fetching the old keys apart would gain nothing.
+    LaunchMla(stream, kernel, {op, space.attended, space.split_sums, norms, kernel.stages, selection_is_fresh});
   }
 
-  Product value_up = PerHead(op.value_up, rows, From(space.attended, heads * kLatentDim, kLatentDim),
-                             To(op.out, heads * value_dim, value_dim));
+  Gemm value_up = PerHead(op.value_up, rows, From(space.attended, heads * kLatentDim, kLatentDim),
+                          To(op.out, heads * value_dim, value_dim));
   value_up.releases_early = std::get_if<ProjectOp>(after) != nullptr;
-  Launch(queue, space, {value_up});
+  Launch(stream, space, {value_up});
 }
 
 }  // namespace winnow::cuda

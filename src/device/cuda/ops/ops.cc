@@ -12,50 +12,50 @@ namespace {
 
 // Launches one operation.
 struct Launcher {
-  Queue& queue;
+  Stream& stream;
   const Workspace& space;
   const Op* before;
   const Op* after;
 
   void operator()(const ProjectOp& op) const {
-    Launch(queue, space, {Linear(op.weights, op.rows, From(op.x, op.Stride()), To(op.out, op.next_norm, op.add))});
+    Launch(stream, space, {Linear(op.weights, op.rows, From(op.x, op.Stride()), To(op.out, op.next_norm, op.add))});
   }
 
   void operator()(const LogitsOp& op) const {
-    Product product = Linear(op.head, op.count, From(op.x), To(op.logits, op.Stride()));
-    product.input.index = op.index;
-    Launch(queue, space, {product});
+    Gemm gemm = Linear(op.head, op.count, From(op.x), To(op.logits, op.Stride()));
+    gemm.input.index = op.index;
+    Launch(stream, space, {gemm});
   }
 
-  void operator()(const SelectKeysOp& op) const { LaunchSelectKeys(queue, op, space.chunk_maxima); }
-  void operator()(const AttendOp& op) const { Launch(queue, space, op, before, after); }
-  void operator()(const SampleOp& op) const { LaunchSample(queue, op, space.proposals); }
-  void operator()(const ProposeOp& op) const { LaunchPropose(queue, op); }
-  void operator()(const LogprobsOp& op) const { LaunchLogprobs(queue, op); }
+  void operator()(const SelectKeysOp& op) const { LaunchSelectKeys(stream, op, space.chunk_maxima); }
+  void operator()(const MlaOp& op) const { Launch(stream, space, op, before, after); }
+  void operator()(const SampleOp& op) const { LaunchSample(stream, op, space.partial_samples); }
+  void operator()(const PartialSampleOp& op) const { LaunchPartialSample(stream, op); }
+  void operator()(const LogprobsOp& op) const { LaunchLogprobs(stream, op); }
 
   template <typename Operation>
   void operator()(const Operation& op) const {
-    if constexpr (requires { LaunchRowwise(queue, op); }) {
-      LaunchRowwise(queue, op);
+    if constexpr (requires { LaunchRowwise(stream, op); }) {
+      LaunchRowwise(stream, op);
     } else {
-      Launch(queue, space, op);
+      Launch(stream, space, op);
     }
   }
 };
 
 }  // namespace
 
-void LaunchOps(Queue& queue, const Workspace& space, std::span<const Op> ops) {
+void LaunchOps(Stream& stream, const Workspace& space, std::span<const Op> ops) {
   const auto at = [&](size_t i) { return i < ops.size() ? &ops[i] : nullptr; };
   for (size_t i = 0; i < ops.size(); ++i) {
     const auto* route = std::get_if<RouteOp>(at(i));
     const auto* experts = std::get_if<ExpertsOp>(at(i + 1));
     const auto* combine = std::get_if<CombineOp>(at(i + 2));
     if (route != nullptr && experts != nullptr && combine != nullptr && experts->moe.outputs == nullptr) {
-      LaunchMoe(queue, space, *route, *experts, *combine);
+      LaunchMoe(stream, space, *route, *experts, *combine);
       i += 2;
     } else {
-      std::visit(Launcher{queue, space, i > 0 ? at(i - 1) : nullptr, at(i + 1)}, ops[i]);
+      std::visit(Launcher{stream, space, i > 0 ? at(i - 1) : nullptr, at(i + 1)}, ops[i]);
     }
   }
 }

@@ -10,25 +10,25 @@
 namespace winnow::cuda {
 
 // Decides what to fuse and to overlap, from each operation's neighbours in the list.
-void LaunchOps(Queue& queue, const Workspace& space, std::span<const Op> ops);
+void LaunchOps(Stream& stream, const Workspace& space, std::span<const Op> ops);
 
 // mla.cc
-void Launch(Queue& queue, const Workspace& space, const PrepareAttentionOp& op);
-void Launch(Queue& queue, const Workspace& space, const ScoreKeysOp& op);
+void Launch(Stream& stream, const Workspace& space, const PrepareMlaOp& op);
+void Launch(Stream& stream, const Workspace& space, const ScoreKeysOp& op);
 // `before` and `after` are its neighbours, or null.
-void Launch(Queue& queue, const Workspace& space, const AttendOp& op, const Op* before, const Op* after);
+void Launch(Stream& stream, const Workspace& space, const MlaOp& op, const Op* before, const Op* after);
 
 // gqa.cc
-void Launch(Queue& queue, const Workspace& space, const PrepareGroupedOp& op);
-void Launch(Queue& queue, const Workspace& space, const AttendGroupedOp& op);
+void Launch(Stream& stream, const Workspace& space, const PrepareGqaOp& op);
+void Launch(Stream& stream, const Workspace& space, const GqaOp& op);
 
 // ffn.cc
-void Launch(Queue& queue, const Workspace& space, const MlpOp& op);
-void Launch(Queue& queue, const Workspace& space, const RouteOp& op);
-void Launch(Queue& queue, const Workspace& space, const ExpertsOp& op);
-void Launch(Queue& queue, const Workspace& space, const CombineOp& op);
+void Launch(Stream& stream, const Workspace& space, const MlpOp& op);
+void Launch(Stream& stream, const Workspace& space, const RouteOp& op);
+void Launch(Stream& stream, const Workspace& space, const ExpertsOp& op);
+void Launch(Stream& stream, const Workspace& space, const CombineOp& op);
 // The same three, fused.
-void LaunchMoe(Queue& queue, const Workspace& space, const RouteOp& route, const ExpertsOp& experts,
+void LaunchMoe(Stream& stream, const Workspace& space, const RouteOp& route, const ExpertsOp& experts,
                const CombineOp& combine);
 
 }  // namespace winnow::cuda

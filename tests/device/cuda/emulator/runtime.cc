@@ -170,5 +170,5 @@ cudaError_t cudaLaunchEmulated(const cudaLaunchConfig_t& config, std::function<v
 void winnow::cuda::LoadModules() {}  // The kernels are part of the program.
 
 // Only Hopper has these.
-bool winnow::cuda::MapBoxes(BoxMap&, Bf16*, int, int, int, int) { return false; }
-void winnow::cuda::MapCodes(BoxMap&, const PackedMatrix&, int, int) {}
+bool winnow::cuda::DescribeRows(TmaDescriptor&, Bf16*, int, int, int, int) { return false; }
+void winnow::cuda::DescribeCodes(TmaDescriptor&, const PackedMatrix&, int, int) {}

@@ -4,10 +4,10 @@
 
 #include "device/cuda/kernels/common/ptx.cuh"
 
-// What latent and grouped attention share.
+// What MLA and GQA share.
 namespace winnow::cuda {
 
-// RoPE's turn of one pair at one position.
+// RoPE's rotation of one pair at one position.
 struct Rotation {
   float sine;
   float cosine;
@@ -21,7 +21,7 @@ struct Rotation {
 };
 
 // The softmax of the splits so far.
-struct Fold {
+struct SoftmaxCombiner {
   float peak = -INFINITY;
   float total = 0;
 

@@ -8,7 +8,7 @@ namespace winnow::cuda {
 #if WINNOW_HOPPER
 
 template <int kSlots>
-struct Handover {
+struct PipelineBarriers {
   Barrier filled[kSlots];
   Barrier emptied[kSlots];
 
@@ -20,7 +20,7 @@ struct Handover {
   }
 };
 
-struct RingPlace {
+struct PipelineState {
   int slot = 0;
   int phase = 0;
 

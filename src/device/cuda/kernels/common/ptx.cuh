@@ -13,7 +13,7 @@ __device__ inline std::byte* DynamicShared() {
   return reinterpret_cast<std::byte*>(memory);
 }
 
-// Lets the next kernel start, once every block of this one has said so. See Queue.
+// Lets the next kernel start, once every block of this one has said so. See Stream.
 __device__ inline void ReleaseSuccessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

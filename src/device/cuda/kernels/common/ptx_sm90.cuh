@@ -3,7 +3,7 @@
 #include "device/cuda/kernels/common/vector.cuh"
 
 // Hopper's own instructions, by name. They exist only in code for sm_90a. For any other target a kernel that uses them
-// is empty, and routing never chooses it: see Gpu::warpgroups.
+// is empty, and dispatch never chooses it: see Gpu::warpgroups.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define WINNOW_HOPPER 1
 #else
@@ -83,7 +83,7 @@ class Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(SharedAddress(this)) : "memory");
   }
 
-  // It will also wait for so many bytes of CopyBox.
+  // It will also wait for so many bytes of TmaLoad.
   __device__ void Expect(int bytes) {
     asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(SharedAddress(this)), "r"(bytes) : "memory");
   }
@@ -102,7 +102,7 @@ class Barrier {
 };
 
 // Starts to copy a box of the matrix that `map` describes. What is read only `once` is the first to leave L2.
-__device__ inline void CopyBox(void* to, const void* map, int col, int row, Barrier& done, bool once = false) {
+__device__ inline void TmaLoad(void* to, const void* map, int col, int row, Barrier& done, bool once = false) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1, {%2, %3}], [%4], %5;"
@@ -128,7 +128,7 @@ __device__ inline void StoreMatricesTransposed(void* row, const uint4& a) {
                : "memory");
 }
 
-// Two matrices, of which a lane has what it has of a product's sums. Lanes 8i to 8i + 7 give the places of their
+// Two matrices, of which a lane has what it has of an MMA's sums. Lanes 8i to 8i + 7 give the places of their
 // columns.
 __device__ inline void StoreMatricesTransposed(void* column, const uint2& a) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1,%2};" ::"r"(SharedAddress(column)), "r"(a.x),
@@ -160,7 +160,7 @@ __device__ inline void StoreInOrder(uint4& to, const uint4& a) {
                : "memory");
 }
 
-// An operand of warpgroup products in shared memory: lines of 128 bytes, in which the 16 bytes at `piece` lie at
+// An operand of wgmma in shared memory: lines of 128 bytes, in which the 16 bytes at `piece` lie at
 // piece ^ line % 8. A line runs along the sum, unless the operand is transposed. Then it holds 64 outputs, and the next
 // 64 are `panel_bytes` further on.
 class SharedOperand {
@@ -181,26 +181,26 @@ class SharedOperand {
   uint32_t high_ = 1 << 30 | 8 * 128 / 16;  // The swizzle, and the distance between each 8 lines.
 };
 
-// Products run in the background. These keep the compiler from touching their sums meanwhile.
+// wgmma runs in the background. These keep the compiler from touching its sums meanwhile.
 template <int kCount>
 __device__ inline void PinSums(float (&sums)[kCount]) {
 #pragma unroll
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
 
-__device__ inline void FenceProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void FenceWgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 template <int kCount>
-__device__ inline void BeginProducts(float (&sums)[kCount]) {
+__device__ inline void BeginWgmma(float (&sums)[kCount]) {
   PinSums(sums);
-  FenceProducts();
+  FenceWgmma();
 }
 
-__device__ inline void CommitProducts() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void CommitWgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits for this warp's products, but for the last kPending groups.
+// Waits for this warp's MMAs, but for the last kPending groups.
 template <int kPending = 0, int kCount>
-__device__ inline void AwaitProducts(float (&sums)[kCount]) {
+__device__ inline void WaitWgmma(float (&sums)[kCount]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   PinSums(sums);
 }
@@ -211,7 +211,7 @@ __device__ inline void AwaitProducts(float (&sums)[kCount]) {
 #define WINNOW_SUMS_16(s, i) WINNOW_SUMS_8(s, i), WINNOW_SUMS_8(s, i + 8)
 #define WINNOW_SUMS_32(s, i) WINNOW_SUMS_16(s, i), WINNOW_SUMS_16(s, i + 16)
 #define WINNOW_SUMS_64(s, i) WINNOW_SUMS_32(s, i), WINNOW_SUMS_32(s, i + 32)
-// The operands that hold a thread's sums, for a product of so many columns.
+// The operands that hold a thread's sums, for an MMA of so many columns.
 #define WINNOW_COLUMNS_8 "%0,%1,%2,%3"
 #define WINNOW_COLUMNS_16 WINNOW_COLUMNS_8 ",%4,%5,%6,%7"
 #define WINNOW_COLUMNS_24 WINNOW_COLUMNS_16 ",%8,%9,%10,%11"

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "device/cuda/kernels/gemm/gemm.h"
-#include "device/cuda/kernels/quant/decoders.cuh"
+#include "device/cuda/kernels/quant/dequantizers.cuh"
 
-// The arithmetic of a product. The narrow kernel, the wide one and short jobs all do theirs in the same order, and so
+// The arithmetic of a GEMM. The skinny, sm80 and small-M kernels all do theirs in the same order, and so
 // agree bit for bit: each split's units are summed in order, and then the splits in order.
 namespace winnow::cuda {
 
@@ -23,7 +23,7 @@ struct alignas(128) WeightRing {
   std::byte records[kStages][kTiles][std::max(Format::kRecordBytes, 1)];
 };
 
-// Walks along kTiles neighbouring tiles with the decoder `Format`. Past the matrix's last tile it repeats that one,
+// Walks along kTiles neighbouring tiles with the dequantizer `Format`. Past the matrix's last tile it repeats that one,
 // whose sums go unused.
 template <typename Format, int kTiles>
 class WeightCursor {
@@ -85,14 +85,14 @@ class WeightCursor {
 };
 
 // What the epilogue needs to know of a row.
-struct RowEnding {
+struct EpilogueRow {
   int row;
   float scale;
 };
 
-// One block's part of a ProductList.
-struct ProductBlock {
-  const Product& product;
+// One block's part of a GemmList.
+struct GemmBlock {
+  const Gemm& gemm;
   int tile_block;
   int batch;
   int group;
@@ -100,73 +100,72 @@ struct ProductBlock {
   // The row that the group's i-th of `size` writes, or -1.
   __device__ int OutputRow(int size, int i) const {
     const int at = group * size + i;
-    if (product.groups.pairs != nullptr) return __ldcg(product.groups.pairs + at);
-    return at < product.rows ? at : -1;
+    if (gemm.groups.pairs != nullptr) return __ldcg(gemm.groups.pairs + at);
+    return at < gemm.rows ? at : -1;
   }
 
   __device__ int InputRow(int output_row) const {
     if (output_row < 0) return -1;
-    if (product.groups.pairs != nullptr) return product.pairs_per_input_row.Quotient(output_row);
-    return product.input.index != nullptr ? product.input.index[output_row] : output_row;
+    if (gemm.groups.pairs != nullptr) return gemm.pairs_per_input_row.Quotient(output_row);
+    return gemm.input.index != nullptr ? gemm.input.index[output_row] : output_row;
   }
 
   __device__ const Bf16* Input(int input_row, int col) const {
     if (input_row < 0) return nullptr;
-    return product.input.x.values + int64_t{input_row} * product.input.row_stride + batch * product.input.batch_stride +
-           col;
+    return gemm.input.x.values + int64_t{input_row} * gemm.input.row_stride + batch * gemm.input.batch_stride + col;
   }
 
   __device__ bool HasInputs() const {
-    return product.input_tiles == nullptr || ReadCount(product.input_tiles + group) == product.all_input_tiles;
+    return gemm.input_tiles == nullptr || ReadCount(gemm.input_tiles + group) == gemm.all_input_tiles;
   }
 
   // With the scale that LaunchRowScales has left, if any.
-  __device__ RowEnding Ending(int output_row) const {
-    if (product.row_scales == nullptr || output_row < 0) return {output_row, 1};
-    return {output_row, product.row_scales[product.groups.pairs != nullptr ? InputRow(output_row) : output_row]};
+  __device__ EpilogueRow Ending(int output_row) const {
+    if (gemm.row_scales == nullptr || output_row < 0) return {output_row, 1};
+    return {output_row, gemm.row_scales[gemm.groups.pairs != nullptr ? InputRow(output_row) : output_row]};
   }
 
   // -1 for a group that routing left empty.
   __device__ int MatrixIndex() const {
-    return product.groups.expert != nullptr ? __ldcg(product.groups.expert + group) : batch;
+    return gemm.groups.expert != nullptr ? __ldcg(gemm.groups.expert + group) : batch;
   }
 };
 
-// Which of the list's products a block belongs to.
-__device__ inline int FindProduct(const ProductList& list, int block) {
+// Which of the list's GEMMs a block belongs to.
+__device__ inline int FindGemm(const GemmList& list, int block) {
   int found = 0;
 #pragma unroll
-  for (int i = 1; i < ProductList::kCapacity; ++i) found += block >= list.first_blocks[i];
+  for (int i = 1; i < GemmList::kCapacity; ++i) found += block >= list.first_blocks[i];
   return found;
 }
 
 // With `rows_first`, neighbouring blocks share weights instead of rows. Expert groups never do, so that the empty ones
 // come last.
-__device__ inline ProductBlock FindBlock(const ProductList& list, int block, bool rows_first) {
-  const int found = FindProduct(list, block);
-  const ProductList::Entry& entry = list.entries[found];
+__device__ inline GemmBlock FindBlock(const GemmList& list, int block, bool rows_first) {
+  const int found = FindGemm(list, block);
+  const GemmList::Entry& entry = list.entries[found];
   const int local = block - list.first_blocks[found];
-  rows_first = rows_first && entry.product.groups.expert == nullptr;
+  rows_first = rows_first && entry.gemm.groups.expert == nullptr;
   const Divisor& inner = rows_first ? entry.groups : entry.group_blocks;
   const int quotient = inner.Quotient(local);
   const int remainder = local - quotient * inner.value();
   const int rest = rows_first ? quotient : remainder;
   const int batch = entry.tile_blocks.Quotient(rest);
-  return {entry.product, rest - batch * entry.tile_blocks.value(), batch, rows_first ? remainder : quotient};
+  return {entry.gemm, rest - batch * entry.tile_blocks.value(), batch, rows_first ? remainder : quotient};
 }
 
-__device__ inline int ProductIndex(const ProductList& list, const ProductBlock& block) {
-  return static_cast<int>(reinterpret_cast<const ProductList::Entry*>(&block.product) - list.entries);
+__device__ inline int GemmIndex(const GemmList& list, const GemmBlock& block) {
+  return static_cast<int>(reinterpret_cast<const GemmList::Entry*>(&block.gemm) - list.entries);
 }
 
-// Without those of the empty groups, which LaunchGroupPairs has counted.
-__device__ inline int ListedBlocks(const ProductList& list) {
-  const ProductList::Entry& last = list.entries[list.count - 1];
-  const int32_t* groups = last.product.groups.count;
+// Without those of the empty groups, which LaunchPermute has counted.
+__device__ inline int ListedBlocks(const GemmList& list) {
+  const GemmList::Entry& last = list.entries[list.count - 1];
+  const int32_t* groups = last.gemm.groups.count;
   return groups != nullptr ? list.first_blocks[list.count - 1] + *groups * last.group_blocks.value() : list.blocks;
 }
 
-// The tiles and units that a wide block or a short job multiplies.
+// The tiles and units that an sm80 block or a small-M job multiplies.
 struct BlockShare {
   int first_tile;
   int part;
@@ -174,23 +173,22 @@ struct BlockShare {
   int end_unit;
 };
 
-__device__ inline BlockShare ShareOf(const ProductBlock& block, int block_tiles) {
-  const Product& product = block.product;
-  const int part = block.tile_block % product.parts;
-  const int units = product.parts > 1 ? product.RunUnits() : product.weights.units;
-  return {block.tile_block / product.parts * block_tiles, part, part * units,
-          min((part + 1) * units, product.weights.units)};
+__device__ inline BlockShare ShareOf(const GemmBlock& block, int block_tiles) {
+  const Gemm& gemm = block.gemm;
+  const int part = block.tile_block % gemm.parts;
+  const int units = gemm.parts > 1 ? gemm.RunUnits() : gemm.weights.units;
+  return {block.tile_block / gemm.parts * block_tiles, part, part * units, min((part + 1) * units, gemm.weights.units)};
 }
 
 // Where a lane's sums of one tile and kMmaRows rows wait for the other parts'. Those follow, kWarpSize apart.
-__device__ inline float4* PartialSums(const Product& product, int batch, int tile, int row_tile) {
-  const int at = (batch * CeilDiv(product.rows, int{kMmaRows}) + row_tile) * product.weights.tiles + tile;
-  return reinterpret_cast<float4*>(product.partial_sums) + at * product.parts * kWarpSize + Lane();
+__device__ inline float4* PartialSums(const Gemm& gemm, int batch, int tile, int row_tile) {
+  const int at = (batch * CeilDiv(gemm.rows, int{kMmaRows}) + row_tile) * gemm.weights.tiles + tile;
+  return reinterpret_cast<float4*>(gemm.partial_sums) + at * gemm.parts * kWarpSize + Lane();
 }
 
 // A whole warp calls this.
-__device__ inline RowEnding EndingOf(const ProductBlock& block, int output_row) {
-  const Normed& x = block.product.input.x;
+__device__ inline EpilogueRow EpilogueRowOf(const GemmBlock& block, int output_row) {
+  const Normed& x = block.gemm.input.x;
   return {output_row, x.squares != nullptr && output_row >= 0 ? InverseRms(x, block.InputRow(output_row)) : 1};
 }
 
@@ -209,20 +207,20 @@ struct alignas(16) SumTile {
 __device__ inline float Swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
 
 // What StoreTile will need for the lane's row. A negative tile needs nothing.
-__device__ inline HiddenInputs LoadTileEnding(const ProductBlock& block, int tile, int row) {
-  const ProductOutput& out = block.product.output;
+__device__ inline HiddenInputs LoadEpilogueInputs(const GemmBlock& block, int tile, int row) {
+  const GemmOutput& out = block.gemm.output;
   return LoadHidden(out.hidden, out.norm, out.add, tile < 0 ? -1 : row, tile * kTileRows + Lane() % 4 * 4);
 }
 
 // The epilogue. A whole warp calls it, each lane with four outputs of row lane / 4.
-__device__ inline void StoreTile(const ProductBlock& block, int tile, RowEnding ending, float4 sums,
+__device__ inline void StoreTile(const GemmBlock& block, int tile, EpilogueRow epilogue_args, float4 sums,
                                  const HiddenInputs& inputs) {
-  const ProductOutput& out = block.product.output;
-  const float4 values = sums * ending.scale;
+  const GemmOutput& out = block.gemm.output;
+  const float4 values = sums * epilogue_args.scale;
   const int col = Lane() % 4 * 4;
   const int output = tile * kTileRows + col;
-  const int64_t start = int64_t{ending.row} * out.row_stride + block.batch * out.batch_stride;
-  const int remaining = ending.row < 0 ? 0 : block.product.weights.rows - output;
+  const int64_t start = int64_t{epilogue_args.row} * out.row_stride + block.batch * out.batch_stride;
+  const int remaining = epilogue_args.row < 0 ? 0 : block.gemm.weights.rows - output;
   switch (out.epilogue) {
     case Epilogue::kFloat: {
       float* to = static_cast<float*>(out.values) + start + output;
@@ -243,20 +241,22 @@ __device__ inline void StoreTile(const ProductBlock& block, int tile, RowEnding 
       return;
     }
     case Epilogue::kHidden:
-      return StoreHidden(out.hidden, inputs, out.add, ending.row, output, values);
+      return StoreHidden(out.hidden, inputs, out.add, epilogue_args.row, output, values);
   }
 }
 
-__device__ inline void StoreTile(const ProductBlock& block, int tile, RowEnding ending, float4 sums) {
-  StoreTile(block, tile, ending, sums, LoadTileEnding(block, tile, ending.row));
+__device__ inline void StoreTile(const GemmBlock& block, int tile, EpilogueRow epilogue_args, float4 sums) {
+  StoreTile(block, tile, epilogue_args, sums, LoadEpilogueInputs(block, tile, epilogue_args.row));
 }
 
 // The same for sums as the tensor cores leave them. `turned` is the warp's own.
-__device__ inline void StoreSums(const ProductBlock& block, int tile, RowEnding ending, float4 sums, SumTile& turned) {
+__device__ inline void StoreSums(const GemmBlock& block, int tile, EpilogueRow epilogue_args, float4 sums,
+                                 SumTile& turned) {
   __syncwarp();
   turned.Write({sums.x, sums.y, sums.z, sums.w});
   __syncwarp();
-  StoreTile(block, tile, {ending.row, ending.scale * MissingFactor(block.product.weights.decoder)}, turned.Read());
+  StoreTile(block, tile, {epilogue_args.row, epilogue_args.scale * MissingFactor(block.gemm.weights.dequantizer)},
+            turned.Read());
 }
 
 }  // namespace winnow::cuda

@@ -5,84 +5,82 @@
 namespace winnow::cuda {
 namespace {
 
-template <Decoders kSet>
-__global__ __launch_bounds__(kNarrowWarps* kWarpSize, kSet == Decoders::kLean ? 4 : 2) void NarrowProductKernel(
-    const __grid_constant__ ProductList list) {
-  RunNarrowBlock<kSet>(list, blockIdx.x);
+template <Dequantizers kSet>
+__global__ __launch_bounds__(kSkinnyWarps* kWarpSize, kSet == Dequantizers::kLean ? 4 : 2) void SkinnyGemmKernel(
+    const __grid_constant__ GemmList list) {
+  RunSkinnyBlock<kSet>(list, blockIdx.x);
 }
 
-void LaunchNarrowProducts(Queue& queue, const ProductList& list) {
-  const bool lean = std::all_of(list.entries, list.entries + list.count, [](const ProductList::Entry& entry) {
-    return !SplitsWeights(entry.product.weights.decoder);
+void LaunchSkinnyGemms(Stream& stream, const GemmList& list) {
+  const bool lean = std::all_of(list.entries, list.entries + list.count, [](const GemmList::Entry& entry) {
+    return !SplitsWeights(entry.gemm.weights.dequantizer);
   });
-  const size_t shared_bytes = SpreadSharedBytes(queue.gpu(), list.blocks, list.shared_bytes);
-  queue.Launch(lean ? NarrowProductKernel<Decoders::kLean> : NarrowProductKernel<Decoders::kAll>,
-               {dim3(list.blocks), kNarrowWarps * kWarpSize, shared_bytes}, list);
+  const size_t shared_bytes = SpreadSharedBytes(stream.gpu(), list.blocks, list.shared_bytes);
+  stream.Launch(lean ? SkinnyGemmKernel<Dequantizers::kLean> : SkinnyGemmKernel<Dequantizers::kAll>,
+                {dim3(list.blocks), kSkinnyWarps * kWarpSize, shared_bytes}, list);
 }
 
-ProductList::Opening OpeningOf(const Product& product) {
-  const PackedMatrix& weights = product.weights;
-  const bool in_order = product.groups.expert == nullptr && product.rows <= kMmaRows && product.warp_tiles == 1 &&
-                        weights.units == weights.tile_stride && weights.units % product.splits == 0 &&
-                        weights.tiles * product.splits % kNarrowWarps == 0;
+GemmList::Opening OpeningOf(const Gemm& gemm) {
+  const PackedMatrix& weights = gemm.weights;
+  const bool in_order = gemm.groups.expert == nullptr && gemm.rows <= kMmaRows && gemm.warp_tiles == 1 &&
+                        weights.units == weights.tile_stride && weights.units % gemm.splits == 0 &&
+                        weights.tiles * gemm.splits % kSkinnyWarps == 0;
   const unsigned unit_chunks = UnitBytes(weights.format) / sizeof(uint4);
   if (!in_order || (weights.HasTable() && BitsPerWeight(weights.format) < 8)) return {};
-  return {reinterpret_cast<const uint4*>(weights.codes), product.RunUnits() * unit_chunks,
-          std::min(product.RunUnits(), RingStages(UnitBytes(weights.format))) * unit_chunks};
+  return {reinterpret_cast<const uint4*>(weights.codes), gemm.RunUnits() * unit_chunks,
+          std::min(gemm.RunUnits(), RingStages(UnitBytes(weights.format))) * unit_chunks};
 }
 
-ProductList ListNarrowProducts(const Gpu& gpu, std::span<const Product> products) {
-  ProductList list;
+GemmList ListSkinnyGemms(const Gpu& gpu, std::span<const Gemm> gemms) {
+  GemmList list;
   int extra_bytes = 0;
-  for (Product product : products) {
-    product.warp_tiles = ChooseWarpTiles(gpu, product.Size(), product.Groups(kMmaRows));
+  for (Gemm gemm : gemms) {
+    gemm.warp_tiles = ChooseWarpTiles(gpu, gemm.Size(), gemm.Groups(kMmaRows));
     // A kernel that starts early has time enough.
-    if (!gpu.HasDependentLaunch()) list.openings[list.count] = OpeningOf(product);
-    list.Add(product, CeilDiv(product.weights.tiles, kNarrowWarps / product.splits * product.warp_tiles), kMmaRows);
-    list.staged_rows = std::clamp(product.rows, list.staged_rows, kMmaRows);
-    if (product.warp_tiles > 1) extra_bytes = kSecondRecordsBytes;
-    list.shared_bytes = (NarrowWarpBytes(list.staged_rows) + extra_bytes) * kNarrowWarps;
+    if (!gpu.HasDependentLaunch()) list.openings[list.count] = OpeningOf(gemm);
+    list.Add(gemm, CeilDiv(gemm.weights.tiles, kSkinnyWarps / gemm.splits * gemm.warp_tiles), kMmaRows);
+    list.staged_rows = std::clamp(gemm.rows, list.staged_rows, kMmaRows);
+    if (gemm.warp_tiles > 1) extra_bytes = kSecondRecordsBytes;
+    list.shared_bytes = (SkinnyWarpBytes(list.staged_rows) + extra_bytes) * kSkinnyWarps;
   }
   return list;
 }
 
 }  // namespace
 
-ProductList ListProducts(const Gpu& gpu, const ProductKernel& kernel, std::span<const Product> products,
-                         float* partial_sums) {
-  if (kernel.IsNarrow()) return ListNarrowProducts(gpu, products);
-  ProductList list;
-  for (Product product : products) {
+GemmList ListGemms(const Gpu& gpu, const GemmKernel& kernel, std::span<const Gemm> gemms, float* partial_sums) {
+  if (kernel.IsSkinny()) return ListSkinnyGemms(gpu, gemms);
+  GemmList list;
+  for (Gemm gemm : gemms) {
     // A large pass need not keep the order of sums, and the totals would take room from the ring.
-    if (kernel.kind == ProductKind::kShortJobs && product.rows > kMaxExactRows) product.splits = 1;
-    if (kernel.apart) {
-      product.parts = CeilDiv(product.weights.units, product.RunUnits());
-      product.partial_sums = partial_sums;
-      partial_sums += PartialSumFloats(product.Size(), product.rows);
+    if (kernel.kind == GemmKind::kSmallM && gemm.rows > kMaxExactRows) gemm.splits = 1;
+    if (kernel.split_k) {
+      gemm.parts = CeilDiv(gemm.weights.units, gemm.RunUnits());
+      gemm.partial_sums = partial_sums;
+      partial_sums += PartialSumFloats(gemm.Size(), gemm.rows);
     }
-    const int tile_blocks = CeilDiv(product.weights.tiles, kernel.Tiles());
-    if (kernel.kind == ProductKind::kShortJobs) {
-      const int jobs = tile_blocks * product.batches * product.Groups(kernel.rows);
-      product.run_jobs = ChooseRunJobs(gpu, product.weights.units, jobs, tile_blocks);
+    const int tile_blocks = CeilDiv(gemm.weights.tiles, kernel.Tiles());
+    if (kernel.kind == GemmKind::kSmallM) {
+      const int jobs = tile_blocks * gemm.batches * gemm.Groups(kernel.rows);
+      gemm.run_jobs = ChooseRunJobs(gpu, gemm.weights.units, jobs, tile_blocks);
     }
-    list.Add(product, tile_blocks / product.run_jobs * product.parts, kernel.rows);
+    list.Add(gemm, tile_blocks / gemm.run_jobs * gemm.parts, kernel.rows);
   }
   return list;
 }
 
-void LaunchProducts(Queue& queue, const ProductKernel& kernel, std::vector<Product> products,
-                    const ProductSpace& space) {
-  if (products.empty()) return;
-  if (!kernel.IsNarrow() && !kernel.apart && products.front().input.x.squares != nullptr) {
-    LaunchRowScales(queue, products.front(), space.row_scales);
-    for (Product& product : products) product.row_scales = space.row_scales;
+void LaunchGemms(Stream& stream, const GemmKernel& kernel, std::vector<Gemm> gemms, const GemmSpace& space) {
+  if (gemms.empty()) return;
+  if (!kernel.IsSkinny() && !kernel.split_k && gemms.front().input.x.squares != nullptr) {
+    LaunchRowScales(stream, gemms.front(), space.row_scales);
+    for (Gemm& gemm : gemms) gemm.row_scales = space.row_scales;
   }
-  if (kernel.kind == ProductKind::kLongJobs) return LaunchLongJobs(queue, products, space.claimed_jobs);
-  const ProductList list = ListProducts(queue.gpu(), kernel, products, space.partial_sums);
-  if (kernel.IsNarrow()) return LaunchNarrowProducts(queue, list);
-  if (kernel.kind == ProductKind::kWide) LaunchWideProducts(queue, kernel, list);
-  if (kernel.kind == ProductKind::kShortJobs) LaunchShortJobs(queue, kernel, list, space.claimed_jobs);
-  if (kernel.apart) LaunchAddParts(queue, list);
+  if (kernel.kind == GemmKind::kLargeM) return LaunchLargeMGemms(stream, gemms, space.claimed_jobs);
+  const GemmList list = ListGemms(stream.gpu(), kernel, gemms, space.partial_sums);
+  if (kernel.IsSkinny()) return LaunchSkinnyGemms(stream, list);
+  if (kernel.kind == GemmKind::kSm80) LaunchSm80Gemms(stream, kernel, list);
+  if (kernel.kind == GemmKind::kSmallM) LaunchSmallMGemms(stream, kernel, list, space.claimed_jobs);
+  if (kernel.split_k) LaunchSplitKReduce(stream, list);
 }
 
 }  // namespace winnow::cuda

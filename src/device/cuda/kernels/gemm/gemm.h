@@ -11,7 +11,7 @@
 #include "device/cuda/stream.h"
 #include "device/tensors.h"
 
-// Matrix products, described as data. One launch runs several, of any formats, each with its own ending.
+// GEMMs, described as data. One launch runs several, of any formats, each with its own epilogue.
 namespace winnow::cuda {
 
 // Divides by a multiplication. That is exact for a number below 2^24 whose product with the divisor is below 2^40.
@@ -27,7 +27,7 @@ class Divisor {
   uint64_t reciprocal_;
 };
 
-struct ProductInput {
+struct GemmInput {
   Normed x;  // Without `squares`, the values are used as they are.
   int row_stride = 0;
   int batch_stride = 0;
@@ -41,7 +41,7 @@ enum class Epilogue : uint8_t {
   kHidden,  // See StoreHidden.
 };
 
-struct ProductOutput {
+struct GemmOutput {
   Epilogue epilogue = Epilogue::kFloat;
   void* values = nullptr;
   int row_stride = 0;
@@ -59,16 +59,16 @@ struct ExpertGroups {
   int size = 0;               // The rows that the kernel takes at once.
   int32_t* expert = nullptr;  // [capacity] -1 after the last group.
   int32_t* pairs = nullptr;   // [capacity, size] Padded with -1.
-  int32_t* count = nullptr;   // Of the groups. Only LaunchGroupPairs writes it.
+  int32_t* count = nullptr;   // Of the groups. Only LaunchPermute writes it.
 };
 
-struct Product {
+struct Gemm {
   PackedMatrix weights;
   int splits = 1;
   int rows = 0;
   int batches = 1;  // Batch b takes matrix b, and its own part of each row.
-  ProductInput input;
-  ProductOutput output;
+  GemmInput input;
+  GemmOutput output;
 
   // With groups, each takes its expert's matrix. Pair p reads row p / pairs_per_input_row, and writes row p.
   ExpertGroups groups;
@@ -77,10 +77,10 @@ struct Product {
   // It neither reads what the kernel before it writes, nor writes what that one reads, so it need not wait.
   bool independent = false;
   bool follows_routing = false;  // The kernel before it writes the groups.
-  bool releases_early = false;   // The kernel after it reads only weights until it has waited. See Queue.
+  bool releases_early = false;   // The kernel after it reads only weights until it has waited. See Stream.
   bool on_fp4_cores = false;
 
-  // In a narrow launch, a product may take the outputs of an earlier one that has the same groups.
+  // In a skinny launch, a GEMM may take the outputs of an earlier one that has the same groups.
   unsigned* made_tiles = nullptr;         // [groups] It counts its own here, from zero.
   const unsigned* input_tiles = nullptr;  // It waits until that one's count has come to `all_input_tiles`.
   unsigned all_input_tiles = 0;
@@ -88,80 +88,79 @@ struct Product {
   // Launching fills these in.
   const float* row_scales = nullptr;  // [rows] 1 / RMS, for kernels that do not find it themselves.
   int warp_tiles = 1;                 // See ChooseWarpTiles.
-  int run_jobs = 1;                   // Short jobs that make one block of the list. See ChooseRunJobs.
-  int parts = 1;                      // Splits that are summed apart. Those without a unit do not count.
-  float* partial_sums = nullptr;      // Their sums. Null if the product's own kernel ends it.
+  int run_jobs = 1;                   // Small-M jobs that make one block of the list. See ChooseRunJobs.
+  int parts = 1;                      // The splits of split-K. Those without a unit do not count.
+  float* partial_sums = nullptr;      // Their sums. Null if the GEMM's own kernel ends it.
 
   WINNOW_PORTABLE int RunUnits() const { return CeilDiv(weights.units, splits); }  // In each split.
 
   int Groups(int group_rows) const { return groups.expert != nullptr ? groups.capacity : CeilDiv(rows, group_rows); }
 
-  ProductSize Size() const {
-    return {weights.tiles, weights.units, UnitBytes(weights.format), splits, batches, weights.decoder};
+  GemmSize Size() const {
+    return {weights.tiles, weights.units, UnitBytes(weights.format), splits, batches, weights.dequantizer};
   }
 };
 
-// The workspace of products.
-struct ProductSpace {
+// The workspace of GEMMs.
+struct GemmSpace {
   float* row_scales = nullptr;       // [rows]
   unsigned* claimed_jobs = nullptr;  // Zero before and after.
   float* partial_sums = nullptr;
 };
 
-// For products of the same rows. Unless the kernel is narrow, only the last may have groups, and all have the same
+// For GEMMs of the same rows. Unless the kernel is skinny, only the last may have groups, and all have the same
 // input if it is normed.
-void LaunchProducts(Queue& queue, const ProductKernel& kernel, std::vector<Product> products,
-                    const ProductSpace& space);
+void LaunchGemms(Stream& stream, const GemmKernel& kernel, std::vector<Gemm> gemms, const GemmSpace& space);
 
 // Rounds the activations to NVFP4, with a scale of their own for each row. `memory` is Workspace::fp4_memory.
-void LaunchFp4Product(Queue& queue, const Fp4Library& library, std::byte* memory, const Product& product);
+void LaunchFp4Gemm(Stream& stream, const Fp4Library& library, std::byte* memory, const Gemm& gemm);
 
-// What a kernel gets: the products, and the blocks that belong to each.
-struct ProductList {
+// What a kernel gets: the GEMMs, and the blocks that belong to each.
+struct GemmList {
   static constexpr int kCapacity = 4;
 
   struct Entry {
-    Product product;
+    Gemm gemm;
     Divisor tile_blocks;  // Blocks for one group of rows and one batch.
     Divisor groups;
     Divisor group_blocks;
   };
 
-  // The warps of most narrow products take equal runs of codes, one after another. See OpenRing.
+  // The warps of most skinny GEMMs take equal runs of codes, one after another. See OpenRing.
   struct Opening {
     const uint4* codes = nullptr;
     unsigned run_chunks = 0;
-    unsigned chunks = 0;  // That fill a ring. 0 for other products.
+    unsigned chunks = 0;  // That fill a ring. 0 for other GEMMs.
   };
 
   int first_blocks[kCapacity] = {0, INT32_MAX, INT32_MAX, INT32_MAX};
   int count = 0;
   int blocks = 0;
 
-  // For narrow products.
+  // For skinny GEMMs.
   int staged_rows = 0;  // In each warp's ring.
   unsigned shared_bytes = 0;
   Opening openings[kCapacity];
 
   Entry entries[kCapacity];
 
-  void Add(const Product& product, int tile_blocks, int block_rows) {
-    const int groups = product.Groups(block_rows);
+  void Add(const Gemm& gemm, int tile_blocks, int block_rows) {
+    const int groups = gemm.Groups(block_rows);
     first_blocks[count] = blocks;
-    entries[count++] = {product, tile_blocks, groups, tile_blocks * product.batches};
-    blocks += tile_blocks * product.batches * groups;
+    entries[count++] = {gemm, tile_blocks, groups, tile_blocks * gemm.batches};
+    blocks += tile_blocks * gemm.batches * groups;
   }
 };
 
 // `partial_sums` is for a kernel that sums splits apart.
-ProductList ListProducts(const Gpu& gpu, const ProductKernel& kernel, std::span<const Product> products,
-                         float* partial_sums = nullptr);
+GemmList ListGemms(const Gpu& gpu, const GemmKernel& kernel, std::span<const Gemm> gemms,
+                   float* partial_sums = nullptr);
 
-// The parts of LaunchProducts.
-void LaunchWideProducts(Queue& queue, const ProductKernel& kernel, const ProductList& list);
-void LaunchShortJobs(Queue& queue, const ProductKernel& kernel, const ProductList& list, unsigned* claimed_jobs);
-void LaunchLongJobs(Queue& queue, std::vector<Product> products, unsigned* claimed_jobs);
-void LaunchRowScales(Queue& queue, const Product& product, float* scales);
-void LaunchAddParts(Queue& queue, const ProductList& parts);
+// The parts of LaunchGemms.
+void LaunchSm80Gemms(Stream& stream, const GemmKernel& kernel, const GemmList& list);
+void LaunchSmallMGemms(Stream& stream, const GemmKernel& kernel, const GemmList& list, unsigned* claimed_jobs);
+void LaunchLargeMGemms(Stream& stream, std::vector<Gemm> gemms, unsigned* claimed_jobs);
+void LaunchRowScales(Stream& stream, const Gemm& gemm, float* scales);
+void LaunchSplitKReduce(Stream& stream, const GemmList& parts);
 
 }  // namespace winnow::cuda

@@ -1,4 +1,4 @@
-// The small kernels that go before or after a product.
+// The small kernels that go before or after a GEMM.
 
 #include "device/cuda/kernels/gemm/common.cuh"
 
@@ -9,7 +9,7 @@ constexpr int kWarps = kMmaRows;
 constexpr int kThreads = kWarps * kWarpSize;
 
 struct RowScalesParams {
-  ProductInput input;
+  GemmInput input;
   int rows;
   float* scales;
 };
@@ -24,41 +24,41 @@ __global__ __launch_bounds__(kThreads) void RowScalesKernel(const RowScalesParam
 }
 
 // A block takes kMmaRows rows, and a warp one tile of them. The kernel before it writes only the partial sums.
-__global__ __launch_bounds__(kThreads) void AddPartsKernel(const __grid_constant__ ProductList list) {
-  __shared__ RowEnding endings[kMmaRows];
+__global__ __launch_bounds__(kThreads) void SplitKReduceKernel(const __grid_constant__ GemmList list) {
+  __shared__ EpilogueRow epilogue_rows[kMmaRows];
   __shared__ SumTile turned[kWarps];
-  const ProductBlock block = FindBlock(list, blockIdx.x, /*rows_first=*/false);
-  const Product& product = block.product;
-  const RowEnding ending = EndingOf(block, block.OutputRow(kMmaRows, Warp()));
-  if (Lane() == 0) endings[Warp()] = ending;
+  const GemmBlock block = FindBlock(list, blockIdx.x, /*rows_first=*/false);
+  const Gemm& gemm = block.gemm;
+  const EpilogueRow epilogue_args = EpilogueRowOf(block, block.OutputRow(kMmaRows, Warp()));
+  if (Lane() == 0) epilogue_rows[Warp()] = epilogue_args;
   __syncthreads();
   AwaitPredecessor();
   const int tile = block.tile_block * kWarps + Warp();
-  if (tile >= product.weights.tiles) return;
+  if (tile >= gemm.weights.tiles) return;
 
-  const float4* first = PartialSums(product, block.batch, tile, block.group);
-  float4 parts[kNarrowWarps];
+  const float4* first = PartialSums(gemm, block.batch, tile, block.group);
+  float4 parts[kSkinnyWarps];
 #pragma unroll
-  for (int i = 0; i < kNarrowWarps; ++i) parts[i] = i < product.parts ? first[i * kWarpSize] : float4{};
+  for (int i = 0; i < kSkinnyWarps; ++i) parts[i] = i < gemm.parts ? first[i * kWarpSize] : float4{};
   float4 total = {};
 #pragma unroll
   for (const float4& part : parts) total = total + part;
-  StoreSums(block, tile, endings[Lane() / 4], total, turned[Warp()]);
+  StoreSums(block, tile, epilogue_rows[Lane() / 4], total, turned[Warp()]);
 }
 
 }  // namespace
 
-void LaunchRowScales(Queue& queue, const Product& product, float* scales) {
-  queue.Launch(RowScalesKernel, {dim3(CeilDiv(product.rows, kWarps)), kThreads},
-               RowScalesParams{product.input, product.rows, scales});
+void LaunchRowScales(Stream& stream, const Gemm& gemm, float* scales) {
+  stream.Launch(RowScalesKernel, {dim3(CeilDiv(gemm.rows, kWarps)), kThreads},
+                RowScalesParams{gemm.input, gemm.rows, scales});
 }
 
-void LaunchAddParts(Queue& queue, const ProductList& parts) {
-  ProductList list;
-  for (const ProductList::Entry& entry : std::span(parts.entries, parts.count)) {
-    list.Add(entry.product, CeilDiv(entry.product.weights.tiles, kWarps), kMmaRows);
+void LaunchSplitKReduce(Stream& stream, const GemmList& parts) {
+  GemmList list;
+  for (const GemmList::Entry& entry : std::span(parts.entries, parts.count)) {
+    list.Add(entry.gemm, CeilDiv(entry.gemm.weights.tiles, kWarps), kMmaRows);
   }
-  queue.Launch(AddPartsKernel, {dim3(list.blocks), kThreads}, list);
+  stream.Launch(SplitKReduceKernel, {dim3(list.blocks), kThreads}, list);
 }
 
 }  // namespace winnow::cuda

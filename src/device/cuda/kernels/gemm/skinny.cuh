@@ -4,8 +4,8 @@
 
 #include "device/cuda/kernels/gemm/common.cuh"
 
-// Products of few rows, which memory bandwidth bounds. Weights are the tensor cores' wide operand and rows the narrow
-// one. Each warp streams its own run of units through its own ring in shared memory, so the loop has no block barrier,
+// GEMMs of few rows, which memory bandwidth bounds. Weights are the tensor cores' A operand and rows the B operand.
+// Each warp streams its own run of units through its own ring in shared memory, so the loop has no block barrier,
 // and the ring fills while the kernel before this one still runs.
 namespace winnow::cuda {
 
@@ -44,11 +44,11 @@ class StagedInputs {
 };
 
 template <typename Format, int kTiles>
-class WarpProduct {
+class WarpGemm {
  public:
-  // `memory` is NarrowWarpBytes(rows) long, and kSecondRecordsBytes more for two tiles.
-  __device__ WarpProduct(std::byte* memory, int rows, const PackedMatrix& weights, int matrix, int first_tile,
-                         int first_unit, int units, const Bf16* input)
+  // `memory` is SkinnyWarpBytes(rows) long, and kSecondRecordsBytes more for two tiles.
+  __device__ WarpGemm(std::byte* memory, int rows, const PackedMatrix& weights, int matrix, int first_tile,
+                      int first_unit, int units, const Bf16* input)
       : cursor_(weights, matrix, first_tile, first_unit),
         ring_(*reinterpret_cast<Ring*>(memory)),
         inputs_(memory + kRingRoom, rows, input, units),
@@ -128,13 +128,13 @@ class WarpProduct {
 };
 
 // Starts to fill a warp's ring with codes, if that is simple. All else that a block must find out takes a microsecond.
-__device__ inline bool OpenRing(const ProductList& list, int block_index) {
-  const int found = FindProduct(list, block_index);
-  const ProductList::Opening& opening = list.openings[found];
+__device__ inline bool OpenRing(const GemmList& list, int block_index) {
+  const int found = FindGemm(list, block_index);
+  const GemmList::Opening& opening = list.openings[found];
   if (opening.chunks == 0) return false;
-  const unsigned run = (block_index - list.first_blocks[found]) * kNarrowWarps + Warp();
+  const unsigned run = (block_index - list.first_blocks[found]) * kSkinnyWarps + Warp();
   const uint4* from = opening.codes + uint64_t{run} * opening.run_chunks + Lane();
-  const OpaquePlace to(reinterpret_cast<uint4*>(DynamicShared() + Warp() * (list.shared_bytes / kNarrowWarps)) +
+  const OpaquePlace to(reinterpret_cast<uint4*>(DynamicShared() + Warp() * (list.shared_bytes / kSkinnyWarps)) +
                        Lane());
 #pragma unroll
   for (int i = 0; i < kRingCodeBytes / sizeof(uint4); i += kWarpSize) CopyOnceIf(i < opening.chunks, to + i, from + i);
@@ -142,7 +142,7 @@ __device__ inline bool OpenRing(const ProductList& list, int block_index) {
 }
 
 // Blocks start in order, so those that make the inputs are running or have ended.
-__device__ inline void AwaitInputTiles(const ProductBlock& block) {
+__device__ inline void AwaitInputTiles(const GemmBlock& block) {
   constexpr int kPatience = 1 << 26;  // Some tens of seconds.
 #pragma unroll 1
   for (int tries = 0; !block.HasInputs(); ++tries) {
@@ -151,49 +151,49 @@ __device__ inline void AwaitInputTiles(const ProductBlock& block) {
   }
 }
 
-// One block of kNarrowWarps warps: `splits` of them share each set of tiles.
-template <Decoders kSet>
-__device__ __forceinline__ void RunNarrowBlock(const ProductList& list, int block_index) {
-  static_assert(2 * sizeof(SumTile) <= kRingBytes && kNarrowWarps == kMmaRows);
+// One block of kSkinnyWarps warps: `splits` of them share each set of tiles.
+template <Dequantizers kSet>
+__device__ __forceinline__ void RunSkinnyBlock(const GemmList& list, int block_index) {
+  static_assert(2 * sizeof(SumTile) <= kRingBytes && kSkinnyWarps == kMmaRows);
   __shared__ float row_scales[kMmaRows];
-  __shared__ int output_rows[kNarrowWarps][kMmaRows];  // The loop has no register to spare for them.
+  __shared__ int output_rows[kSkinnyWarps][kMmaRows];  // The loop has no register to spare for them.
 
   const bool opened = OpenRing(list, block_index);
-  const ProductBlock block = FindBlock(list, block_index, /*rows_first=*/true);
-  const Product& product = block.product;
-  if (product.releases_early) ReleaseSuccessor();
+  const GemmBlock block = FindBlock(list, block_index, /*rows_first=*/true);
+  const Gemm& gemm = block.gemm;
+  if (gemm.releases_early) ReleaseSuccessor();
   // The kernel before this one may have written which rows to take.
-  if (product.follows_routing || product.input.index != nullptr) AwaitPredecessor();
+  if (gemm.follows_routing || gemm.input.index != nullptr) AwaitPredecessor();
   const int matrix = block.MatrixIndex();
   int row = block.OutputRow(kMmaRows, Lane() / 4);
   const bool has_inputs = block.HasInputs();  // Asked now, so as not to wait behind the weights.
   if (matrix < 0) return AwaitPredecessor();
 
   const int warp = UniformWarp();
-  const int warp_tiles = product.warp_tiles;
-  const int split_bits = __ffs(product.splits) - 1;
-  const int block_tiles = (kNarrowWarps >> split_bits) * warp_tiles;
+  const int warp_tiles = gemm.warp_tiles;
+  const int split_bits = __ffs(gemm.splits) - 1;
+  const int block_tiles = (kSkinnyWarps >> split_bits) * warp_tiles;
   const int first_tile = block.tile_block * block_tiles;
   const int warp_tile = first_tile + (warp >> split_bits) * warp_tiles;
-  const int run = (product.weights.units + product.splits - 1) >> split_bits;
-  const int first_unit = (warp & (product.splits - 1)) * run;
-  const int units = warp_tile < product.weights.tiles ? min(run, product.weights.units - first_unit) : 0;
-  if (product.output.norm != nullptr && Lane() < warp_tiles && warp_tile + Lane() < product.weights.tiles) {
-    PrefetchToL2(product.output.norm + (warp_tile + Lane()) * kTileRows);
+  const int run = (gemm.weights.units + gemm.splits - 1) >> split_bits;
+  const int first_unit = (warp & (gemm.splits - 1)) * run;
+  const int units = warp_tile < gemm.weights.tiles ? min(run, gemm.weights.units - first_unit) : 0;
+  if (gemm.output.norm != nullptr && Lane() < warp_tiles && warp_tile + Lane() < gemm.weights.tiles) {
+    PrefetchToL2(gemm.output.norm + (warp_tile + Lane()) * kTileRows);
   }
 
   if (Lane() % 4 == 0) output_rows[warp][Lane() / 4] = row;
-  const Normed& x = product.input.x;
+  const Normed& x = gemm.input.x;
   const int input_row = block.InputRow(row);
   const Bf16* input = block.Input(input_row, first_unit * kUnitCols);
   const int normed_row = __shfl_sync(kAllLanes, x.squares != nullptr ? input_row : -1, warp * 4);
-  const int warp_bytes = list.shared_bytes / kNarrowWarps;
+  const int warp_bytes = list.shared_bytes / kSkinnyWarps;
   std::byte* memory = DynamicShared() + warp * warp_bytes;
-  const auto multiply = [&]<typename Format, int kTiles>(std::type_identity<WarpProduct<Format, kTiles>>) {
-    WarpProduct<Format, kTiles> stream(memory, list.staged_rows, product.weights, matrix, warp_tile, first_unit, units,
-                                       input);
+  const auto multiply = [&]<typename Format, int kTiles>(std::type_identity<WarpGemm<Format, kTiles>>) {
+    WarpGemm<Format, kTiles> stream(memory, list.staged_rows, gemm.weights, matrix, warp_tile, first_unit, units,
+                                    input);
     stream.StartWeights(opened);
-    product.independent ? ReleaseSuccessor() : AwaitPredecessor();
+    gemm.independent ? ReleaseSuccessor() : AwaitPredecessor();
     if (__builtin_expect(!has_inputs, false)) AwaitInputTiles(block);
     stream.StartInputs();
     if (normed_row >= 0) {
@@ -205,42 +205,42 @@ __device__ __forceinline__ void RunNarrowBlock(const ProductList& list, int bloc
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) reinterpret_cast<SumTile*>(memory)[tile].Write(sums[tile]);
   };
-  WithDecoder<kSet>(product.weights, [&]<typename Format>(std::type_identity<Format>) {
+  WithDequantizer<kSet>(gemm.weights, [&]<typename Format>(std::type_identity<Format>) {
     if constexpr (Format::kUnitsTogether == 2) {
-      if (warp_tiles == 2) return multiply(std::type_identity<WarpProduct<Format, 2>>{});
+      if (warp_tiles == 2) return multiply(std::type_identity<WarpGemm<Format, 2>>{});
     }
-    multiply(std::type_identity<WarpProduct<Format, 1>>{});
+    multiply(std::type_identity<WarpGemm<Format, 1>>{});
   });
 
   // A job is to add up and store one tile. What it reads arrives while the other warps finish.
   const auto job_tile = [&](int job) {
-    return job < block_tiles && first_tile + job < product.weights.tiles ? first_tile + job : -1;
+    return job < block_tiles && first_tile + job < gemm.weights.tiles ? first_tile + job : -1;
   };
   __syncwarp();
   row = output_rows[warp][Lane() / 4];
-  HiddenInputs inputs = LoadTileEnding(block, job_tile(warp), row);
+  HiddenInputs inputs = LoadEpilogueInputs(block, job_tile(warp), row);
   __syncthreads();
 
 #pragma unroll 1
-  for (int job = warp; job_tile(job) >= 0; job += kNarrowWarps) {
-    if (job > warp) inputs = LoadTileEnding(block, job_tile(job), row);
+  for (int job = warp; job_tile(job) >= 0; job += kSkinnyWarps) {
+    if (job > warp) inputs = LoadEpilogueInputs(block, job_tile(job), row);
     const int team = job >> (warp_tiles - 1);
     const std::byte* first =
         DynamicShared() + (team << split_bits) * warp_bytes + (job - team * warp_tiles) * sizeof(SumTile);
-    float4 parts[kNarrowWarps];
+    float4 parts[kSkinnyWarps];
 #pragma unroll
-    for (int split = 0; split < kNarrowWarps; ++split) {
-      parts[split] = reinterpret_cast<const SumTile*>(first + (split & (product.splits - 1)) * warp_bytes)->Read();
+    for (int split = 0; split < kSkinnyWarps; ++split) {
+      parts[split] = reinterpret_cast<const SumTile*>(first + (split & (gemm.splits - 1)) * warp_bytes)->Read();
     }
     float4 total = float4{} + parts[0];
-    if (product.splits > 1) total = total + parts[1];
-    if (product.splits > 2) total = total + parts[2] + parts[3];
-    if (product.splits > 4) total = total + parts[4] + parts[5] + parts[6] + parts[7];
+    if (gemm.splits > 1) total = total + parts[1];
+    if (gemm.splits > 2) total = total + parts[2] + parts[3];
+    if (gemm.splits > 4) total = total + parts[4] + parts[5] + parts[6] + parts[7];
     const float scale = x.squares != nullptr ? row_scales[Lane() / 4] : 1;
-    StoreTile(block, job_tile(job), {row, scale * MissingFactor(product.weights.decoder)}, total, inputs);
-    if (product.made_tiles == nullptr) continue;
+    StoreTile(block, job_tile(job), {row, scale * MissingFactor(gemm.weights.dequantizer)}, total, inputs);
+    if (gemm.made_tiles == nullptr) continue;
     __syncwarp();
-    if (Lane() == 0) RaiseCount(product.made_tiles + block.group);
+    if (Lane() == 0) RaiseCount(gemm.made_tiles + block.group);
   }
 }
 

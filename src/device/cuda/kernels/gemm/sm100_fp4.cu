@@ -1,6 +1,6 @@
-// A product on FP4 tensor cores. These kernels put its two sides into a library's layout, and give its results their
-// ending. Each group of an expert's rows is a batch with its own copy of the weights, so the host need not know how the
-// rows were routed.
+// A GEMM on FP4 tensor cores. These kernels put its two sides into a library's layout, and give its results their
+// epilogue. Each group of an expert's rows is a batch with its own copy of the weights, so the host need not know how
+// the rows were routed.
 
 #include "device/cuda/kernels/gemm/common.cuh"
 
@@ -12,18 +12,18 @@ constexpr float kFp4Max = 6;
 
 // Some groups of kFp4Rows rows.
 struct Pass {
-  Product product;
-  Fp4Product staged;
-  RowEnding* endings;  // [groups, kFp4Rows]
+  Gemm gemm;
+  Fp4Gemm staged;
+  EpilogueRow* epilogue_rows;  // [groups, kFp4Rows]
   int first_group;
 
-  __device__ ProductBlock Group(int index) const { return {product, 0, 0, first_group + index}; }
+  __device__ GemmBlock Group(int index) const { return {gemm, 0, 0, first_group + index}; }
 };
 
 // The grid is [tiles, batches], and a warp takes a unit at a time.
 __global__ __launch_bounds__(kWarps* kWarpSize) void UnpackWeightsKernel(const __grid_constant__ Pass pass) {
   AwaitPredecessor();
-  const PackedMatrix& from = pass.product.weights;
+  const PackedMatrix& from = pass.gemm.weights;
   const Fp4Matrices& to = pass.staged.weights;
   const int cols = pass.staged.cols;
   const int tile = blockIdx.x;
@@ -61,18 +61,18 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void QuantizeInputsKernel(const 
   AwaitPredecessor();
   const int line = blockIdx.x * kWarps + Warp();
   const int cols = pass.staged.cols;
-  const ProductBlock block = pass.Group(line / kFp4Rows);
+  const GemmBlock block = pass.Group(line / kFp4Rows);
   const int output_row = block.OutputRow(kFp4Rows, line % kFp4Rows);
-  RowEnding* ending = pass.endings + line;
-  const RowEnding found = EndingOf(block, output_row);
-  if (Lane() == 0) *ending = found;
+  EpilogueRow* epilogue_args = pass.epilogue_rows + line;
+  const EpilogueRow found = EpilogueRowOf(block, output_row);
+  if (Lane() == 0) *epilogue_args = found;
   if (output_row < 0) return;
 
   const Bf16* x = block.Input(block.InputRow(output_row), 0);
   float peak = 0x1p-100F;
   for (int col = Lane() * 4; col < cols; col += kWarpSize * 4) peak = fmaxf(peak, MaxMagnitude(Load4(x + col)));
   const float row_scale = WarpMax(peak) / (kFp4Max * kFp8Max);
-  if (Lane() == 0) ending->scale *= row_scale;
+  if (Lane() == 0) epilogue_args->scale *= row_scale;
 
   for (int group = Lane(); group < cols / kFp4Group; group += kWarpSize) {
     float4 values[kFp4Group / 4];
@@ -95,16 +95,16 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void QuantizeInputsKernel(const 
 }
 
 // The grid is [runs of kMmaRows rows, runs of kWarps tiles].
-__global__ __launch_bounds__(kWarps* kWarpSize) void EndProductKernel(const __grid_constant__ Pass pass) {
+__global__ __launch_bounds__(kWarps* kWarpSize) void Fp4EpilogueKernel(const __grid_constant__ Pass pass) {
   AwaitPredecessor();
   const int line = blockIdx.x * kMmaRows + Lane() / 4;
   const int tile = blockIdx.y * kWarps + Warp();
   const int col = Lane() % 4 * 4;
-  const ProductBlock block = pass.Group(line / kFp4Rows);
-  const PackedMatrix& weights = pass.product.weights;
+  const GemmBlock block = pass.Group(line / kFp4Rows);
+  const PackedMatrix& weights = pass.gemm.weights;
   if (block.MatrixIndex() < 0 || tile >= weights.tiles) return;
   const float4 sums = Load4(pass.staged.out + (int64_t{line} * weights.tiles + tile) * kTileRows + col);
-  StoreTile(block, tile, pass.endings[line], sums * weights.factors[block.MatrixIndex()].scales[col / kOctet]);
+  StoreTile(block, tile, pass.epilogue_rows[line], sums * weights.factors[block.MatrixIndex()].scales[col / kOctet]);
 }
 
 // Returns how many bytes its arrays take.
@@ -114,38 +114,38 @@ size_t LayOut(Pass& pass, int groups, std::byte* memory) {
     array = reinterpret_cast<T*>(memory + next);
     next += count * sizeof(T);  // Each is a multiple of 256.
   };
-  Fp4Product& staged = pass.staged;
-  staged.cols = pass.product.weights.units * kUnitCols;
-  staged.batches = pass.product.groups.expert != nullptr ? groups : 1;
-  staged.weights.rows = pass.product.weights.tiles * kTileRows;
+  Fp4Gemm& staged = pass.staged;
+  staged.cols = pass.gemm.weights.units * kUnitCols;
+  staged.batches = pass.gemm.groups.expert != nullptr ? groups : 1;
+  staged.weights.rows = pass.gemm.weights.tiles * kTileRows;
   staged.inputs.rows = groups / staged.batches * kFp4Rows;
   for (Fp4Matrices* side : {&staged.weights, &staged.inputs}) {
     take(side->codes, static_cast<size_t>(staged.batches) * side->rows * staged.cols / 2);
     take(side->scales, staged.batches * Fp4ScaleCount(side->rows, staged.cols));
   }
-  take(pass.endings, static_cast<size_t>(groups) * kFp4Rows);
+  take(pass.epilogue_rows, static_cast<size_t>(groups) * kFp4Rows);
   take(staged.out, static_cast<size_t>(groups) * kFp4Rows * staged.weights.rows);
   return next;
 }
 
 }  // namespace
 
-void LaunchFp4Product(Queue& queue, const Fp4Library& library, std::byte* memory, const Product& product) {
-  Pass pass = {product, {.scratch = memory, .stream = queue.stream()}};
+void LaunchFp4Gemm(Stream& stream, const Fp4Library& library, std::byte* memory, const Gemm& gemm) {
+  Pass pass = {gemm, {.scratch = memory, .stream = stream.handle()}};
   std::byte* const staging = memory + kFp4ScratchBytes;
   const size_t one = LayOut(pass, 1, staging);
   const auto most = static_cast<int>(1 + (kFp4StagingBytes - one) / (LayOut(pass, 2, staging) - one));
-  const int all = product.Groups(kFp4Rows);
+  const int all = gemm.Groups(kFp4Rows);
   constexpr int kThreads = kWarps * kWarpSize;
   for (pass.first_group = 0; pass.first_group < all; pass.first_group += most) {
     const int groups = std::min(most, all - pass.first_group);
     LayOut(pass, groups, staging);
-    queue.Launch(UnpackWeightsKernel, {dim3(product.weights.tiles, pass.staged.batches), kThreads}, pass);
-    queue.Launch(QuantizeInputsKernel, {dim3(groups * kFp4Rows / kWarps), kThreads}, pass);
+    stream.Launch(UnpackWeightsKernel, {dim3(gemm.weights.tiles, pass.staged.batches), kThreads}, pass);
+    stream.Launch(QuantizeInputsKernel, {dim3(groups * kFp4Rows / kWarps), kThreads}, pass);
     library(pass.staged);
-    queue.Fence();
-    queue.Launch(EndProductKernel,
-                 {dim3(groups * kFp4Rows / kMmaRows, CeilDiv(product.weights.tiles, kWarps)), kThreads}, pass);
+    stream.Fence();
+    stream.Launch(Fp4EpilogueKernel,
+                  {dim3(groups * kFp4Rows / kMmaRows, CeilDiv(gemm.weights.tiles, kWarps)), kThreads}, pass);
   }
 }
 

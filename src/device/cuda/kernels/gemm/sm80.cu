@@ -1,4 +1,4 @@
-// Products of many rows, which instruction issue bounds. A block stages its rows of activations in shared memory for
+// GEMMs of many rows, which instruction issue bounds. A block stages its rows of activations in shared memory for
 // all its warps, and each warp walks the whole length of its own two tiles. With half of the rows, registers suffice
 // for twice the warps, which keeps a multiprocessor busier.
 
@@ -8,14 +8,14 @@ namespace winnow::cuda {
 namespace {
 
 template <typename Format, int kRows>
-class WideBlock {
+class Sm80Block {
  public:
   static constexpr int kRowTiles = kRows / kMmaRows;
 
-  __device__ WideBlock(const ProductBlock& block, const BlockShare& share, const int* input_rows)
-      : product_(block.product),
+  __device__ Sm80Block(const GemmBlock& block, const BlockShare& share, const int* input_rows)
+      : gemm_(block.gemm),
         shared_(*reinterpret_cast<Shared*>(DynamicShared())),
-        cursor_(product_.weights, block.MatrixIndex(), share.first_tile + Warp() * kWideWarpTiles, share.first_unit),
+        cursor_(gemm_.weights, block.MatrixIndex(), share.first_tile + Warp() * kSm80WarpTiles, share.first_unit),
         units_(share.end_unit - share.first_unit) {
 #pragma unroll
     for (int i = 0; i < kThreadChunks; ++i) {
@@ -26,13 +26,13 @@ class WideBlock {
   }
 
   // Gives the lane's sums by row tile, and then by tile.
-  __device__ void Multiply(int row_tiles, float4 (&totals)[kWideWarpTiles * kRowTiles]) {
+  __device__ void Multiply(int row_tiles, float4 (&totals)[kSm80WarpTiles * kRowTiles]) {
     for (int unit = 0; unit < kStages - 1; ++unit) Fetch(unit, unit);
 #pragma unroll 1
-    for (int i = 0; i < kWideWarpTiles * row_tiles; ++i) totals[i] = {};
+    for (int i = 0; i < kSm80WarpTiles * row_tiles; ++i) totals[i] = {};
     for (int unit = 0, stage = 0, spent = kStages - 1; unit < units_;) {
       Sums sums = {};
-      for (const int end = min(unit + product_.RunUnits(), units_); unit < end; ++unit) {
+      for (const int end = min(unit + gemm_.RunUnits(), units_); unit < end; ++unit) {
         AwaitCopies<kStages - 2>();
         __syncthreads();
         Fetch(unit + kStages - 1, spent);
@@ -41,28 +41,28 @@ class WideBlock {
         stage = stage + 1 == kStages ? 0 : stage + 1;
       }
 #pragma unroll
-      for (int i = 0; i < kWideWarpTiles * kRowTiles; ++i) {
-        const float* four = sums[i % kWideWarpTiles][i / kWideWarpTiles];
-        if (i / kWideWarpTiles < row_tiles) totals[i] = totals[i] + float4{four[0], four[1], four[2], four[3]};
+      for (int i = 0; i < kSm80WarpTiles * kRowTiles; ++i) {
+        const float* four = sums[i % kSm80WarpTiles][i / kSm80WarpTiles];
+        if (i / kSm80WarpTiles < row_tiles) totals[i] = totals[i] + float4{four[0], four[1], four[2], four[3]};
       }
     }
   }
 
  private:
-  static constexpr int kWarps = WideWarps(kRows);
+  static constexpr int kWarps = Sm80Warps(kRows);
   static constexpr int kThreadChunks = kRows * kUnitChunks / (kWarps * kWarpSize);
   static constexpr size_t kStageBytes =
-      sizeof(uint4) * kRows * kUnitChunks + kWarps * kWideWarpTiles * (Format::kUnitBytes + Format::kRecordBytes);
-  static constexpr int kStages = std::min<int>(kWideSharedBytes / kStageBytes, 6);
+      sizeof(uint4) * kRows * kUnitChunks + kWarps * kSm80WarpTiles * (Format::kUnitBytes + Format::kRecordBytes);
+  static constexpr int kStages = std::min<int>(kSm80SharedBytes / kStageBytes, 6);
 
-  using Sums = float[kWideWarpTiles][kRowTiles][4];
-  using Cursor = WeightCursor<Format, kWideWarpTiles>;
+  using Sums = float[kSm80WarpTiles][kRowTiles][4];
+  using Cursor = WeightCursor<Format, kSm80WarpTiles>;
 
   struct Shared {
     Line inputs[kStages][kRows];
-    WeightRing<Format, kWideWarpTiles, kStages> weights[kWarps];
+    WeightRing<Format, kSm80WarpTiles, kStages> weights[kWarps];
   };
-  static_assert(sizeof(Shared) <= kWideSharedBytes && kStages >= 2);
+  static_assert(sizeof(Shared) <= kSm80SharedBytes && kStages >= 2);
 
   __device__ static int OwnChunk() { return static_cast<int>(threadIdx.x % kUnitChunks); }
   __device__ static int OwnRow(int i) { return static_cast<int>((i * kWarps * kWarpSize + threadIdx.x) / kUnitChunks); }
@@ -79,15 +79,15 @@ class WideBlock {
 
   __device__ void MultiplyUnit(int unit, int stage, int row_tiles, Sums& sums) const {
     // Tiles share the loads of their inputs, unless their weights are split, which leaves registers for only one.
-    constexpr int kTogether = std::is_same_v<WeightsOf<Format>, SplitOperands> ? 1 : kWideWarpTiles;
+    constexpr int kTogether = std::is_same_v<WeightsOf<Format>, SplitOperands> ? 1 : kSm80WarpTiles;
 #pragma unroll
-    for (int first = 0; first < kWideWarpTiles; first += kTogether) {
+    for (int first = 0; first < kSm80WarpTiles; first += kTogether) {
       WeightsOf<Format> weights[kTogether];
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) weights[i] = cursor_.Read(unit, shared_.weights[Warp()], stage, first + i);
 #pragma unroll
       for (int r = 0; r < kRowTiles; ++r) {
-        // Coarsely, so that the products in between can overlap.
+        // Coarsely, so that the MMAs in between can overlap.
         if (r >= 2 && r % (kRowTiles / 4) == 0 && r >= row_tiles) break;
         const auto half = [&](int first_chunk) {
           const uint4& row = Swizzled(shared_.inputs[stage] + r * kMmaRows, Lane() % 8, first_chunk + Lane() / 8);
@@ -100,7 +100,7 @@ class WideBlock {
     }
   }
 
-  const Product& product_;
+  const Gemm& gemm_;
   Shared& shared_;
   Cursor cursor_;
   int units_;
@@ -108,54 +108,54 @@ class WideBlock {
   int row_units_[kThreadChunks];
 };
 
-template <Decoders kSet, int kRows>
-__global__ __launch_bounds__(WideWarps(kRows) * kWarpSize,
-                             2) void WideProductKernel(const __grid_constant__ ProductList list) {
-  constexpr int kWarps = WideWarps(kRows);
-  __shared__ RowEnding endings[kRows];
+template <Dequantizers kSet, int kRows>
+__global__ __launch_bounds__(Sm80Warps(kRows) * kWarpSize,
+                             2) void Sm80GemmKernel(const __grid_constant__ GemmList list) {
+  constexpr int kWarps = Sm80Warps(kRows);
+  __shared__ EpilogueRow epilogue_rows[kRows];
   __shared__ int input_rows[kRows];
   AwaitPredecessor();
-  const ProductBlock block = FindBlock(list, blockIdx.x, /*rows_first=*/false);
-  const Product& product = block.product;
+  const GemmBlock block = FindBlock(list, blockIdx.x, /*rows_first=*/false);
+  const Gemm& gemm = block.gemm;
   if (block.MatrixIndex() < 0) return;
 
   if (threadIdx.x < kRows) {
     const int output = block.OutputRow(kRows, threadIdx.x);
     input_rows[threadIdx.x] = block.InputRow(output);
-    endings[threadIdx.x] = block.Ending(output);
+    epilogue_rows[threadIdx.x] = block.Ending(output);
   }
   const int rows = __syncthreads_count(threadIdx.x < kRows && input_rows[threadIdx.x] >= 0);
   const int row_tiles = CeilDiv(rows, int{kMmaRows});
-  const BlockShare share = ShareOf(block, kWarps * kWideWarpTiles);
-  // These are seldom used. In registers they would leave none for one product to start while another runs.
-  float4 totals[kWideWarpTiles * kRows / kMmaRows];
+  const BlockShare share = ShareOf(block, kWarps * kSm80WarpTiles);
+  // These are seldom used. In registers they would leave none for one MMA to start while another runs.
+  float4 totals[kSm80WarpTiles * kRows / kMmaRows];
   KeepInMemory(totals);
-  WithDecoder<kSet>(product.weights, [&]<typename Format>(std::type_identity<Format>) {
-    WideBlock<Format, kRows>(block, share, input_rows).Multiply(row_tiles, totals);
+  WithDequantizer<kSet>(gemm.weights, [&]<typename Format>(std::type_identity<Format>) {
+    Sm80Block<Format, kRows>(block, share, input_rows).Multiply(row_tiles, totals);
   });
   __syncthreads();  // The stages are now free.
 
   SumTile& turned = reinterpret_cast<SumTile*>(DynamicShared())[Warp()];
 #pragma unroll 1
-  for (int i = 0; i < kWideWarpTiles * row_tiles; ++i) {
-    const int tile = share.first_tile + Warp() * kWideWarpTiles + i % kWideWarpTiles;
-    const int row_tile = i / kWideWarpTiles;
-    if (tile >= product.weights.tiles) continue;
-    if (product.partial_sums != nullptr) {
-      PartialSums(product, block.batch, tile, block.group * kRows / kMmaRows + row_tile)[share.part * kWarpSize] =
+  for (int i = 0; i < kSm80WarpTiles * row_tiles; ++i) {
+    const int tile = share.first_tile + Warp() * kSm80WarpTiles + i % kSm80WarpTiles;
+    const int row_tile = i / kSm80WarpTiles;
+    if (tile >= gemm.weights.tiles) continue;
+    if (gemm.partial_sums != nullptr) {
+      PartialSums(gemm, block.batch, tile, block.group * kRows / kMmaRows + row_tile)[share.part * kWarpSize] =
           totals[i];
     } else {
-      StoreSums(block, tile, endings[row_tile * kMmaRows + Lane() / 4], totals[i], turned);
+      StoreSums(block, tile, epilogue_rows[row_tile * kMmaRows + Lane() / 4], totals[i], turned);
     }
   }
 }
 
 }  // namespace
 
-void LaunchWideProducts(Queue& queue, const ProductKernel& kernel, const ProductList& list) {
-  queue.Launch(kernel.rows == kWideRows ? WideProductKernel<Decoders::kAll, kWideRows>
-                                        : WideProductKernel<Decoders::kLean, kWideRows / 2>,
-               {dim3(list.blocks), WideWarps(kernel.rows) * kWarpSize, kWideSharedBytes}, list);
+void LaunchSm80Gemms(Stream& stream, const GemmKernel& kernel, const GemmList& list) {
+  stream.Launch(kernel.rows == kSm80Rows ? Sm80GemmKernel<Dequantizers::kAll, kSm80Rows>
+                                         : Sm80GemmKernel<Dequantizers::kLean, kSm80Rows / 2>,
+                {dim3(list.blocks), Sm80Warps(kernel.rows) * kWarpSize, kSm80SharedBytes}, list);
 }
 
 }  // namespace winnow::cuda

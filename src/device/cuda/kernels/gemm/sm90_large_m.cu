@@ -1,4 +1,4 @@
-// Products of hundreds of rows, on Hopper. A block stays on its multiprocessor and claims one job after another: 128
+// GEMMs of hundreds of rows, on Hopper. A block stays on its multiprocessor and claims one job after another: 128
 // outputs of up to 288 rows. One warpgroup fetches rows and codes into a ring of stages, a unit of columns in each, and
 // runs ahead into the next job. The other two each decode four tiles into registers and multiply the rows by them.
 
@@ -15,13 +15,13 @@
 namespace winnow::cuda {
 namespace {
 
-constexpr int kMultipliers = kJobTiles * kWarpSize;  // The threads that multiply.
-constexpr int kThreads = kMultipliers + kWarpgroupThreads;
+constexpr int kConsumerThreads = kLargeMTiles * kWarpSize;  // The threads that multiply.
+constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
 
 struct Params {
-  BoxMap maps[ProductList::kCapacity];
-  bool boxed[ProductList::kCapacity];  // Whether its rows come through the map, or are gathered.
-  ProductList list;                    // Its blocks are the jobs. Only its last product may have groups.
+  TmaDescriptor maps[GemmList::kCapacity];
+  bool boxed[GemmList::kCapacity];  // Whether its rows come through the map, or are gathered.
+  GemmList list;                    // Its blocks are the jobs. Only its last GEMM may have groups.
   JobRing ring;
   int rows;      // The most in a job.
   int run_jobs;  // That are claimed together. They have the same rows.
@@ -30,14 +30,14 @@ struct Params {
 
 #if WINNOW_HOPPER
 
-constexpr int kGatherStep = 32;  // In rows.
-constexpr int kBandRows = 32;    // That the epilogue takes at a time.
+constexpr int kGatherStep = 32;   // In rows.
+constexpr int kSubtileRows = 32;  // That the epilogue takes at a time.
 
 __device__ int Warpgroup() { return Warp() / kWarpgroupWarps; }
 __device__ void SyncWarpgroup() { SyncAt(1 + Warpgroup(), kWarpgroupThreads); }
 
 struct JobHeader {
-  int product;  // -1 after the last job.
+  int gemm;  // -1 after the last job.
   int batch;
   int matrix;
   int first_tile;
@@ -45,21 +45,21 @@ struct JobHeader {
 };
 
 struct Job {
-  alignas(16) float scales[kMaxJobRows];
-  int output_rows[kMaxJobRows];
+  alignas(16) float scales[kLargeMRows];
+  int output_rows[kLargeMRows];
   JobHeader header;
 };
 
 // What follows the ring's stages in shared memory.
 struct Common {
-  Line bands[2][2][kBandRows];  // Two for each multiplying warpgroup.
+  Line query_tiles[2][2][kSubtileRows];  // Two for each multiplying warpgroup.
   Job jobs[2];
-  int input_rows[kMaxJobRows];
-  Handover<kMaxJobStages> stage_handover;
-  Handover<2> job_handover;
+  int input_rows[kLargeMRows];
+  PipelineBarriers<kMaxJobStages> stage_barriers;
+  PipelineBarriers<2> job_barriers;
   int claimed;
 };
-static_assert(sizeof(Common) <= kJobCommonBytes);
+static_assert(sizeof(Common) <= kLargeMCommonBytes);
 
 class SharedMemory {
  public:
@@ -76,16 +76,16 @@ class SharedMemory {
   __device__ Common& common() const { return *reinterpret_cast<Common*>(Stage(params_.ring.stages)); }
 
   __device__ std::byte* Record(int stage, int tile) const {
-    return Stage(params_.ring.stages) + kJobCommonBytes + (stage * kJobTiles + tile) * kMaxRecordBytes;
+    return Stage(params_.ring.stages) + kLargeMCommonBytes + (stage * kLargeMTiles + tile) * kMaxRecordBytes;
   }
 
  private:
   const Params& params_;
 };
 
-class Fetcher {
+class Producer {
  public:
-  __device__ explicit Fetcher(const Params& params) : params_(params), shared_(params), common_(shared_.common()) {}
+  __device__ explicit Producer(const Params& params) : params_(params), shared_(params), common_(shared_.common()) {}
 
   __device__ __forceinline__ void Run() {
     runs_ = ListedBlocks(params_.list) / params_.run_jobs;
@@ -93,61 +93,61 @@ class Fetcher {
       FetchRun(FindBlock(params_.list, run * params_.run_jobs, /*rows_first=*/false));
       SyncWarpgroup();
     }
-    Publish({.product = -1}, {});
+    Publish({.gemm = -1}, {});
   }
 
  private:
-  static constexpr int kTileThreads = kWarpgroupThreads / kJobTiles;
+  static constexpr int kTileThreads = kWarpgroupThreads / kLargeMTiles;
   static constexpr int kRowsAtOnce = kWarpgroupThreads / kUnitChunks;
-  static constexpr int kThreadRows = CeilDiv(kMaxJobRows, kWarpgroupThreads);
+  static constexpr int kThreadRows = CeilDiv(kLargeMRows, kWarpgroupThreads);
 
   // Where a job's rows come from.
   enum class Source : uint8_t { kBoxes, kGathered, kResident };
 
   __device__ static int Thread() { return static_cast<int>(threadIdx.x % kWarpgroupThreads); }
 
-  __device__ void Publish(const JobHeader& header, const RowEnding (&endings)[kThreadRows]) {
-    common_.job_handover.emptied[job_.slot].Await(job_.phase ^ 1);
+  __device__ void Publish(const JobHeader& header, const EpilogueRow (&epilogue_rows)[kThreadRows]) {
+    common_.job_barriers.emptied[job_.slot].Await(job_.phase ^ 1);
     Job& job = common_.jobs[job_.slot];
     if (Thread() == 0) job.header = header;
 #pragma unroll
     for (int i = 0, at = Thread(); i < kThreadRows; ++i, at += kWarpgroupThreads) {
-      if (at >= kMaxJobRows) continue;
-      job.output_rows[at] = endings[i].row;
-      job.scales[at] = endings[i].scale;
+      if (at >= kLargeMRows) continue;
+      job.output_rows[at] = epilogue_rows[i].row;
+      job.scales[at] = epilogue_rows[i].scale;
     }
-    common_.job_handover.filled[job_.slot].Arrive();
+    common_.job_barriers.filled[job_.slot].Arrive();
     job_.Advance(2);
   }
 
   // Fills in `input_rows` too, and returns how many there are.
-  __device__ int ListRows(const ProductBlock& block, RowEnding (&endings)[kThreadRows]) {
+  __device__ int ListRows(const GemmBlock& block, EpilogueRow (&epilogue_rows)[kThreadRows]) {
 #pragma unroll
     for (int i = 0, at = Thread(); i < kThreadRows; ++i, at += kWarpgroupThreads) {
-      endings[i] = {at < params_.rows ? block.OutputRow(params_.rows, at) : -1, 1};
+      epilogue_rows[i] = {at < params_.rows ? block.OutputRow(params_.rows, at) : -1, 1};
     }
     int rows = 0;
 #pragma unroll
     for (int i = 0, at = Thread(); i < kThreadRows; ++i, at += kWarpgroupThreads) {
-      const int input = block.InputRow(endings[i].row);
-      if (at < kMaxJobRows) common_.input_rows[at] = input;
-      endings[i] = block.Ending(endings[i].row);
+      const int input = block.InputRow(epilogue_rows[i].row);
+      if (at < kLargeMRows) common_.input_rows[at] = input;
+      epilogue_rows[i] = block.Ending(epilogue_rows[i].row);
       rows += CountAt(1 + Warpgroup(), kWarpgroupThreads, input >= 0);
     }
     return rows;
   }
 
-  __device__ __forceinline__ void FetchRun(const ProductBlock& block) {
-    const Product& product = block.product;
-    RowEnding endings[kThreadRows];
-    JobHeader job = {ProductIndex(params_.list, block), block.batch, block.MatrixIndex(), block.tile_block * kJobTiles,
-                     ListRows(block, endings)};
-    for (int i = 0; i < params_.run_jobs; ++i, job.first_tile += kJobTiles) {
-      Publish(job, endings);
+  __device__ __forceinline__ void FetchRun(const GemmBlock& block) {
+    const Gemm& gemm = block.gemm;
+    EpilogueRow epilogue_rows[kThreadRows];
+    JobHeader job = {GemmIndex(params_.list, block), block.batch, block.MatrixIndex(), block.tile_block * kLargeMTiles,
+                     ListRows(block, epilogue_rows)};
+    for (int i = 0; i < params_.run_jobs; ++i, job.first_tile += kLargeMTiles) {
+      Publish(job, epilogue_rows);
       const bool claims = i == params_.run_jobs - 1;
-      if (i > 0 && product.weights.units == params_.ring.stages) {
+      if (i > 0 && gemm.weights.units == params_.ring.stages) {
         Fetch<Source::kResident>(block, job, claims);
-      } else if (params_.boxed[job.product]) {
+      } else if (params_.boxed[job.gemm]) {
         Fetch<Source::kBoxes>(block, job, claims);
       } else {
         Fetch<Source::kGathered>(block, job, claims);
@@ -156,9 +156,9 @@ class Fetcher {
   }
 
   template <Source kSource>
-  __device__ __forceinline__ void Fetch(const ProductBlock& block, const JobHeader& job, bool claims) {
-    const Product& product = block.product;
-    const PackedMatrix& weights = product.weights;
+  __device__ __forceinline__ void Fetch(const GemmBlock& block, const JobHeader& job, bool claims) {
+    const Gemm& gemm = block.gemm;
+    const PackedMatrix& weights = gemm.weights;
     const int tile = Thread() / kTileThreads;
     const int part = Thread() % kTileThreads;
     const int source_tile = min(job.first_tile + tile, weights.tiles - 1);  // The sums of repeats go unused.
@@ -173,12 +173,12 @@ class Fetcher {
     const int first_row = Thread() / kUnitChunks;
     const int chunk = Thread() % kUnitChunks;
     const auto* inputs = reinterpret_cast<const uint4*>(block.Input(0, 0)) + chunk;
-    uint32_t row_starts[kMaxJobRows / kRowsAtOnce];
+    uint32_t row_starts[kLargeMRows / kRowsAtOnce];
 #pragma unroll
-    for (int i = 0; i < kMaxJobRows / kRowsAtOnce; ++i) {
+    for (int i = 0; i < kLargeMRows / kRowsAtOnce; ++i) {
       // Past the last row, that one again.
       const int row = common_.input_rows[min(first_row + i * kRowsAtOnce, job.rows - 1)];
-      row_starts[i] = row * (product.input.row_stride / kOctet);
+      row_starts[i] = row * (gemm.input.row_stride / kOctet);
     }
 
     // The next run is claimed as late as hides the wait for it, so that the blocks end together.
@@ -187,13 +187,13 @@ class Fetcher {
 #pragma unroll 1
     for (int unit = 0; unit < units; ++unit, codes += unit_chunks, inputs += kUnitChunks) {
       if (unit == claim_at) claimed = atomicInc(params_.claimed_runs, runs_ - 1);
-      Barrier& filled = common_.stage_handover.filled[stage_.slot];
-      common_.stage_handover.emptied[stage_.slot].Await(stage_.phase ^ 1);
+      Barrier& filled = common_.stage_barriers.filled[stage_.slot];
+      common_.stage_barriers.emptied[stage_.slot].Await(stage_.phase ^ 1);
 
       if (kSource == Source::kBoxes && Thread() == 0) {
         filled.Expect(params_.rows * sizeof(Line));
-        CopyBox(shared_.Inputs(stage_.slot), &params_.maps[job.product],
-                job.batch * product.input.batch_stride + unit * kUnitCols, block.group * params_.rows, filled);
+        TmaLoad(shared_.Inputs(stage_.slot), &params_.maps[job.gemm],
+                job.batch * gemm.input.batch_stride + unit * kUnitCols, block.group * params_.rows, filled);
       }
       std::byte* const stage = shared_.Stage(stage_.slot);
 #pragma unroll
@@ -208,7 +208,7 @@ class Fetcher {
       if (kSource == Source::kGathered) {
         uint4* line = &Swizzled(shared_.Inputs(stage_.slot), first_row, chunk);
 #pragma unroll
-        for (int i = 0; i < kMaxJobRows / kRowsAtOnce; ++i) {
+        for (int i = 0; i < kLargeMRows / kRowsAtOnce; ++i) {
           if (i > 0 && i * kRowsAtOnce % kGatherStep == 0 && i * kRowsAtOnce >= job.rows) break;
           CopyAsync(line + i * kWarpgroupThreads, inputs + row_starts[i]);
         }
@@ -222,57 +222,57 @@ class Fetcher {
   const Params& params_;
   SharedMemory shared_;
   Common& common_;
-  RingPlace stage_;
-  RingPlace job_;
+  PipelineState stage_;
+  PipelineState job_;
   int runs_ = 0;
 };
 
-class Multiplier {
+class Consumer {
  public:
-  using Sums = float[kMaxJobRows / 2];
+  using Sums = float[kLargeMRows / 2];
 
-  __device__ explicit Multiplier(const Params& params) : params_(params), shared_(params), common_(shared_.common()) {}
+  __device__ explicit Consumer(const Params& params) : params_(params), shared_(params), common_(shared_.common()) {}
 
   __device__ __forceinline__ void Run() {
     Sums sums = {};
-    for (RingPlace place;; place.Advance(2)) {
-      common_.job_handover.filled[place.slot].Await(place.phase);
+    for (PipelineState place;; place.Advance(2)) {
+      common_.job_barriers.filled[place.slot].Await(place.phase);
       const Job& job = common_.jobs[place.slot];
-      const JobHeader header = {Uniform(job.header.product), job.header.batch, job.header.matrix, job.header.first_tile,
+      const JobHeader header = {Uniform(job.header.gemm), job.header.batch, job.header.matrix, job.header.first_tile,
                                 Uniform(job.header.rows)};
-      if (header.product < 0) return;
-      const Product& product = params_.list.entries[header.product].product;
-      WithDecoder<Decoders::kAll>(
-          product.weights, [&]<typename Format>(std::type_identity<Format>)
-                               __attribute__((always_inline)) { Multiply<Format>(product.weights, header, sums); });
-      if (product.input.x.squares != nullptr) ScaleRows(job, sums);
-      switch (product.output.epilogue) {
+      if (header.gemm < 0) return;
+      const Gemm& gemm = params_.list.entries[header.gemm].gemm;
+      WithDequantizer<Dequantizers::kAll>(
+          gemm.weights, [&]<typename Format>(std::type_identity<Format>)
+                            __attribute__((always_inline)) { Multiply<Format>(gemm.weights, header, sums); });
+      if (gemm.input.x.squares != nullptr) ScaleRows(job, sums);
+      switch (gemm.output.epilogue) {
         case Epilogue::kFloat:
-          StoreFloats(product, header, job.output_rows, sums);
+          StoreFloats(gemm, header, job.output_rows, sums);
           break;
         case Epilogue::kBf16:
-          StoreBands<Epilogue::kBf16>(product, header, job.output_rows, sums);
+          StoreSubtiles<Epilogue::kBf16>(gemm, header, job.output_rows, sums);
           break;
         case Epilogue::kGated:
-          StoreBands<Epilogue::kGated>(product, header, job.output_rows, sums);
+          StoreSubtiles<Epilogue::kGated>(gemm, header, job.output_rows, sums);
           break;
         case Epilogue::kHidden:
-          StoreBands<Epilogue::kHidden>(product, header, job.output_rows, sums);
+          StoreSubtiles<Epilogue::kHidden>(gemm, header, job.output_rows, sums);
           break;
       }
-      common_.job_handover.emptied[place.slot].ArriveAsWarp();
+      common_.job_barriers.emptied[place.slot].ArriveAsWarp();
     }
   }
 
  private:
-  // One warpgroup decodes while the other's products run.
+  // One warpgroup decodes while the other's MMAs run.
   template <typename Format>
   __device__ __forceinline__ void Multiply(const PackedMatrix& weights, const JobHeader& job, Sums& sums) {
-    const Format decoder(weights, job.matrix);
+    const Format dequantizer(weights, job.matrix);
     const int tile = min(job.first_tile + Warp(), weights.tiles - 1);
     const int units = Uniform(weights.units);
     const bool bf16_scales = Uniform(weights.scale_type == ScaleType::kBf16);
-    const bool gathered = Uniform(!params_.boxed[job.product]);
+    const bool gathered = Uniform(!params_.boxed[job.gemm]);
     const int warp = InRegister(Warp());
     const int lane = InRegister(Lane());
     const int first_read = InRegister(shared_.CodesOffset(Warp()) + Lane() * sizeof(uint4));
@@ -281,71 +281,70 @@ class Multiplier {
 #pragma unroll 1
     for (int unit = 0; unit < units; ++unit) {
       const SharedOperand inputs = first_inputs + stage_.slot * (params_.ring.stage_bytes >> 4) * 16;
-      common_.stage_handover.filled[stage_.slot].Await(stage_.phase);
+      common_.stage_barriers.filled[stage_.slot].Await(stage_.phase);
       if (gathered) PublishOperands();
       const auto* codes = reinterpret_cast<const uint4*>(shared_.Stage(stage_.slot) + first_read);
       const Operands operands =
-          RoundedWeights(decoder, bf16_scales, {codes, shared_.Record(stage_.slot, warp), tile, unit});
+          RoundedWeights(dequantizer, bf16_scales, {codes, shared_.Record(stage_.slot, warp), tile, unit});
       PartialMma(width, sums, operands.steps, inputs, unit > 0);
-      if (lane == 0) common_.stage_handover.emptied[stage_.slot].Arrive();
+      if (lane == 0) common_.stage_barriers.emptied[stage_.slot].Arrive();
       stage_.Advance(params_.ring.stages);
     }
   }
 
   __device__ static void ScaleRows(const Job& job, Sums& sums) {
 #pragma unroll
-    for (int i = 0; i < kMaxJobRows / kMmaRows; ++i) {
+    for (int i = 0; i < kLargeMRows / kMmaRows; ++i) {
       const float2 scales = reinterpret_cast<const float2*>(job.scales)[i * 4 + Lane() % 4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) sums[4 * i + j] *= j % 2 == 0 ? scales.x : scales.y;
     }
   }
 
-  __device__ static void StoreFloats(const Product& product, const JobHeader& job, const int* output_rows,
-                                     const Sums& sums) {
+  __device__ static void StoreFloats(const Gemm& gemm, const JobHeader& job, const int* output_rows, const Sums& sums) {
     const int output = (job.first_tile + Warp()) * kTileRows + Lane() / 4;
-    float* const first = static_cast<float*>(product.output.values) + job.batch * product.output.batch_stride + output;
+    float* const first = static_cast<float*>(gemm.output.values) + job.batch * gemm.output.batch_stride + output;
 #pragma unroll
-    for (int i = 0; i < kMaxJobRows / kMmaRows; ++i) {
+    for (int i = 0; i < kLargeMRows / kMmaRows; ++i) {
       const int2 rows = reinterpret_cast<const int2*>(output_rows)[i * 4 + Lane() % 4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int row = j % 2 == 0 ? rows.x : rows.y;
-        if (row < 0 || output + j / 2 * 8 >= product.weights.rows) continue;
-        first[int64_t{row} * product.output.row_stride + j / 2 * 8] = sums[4 * i + j];
+        if (row < 0 || output + j / 2 * 8 >= gemm.weights.rows) continue;
+        first[int64_t{row} * gemm.output.row_stride + j / 2 * 8] = sums[4 * i + j];
       }
     }
   }
 
-  // Turns the warpgroup's sums in shared memory as BF16, a band of rows at a time, so as to store whole lines.
+  // Turns the warpgroup's sums in shared memory as BF16, a subtile of rows at a time, so as to store whole lines.
   template <Epilogue kEpilogue>
-  __device__ void StoreBands(const Product& product, const JobHeader& job, const int* output_rows, const Sums& sums) {
+  __device__ void StoreSubtiles(const Gemm& gemm, const JobHeader& job, const int* output_rows, const Sums& sums) {
     constexpr int kTileChunks = kEpilogue == Epilogue::kGated ? 1 : 2;
     constexpr int kChunks = 4 * kTileChunks;
-    const ProductOutput& out = product.output;
+    const GemmOutput& out = gemm.output;
     const int thread = static_cast<int>(threadIdx.x % kWarpgroupThreads);
     const int first_tile = job.first_tile + Warpgroup() * 4;
-    if (first_tile >= product.weights.tiles) return;
+    if (first_tile >= gemm.weights.tiles) return;
     if (kEpilogue == Epilogue::kHidden && out.add) {
       for (int i = thread; i < job.rows; i += kWarpgroupThreads) {
         PrefetchToL2(out.hidden.residual + int64_t{output_rows[i]} * out.hidden.normed.width + first_tile * kTileRows);
       }
     }
     const int chunk = thread % kChunks;
-    const bool chunk_exists = first_tile + chunk / kTileChunks < product.weights.tiles;
+    const bool chunk_exists = first_tile + chunk / kTileChunks < gemm.weights.tiles;
     Bf16* const first =
         static_cast<Bf16*>(out.values) + job.batch * out.batch_stride + (first_tile * kTileChunks + chunk) * kOctet;
 
 #pragma unroll
-    for (int start = 0; start < kMaxJobRows; start += kBandRows) {
+    for (int start = 0; start < kLargeMRows; start += kSubtileRows) {
       if (start >= job.rows) break;
-      Line* band = common_.bands[Warpgroup()][bands_++ % 2];
+      Line* query_tile = common_.query_tiles[Warpgroup()][query_tiles_++ % 2];
       int rows[kTileChunks];
 #pragma unroll
       for (int i = 0; i < kTileChunks; ++i) rows[i] = output_rows[start + (i * kWarpgroupThreads + thread) / kChunks];
       uint32_t pairs[4 * kTileChunks];
 #pragma unroll
-      for (int i = 0; i < kBandRows / kMmaRows; ++i) {
+      for (int i = 0; i < kSubtileRows / kMmaRows; ++i) {
         const float* four = &sums[start / 2 + 4 * i];
         if constexpr (kEpilogue == Epilogue::kGated) {
           pairs[i] = PackBf16(Swiglu(four[0], four[2]), Swiglu(four[1], four[3]));
@@ -356,27 +355,28 @@ class Multiplier {
       }
 #pragma unroll
       for (int i = 0; i < kTileChunks; ++i) {
-        StoreMatricesTransposed(&Swizzled(band, Lane(), Warp() % 4 * kTileChunks + i),
+        StoreMatricesTransposed(&Swizzled(query_tile, Lane(), Warp() % 4 * kTileChunks + i),
                                 {pairs[4 * i], pairs[4 * i + 1], pairs[4 * i + 2], pairs[4 * i + 3]});
       }
       SyncWarpgroup();
       if constexpr (kEpilogue == Epilogue::kHidden) {
-        StoreHiddenBand(out, band, output_rows + start, first_tile * kTileRows);
+        StoreHiddenSubtile(out, query_tile, output_rows + start, first_tile * kTileRows);
       } else {
 #pragma unroll
         for (int i = 0; i < kTileChunks; ++i) {
           const int at = (i * kWarpgroupThreads + thread) / kChunks;
           const int row = rows[i];
-          const uint4 values = Swizzled(band, at, chunk);
+          const uint4 values = Swizzled(query_tile, at, chunk);
           if (row >= 0 && chunk_exists) *reinterpret_cast<uint4*>(first + int64_t{row} * out.row_stride) = values;
         }
       }
     }
   }
 
-  __device__ static void StoreHiddenBand(const ProductOutput& out, Line* band, const int* output_rows, int first_col) {
+  __device__ static void StoreHiddenSubtile(const GemmOutput& out, Line* query_tile, const int* output_rows,
+                                            int first_col) {
     constexpr int kRowThreads = 2 * kUnitChunks;
-    constexpr int kSteps = kBandRows * kRowThreads / kWarpgroupThreads;
+    constexpr int kSteps = kSubtileRows * kRowThreads / kWarpgroupThreads;
     const int part = static_cast<int>(threadIdx.x % kRowThreads);
     const int col = first_col + 4 * part;
     int rows[kSteps];
@@ -387,7 +387,7 @@ class Multiplier {
       const int at = static_cast<int>(i * kWarpgroupThreads + threadIdx.x % kWarpgroupThreads) / kRowThreads;
       rows[i] = output_rows[at];
       const Bf16* residual = out.hidden.residual + int64_t{rows[i]} * out.hidden.normed.width + col;
-      values[i] = Load4(reinterpret_cast<const Bf16*>(&Swizzled(band, at, part / 2)) + part % 2 * 4) +
+      values[i] = Load4(reinterpret_cast<const Bf16*>(&Swizzled(query_tile, at, part / 2)) + part % 2 * 4) +
                   UnpackBf16(out.add && rows[i] >= 0 ? *reinterpret_cast<const uint2*>(residual) : uint2{});
     }
 #pragma unroll
@@ -397,49 +397,48 @@ class Multiplier {
   const Params& params_;
   SharedMemory shared_;
   Common& common_;
-  RingPlace stage_;
-  unsigned bands_ = 0;
+  PipelineState stage_;
+  unsigned query_tiles_ = 0;
 };
 
 #endif
 
-__global__ __launch_bounds__(kThreads, 1) void LongJobsKernel(const __grid_constant__ Params params) {
+__global__ __launch_bounds__(kThreads, 1) void LargeMGemmKernel(const __grid_constant__ Params params) {
 #if WINNOW_HOPPER
   Common& common = SharedMemory(params).common();
-  common.stage_handover.Init(kWarpgroupThreads, kJobTiles);
-  common.job_handover.Init(kWarpgroupThreads, kJobTiles);
+  common.stage_barriers.Init(kWarpgroupThreads, kLargeMTiles);
+  common.job_barriers.Init(kWarpgroupThreads, kLargeMTiles);
   __syncthreads();
   AwaitPredecessor();
-  if (UniformWarp() >= kJobTiles) {
+  if (UniformWarp() >= kLargeMTiles) {
     ShrinkRegisters<72>();
-    Fetcher(params).Run();
+    Producer(params).Run();
   } else {
     GrowRegisters<216>();
-    Multiplier(params).Run();
+    Consumer(params).Run();
   }
 #endif
 }
 
 }  // namespace
 
-void LaunchLongJobs(Queue& queue, std::vector<Product> products, unsigned* claimed_jobs) {
+void LaunchLargeMGemms(Stream& stream, std::vector<Gemm> gemms, unsigned* claimed_jobs) {
   int unit_bytes = 0;
-  for (Product& product : products) {
-    unit_bytes = std::max(unit_bytes, UnitBytes(product.weights.format));
-    const Hidden& hidden = product.output.hidden;
-    if (product.output.epilogue == Epilogue::kHidden && hidden.normed.values == nullptr) {
-      product.output = {Epilogue::kBf16, hidden.residual, hidden.normed.width};
+  for (Gemm& gemm : gemms) {
+    unit_bytes = std::max(unit_bytes, UnitBytes(gemm.weights.format));
+    const Hidden& hidden = gemm.output.hidden;
+    if (gemm.output.epilogue == Epilogue::kHidden && hidden.normed.values == nullptr) {
+      gemm.output = {Epilogue::kBf16, hidden.residual, hidden.normed.width};
     }
   }
-  const Product& first = products.front();
-  const ExpertGroups& groups = products.back().groups;
+  const Gemm& first = gemms.front();
+  const ExpertGroups& groups = gemms.back().groups;
   int row_jobs = 0;
-  for (const Product& product : products) row_jobs += CeilDiv(product.weights.tiles, kJobTiles) * product.batches;
-  const ProductKernel kernel = {ProductKind::kLongJobs, groups.expert != nullptr
-                                                            ? groups.size
-                                                            : ChooseJobRows(queue.gpu(), first.rows, row_jobs)};
-  Params params = {.list = ListProducts(queue.gpu(), kernel, products),
-                   .ring = ChooseJobRing(queue.gpu(), kernel.rows, unit_bytes),
+  for (const Gemm& gemm : gemms) row_jobs += CeilDiv(gemm.weights.tiles, kLargeMTiles) * gemm.batches;
+  const GemmKernel kernel = {
+      GemmKind::kLargeM, groups.expert != nullptr ? groups.size : ChooseLargeMRows(stream.gpu(), first.rows, row_jobs)};
+  Params params = {.list = ListGemms(stream.gpu(), kernel, gemms),
+                   .ring = ChooseLargeMRing(stream.gpu(), kernel.rows, unit_bytes),
                    .rows = kernel.rows,
                    .run_jobs = 1,
                    .claimed_runs = claimed_jobs};
@@ -447,18 +446,18 @@ void LaunchLongJobs(Queue& queue, std::vector<Product> products, unsigned* claim
   int common_blocks = 0;
   for (int i = 0; i < params.list.count; ++i)
     common_blocks = std::gcd(common_blocks, params.list.entries[i].tile_blocks.value());
-  const int units = products.back().weights.units;
-  params.run_jobs = ChooseRunJobs(queue.gpu(), units, params.list.blocks, common_blocks);
+  const int units = gemms.back().weights.units;
+  params.run_jobs = ChooseRunJobs(stream.gpu(), units, params.list.blocks, common_blocks);
   if (params.run_jobs > 1 && units >= 3) params.ring.stages = std::min(params.ring.stages, units);
   for (int i = 0; i < params.list.count; ++i) {
-    const Product& product = products[i];
-    const ProductInput& input = product.input;
-    const int cols = (product.batches - 1) * input.batch_stride + product.weights.units * kUnitCols;
-    params.boxed[i] = product.groups.pairs == nullptr && input.index == nullptr &&
-                      MapBoxes(params.maps[i], input.x.values, product.rows, cols, input.row_stride, kernel.rows);
+    const Gemm& gemm = gemms[i];
+    const GemmInput& input = gemm.input;
+    const int cols = (gemm.batches - 1) * input.batch_stride + gemm.weights.units * kUnitCols;
+    params.boxed[i] = gemm.groups.pairs == nullptr && input.index == nullptr &&
+                      DescribeRows(params.maps[i], input.x.values, gemm.rows, cols, input.row_stride, kernel.rows);
   }
-  const int blocks = std::min(params.list.blocks / params.run_jobs, queue.gpu().multiprocessors);
-  queue.Launch(LongJobsKernel, {dim3(blocks), kThreads, params.ring.shared_bytes}, params);
+  const int blocks = std::min(params.list.blocks / params.run_jobs, stream.gpu().multiprocessors);
+  stream.Launch(LargeMGemmKernel, {dim3(blocks), kThreads, params.ring.shared_bytes}, params);
 }
 
 }  // namespace winnow::cuda

@@ -2,7 +2,7 @@
 
 #include "device/cuda/kernels/common/ptx_sm90.cuh"
 
-// A warpgroup product whose width is chosen at run time. An instruction must name each of its registers.
+// A wgmma whose width is chosen at run time. An instruction must name each of its registers.
 namespace winnow::cuda {
 
 #if WINNOW_HOPPER
@@ -33,7 +33,7 @@ namespace winnow::cuda {
   "l"((b).descriptor()), "l"((b + 32).descriptor()), "l"((b + 64).descriptor()), "l"((b + 96).descriptor())
 
 // sums[64 x n] = a[64 x 64] b[64 x n] as in WarpgroupMma, for an n of at least 16 (width + 1). It waits for the result.
-// One jump through a table chooses n: the compiler's tree of branches takes as long as a quarter of the widest product.
+// One jump through a table chooses n: the compiler's tree of branches takes as long as a quarter of the widest MMA.
 __device__ inline void PartialMma(int width, float (&sums)[144], const uint4 (&a)[4], SharedOperand b, bool add) {
   asm volatile(
       "{ .reg .pred add; setp.ne.b32 add, %168, 0;"

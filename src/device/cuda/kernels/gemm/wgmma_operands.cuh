@@ -3,21 +3,21 @@
 #include "device/cuda/kernels/common/ptx_sm90.cuh"
 #include "device/cuda/kernels/gemm/common.cuh"
 
-// A decoder's operands in a warpgroup's products, in which each warp has a tile and all share the rows.
+// A dequantizer's operands in a warpgroup's wgmma, in which each warp has a tile and all share the rows.
 namespace winnow::cuda {
 
 #if WINNOW_HOPPER
 
-// Starts `steps` of a unit's products. They add to `sums` if `add`.
+// Starts `steps` of a unit's MMAs. They add to `sums` if `add`.
 template <int kSums>
-__device__ inline void StartProducts(const Operands& weights, SharedOperand x, float (&sums)[kSums], bool add,
-                                     int first_step = 0, int steps = 4) {
-  FenceProducts();
+__device__ inline void StartWgmma(const Operands& weights, SharedOperand x, float (&sums)[kSums], bool add,
+                                  int first_step = 0, int steps = 4) {
+  FenceWgmma();
 #pragma unroll
   for (int i = first_step; i < first_step + steps; ++i) {
     WarpgroupMma(sums, weights.steps[i], x + i * 32, add || i > first_step);
   }
-  CommitProducts();
+  CommitWgmma();
 }
 
 template <int kSums>
@@ -30,16 +30,16 @@ __device__ inline void AddScaled(const float (&unscaled)[kSums], float2 scales, 
 template <int kSums>
 __device__ inline void MultiplyAdd(const Operands& weights, SharedOperand x, float (&sums)[kSums]) {
   PinSums(sums);
-  StartProducts(weights, x, sums, /*add=*/true);
-  AwaitProducts(sums);
+  StartWgmma(weights, x, sums, /*add=*/true);
+  WaitWgmma(sums);
 }
 
 template <int kSums>
 __device__ inline void MultiplyAdd(const SplitOperands& weights, SharedOperand x, float (&sums)[kSums]) {
   PinSums(sums);
-  StartProducts(weights.low, x, sums, /*add=*/true);
-  StartProducts(weights.high, x, sums, /*add=*/true);
-  AwaitProducts(sums);
+  StartWgmma(weights.low, x, sums, /*add=*/true);
+  StartWgmma(weights.high, x, sums, /*add=*/true);
+  WaitWgmma(sums);
 }
 
 template <int kGroups, int kSums>
@@ -47,8 +47,8 @@ __device__ inline void MultiplyAdd(const ScaledOperands<kGroups>& weights, Share
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
     float unscaled[kSums];
-    StartProducts(weights.codes, x, unscaled, /*add=*/false, 2 * group, 4 / kGroups);
-    AwaitProducts(unscaled);
+    StartWgmma(weights.codes, x, unscaled, /*add=*/false, 2 * group, 4 / kGroups);
+    WaitWgmma(unscaled);
     AddScaled(unscaled, weights.scales[group], sums);
   }
 }
@@ -60,15 +60,15 @@ __device__ inline void MultiplyAddPair(Decode decode, int units, bool together, 
   constexpr bool kHasRoom = kSums <= 24;  // For the second unit's operands beside the first's.
   float unscaled[kSums];
   const ScaledOperands<1> first = decode(0);
-  StartProducts(first.codes, x, unscaled, /*add=*/false);
+  StartWgmma(first.codes, x, unscaled, /*add=*/false);
   ScaledOperands<1> second;
   if constexpr (kHasRoom) second = decode(1);
-  AwaitProducts(unscaled);
+  WaitWgmma(unscaled);
   if (!together) AddScaled(unscaled, first.scales[0], sums);
   if (units < 2) return;
   if constexpr (!kHasRoom) second = decode(1);
-  StartProducts(second.codes, x + 2 * kSums * int{sizeof(Line)}, unscaled, together);
-  AwaitProducts(unscaled);
+  StartWgmma(second.codes, x + 2 * kSums * int{sizeof(Line)}, unscaled, together);
+  WaitWgmma(unscaled);
   AddScaled(unscaled, second.scales[0], sums);
 }
 

@@ -1,9 +1,10 @@
-// Grouped-query attention over the paged cache. Queries are the tensor cores' wide operand: a block takes up to 64 of
-// them, which are the heads of one group in the rows of one band, and each page that it fetches serves them all.
+// Grouped-query attention over the paged cache. Queries are the tensor cores' A operand: a block takes up to 64 of
+// them, which are the heads of one group in the rows of one query tile, and each page that it fetches serves them all.
 //
 // A sequence's pages are dealt out to kPageSplits splits in turn, so the splits are equally long at any context and
-// their number is fixed. Each gets a softmax of its own, and they are folded in order. With few rows, blocks share out
-// the splits and the next kernel folds them; with many, one block does all of a band's. The arithmetic is the same.
+// their number is fixed. Each gets a softmax of its own, and they are combined in order. With few rows, blocks share
+// out the splits and the next kernel combines them; with many, one block does all of a query tile's. The arithmetic is
+// the same.
 
 #include <type_traits>
 
@@ -17,7 +18,7 @@ namespace {
 
 constexpr int kWarpQueries = 16;
 constexpr int kThreads = kBlockQueries / kWarpQueries * kWarpSize;
-constexpr int kSteps = kBlockSide / 16;  // Tensor-core products down a block of the cache,
+constexpr int kSteps = kBlockSide / 16;  // MMAs down a block of the cache,
 constexpr int kOctets = kBlockSide / 8;  // and across it.
 
 // A warp's queries by a block's side, as Mma's operands and as its sums. A lane has queries lane / 4 and that + 8.
@@ -139,27 +140,27 @@ __device__ void ForEachPair(Visit visit) {
   }
 }
 
-// One block's work on a band. `part` counts the cache's heads, and within each its group's runs of kBlockQueries.
+// One block's work on a query tile. `part` counts the cache's heads, and within each its group's runs of kBlockQueries.
 template <int kSides, typename Element>
-class BandAttention {
+class TileAttention {
  public:
   static constexpr int kHeadDim = kSides * kBlockSide;
 
-  __device__ BandAttention(const GroupedAttentionParams& params, Band band, int part)
+  __device__ TileAttention(const GqaParams& params, QueryTile query_tile, int part)
       : op_(params.op), head_(part / params.kernel.group_parts) {
-    const int position = op_.rows.position[band.first_row];
-    page_ids_ = op_.page_table.pages + int64_t{op_.rows.slot[band.first_row]} * op_.page_table.stride;
+    const int position = op_.rows.position[query_tile.first_row];
+    page_ids_ = op_.page_table.pages + int64_t{op_.rows.slot[query_tile.first_row]} * op_.page_table.stride;
     pages_ = position / kPageTokens + 1;
-    last_tokens_ = position % kPageTokens + band.rows;
+    last_tokens_ = position % kPageTokens + query_tile.rows;
 
     const int group = op_.GroupSize();
     const int first = part % params.kernel.group_parts * kBlockQueries + UniformWarp() * kWarpQueries;
-    active_ = first < band.rows * group;
+    active_ = first < query_tile.rows * group;
 #pragma unroll
     for (int q = 0; q < 2; ++q) {
       const int query = first + q * 8 + Lane() / 4;
       const int row = query / group;
-      lines_[q] = row < band.rows ? (band.first_row + row) * op_.heads + head_ * group + query % group : -1;
+      lines_[q] = row < query_tile.rows ? (query_tile.first_row + row) * op_.heads + head_ * group + query % group : -1;
       visible_[q] = position % kPageTokens + row + 1;
     }
   }
@@ -257,11 +258,11 @@ class BandAttention {
     }
   }
 
-  const AttendGroupedOp& op_;
+  const GqaOp& op_;
   int head_;  // Of the cache.
   const int32_t* page_ids_;
   int pages_;
-  int last_tokens_;  // Those of the last page that the band's last row sees.
+  int last_tokens_;  // Those of the last page that the query tile's last row sees.
   bool active_;      // This warp has queries.
   int lines_[2];
   int visible_[2];  // The tokens of the last page that each query sees.
@@ -269,16 +270,16 @@ class BandAttention {
   PageStream<kSides, Element> stream_;
 };
 
-// The grid is [blocks that share a band's splits, parts, rows]. Those of a row that starts no band have nothing to do.
+// The grid is [blocks that share a query tile's splits, parts, rows]. Those of a row that starts no query tile have
+// nothing to do.
 template <int kSides, typename Element>
-__global__ __launch_bounds__(kThreads,
-                             2) void AttendToSplitsKernel(const __grid_constant__ GroupedAttentionParams params) {
+__global__ __launch_bounds__(kThreads, 2) void AttendToSplitsKernel(const __grid_constant__ GqaParams params) {
   AwaitPredecessor();
   const int row = blockIdx.z;
-  const Band band = {row, BandRows(params.op.rows, row, params.kernel.band_rows)};
-  if (band.rows == 0) return;
+  const QueryTile query_tile = {row, QueryTileRows(params.op.rows, row, params.kernel.query_tile_rows)};
+  if (query_tile.rows == 0) return;
 
-  BandAttention<kSides, Element> attention(params, band, blockIdx.y);
+  TileAttention<kSides, Element> attention(params, query_tile, blockIdx.y);
   attention.Run(blockIdx.x, gridDim.x, [&](int index, const Split<kSides>& split) {
 #pragma unroll
     for (int q = 0; q < 2; ++q) {
@@ -293,14 +294,14 @@ __global__ __launch_bounds__(kThreads,
   });
 }
 
-// A thread folds four dimensions of one head.
-__global__ __launch_bounds__(kThreads) void FoldSplitsKernel(const __grid_constant__ GroupedAttentionParams params) {
+// A thread combines four dimensions of one head.
+__global__ __launch_bounds__(kThreads) void CombineSplitsKernel(const __grid_constant__ GqaParams params) {
   struct Part {
     float2 norm;
     float4 sums;
   };
   AwaitPredecessor();
-  const AttendGroupedOp& op = params.op;
+  const GqaOp& op = params.op;
   const int head_dim = op.cache.head_dim;
   const int at = static_cast<int>(blockIdx.x * kThreads + threadIdx.x) * 4;
   const int line = at / head_dim;
@@ -311,61 +312,64 @@ __global__ __launch_bounds__(kThreads) void FoldSplitsKernel(const __grid_consta
     const int split = line * kPageSplits + index;
     return Part{params.split_norms[split], Load4(params.split_sums + split * head_dim + at % head_dim)};
   };
-  Fold fold;
+  SoftmaxCombiner combiner;
   float4 totals = {};
   Sweep(0, min(op.rows.position[row] / kPageTokens + 1, int{kPageSplits}), 1, load,
-        [&](int /*index*/, const Part& part) { totals = Fold::Apply(fold.Add(part.norm), totals, part.sums); });
-  Store4(op.out + at, totals * fold.Inverse());
+        [&](int /*index*/, const Part& part) {
+          totals = SoftmaxCombiner::Apply(combiner.Add(part.norm), totals, part.sums);
+        });
+  Store4(op.out + at, totals * combiner.Inverse());
 }
 
 constexpr int kListThreads = 1024;
 
 // One block. Only the device knows which rows belong together.
-__global__ __launch_bounds__(kListThreads) void ListBandsKernel(const __grid_constant__ GroupedAttentionParams params) {
+__global__ __launch_bounds__(kListThreads) void ListQueryTilesKernel(const __grid_constant__ GqaParams params) {
   AwaitPredecessor();
   const Rows& rows = params.op.rows;
   int listed = 0;
   for (int base = 0; base < rows.count; base += kListThreads) {
     const int row = base + static_cast<int>(threadIdx.x);
-    const int count = row < rows.count ? BandRows(rows, row, params.kernel.band_rows) : 0;
+    const int count = row < rows.count ? QueryTileRows(rows, row, params.kernel.query_tile_rows) : 0;
     const PrefixSum starts = BlockPrefixSum(count > 0 ? 1 : 0);
-    if (count > 0) params.bands[listed + starts.before] = {row, count};
+    if (count > 0) params.query_tiles[listed + starts.before] = {row, count};
     listed += starts.total;
   }
   if (threadIdx.x == 0) *params.counters = {listed, 0};
 }
 
-// Blocks claim a part of a band at a time. A prompt's last bands are its longest, so they go first.
+// Blocks claim a part of a query tile at a time. A prompt's last query tiles are its longest, so they go first.
 template <int kSides, typename Element>
-__global__ __launch_bounds__(kThreads,
-                             2) void AttendToBandsKernel(const __grid_constant__ GroupedAttentionParams params) {
+__global__ __launch_bounds__(kThreads, 2) void GqaPrefillKernel(const __grid_constant__ GqaParams params) {
   __shared__ int claimed;
   AwaitPredecessor();
-  const AttendGroupedOp& op = params.op;
+  const GqaOp& op = params.op;
   const int parts = op.cache.heads * params.kernel.group_parts;
-  const int bands = params.counters->bands;
+  const int query_tiles = params.counters->query_tiles;
   for (;;) {
     __syncthreads();  // The last job may still be reading shared memory.
     if (threadIdx.x == 0) claimed = atomicAdd(&params.counters->claimed_jobs, 1);
     __syncthreads();
     const int job = claimed;
-    if (job >= bands * parts) return;
+    if (job >= query_tiles * parts) return;
 
     // Neighbouring jobs read the same head of the cache, and meet it in L2.
-    BandAttention<kSides, Element> attention(params, params.bands[bands - 1 - job % bands], job / bands);
-    Fold folds[2];
+    TileAttention<kSides, Element> attention(params, params.query_tiles[query_tiles - 1 - job % query_tiles],
+                                             job / query_tiles);
+    SoftmaxCombiner combiners[2];
     Sums totals[kSides] = {};
     attention.Run(0, 1, [&](int /*index*/, const Split<kSides>& split) {
-      const float2 factors[2] = {folds[0].Add(split.norms[0]), folds[1].Add(split.norms[1])};
+      const float2 factors[2] = {combiners[0].Add(split.norms[0]), combiners[1].Add(split.norms[1])};
       ForEachPair<kSides>([&](int q, int /*dim*/, int side, int octet) {
 #pragma unroll
         for (int i = 2 * q; i < 2 * q + 2; ++i) {
-          totals[side][octet][i] = Fold::Apply(factors[q], totals[side][octet][i], split.sums[side][octet][i]);
+          totals[side][octet][i] =
+              SoftmaxCombiner::Apply(factors[q], totals[side][octet][i], split.sums[side][octet][i]);
         }
       });
     });
 
-    const float scales[2] = {folds[0].Inverse(), folds[1].Inverse()};
+    const float scales[2] = {combiners[0].Inverse(), combiners[1].Inverse()};
     ForEachPair<kSides>([&](int q, int dim, int side, int octet) {
       if (attention.line(q) < 0) return;
       const float* pair = &totals[side][octet][2 * q];
@@ -376,28 +380,28 @@ __global__ __launch_bounds__(kThreads,
 }
 
 template <int kSides, typename Element>
-void Launch(Queue& queue, const GroupedAttentionParams& params) {
-  const AttendGroupedOp& op = params.op;
-  const GroupedKernel& kernel = params.kernel;
+void Launch(Stream& stream, const GqaParams& params) {
+  const GqaOp& op = params.op;
+  const GqaKernel& kernel = params.kernel;
   if (kernel.split) {
     const dim3 blocks(kernel.blocks, op.cache.heads * kernel.group_parts, op.rows.count);
     const int quads = op.rows.count * op.heads * op.cache.head_dim / 4;
-    queue.Launch(AttendToSplitsKernel<kSides, Element>, {blocks, kThreads, kernel.shared_bytes}, params);
-    queue.Launch(FoldSplitsKernel, {dim3(CeilDiv(quads, kThreads)), kThreads}, params);
+    stream.Launch(AttendToSplitsKernel<kSides, Element>, {blocks, kThreads, kernel.shared_bytes}, params);
+    stream.Launch(CombineSplitsKernel, {dim3(CeilDiv(quads, kThreads)), kThreads}, params);
   } else {
-    queue.Launch(ListBandsKernel, {dim3(1), kListThreads}, params);
-    queue.Launch(AttendToBandsKernel<kSides, Element>, {dim3(kernel.blocks), kThreads, kernel.shared_bytes}, params);
+    stream.Launch(ListQueryTilesKernel, {dim3(1), kListThreads}, params);
+    stream.Launch(GqaPrefillKernel<kSides, Element>, {dim3(kernel.blocks), kThreads, kernel.shared_bytes}, params);
   }
 }
 
 }  // namespace
 
-void LaunchGroupedAttention(Queue& queue, const GroupedAttentionParams& params) {
+void LaunchGqa(Stream& stream, const GqaParams& params) {
   const bool narrow = params.op.cache.head_dim == kBlockSide;
   if (params.op.cache.format == CacheFormat::kBf16) {
-    (narrow ? Launch<1, Bf16> : Launch<2, Bf16>)(queue, params);
+    (narrow ? Launch<1, Bf16> : Launch<2, Bf16>)(stream, params);
   } else {
-    (narrow ? Launch<1, Fp8> : Launch<2, Fp8>)(queue, params);
+    (narrow ? Launch<1, Fp8> : Launch<2, Fp8>)(stream, params);
   }
 }
 

@@ -1,4 +1,4 @@
-// The small steps between the projections and grouped attention: biases, RoPE and the cache write. A warp does one
+// The small steps between the projections and GQA: biases, RoPE and the cache write. A warp does one
 // query head of one row, or one head's key and value.
 
 #include <type_traits>
@@ -13,7 +13,7 @@ namespace {
 constexpr int kWarps = 8;
 
 struct Params {
-  PrepareGroupedOp op;
+  PrepareGqaOp op;
   const float* projections;
   int query_heads;
   int query_jobs;
@@ -57,7 +57,8 @@ __device__ void Encode(float value, Fp8& to) { to = ToFp8(value); }
 template <int kHeadDim, typename Element>
 __device__ void CacheHead(const KvCache& cache, int64_t token, int head, const HeadShare<kHeadDim>& key,
                           const HeadShare<kHeadDim>& value) {
-  // Earlier rows of a band weigh this value by zero, which only hides it if it is finite. Its key carries the failure.
+  // Earlier rows of a query tile weigh this value by zero, which only hides it if it is finite. Its key carries the
+  // failure.
   const float value_peak = value.Peak();
   const bool finite = value_peak < 0x1p127F;
 
@@ -81,9 +82,9 @@ __device__ void CacheHead(const KvCache& cache, int64_t token, int head, const H
 }
 
 template <int kHeadDim>
-__global__ __launch_bounds__(kWarps* kWarpSize) void FinishGroupedKernel(const __grid_constant__ Params params) {
+__global__ __launch_bounds__(kWarps* kWarpSize) void FinishGqaProjectionsKernel(const __grid_constant__ Params params) {
   using Share = HeadShare<kHeadDim>;
-  const PrepareGroupedOp& op = params.op;
+  const PrepareGqaOp& op = params.op;
   const int row = (blockIdx.x * kWarps + Warp()) / params.row_jobs;
   const int job = (blockIdx.x * kWarps + Warp()) % params.row_jobs;
   // The kernel before this one is a projection, which writes none of what is read before the wait.
@@ -116,13 +117,14 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void FinishGroupedKernel(const _
 
 }  // namespace
 
-void LaunchFinishGrouped(Queue& queue, const PrepareGroupedOp& op, const float* projections) {
+void LaunchFinishGqaProjections(Stream& stream, const PrepareGqaOp& op, const float* projections) {
   const int query_heads = op.weights.q.matrix.shape.rows / op.cache.head_dim;
   const int query_jobs = op.queries != nullptr ? query_heads : 0;
   const int row_jobs = query_jobs + (op.writes_cache ? op.cache.heads : 0);
-  queue.Launch(op.cache.head_dim == kBlockSide ? FinishGroupedKernel<kBlockSide> : FinishGroupedKernel<2 * kBlockSide>,
-               {dim3(CeilDiv(op.rows.count * row_jobs, kWarps)), kWarps * kWarpSize},
-               Params{op, projections, query_heads, query_jobs, row_jobs});
+  stream.Launch(op.cache.head_dim == kBlockSide ? FinishGqaProjectionsKernel<kBlockSide>
+                                                : FinishGqaProjectionsKernel<2 * kBlockSide>,
+                {dim3(CeilDiv(op.rows.count * row_jobs, kWarps)), kWarps * kWarpSize},
+                Params{op, projections, query_heads, query_jobs, row_jobs});
 }
 
 }  // namespace winnow::cuda

@@ -7,23 +7,23 @@
 
 namespace winnow::cuda {
 
-// Adds the biases, turns, and stores. `projections` is [rows, the query heads, then key heads, then value heads,
+// Adds the biases, rotates, and stores. `projections` is [rows, the query heads, then key heads, then value heads,
 // head_dim], and only the parts that the operation needs are read.
-void LaunchFinishGrouped(Queue& queue, const PrepareGroupedOp& op, const float* projections);
+void LaunchFinishGqaProjections(Stream& stream, const PrepareGqaOp& op, const float* projections);
 
-struct GroupedAttentionParams {
-  AttendGroupedOp op;
-  GroupedKernel kernel;
+struct GqaParams {
+  GqaOp op;
+  GqaKernel kernel;
 
   // Where attention is split:
   float* split_sums = nullptr;    // [rows, heads, kPageSplits, head_dim]
-  float2* split_norms = nullptr;  // [rows, heads, kPageSplits] As in AttentionParams.
+  float2* split_norms = nullptr;  // [rows, heads, kPageSplits] As in MlaParams.
 
   // Where it is not:
-  Band* bands = nullptr;  // [rows]
-  BandCounters* counters = nullptr;
+  QueryTile* query_tiles = nullptr;  // [rows]
+  QueryTileCounters* counters = nullptr;
 };
 
-void LaunchGroupedAttention(Queue& queue, const GroupedAttentionParams& params);
+void LaunchGqa(Stream& stream, const GqaParams& params);
 
 }  // namespace winnow::cuda

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kWarpgroups = 2;
 constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
-constexpr int kGroupQueries = 128;  // In one product.
+constexpr int kGroupQueries = 128;  // In one GEMM.
 constexpr int kGroups = 4;
 constexpr int kQueries = kGroups * kGroupQueries;
 static_assert(kPageTokens == 64 && kIndexDim == 128);
@@ -92,11 +92,11 @@ __device__ void ScorePage(const ScoreKeysOp& op, const Shared& shared, int first
     if ((wanted >> group * kRows) % (1 << kRows) == 0) continue;
     const SharedOperand queries(shared.queries[group * kGroupQueries]);
     float dots[64];
-    FenceProducts();
+    FenceWgmma();
 #pragma unroll
     for (int step = 0; step < 4; ++step) WarpgroupMmaFp8(dots, operands[step], queries + step * 32, step > 0);
-    CommitProducts();
-    AwaitProducts(dots);
+    CommitWgmma();
+    WaitWgmma(dots);
 
     float sums[2 * kRows] = {};  // By row, and then for the upper key and the lower.
     const auto* weights = reinterpret_cast<const float2*>(shared.weights + group * kGroupQueries) + Lane() % 4;
@@ -173,14 +173,14 @@ __global__ __launch_bounds__(kThreads, 2) void ScoreTilesKernel(const __grid_con
 
 }  // namespace
 
-void LaunchScoreTiles(Queue& queue, const ScoreKeysOp& op) {
+void LaunchScoreTiles(Stream& stream, const ScoreKeysOp& op) {
   if (op.stride <= op.top_k || op.rows.count == 0) return;
   constexpr int kBlocksPerMultiprocessor = 16;  // Rows differ in length, so the blocks must be short.
   const int heads = op.queries.heads <= kMaxIndexHeads / 2 ? kMaxIndexHeads / 2 : kMaxIndexHeads;
   const int tiles = CeilDiv(op.rows.count, kQueries / heads);
-  const int shares = std::max(queue.gpu().multiprocessors * kBlocksPerMultiprocessor / tiles, 1);
-  queue.Launch(heads < kMaxIndexHeads ? ScoreTilesKernel<kMaxIndexHeads / 2> : ScoreTilesKernel<kMaxIndexHeads>,
-               {dim3(tiles, shares), kThreads, sizeof(Shared)}, op);
+  const int shares = std::max(stream.gpu().multiprocessors * kBlocksPerMultiprocessor / tiles, 1);
+  stream.Launch(heads < kMaxIndexHeads ? ScoreTilesKernel<kMaxIndexHeads / 2> : ScoreTilesKernel<kMaxIndexHeads>,
+                {dim3(tiles, shares), kThreads, sizeof(Shared)}, op);
 }
 
 }  // namespace winnow::cuda

@@ -1,4 +1,4 @@
-// The lightning indexer's scores. A row's queries stay in registers as the tensor cores' narrow operand while each warp
+// The lightning indexer's scores. A row's queries stay in registers as the tensor cores' B operand while each warp
 // streams 16 keys at a time past them, so that the sum over heads ends within four lanes.
 
 #include <algorithm>
@@ -102,14 +102,14 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void ScoreKeysKernel(const __gri
 
 }  // namespace
 
-void LaunchScoreKeys(Queue& queue, const ScoreKeysOp& op) {
+void LaunchScoreKeys(Stream& stream, const ScoreKeysOp& op) {
   if (op.stride <= op.top_k || op.rows.count == 0) return;
   constexpr int kResidentBlocks = 3;
-  const int shares = std::max(queue.gpu().multiprocessors * kResidentBlocks / op.rows.count, 1);
+  const int shares = std::max(stream.gpu().multiprocessors * kResidentBlocks / op.rows.count, 1);
   const dim3 blocks(op.rows.count, std::min(shares, CeilDiv(op.stride, kBlockKeys)));
   static_assert(kMaxIndexHeads == 8 * kMmaRows);
-  queue.Launch(op.queries.heads <= 4 * kMmaRows ? ScoreKeysKernel<4> : ScoreKeysKernel<8>, {blocks, kWarps * kWarpSize},
-               op);
+  stream.Launch(op.queries.heads <= 4 * kMmaRows ? ScoreKeysKernel<4> : ScoreKeysKernel<8>,
+                {blocks, kWarps * kWarpSize}, op);
 }
 
 }  // namespace winnow::cuda

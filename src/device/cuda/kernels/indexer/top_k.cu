@@ -92,15 +92,16 @@ __global__ __launch_bounds__(kSelectThreads) void SelectKeysKernel(const __grid_
 
 }  // namespace
 
-void LaunchSelectKeys(Queue& queue, const SelectKeysOp& op, uint32_t* maxima) {
+void LaunchSelectKeys(Stream& stream, const SelectKeysOp& op, uint32_t* maxima) {
   const int rows = op.rows.count;
   const bool cuts = op.stride > kLongRow && rows > 0 && rows <= kMaxChunkedRows;
   const Params params = {op, cuts ? maxima : nullptr};
   if (cuts) {
-    const int shares = std::min(CeilDiv(2 * queue.gpu().multiprocessors, rows), CeilDiv(op.stride, 4 * kMaximaThreads));
-    queue.Launch(ChunkMaximaKernel, {dim3(rows, shares), kMaximaThreads}, params);
+    const int shares =
+        std::min(CeilDiv(2 * stream.gpu().multiprocessors, rows), CeilDiv(op.stride, 4 * kMaximaThreads));
+    stream.Launch(ChunkMaximaKernel, {dim3(rows, shares), kMaximaThreads}, params);
   }
-  queue.Launch(SelectKeysKernel, {dim3(rows), kSelectThreads, (cuts ? 2 : 1) * op.top_k * sizeof(int32_t)}, params);
+  stream.Launch(SelectKeysKernel, {dim3(rows), kSelectThreads, (cuts ? 2 : 1) * op.top_k * sizeof(int32_t)}, params);
 }
 
 }  // namespace winnow::cuda

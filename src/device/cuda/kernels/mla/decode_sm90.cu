@@ -1,6 +1,6 @@
 // Sparse attention for few rows of many heads, on Hopper. A block holds a whole split of 128 keys in shared memory, so
-// a split is one product, one softmax and another product. Keys are the tensor cores' wide operand and heads the narrow
-// one, so with few rows a block can take fewer heads, at the same arithmetic.
+// a split is one GEMM, one softmax and another GEMM. Keys are the tensor cores' A operand and heads the B operand,
+// so with few rows a block can take fewer heads, at the same arithmetic.
 //
 // Splits are dealt out to four runs. A split's sums are rounded to BF16 and added to its run's, which are rounded in
 // turn. With few rows each split has its own block, and the next kernel does all that. With more, a block takes a run.
@@ -17,7 +17,7 @@ namespace {
 
 constexpr int kWarps = 2 * kWarpgroupWarps;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kKeys = kResidentKeys;
+constexpr int kKeys = kDecodeSplitKeys;
 constexpr int kKeyOctets = kKeyDim / kOctet;
 static_assert(kKeys == kWarps * 16 && kKeyParts == 4 && kRopeDim == 64);
 
@@ -122,12 +122,12 @@ class Gatherer {
   int tokens_[4];
 };
 
-// One block's work on kHeads heads of a row. In a product's result, a thread has two keys or dimensions, 8 apart, for
+// One block's work on kHeads heads of a row. In a GEMM's result, a thread has two keys or dimensions, 8 apart, for
 // two heads of each tile of 8. Whatever is one number for a head is held by lane head / 2.
 template <int kHeads, bool kWholeRun>
 class SplitBlock {
  public:
-  __device__ explicit SplitBlock(const ResidentAttentionParams& params)
+  __device__ explicit SplitBlock(const MlaDecodeParams& params)
       : params_(params),
         op_(params.op),
         shared_(SwizzledShared<Shared<kHeads>>()),
@@ -155,18 +155,18 @@ class SplitBlock {
         for (int part = 0; part < kKeyParts; ++part) StartSumming(part, sums[part]);
         StoreNorms(split, peak, Total());
 #pragma unroll
-        for (auto& part : sums) AwaitProducts(part);
+        for (auto& part : sums) WaitWgmma(part);
       }
     }
-    for (; kWholeRun && split < kMaxResidentSplits; split += kSplitRuns) StoreNorms(split, {kNoPeak, kNoPeak}, {});
+    for (; kWholeRun && split < kMaxDecodeSplits; split += kSplitRuns) StoreNorms(split, {kNoPeak, kNoPeak}, {});
     Store(sums);
   }
 
  private:
   static constexpr int kTiles = kHeads / 8;
   static constexpr int kSums = 4 * kTiles;
-  static constexpr int kPartials = ResidentPartials(kWholeRun);
-  static constexpr int kSplits = kMaxResidentSplits / kPartials;
+  static constexpr int kPartials = MlaDecodePartials(kWholeRun);
+  static constexpr int kSplits = kMaxDecodeSplits / kPartials;
 
   __device__ static bool HoldsHeads() { return threadIdx.x < kHeads / 2; }
 
@@ -227,10 +227,10 @@ class SplitBlock {
     SharedOperand keys(shared_.keys.octets[0][64 * warpgroup_]);
     SharedOperand queries(&shared_.queries);
     const auto multiply_panel = [&] {
-      FenceProducts();
+      FenceWgmma();
 #pragma unroll
       for (int step = 0; step < 4; ++step) WarpgroupMma(dots, keys + step * 32, queries + step * 32, true);
-      CommitProducts();
+      CommitWgmma();
       keys = keys + kKeys * 128;
       queries = queries + kHeads * 128;
     };
@@ -246,7 +246,7 @@ class SplitBlock {
       if (part == kKeyParts) break;
       multiply_panel();
     }
-    AwaitProducts(dots);
+    WaitWgmma(dots);
   }
 
   // Over the warp's keys, in an order that does not depend on kHeads. Lanes drop half of their heads at each step.
@@ -300,7 +300,7 @@ class SplitBlock {
     }
     shared_.totals[Warp()][pair] = ReduceKeys(dots, Add{});
     if (kWholeRun && HoldsHeads()) {
-      const float2 factors[2] = {folds_[0].Add({peak.x, 0}), folds_[1].Add({peak.y, 0})};
+      const float2 factors[2] = {combiners_[0].Add({peak.x, 0}), combiners_[1].Add({peak.y, 0})};
       shared_.factors[pair] = {factors[0].x, factors[0].y, factors[1].x, factors[1].y};
     }
     PublishOperands();
@@ -316,22 +316,22 @@ class SplitBlock {
   }
 
   __device__ void StoreNorms(int split, float2 peak, float2 total) const {
-    float2* to = params_.norms + (first_query_ + 2 * Lane()) * kMaxResidentSplits + split;
+    float2* to = params_.norms + (first_query_ + 2 * Lane()) * kMaxDecodeSplits + split;
     if (HoldsHeads() && 2 * Lane() < heads_) to[0] = {peak.x, total.x};
-    if (HoldsHeads() && 2 * Lane() + 1 < heads_) to[kMaxResidentSplits] = {peak.y, total.y};
+    if (HoldsHeads() && 2 * Lane() + 1 < heads_) to[kMaxDecodeSplits] = {peak.y, total.y};
   }
 
   // A warpgroup takes one of the part's two panels.
   __device__ void StartSumming(int part, float (&sums)[kSums]) {
     const SharedOperand values(shared_.keys.octets[2 * part + warpgroup_]);
     const SharedOperand probabilities(shared_.keys.octets[kSumOctets / 8]);
-    BeginProducts(sums);
+    BeginWgmma(sums);
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
       WarpgroupMma</*kTransposeA=*/true>(sums, values + step * 16 * 128,
                                          probabilities + (step / 4 * 64 * 128 + step % 4 * 32), step > 0);
     }
-    CommitProducts();
+    CommitWgmma();
   }
 
   // If there is another split, each of its parts is fetched as soon as its place is free.
@@ -346,17 +346,17 @@ class SplitBlock {
     for (int part = 0; part < kKeyParts; ++part) {
       StartSumming(part, sums);
       if (more && part > 0) replace(part - 1);
-      AwaitProducts(sums);
+      WaitWgmma(sums);
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         const float4 factors = shared_.factors[4 * tile + Lane() % 4];
         const float* four = sums + 4 * tile;
         const float4 rounded = UnpackBf16(PackBf16({four[0], four[1], four[2], four[3]}));
         float* to = run[part] + 4 * tile;
-        to[0] = Fold::Apply({factors.x, factors.y}, to[0], rounded.x);
-        to[1] = Fold::Apply({factors.z, factors.w}, to[1], rounded.y);
-        to[2] = Fold::Apply({factors.x, factors.y}, to[2], rounded.z);
-        to[3] = Fold::Apply({factors.z, factors.w}, to[3], rounded.w);
+        to[0] = SoftmaxCombiner::Apply({factors.x, factors.y}, to[0], rounded.x);
+        to[1] = SoftmaxCombiner::Apply({factors.z, factors.w}, to[1], rounded.y);
+        to[2] = SoftmaxCombiner::Apply({factors.x, factors.y}, to[2], rounded.z);
+        to[3] = SoftmaxCombiner::Apply({factors.z, factors.w}, to[3], rounded.w);
       }
     }
     if (!more) return;
@@ -380,29 +380,30 @@ class SplitBlock {
     }
   }
 
-  const ResidentAttentionParams& params_;
-  const AttendOp& op_;
+  const MlaDecodeParams& params_;
+  const MlaOp& op_;
   Shared<kHeads>& shared_;
   Gatherer gatherer_;
   int heads_;  // From the block's first on.
   int first_query_;
   int warpgroup_;
   int tokens_[kSplits];  // Of key Lane() % 16 among the warp's, in this split and those to come.
-  Fold folds_[2];
+  SoftmaxCombiner combiners_[2];
 };
 
 #endif
 
 // The grid is [head groups, splits or runs, rows].
 template <int kHeads, bool kWholeRun>
-__global__ __launch_bounds__(kThreads, kHeads <= 16 ? 3 : 1) void AttendToResidentKernel(
-    const __grid_constant__ ResidentAttentionParams params) {
+__global__ __launch_bounds__(kThreads, kHeads <= 16
+                                           ? 3
+                                           : 1) void MlaDecodeKernel(const __grid_constant__ MlaDecodeParams params) {
 #if WINNOW_HOPPER
   SplitBlock<kHeads, kWholeRun>(params).Run();
 #endif
 }
 
-constexpr int kFoldThreads = 128;
+constexpr int kCombineThreads = 128;
 constexpr int kSumWords = kLatentDim / 2;
 
 // Of the low half of a word of sums. That of the high half differs by 8.
@@ -411,24 +412,24 @@ __device__ uint32_t LatentDim(uint32_t word) {
   return word % 4 * kKeyScaleDims + warp * 16 + warp / kWarpgroupWarps * 8 + word / 4 % 8;
 }
 
-// Folds kCount sums, of splits or of runs. Taking them to their common peak in one go gives the bits that Fold gives
-// one by one.
+// Combines kCount sums, of splits or of runs. Taking them to their common peak in one go gives the bits that
+// SoftmaxCombiner gives one by one.
 template <int kCount>
-__global__ __launch_bounds__(kFoldThreads) void FoldRunsKernel(const __grid_constant__ ResidentAttentionParams params) {
-  constexpr int kWords = kMaxResidentSplits / kCount;
+__global__ __launch_bounds__(kCombineThreads) void CombineRunsKernel(const __grid_constant__ MlaDecodeParams params) {
+  constexpr int kWords = kMaxDecodeSplits / kCount;
   struct alignas(4 * kWords) Words {
     uint32_t at[kWords];
   };
-  const uint32_t thread = blockIdx.x * kFoldThreads + threadIdx.x;
+  const uint32_t thread = blockIdx.x * kCombineThreads + threadIdx.x;
   const uint32_t query = thread * kWords / kSumWords;
   const uint32_t first_word = thread * kWords % kSumWords;
   const Words* from = reinterpret_cast<const Words*>(params.sums + query * kCount * kLatentDim) + first_word / kWords;
-  ReleaseSuccessor();  // The value product, which reads only weights until it has waited.
+  ReleaseSuccessor();  // The value GEMM, which reads only weights until it has waited.
   AwaitPredecessor();
   if (query >= params.Queries()) return;
 
-  const int split = Lane() % kMaxResidentSplits;
-  const float2 norm = params.norms[query * kMaxResidentSplits + split];
+  const int split = Lane() % kMaxDecodeSplits;
+  const float2 norm = params.norms[query * kMaxDecodeSplits + split];
   Words parts[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) parts[i] = from[i * kSumWords / kWords];
@@ -437,7 +438,7 @@ __global__ __launch_bounds__(kFoldThreads) void FoldRunsKernel(const __grid_cons
   float factor = Exp2(norm.x - peak);
   const float total = WarpReduce(Lane() == split ? norm.y * factor : 0, Add{});
 #pragma unroll
-  for (int mask = kCount; mask < kMaxResidentSplits; mask *= 2) factor = fmaxf(factor, ShuffleXor(factor, mask));
+  for (int mask = kCount; mask < kMaxDecodeSplits; mask *= 2) factor = fmaxf(factor, ShuffleXor(factor, mask));
 
   float2 sums[kWords] = {};
 #pragma unroll
@@ -467,22 +468,22 @@ __global__ __launch_bounds__(kFoldThreads) void FoldRunsKernel(const __grid_cons
 }
 
 template <int kHeads, bool kWholeRun>
-void Launch(Queue& queue, const ResidentAttentionParams& params) {
-  constexpr int kPartials = ResidentPartials(kWholeRun);
+void Launch(Stream& stream, const MlaDecodeParams& params) {
+  constexpr int kPartials = MlaDecodePartials(kWholeRun);
   const dim3 blocks(CeilDiv(params.op.value_up.shape.count, kHeads), kPartials, params.op.rows.count);
-  queue.Launch(AttendToResidentKernel<kHeads, kWholeRun>, {blocks, kThreads, sizeof(Shared<kHeads>)}, params);
-  const int threads = params.Queries() * kSumWords * kPartials / kMaxResidentSplits;
-  queue.Launch(FoldRunsKernel<kPartials>, {dim3(CeilDiv(threads, kFoldThreads)), kFoldThreads}, params);
+  stream.Launch(MlaDecodeKernel<kHeads, kWholeRun>, {blocks, kThreads, sizeof(Shared<kHeads>)}, params);
+  const int threads = params.Queries() * kSumWords * kPartials / kMaxDecodeSplits;
+  stream.Launch(CombineRunsKernel<kPartials>, {dim3(CeilDiv(threads, kCombineThreads)), kCombineThreads}, params);
 }
 
 }  // namespace
 
-void LaunchResidentAttention(Queue& queue, const ResidentAttentionParams& params) {
+void LaunchMlaDecode(Stream& stream, const MlaDecodeParams& params) {
   const int heads = params.kernel.block_heads;
   if (params.kernel.whole_runs) {
-    (heads == 32 ? Launch<32, true> : Launch<64, true>)(queue, params);
+    (heads == 32 ? Launch<32, true> : Launch<64, true>)(stream, params);
   } else {
-    (heads == 16 ? Launch<16, false> : heads == 32 ? Launch<32, false> : Launch<64, false>)(queue, params);
+    (heads == 16 ? Launch<16, false> : heads == 32 ? Launch<32, false> : Launch<64, false>)(stream, params);
   }
 }
 

@@ -1,5 +1,5 @@
 // The small steps between the projections and attention: norms, RoPE, FP8 and the cache writes. A warp does one job of
-// one row, in blocks that ride along with the product that absorbs the queries.
+// one row, in blocks that ride along with the GEMM that absorbs the queries.
 
 #include "device/cuda/kernels/common/attention_math.cuh"
 #include "device/cuda/kernels/gemm/skinny.cuh"
@@ -8,19 +8,19 @@
 namespace winnow::cuda {
 namespace {
 
-constexpr int kJobHeads = 8;  // Attention queries that one warp turns.
+constexpr int kJobHeads = 8;  // Attention queries that one warp rotates.
 static_assert(kRopeDim == 2 * kWarpSize && kIndexDim == 4 * kWarpSize);
 
 struct Params {
-  PrepareAttentionOp op;
+  PrepareMlaOp op;
   Projections in;
-  ProductList products;
+  GemmList gemms;
   int query_jobs;
   int row_jobs;  // The latent, the indexer key, the query jobs, then one for each indexer query.
   int job_blocks;
 };
 
-// The pair of values that this lane turns.
+// The pair of values that this lane rotates.
 struct Turn : Rotation {
   int first;
   int second;
@@ -36,12 +36,12 @@ struct Turn : Rotation {
     to[second] = ToBf16(turned.y);
   }
 
-  // A lane's four values of an indexer vector: its pair, and two of the half that does not turn.
+  // A lane's four values of an indexer vector: its pair, and two of the half that does not rotate.
   __device__ float4 LoadIndexVector(const float* from) const {
     return {from[first], from[second], from[kRopeDim + Lane()], from[kRopeDim + kWarpSize + Lane()]};
   }
 
-  // Turns and quantises such a vector, and returns its scale.
+  // Rotates and quantises such a vector, and returns its scale.
   __device__ float StoreIndexVector(Fp8* to, float4 values) const {
     const float2 turned = (*this)(values.x, values.y);
     const float scale = IndexScale(WarpMaxMagnitude(turned.x, turned.y, values.z, values.w));
@@ -54,14 +54,14 @@ struct Turn : Rotation {
   }
 };
 
-// Where there are queries, their product has run since that of the keys.
+// Where there are queries, their GEMM has run since that of the keys.
 __device__ void AwaitKeys(const Params& params) {
   if (params.op.queries == nullptr) AwaitPredecessor();
 }
 
 __device__ void CacheLatent(const Params& params, int row, int position, int64_t token) {
   constexpr int kSteps = kLatentDim / (4 * kWarpSize);
-  const PrepareAttentionOp& op = params.op;
+  const PrepareMlaOp& op = params.op;
   const Turn turn(op.rope, position);
   float4 weights[kSteps];
 #pragma unroll
@@ -101,7 +101,7 @@ __device__ void CacheLatent(const Params& params, int row, int position, int64_t
 }
 
 __device__ void CacheIndexKey(const Params& params, int row, int position, int64_t token) {
-  const PrepareAttentionOp& op = params.op;
+  const PrepareMlaOp& op = params.op;
   const Turn turn(op.index_rope, position);
   const float4 weights = turn.LoadIndexVector(op.indexer.k_norm);
   const float4 biases = turn.LoadIndexVector(op.indexer.k_norm_bias);
@@ -117,8 +117,8 @@ __device__ void CacheIndexKey(const Params& params, int row, int position, int64
   if (Lane() == 0) page.scales[token % kPageTokens] = key_scale;
 }
 
-__device__ void TurnQueries(const Params& params, int row, int position, int first_head) {
-  const PrepareAttentionOp& op = params.op;
+__device__ void RotateQueries(const Params& params, int row, int position, int first_head) {
+  const PrepareMlaOp& op = params.op;
   const int heads = op.attention.heads;
   const int nope = op.attention.key_up.shape.cols;
   const Turn turn(op.rope, position);
@@ -143,15 +143,15 @@ __device__ void QuantizeIndexQuery(const Params& params, int row, int position, 
   if (Lane() == 0) out.weights[at] = weight * scale;
 }
 
-__global__ __launch_bounds__(kNarrowWarps* kWarpSize,
-                             3) void FinishProjectionsKernel(const __grid_constant__ Params params) {
+__global__ __launch_bounds__(kSkinnyWarps* kWarpSize,
+                             3) void FinishMlaProjectionsKernel(const __grid_constant__ Params params) {
   ReleaseSuccessor();  // Attention or the indexer, which start with what earlier passes and layers left.
   if (blockIdx.x >= params.job_blocks)
-    return RunNarrowBlock<Decoders::kKeyUp>(params.products, blockIdx.x - params.job_blocks);
+    return RunSkinnyBlock<Dequantizers::kKeyUp>(params.gemms, blockIdx.x - params.job_blocks);
 
-  const PrepareAttentionOp& op = params.op;
-  const int row = (blockIdx.x * kNarrowWarps + Warp()) / params.row_jobs;
-  const int job = (blockIdx.x * kNarrowWarps + Warp()) % params.row_jobs;
+  const PrepareMlaOp& op = params.op;
+  const int row = (blockIdx.x * kSkinnyWarps + Warp()) / params.row_jobs;
+  const int job = (blockIdx.x * kSkinnyWarps + Warp()) % params.row_jobs;
   // The kernel before this one is a projection, so each job waits only when it comes to read that.
   const int slot = row < op.rows.count ? __ldcg(op.rows.slot + row) : -1;
   const int position = slot >= 0 ? __ldcg(op.rows.position + row) : 0;
@@ -159,7 +159,7 @@ __global__ __launch_bounds__(kNarrowWarps* kWarpSize,
   const int64_t token = slot >= 0 && caches ? op.page_table.Locate(slot, position) : 0;
   if (slot >= 0) {
     if (job >= 2 + params.query_jobs) return QuantizeIndexQuery(params, row, position, job - 2 - params.query_jobs);
-    if (job >= 2) return TurnQueries(params, row, position, (job - 2) * kJobHeads);
+    if (job >= 2) return RotateQueries(params, row, position, (job - 2) * kJobHeads);
     if (caches && job == 1) CacheIndexKey(params, row, position, token);
     if (caches && job == 0) CacheLatent(params, row, position, token);
   }
@@ -168,15 +168,14 @@ __global__ __launch_bounds__(kNarrowWarps* kWarpSize,
 
 }  // namespace
 
-void LaunchFinishProjections(Queue& queue, const PrepareAttentionOp& op, const Projections& projections,
-                             const ProductList& products) {
+void LaunchFinishProjections(Stream& stream, const PrepareMlaOp& op, const Projections& projections,
+                             const GemmList& gemms) {
   const int query_jobs = op.queries != nullptr ? CeilDiv(op.attention.heads, kJobHeads) : 0;
   const int row_jobs = 2 + query_jobs + (op.index_queries.values != nullptr ? op.index_queries.heads : 0);
-  const int job_blocks = CeilDiv(op.rows.count * row_jobs, kNarrowWarps);
-  const size_t shared_bytes =
-      products.blocks > 0 ? SpreadSharedBytes(queue.gpu(), products.blocks, products.shared_bytes) : 0;
-  const Grid grid = {dim3(job_blocks + products.blocks), kNarrowWarps * kWarpSize, shared_bytes};
-  queue.Launch(FinishProjectionsKernel, grid, Params{op, projections, products, query_jobs, row_jobs, job_blocks});
+  const int job_blocks = CeilDiv(op.rows.count * row_jobs, kSkinnyWarps);
+  const size_t shared_bytes = gemms.blocks > 0 ? SpreadSharedBytes(stream.gpu(), gemms.blocks, gemms.shared_bytes) : 0;
+  const Grid grid = {dim3(job_blocks + gemms.blocks), kSkinnyWarps * kWarpSize, shared_bytes};
+  stream.Launch(FinishMlaProjectionsKernel, grid, Params{op, projections, gemms, query_jobs, row_jobs, job_blocks});
 }
 
 }  // namespace winnow::cuda

@@ -3,13 +3,13 @@
 #include "device/cuda/kernels/common/ptx_sm90.cuh"
 #include "device/cuda/kernels/quant/convert.cuh"
 
-// Gathers keys from a latent cache of either format into operands of warpgroup products.
+// Gathers keys from a latent cache of either format into operands of wgmma.
 namespace winnow::cuda {
 
 #if WINNOW_HOPPER
 
 inline constexpr int kPanelLines = 64;
-static_assert(kBandTileKeys == kPanelLines && kRopeDim == 64);
+static_assert(kPrefillTileKeys == kPanelLines && kRopeDim == 64);
 
 // 64 dimensions of 64 keys or queries. See SharedOperand.
 struct Panel {
@@ -18,7 +18,7 @@ struct Panel {
   __device__ uint4& operator()(int line, int octet) { return lines[line][octet ^ line & 7]; }
 };
 
-struct BandTile {
+struct PrefillKeyTile {
   Panel latent[2][4];
   Panel rope;  // No value comes from it, so the probabilities then take its place.
 };
@@ -30,7 +30,7 @@ class HalfTile {
  public:
   static constexpr int kOctets = kLatentDim / 2 / 8;
 
-  __device__ HalfTile(BandTile& tile, int half) : latent_(tile.latent[half]), rope_(tile.rope), half_(half) {}
+  __device__ HalfTile(PrefillKeyTile& tile, int half) : latent_(tile.latent[half]), rope_(tile.rope), half_(half) {}
 
   __device__ static int Line(int i) { return threadIdx.x % kWarpgroupThreads / 8 + 16 * i; }
   __device__ static int Piece() { return Lane() % 8; }

@@ -10,7 +10,7 @@ namespace winnow::cuda {
 namespace {
 
 constexpr int kRun = 16;  // The entries of a selection that one thread holds.
-constexpr int kRowThreads = kMaxBandTopK / kRun;
+constexpr int kRowThreads = kMaxPrefillTopK / kRun;
 
 // Threads write to the list about a run apart, so it is padded against bank conflicts.
 WINNOW_PORTABLE constexpr int Padded(int place) { return place + place / kWarpSize; }
@@ -24,9 +24,9 @@ struct Sizes {
 
   WINNOW_PORTABLE explicit Sizes(int rows)
       : window_words(4 * rows * kRowThreads),
-        row_words(rows * kMaxBandTopK / 32),
+        row_words(rows * kMaxPrefillTopK / 32),
         mask_words(rows * row_words),
-        positions(Padded(rows * kMaxBandTopK)) {}
+        positions(Padded(rows * kMaxPrefillTopK)) {}
 
   size_t Bytes() const { return sizeof(uint32_t) * (2 * window_words + mask_words + positions); }
 };
@@ -94,19 +94,19 @@ class Merger {
   int32_t* positions_;
 };
 
-// A block has kRowThreads for each of `band_rows` rows, and makes a band of each sequence among them. The last rows of
-// a prefill have the most keys, so they are listed first.
-__global__ __launch_bounds__(kMaxBandRows* kRowThreads) void ListBandsKernel(
-    const __grid_constant__ BandAttentionParams params) {
+// A block has kRowThreads for each of `query_tile_rows` rows, and makes a query tile of each sequence among them. The
+// last rows of a prefill have the most keys, so they are listed first.
+__global__ __launch_bounds__(kMaxQueryTileRows* kRowThreads) void MergeSelectionsKernel(
+    const __grid_constant__ MlaPrefillParams params) {
   AwaitPredecessor();
-  const AttendOp& op = params.op;
-  const int first_row = (gridDim.x - 1 - blockIdx.x) * params.band_rows;
+  const MlaOp& op = params.op;
+  const int first_row = (gridDim.x - 1 - blockIdx.x) * params.query_tile_rows;
   const int own_row = threadIdx.x / kRowThreads;
-  const bool has_row = Lane() < params.band_rows && first_row + Lane() < op.rows.count;
+  const bool has_row = Lane() < params.query_tile_rows && first_row + Lane() < op.rows.count;
   const int lane_slot = has_row ? op.rows.slot[first_row + Lane()] : -1;
-  const int row_tiles = CeilDiv(op.top_k, int{kBandTileKeys});
+  const int row_tiles = CeilDiv(op.top_k, int{kPrefillTileKeys});
 
-  Merger merger(params.band_rows);
+  Merger merger(params.query_tile_rows);
   int first_tile = first_row * row_tiles;
   for (uint32_t left = __ballot_sync(kAllLanes, lane_slot >= 0); left != 0;) {
     const int slot = __shfl_sync(kAllLanes, lane_slot, __ffs(left) - 1);
@@ -119,18 +119,18 @@ __global__ __launch_bounds__(kMaxBandRows* kRowThreads) void ListBandsKernel(
       const int4 four = (members >> own_row & 1) != 0 && entry < op.top_k ? *from : int4{-1, -1, -1, -1};
       memcpy(run + i, &four, sizeof four);
     }
-    const int index = threadIdx.x == 0 ? atomicAdd(&params.counters->bands, 1) : 0;
+    const int index = threadIdx.x == 0 ? atomicAdd(&params.counters->query_tiles, 1) : 0;
     const int count = merger.Merge(run);
-    const int tiles = CeilDiv(count, int{kBandTileKeys});
-    if (threadIdx.x == 0) params.bands[index] = {first_row, members, first_tile, tiles};
+    const int tiles = CeilDiv(count, int{kPrefillTileKeys});
+    if (threadIdx.x == 0) params.query_tiles[index] = {first_row, members, first_tile, tiles};
 
     // The last tile is filled with a key that is known to be finite, and that no mask has.
     ListedTile* list = params.lists + first_tile;
     const int32_t* pages = op.page_table.pages + int64_t{slot} * op.page_table.stride;
 #pragma unroll 4
-    for (unsigned place = threadIdx.x; place < tiles * kBandTileKeys; place += blockDim.x) {
+    for (unsigned place = threadIdx.x; place < tiles * kPrefillTileKeys; place += blockDim.x) {
       const unsigned position = merger.Position(min(place, count - 1U));
-      list[place / kBandTileKeys].tokens[place % kBandTileKeys] =
+      list[place / kPrefillTileKeys].tokens[place % kPrefillTileKeys] =
           __ldg(pages + position / kPageTokens) * kPageTokens + position % kPageTokens;
     }
     for (int tile = threadIdx.x % kRowThreads; tile < tiles; tile += kRowThreads) {
@@ -144,10 +144,10 @@ __global__ __launch_bounds__(kMaxBandRows* kRowThreads) void ListBandsKernel(
 
 }  // namespace
 
-void LaunchListBands(Queue& queue, const BandAttentionParams& params) {
-  const int rows = params.band_rows;
-  queue.Launch(ListBandsKernel, {dim3(CeilDiv(params.op.rows.count, rows)), rows * kRowThreads, Sizes(rows).Bytes()},
-               params);
+void LaunchMergeSelections(Stream& stream, const MlaPrefillParams& params) {
+  const int rows = params.query_tile_rows;
+  stream.Launch(MergeSelectionsKernel,
+                {dim3(CeilDiv(params.op.rows.count, rows)), rows * kRowThreads, Sizes(rows).Bytes()}, params);
 }
 
 }  // namespace winnow::cuda

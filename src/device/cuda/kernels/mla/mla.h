@@ -5,7 +5,7 @@
 
 namespace winnow::cuda {
 
-// What the projections leave for PrepareAttentionOp to finish.
+// What the projections leave for PrepareMlaOp to finish.
 struct Projections {
   const float* latent = nullptr;         // [rows, kKeyDim]
   const Bf16* queries = nullptr;         // [rows, heads, nope + kRopeDim]
@@ -14,18 +14,18 @@ struct Projections {
   const float* index_weights = nullptr;  // [rows, index heads]
 };
 
-// Norms, turns and stores the projections. Beside that, it runs a list of the narrowest products, which may be empty.
-void LaunchFinishProjections(Queue& queue, const PrepareAttentionOp& op, const Projections& projections,
-                             const ProductList& products);
+// Norms, rotates and stores the projections. Beside that, it runs a list of skinny GEMMs, which may be empty.
+void LaunchFinishProjections(Stream& stream, const PrepareMlaOp& op, const Projections& projections,
+                             const GemmList& gemms);
 
-void LaunchScoreKeys(Queue& queue, const ScoreKeysOp& op);
-void LaunchScoreTiles(Queue& queue, const ScoreKeysOp& op);  // See ScoresInTiles.
+void LaunchScoreKeys(Stream& stream, const ScoreKeysOp& op);
+void LaunchScoreTiles(Stream& stream, const ScoreKeysOp& op);  // See ScoresInTiles.
 
 // `maxima` is [min(rows, kMaxChunkedRows), kMaxScoreChunks].
-void LaunchSelectKeys(Queue& queue, const SelectKeysOp& op, uint32_t* maxima);
+void LaunchSelectKeys(Stream& stream, const SelectKeysOp& op, uint32_t* maxima);
 
-struct AttentionParams {
-  AttendOp op;
+struct MlaParams {
+  MlaOp op;
   Bf16* attended = nullptr;  // [rows, heads, kLatentDim]
   // Where attention is split:
   float* split_sums = nullptr;    // [rows, heads, splits, kLatentDim]
@@ -35,33 +35,33 @@ struct AttentionParams {
 };
 
 // Fills `attended`.
-void LaunchAttention(Queue& queue, const AttentionKernel& kernel, const AttentionParams& params);
+void LaunchMla(Stream& stream, const MlaConfig& kernel, const MlaParams& params);
 
 // For many rows on Hopper. Each row brings room for the tiles of its own selection.
-struct BandAttentionParams {
-  AttendOp op;
-  int band_rows = 0;
-  Bf16* attended = nullptr;          // [rows, heads, kLatentDim]
-  KeyBand* bands = nullptr;          // [rows]
-  ListedTile* lists = nullptr;       // [rows, top_k / kBandTileKeys]
-  BandCounters* counters = nullptr;  // They start as zeros, and the second kernel leaves them so.
+struct MlaPrefillParams {
+  MlaOp op;
+  int query_tile_rows = 0;
+  Bf16* attended = nullptr;                // [rows, heads, kLatentDim]
+  SparseQueryTile* query_tiles = nullptr;  // [rows]
+  ListedTile* lists = nullptr;             // [rows, top_k / kPrefillTileKeys]
+  QueryTileCounters* counters = nullptr;   // They start as zeros, and the second kernel leaves them so.
 };
 
-void LaunchListBands(Queue& queue, const BandAttentionParams& params);
-void LaunchBandAttention(Queue& queue, const BandAttentionParams& params);
+void LaunchMergeSelections(Stream& stream, const MlaPrefillParams& params);
+void LaunchMlaPrefill(Stream& stream, const MlaPrefillParams& params);
 
 // For few rows of many heads on Hopper.
-struct ResidentAttentionParams {
-  AttendOp op;
-  ResidentKernel kernel;
+struct MlaDecodeParams {
+  MlaOp op;
+  MlaDecodeConfig kernel;
   Bf16* attended = nullptr;  // [rows, heads, kLatentDim]
-  Bf16* sums = nullptr;      // [rows, heads, ResidentPartials, kLatentDim]
-  float2* norms = nullptr;   // [rows, heads, kMaxResidentSplits] As split_norms.
+  Bf16* sums = nullptr;      // [rows, heads, MlaDecodePartials, kLatentDim]
+  float2* norms = nullptr;   // [rows, heads, kMaxDecodeSplits] As split_norms.
   bool selection_is_fresh = true;
 
   WINNOW_PORTABLE int Queries() const { return op.rows.count * op.value_up.shape.count; }
 };
 
-void LaunchResidentAttention(Queue& queue, const ResidentAttentionParams& params);
+void LaunchMlaDecode(Stream& stream, const MlaDecodeParams& params);
 
 }  // namespace winnow::cuda

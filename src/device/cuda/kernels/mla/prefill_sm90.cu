@@ -1,9 +1,9 @@
 // Sparse attention for many rows, on Hopper. A block takes 64 queries at a time: the heads of one row, or with fewer
-// heads those of a band of rows, which attend to the union of their selections under a mask for each.
+// heads those of several rows, which attend to the union of their selections under a mask for each.
 //
-// One warpgroup, the weigher, keeps the queries in registers and turns each tile of keys into probabilities. Two
-// summers each keep half of the latent dimensions' sums, and gather that half of the keys. They sum one tile while the
-// weigher does the softmax of the next, and meanwhile a third tile arrives.
+// The score warpgroup keeps the queries in registers and turns each tile of keys into probabilities. Two
+// output warpgroups each keep half of the latent dimensions' sums, and gather that half of the keys. They sum one tile
+// while the score warpgroup does the softmax of the next, and meanwhile a third tile arrives.
 
 #include "device/cuda/kernels/mla/key_tile_sm90.cuh"
 #include "device/cuda/kernels/mla/mla.h"
@@ -20,7 +20,7 @@ constexpr int kStages = 3;
 static_assert(kBlockQueries == kPanelLines);
 
 struct alignas(16) Stage {
-  uint2 masks[kMaxBandRows];
+  uint2 masks[kMaxQueryTileRows];
   uint32_t decays[kBlockQueries / 2];  // Of the sums so far, for each quad's two queries. They are powers of two.
   Barrier fetched[2];
   Barrier scored;
@@ -29,8 +29,8 @@ struct alignas(16) Stage {
 };
 
 struct Shared {
-  BandTile tiles[kStages];
-  // What the weigher has no registers for: the queries' rotated dimensions, and the last 16 of the others.
+  PrefillKeyTile tiles[kStages];
+  // What the score warpgroup has no registers for: the queries' rotated dimensions, and the last 16 of the others.
   Panel query_rope;
   union {
     uint4 query_rest[2][kBlockQueries];
@@ -54,29 +54,33 @@ struct Cursor {
   }
 };
 
-// Up to 64 of a band's queries, in the order of AttendOp::queries.
+// Up to 64 of a query tile's queries, in the order of MlaOp::queries.
 class Job {
  public:
-  __device__ Job(const BandAttentionParams& params, int index)
-      : params_(params), band_(params.bands[index / Parts(params)]), skipped_(index % Parts(params) * kBlockQueries) {}
+  __device__ Job(const MlaPrefillParams& params, int index)
+      : params_(params),
+        query_tile_(params.query_tiles[index / Parts(params)]),
+        skipped_(index % Parts(params) * kBlockQueries) {}
 
-  __device__ static int Parts(const BandAttentionParams& params) {
+  __device__ static int Parts(const MlaPrefillParams& params) {
     return CeilDiv(params.op.value_up.shape.count, int{kBlockQueries});
   }
 
-  __device__ const ListedTile* list() const { return params_.lists + band_.first_tile; }
+  __device__ const ListedTile* list() const { return params_.lists + query_tile_.first_tile; }
   // The compiler learns that all lanes agree.
-  __device__ int tiles() const { return __shfl_sync(kAllLanes, band_.tiles, 0); }
+  __device__ int tiles() const { return __shfl_sync(kAllLanes, query_tile_.tiles, 0); }
 
   __device__ int Row(int query) const { return (skipped_ + query) / Heads(); }
-  __device__ bool Has(int query) const { return Row(query) < params_.band_rows && (band_.members >> Row(query) & 1); }
-  __device__ int64_t Index(int query) const { return int64_t{band_.first_row} * Heads() + skipped_ + query; }
+  __device__ bool Has(int query) const {
+    return Row(query) < params_.query_tile_rows && (query_tile_.members >> Row(query) & 1);
+  }
+  __device__ int64_t Index(int query) const { return int64_t{query_tile_.first_row} * Heads() + skipped_ + query; }
 
  private:
   __device__ int Heads() const { return params_.op.value_up.shape.count; }
 
-  const BandAttentionParams& params_;
-  KeyBand band_;
+  const MlaPrefillParams& params_;
+  SparseQueryTile query_tile_;
   int skipped_;
 };
 
@@ -153,14 +157,14 @@ class Softmax {
 };
 
 template <CacheFormat kFormat>
-class Weigher {
+class ScoreWarpgroup {
  public:
-  __device__ Weigher(const BandAttentionParams& params, Shared& shared) : params_(params), shared_(shared) {}
+  __device__ ScoreWarpgroup(const MlaPrefillParams& params, Shared& shared) : params_(params), shared_(shared) {}
 
   __device__ void Run(const Job& job) {
     const int tiles = job.tiles();
     const auto row = [&](int lower) {
-      return min(job.Row(FirstQuery() + Lane() / 4 + lower * 8), params_.band_rows - 1);
+      return min(job.Row(FirstQuery() + Lane() / 4 + lower * 8), params_.query_tile_rows - 1);
     };
     const int rows[2] = {row(0), row(1)};
     Queries queries;
@@ -173,7 +177,7 @@ class Weigher {
       StartScores(queries, dots);
       stage.scored.ArriveAsWarp();
       const uint2 masks[2] = {stage.masks[rows[0]], stage.masks[rows[1]]};
-      AwaitProducts(dots);
+      WaitWgmma(dots);
       stage.decays[Quad()] = softmax.Weigh(dots, masks, params_.op.scale * static_cast<float>(M_LOG2E));
       SyncAt(kTileScored, kWarpgroupThreads);  // No warp still reads the rotated keys.
 #pragma unroll
@@ -212,8 +216,8 @@ class Weigher {
     for (int step = 0; step < kHeldSteps; ++step) {
       if (step % kHalfSteps == 0) {
         shared_.stages[at_.stage].fetched[step / kHalfSteps].Await(at_.parity);
-        PublishOperands();  // For the summers, whose copies may land while they do other things.
-        FenceProducts();
+        PublishOperands();  // For the output warpgroups, whose copies may land while they do other things.
+        FenceWgmma();
       }
       WarpgroupMma(dots, queries[step], keys(step), step > 0);
     }
@@ -222,18 +226,18 @@ class Weigher {
     for (int step = 0; step < 4; ++step) {
       WarpgroupMma(dots, SharedOperand(&shared_.query_rope) + step * 32, keys(kHeldSteps + 1 + step), true);
     }
-    CommitProducts();
+    CommitWgmma();
   }
 
-  const BandAttentionParams& params_;
+  const MlaPrefillParams& params_;
   Shared& shared_;
   Cursor at_;
 };
 
 template <CacheFormat kFormat>
-class Summer {
+class OutputWarpgroup {
  public:
-  __device__ Summer(const BandAttentionParams& params, Shared& shared, int half)
+  __device__ OutputWarpgroup(const MlaPrefillParams& params, Shared& shared, int half)
       : params_(params), shared_(shared), half_(half) {}
 
   __device__ void Run(int index) {
@@ -252,7 +256,7 @@ class Summer {
       if ((kFormat == CacheFormat::kBf16 || half_ == 1) && tile + 1 < tiles)
         shared_.stages[(at_ + 1).stage].scored.Await((at_ + 1).parity);
       StartSums(sums);
-      AwaitProducts(sums);
+      WaitWgmma(sums);
       stage.summed[half_].ArriveAsWarp();
       stage.summed[half_].Await(at_.parity);
       if (tile + kStages < tiles) Fetch(tile + kStages, tokens, at_);
@@ -310,7 +314,7 @@ class Summer {
     CommitCopies();
   }
 
-  // The first summer also brings the masks, and the second the rotated keys.
+  // The first output warpgroup also brings the masks, and the second the rotated keys.
   __device__ void Fetch(int tile, int4 tokens, Cursor at) const {
     Stage& stage = shared_.stages[at.stage];
     HalfAt(at).FetchLatents(params_.op.cache, tokens);
@@ -342,12 +346,12 @@ class Summer {
   __device__ void StartSums(float (&sums)[128]) const {
     const SharedOperand probabilities(&shared_.tiles[at_.stage].rope);
     const SharedOperand values(shared_.tiles[at_.stage].latent[half_], sizeof(Panel));
-    BeginProducts(sums);
+    BeginWgmma(sums);
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       WarpgroupMmaTransposed(sums, probabilities + step * 32, values + step * 16 * 128, true);
     }
-    CommitProducts();
+    CommitWgmma();
   }
 
   // Through a tile that is free, so that whole lines go to memory.
@@ -368,7 +372,7 @@ class Summer {
     SyncAt(kHalfStored + half_, kWarpgroupThreads);
   }
 
-  const BandAttentionParams& params_;
+  const MlaPrefillParams& params_;
   Shared& shared_;
   int half_;
   Cursor at_;
@@ -376,7 +380,7 @@ class Summer {
 };
 
 // Each job ends in one claim, and the last of all leaves the counters as zeros.
-__device__ int ClaimJob(BandCounters& counters, int jobs) {
+__device__ int ClaimJob(QueryTileCounters& counters, int jobs) {
   const int claim = atomicAdd(&counters.claimed_jobs, 1);
   if (claim == jobs - 1) counters = {};
   return gridDim.x + claim;
@@ -385,7 +389,7 @@ __device__ int ClaimJob(BandCounters& counters, int jobs) {
 #endif
 
 template <CacheFormat kFormat>
-__global__ __launch_bounds__(kThreads, 1) void AttendToBandsKernel(const __grid_constant__ BandAttentionParams params) {
+__global__ __launch_bounds__(kThreads, 1) void MlaPrefillKernel(const __grid_constant__ MlaPrefillParams params) {
 #if WINNOW_HOPPER
   Shared& shared = SwizzledShared<Shared>();
   if (threadIdx.x < kStages) {
@@ -396,32 +400,32 @@ __global__ __launch_bounds__(kThreads, 1) void AttendToBandsKernel(const __grid_
     for (Barrier& half : stage.summed) half.Init(kWarpgroupWarps);
   }
   AwaitPredecessor();
-  if (threadIdx.x == 0) shared.jobs = params.counters->bands * Job::Parts(params);
+  if (threadIdx.x == 0) shared.jobs = params.counters->query_tiles * Job::Parts(params);
   __syncthreads();
 
   const int warpgroup = UniformWarp() / kWarpgroupWarps;
   if (warpgroup == 2) {
     GrowRegisters<184>();
-    Weigher<kFormat> weigher(params, shared);
+    ScoreWarpgroup<kFormat> score_warpgroup(params, shared);
     for (int job = blockIdx.x; job < shared.jobs; job = shared.next_job) {
-      weigher.Run(Job(params, job));
+      score_warpgroup.Run(Job(params, job));
       if (threadIdx.x == kThreads - 1) shared.next_job = ClaimJob(*params.counters, shared.jobs);
       SyncAt(kJobWeighed, kThreads);
     }
   } else {
     ShrinkRegisters<160>();
-    Summer<kFormat> summer(params, shared, warpgroup);
-    for (int job = blockIdx.x; job < shared.jobs; job = shared.next_job) summer.Run(job);
+    OutputWarpgroup<kFormat> output_warpgroup(params, shared, warpgroup);
+    for (int job = blockIdx.x; job < shared.jobs; job = shared.next_job) output_warpgroup.Run(job);
   }
 #endif
 }
 
 }  // namespace
 
-void LaunchBandAttention(Queue& queue, const BandAttentionParams& params) {
-  const auto kernel = params.op.cache.format == CacheFormat::kBf16 ? AttendToBandsKernel<CacheFormat::kBf16>
-                                                                   : AttendToBandsKernel<CacheFormat::kFp8>;
-  queue.Launch(kernel, {dim3(queue.gpu().multiprocessors), kThreads, kSharedBytes}, params);
+void LaunchMlaPrefill(Stream& stream, const MlaPrefillParams& params) {
+  const auto kernel = params.op.cache.format == CacheFormat::kBf16 ? MlaPrefillKernel<CacheFormat::kBf16>
+                                                                   : MlaPrefillKernel<CacheFormat::kFp8>;
+  stream.Launch(kernel, {dim3(stream.gpu().multiprocessors), kThreads, kSharedBytes}, params);
 }
 
 }  // namespace winnow::cuda

@@ -1,9 +1,9 @@
-// Sparse attention over the latent cache. Keys are the tensor cores' wide operand and heads the narrow one, so a rank
-// with 8 heads wastes nothing, and one gathered tile of keys serves both products.
+// Sparse attention over the latent cache. Keys are the tensor cores' A operand and heads the B operand, so a rank
+// with 8 heads wastes nothing, and one gathered tile of keys serves both GEMMs.
 //
-// Each split of the selection gets a softmax of its own, and the splits are folded in order. With few rows every split
-// has its own block and the next kernel folds them; with many, one block does all of a row's. The arithmetic is the
-// same.
+// Each split of the selection gets a softmax of its own, and the splits are combined in order. With few rows every
+// split has its own block and the next kernel combines them; with many, one block does all of a row's. The arithmetic
+// is the same.
 
 #include "device/cuda/kernels/common/attention_math.cuh"
 #include "device/cuda/kernels/mla/key_tile_sm80.cuh"
@@ -24,14 +24,13 @@ static_assert(kAttentionWarps == kKeyQuarters * kTileKeys / 16 && kAttentionWarp
 __device__ int LatentDim(int column) { return column / kWarpDims * kWarpDims + column % kWarpDims / 4; }
 
 template <int kCount>
-__device__ void StoreAttended(const AttentionParams& params, int64_t row_head, int column,
-                              const float (&values)[kCount]) {
+__device__ void StoreAttended(const MlaParams& params, int64_t row_head, int column, const float (&values)[kCount]) {
   Bf16* to = params.attended + row_head * kLatentDim + LatentDim(column) + column % 4 * 16;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) to[16 * i] = {static_cast<uint16_t>(PackBf16(values[i], 0))};
 }
 
-__device__ int SplitKeys(const AttendOp& op) { return cuda::SplitKeys(op.value_up.shape.count); }
+__device__ int SplitKeys(const MlaOp& op) { return cuda::SplitKeys(op.value_up.shape.count); }
 
 // One block's work on kHeadTiles * 8 heads of a row. In the softmax, a warp has one head of each head tile.
 template <int kHeadTiles>
@@ -40,7 +39,7 @@ class AttentionBlock {
   static constexpr int kHeads = kHeadTiles * kMmaRows;
   using Sums = float[kDimTiles][kHeadTiles][4];
 
-  __device__ AttentionBlock(const AttentionParams& params, int row, int first_head)
+  __device__ AttentionBlock(const MlaParams& params, int row, int first_head)
       : op_(params.op),
         stages_(params.stages),
         keys_(reinterpret_cast<KeyTile*>(Opaque(reinterpret_cast<uint4*>(DynamicShared())))),
@@ -227,7 +226,7 @@ class AttentionBlock {
     }
   }
 
-  const AttendOp& op_;
+  const MlaOp& op_;
   int stages_;
   KeyTile* keys_;
   AttentionShared<kHeads>& shared_;
@@ -241,8 +240,8 @@ class AttentionBlock {
 
 // The grid is [head groups, splits, rows].
 template <int kHeadTiles>
-__global__ __launch_bounds__(kThreads, kHeadTiles < 4 ? 2 : 1) void AttendToSplitKernel(
-    const __grid_constant__ AttentionParams params) {
+__global__ __launch_bounds__(kThreads,
+                             kHeadTiles < 4 ? 2 : 1) void MlaSplitKernel(const __grid_constant__ MlaParams params) {
   using Block = AttentionBlock<kHeadTiles>;
   const int heads = params.op.value_up.shape.count;
   const int first_head = blockIdx.x * Block::kHeads;
@@ -280,16 +279,15 @@ __global__ __launch_bounds__(kThreads, kHeadTiles < 4 ? 2 : 1) void AttendToSpli
 
 // Neighbouring blocks take the head groups of one row, so that they meet its keys in L2.
 template <int kHeadTiles>
-__global__ __launch_bounds__(kThreads, kHeadTiles == 1
-                                           ? 2
-                                           : 1) void AttendToRowKernel(const __grid_constant__ AttentionParams params) {
+__global__ __launch_bounds__(kThreads,
+                             kHeadTiles == 1 ? 2 : 1) void MlaRowKernel(const __grid_constant__ MlaParams params) {
   using Block = AttentionBlock<kHeadTiles>;
   const int heads = params.op.value_up.shape.count;
   const int groups = CeilDiv(heads, int{Block::kHeads});
   const int row = blockIdx.x / groups;
   const int first_head = blockIdx.x % groups * Block::kHeads;
   Block block(params, row, first_head);
-  auto& fold = block.shared().fold;
+  auto& combiner = block.shared().combiner;
 
   AwaitPredecessor();
   block.Locate(0, RoundUp(params.op.top_k, int{kTileKeys}), /*prefetch=*/false);
@@ -297,47 +295,47 @@ __global__ __launch_bounds__(kThreads, kHeadTiles == 1
   block.LoadQueries();
   block.FinishFetching(0, INT32_MAX);
   typename Block::Sums totals = {};
-  Fold folds[kHeadTiles];
+  SoftmaxCombiner combiners[kHeadTiles];
   for (int begin = 0; begin < block.tiles(); begin += SplitKeys(params.op) / kTileKeys) {
     typename Block::Sums sums = {};
     float2 norms[kHeadTiles];
     block.RunSplit(begin, sums, norms);
 #pragma unroll
     for (int h = 0; h < kHeadTiles; ++h) {
-      const float2 factors = folds[h].Add(norms[h]);
+      const float2 factors = combiners[h].Add(norms[h]);
       if (Lane() != 0) continue;
       const int head = h * kMmaRows + Warp();
-      fold[0][head] = factors.x;
-      fold[1][head] = factors.y;
-      fold[2][head] = folds[h].Inverse();
+      combiner[0][head] = factors.x;
+      combiner[1][head] = factors.y;
+      combiner[2][head] = combiners[h].Inverse();
     }
     __syncthreads();
     Block::ForEachSum([&](int d, int h, int i, int head) {
-      totals[d][h][i] = Fold::Apply({fold[0][head], fold[1][head]}, totals[d][h][i], sums[d][h][i]);
+      totals[d][h][i] = SoftmaxCombiner::Apply({combiner[0][head], combiner[1][head]}, totals[d][h][i], sums[d][h][i]);
     });
   }
 
   Block::ForEachQuad(totals, [&](int head, int column, float4 values) {
     if (first_head + head >= heads) return;
-    values = values * (block.tiles() > 0 ? fold[2][head] : 0);
+    values = values * (block.tiles() > 0 ? combiner[2][head] : 0);
     StoreAttended(params, int64_t{row} * heads + first_head + head, column, {values.x, values.y, values.z, values.w});
   });
 }
 
-constexpr int kFoldThreads = 128;
+constexpr int kCombineThreads = 128;
 
 // The grid is [heads of all rows, parts of a head], and a thread has two columns. Taking up to kAtOnce splits to their
-// common peak in one go gives the bits that Fold gives one by one.
+// common peak in one go gives the bits that SoftmaxCombiner gives one by one.
 template <int kAtOnce>
-__global__ __launch_bounds__(kFoldThreads) void FoldKernel(const __grid_constant__ AttentionParams params) {
+__global__ __launch_bounds__(kCombineThreads) void CombineKernel(const __grid_constant__ MlaParams params) {
   const int splits = CeilDiv(params.op.top_k, SplitKeys(params.op));
-  const int column = (blockIdx.y * kFoldThreads + threadIdx.x) * 2;
+  const int column = (blockIdx.y * kCombineThreads + threadIdx.x) * 2;
   const float2* norms = params.split_norms + blockIdx.x * splits + Lane();
   const auto* sums = reinterpret_cast<const float2*>(params.split_sums + blockIdx.x * splits * kLatentDim + column);
-  ReleaseSuccessor();  // The value product, which reads only weights until it has waited.
+  ReleaseSuccessor();  // The value GEMM, which reads only weights until it has waited.
   AwaitPredecessor();
 
-  Fold fold;
+  SoftmaxCombiner combiner;
   float2 total = {};
 #pragma unroll 1
   for (int first = 0; first < splits; first += kAtOnce, norms += kAtOnce, sums += kAtOnce * kLatentDim / 2) {
@@ -350,39 +348,39 @@ __global__ __launch_bounds__(kFoldThreads) void FoldKernel(const __grid_constant
     // These splits have no keys. Their peaks would not tell, since a split with a NaN among its scores has none either.
     if (__all_sync(kAllLanes, norm.y == 0)) break;
     const float peak = WarpMax(norm.x);
-    const float decay = fold.Add({peak, 0}).x;
-    const float factor = Exp2(norm.x - fold.peak);
+    const float decay = combiner.Add({peak, 0}).x;
+    const float factor = Exp2(norm.x - combiner.peak);
     total = {total.x * decay, total.y * decay};
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const float its = __shfl_sync(kAllLanes, factor, i);
       total = {fmaf(parts[i].x, its, total.x), fmaf(parts[i].y, its, total.y)};
-      fold.total += __shfl_sync(kAllLanes, norm.y * factor, i);
+      combiner.total += __shfl_sync(kAllLanes, norm.y * factor, i);
     }
   }
-  StoreAttended(params, blockIdx.x, column, {total.x * fold.Inverse(), total.y * fold.Inverse()});
+  StoreAttended(params, blockIdx.x, column, {total.x * combiner.Inverse(), total.y * combiner.Inverse()});
 }
 
 template <int kHeadTiles>
-void Launch(Queue& queue, const AttentionKernel& kernel, const AttentionParams& params) {
+void Launch(Stream& stream, const MlaConfig& kernel, const MlaParams& params) {
   const int rows = params.op.rows.count;
   const int heads = params.op.value_up.shape.count;
   const int groups = CeilDiv(heads, kHeadTiles * kMmaRows);
   if (kernel.split) {
     const int splits = CeilDiv(params.op.top_k, cuda::SplitKeys(heads));
-    queue.Launch(AttendToSplitKernel<kHeadTiles>, {dim3(groups, splits, rows), kThreads, kernel.shared_bytes}, params);
-    queue.Launch(splits <= 16 ? FoldKernel<16> : FoldKernel<32>,
-                 {dim3(rows * heads, kLatentDim / (2 * kFoldThreads)), kFoldThreads}, params);
+    stream.Launch(MlaSplitKernel<kHeadTiles>, {dim3(groups, splits, rows), kThreads, kernel.shared_bytes}, params);
+    stream.Launch(splits <= 16 ? CombineKernel<16> : CombineKernel<32>,
+                  {dim3(rows * heads, kLatentDim / (2 * kCombineThreads)), kCombineThreads}, params);
   } else {
-    queue.Launch(AttendToRowKernel<kHeadTiles>, {dim3(groups * rows), kThreads, kernel.shared_bytes}, params);
+    stream.Launch(MlaRowKernel<kHeadTiles>, {dim3(groups * rows), kThreads, kernel.shared_bytes}, params);
   }
 }
 
 }  // namespace
 
-void LaunchAttention(Queue& queue, const AttentionKernel& kernel, const AttentionParams& params) {
+void LaunchMla(Stream& stream, const MlaConfig& kernel, const MlaParams& params) {
   const auto launch = kernel.head_tiles == 1 ? Launch<1> : kernel.head_tiles == 2 ? Launch<2> : Launch<4>;
-  launch(queue, kernel, params);
+  launch(stream, kernel, params);
 }
 
 }  // namespace winnow::cuda

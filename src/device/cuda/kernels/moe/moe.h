@@ -3,7 +3,7 @@
 #include "device/cuda/kernels/gemm/gemm.h"
 #include "device/ffn_ops.h"
 
-// The parts of a mixture of experts that are not plain products. A row's pairs are its chosen experts, best first, and
+// The parts of a mixture of experts that are not plain GEMMs. A row's pairs are its chosen experts, best first, and
 // then the shared expert.
 namespace winnow::cuda {
 
@@ -19,12 +19,12 @@ struct RouteParams {
 };
 
 // Chooses each row's experts. It also groups the pairs by expert, if the groups are of kMmaRows.
-void LaunchRoute(Queue& queue, const RouteParams& params);
+void LaunchRoute(Stream& stream, const RouteParams& params);
 
 // Makes larger groups, whose size is a multiple of kJobRowStep.
-void LaunchGroupPairs(Queue& queue, const RouteParams& params);
+void LaunchPermute(Stream& stream, const RouteParams& params);
 
-struct MixParams {
+struct MoeCombineParams {
   int rows = 0;
   int experts_per_token = 0;
   bool shared = false;
@@ -34,8 +34,8 @@ struct MixParams {
   bool add = true;
 };
 
-struct ExpertsDownParams {
-  MixParams mix;
+struct DownCombineParams {
+  MoeCombineParams weighted_sum;
   PackedMatrix experts;
   PackedMatrix shared;
   ExpertGroups groups;          // Of kMmaRows.
@@ -43,11 +43,11 @@ struct ExpertsDownParams {
   int inner_stride = 0;
 };
 
-// For up to kMmaRows rows: the down products and their weighted sum, in one kernel.
-void LaunchExpertsDown(Queue& queue, const ExpertsDownParams& params);
+// For up to kMmaRows rows: the down GEMMs and their weighted sum, in one kernel.
+void LaunchDownCombine(Stream& stream, const DownCombineParams& params);
 
-// The same sum, of down products that are in `outputs`, [pairs, hidden]. It also clears kMaxChainedGroups `counts`, if
+// The same sum, of down GEMMs that are in `outputs`, [pairs, hidden]. It also clears kMaxChainedGroups `counts`, if
 // any.
-void LaunchMix(Queue& queue, const MixParams& params, const Bf16* outputs, unsigned* counts = nullptr);
+void LaunchMoeCombine(Stream& stream, const MoeCombineParams& params, const Bf16* outputs, unsigned* counts = nullptr);
 
 }  // namespace winnow::cuda

@@ -20,7 +20,7 @@ struct Share {
   int group_pairs;  // In each group but the last.
 };
 
-__global__ __launch_bounds__(kThreads) void GroupPairsKernel(const __grid_constant__ RouteParams params) {
+__global__ __launch_bounds__(kThreads) void PermuteKernel(const __grid_constant__ RouteParams params) {
   auto* const shares = reinterpret_cast<Share*>(DynamicShared());
   auto* const earlier = reinterpret_cast<int*>(shares + kThreads);  // An expert's pairs before this block's next.
   const ExpertGroups& groups = params.groups;
@@ -74,9 +74,9 @@ __global__ __launch_bounds__(kThreads) void GroupPairsKernel(const __grid_consta
 
 }  // namespace
 
-void LaunchGroupPairs(Queue& queue, const RouteParams& params) {
+void LaunchPermute(Stream& stream, const RouteParams& params) {
   const int blocks = std::min(CeilDiv(params.rows.count * params.router.experts_per_token, kThreads), kMostBlocks);
-  queue.Launch(GroupPairsKernel, {dim3(blocks), kThreads, (sizeof(Share) + sizeof(int)) * kThreads}, params);
+  stream.Launch(PermuteKernel, {dim3(blocks), kThreads, (sizeof(Share) + sizeof(int)) * kThreads}, params);
 }
 
 }  // namespace winnow::cuda

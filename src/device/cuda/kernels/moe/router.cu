@@ -153,7 +153,7 @@ __device__ bool FinishesLast(unsigned* finished_blocks) {
 }
 
 template <int kLaneExperts>
-__global__ __launch_bounds__(kThreads, 4) void RouteKernel(const __grid_constant__ RouteParams params) {
+__global__ __launch_bounds__(kThreads, 4) void RouterKernel(const __grid_constant__ RouteParams params) {
   Scores& scores = *reinterpret_cast<Scores*>(DynamicShared());
   __shared__ int opened;
   constexpr int kExperts = kLaneExperts * kWarpSize;
@@ -169,7 +169,7 @@ __global__ __launch_bounds__(kThreads, 4) void RouteKernel(const __grid_constant
   const bool alone = gridDim.x == 1;
   if (alone) ClearGroups(params.groups, scores.counts);
   if (threadIdx.x == 0) opened = 0;
-  AwaitPredecessor();  // The router's product.
+  AwaitPredecessor();  // The router's GEMM.
 
   Score<kExperts>(params, first_row, rows, biases, scores);
   __syncthreads();
@@ -180,10 +180,10 @@ __global__ __launch_bounds__(kThreads, 4) void RouteKernel(const __grid_constant
 
 }  // namespace
 
-void LaunchRoute(Queue& queue, const RouteParams& params) {
+void LaunchRoute(Stream& stream, const RouteParams& params) {
   const auto kernel =
-      params.router.gate.shape.rows <= 8 * kWarpSize ? RouteKernel<8> : RouteKernel<kMaxExperts / kWarpSize>;
-  queue.Launch(kernel, {dim3(CeilDiv(params.rows.count, kBlockRows)), kThreads, sizeof(Scores)}, params);
+      params.router.gate.shape.rows <= 8 * kWarpSize ? RouterKernel<8> : RouterKernel<kMaxExperts / kWarpSize>;
+  stream.Launch(kernel, {dim3(CeilDiv(params.rows.count, kBlockRows)), kThreads, sizeof(Scores)}, params);
 }
 
 }  // namespace winnow::cuda

@@ -25,12 +25,12 @@ __global__ void LoopKernel(const Loop<Body> loop) {
 
 // Other kernels read weights before they wait, so these overlap with nothing.
 template <typename Body>
-void LaunchLoop(Queue& queue, int64_t count, const Body& body) {
+void LaunchLoop(Stream& stream, int64_t count, const Body& body) {
   constexpr int kThreads = 256;
   const auto blocks = static_cast<unsigned>(std::min<int64_t>(CeilDiv<int64_t>(count, kThreads), 1 << 16));
-  queue.Fence();
-  queue.Launch(LoopKernel<Body>, {blocks, kThreads}, Loop<Body>{count, body});
-  queue.Fence();
+  stream.Fence();
+  stream.Launch(LoopKernel<Body>, {blocks, kThreads}, Loop<Body>{count, body});
+  stream.Fence();
 }
 
 __device__ int PackedRow(int row, Placement placement) {
@@ -75,19 +75,19 @@ struct OctetPlace {
       for (int j = 0; j < kOctet; ++j) StoreInTable(col + j, scaling_of(j));
       return;
     }
-    const bool by_halves =
-        to.decoder == Decoder::kFp4 || to.decoder == Decoder::kMxfp4 || to.decoder == Decoder::kInt4By32;
+    const bool by_halves = to.dequantizer == Dequantizer::kFp4 || to.dequantizer == Dequantizer::kMxfp4 ||
+                           to.dequantizer == Dequantizer::kInt4By32;
     const int span = by_halves ? kUnitCols / 2 : kUnitCols << to.record_shift;
     if (to.record_bytes == 0 || col % span != 0) return;
     const Scaling scaling = scaling_of(0);
     std::byte* record = to.Record(matrix, row / kTileRows, col / kUnitCols);
-    if (to.decoder == Decoder::kFp8) {
+    if (to.dequantizer == Dequantizer::kFp8) {
       if (row % kOctet == 0) reinterpret_cast<Fp8Record*>(record)->scales[Lower()] = Scale(scaling);
-    } else if (to.decoder == Decoder::kFp4) {
+    } else if (to.dequantizer == Dequantizer::kFp4) {
       Fp8* scales = reinterpret_cast<Fp4Record*>(record)->scales[row % kOctet][2 * Half() + Lower()];
       for (int i = 0; i < 2; ++i) scales[i] = {static_cast<uint8_t>(scaling_of(i * kOctet / 2).scale_bits)};
       if (StartsAHalf() && col == 0) to.factors[matrix].scales[Lower()] = scaling.factor;
-    } else if (to.decoder == Decoder::kMxfp4) {
+    } else if (to.dequantizer == Dequantizer::kMxfp4) {
       E8m0* scales = reinterpret_cast<Mxfp4Record*>(record)->scales[row % kOctet];
       scales[2 * Half() + Lower()] = {static_cast<uint8_t>(scaling.scale_bits)};
     } else {
@@ -205,28 +205,28 @@ struct RandomIndexValue {
 
 }  // namespace
 
-void LaunchPack(Queue& queue, const Matrix& matrix, int index, const HostMatrix& rows, int first_row,
+void LaunchPack(Stream& stream, const Matrix& matrix, int index, const HostMatrix& rows, int first_row,
                 Placement placement) {
-  LaunchLoop(queue, int64_t{rows.rows} * rows.cols / kOctet,
+  LaunchLoop(stream, int64_t{rows.rows} * rows.cols / kOctet,
              PackOctet{Packed(matrix), index, rows, first_row, placement});
 }
 
-void LaunchRandomize(Queue& queue, const Matrix& matrix, float deviation, uint64_t key) {
+void LaunchRandomize(Stream& stream, const Matrix& matrix, float deviation, uint64_t key) {
   const MatrixShape& shape = matrix.shape;
-  LaunchLoop(queue, int64_t{shape.count} * shape.rows * shape.cols / kOctet,
+  LaunchLoop(stream, int64_t{shape.count} * shape.rows * shape.cols / kOctet,
              RandomOctet{Packed(matrix), {shape.encoding, deviation}, key});
 }
 
-void LaunchRandomize(Queue& queue, Bf16* values, size_t count, float deviation, uint64_t key) {
-  LaunchLoop(queue, static_cast<int64_t>(count), RandomValue{values, deviation, key});
+void LaunchRandomize(Stream& stream, Bf16* values, size_t count, float deviation, uint64_t key) {
+  LaunchLoop(stream, static_cast<int64_t>(count), RandomValue{values, deviation, key});
 }
 
-void LaunchRandomize(Queue& queue, const LatentCache& cache, size_t pages, uint64_t key) {
-  LaunchLoop(queue, static_cast<int64_t>(pages) * kPageTokens * kKeyDim, RandomKeyValue{cache, key});
+void LaunchRandomize(Stream& stream, const LatentCache& cache, size_t pages, uint64_t key) {
+  LaunchLoop(stream, static_cast<int64_t>(pages) * kPageTokens * kKeyDim, RandomKeyValue{cache, key});
 }
 
-void LaunchRandomize(Queue& queue, IndexPage* pages, size_t count, uint64_t key) {
-  LaunchLoop(queue, static_cast<int64_t>(count) * kPageTokens * kIndexDim, RandomIndexValue{pages, key});
+void LaunchRandomize(Stream& stream, IndexPage* pages, size_t count, uint64_t key) {
+  LaunchLoop(stream, static_cast<int64_t>(count) * kPageTokens * kIndexDim, RandomIndexValue{pages, key});
 }
 
 }  // namespace winnow::cuda

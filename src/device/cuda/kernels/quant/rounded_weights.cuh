@@ -1,8 +1,8 @@
 #pragma once
 
-#include "device/cuda/kernels/quant/decoders.cuh"
+#include "device/cuda/kernels/quant/dequantizers.cuh"
 
-// A unit's weights as long jobs take them: each times its scale, and rounded to BF16.
+// A unit's weights as large-M jobs take them: each times its scale, and rounded to BF16.
 namespace winnow::cuda {
 
 __device__ inline Operands Rounded(const Operands& weights, bool /*bf16_scales*/) { return weights; }
@@ -28,22 +28,22 @@ __device__ inline Operands Rounded(const ScaledOperands<kGroups>& weights, bool 
 }
 
 template <typename Format>
-__device__ inline Operands RoundedWeights(const Format& decoder, bool bf16_scales,
+__device__ inline Operands RoundedWeights(const Format& dequantizer, bool bf16_scales,
                                           const typename Format::Staged& staged) {
-  auto weights = decoder.Decode(staged);
+  auto weights = dequantizer.Decode(staged);
   if constexpr (requires { Format::kGroups; }) {  // Integers. See MissingFactor.
 #pragma unroll
     for (float2& scales : weights.scales) scales = {scales.x / kIntegerStep, scales.y / kIntegerStep};
     return Rounded(weights, bf16_scales);
   } else {
-    return Rounded(weights, /*bf16_scales=*/std::is_same_v<Format, Mxfp4Decoder>);
+    return Rounded(weights, /*bf16_scales=*/std::is_same_v<Format, Mxfp4Dequantizer>);
   }
 }
 
 // FP8 takes the most instructions, so it saves a sixth: its scales make up the 2^120 that WidenFp8 would, unless they
 // are too large for that.
-__device__ inline Operands RoundedWeights(const Fp8Decoder& /*decoder*/, bool /*bf16_scales*/,
-                                          const Fp8Decoder::Staged& staged) {
+__device__ inline Operands RoundedWeights(const Fp8Dequantizer& /*dequantizer*/, bool /*bf16_scales*/,
+                                          const Fp8Dequantizer::Staged& staged) {
   const float2 scales = *reinterpret_cast<const float2*>(staged.record);
   ScaledOperands<1> weights = {.scales = {{scales.x * 0x1p120F, scales.y * 0x1p120F}}};
 #pragma unroll

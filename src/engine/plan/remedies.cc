@@ -1,4 +1,4 @@
-#include "engine/plan/suggestions.h"
+#include "engine/plan/remedies.h"
 
 #include <fmt/format.h>
 
@@ -20,33 +20,33 @@ constexpr int kMostPercent = 98;  // Of a GPU's memory. The rest allows for what
 constexpr int kFewestRows = 64;
 
 // Something that can be changed, by 1 to `steps` steps. `turn` makes the change, and says it in the user's terms.
-struct Knob {
+struct Adjustment {
   int steps = 0;
   std::function<std::string(Setup&, int step)> turn;
 };
 
-Knob Switch(bool applies, std::string change, const std::function<void(Setup&)>& turn) {
+Adjustment Switch(bool applies, std::string change, const std::function<void(Setup&)>& turn) {
   return {applies ? 1 : 0, [turn, change = std::move(change)](Setup& setup, int /*step*/) {
             turn(setup);
             return change;
           }};
 }
 
-Knob Halving(const char* flag, std::optional<int> EngineOptions::* option, int value, int least) {
+Adjustment Halving(const char* flag, std::optional<int> EngineOptions::* option, int value, int least) {
   return {static_cast<int>(std::bit_width(static_cast<unsigned>(value / least))) - 1, [=](Setup& setup, int step) {
             setup.options.*option = value >> step;
             return fmt::format("{} {}", flag, value >> step);
           }};
 }
 
-Knob ShorterContext(int context) {
+Adjustment ShorterContext(int context) {
   return {PagesFor(context) - 1, [=](Setup& setup, int step) {
             setup.options.max_model_len = (PagesFor(context) - step) * kPageTokens;
             return fmt::format("--max-model-len {}", *setup.options.max_model_len);
           }};
 }
 
-Knob HigherUtilization(double share) {
+Adjustment HigherUtilization(double share) {
   const auto percent = static_cast<int>(std::floor(share * 100 + 1e-6));
   return {kMostPercent - percent, [=](Setup& setup, int step) {
             setup.options.gpu_memory_utilization = (percent + step) / 100.0;
@@ -55,7 +55,7 @@ Knob HigherUtilization(double share) {
 }
 
 // For options that set the cache's size. It stays large enough for the context.
-Knob SmallerCache(const MemoryPlan& failed) {
+Adjustment SmallerCache(const MemoryPlan& failed) {
   const int pages = failed.capacity.pages;
   const size_t page = std::ranges::max(failed.ranks, {}, &RankPlan::page).page;
   return {pages - PagesFor(failed.capacity.context), [=](Setup& setup, int step) {
@@ -71,13 +71,13 @@ Knob SmallerCache(const MemoryPlan& failed) {
 }
 
 // What a user would least like to give up comes first.
-std::vector<Knob> Flags(const Setup& setup, const MemoryPlan& failed) {
+std::vector<Adjustment> Flags(const Setup& setup, const MemoryPlan& failed) {
   const EngineOptions& options = setup.options;
   const Capacity& capacity = failed.capacity;
-  const bool on_gpu = setup.seats.front().device->IsGpu();
+  const bool on_gpu = setup.rank_devices.front().device->IsGpu();
   const char* size_flag = options.num_gpu_blocks_override ? "--num-gpu-blocks-override" : "--kv-cache-memory-bytes";
   return {
-      options.max_model_len ? ShorterContext(capacity.context) : Knob(),
+      options.max_model_len ? ShorterContext(capacity.context) : Adjustment(),
       Switch(capacity.drafts > 0, "no --speculative-config", [](Setup& s) { s.options.num_speculative_tokens = 0; }),
       Switch(on_gpu && capacity.graphs != GraphMode::kNone, "--enforce-eager",
              [](Setup& s) { s.options.enforce_eager = true; }),
@@ -86,53 +86,54 @@ std::vector<Knob> Flags(const Setup& setup, const MemoryPlan& failed) {
               std::max(capacity.chain, kFewestRows)),
       Switch(capacity.cache_format != CacheFormat::kFp8, "--kv-cache-dtype fp8",
              [](Setup& s) { s.options.kv_cache_dtype = CacheFormat::kFp8; }),
-      options.SetsCacheSize() ? SmallerCache(failed) : Knob(),
+      options.SetsCacheSize() ? SmallerCache(failed) : Adjustment(),
       Switch(options.SetsCacheSize(), fmt::format("no {}", size_flag),
              [](Setup& s) {
                if (!std::exchange(s.options.num_gpu_blocks_override, {})) s.options.kv_cache_memory_bytes.reset();
              }),
       Switch(options.layer_partition.has_value(), "no VLLM_PP_LAYER_PARTITION",
              [](Setup& s) { s.options.layer_partition.reset(); }),
-      on_gpu && !options.SetsCacheSize() ? HigherUtilization(options.gpu_memory_utilization) : Knob(),
+      on_gpu && !options.SetsCacheSize() ? HigherUtilization(options.gpu_memory_utilization) : Adjustment(),
   };
 }
 
 // The new GPUs are like the last one.
-Knob MoreGpus(int stages, int layers) {
+Adjustment MoreGpus(int stages, int layers) {
   return {layers - stages, [=](Setup& setup, int step) {
-            setup.seats.resize(static_cast<size_t>(stages + step) * setup.options.tensor_parallel_size,
-                               setup.seats.back());
+            setup.rank_devices.resize(static_cast<size_t>(stages + step) * setup.options.tensor_parallel_size,
+                                      setup.rank_devices.back());
             const bool was_split = std::exchange(setup.options.layer_partition, {}).has_value();
-            return fmt::format("-pp {} on {} GPUs{}", stages + step, setup.seats.size(),
+            return fmt::format("-pp {} on {} GPUs{}", stages + step, setup.rank_devices.size(),
                                was_split ? " and no VLLM_PP_LAYER_PARTITION" : "");
           }};
 }
 
 // In whole GiB, with nothing else running.
-Knob MoreMemory(const MemoryPlan& failed, bool on_gpu) {
+Adjustment MoreMemory(const MemoryPlan& failed, bool on_gpu) {
   const size_t most = std::ranges::max(failed.ranks, {}, &RankPlan::Total).Total();
   return {static_cast<int>(2 * CeilDiv(most, kGiB)), [=](Setup& setup, int gibibytes) {
-            for (Seat& seat : setup.seats) {
-              seat.memory.total = gibibytes * kGiB;
-              seat.memory.free = seat.memory.total - std::min(seat.memory.total, seat.memory.driver);
+            for (RankDevice& rank_device : setup.rank_devices) {
+              rank_device.memory.total = gibibytes * kGiB;
+              rank_device.memory.free =
+                  rank_device.memory.total - std::min(rank_device.memory.total, rank_device.memory.driver);
             }
             return fmt::format("{} GiB of free {}memory{}", gibibytes, on_gpu ? "GPU " : "",
-                               setup.seats.size() > 1 ? " for each rank" : "");
+                               setup.rank_devices.size() > 1 ? " for each rank" : "");
           }};
 }
 
 // Turns the knobs together as far as they go, then each in order back as far as it can.
-std::optional<Remedy> Turn(Planner& planner, const Setup& setup, const std::vector<Knob>& knobs) {
+std::optional<Remedy> Turn(Planner& planner, const Setup& setup, const std::vector<Adjustment>& adjustments) {
   std::vector<int> steps;
-  steps.reserve(knobs.size());
-  for (const Knob& knob : knobs) steps.push_back(std::max(knob.steps, 0));
+  steps.reserve(adjustments.size());
+  for (const Adjustment& adjustment : adjustments) steps.push_back(std::max(adjustment.steps, 0));
 
   std::optional<Remedy> remedy;  // The last that fitted.
   const auto fits = [&] {
     Setup changed = setup;
     std::vector<std::string> changes;
-    for (size_t i = 0; i < knobs.size(); ++i) {
-      if (steps[i] > 0) changes.push_back(knobs[i].turn(changed, steps[i]));
+    for (size_t i = 0; i < adjustments.size(); ++i) {
+      if (steps[i] > 0) changes.push_back(adjustments[i].turn(changed, steps[i]));
     }
     if (changes.empty()) return false;
     const MemoryPlan plan = planner.Plan(changed);
@@ -152,18 +153,18 @@ std::optional<Remedy> Turn(Planner& planner, const Setup& setup, const std::vect
 }  // namespace
 
 std::vector<Remedy> FindRemedies(Planner& planner, Setup setup, const MemoryPlan& failed) {
-  const std::vector<Knob> flags = Flags(setup, failed);
+  const std::vector<Adjustment> flags = Flags(setup, failed);
   // Left to itself, the context would shrink until a change that is of no use fitted.
   if (!setup.options.SetsCacheSize()) setup.options.max_model_len = failed.capacity.context;
 
   std::vector<Remedy> remedies;
-  const auto attempt = [&](const std::vector<Knob>& knobs) {
-    if (std::optional<Remedy> remedy = Turn(planner, setup, knobs)) remedies.push_back(std::move(*remedy));
+  const auto attempt = [&](const std::vector<Adjustment>& adjustments) {
+    if (std::optional<Remedy> remedy = Turn(planner, setup, adjustments)) remedies.push_back(std::move(*remedy));
   };
-  for (const Knob& flag : flags) attempt({flag});
+  for (const Adjustment& flag : flags) attempt({flag});
   if (remedies.empty()) attempt(flags);
 
-  const bool on_gpu = setup.seats.front().device->IsGpu();
+  const bool on_gpu = setup.rank_devices.front().device->IsGpu();
   if (on_gpu) attempt({MoreGpus(setup.Stages(), planner.layers())});
   attempt({MoreMemory(failed, on_gpu)});
   return remedies;

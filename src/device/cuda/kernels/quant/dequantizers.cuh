@@ -4,8 +4,9 @@
 
 #include "device/cuda/kernels/quant/convert.cuh"
 
-// A decoder turns a lane's share of a unit into something that can multiply activations. No weight is rounded to BF16:
-// codes go to the tensor cores as they are and scales are applied to sums, or else a weight is split into two terms.
+// A dequantizer turns a lane's share of a unit into something that can multiply activations. No weight is rounded to
+// BF16: codes go to the tensor cores as they are and scales are applied to sums, or else a weight is split into two
+// terms.
 namespace winnow::cuda {
 
 // A lane's share of kMmaRows rows' activations for one unit, as LoadMatrices gives each 32 columns.
@@ -96,23 +97,23 @@ struct StagedUnit {
   }
 };
 
-// What the decoders share. A unit has at most kPieces pieces, and a record has kRecordBytes.
+// What the dequantizers share. A unit has at most kPieces pieces, and a record has kRecordBytes.
 template <int kMostPieces, int kItsRecordBytes = 0>
-struct DecoderBase {
+struct DequantizerBase {
   static constexpr int kPieces = kMostPieces;
   static constexpr int kUnitBytes = kPieces * kWarpSize * sizeof(uint4);
   static constexpr int kRecordBytes = kItsRecordBytes;
   static constexpr int kUnitsTogether = kPieces == 1 ? 2 : 1;  // As UnitsTogether gives it.
   using Staged = StagedUnit<kPieces>;
 
-  __device__ DecoderBase(const PackedMatrix& /*weights*/, int /*matrix*/) {}
+  __device__ DequantizerBase(const PackedMatrix& /*weights*/, int /*matrix*/) {}
   __device__ int Pieces() const { return kPieces; }
   __device__ int RecordShift() const { return 0; }
   __device__ void Prefetch(int /*tile*/) const {}  // Whatever does not travel with the codes.
 };
 
-struct Bf16Decoder : DecoderBase<4> {
-  using DecoderBase::DecoderBase;
+struct Bf16Dequantizer : DequantizerBase<4> {
+  using DequantizerBase::DequantizerBase;
 
   __device__ Operands Decode(const Staged& in) const {
     Operands out;
@@ -123,8 +124,8 @@ struct Bf16Decoder : DecoderBase<4> {
   }
 };
 
-struct F16Decoder : DecoderBase<4> {
-  using DecoderBase::DecoderBase;
+struct F16Dequantizer : DequantizerBase<4> {
+  using DequantizerBase::DequantizerBase;
 
   __device__ SplitOperands Decode(const Staged& in) const {
     SplitOperands out;
@@ -137,8 +138,8 @@ struct F16Decoder : DecoderBase<4> {
   }
 };
 
-struct Fp8Decoder : DecoderBase<2, sizeof(Fp8Record)> {
-  using DecoderBase::DecoderBase;
+struct Fp8Dequantizer : DequantizerBase<2, sizeof(Fp8Record)> {
+  using DequantizerBase::DequantizerBase;
 
   __device__ ScaledOperands<1> Decode(const Staged& in) const {
     ScaledOperands<1> out;
@@ -150,10 +151,10 @@ struct Fp8Decoder : DecoderBase<2, sizeof(Fp8Record)> {
 };
 
 // A code times its FP8 scale has six bits, so BF16 holds it.
-class Fp4Decoder : public DecoderBase<1, sizeof(Fp4Record)> {
+class Fp4Dequantizer : public DequantizerBase<1, sizeof(Fp4Record)> {
  public:
-  __device__ Fp4Decoder(const PackedMatrix& weights, int matrix)
-      : DecoderBase(weights, matrix), factors_(*reinterpret_cast<const float2*>(weights.factors + matrix)) {}
+  __device__ Fp4Dequantizer(const PackedMatrix& weights, int matrix)
+      : DequantizerBase(weights, matrix), factors_(*reinterpret_cast<const float2*>(weights.factors + matrix)) {}
 
   __device__ ScaledOperands<1> Decode(const Staged& in) const {
     // The scales make up as much of the codes' 2^126 as the largest can, and the factors the rest.
@@ -175,8 +176,8 @@ class Fp4Decoder : public DecoderBase<1, sizeof(Fp4Record)> {
 };
 
 // Its scales span all of a float's range, which no BF16 factor could make up, so they are applied to the sums.
-struct Mxfp4Decoder : DecoderBase<1, sizeof(Mxfp4Record)> {
-  using DecoderBase::DecoderBase;
+struct Mxfp4Dequantizer : DequantizerBase<1, sizeof(Mxfp4Record)> {
+  using DequantizerBase::DequantizerBase;
 
   __device__ ScaledOperands<2> Decode(const Staged& in) const {
     const uint32_t exponents = reinterpret_cast<const uint32_t*>(in.record)[in.row];
@@ -191,12 +192,12 @@ struct Mxfp4Decoder : DecoderBase<1, sizeof(Mxfp4Record)> {
 
 // A unit has kGroups groups, or lies within one. The weights come out times kIntegerStep: see MissingFactor.
 template <int kBits, int kUnitGroups, bool kZeroPoints>
-class IntegerDecoder : public DecoderBase<kBits / 4, kUnitGroups * IntegerRecordBytes(kZeroPoints)> {
+class IntegerDequantizer : public DequantizerBase<kBits / 4, kUnitGroups * IntegerRecordBytes(kZeroPoints)> {
  public:
   static constexpr int kGroups = kUnitGroups;
 
-  __device__ IntegerDecoder(const PackedMatrix& weights, int matrix)
-      : IntegerDecoder::DecoderBase(weights, matrix),
+  __device__ IntegerDequantizer(const PackedMatrix& weights, int matrix)
+      : IntegerDequantizer::DequantizerBase(weights, matrix),
         record_shift_(kGroups == 1 ? weights.record_shift : 0),
         f16_scales_(weights.scale_type == ScaleType::kF16) {}
 
@@ -229,17 +230,19 @@ class IntegerDecoder : public DecoderBase<kBits / 4, kUnitGroups * IntegerRecord
   bool f16_scales_;
 };
 
-// What all of a decoder's weights lack. It is a power of two, so it changes no bit of a sum to apply it at the end.
-__device__ inline float MissingFactor(Decoder decoder) {
-  return decoder == Decoder::kInt8 || decoder == Decoder::kInt4 || decoder == Decoder::kInt4By32 ? 1 / kIntegerStep : 1;
+// What all of a dequantizer's weights lack. It is a power of two, so it changes no bit of a sum to apply it at the end.
+__device__ inline float MissingFactor(Dequantizer dequantizer) {
+  return dequantizer == Dequantizer::kInt8 || dequantizer == Dequantizer::kInt4 || dequantizer == Dequantizer::kInt4By32
+             ? 1 / kIntegerStep
+             : 1;
 }
 
 // Looks each weight's scale and zero point up in a ScaleTable.
 template <bool kTransposed>
-class TabledDecoder : public DecoderBase<2> {
+class TabledDequantizer : public DequantizerBase<2> {
  public:
-  __device__ TabledDecoder(const PackedMatrix& weights, int matrix)
-      : DecoderBase(weights, matrix), weights_(weights), matrix_(matrix) {}
+  __device__ TabledDequantizer(const PackedMatrix& weights, int matrix)
+      : DequantizerBase(weights, matrix), weights_(weights), matrix_(matrix) {}
 
   __device__ int Pieces() const { return BitsPerWeight(weights_.format) / 4; }
 
@@ -386,44 +389,44 @@ class TabledDecoder : public DecoderBase<2> {
 template <typename Format>
 using WeightsOf = decltype(std::declval<Format>().Decode(std::declval<typename Format::Staged>()));
 
-// Which decoders a kernel is compiled with.
-enum class Decoders : uint8_t {
+// Which dequantizers a kernel is compiled with.
+enum class Dequantizers : uint8_t {
   kLean,   // Those that do not split weights.
   kKeyUp,  // Those of transposed matrices.
   kAll,
 };
 
-constexpr bool Includes(Decoders set, Decoder decoder) {
-  if (set != Decoders::kKeyUp) return set == Decoders::kAll || !SplitsWeights(decoder);
-  return decoder == Decoder::kBf16 || decoder == Decoder::kF16 || decoder == Decoder::kFp8 ||
-         decoder == Decoder::kTransposed;
+constexpr bool Includes(Dequantizers set, Dequantizer dequantizer) {
+  if (set != Dequantizers::kKeyUp) return set == Dequantizers::kAll || !SplitsWeights(dequantizer);
+  return dequantizer == Dequantizer::kBf16 || dequantizer == Dequantizer::kF16 || dequantizer == Dequantizer::kFp8 ||
+         dequantizer == Dequantizer::kTransposed;
 }
 
-// Calls body(std::type_identity<the decoder's class>).
-template <Decoders kSet, typename Body>
-__device__ __forceinline__ void WithDecoder(const PackedMatrix& weights, Body body) {
-#define WINNOW_DECODER(name, ...)                                                         \
-  case Decoder::name:                                                                     \
-    if constexpr (Includes(kSet, Decoder::name)) body(std::type_identity<__VA_ARGS__>{}); \
+// Calls body(std::type_identity<the dequantizer's class>).
+template <Dequantizers kSet, typename Body>
+__device__ __forceinline__ void WithDequantizer(const PackedMatrix& weights, Body body) {
+#define WINNOW_DECODER(name, ...)                                                             \
+  case Dequantizer::name:                                                                     \
+    if constexpr (Includes(kSet, Dequantizer::name)) body(std::type_identity<__VA_ARGS__>{}); \
     return
-#define WINNOW_INTEGERS(name, bits, groups)                                                           \
-  case Decoder::name:                                                                                 \
-    if constexpr (Includes(kSet, Decoder::name)) {                                                    \
-      if (weights.zero_points) return body(std::type_identity<IntegerDecoder<bits, groups, true>>{}); \
-      body(std::type_identity<IntegerDecoder<bits, groups, false>>{});                                \
-    }                                                                                                 \
+#define WINNOW_INTEGERS(name, bits, groups)                                                               \
+  case Dequantizer::name:                                                                                 \
+    if constexpr (Includes(kSet, Dequantizer::name)) {                                                    \
+      if (weights.zero_points) return body(std::type_identity<IntegerDequantizer<bits, groups, true>>{}); \
+      body(std::type_identity<IntegerDequantizer<bits, groups, false>>{});                                \
+    }                                                                                                     \
     return
-  switch (weights.decoder) {
-    WINNOW_DECODER(kBf16, Bf16Decoder);
-    WINNOW_DECODER(kF16, F16Decoder);
-    WINNOW_DECODER(kFp8, Fp8Decoder);
-    WINNOW_DECODER(kFp4, Fp4Decoder);
-    WINNOW_DECODER(kMxfp4, Mxfp4Decoder);
+  switch (weights.dequantizer) {
+    WINNOW_DECODER(kBf16, Bf16Dequantizer);
+    WINNOW_DECODER(kF16, F16Dequantizer);
+    WINNOW_DECODER(kFp8, Fp8Dequantizer);
+    WINNOW_DECODER(kFp4, Fp4Dequantizer);
+    WINNOW_DECODER(kMxfp4, Mxfp4Dequantizer);
     WINNOW_INTEGERS(kInt8, 8, 1);
     WINNOW_INTEGERS(kInt4, 4, 1);
     WINNOW_INTEGERS(kInt4By32, 4, 2);
-    WINNOW_DECODER(kTabled, TabledDecoder<false>);
-    WINNOW_DECODER(kTransposed, TabledDecoder<true>);
+    WINNOW_DECODER(kTabled, TabledDequantizer<false>);
+    WINNOW_DECODER(kTransposed, TabledDequantizer<true>);
   }
 #undef WINNOW_DECODER
 #undef WINNOW_INTEGERS

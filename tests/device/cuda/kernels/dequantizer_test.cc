@@ -1,4 +1,4 @@
-// Which decoder each format gets, and what its layout costs.
+// Which dequantizer each format gets, and what its layout costs.
 
 #include <gtest/gtest.h>
 
@@ -8,48 +8,49 @@
 namespace winnow::test {
 namespace {
 
-using cuda::Decoder;
+using cuda::Dequantizer;
 
-TEST(Decoders, PublishedFormatsHaveTheirOwnAndStayNearTheirStoredSize) {
+TEST(Dequantizers, PublishedFormatsHaveTheirOwnAndStayNearTheirStoredSize) {
   const struct {
     Encoding encoding;
-    Decoder decoder;
+    Dequantizer dequantizer;
     double stored_bits;  // For each weight, in a checkpoint.
     double most_growth;
   } cases[] = {
-      {kBf16, Decoder::kBf16, 16, 1},
-      {kF16, Decoder::kF16, 16, 1},
-      {kFp8, Decoder::kFp8, 8 + 32.0 / 128 / 128, 1.008},
-      {kNvfp4, Decoder::kFp4, 4 + 8.0 / 16, 1.0001},
-      {kMxfp4, Decoder::kMxfp4, 4 + 8.0 / 32, 1},
-      {kInt8, Decoder::kInt8, 8 + 16.0 / 128, 1},
-      {kInt8ByRow, Decoder::kInt8, 8 + 16.0 / 6144, 1},
-      {kInt4, Decoder::kInt4, 4 + 16.0 / 128, 1},
-      {kAwq, Decoder::kInt4, 4 + 20.0 / 64, 1.015},
-      {kInt4By32, Decoder::kInt4By32, 4 + 20.0 / 32, 1.028},
-      {kActOrder, Decoder::kTabled, 4 + 20.0 / 32, 1.14},
+      {kBf16, Dequantizer::kBf16, 16, 1},
+      {kF16, Dequantizer::kF16, 16, 1},
+      {kFp8, Dequantizer::kFp8, 8 + 32.0 / 128 / 128, 1.008},
+      {kNvfp4, Dequantizer::kFp4, 4 + 8.0 / 16, 1.0001},
+      {kMxfp4, Dequantizer::kMxfp4, 4 + 8.0 / 32, 1},
+      {kInt8, Dequantizer::kInt8, 8 + 16.0 / 128, 1},
+      {kInt8ByRow, Dequantizer::kInt8, 8 + 16.0 / 6144, 1},
+      {kInt4, Dequantizer::kInt4, 4 + 16.0 / 128, 1},
+      {kAwq, Dequantizer::kInt4, 4 + 20.0 / 64, 1.015},
+      {kInt4By32, Dequantizer::kInt4By32, 4 + 20.0 / 32, 1.028},
+      {kActOrder, Dequantizer::kTabled, 4 + 20.0 / 32, 1.14},
   };
-  for (const auto& [encoding, decoder, stored_bits, most_growth] : cases) {
+  for (const auto& [encoding, dequantizer, stored_bits, most_growth] : cases) {
     SCOPED_TRACE(Describe(encoding));
     const MatrixShape experts{encoding, 4096, 6144, 256, /*gated=*/true};
-    EXPECT_EQ(cuda::ChooseDecoder(experts), decoder);
+    EXPECT_EQ(cuda::ChooseDequantizer(experts), dequantizer);
     const double stored = stored_bits / 8 * 4096 * 6144 * 256;
     EXPECT_GE(cuda::PackedBytes(experts), stored - 1);
     EXPECT_LE(cuda::PackedBytes(experts), stored * most_growth + 1);
   }
 }
 
-TEST(Decoders, TransposedScalesAreLookedUpUnlessTheyComeInBlocks) {
+TEST(Dequantizers, TransposedScalesAreLookedUpUnlessTheyComeInBlocks) {
   for (const Encoding& encoding : kEncodings) {
-    const Decoder decoder = cuda::ChooseDecoder({encoding, 512, 192, 64, /*gated=*/false, /*transposed=*/true});
-    EXPECT_EQ(decoder == Decoder::kTransposed, encoding.IsQuantized() && encoding.group_rows < 64)
+    const Dequantizer dequantizer =
+        cuda::ChooseDequantizer({encoding, 512, 192, 64, /*gated=*/false, /*transposed=*/true});
+    EXPECT_EQ(dequantizer == Dequantizer::kTransposed, encoding.IsQuantized() && encoding.group_rows < 64)
         << Describe(encoding);
   }
 }
 
-TEST(Decoders, OnlyBlackwellGivesNvfp4ToFp4CoresAndOnlyManyRows) {
+TEST(Dequantizers, OnlyBlackwellGivesNvfp4ToFp4CoresAndOnlyManyRows) {
   for (const int capability : {80, 86, 89, 90, 100, 103, 120, 121}) {
-    const cuda::Gpu gpu = cuda::RouteAs({121, 132, size_t{227} * 1024}, capability);
+    const cuda::Gpu gpu = cuda::DispatchAs({121, 132, size_t{227} * 1024}, capability);
     EXPECT_EQ(gpu.fp4_cores, capability >= 100);
     EXPECT_EQ(gpu.IsUntried(), capability >= 100);
     EXPECT_EQ(gpu.HasDependentLaunch(), capability >= 90);
