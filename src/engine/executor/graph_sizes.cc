@@ -31,14 +31,15 @@ GraphSizes::GraphSizes(const Capacity& capacity, bool last_stage) {
 
 int64_t GraphSizes::EstimateKernels(const Capacity& capacity, const Stage& stage) const {
   const int sampling_kernels = stage.shard.ranks > 1 ? 11 : 7;  // With the head, and for a draft with its input.
-  const std::vector<DecoderLayer> held = HeldLayers(stage);
+  const std::vector<LayerGroup> groups = GroupByKind(stage, stage.layers);
+  const DecoderLayer draft_layer(stage, stage.config.LayerCount());
   const auto layers = [&](int rows) {
-    int64_t count = 0;
-    for (int i = 0; i < stage.layers.end - stage.layers.begin; ++i) count += held[i].EstimateKernels(rows);
-    return count;
+    int64_t total = 0;
+    for (const auto& [layer, count] : groups) total += int64_t{count} * layer.EstimateKernels(rows);
+    return total;
   };
   const auto passes = [&](int count, int64_t depth) {
-    return depth * (held.back().EstimateKernels(count) + sampling_kernels);
+    return depth * (draft_layer.EstimateKernels(count) + sampling_kernels);
   };
 
   int64_t kernels = 0;

@@ -26,16 +26,9 @@ std::unique_ptr<Ffn> MakeFfn(const Stage& stage, int layer) {
   return nullptr;
 }
 
-std::vector<DecoderLayer> OneLayerOfEachKind(const Stage& stage) {
+std::vector<LayerGroup> KindsInModel(const Stage& stage) {
   const Architecture& config = stage.config;
-  std::vector<LayerKind> seen;
-  std::vector<DecoderLayer> layers;
-  for (int layer = 0; layer < config.LayerCount() + (config.declares_draft_layer || stage.drafts ? 1 : 0); ++layer) {
-    if (std::ranges::count(seen, config.Kind(layer)) > 0) continue;
-    seen.push_back(config.Kind(layer));
-    layers.emplace_back(stage, layer);
-  }
-  return layers;
+  return GroupByKind(stage, {0, config.LayerCount() + (config.declares_draft_layer || stage.drafts ? 1 : 0)});
 }
 
 }  // namespace
@@ -71,12 +64,27 @@ void DecoderLayer::Run(LayerContext& context, const float* next_norm) const {
 
 std::vector<DecoderLayer> HeldLayers(const Stage& stage) {
   std::vector<DecoderLayer> layers;
+  layers.reserve(stage.HeldEnd() - stage.layers.begin);
   for (int layer = stage.layers.begin; layer < stage.HeldEnd(); ++layer) layers.emplace_back(stage, layer);
   return layers;
 }
 
+std::vector<LayerGroup> GroupByKind(const Stage& stage, LayerRange range) {
+  std::vector<LayerGroup> groups;
+  for (int layer = range.begin; layer < range.end; ++layer) {
+    const auto group =
+        std::ranges::find(groups, stage.config.Kind(layer), [](const LayerGroup& each) { return each.first.kind(); });
+    if (group != groups.end()) {
+      ++group->count;
+    } else {
+      groups.push_back({DecoderLayer(stage, layer), 1});
+    }
+  }
+  return groups;
+}
+
 void CheckLayerSizes(const Stage& stage, const SizeCheck& check) {
-  for (const DecoderLayer& layer : OneLayerOfEachKind(stage)) {
+  for (const auto& [layer, count] : KindsInModel(stage)) {
     layer.attention().CheckSizes(check);
     layer.ffn().CheckSizes(check);
   }
@@ -88,7 +96,7 @@ ScratchSizes ScratchSizesOf(const Stage& stage) {
                                   .vocabulary = stage.config.vocabulary,
                                   .hidden = stage.config.hidden,
                                   .fp4_activations = stage.fp4_activations}};
-  for (const DecoderLayer& layer : OneLayerOfEachKind(stage)) {
+  for (const auto& [layer, count] : KindsInModel(stage)) {
     layer.attention().Require(sizes);
     layer.ffn().Require(sizes);
   }

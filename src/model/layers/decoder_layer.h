@@ -12,6 +12,7 @@ class DecoderLayer {
  public:
   DecoderLayer(const Stage& stage, int layer);
 
+  LayerKind kind() const { return stage_.config.Kind(layer_); }
   Attention& attention() const { return *attention_; }
   Ffn& ffn() const { return *ffn_; }
   const float* input_norm() const { return input_norm_; }
@@ -33,6 +34,14 @@ class DecoderLayer {
 
 // The stage's layers, and then its MTP layer if it has one.
 std::vector<DecoderLayer> HeldLayers(const Stage& stage);
+
+// Layers of one kind have the same sizes, so the planner, which tries very many stages, asks only one of them.
+struct LayerGroup {
+  DecoderLayer first;
+  int count;
+};
+
+std::vector<LayerGroup> GroupByKind(const Stage& stage, LayerRange range);
 
 // These two go by the whole model, so that they give the same answer on every stage.
 void CheckLayerSizes(const Stage& stage, const SizeCheck& check);
