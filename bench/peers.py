@@ -140,8 +140,8 @@ def operations() -> Iterator[tuple[str, Peer]]:
     """By the names that operations_bench gives them."""
     shapes = [(2624, 6144), (16384, 2048), (6144, 16384)]
     for encoding, rows, (outputs, inputs) in [
-        *itertools.gemm(["bf16", "fp8"], [1, 6, 64, 4096], shapes),
-        *itertools.gemm(["int4"], [1, 6, 64], shapes),  # PyTorch's kernel is not meant for prefill.
+        *itertools.product(["bf16", "fp8"], [1, 6, 64, 4096], shapes),
+        *itertools.product(["int4"], [1, 6, 64], shapes),  # PyTorch's kernel is not meant for prefill.
         ("bf16", 1, (154880, 6144)),
     ]:
         peer = functools.partial(time_gemm, encoding, outputs, inputs, rows)

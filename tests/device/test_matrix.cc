@@ -126,7 +126,7 @@ class Window {
 
 std::string Describe(const Encoding& encoding) {
   constexpr const char* kFormats[] = {"BF16", "F16", "FP8", "int8", "int4", "FP4"};
-  constexpr const char* kScales[] = {"F32", "BF16", "F16", "FP8"};
+  constexpr const char* kScales[] = {"F32", "BF16", "F16", "FP8", "E8M0"};
   return fmt::format("{} with {} scales for {} x {}{}{}", kFormats[static_cast<int>(encoding.format)],
                      kScales[static_cast<int>(encoding.scale_type)], encoding.group_rows, encoding.group_cols,
                      encoding.zero_points ? ", zero points" : "", encoding.scattered ? ", scattered" : "");

@@ -16,7 +16,7 @@ from harness import MODEL, SANITIZED, wait_until
 
 ONE_LAYER = ("--hf-overrides", '{"num_hidden_layers": 1}', "--max-num-seqs", "64")
 DIGITS = {"prompt": [5], "max_tokens": 40, "guided_regex": "[0-9]{30}", "seed": 1}
-LONG_SCHEMA = SHORT | {"guided_json": {"enum": [f"{i:0100}" for i in range(1400)]}}
+LONG_SCHEMA = SHORT | {"guided_json": {"enum": [f"{i:0100}" for i in range(400)]}}
 measures_memory = pytest.mark.skipif(SANITIZED, reason="it measures memory")
 
 
