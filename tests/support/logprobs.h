@@ -18,8 +18,8 @@ struct LogprobError {
 // Infinite if either holds a NaN.
 LogprobError CompareLogprobs(std::span<const float> actual, std::span<const float> expected);
 
-// What the bundled model and its relatives may differ by from float32. docs/tiny-model.md gives the reasons, and
-// tests/logprobs.py has the same numbers.
+// What the bundled model and its relatives may differ by from float32. docs/internals/tiny-model.md gives the reasons,
+// and tests/logprobs.py has the same numbers.
 inline constexpr LogprobError kTargetLimit{0.10, 0.5};
 inline constexpr LogprobError kDraftLimit{0.15, 0.75};
 inline constexpr LogprobError kFp8TargetLimit{0.15, 0.75};

@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md on what may include what, and C++'s on names."""
+"""The rules of docs/internals/architecture.md on what may include what, and C++'s on names."""
 
 import collections
 import re
@@ -6,7 +6,9 @@ import re
 from harness import ROOT
 
 SOURCE = ROOT / "src"
-FOLDERS = re.findall(r"^\| `(\w+)/` \|", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"), re.MULTILINE)
+FOLDERS = re.findall(
+    r"^\| `(\w+)/` \|", (ROOT / "docs/internals/architecture.md").read_text(encoding="utf-8"), re.MULTILINE
+)
 TEXTS = {
     path.relative_to(SOURCE): path.read_text(encoding="utf-8")
     for path in SOURCE.rglob("*")
@@ -29,6 +31,20 @@ def test_cuda_stays_in_its_two_folders():
         ("device", "cuda"),
         ("comm", "cuda"),
     }
+
+
+def test_the_docs_links_lead_somewhere():
+    def anchors(path):
+        titles = re.findall(r"(?m)^#+ (.+)", path.read_text(encoding="utf-8"))
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    broken = []
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, name, anchor))
+    assert broken == []
 
 
 def test_no_two_types_have_one_name():

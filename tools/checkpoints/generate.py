@@ -1,4 +1,4 @@
-"""Writes checkpoints in any weight format that winnow reads. It needs only NumPy. See docs/formats.md."""
+"""Writes checkpoints in any weight format that winnow reads. It needs only NumPy."""
 
 import argparse
 import functools

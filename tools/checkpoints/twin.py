@@ -1,4 +1,4 @@
-"""Lays a small GLM model out at a large one's sizes, so that it computes the same function. See docs/tiny-model.md.
+"""Lays a small GLM model out at a large one's sizes, so that it computes the same function.
 
 Every vector is held as several copies. Each copy has an order, signs and a power-of-two factor of its own, which the
 matrix that reads it undoes. That matrix also weighs the copies by shares that add up to 1. The shares are large and
