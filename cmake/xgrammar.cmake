@@ -4,30 +4,15 @@ set(WINNOW_XGRAMMAR_DIR "" CACHE PATH "XGrammar's unpacked source, in place of a
 set(xgrammar_version 0.2.9)
 set(xgrammar_sha256 87b466bca2475e29bb0323abc62c6c33cbcbcff47e5fb800a3e2099ac9620b90)
 
-function(winnow_fetch_xgrammar downloads folder)
-  file(LOCK ${downloads} DIRECTORY GUARD FUNCTION)
-  if(EXISTS ${folder})
-    return()
-  endif()
-  message(STATUS "Downloading XGrammar ${xgrammar_version}")
-  set(partial ${downloads}/partial)
-  file(WRITE ${partial}/requirement.txt "xgrammar==${xgrammar_version} --hash=sha256:${xgrammar_sha256}\n")
-  execute_process(
-    COMMAND python3 -m pip download -q --disable-pip-version-check --no-deps --no-binary xgrammar -r requirement.txt
-    WORKING_DIRECTORY ${partial} RESULT_VARIABLE failed)
-  if(failed)
-    message(FATAL_ERROR "pip could not download XGrammar. Without a network, unpack xgrammar-${xgrammar_version}.tar.gz "
-                        "into ${downloads}, or set WINNOW_XGRAMMAR_DIR.")
-  endif()
-  file(ARCHIVE_EXTRACT INPUT ${partial}/xgrammar-${xgrammar_version}.tar.gz DESTINATION ${partial})
-  file(RENAME ${partial}/xgrammar-${xgrammar_version} ${folder})
-  file(REMOVE_RECURSE ${partial})
-endfunction()
+include(${CMAKE_CURRENT_LIST_DIR}/download.cmake)
 
 set(xgrammar_dir ${WINNOW_XGRAMMAR_DIR})
 if(NOT xgrammar_dir)
   set(xgrammar_dir ${PROJECT_SOURCE_DIR}/build-downloads/xgrammar-${xgrammar_version})
-  winnow_fetch_xgrammar(${PROJECT_SOURCE_DIR}/build-downloads ${xgrammar_dir})
+  winnow_download(${xgrammar_dir}
+    REQUIREMENT xgrammar==${xgrammar_version} SHA256 ${xgrammar_sha256} KEEP xgrammar-${xgrammar_version}
+    ADVICE "unpack xgrammar-${xgrammar_version}.tar.gz into build-downloads, or set WINNOW_XGRAMMAR_DIR"
+    PIP_OPTIONS --no-binary xgrammar)
 endif()
 
 file(GLOB xgrammar_sources ${xgrammar_dir}/cpp/*.cc ${xgrammar_dir}/cpp/converter_ext/*.cc)
