@@ -12,6 +12,7 @@ double EmbeddingBytes(const Architecture& config, int rows) { return 1.0 * rows 
 
 // Each draft step has one row of each sequence, and those are taken to route independently.
 double DraftBytes(const Checkpoint& checkpoint, const Stage& stage, const StepShape& step) {
+  if (step.drafts == 0) return 0;
   const Architecture& config = stage.config;
   const double unchosen = 1 - 1.0 * config.experts_per_token / std::max(config.experts, 1);
   LayerWork work{.sequences = step.sequences,
@@ -22,12 +23,9 @@ double DraftBytes(const Checkpoint& checkpoint, const Stage& stage, const StepSh
   const double around_layer = EmbeddingBytes(config, step.sequences) +
                               StoredBytes(checkpoint, {draft.embedding_norm, draft.state_norm, draft.join,
                                                        draft.final_norm, stage.shard.Outer(config).head});
-  double bytes = 0;
-  for (int i = 0; i < step.drafts; ++i) {
-    bytes += around_layer + layer.BytesRead(checkpoint, work);
-    work.runs_indexers = !config.drafts_share_selection;
-  }
-  return bytes;
+  const double first = around_layer + layer.BytesRead(checkpoint, work);
+  work.runs_indexers = !config.drafts_share_selection;
+  return first + (step.drafts - 1) * (around_layer + layer.BytesRead(checkpoint, work));
 }
 
 }  // namespace

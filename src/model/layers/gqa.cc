@@ -62,11 +62,7 @@ class Gqa final : public Attention {
                           .page_table = pass.page_table,
                           .scale = GqaSoftmaxScale(cache_.head_dim, config_.rope_scaling),
                           .out = activations.attended});
-    context.ops.AddRowParallel(ProjectOp{.rows = pass.rows.count,
-                                         .x = activations.attended,
-                                         .weights = o_,
-                                         .out = activations.hidden,
-                                         .next_norm = next_norm});
+    ProjectOutput(context, o_, next_norm);
   }
 
   void WriteCache(LayerContext& context, const Normed& x) const override { context.ops.Add(Prepare(context, x)); }

@@ -110,11 +110,7 @@ class Mla final : public Attention {
                           .scale = SoftmaxScale(config_.nope_dim + config_.rope_dim, config_.rope_scaling),
                           .value_up = value_up_,
                           .out = activations.attended});
-    context.ops.AddRowParallel(ProjectOp{.rows = pass.rows.count,
-                                         .x = activations.attended,
-                                         .weights = o_,
-                                         .out = activations.hidden,
-                                         .next_norm = next_norm});
+    ProjectOutput(context, o_, next_norm);
   }
 
   void WriteCache(LayerContext& context, const Normed& x) const override { context.ops.Add(Prepare(context, x)); }

@@ -74,6 +74,16 @@ class Attention : public Sublayer {
   virtual void WriteCache(LayerContext& context, const Normed& x) const = 0;
   // For benchmarks: stands in for a prefill of every page.
   virtual void RandomizeCache(BenchmarkSupport& support, size_t pages, uint64_t key) const = 0;
+
+ protected:
+  // Adds `o` times `activations.attended` to the residual stream.
+  static void ProjectOutput(LayerContext& context, const Matrix& o, const float* next_norm) {
+    context.ops.AddRowParallel(ProjectOp{.rows = context.pass.rows.count,
+                                         .x = context.activations.attended,
+                                         .weights = o,
+                                         .out = context.activations.hidden,
+                                         .next_norm = next_norm});
+  }
 };
 
 class Ffn : public Sublayer {
