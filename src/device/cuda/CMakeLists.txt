@@ -25,6 +25,6 @@ winnow_library(cuda
 if(WINNOW_EMULATE_CUDA)
   emulate_cuda(winnow_cuda)
 else()
-  target_sources(winnow_cuda PRIVATE tma_descriptor.cc modules.cc)
+  target_sources(winnow_cuda PRIVATE tma_descriptor.cc)
   target_link_libraries(winnow_cuda PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()

@@ -1,12 +1,12 @@
 #include "device/cuda/cuda_device.h"
 
+#include <cstdlib>
 #include <utility>
 
 #include "base/error.h"
 #include "device/cuda/benchmark_support.h"
 #include "device/cuda/gpu_spec.h"
 #include "device/cuda/kernels/probe.h"
-#include "device/cuda/modules.h"
 #include "device/cuda/ops/ops.h"
 #include "device/cuda/startup_check.h"
 #include "device/cuda/transfer.h"
@@ -14,6 +14,11 @@
 namespace winnow {
 namespace cuda {
 namespace {
+
+// By default CUDA loads a kernel at its first launch. That takes memory after the plan was made, and it waits for the
+// kernels that are running, which deadlocks if one of those waits for a peer. This covers NCCL's and cuBLASLt's kernels
+// too. It is set before main, while no other thread can be reading the environment.
+[[maybe_unused]] const int kEagerLoading = setenv("CUDA_MODULE_LOADING", "EAGER", /*replace=*/1);
 
 class StreamGraph final : public Graph {
  public:
@@ -60,7 +65,6 @@ class CudaDevice final : public GpuSpec<Device> {
         stream_(target, options.wait_timeout),
         uploader_(stream_),
         fp4_library_(std::move(fp4_library)) {
-    LoadModules();
     // On a GPU that other programs use too, our part of what is taken can only be estimated.
     const DeviceMemory memory = Memory();
     const size_t taken = memory.total - memory.free;
@@ -89,7 +93,7 @@ class CudaDevice final : public GpuSpec<Device> {
     const bool wants_fp4 = stream_.gpu().fp4_cores && workload.fp4_activations;
     if (wants_fp4 && !std::exchange(fp4_checked_, true) && !PassesFp4Check(*this)) fp4_library_ = nullptr;
     workspace_memory_.reset();
-    workspace_memory_ = Allocate(WorkspaceBytes(workload));
+    workspace_memory_ = Allocate(LayOutWorkspace(stream_.gpu(), workload, nullptr).bytes);
     workspace_ = LayOutWorkspace(stream_.gpu(), workload, workspace_memory_.get());
     if (wants_fp4 && fp4_library_) workspace_.fp4_library = &fp4_library_;
     Fill(workspace_memory_.get(), 0xFF, workspace_.bytes);  // NaN, so that a read of what was never written shows.

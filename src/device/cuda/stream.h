@@ -10,7 +10,6 @@
 #include <unordered_map>
 
 #include "device/cuda/dispatch.h"
-#include "device/cuda/modules.h"  // Included here to register every file that launches a kernel.
 
 namespace winnow::cuda {
 

@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "base/numeric.h"
-#include "device/cuda/modules.h"
 #include "device/cuda/tma_descriptor.h"
 #include "threads.h"
 
@@ -166,8 +165,6 @@ cudaError_t cudaLaunchEmulated(const cudaLaunchConfig_t& config, std::function<v
   *config.stream != nullptr ? (*config.stream)->push_back(std::move(kernel)) : kernel();
   return cudaSuccess;
 }
-
-void winnow::cuda::LoadModules() {}  // The kernels are part of the program.
 
 // Only Hopper has these.
 bool winnow::cuda::DescribeRows(TmaDescriptor&, Bf16*, int, int, int, int) { return false; }
