@@ -3,6 +3,8 @@
 #include <functional>
 #include <memory>
 
+#include "base/channel.h"
+
 namespace winnow {
 
 // Runs tasks in the order of their posting, on a fixed number of threads.
@@ -18,8 +20,8 @@ class TaskPool {
   void Post(std::function<void()> task);
 
  private:
-  struct Queue;
-  std::shared_ptr<Queue> queue_;
+  using Tasks = Channel<std::function<void()>>;
+  std::shared_ptr<Tasks> tasks_ = std::make_shared<Tasks>();
 };
 
 }  // namespace winnow

@@ -9,10 +9,10 @@
 #include <utility>
 #include <vector>
 
+#include "base/channel.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/stall_timer.h"
-#include "comm/channel.h"
 #include "comm/endpoint.h"
 #include "comm/header.h"
 #include "comm/wire.h"
@@ -29,7 +29,7 @@ constexpr std::chrono::milliseconds kBeatPeriod{200};
 constexpr std::chrono::milliseconds kLastWords{400};
 constexpr size_t kTopics = static_cast<size_t>(Topic::kTensors) + 1;
 
-struct Letter {
+struct Outgoing {
   Header header;
   std::string body;  // Of kEnd, the failure, if any.
 };
@@ -120,14 +120,14 @@ class Cluster::Exchange {
 
   void SendOutbox() {
     std::unique_lock lock(mutex_);
-    std::vector<Letter> letters = std::exchange(outbox_, {});
+    std::vector<Outgoing> pending = std::exchange(outbox_, {});
     lock.unlock();
-    for (Letter& letter : letters) Transmit(std::move(letter));
+    for (Outgoing& outgoing : pending) Transmit(std::move(outgoing));
   }
 
-  void Transmit(Letter letter) {
-    Peer& peer = IsHead() ? peers_.at(letter.header.to - 1) : peers_.front();
-    if (endpoint_->Send({peer.connection, Encode(letter.header), std::move(letter.body)})) return;
+  void Transmit(Outgoing outgoing) {
+    Peer& peer = IsHead() ? peers_.at(outgoing.header.to - 1) : peers_.front();
+    if (endpoint_->Send({peer.connection, Encode(outgoing.header), std::move(outgoing.body)})) return;
     if (std::exchange(peer.state, Peer::kGone) != Peer::kGone) peer.silence = {};
   }
 
@@ -199,7 +199,7 @@ class Cluster::Exchange {
 
   // Guards the members after it.
   mutable std::mutex mutex_;
-  std::vector<Letter> outbox_;
+  std::vector<Outgoing> outbox_;
   std::optional<std::string> end_;
 
   std::once_flag joined_;

@@ -1,42 +1,42 @@
 #include <array>
 
+#include "base/channel.h"
 #include "base/error.h"
-#include "comm/channel.h"
 #include "comm/link.h"
 
 namespace winnow {
 namespace {
 
-// It is the receiver that waits for a parcel to be filled. The sender only queues the copy, and goes on to its next
+// It is the receiver that waits for a message to be filled. The sender only queues the copy, and goes on to its next
 // step.
 class HostLink final : public Link {
  public:
   HostLink(Device& sender, Device& receiver, size_t bytes) : sender_(sender), receiver_(receiver), bytes_(bytes) {
-    for (Message& parcel : parcels_) {
-      parcel = {sender.AllocatePinned(bytes), sender.CreateEvent()};
-      empty_.Push(&parcel);
+    for (Message& message : messages_) {
+      message = {sender.AllocatePinned(bytes), sender.CreateEvent()};
+      empty_.Push(&message);
     }
   }
 
   void Send(std::span<const std::span<const std::byte>> arrays) override {
-    Message* parcel = empty_.Pop();
+    Message* message = empty_.Pop();
     for (size_t used = 0; const auto array : arrays) {
       WINNOW_CHECK(used + array.size() <= bytes_);
-      if (!array.empty()) sender_.Download(parcel->memory.get() + used, array.data(), array.size());
+      if (!array.empty()) sender_.Download(message->memory.get() + used, array.data(), array.size());
       used += array.size();
     }
-    parcel->filled->Record();
-    sent_.Push(parcel);
+    message->filled->Record();
+    sent_.Push(message);
   }
 
   void Receive(std::span<const std::span<std::byte>> arrays) override {
-    Message* parcel = sent_.Pop();
-    parcel->filled->Wait();
+    Message* message = sent_.Pop();
+    message->filled->Wait();
     for (size_t used = 0; const auto array : arrays) {
-      if (!array.empty()) receiver_.Upload(array.data(), parcel->memory.get() + used, array.size());
+      if (!array.empty()) receiver_.Upload(array.data(), message->memory.get() + used, array.size());
       used += array.size();
     }
-    empty_.Push(parcel);
+    empty_.Push(message);
   }
 
   void Close() override {
@@ -53,7 +53,7 @@ class HostLink final : public Link {
   Device& sender_;
   Device& receiver_;
   size_t bytes_;
-  std::array<Message, 2> parcels_;  // One is filled while the other is read.
+  std::array<Message, 2> messages_;  // One is filled while the other is read.
   Channel<Message*> empty_;
   Channel<Message*> sent_;
 };

@@ -9,8 +9,8 @@
 #include <optional>
 #include <thread>
 
+#include "base/channel.h"
 #include "base/stall_timer.h"
-#include "comm/channel.h"
 #include "comm/groups.h"
 #include "device/cpu/cpu_device.h"
 #include "device/cpu/ops.h"

@@ -10,7 +10,7 @@
 namespace winnow {
 namespace {
 
-constexpr int32_t kNone = -1;
+constexpr int32_t kAbsent = -1;
 
 uint64_t PairKey(uint32_t left, uint32_t right) { return (uint64_t{left} << 32) | right; }
 
@@ -25,11 +25,11 @@ class Bpe::WordMerger {
     symbols_.clear();
     for (const uint8_t byte : word) {
       const auto position = static_cast<int32_t>(symbols_.size());
-      if (bpe_.byte_ids_[byte] != kNone) symbols_.push_back({bpe_.byte_ids_[byte], position - 1, position + 1});
+      if (bpe_.byte_ids_[byte] != kAbsent) symbols_.push_back({bpe_.byte_ids_[byte], position - 1, position + 1});
     }
     if (symbols_.empty()) return;
-    symbols_.back().next = kNone;
-    for (int32_t position = 0; position != kNone; position = symbols_[position].next) Offer(position);
+    symbols_.back().next = kAbsent;
+    for (int32_t position = 0; position != kAbsent; position = symbols_[position].next) Offer(position);
 
     while (!candidates_.empty()) {
       CancellationScope::Check();
@@ -39,12 +39,12 @@ class Bpe::WordMerger {
       if (merge == nullptr || merge->id != id) continue;  // One of the pair has merged since.
       Symbol& left = symbols_[position];
       left.id = id;
-      left.next = std::exchange(symbols_[left.next].next, kNone);
-      if (left.next != kNone) symbols_[left.next].previous = position;
-      if (left.previous != kNone) Offer(left.previous);
+      left.next = std::exchange(symbols_[left.next].next, kAbsent);
+      if (left.next != kAbsent) symbols_[left.next].previous = position;
+      if (left.previous != kAbsent) Offer(left.previous);
       Offer(position);
     }
-    for (int32_t position = 0; position != kNone; position = symbols_[position].next) {
+    for (int32_t position = 0; position != kAbsent; position = symbols_[position].next) {
       ids.push_back(symbols_[position].id);
     }
   }
@@ -53,13 +53,13 @@ class Bpe::WordMerger {
   struct Symbol {
     int32_t id;
     int32_t previous;
-    int32_t next;  // kNone at the word's end, and once merged into the previous symbol.
+    int32_t next;  // kAbsent at the word's end, and once merged into the previous symbol.
   };
   using Candidate = std::tuple<int32_t, int32_t, int32_t>;  // Rank, the left symbol's position, merged id.
 
   const Merge* MergeAt(int32_t position) const {
     const Symbol& left = symbols_[position];
-    if (left.next == kNone) return nullptr;
+    if (left.next == kAbsent) return nullptr;
     const auto found = bpe_.merges_.find(PairKey(left.id, symbols_[left.next].id));
     return found == bpe_.merges_.end() ? nullptr : &found->second;
   }
@@ -73,7 +73,7 @@ class Bpe::WordMerger {
   std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> candidates_;
 };
 
-Bpe::Bpe(bool ignore_merges) : ignore_merges_(ignore_merges) { byte_ids_.fill(kNone); }
+Bpe::Bpe(bool ignore_merges) : ignore_merges_(ignore_merges) { byte_ids_.fill(kAbsent); }
 
 void Bpe::AddToken(std::string bytes, int32_t id) {
   if (bytes.size() == 1) byte_ids_[static_cast<uint8_t>(bytes[0])] = id;
@@ -95,7 +95,7 @@ std::optional<int32_t> Bpe::Find(std::string_view bytes) const {
   return found->second;
 }
 
-bool Bpe::HasEveryByte() const { return std::ranges::count(byte_ids_, kNone) == 0; }
+bool Bpe::HasEveryByte() const { return std::ranges::count(byte_ids_, kAbsent) == 0; }
 
 void Bpe::Encode(std::span<const std::string_view> words, std::vector<int32_t>& ids) const {
   WordMerger merger(*this);

@@ -11,7 +11,7 @@
 #include <map>
 #include <vector>
 
-#include "comm/channel.h"
+#include "base/channel.h"
 #include "comm/wire.h"
 
 namespace winnow {

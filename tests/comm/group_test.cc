@@ -4,7 +4,7 @@
 #include <deque>
 #include <future>
 
-#include "comm/channel.h"
+#include "base/channel.h"
 #include "comm/groups.h"
 #include "device/harness.h"
 

@@ -6,7 +6,7 @@
 #include <future>
 #include <vector>
 
-#include "comm/channel.h"
+#include "base/channel.h"
 #include "support/devices.h"
 
 namespace winnow::test {

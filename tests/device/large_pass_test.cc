@@ -5,18 +5,18 @@
 namespace winnow::test {
 namespace {
 
-struct LargePass {
+struct AttentionCase {
   LayerOp op;
   int rows;  // From 925 on, Hopper's query tiles are at their widest.
   LayerCase layer;
 };
 
-constexpr LargePass Attend(const char* name, int rows, int heads, CacheFormat cache, int top_k = 300,
-                           int context = 900) {
+constexpr AttentionCase Attend(const char* name, int rows, int heads, CacheFormat cache, int top_k = 300,
+                               int context = 900) {
   return {LayerOp::kAttend, rows, {.name = name, .cache = cache, .heads = heads, .top_k = top_k, .context = context}};
 }
 
-constexpr LargePass kPasses[] = {
+constexpr AttentionCase kPasses[] = {
     Attend("AttendWith1Head", 1001, 1, CacheFormat::kBf16, 60),
     Attend("AttendWith8Heads", 1003, 8, CacheFormat::kBf16),
     Attend("AttendWith8HeadsInFp8", 1003, 8, CacheFormat::kFp8),
@@ -48,13 +48,13 @@ Ints Runs(int rows) {
 }
 
 template <typename T>
-std::vector<T> Sample(const std::vector<T>& all) {
+std::vector<T> Subset(const std::vector<T>& all) {
   std::vector<T> some;
   for (size_t i = 0; i < all.size(); i += 23) some.push_back(all[i]);
   return some;
 }
 
-class LargeAttentionRealShapes : public testing::TestWithParam<LargePass> {
+class LargeAttentionRealShapes : public testing::TestWithParam<AttentionCase> {
  protected:
   void SetUp() override { SkipWithoutGpu(); }
 };
@@ -64,7 +64,7 @@ TEST_P(LargeAttentionRealShapes, MatchesTheReferenceAndTheCpu) {
   const Ints ids = Runs(rows);
   LayerRunner runner(SharedDevice(DeviceKind::kCuda), layer, rows);
   const Outputs actual = runner.Run(op, ids);
-  EXPECT_EQ(DifferencesBeyondRounding(Sample(actual), Reference(layer, op, Sample(ids))), "");
+  EXPECT_EQ(DifferencesBeyondRounding(Subset(actual), Reference(layer, op, Subset(ids))), "");
   EXPECT_EQ(DifferencesBeyondRounding(actual, LayerRunner(SharedDevice(DeviceKind::kCpu), layer, rows).Run(op, ids)),
             "");
   EXPECT_EQ(DifferencesInBits(runner.Run(op, ids), actual), "") << "in a second run";
@@ -76,7 +76,7 @@ TEST_P(LargeAttentionRealShapes, MatchesTheReferenceAndTheCpu) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Cuda, LargeAttentionRealShapes, testing::ValuesIn(kPasses),
-                         [](const testing::TestParamInfo<LargePass>& info) { return info.param.layer.name; });
+                         [](const testing::TestParamInfo<AttentionCase>& info) { return info.param.layer.name; });
 
 }  // namespace
 }  // namespace winnow::test

@@ -72,5 +72,6 @@ std::vector<ScoredText> ExpectedScores();
 Tokens StoryPrompt(int number);
 // A stretch of text with random tokens strewn in, after which the model is unsure and its drafts often fail.
 Tokens NoisyPrompt(int number, int length);
+inline Request Endless() { return {.prompt = StoryPrompt(0), .ignore_eos = true}; }
 
 }  // namespace winnow::test

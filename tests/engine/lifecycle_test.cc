@@ -20,8 +20,6 @@ namespace {
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-Request Endless() { return {.prompt = StoryPrompt(0), .ignore_eos = true}; }
-
 class Lifecycle : public OnEachDevice {};
 WINNOW_TEST_ON_EACH_DEVICE(Lifecycle);
 

@@ -13,8 +13,8 @@
 namespace winnow {
 namespace {
 
-struct Range {
-  Range(const Json& figure, const std::string& path) {
+struct Spread {
+  Spread(const Json& figure, const std::string& path) {
     const JsonObject fields(figure, path);
     const auto read = [&](const char* name) {
       fields.Require(name);
@@ -66,8 +66,8 @@ class BenchCompare : public Command {
     fmt::print("{:<32}{:>12}{:>12}{:>10}\n", "", "Before", "After", "Change");
     for (const auto& figure : before["summary"].items()) {
       if (!after["summary"].contains(figure.key())) continue;
-      const Range a(figure.value(), fmt::format("{}: {}", before_, figure.key()));
-      const Range b(after["summary"][figure.key()], fmt::format("{}: {}", after_, figure.key()));
+      const Spread a(figure.value(), fmt::format("{}: {}", before_, figure.key()));
+      const Spread b(after["summary"][figure.key()], fmt::format("{}: {}", after_, figure.key()));
       const std::string change = a.median != 0 ? fmt::format("{:+.1f}%", 100 * (b.median / a.median - 1)) : "";
       const bool apart = repeated && (a.greatest < b.least || b.greatest < a.least);
       fmt::print("{:<32}{:>12.2f}{:>12.2f}{:>10}{}\n", FigureLabel(figure.key()), a.median, b.median, change,

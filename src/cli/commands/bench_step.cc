@@ -34,7 +34,7 @@ void PrintJson(const StepTiming& timing) {
   fmt::print("{}\n", DumpJson(line));
 }
 
-void PrintSummary(const StepTiming& timing) {
+void PrintStepTiming(const StepTiming& timing) {
   const double floor_mb = static_cast<double>(timing.floor_bytes) / 1e6;
   const double floor_ms = floor_mb / timing.read_gb_per_s;
   fmt::print("Device    {}\n", timing.device);
@@ -65,7 +65,7 @@ class BenchStep : public Command {
 
   void Run() override {
     source_.Locate(options_);
-    (json_ ? PrintJson : PrintSummary)(BenchmarkStep(options_, step_));
+    (json_ ? PrintJson : PrintStepTiming)(BenchmarkStep(options_, step_));
   }
 
  private:

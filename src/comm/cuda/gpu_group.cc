@@ -9,9 +9,9 @@
 #include <thread>
 #include <utility>
 
+#include "base/channel.h"
 #include "base/log.h"
 #include "base/stall_timer.h"
-#include "comm/channel.h"
 #include "comm/cuda/custom_all_reduce.h"
 #include "comm/cuda/nccl.h"
 #include "comm/groups.h"

@@ -2,8 +2,8 @@
 #include <atomic>
 #include <string>
 
+#include "base/channel.h"
 #include "base/error.h"
-#include "comm/channel.h"
 #include "comm/cluster.h"
 #include "comm/cuda/nccl.h"
 #include "comm/link.h"

@@ -10,8 +10,6 @@
 namespace winnow::cpu {
 namespace {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
 // The logits of `count` tokens from `first` on, after their biases, penalties and mask. They are in `spare` if those
 // change any.
 const float* Adjust(const SampleOp& op, int line, int first, int count, float* spare) {

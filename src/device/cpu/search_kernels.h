@@ -1,12 +1,15 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 
 #include "device/sequence_ops.h"
 
 // SIMD passes over long arrays of any length: logits, and the indexer's scores. An output may be the same array as its
 // input. No comparison holds for a NaN, so they are never counted or kept.
 namespace winnow::cpu {
+
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // Collect and Filter may overwrite this many entries after those that they keep.
 inline constexpr int kFilterSlack = 16;

@@ -10,7 +10,6 @@
 namespace winnow::cpu {
 namespace {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr int kChunk = 4096;  // How many values AssignLargest takes in before it looks for room.
 
 // The median of three values from scattered places, so that ordered input is no worse than any other.

@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "comm/channel.h"
+#include "base/channel.h"
 #include "comm/cluster.h"
 #include "comm/link.h"
 #include "engine/executor/executor.h"

@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "comm/channel.h"
+#include "base/channel.h"
 #include "comm/communicator.h"
 #include "engine/executor/executor.h"
 #include "engine/executor/worker.h"

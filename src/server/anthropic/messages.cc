@@ -19,7 +19,7 @@ using enum ReplyPart::Kind;
 // Clients insist on one, and send it back. Nothing here checks it.
 constexpr const char* kSignature = "unsigned";
 
-const char* ErrorType(int status) {
+const char* AnthropicErrorType(int status) {
   if (status == 401) return "authentication_error";
   if (status == 403) return "permission_error";
   if (status == 404) return "not_found_error";
@@ -150,7 +150,7 @@ HttpResponse CountMessageTokens(const ServedModel& model, const JsonObject& fiel
 }
 
 HttpResponse AnthropicError(const Failure& failure) {
-  Json error = {{"type", ErrorType(failure.status)}, {"message", failure.message}};
+  Json error = {{"type", AnthropicErrorType(failure.status)}, {"message", failure.message}};
   if (failure.code) error["details"]["error_code"] = *failure.code;
   return {.status = failure.status, .body = DumpJson({{"type", "error"}, {"error", error}})};
 }

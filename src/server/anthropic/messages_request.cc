@@ -164,7 +164,7 @@ class Conversation {
   std::optional<std::string> effort_;
 };
 
-void AddToolChoice(const JsonObject& request, Json& chat) {
+void TranslateToolChoice(const JsonObject& request, Json& chat) {
   const std::optional<JsonObject> choice = request.Find<JsonObject>("tool_choice");
   if (!choice) return;
   const std::string type = choice->RequireOneOf("type", {"auto", "any", "tool", "none"});
@@ -222,7 +222,7 @@ Json MessagesToChat(const JsonObject& request, const ContentParts& parts) {
   }
   if (const Json* limit = request.Find("max_tokens")) chat["max_tokens"] = *limit;
   if (const Json* stops = request.Find("stop_sequences")) chat["stop"] = *stops;
-  AddToolChoice(request, chat);
+  TranslateToolChoice(request, chat);
   AddContextManagement(request, chat);
   AddThinking(request, chat);
   return chat;

@@ -87,10 +87,10 @@ bool Generation::Start() {
 }
 
 std::optional<ChoiceEvent> Generation::Next() {
-  while (std::optional<UpdateQueue::Letter> letter = update_queue_->Take()) {
-    Choice& choice = choices_[letter->choice];
+  while (std::optional<UpdateQueue::Item> item = update_queue_->Take()) {
+    Choice& choice = choices_[item->choice];
     // The engine runs on for a step or two after a stop string.
-    if (choice.id) return Advance(choice, std::move(letter->update), letter->when);
+    if (choice.id) return Advance(choice, std::move(item->update), item->when);
   }
   return std::nullopt;
 }

@@ -5,7 +5,7 @@
 namespace winnow {
 namespace {
 
-constexpr int64_t kLetterBytes = sizeof(UpdateQueue::Letter) + 64;
+constexpr int64_t kItemBytes = sizeof(UpdateQueue::Item) + 64;
 constexpr int64_t kChoiceBytes = 1024;           // Its decoder and its sum.
 constexpr size_t kSmallBytes = size_t{1} << 20;  // Such a reply goes on however much the others hold.
 
@@ -33,8 +33,8 @@ void UpdateQueue::Put(size_t choice, Update update) {
     Count(kChoiceBytes);
   }
   if (failure_) return;
-  Count(kLetterBytes + ResultBytes(update));
-  letters_.push_back({choice, std::move(update), Clock::now()});
+  Count(kItemBytes + ResultBytes(update));
+  items_.push_back({choice, std::move(update), Clock::now()});
   if (bytes_ > kMaxBytes) {
     failure_ = std::make_exception_ptr(FieldError(
         "n", "Over {} MiB of the reply is waiting to be sent. Ask for fewer choices, tokens or logprobs, or {}.",
@@ -42,7 +42,7 @@ void UpdateQueue::Put(size_t choice, Update update) {
   } else if (bytes_ > kSmallBytes && backlog_.result_bytes > Backlog::kMaxResultBytes) {
     failure_ = std::make_exception_ptr(Overloaded("Too many large replies are waiting to be sent. Try again later."));
   }
-  if (letters_.size() == 1 || failure_) wake_();
+  if (items_.size() == 1 || failure_) wake_();
 }
 
 void UpdateQueue::Wake() {
@@ -50,20 +50,20 @@ void UpdateQueue::Wake() {
   if (wake_) wake_();
 }
 
-std::optional<UpdateQueue::Letter> UpdateQueue::Take() {
+std::optional<UpdateQueue::Item> UpdateQueue::Take() {
   const std::scoped_lock lock(mutex_);
   if (failure_) std::rethrow_exception(failure_);
-  if (letters_.empty()) return std::nullopt;
-  Letter letter = std::move(letters_.front());
-  letters_.pop_front();
-  Count(-kLetterBytes - (are_kept_ ? 0 : ResultBytes(letter.update)));
-  return letter;
+  if (items_.empty()) return std::nullopt;
+  Item item = std::move(items_.front());
+  items_.pop_front();
+  Count(-kItemBytes - (are_kept_ ? 0 : ResultBytes(item.update)));
+  return item;
 }
 
 void UpdateQueue::Close() {
   const std::scoped_lock lock(mutex_);
   wake_ = nullptr;
-  letters_.clear();
+  items_.clear();
   Count(-static_cast<int64_t>(bytes_));
 }
 

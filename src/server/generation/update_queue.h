@@ -19,7 +19,7 @@ class UpdateQueue {
  public:
   static constexpr size_t kMaxBytes = size_t{256} << 20;
 
-  struct Letter {
+  struct Item {
     size_t choice;
     Update update;
     Clock::time_point when;
@@ -31,7 +31,7 @@ class UpdateQueue {
   void Put(size_t choice, Update update);
   void Wake();
   // Throws FieldError or Overloaded once the limit has been passed.
-  std::optional<Letter> Take();
+  std::optional<Item> Take();
   // From then on it keeps nothing, and wakes nobody.
   void Close();
 
@@ -44,7 +44,7 @@ class UpdateQueue {
 
   std::mutex mutex_;
   std::function<void()> wake_;
-  std::deque<Letter> letters_;
+  std::deque<Item> items_;
   size_t bytes_ = 0;
   std::exception_ptr failure_;
 };

@@ -122,7 +122,7 @@ class ChatWriter : public ChoicesWriter {
   bool prompt_sent_ = false;
 };
 
-void RefuseUnsupported(const JsonObject& fields) {
+void RefuseUnsupportedChatFields(const JsonObject& fields) {
   fields.Refuse({
       {"audio"},
       {"chat_template"},
@@ -146,7 +146,7 @@ std::optional<int> ReadTopLogprobs(const JsonObject& fields, int most) {
 }  // namespace
 
 HttpReply StartChatCompletion(ServedModel& model, const JsonObject& fields, const std::function<void()>& wake) try {
-  RefuseUnsupported(fields);
+  RefuseUnsupportedChatFields(fields);
   GenerationRequest request = ReadChatRequest(fields, model);
   request.settings.logprobs = ReadTopLogprobs(fields, model.info().max_logprobs);
   request.settings.prompt_logprobs = ReadPromptLogprobs(fields, model);

@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::string_view kDone = "data: [DONE]\n\n";
 
-const char* ErrorType(int status) {
+const char* OpenAiErrorType(int status) {
   if (status == 403) return "PermissionDeniedError";
   if (status == 404) return "NotFoundError";
   if (status == 503) return "ServiceUnavailableError";
@@ -23,7 +23,7 @@ const char* ErrorType(int status) {
 HttpResponse OpenAiError(const Failure& failure) {
   if (failure.status == 401) return {.status = 401, .body = R"({"error":"Unauthorized"})"};  // As vLLM words it.
   const Json error = {{"message", failure.message},
-                      {"type", ErrorType(failure.status)},
+                      {"type", OpenAiErrorType(failure.status)},
                       {"param", failure.field ? Json(*failure.field) : Json()},
                       {"code", failure.code ? Json(*failure.code) : Json(failure.status)}};
   return {.status = failure.status, .body = DumpJson({{"error", error}})};

@@ -14,7 +14,7 @@
 namespace winnow {
 namespace {
 
-constexpr size_t kPieceBytes = size_t{64} << 10;
+constexpr size_t kWriteBytes = size_t{64} << 10;
 
 // A generation and the writer of its reply.
 struct Reply {
@@ -40,7 +40,7 @@ class WholeReply : public DeferredResponse {
     writer->outbox().Take(kLongestAtOnce, response.body);
     if (writer->outbox().empty()) return response;
     response.more = [finished = std::make_shared<WholeReply>(std::move(*this))](std::string& bytes) {
-      finished->reply_.writer->outbox().Take(kPieceBytes, bytes);
+      finished->reply_.writer->outbox().Take(kWriteBytes, bytes);
     };
     return response;
   } catch (const std::exception& error) {
@@ -62,8 +62,8 @@ class StreamedReply : public EventStream {
 
   bool Poll(std::string& events) override {
     Outbox& outbox = reply_.writer->outbox();
-    while (events.size() < kPieceBytes && (!outbox.empty() || (!ended_ && WriteNext())))
-      outbox.Take(kPieceBytes, events);
+    while (events.size() < kWriteBytes && (!outbox.empty() || (!ended_ && WriteNext())))
+      outbox.Take(kWriteBytes, events);
     return !ended_ || !outbox.empty();
   }
 

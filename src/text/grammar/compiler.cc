@@ -105,9 +105,9 @@ class Compiler::Job final : public Compilation {
   std::vector<std::function<void()>> wakes_;
 };
 
-class Compiler::Workshop : public std::enable_shared_from_this<Workshop> {
+class Compiler::Impl : public std::enable_shared_from_this<Impl> {
  public:
-  Workshop(const std::shared_ptr<const HelperSetup>& setup, int vocabulary)
+  Impl(const std::shared_ptr<const HelperSetup>& setup, int vocabulary)
       : mask_bytes_((vocabulary + 31) / 32 * sizeof(uint32_t)),
         lanes_{{{{kHelpers, setup, /*background=*/false}, std::chrono::milliseconds(250)},
                 {{kHelpers, setup, /*background=*/false}, std::chrono::seconds(2)},
@@ -136,8 +136,8 @@ class Compiler::Workshop : public std::enable_shared_from_this<Workshop> {
   // Under the mutex.
   void Enqueue(size_t lane, const std::shared_ptr<Job>& job) {
     lanes_[lane].queue.emplace(job->source()->size(), job);
-    lanes_[lane].threads.Post([workshop = weak_from_this(), lane] {
-      if (const auto self = workshop.lock()) self->RunNext(lane);
+    lanes_[lane].threads.Post([impl = weak_from_this(), lane] {
+      if (const auto self = impl.lock()) self->RunNext(lane);
     });
   }
 
@@ -206,10 +206,10 @@ class Compiler::Workshop : public std::enable_shared_from_this<Workshop> {
 };
 
 Compiler::Compiler(const std::shared_ptr<const HelperSetup>& setup, int vocabulary)
-    : workshop_(std::make_shared<Workshop>(setup, vocabulary)) {}
+    : impl_(std::make_shared<Impl>(setup, vocabulary)) {}
 
 Compiler::~Compiler() = default;
 
-std::shared_ptr<Compilation> Compiler::Compile(const std::string& source) const { return workshop_->Find(source); }
+std::shared_ptr<Compilation> Compiler::Compile(const std::string& source) const { return impl_->Find(source); }
 
 }  // namespace winnow::grammar

@@ -48,8 +48,8 @@ class Compiler {
 
  private:
   class Job;
-  class Workshop;
-  std::shared_ptr<Workshop> workshop_;
+  class Impl;
+  std::shared_ptr<Impl> impl_;
 };
 
 }  // namespace winnow::grammar

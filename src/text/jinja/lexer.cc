@@ -12,8 +12,6 @@
 namespace winnow::jinja {
 namespace {
 
-using Kind = Token::Kind;
-
 constexpr size_t kNowhere = std::string_view::npos;
 constexpr std::string_view kDigits = "0123456789";
 constexpr std::string_view kNameCharacters = "0123456789_abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
@@ -38,14 +36,14 @@ class Lexer {
         LexTag();
       }
     }
-    Emit(Kind::kEnd, "");
+    Emit(Token::Kind::kEnd, "");
     return std::move(tokens_);
   }
 
  private:
   std::string_view Rest() const { return std::string_view(source_).substr(position_); }
   bool IsDigitAt(size_t offset) const { return offset < Rest().size() && kDigits.find(Rest()[offset]) != kNowhere; }
-  void Emit(Kind kind, std::string_view text) { tokens_.push_back({kind, std::string(text), line_}); }
+  void Emit(Token::Kind kind, std::string_view text) { tokens_.push_back({kind, std::string(text), line_}); }
   [[noreturn]] void Fail(std::string_view message) const { throw Error("line {}: {}", line_, message); }
 
   std::string_view Take(size_t size) {
@@ -76,7 +74,7 @@ class Lexer {
         text = text.substr(0, last_line);
       }
     }
-    if (!text.empty()) Emit(Kind::kText, text);
+    if (!text.empty()) Emit(Token::Kind::kText, text);
   }
 
   void SkipOpeningSign() {
@@ -108,13 +106,13 @@ class Lexer {
     const std::string_view opening = Take(2);
     const std::string_view closing = opening == "{{" ? "}}" : "%}";
     const int first_line = line_;
-    Emit(Kind::kSymbol, opening);
+    Emit(Token::Kind::kSymbol, opening);
     SkipOpeningSign();
     int open_braces = 0;  // Inside a mapping, }} does not close the tag.
     while (true) {
       SkipSpace();
       if (const int line = line_; open_braces <= 0 && AcceptClosing(closing)) {
-        tokens_.push_back({Kind::kSymbol, std::string(closing), line});
+        tokens_.push_back({Token::Kind::kSymbol, std::string(closing), line});
         return;
       }
       if (Rest().empty()) throw Error("line {}: '{}' is not closed", first_line, opening);
@@ -128,13 +126,13 @@ class Lexer {
     if (IsDigitAt(0)) {
       LexNumber();
     } else if (kNameCharacters.find(first) != kNowhere) {
-      Emit(Kind::kName, TakeRun(kNameCharacters));
+      Emit(Token::Kind::kName, TakeRun(kNameCharacters));
     } else if (first == '"' || first == '\'') {
       LexString();
     } else {
       const auto symbol = std::ranges::find_if(kSymbols, [&](std::string_view s) { return Rest().starts_with(s); });
       if (symbol == kSymbols.end()) Fail(fmt::format("unexpected '{}'", Rest().substr(0, FirstCharacter(Rest()).size)));
-      Emit(Kind::kSymbol, Take(symbol->size()));
+      Emit(Token::Kind::kSymbol, Take(symbol->size()));
     }
   }
 
@@ -152,7 +150,7 @@ class Lexer {
     for (const char* marker : {"e", "e+", "e-", "E", "E+", "E-"}) {
       if (take_part(marker)) break;
     }
-    Emit(text.size() == integer_size ? Kind::kInteger : Kind::kFloat, text);
+    Emit(text.size() == integer_size ? Token::Kind::kInteger : Token::Kind::kFloat, text);
   }
 
   void LexString() {
@@ -167,7 +165,7 @@ class Lexer {
         text += Take(1);
       }
     }
-    tokens_.push_back({Kind::kString, std::move(text), first_line});
+    tokens_.push_back({Token::Kind::kString, std::move(text), first_line});
   }
 
   // Resolves what follows a backslash, as Python does.

@@ -31,7 +31,7 @@ Request Penalized() {
 }
 
 // The first crosses index_topk and a page's end, and the last ends at the context's limit.
-std::vector<Request> MixedRequests() {
+std::vector<Request> PipelineRequests() {
   std::vector<Request> requests{Seeded(NoisyPrompt(0, 120), {}, 20), Penalized(),
                                 Seeded(StoryPrompt(1), {.temperature = 1, .top_p = 0.9}, 30),
                                 Seeded(NoisyPrompt(4, kContext - 9), {.temperature = 2}, std::nullopt)};
@@ -63,7 +63,7 @@ class Pipeline : public OnEachDevice {
   static const std::vector<Completion>& Expected() {
     static std::map<DeviceKind, std::vector<Completion>> by_device;
     std::vector<Completion>& completions = by_device[GetParam()];
-    if (completions.empty()) completions = Plainest(MixedRequests());
+    if (completions.empty()) completions = Plainest(PipelineRequests());
     return completions;
   }
 
@@ -84,7 +84,7 @@ TEST_P(Pipeline, AnAdaptiveDepthGivesOneRanksResults) {
   for (const int stages : {2, 3, 4}) {
     SCOPED_TRACE(fmt::format("{} stages", stages));
     Engine engine(Options(stages, 7));
-    ExpectSameResults(Generate(engine, MixedRequests()), Expected());
+    ExpectSameResults(Generate(engine, PipelineRequests()), Expected());
     EXPECT_GT(engine.Stats().accepted_tokens, 0);
   }
 }
@@ -95,7 +95,7 @@ TEST_P(Pipeline, WavesGiveOneRanksResults) {
     EngineOptions options = Options(stages, drafts, kWaves);
     options.enforce_eager = drafts == 3;
     Engine engine(options);
-    const std::vector<Completion> completions = GenerateInTurn(engine, MixedRequests());
+    const std::vector<Completion> completions = GenerateInTurn(engine, PipelineRequests());
     ExpectSameResults(completions, Expected());
     EXPECT_TRUE(RanWaves(completions));
 
@@ -128,7 +128,7 @@ TEST_P(Pipeline, SurvivesStaggeredArrivalsPreemptionAndHangUps) {
   options.num_gpu_blocks_override = 5;
   Engine engine(options);
 
-  const std::vector<Request> mixed = MixedRequests();
+  const std::vector<Request> mixed = PipelineRequests();
   const std::vector<Request> requests{mixed[1], Seeded(StoryPrompt(0), {}, 100), mixed[2], mixed[0], mixed[3]};
   std::vector<Completion> results(requests.size());
   std::vector<RequestId> ids(requests.size());
@@ -189,8 +189,6 @@ TEST_P(Pipeline, SyntheticAcceptanceKeepsToItsRates) {
     for (const int i : {1, 2}) EXPECT_NEAR(1.0 * stats.accepted_per_position[i] / stats.drafts, rates[i], 0.08) << i;
   }
 }
-
-Request Endless() { return {.prompt = StoryPrompt(0), .ignore_eos = true}; }
 
 TEST_P(Pipeline, DecodesWithGraphsAloneAndAllocatesNothing) {
   Ranks ranks = OpenAs<WatchedDevice>(3);

@@ -16,7 +16,7 @@
 namespace winnow::test {
 namespace {
 
-constexpr int kContext = 8192;
+constexpr int kLongestPrompt = 8192;
 
 double Mebibytes(size_t bytes) { return static_cast<double>(bytes) / (1 << 20); }
 
@@ -48,10 +48,10 @@ Request Filler(int prompt_tokens, int max_tokens) {
 TEST_P(GpuMemory, IsAsPlannedAndDoesNotGrow) {
   const EngineOptions options{.model = folder_.path(),
                               .dummy_weights = true,
-                              .max_model_len = kContext,
+                              .max_model_len = kLongestPrompt,
                               .max_num_seqs = 256,
                               .max_num_batched_tokens = 2048,
-                              .num_gpu_blocks_override = PagesFor(kContext),
+                              .num_gpu_blocks_override = PagesFor(kLongestPrompt),
                               .enforce_eager = !GetParam(),
                               .num_speculative_tokens = 3};
   auto owned = std::make_unique<WatchedDevice>(DeviceKind::kCuda);
@@ -74,7 +74,7 @@ TEST_P(GpuMemory, IsAsPlannedAndDoesNotGrow) {
   EXPECT_NEAR(Mebibytes(plan.Total()), Mebibytes(ready), 0.02 * Mebibytes(ready));
 
   // The longest prompt fills the cache alone. Then come steps of every size, and more requests than the cache holds.
-  Request longest = Filler(kContext - 4, 4);
+  Request longest = Filler(kLongestPrompt - 4, 4);
   longest.prompt_logprobs = 1;
   EXPECT_EQ(GenerateOne(engine, longest).tokens.size(), 4);
   for (int tokens = 1; tokens < 2048; tokens += (tokens + 1) / 2) GenerateOne(engine, Filler(tokens, 2));
