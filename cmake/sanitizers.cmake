@@ -6,7 +6,7 @@ if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang" OR NOT WINNOW_TESTS)
 endif()
 
 set(fuzzed winnow_checkpoint winnow_text winnow_server wire_fuzz) # The last holds all of comm/wire.h.
-set(optimized winnow_cpu winnow_cuda_dispatch winnow_model winnow_engine ${fuzzed})
+set(optimized device_references winnow_base winnow_cpu winnow_cuda_dispatch winnow_model winnow_engine ${fuzzed})
 
 # Every finding ends the program. Only libstdc++ can see a view or a vector overrun within its allocation.
 # The precompiled headers serve every level of optimisation, which Clang would refuse. It also flags a call inside
@@ -40,7 +40,7 @@ function(winnow_sanitize folder)
     if(target IN_LIST fuzzed)
       target_compile_options(${target} PRIVATE -fsanitize=fuzzer-no-link)
     endif()
-    if(target MATCHES "_test$")
+    if(target MATCHES "_(test|references)$")
       target_precompile_headers(${target} REUSE_FROM test_headers)
     else()
       target_precompile_headers(${target} REUSE_FROM source_headers)

@@ -6,6 +6,11 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${WINNOW_WERROR})
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+# CI's unity builds compile each target as one file, so no two files of a target may have the same private name.
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+if(CMAKE_UNITY_BUILD)
+  add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>) # It takes included sources for headers.
+endif()
 
 # A row's result must not depend on which loop computed it, so only the code decides what is fused into an FMA.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")

@@ -31,6 +31,9 @@ sanitizer_needs=(
 )
 lint_needs=(clang-format-19=clang-format-19 "$tidy=$tidy")
 
+# Options of pytest. Many tests mostly wait, so there is one more process than cores. A file's tests share servers.
+side_by_side=(--numprocesses "$(($(nproc) < 4 ? $(nproc) + 1 : 4))" --dist loadfile)
+
 say() { echo "winnow: $*" >&2; }
 
 fail() {

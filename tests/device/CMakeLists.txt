@@ -1,17 +1,16 @@
 find_package(hwy REQUIRED)
 
 # These hold the loops that make inputs and references, which are too slow unoptimised.
-set(optimized
+add_library(device_references OBJECT
   comparison.cc gqa_test.cc largest.cc layer_case.cc layer_reference.cc layer_runner.cc matrix_test.cc
-  sampling_reference.cc
-  test_matrix.cc)
-set_source_files_properties(${optimized} PROPERTIES COMPILE_OPTIONS -O2)
+  sampling_reference.cc test_matrix.cc)
+target_link_libraries(device_references PRIVATE winnow_test_support)
 
 winnow_test(device
   SOURCES
-    ${optimized} cpu_test.cc cuda/kernels/dequantizer_test.cc cuda/startup_check_test.cc
-    harness.cc large_pass_test.cc layer_test.cc memory_test.cc sampling_test.cc selection_test.cc sequence_test.cc
-  LIBRARIES winnow_device winnow_cpu winnow_cuda winnow_cuda_dispatch hwy::hwy)
+    cpu_test.cc cuda/kernels/dequantizer_test.cc cuda/startup_check_test.cc harness.cc large_pass_test.cc layer_test.cc
+    memory_test.cc sampling_test.cc selection_test.cc sequence_test.cc
+  LIBRARIES device_references winnow_device winnow_cpu winnow_cuda winnow_cuda_dispatch hwy::hwy)
 
 # The SIMD targets that this machine would not choose.
 foreach(simd IN ITEMS avx2 portable)

@@ -3,7 +3,6 @@ find_package(nlohmann_json REQUIRED)
 winnow_test(engine
   SOURCES
     dense_test.cc generation_test.cc harness.cc invariance_test.cc lifecycle_test.cc long_context_test.cc
-   
     diagnostics/step_benchmark_test.cc diagnostics/verification_test.cc
     executor/pipeline_test.cc executor/splits_test.cc executor/tp_group_test.cc
     plan/gpu_memory_test.cc plan/memory_plan_test.cc plan/partition_test.cc

@@ -13,3 +13,5 @@ winnow_library(cpu
 # they use, and scalable vectors cannot be kept in arrays.
 target_compile_definitions(winnow_cpu PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+file(GLOB kernels *_kernels.cc)
+set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON) # Each includes itself.
