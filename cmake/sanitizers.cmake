@@ -67,3 +67,6 @@ set_property(SOURCE ${kernels} TARGET_DIRECTORY winnow_cpu APPEND PROPERTY COMPI
 # No fuzzer reaches Boost.Beast, which is the slowest to compile.
 set_property(SOURCE src/server/http/server.cc TARGET_DIRECTORY winnow_server APPEND PROPERTY COMPILE_OPTIONS
   -O0 -fno-sanitize=fuzzer-no-link)
+# Unoptimised, CLI11 adds a third of a second to every start.
+set_property(SOURCE src/cli/command.cc TARGET_DIRECTORY winnow APPEND PROPERTY COMPILE_OPTIONS
+  -O1 -fno-sanitize=undefined)
