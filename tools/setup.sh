@@ -29,6 +29,7 @@ sanitizer_needs=(
   clang-19=clang++-19 libclang-rt-19-dev=/usr/lib/llvm-19/lib/clang/19/include/fuzzer/FuzzedDataProvider.h
   llvm-19=llvm-symbolizer-19
 )
+emulator_needs=("${boost/libboost/libboost-context}=/usr/lib/$HOSTTYPE-linux-gnu/libboost_context.so")
 lint_needs=(clang-format-19=clang-format-19 "$tidy=$tidy")
 
 # Options of pytest. Many tests mostly wait, so there is one more process than cores. A file's tests share servers.
@@ -122,6 +123,12 @@ choose_architectures() {
   fi
 }
 
+recommend_nccl() {
+  (($(nvidia-smi --query-gpu=compute_cap --format=csv,noheader | grep -c .) > 1)) || return 0
+  python3 -c 'import ctypes; ctypes.CDLL("libnccl.so.2")' 2>/dev/null ||
+    say "there are several GPUs, but no NCCL; install libnccl2 from NVIDIA's repository for a faster -tp"
+}
+
 is_configured() {
   local option
   [[ -f $build_dir/build.ninja ]] || return 1
@@ -141,6 +148,7 @@ configure() {
   fi
   is_configured "${options[@]}" && return
   [[ -n $architectures ]] || say "building the CPU engine alone: $why_cpu"
+  [[ -z $architectures ]] || recommend_nccl
   [[ -f $build_dir/build.ninja ]] || options=(WINNOW_TESTS=OFF "${options[@]}")
   cmake -S "$root" -B "$build_dir" --preset default "${options[@]/#/-D}" >&2 || fail "CMake failed; see above"
 }

@@ -7,7 +7,7 @@
 namespace winnow {
 
 inline std::optional<std::string> VariableEvenIfEmpty(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing writes the environment.
+  const char* value = std::getenv(name);
   if (value == nullptr) return std::nullopt;
   return value;
 }

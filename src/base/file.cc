@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
+#include <cstdlib>
 #include <fstream>
 #include <sstream>
 #include <system_error>
@@ -77,6 +78,26 @@ void WriteTextFile(const std::filesystem::path& path, std::string_view text) {
   std::ofstream file(path, std::ios::binary);
   if (file << text) file.close();
   if (!file) throw Error("cannot write {}: {}", path.string(), std::generic_category().message(errno));
+}
+
+TempFolder::TempFolder() {
+  std::string pattern = std::filesystem::temp_directory_path() / "winnow-XXXXXX";
+  if (mkdtemp(pattern.data()) == nullptr) {
+    throw Error("cannot make the folder {}: {}", pattern, std::generic_category().message(errno));
+  }
+  path_ = pattern;
+}
+
+TempFolder::~TempFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+std::filesystem::path TempFolder::Write(const std::filesystem::path& name, std::string_view contents) const {
+  std::filesystem::path file = path_ / name;
+  std::filesystem::remove(file);
+  WriteTextFile(file, contents);
+  return file;
 }
 
 void FlushStandardOutput() {

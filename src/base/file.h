@@ -18,6 +18,22 @@ std::string ReadPythonJson(const std::filesystem::path& path);
 // Throws Error naming the file and the cause.
 void WriteTextFile(const std::filesystem::path& path, std::string_view text);
 
+// A fresh folder, removed with its contents.
+class TempFolder {
+ public:
+  TempFolder();  // Throws Error.
+  TempFolder(const TempFolder&) = delete;
+  TempFolder& operator=(const TempFolder&) = delete;
+  ~TempFolder();
+
+  const std::filesystem::path& path() const { return path_; }
+  // Replaces a link of that name, and does not write through it.
+  std::filesystem::path Write(const std::filesystem::path& name, std::string_view contents) const;
+
+ private:
+  std::filesystem::path path_;
+};
+
 // Throws Error with the cause if anything that was printed has been lost.
 void FlushStandardOutput();
 

@@ -108,6 +108,14 @@ size_t Checkpoint::StoredBytes(const Module& module) const {
   return bytes * module.HeldRows().count / module.rows * module.HeldCols().count / module.cols;
 }
 
+std::vector<std::span<const std::byte>> Checkpoint::Extents(const Module& module) const {
+  std::vector<std::span<const std::byte>> extents;
+  for (const Tensor* tensor : matrices_.at(module.name).tensors) {
+    if (tensor != nullptr) extents.emplace_back(tensor->data, tensor->Bytes());
+  }
+  return extents;
+}
+
 StoredMatrix Checkpoint::ReadMatrix(const Module& module) const {
   try {
     return ReadStoredMatrix(module, matrices_.at(module.name));

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -49,7 +50,10 @@ class Checkpoint {
   bool DeclaresFp4Activations() const;  // For any module.
   bool DeclaresFp8Cache() const { return target_.quantization.fp8_cache; }
 
-  // These give what is held, and are not for dummy weights. Several threads may read at once.
+  // The rest are not for dummy weights. Several threads may read at once.
+  // Where a matrix lies in the mapped files, whole: its codes, and then its other tensors.
+  std::vector<std::span<const std::byte>> Extents(const Module& module) const;
+  // These give what is held.
   StoredMatrix ReadMatrix(const Module& module) const;
   std::vector<float> ReadVector(const Module& module) const;
   // For after the last read. Throws Error if a file has been written since it was opened.

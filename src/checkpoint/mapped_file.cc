@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <csignal>
@@ -73,6 +74,17 @@ MappedFile::MappedFile(std::filesystem::path path) : path_(std::move(path)) {
   if (data == MAP_FAILED) throw Error("cannot read {}: {}", path_.string(), std::generic_category().message(cause));
   mapping_.reset(data,
                  [region = Register(data, size_, path_)](void* start) { munmap(start, region->size.exchange(0)); });
+}
+
+void ReadAhead(std::span<const std::byte> bytes) {
+  constexpr size_t kPieceBytes = size_t{128} << 10;  // A call may read no more than the disk's own read-ahead.
+  static const auto kPageBytes = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
+  const std::byte* const end = bytes.data() + bytes.size();
+  for (const std::byte* at = bytes.data() - reinterpret_cast<uintptr_t>(bytes.data()) % kPageBytes; at < end;) {
+    const size_t piece = std::min<size_t>(kPieceBytes, end - at);
+    madvise(const_cast<std::byte*>(at), piece, MADV_WILLNEED);
+    at += piece;
+  }
 }
 
 // A file that has been deleted still has its pages.

@@ -26,4 +26,8 @@ class MappedFile {
   std::shared_ptr<void> mapping_;
 };
 
+// Starts to read that part of a mapped file into the page cache, in large requests. Page faults would read it a little
+// at a time, each after the last.
+void ReadAhead(std::span<const std::byte> bytes);
+
 }  // namespace winnow

@@ -7,8 +7,8 @@ add_executable(winnow
   command.cc main.cc
   client/acceptance.cc client/figures.cc client/http_client.cc client/random_prompts.cc client/session.cc
   commands/bench_compare.cc commands/bench_serve.cc commands/bench_step.cc commands/chat.cc commands/console.cc
-  commands/eval_gsm8k.cc commands/generate.cc commands/plan.cc commands/serve.cc commands/supervisor.cc
-  commands/verify.cc
+  commands/doctor.cc commands/eval_gsm8k.cc commands/generate.cc commands/plan.cc commands/serve.cc
+  commands/supervisor.cc commands/verify.cc
   flags/arguments.cc flags/compilation_config.cc flags/model_flags.cc flags/model_source.cc flags/protocol_flags.cc
   flags/speculative_config.cc flags/values.cc flags/vllm_flags.cc
 )

@@ -15,6 +15,7 @@ int main(int argc, char** argv) {
           winnow::ChatCommand(),
           winnow::PlanCommand(),
           winnow::VerifyCommand(),
+          winnow::DoctorCommand(),
           {.name = "bench",
            .summary = "Measure speed",
            .subcommands = {winnow::BenchStepCommand(), winnow::BenchServeCommand(), winnow::BenchCompareCommand()}},

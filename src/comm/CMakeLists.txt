@@ -5,7 +5,7 @@ find_package(Threads REQUIRED)
 pkg_check_modules(ZMQ REQUIRED IMPORTED_TARGET libzmq>=4.3)
 
 winnow_library(comm
-  SOURCES cluster.cc cluster_link.cc communicator.cc endpoint.cc host_link.cc all_reduce_check.cc thread_group.cc
+  SOURCES cluster.cc cluster_link.cc communicator.cc endpoint.cc group_tester.cc host_link.cc thread_group.cc
   PUBLIC winnow_device Boost::headers
   PRIVATE winnow_cpu OpenSSL::Crypto PkgConfig::ZMQ Threads::Threads)
 
@@ -14,7 +14,8 @@ if(NOT WINNOW_CUDA AND NOT WINNOW_EMULATE_CUDA)
   return()
 endif()
 
-target_sources(winnow_comm PRIVATE cuda/custom_all_reduce.cu cuda/gpu_group.cc cuda/nccl.cc cuda/nccl_link.cc)
+target_sources(winnow_comm PRIVATE
+  cuda/custom_all_reduce.cu cuda/gpu_communicator.cc cuda/gpu_group.cc cuda/nccl.cc cuda/nccl_link.cc)
 target_link_libraries(winnow_comm PRIVATE winnow_cuda ${CMAKE_DL_LIBS})
 if(WINNOW_EMULATE_CUDA)
   emulate_cuda(winnow_comm)

@@ -1,5 +1,6 @@
 #include "comm/communicator.h"
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "comm/groups.h"
 
@@ -18,8 +19,10 @@ std::unique_ptr<Communicator> ConnectLoopback(Device& device, int ranks) {
 size_t CommunicatorBytes(const DeviceSpec& device, int ranks, bool shared_gpus) {
   constexpr size_t kNcclBytes = size_t{512} << 20;
   if (ranks == 1 || !device.IsGpu()) return 0;
-  return LlBufferBytes(ranks) + kLlLanes * sizeof(uint32_t) + (shared_gpus ? 0 : kNcclBytes);
+  return LlBufferBytes(ranks) + kLlLanes * sizeof(uint32_t) + (NcclAccepts(shared_gpus) ? kNcclBytes : 0);
 }
+
+bool NcclAccepts(bool shared_gpus) { return !shared_gpus || Variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1"; }
 
 Error RankTimeout(int rank, std::chrono::duration<double> timeout) {
   return Error("tensor-parallel rank {} has not answered for {} s", rank, timeout.count());

@@ -14,7 +14,8 @@ namespace winnow {
 
 inline constexpr int kMaxGroupRanks = 8;
 
-// out = or += the sum of all ranks' `partial`. Every rank gets the same bits.
+// out = or += the sum of all ranks' `partial`. Every rank gets the same bits. Up to kMaxExactRows rows, the sum is
+// in FP32 and in order of rank, so a row does not depend on the others.
 struct AllReduceOp {
   int rows = 0;
   Bf16* partial = nullptr;  // [rows, out.normed.width] It may be overwritten.
@@ -32,6 +33,12 @@ struct AllGatherOp {
   const int32_t* wanted = nullptr;  // [lines] The same on every rank. Lines with a 0 are left out, unless it is null.
 };
 
+// Every rank gets the first one's data.
+struct BroadcastOp {
+  void* data = nullptr;  // [words] of 4 bytes.
+  int words = 0;
+};
+
 // One rank's end. All ranks must run the same operations in the same order. Each takes its place in the device's
 // stream, and a graph can record it.
 class Communicator {
@@ -40,6 +47,7 @@ class Communicator {
 
   virtual void Run(const AllReduceOp& op) = 0;
   virtual void Run(const AllGatherOp& op) = 0;
+  virtual void Run(const BroadcastOp& op) = 0;
 
   virtual bool UsesNccl() const { return false; }  // For large all-reduces.
 
@@ -53,13 +61,18 @@ using Group = std::vector<std::unique_ptr<Communicator>>;
 
 struct GroupOptions {
   std::chrono::duration<double> timeout = std::chrono::seconds(20);  // For one rank's wait for another.
-  bool shared_gpus = false;  // Some ranks, of this group or another, are on the same GPU.
-  bool peer_access = true;   // GPUs may write to one another's memory.
-  bool fused = true;         // Otherwise NCCL makes even small all-reduces, wherever it works.
+  bool shared_gpus = false;       // Some ranks, of this group or another, are on the same GPU.
+  bool peer_access = true;        // GPUs may write to one another's memory.
+  bool custom_all_reduce = true;  // Otherwise NCCL makes even small all-reduces, in BF16, wherever it works.
+
+  // GPUs are tested and timed with up to so many rows of so many values. Each test must end in time.
+  int rows = 8;
+  int width = 256;
+  std::chrono::duration<double> check_timeout = std::chrono::seconds(3);
 };
 
-// For 2 to kMaxGroupRanks devices of one kind, which must be idle and outlive the group. GPUs take the fastest way that
-// gets some all-reduces right. Throws Error if there is none.
+// For 2 to kMaxGroupRanks devices of one kind, which must be idle and outlive the group. GPUs take the fastest ways
+// that pass their tests, during which no thread may allocate memory for any GPU. Throws Error if there is no way.
 Group ConnectGroup(std::span<Device* const> devices, const GroupOptions& options);
 
 // For benchmarks: rank 0 of a group whose other ranks send back its own data at once.

@@ -13,8 +13,8 @@ std::unique_ptr<Communicator> LoopBackThread(Device& device, int ranks);
 Group ConnectGpus(std::span<Device* const> devices, const GroupOptions& options);
 std::unique_ptr<Communicator> LoopBackGpu(Device& device, int ranks);
 
-// Whether every rank gets the host's sums of so many rows, several times in a row.
-bool AllReducesCorrectly(std::span<Device* const> devices, const Group& group, int rows);
+// NCCL takes ranks that share a GPU only from version 2.30, and only on request.
+bool NcclAccepts(bool shared_gpus);
 
 Error RankTimeout(int rank, std::chrono::duration<double> timeout);
 

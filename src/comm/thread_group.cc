@@ -116,6 +116,10 @@ class ThreadCommunicator final : public Communicator {
     });
   }
 
+  void Run(const BroadcastOp& op) override {
+    Run(AllGatherOp{.lines = 1, .data = op.data, .words = op.words, .part = op.words});
+  }
+
   void Abort() override { rendezvous_->Break(); }
   void ThrowIfBroken() const override { rendezvous_->ThrowIfBroken(); }
 

@@ -91,6 +91,11 @@ class Device : public DeviceSpec {
   virtual std::unique_ptr<CopyStream> CreateCopyStream() = 0;
   virtual void Synchronize() = 0;
 
+  // For a thread that would otherwise first use the device by freeing something of it.
+  virtual void SelectForCleanUp() const noexcept {}
+  // The cores of its NUMA node, on which to run the thread that feeds it. None if any will do.
+  virtual std::span<const int> NearbyCores() const { return {}; }
+
   virtual BenchmarkSupport& benchmark_support() = 0;
 };
 

@@ -9,6 +9,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/affinity.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "base/random.h"
@@ -20,6 +21,7 @@
 #include "engine/scheduler/scheduler.h"
 #include "engine/startup_log.h"
 #include "engine/validation.h"
+#include "engine/warm_up.h"
 #include "engine/watchdog.h"
 
 namespace winnow {
@@ -69,10 +71,13 @@ class Engine::Loop {
         ranks_(std::move(ranks)),
         scheduler_(plan.capacity, options.speculation, ranks_.lanes) {
     stats_ = scheduler_.Stats();
-    const Deployment deployment{options, checkpoint, plan, ranks_, ShowLoading(options, plan)};
+    ConnectStages(options, plan.capacity.rows, checkpoint.config().hidden, ranks_);
+    ParallelLoad loading(options, ShowLoading(options, plan));
+    const Deployment deployment{options, checkpoint, plan, ranks_, loading};
     executor_ = plan.capacity.stages > 1 ? StartPipeline(deployment, [this] { Wake(); }) : StartSingleStage(deployment);
     checkpoint.RequireUnchanged();
     const auto timeout = options.StallTimeout(ranks_.devices.front()->IsGpu());
+    SizeChunks(options, plan.capacity);
     watchdog_.emplace(timeout, options.stall_clock, [this, timeout] {
       Fail(fmt::format("a step has stalled for {} s, which is the --stall-timeout", timeout.count()));
     });
@@ -118,6 +123,7 @@ class Engine::Loop {
     }
     wake_.notify_one();
     thread_.join();
+    ranks_.devices.front()->SelectForCleanUp();
   }
 
  private:
@@ -132,7 +138,19 @@ class Engine::Loop {
     std::vector<RequestId> cancellations;
   };
 
+  // The CPU has nothing to warm up, and its largest step can take minutes.
+  void SizeChunks(const EngineOptions& options, const Capacity& capacity) {
+    const bool on_gpu = ranks_.devices.front()->IsGpu();
+    ChunkSizer& sizer = scheduler_.chunk_sizer();
+    sizer = {capacity.stages, capacity.rows, on_gpu ? ChunkSizer::kLeastRows : capacity.rows,
+             options.StallTimeout(on_gpu)};
+    if (!on_gpu || options.FirstStage() > 0) return;
+    const ScopedAffinity affinity(executor_->Cores());
+    sizer = WarmUp(*executor_, capacity, info_, sizer, [this] { TakeMessages(/*busy=*/false); });
+  }
+
   void Main() {
+    const ScopedAffinity affinity(executor_->Cores());
     try {
       for (bool busy = false; TakeMessages(busy); Publish()) {
         watchdog_->Begin();

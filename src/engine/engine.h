@@ -31,7 +31,8 @@ struct EngineInfo {
 // Each host of a cluster has an engine, but only host 0's takes requests. The others just run their stages.
 class Engine {
  public:
-  // Plans memory, loads the model and records the graphs. Throws Error if the options or the model cannot be served.
+  // Plans memory, loads the model, records the graphs and warms GPUs up. Throws Error if the options or the model
+  // cannot be served.
   explicit Engine(const EngineOptions& options);
   // The same on devices that are already open, in place of those that the options name.
   Engine(const EngineOptions& options, Ranks ranks);

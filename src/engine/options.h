@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/error.h"
 #include "base/stall_timer.h"
 #include "comm/cluster.h"
 #include "device/device.h"
@@ -32,6 +33,7 @@ struct SpeculationOptions {
   DraftMethod method = DraftMethod::kMtp;
   bool adaptive = true;  // num_speculative_tokens is only the ceiling.
   bool waves = true;     // Drafts may follow their token through idle stages, a row at a time.
+  bool warns = true;     // When drafts are hardly ever accepted.
 
   // If set, drafts are accepted by chance, for timing. [num_speculative_tokens] That all up to this one are.
   std::vector<double> synthetic_rates;
@@ -61,8 +63,9 @@ struct EngineOptions {
   int pipeline_parallel_size = 1;
   int tensor_parallel_size = 1;  // Ranks in each stage. They are numbered stage by stage.
   bool disable_custom_all_reduce = false;
-  Cluster* cluster = nullptr;   // Null on a lone host. Its hosts divide the stages equally.
-  std::vector<int> device_ids;  // The GPU of each rank of this host. By default they count up from device.gpu.
+  Cluster* cluster = nullptr;          // Null on a lone host. Its hosts divide the stages equally.
+  std::vector<int> device_ids;         // The GPU of each rank of this host. By default they count up from device.gpu.
+  std::vector<int> cuda_capabilities;  // For each GPU by its number, in place of device.cuda_capability.
   // The engine fails if no stage finishes a step for so long, or a rank waits so long for another.
   std::optional<std::chrono::duration<double>> stall_timeout;
   StallTimer::Clock stall_clock = std::chrono::steady_clock::now;  // By which steps are timed. Tests have their own.
@@ -96,6 +99,12 @@ struct EngineOptions {
   int FirstStage() const { return cluster != nullptr ? cluster->host() * HostStages() : 0; }
   int HostRanks() const { return HostStages() * tensor_parallel_size; }
   int FirstRank() const { return FirstStage() * tensor_parallel_size; }
+  std::optional<int> CapabilityOf(int gpu) const {
+    if (cuda_capabilities.empty()) return device.cuda_capability;
+    if (gpu < std::ssize(cuda_capabilities)) return cuda_capabilities[gpu];
+    throw Error("the ranks need GPU {}, but --cuda-capability lists {}, numbered from 0", gpu,
+                cuda_capabilities.size());
+  }
   std::chrono::duration<double> StallTimeout(bool on_gpu) const {
     return stall_timeout.value_or(on_gpu ? kGpuStallTimeout : kCpuStallTimeout);
   }

@@ -73,6 +73,12 @@ struct Step {
   bool split_off = false;  // It has the chains of a mixed step, whose chunks are the next.
 
   bool IsDecodeOnly() const { return entries.back().IsChain(); }
+  // Where its furthest chunk starts, or -1 if it has none.
+  int PrefillPosition() const {
+    int position = -1;
+    for (const Entry& entry : entries) position = entry.IsChain() ? position : std::max(position, entry.position);
+    return position;
+  }
   bool IsMasked() const { return std::ranges::any_of(entries, &Entry::masked); }
 };
 
@@ -101,14 +107,15 @@ inline void ConsumeDrafts(std::vector<int32_t>& drafts, std::span<const int32_t>
   drafts.erase(drafts.begin(), token == tokens.end() ? draft : drafts.end());
 }
 
-// How long a stage took over a step that only decodes, or over one draft pass.
+// How long a stage took over a step, or over one draft pass.
 struct Timing {
   static constexpr int kDraftPass = -1;
 
   int stage = 0;
   int rows = 0;
   double milliseconds = 0;
-  int passes = 0;  // Draft passes that one graph ran with the step, whose chains all had as many drafts.
+  int passes = 0;             // Draft passes that one graph ran with the step, whose chains all had as many drafts.
+  int prefill_position = -1;  // See Step.
 };
 
 }  // namespace winnow

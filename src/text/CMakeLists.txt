@@ -25,5 +25,5 @@ winnow_library(grammar
     schema/scalars.cc
   PUBLIC winnow_text
   PRIVATE xgrammar)
-# It gives XGrammar its logging functions, which grammar_test replaces.
-set_source_files_properties(grammar/helper_main.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Only these use XGrammar. The first gives it its logging functions, which grammar_test replaces.
+set_source_files_properties(grammar/helper_main.cc grammar/serialization.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

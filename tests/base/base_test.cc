@@ -104,7 +104,7 @@ std::string ErrorFromReading(const std::filesystem::path& path) {
 }
 
 TEST(ReadTextFile, DropsOnlyALeadingByteOrderMark) {
-  const test::TempFolder folder;
+  const TempFolder folder;
   const std::string text("a\r\n\0\xEF\xBB\xBF", 7);
   EXPECT_EQ(ReadTextFile(folder.Write("plain", text)), text);
   EXPECT_EQ(ReadTextFile(folder.Write("with mark", "\xEF\xBB\xBF" + text)), text);
@@ -112,7 +112,7 @@ TEST(ReadTextFile, DropsOnlyALeadingByteOrderMark) {
 }
 
 TEST(ReadTextFile, NamesTheFileAndTheCause) {
-  const test::TempFolder folder;
+  const TempFolder folder;
   const std::string path = folder.path();
   EXPECT_EQ(ErrorFromReading(path + "/absent"), "cannot read " + path + "/absent: No such file or directory");
   EXPECT_EQ(ErrorFromReading(path), "cannot read " + path + ": it is a folder");

@@ -15,7 +15,7 @@ namespace {
 constexpr int kGlmVocabulary = 154880;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-std::string Describe(const Sampling& s) {
+std::string DescribeSampling(const Sampling& s) {
   return fmt::format("temperature {} top_k {} top_p {} min_p {}", s.temperature, s.top_k, s.top_p, s.min_p);
 }
 
@@ -26,7 +26,7 @@ class Sampler : public DeviceTest {
     for (size_t i = 0, failures = 0; i < draws.size() && failures < 3; ++i) {
       const testing::AssertionResult wins = WinsGumbelMax(draws[i], SurvivingLogits(draws[i]), tokens[i]);
       EXPECT_TRUE(wins) << "line " << i << " of " << draws[i].logits.size() << " logits, "
-                        << Describe(draws[i].sampling);
+                        << DescribeSampling(draws[i].sampling);
       failures += wins ? 0 : 1;
     }
   }
@@ -254,8 +254,8 @@ TEST_P(Sampler, FollowsTheDistribution) {
       counted += seen;
       ++freedom;
     }
-    EXPECT_EQ(counted, kDraws) << Describe(sampling);
-    EXPECT_LT(chi_square, freedom + 4 * std::sqrt(2 * freedom)) << Describe(sampling);  // Four deviations.
+    EXPECT_EQ(counted, kDraws) << DescribeSampling(sampling);
+    EXPECT_LT(chi_square, freedom + 4 * std::sqrt(2 * freedom)) << DescribeSampling(sampling);  // Four deviations.
   }
 }
 

@@ -127,7 +127,7 @@ def check_kernels(setting, log):
         expected |= hoppers - {"MlaDecode"} | {"MlaSplit", "DownCombine"}
     else:
         expected |= hoppers
-    assert launched >= expected | ({"AllReduce", "AllGather"} if setting.ranks > 1 else set())
+    assert launched >= expected | ({"OneShotAllReduce", "AllGather"} if setting.ranks > 1 else set())
     assert not launched & hoppers - expected
 
 
@@ -178,9 +178,7 @@ def test_a_long_prompt_with_the_real_index_topk(twin, setting):
     scores, log = run_driver(twin.folder if IS_FULL else ROOT / MODEL, setting, runs, index_topk=long["index_topk"])
     assert not errors_beyond_limits(setting.cache, (f"Passes of {rows}" for _, rows in runs), scores, repeat(case))
     if IS_FULL:
-        assert ("AttendToSplit" if setting.portable or setting.ranks == 8 else "AttendToResident") in launched_kernels(
-            log
-        )
+        assert ("MlaSplit" if setting.portable or setting.ranks == 8 else "MlaDecode") in launched_kernels(log)
 
 
 @pytest.mark.parametrize("twin", ["fp8"], indirect=True)

@@ -116,6 +116,14 @@ def test_builds_for_the_gpus_or_says_why_not(machine, gpus, nvcc, expected):
     assert machine.calls("cmake") == []
 
 
+@pytest.mark.parametrize(("gpus", "loads", "said"), [("8.0 8.0", 1, True), ("8.0", 1, False), ("8.0 8.0", 0, False)])
+def test_recommends_nccl_where_several_gpus_lack_it(machine, gpus, loads, said):
+    machine.fake("nvidia-smi", f"printf '%s\\n' {gpus}")
+    machine.fake("nvcc", NVCC)
+    machine.fake("python3", f"[[ $2 != *libnccl* ]] || exit {loads}")
+    assert ("install libnccl2" in machine.start("run").stderr) == said
+
+
 def installs_with_apt():
     release = platform.freedesktop_os_release()
     return (release["ID"], release.get("VERSION_ID")) in [("debian", "12"), ("ubuntu", "24.04")]

@@ -10,6 +10,7 @@ CommandEntry GenerateCommand();
 CommandEntry ChatCommand();
 CommandEntry PlanCommand();
 CommandEntry VerifyCommand();
+CommandEntry DoctorCommand();
 CommandEntry BenchStepCommand();
 CommandEntry BenchServeCommand();
 CommandEntry BenchCompareCommand();

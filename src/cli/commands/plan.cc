@@ -128,6 +128,7 @@ class Plan : public Command {
       const bool on_cpu = !ranks.empty() && !ranks.front()->IsGpu();
       ranks.push_back(on_cpu ? ranks.front() : &Find(id));
     }
+    RequireUniformGroups(ranks, options_.engine.tensor_parallel_size);
     return ranks;
   }
 
@@ -140,6 +141,7 @@ class Plan : public Command {
   std::unique_ptr<DeviceSpec> Open(int id) const {
     DeviceOptions options = options_.engine.device;
     options.gpu = id;
+    options.cuda_capability = options_.engine.CapabilityOf(id);
     if (devices_.size() == 1) return OpenDevice(options);
     options.kind = DeviceKind::kCuda;  // As the first rank is.
     try {
@@ -152,10 +154,13 @@ class Plan : public Command {
   std::unique_ptr<DeviceSpec> Describe(int id) const {
     const DeviceOptions& options = options_.engine.device;
     if (options.kind == DeviceKind::kCpu) throw Error("--gpus cannot go with --device cpu");
+    if (const size_t listed = options_.engine.cuda_capabilities.size(); listed > 0 && listed != described_.size()) {
+      throw Error("--gpus describes {} GPUs, but --cuda-capability lists {}", described_.size(), listed);
+    }
     if (id >= std::ssize(described_)) {
       throw Error("the ranks need GPU {}, but --gpus describes {}, numbered from 0", id, described_.size());
     }
-    return DescribeGpu(described_[id], options.cuda_capability.value_or(kDescribedCapability));
+    return DescribeGpu(described_[id], options_.engine.CapabilityOf(id).value_or(kDescribedCapability));
   }
 
   ModelSource source_;

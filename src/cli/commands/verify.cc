@@ -94,6 +94,7 @@ Json ToJson(const Trial& trial) {
           {"device_ids", RankGpus(options)},
           {"layer_partition", OrNull(options.layer_partition)},
           {"cuda_capability", OrNull(options.device.cuda_capability)},
+          {"cuda_capabilities", options.cuda_capabilities},
           {"max_num_batched_tokens", OrNull(options.max_num_batched_tokens)},
           {"enforce_eager", IsEager(options)},
           {"num_speculative_tokens", options.num_speculative_tokens},
@@ -119,10 +120,16 @@ Json ToJson(const Verification& result, const std::vector<Request>& requests) {
                            {"given", ToJson(answer)},
                            {"plainest", ToJson(result.plainest.answers[request])}});
   }
-  return {{"agrees", std::ranges::all_of(result.comparisons, Agrees)},
+  Json layers = Json::array();
+  for (const auto& [layer, gpu, rows, error, agrees] : result.layers) {
+    layers.push_back({{"layer", layer}, {"gpu", gpu}, {"rows", rows}, {"error", error}, {"agrees", agrees}});
+  }
+  return {{"agrees", std::ranges::all_of(result.comparisons, Agrees) &&
+                         std::ranges::all_of(result.layers, &LayerDifference::agrees)},
           {"given", ToJson(result.given)},
           {"plainest", ToJson(result.plainest)},
-          {"comparisons", comparisons}};
+          {"comparisons", comparisons},
+          {"layers", layers}};
 }
 
 void PrintSetup(const char* name, const Trial& trial) {
@@ -152,6 +159,15 @@ void Print(const Verification& result, const std::vector<Request>& requests) {
                *verdict.first_difference, requests[request].prompt.size(), together ? "beside the others" : "alone",
                detail);
   }
+  for (const auto& [layer, gpu, rows, error, agrees] : result.layers) {
+    if (agrees) continue;
+    fmt::print("Mismatch   layer {} on GPU {} differs from the CPU's by {:.1f}%, in a pass of {} rows\n", layer, gpu,
+               100 * error, rows);
+  }
+  if (!result.layers.empty()) {
+    fmt::print("Layers     0 to {} differ from the CPU's by at most {:.1f}%\n", result.layers.back().layer,
+               100 * std::ranges::max(result.layers, {}, &LayerDifference::error).error);
+  }
   fmt::print("Agreement  {} of {} answers\n", std::ranges::count_if(result.comparisons, Agrees),
              result.comparisons.size());
 }
@@ -161,6 +177,9 @@ class VerifySetup : public Command {
   void Declare(const Flags& flags) override {
     flags.Value("--max-tokens", "N", fmt::format("Of each answer ({})", max_tokens_),
                 [this](const std::string& value) { max_tokens_ = ParseInt(value, 1, kMaxTokens); });
+    flags.Value("--compare-layers", "N",
+                "Compare so many layers on each GPU with the CPU (up to the first with experts)",
+                [this](const std::string& value) { layers_ = ParseInt(value, 0); });
     flags.Value("--report", "FILE", fmt::format("Where to write the report, as JSON ({})", report_path_),
                 [this](const std::string& value) { report_path_ = value; });
     DeclareModelFlags(flags, source_, options_);
@@ -174,7 +193,7 @@ class VerifySetup : public Command {
     Write(report);  // First, so that a bad path does not waste the runs.
     try {
       const std::vector<Request> requests = MakeRequests(options_, max_tokens_);
-      const Verification result = Verify(options_.engine, requests);
+      const Verification result = Verify(options_.engine, requests, layers_);
       Print(result, requests);
       report.update(ToJson(result, requests));
     } catch (const std::exception& error) {
@@ -194,6 +213,7 @@ class VerifySetup : public Command {
   ServingOptions options_;
   ServerOptions server_;
   int max_tokens_ = 128;
+  std::optional<int> layers_;
   std::string report_path_ = "winnow-verify.json";
 };
 

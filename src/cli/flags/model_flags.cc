@@ -52,13 +52,22 @@ void DeclareWeights(const Flags& flags, EngineOptions& options) {
               [&](Text value) { options.seed = ParseUnsigned(value); });
 }
 
-void DeclareDevice(const Flags& flags, DeviceOptions& options) {
+void DeclareDevice(const Flags& flags, EngineOptions& engine) {
+  DeviceOptions& options = engine.device;
   flags.Value("--device", "KIND", "auto, cpu or cuda. auto takes a GPU if there is one", [&](Text value) {
     constexpr std::array kKinds = {DeviceKind::kAuto, DeviceKind::kCpu, DeviceKind::kCuda};
     options.kind = kKinds.at(ParseChoice(value, {"auto", "cpu", "cuda"}));
   });
-  flags.Value("--cuda-capability", "X.Y", "Choose kernels as on that older GPU",
-              [&](Text value) { options.cuda_capability = ParseCapability(value); });
+  flags.Value("--cuda-capability", "X.Y,...", "Choose kernels as on that older GPU. A list has one for each GPU",
+              [&](Text value) {
+                if (value.find(',') == std::string::npos) {
+                  options.cuda_capability = ParseCapability(value);
+                  return;
+                }
+                for (const std::string_view each : SplitList(value)) {
+                  engine.cuda_capabilities.push_back(ParseCapability(std::string(each)));
+                }
+              });
   flags.Value("--threads", "N", "CPU threads of each rank (the ranks divide the cores)",
               [&](Text value) { options.threads = ParseInt(value, 1, 1024); });
   flags.Value("--data-parallel-size", "1", "Also -dp. Only 1 is supported", RequireOneRank);
@@ -171,7 +180,7 @@ void DeclareHosts(const Flags& flags, ServerOptions& server) {
 void DeclareModel(const Flags& flags, ModelSource& source, EngineOptions& options) {
   DeclareSource(flags.Under("Model"), source);
   DeclareWeights(flags.Under("Model"), options);
-  DeclareDevice(flags.Under("Device"), options.device);
+  DeclareDevice(flags.Under("Device"), options);
   DeclareStep(flags.Under("Engine"), source, options);
 }
 

@@ -1,4 +1,4 @@
-// The custom one-shot all-reduce and all-gather. A small one takes one epoch, and so one crossing of the wire.
+// The custom collectives. A thread talks only to the same thread of each peer, so no block waits for another to start.
 
 #include <algorithm>
 
@@ -17,6 +17,8 @@ struct CollectiveParams {
   Op op;
 };
 
+using Packets = uint2[kMaxGroupRanks];  // The words of one for each rank.
+
 // One thread's lane. It keeps the epoch in a register while it lives.
 class LlChannel {
  public:
@@ -31,14 +33,20 @@ class LlChannel {
 
   __device__ int lane() const { return lane_; }
 
-  // Runs one epoch. Where a rank does not answer, this one's words stand in, so that later kernels get valid input.
-  __device__ void Swap(uint2 mine, uint2 (&all)[kMaxGroupRanks]) {
+  __device__ void AllGather(uint2 mine, Packets& all) {
+#pragma unroll
+    for (int r = 0; r < kMaxGroupRanks; ++r) all[r] = mine;
+    AllToAll(all);
+  }
+
+  // Runs one epoch: sends all[r] to rank r, and puts that rank's in its place. Where a rank does not answer, what was
+  // sent stands in, so that later kernels get valid input.
+  __device__ void AllToAll(Packets& all) {
     const int at = ++epoch_ % 2 * buffers_.ranks * kLlLanes + lane_;
     unsigned missing = (1U << buffers_.ranks) - 1 - (1U << buffers_.rank);
 #pragma unroll
     for (int r = 0; r < kMaxGroupRanks; ++r) {
-      all[r] = mine;
-      if (missing >> r & 1) StoreVolatile(buffers_.send_buffers[r] + at, {mine.x, epoch_, mine.y, epoch_});
+      if (missing >> r & 1) StoreVolatile(buffers_.send_buffers[r] + at, {all[r].x, epoch_, all[r].y, epoch_});
     }
     int64_t since = -1;
     for (unsigned polls = 1; missing != 0; ++polls) {
@@ -72,8 +80,17 @@ class LlChannel {
   bool given_up_ = false;
 };
 
+__device__ inline float4 SumInOrder(const Packets& all, int ranks) {
+  float4 sum = {};
+#pragma unroll
+  for (int r = 0; r < kMaxGroupRanks; ++r) {
+    if (r < ranks) sum = sum + UnpackBf16(all[r]);
+  }
+  return sum;
+}
+
 // A packet is four values. The residual and the next norm are applied on arrival.
-__global__ __launch_bounds__(kThreads) void AllReduceKernel(
+__global__ __launch_bounds__(kThreads) void OneShotAllReduceKernel(
     const __grid_constant__ CollectiveParams<AllReduceOp> params) {
   const AllReduceOp& op = params.op;
   const int row_packets = op.out.normed.width / 4;
@@ -88,15 +105,71 @@ __global__ __launch_bounds__(kThreads) void AllReduceKernel(
     const HiddenInputs epilogue_args = LoadHidden(op.out, op.next_norm, op.add, row, col);
     float4 sum = {};
     if (i < packets) {
-      uint2 all[kMaxGroupRanks];
-      channel.Swap(reinterpret_cast<const uint2*>(op.partial)[i], all);
-#pragma unroll
-      for (int r = 0; r < kMaxGroupRanks; ++r) {
-        if (r < params.buffers.ranks) sum = sum + UnpackBf16(all[r]);
-      }
+      Packets all;
+      channel.AllGather(reinterpret_cast<const uint2*>(op.partial)[i], all);
+      sum = SumInOrder(all, params.buffers.ranks);
     }
     StoreHidden(op.out, epilogue_args, op.add, row, col, sum);
   }
+}
+
+// Of every ranks * kWarpSize packets, each rank is given kWarpSize. A thread sends each rank its packet, reduces the
+// ones that it gets to one, and shares that. It calls `store` with its whole warp, perhaps for packets past the end.
+template <typename Load, typename Reduce, typename Store>
+__device__ inline void TwoShot(const LlBuffers& buffers, int packets, Load load, Reduce reduce, Store store) {
+  LlChannel channel(buffers);
+  const int ranks = buffers.ranks;
+  for (int i = (channel.lane() - Lane()) * ranks + Lane(); i - Lane() < packets; i += gridDim.x * kThreads * ranks) {
+    Packets all;
+#pragma unroll
+    for (int r = 0; r < kMaxGroupRanks; ++r) {
+      all[r] = r < ranks && i + r * kWarpSize < packets ? load(i + r * kWarpSize) : uint2{};
+    }
+    channel.AllToAll(all);
+    channel.AllGather(reduce(all, i + buffers.rank * kWarpSize), all);
+#pragma unroll
+    for (int r = 0; r < kMaxGroupRanks; ++r) {
+      if (r < ranks) store(i + r * kWarpSize, all[r]);
+    }
+  }
+}
+
+// The residual is the same on every rank, so the one that sums can add it. What it shares is then rounded just once, as
+// in the one-shot kernel.
+__global__ __launch_bounds__(kThreads) void TwoShotAllReduceKernel(
+    const __grid_constant__ CollectiveParams<AllReduceOp> params) {
+  const AllReduceOp& op = params.op;
+  const int row_packets = op.out.normed.width / 4;
+  const int packets = op.rows * row_packets;
+  ReleaseSuccessor();  // As above.
+  AwaitPredecessor();
+  TwoShot(
+      params.buffers, packets, [&](int i) { return reinterpret_cast<const uint2*>(op.partial)[i]; },
+      [&](const Packets& all, int i) {
+        const float4 sum = SumInOrder(all, params.buffers.ranks);
+        if (!op.add || i >= packets) return PackBf16(sum);
+        return PackBf16(sum + UnpackBf16(__ldcg(reinterpret_cast<const uint2*>(op.out.residual) + i)));
+      },
+      [&](int i, uint2 sum) {
+        StoreHidden(op.out, op.next_norm, /*add=*/false, i < packets ? i / row_packets : -1, i % row_packets * 4,
+                    UnpackBf16(sum));
+      });
+}
+
+// A scatter and an all-gather, so that the first rank's link carries the data twice and not once for each rank.
+__global__ __launch_bounds__(kThreads) void BroadcastKernel(
+    const __grid_constant__ CollectiveParams<BroadcastOp> params) {
+  auto* const words = static_cast<uint32_t*>(params.op.data);
+  const int count = params.op.words;
+  AwaitPredecessor();
+  TwoShot(
+      params.buffers, CeilDiv(count, 2),
+      [&](int i) { return uint2{words[2 * i], 2 * i + 1 < count ? words[2 * i + 1] : 0}; },
+      [](const Packets& all, int) { return all[0]; },
+      [&](int i, uint2 packet) {
+        if (2 * i < count) words[2 * i] = packet.x;
+        if (2 * i + 1 < count) words[2 * i + 1] = packet.y;
+      });
 }
 
 __global__ __launch_bounds__(kThreads) void AllGatherKernel(
@@ -113,8 +186,8 @@ __global__ __launch_bounds__(kThreads) void AllGatherKernel(
       return offset < op.part && rank * op.part + offset < op.words ? line + rank * op.part + offset : nullptr;
     };
     const auto mine = [&](int half) { return word(params.buffers.rank, half) ? *word(params.buffers.rank, half) : 0; };
-    uint2 all[kMaxGroupRanks];
-    channel.Swap({mine(0), mine(1)}, all);
+    Packets all;
+    channel.AllGather({mine(0), mine(1)}, all);
 #pragma unroll
     for (int r = 0; r < kMaxGroupRanks; ++r) {
       if (word(r, 0) != nullptr) *word(r, 0) = all[r].x;
@@ -127,13 +200,26 @@ Grid GridFor(const LlBuffers& buffers, int64_t packets) {
   return {dim3(static_cast<unsigned>(CeilDiv<int64_t>(std::min<int64_t>(packets, buffers.lanes), kThreads))), kThreads};
 }
 
-}  // namespace
-
-void LaunchCustomCollective(Stream& stream, const LlBuffers& buffers, const AllReduceOp& op) {
-  stream.Launch(AllReduceKernel, GridFor(buffers, int64_t{op.rows} * op.out.normed.width / 4), {buffers, op});
+Grid TwoShotGrid(const LlBuffers& buffers, int64_t packets) {
+  return GridFor(buffers, CeilDiv<int64_t>(packets, buffers.ranks));
 }
 
-void LaunchCustomCollective(Stream& stream, const LlBuffers& buffers, const AllGatherOp& op) {
+}  // namespace
+
+void LaunchOneShot(Stream& stream, const LlBuffers& buffers, const AllReduceOp& op) {
+  stream.Launch(OneShotAllReduceKernel, GridFor(buffers, int64_t{op.rows} * op.out.normed.width / 4), {buffers, op});
+}
+
+void LaunchTwoShot(Stream& stream, const LlBuffers& buffers, const AllReduceOp& op) {
+  stream.Launch(TwoShotAllReduceKernel, TwoShotGrid(buffers, int64_t{op.rows} * op.out.normed.width / 4),
+                {buffers, op});
+}
+
+void LaunchBroadcast(Stream& stream, const LlBuffers& buffers, const BroadcastOp& op) {
+  stream.Launch(BroadcastKernel, TwoShotGrid(buffers, CeilDiv(op.words, 2)), {buffers, op});
+}
+
+void LaunchAllGather(Stream& stream, const LlBuffers& buffers, const AllGatherOp& op) {
   stream.Launch(AllGatherKernel, GridFor(buffers, int64_t{op.lines} * CeilDiv(op.part, 2)), {buffers, op});
 }
 

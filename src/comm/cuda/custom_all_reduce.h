@@ -19,8 +19,12 @@ struct LlBuffers {
   Watch* watch = nullptr;
 };
 
-// The sum is in FP32 and in order of rank.
-void LaunchCustomCollective(Stream& stream, const LlBuffers& buffers, const AllReduceOp& op);
-void LaunchCustomCollective(Stream& stream, const LlBuffers& buffers, const AllGatherOp& op);
+// All-reduces that give the same bits. In one shot, each rank sends all its values to every other. In two, each sums a
+// part and shares the result, which takes two crossings of the link but only 2 / ranks of the bytes.
+void LaunchOneShot(Stream& stream, const LlBuffers& buffers, const AllReduceOp& op);
+void LaunchTwoShot(Stream& stream, const LlBuffers& buffers, const AllReduceOp& op);
+
+void LaunchAllGather(Stream& stream, const LlBuffers& buffers, const AllGatherOp& op);
+void LaunchBroadcast(Stream& stream, const LlBuffers& buffers, const BroadcastOp& op);
 
 }  // namespace winnow::cuda

@@ -3,21 +3,30 @@
 #include <dlfcn.h>
 
 #include <bit>
+#include <cstdlib>
 #include <thread>
 #include <utility>
 
 #include "base/error.h"
+#include "comm/gpu_links.h"
 
 namespace winnow::cuda {
 namespace {
 
 constexpr const char* kFile = "libnccl.so.2";
 
+// By default NCCL connects each algorithm at its first use. That allocates, perhaps in the middle of a request and
+// while another collective waits.
+[[maybe_unused]] const int kEagerConnections = setenv("NCCL_RUNTIME_CONNECT", "0", /*replace=*/1);
+
 template <typename Function>
 Function* Find(const char* name) {
   static void* const kLibrary = dlopen(kFile, RTLD_LAZY | RTLD_LOCAL);
-  void* const symbol = kLibrary != nullptr ? dlsym(kLibrary, name) : nullptr;
-  if (symbol == nullptr) throw Error("cannot load {} from {}", name, kFile);
+  if (kLibrary == nullptr) {
+    throw Error("{} was not found. Install libnccl2, or put its folder in LD_LIBRARY_PATH", kFile);
+  }
+  void* const symbol = dlsym(kLibrary, name);
+  if (symbol == nullptr) throw Error("{} lacks {}. Install a newer libnccl2", kFile, name);
   return reinterpret_cast<Function*>(symbol);
 }
 
@@ -26,6 +35,7 @@ Function* Find(const char* name) {
 
 struct Api {
   WINNOW_NCCL(ncclGetErrorString);
+  WINNOW_NCCL(ncclGetVersion);
   WINNOW_NCCL(ncclCommInitAll);
   WINNOW_NCCL(ncclGetUniqueId);
   WINNOW_NCCL(ncclCommInitRank);
@@ -33,6 +43,8 @@ struct Api {
   WINNOW_NCCL(ncclRecv);
   WINNOW_NCCL(ncclCommAbort);
   WINNOW_NCCL(ncclAllReduce);
+  WINNOW_NCCL(ncclAllGather);
+  WINNOW_NCCL(ncclBroadcast);
 
   void Check(ncclResult_t status, const char* doing) const {
     if (status != ncclSuccess) throw Error("NCCL failed while {}: {}", doing, ncclGetErrorString(status));
@@ -65,26 +77,38 @@ Nccl::Nccl(const Id& id, int ranks, int rank) : ranks_(1) {
       "connecting to another host");
 }
 
+template <typename Use>
+void Nccl::Call(int rank, const char* doing, const Use& use) {
+  const std::scoped_lock lock(ranks_[rank].mutex);
+  if (ranks_[rank].communicator != nullptr) Library().Check(use(ranks_[rank].communicator), doing);
+}
+
 void Nccl::Send(std::span<const std::byte> bytes, int to, cudaStream_t stream) {
-  const std::scoped_lock lock(ranks_.front().mutex);
-  ncclComm_t communicator = ranks_.front().communicator;
-  if (communicator == nullptr) return;
-  Library().Check(Library().ncclSend(bytes.data(), bytes.size(), ncclUint8, to, communicator, stream), "sending");
+  Call(0, "sending",
+       [&](ncclComm_t own) { return Library().ncclSend(bytes.data(), bytes.size(), ncclUint8, to, own, stream); });
 }
 
 void Nccl::Receive(std::span<std::byte> bytes, int from, cudaStream_t stream) {
-  const std::scoped_lock lock(ranks_.front().mutex);
-  ncclComm_t communicator = ranks_.front().communicator;
-  if (communicator == nullptr) return;
-  Library().Check(Library().ncclRecv(bytes.data(), bytes.size(), ncclUint8, from, communicator, stream), "receiving");
+  Call(0, "receiving",
+       [&](ncclComm_t own) { return Library().ncclRecv(bytes.data(), bytes.size(), ncclUint8, from, own, stream); });
 }
 
 void Nccl::AllReduce(int rank, Bf16* values, size_t count, cudaStream_t stream) {
-  const std::scoped_lock lock(ranks_[rank].mutex);
-  ncclComm_t communicator = ranks_[rank].communicator;
-  if (communicator == nullptr) return;
-  Library().Check(Library().ncclAllReduce(values, values, count, ncclBfloat16, ncclSum, communicator, stream),
-                  "all-reducing");
+  Call(rank, "all-reducing", [&](ncclComm_t own) {
+    return Library().ncclAllReduce(values, values, count, ncclBfloat16, ncclSum, own, stream);
+  });
+}
+
+void Nccl::AllGather(int rank, std::byte* parts, size_t part_bytes, cudaStream_t stream) {
+  Call(rank, "all-gathering", [&](ncclComm_t own) {
+    return Library().ncclAllGather(parts + rank * part_bytes, parts, part_bytes, ncclUint8, own, stream);
+  });
+}
+
+void Nccl::Broadcast(int rank, std::span<std::byte> bytes, cudaStream_t stream) {
+  Call(rank, "broadcasting", [&](ncclComm_t own) {
+    return Library().ncclBroadcast(bytes.data(), bytes.data(), bytes.size(), ncclUint8, /*root=*/0, own, stream);
+  });
 }
 
 void Nccl::Abort() {
@@ -101,3 +125,9 @@ void Nccl::Abort() {
 }
 
 }  // namespace winnow::cuda
+
+std::string winnow::NcclVersion() {
+  int version = 0;
+  cuda::Library().Check(cuda::Library().ncclGetVersion(&version), "starting");
+  return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+}

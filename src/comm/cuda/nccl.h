@@ -14,7 +14,7 @@
 
 namespace winnow::cuda {
 
-// This process's ranks of an NCCL communicator, on distinct GPUs. The library is opened at run time.
+// This process's ranks of an NCCL communicator. The library is opened at run time.
 class Nccl {
  public:
   using Id = std::array<char, sizeof(ncclUniqueId)>;  // In a form that can be sent to another host.
@@ -26,8 +26,10 @@ class Nccl {
   Nccl(const Id& id, int ranks, int rank);
   ~Nccl() { Abort(); }  // It waits until the graphs that hold its all-reduces are gone.
 
-  // In place. Each rank calls it from a thread of its own.
+  // In place. Each rank calls them from a thread of its own.
   void AllReduce(int rank, Bf16* values, size_t count, cudaStream_t stream);
+  void AllGather(int rank, std::byte* parts, size_t part_bytes, cudaStream_t stream);
+  void Broadcast(int rank, std::span<std::byte> bytes, cudaStream_t stream);  // From rank 0.
   // For a process with one rank.
   void Send(std::span<const std::byte> bytes, int to, cudaStream_t stream);
   void Receive(std::span<std::byte> bytes, int from, cudaStream_t stream);
@@ -39,6 +41,10 @@ class Nccl {
     std::mutex mutex;
     ncclComm_t communicator = nullptr;
   };
+
+  // Calls use(communicator), unless that has been aborted.
+  template <typename Use>
+  void Call(int rank, const char* doing, const Use& use);
 
   std::vector<Rank> ranks_;
   std::once_flag aborted_;

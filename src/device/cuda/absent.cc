@@ -7,6 +7,8 @@ namespace winnow {
 
 constexpr const char* kReason = "this build has no CUDA support";
 
+CudaDriver FindCudaDriver() { return {}; }
+
 std::optional<std::string> WhyCudaIsUnusable(int /*gpu*/) { return kReason; }
 
 std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& /*options*/, const cuda::Fp4Library& /*fp4_library*/) {

@@ -1,8 +1,11 @@
 #include "device/cuda/cuda_device.h"
 
+#include <array>
 #include <cstdlib>
 #include <utility>
 
+#include "base/affinity.h"
+#include "base/ascii.h"
 #include "base/error.h"
 #include "device/cuda/benchmark_support.h"
 #include "device/cuda/gpu_spec.h"
@@ -19,6 +22,12 @@ namespace {
 // kernels that are running, which deadlocks if one of those waits for a peer. This covers NCCL's and cuBLASLt's kernels
 // too. It is set before main, while no other thread can be reading the environment.
 [[maybe_unused]] const int kEagerLoading = setenv("CUDA_MODULE_LOADING", "EAGER", /*replace=*/1);
+
+std::vector<int> CoresNearGpu(int gpu) {
+  std::array<char, 256> bus_id{};
+  Check(cudaDeviceGetPCIBusId(bus_id.data(), bus_id.size(), gpu), "asking for the GPU's bus");
+  return CoresNear(std::filesystem::path("/sys/bus/pci/devices") / AsciiLower(bus_id.data()));
+}
 
 class StreamGraph final : public Graph {
  public:
@@ -45,6 +54,7 @@ class StreamGraph final : public Graph {
   }
 
   void Launch() override {
+    stream_.Select();
     Check(cudaGraphLaunch(executable_.get(), stream_.handle()), "launching a graph");
     stream_.Fence();
   }
@@ -59,9 +69,10 @@ class StreamGraph final : public Graph {
 
 class CudaDevice final : public GpuSpec<Device> {
  public:
-  CudaDevice(const DeviceOptions& options, std::string name, const Gpu& real, const Gpu& target, Fp4Library fp4_library)
+  CudaDevice(const DeviceOptions& options, std::vector<int> nearby_cores, std::string name, const Gpu& real,
+             const Gpu& target, Fp4Library fp4_library)
       : GpuSpec(std::move(name), real.capability, target),
-        index_(options.gpu),
+        nearby_cores_(std::move(nearby_cores)),
         stream_(target, options.wait_timeout),
         uploader_(stream_),
         fp4_library_(std::move(fp4_library)) {
@@ -86,8 +97,12 @@ class CudaDevice final : public GpuSpec<Device> {
 
   Buffer AllocatePinned(size_t bytes) override {
     Select();
+    const ScopedAffinity affinity(nearby_cores_);
     return AllocatePinnedOnHost(bytes);
   }
+
+  void SelectForCleanUp() const noexcept override { cudaSetDevice(stream_.index()); }
+  std::span<const int> NearbyCores() const override { return nearby_cores_; }
 
   void ReserveWorkspace(const Workload& workload) override {
     const bool wants_fp4 = stream_.gpu().fp4_cores && workload.fp4_activations;
@@ -144,10 +159,9 @@ class CudaDevice final : public GpuSpec<Device> {
   }
 
  private:
-  // CUDA's current device belongs to the calling thread.
-  void Select() const { Check(cudaSetDevice(index_), "selecting the GPU"); }
+  void Select() const { stream_.Select(); }
 
-  int index_;
+  std::vector<int> nearby_cores_;
   size_t driver_bytes_ = 0;
   Stream stream_;
   Uploader uploader_;
@@ -162,7 +176,20 @@ class CudaDevice final : public GpuSpec<Device> {
 
 Stream& SelectStream(Device& device) { return dynamic_cast<CudaDevice&>(device).stream(); }
 
+std::vector<int> GpusOf(std::span<Device* const> devices) {
+  std::vector<int> gpus;
+  for (Device* device : devices) gpus.push_back(SelectStream(*device).index());
+  return gpus;
+}
+
 }  // namespace cuda
+
+CudaDriver FindCudaDriver() {
+  CudaDriver driver;
+  cudaDriverGetVersion(&driver.version);
+  if (cudaGetDeviceCount(&driver.gpus) != cudaSuccess) driver.gpus = 0;
+  return driver;
+}
 
 std::optional<std::string> WhyCudaIsUnusable(int gpu) {
   int count = 0;
@@ -184,15 +211,17 @@ std::optional<std::string> WhyCudaIsUnusable(int gpu) {
 }
 
 std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options, const cuda::Fp4Library& fp4_library) {
-  cuda::Check(cudaSetDevice(options.gpu), "selecting the GPU");
+  cuda::SelectGpu(options.gpu);
   cudaDeviceProp properties{};
   cuda::Check(cudaGetDeviceProperties(&properties, options.gpu), "describing the GPU");
   const cuda::Gpu real = {.capability = properties.major * 10 + properties.minor,
                           .multiprocessors = properties.multiProcessorCount,
                           .shared_bytes = properties.sharedMemPerBlockOptin,
                           .warpgroups = cuda::HasWarpgroupKernelsForCurrentGpu()};
+  const std::vector<int> cores = cuda::CoresNearGpu(options.gpu);
+  const ScopedAffinity affinity(cores);  // For its pinned memory, and the threads that copy into that.
   const auto open = [&](const cuda::Gpu& target) {
-    return std::make_unique<cuda::CudaDevice>(options, properties.name, real, target,
+    return std::make_unique<cuda::CudaDevice>(options, cores, properties.name, real, target,
                                               fp4_library ? fp4_library : cuda::CublasLt());
   };
   cuda::Gpu target = cuda::DispatchAs(real, options.cuda_capability);

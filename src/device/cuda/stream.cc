@@ -32,6 +32,7 @@ void Check(cudaError_t status, const char* doing) {
 }
 
 Stream::Stream(const Gpu& gpu, Timeout wait_timeout) : gpu_(gpu), wait_timeout_(wait_timeout) {
+  Check(cudaGetDevice(&index_), "asking for the GPU");
   cudaStream_t stream = nullptr;
   Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
   handle_.reset(stream);

@@ -16,6 +16,8 @@ namespace winnow::cuda {
 // Throws Error, saying what we were doing.
 void Check(cudaError_t status, const char* doing);
 
+inline void SelectGpu(int index) { Check(cudaSetDevice(index), "selecting the GPU"); }
+
 template <auto kDestroy>
 struct Destroyer {
   template <typename T>
@@ -42,8 +44,12 @@ class Stream {
  public:
   using Timeout = std::optional<std::chrono::duration<double>>;
 
+  // On the calling thread's current GPU.
   Stream(const Gpu& gpu, Timeout wait_timeout);
 
+  // Makes its GPU the current one. A thread that used CUDA without that would make a context on GPU 0.
+  void Select() const { SelectGpu(index_); }
+  int index() const { return index_; }
   const Gpu& gpu() const { return gpu_; }
   cudaStream_t handle() const { return handle_.get(); }
   Timeout wait_timeout() const { return wait_timeout_; }
@@ -64,6 +70,7 @@ class Stream {
   cudaLaunchConfig_t Configure(const void* kernel, const Grid& grid);
   bool Load(const void* kernel);
 
+  int index_ = 0;
   Gpu gpu_;
   Timeout wait_timeout_;
   Owned<cudaStream_t, cudaStreamDestroy> handle_;

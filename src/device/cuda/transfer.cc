@@ -17,14 +17,13 @@ namespace {
 class CudaCopyStream final : public CopyStream {
  public:
   explicit CudaCopyStream(Stream& compute) : compute_(compute), copies_(compute.gpu(), compute.wait_timeout()) {
-    Check(cudaGetDevice(&gpu_), "asking for the GPU");
     cudaEvent_t event = nullptr;
     Check(cudaEventCreate(&event), "creating an event");
     event_.reset(event);
   }
 
   void Upload(void* to, const void* pinned, size_t bytes) override {
-    Check(cudaSetDevice(gpu_), "selecting the GPU");
+    copies_.Select();
     Check(cudaMemcpyAsync(to, pinned, bytes, cudaMemcpyHostToDevice, copies_.handle()), "copying to the GPU");
   }
 
@@ -34,13 +33,12 @@ class CudaCopyStream final : public CopyStream {
  private:
   // A wait is for the event as it was last recorded, so one event serves them all.
   void Order(const Stream& first, Stream& second) {
-    Check(cudaSetDevice(gpu_), "selecting the GPU");
+    copies_.Select();
     Check(cudaEventRecord(event_.get(), first.handle()), "recording an event");
     Check(cudaStreamWaitEvent(second.handle(), event_.get(), 0), "ordering two streams");
     second.Fence();
   }
 
-  int gpu_ = 0;
   Stream& compute_;
   Stream copies_;
   Owned<cudaEvent_t, cudaEventDestroy> event_;
@@ -62,28 +60,35 @@ Buffer AllocatePinnedOnHost(size_t bytes) {
   return {static_cast<std::byte*>(memory), [](std::byte* owned) { cudaFreeHost(owned); }};
 }
 
-StreamEvent::StreamEvent(const Stream& stream) : stream_(stream.handle()), timeout_(stream.wait_timeout()) {
+StreamEvent::StreamEvent(const Stream& stream) : stream_(stream) {
   cudaEvent_t event = nullptr;
   Check(cudaEventCreate(&event), "creating an event");
   event_.reset(event);
 }
 
-void StreamEvent::Record() { Check(cudaEventRecord(event_.get(), stream_), "recording an event"); }
+void StreamEvent::Record() {
+  stream_.Select();
+  Check(cudaEventRecord(event_.get(), stream_.handle()), "recording an event");
+}
 
 void StreamEvent::Wait() {
   constexpr std::chrono::milliseconds kSpinTime(2);  // Past it, the step is long enough to hide a sleep.
+  const Stream::Timeout timeout = stream_.wait_timeout();
+  stream_.Select();
   StallTimer timer;
   cudaError_t status = cudaSuccess;
   while ((status = cudaEventQuery(event_.get())) == cudaErrorNotReady) {
     const auto waited = timer.Elapsed();
-    if (timeout_ && waited > *timeout_)
-      throw Error("the GPU has stalled for {} s: see --stall-timeout", timeout_->count());
+    if (timeout && waited > *timeout)
+      throw Error("the GPU has stalled for {} s: see --stall-timeout", timeout->count());
+    std::this_thread::yield();  // There may be more ranks than cores.
     if (waited > kSpinTime) std::this_thread::sleep_for(std::chrono::microseconds(20));
   }
   Check(status, "running a step");
 }
 
 double StreamEvent::MillisecondsSince(const Event& earlier) const {
+  stream_.Select();
   float milliseconds = 0;
   Check(cudaEventElapsedTime(&milliseconds, dynamic_cast<const StreamEvent&>(earlier).event_.get(), event_.get()),
         "reading a timer");

@@ -21,8 +21,7 @@ class StreamEvent final : public Event {
   double MillisecondsSince(const Event& earlier) const override;
 
  private:
-  cudaStream_t stream_;
-  Stream::Timeout timeout_;
+  const Stream& stream_;
   Owned<cudaEvent_t, cudaEventDestroy> event_;
 };
 

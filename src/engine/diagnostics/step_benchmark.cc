@@ -217,7 +217,9 @@ class Bench {
 StepTiming BenchmarkStep(const EngineOptions& options, const TimedStep& step) {
   const Checkpoint checkpoint = OpenCheckpoint(options);
   Validate(options, step, checkpoint.config());
-  const std::unique_ptr<Device> device = OpenDevice(options.device);
+  DeviceOptions chosen = options.device;
+  chosen.cuda_capability = options.CapabilityOf(chosen.gpu);
+  const std::unique_ptr<Device> device = OpenDevice(chosen);
   const Capacity capacity = CapacityFor(options, step, *device);
   const DeviceMemory memory = device->Memory();
   const RankPlan plan = Planner(checkpoint).Measure(capacity, {device.get(), memory});

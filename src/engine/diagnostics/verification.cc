@@ -5,6 +5,7 @@
 #include <cmath>
 #include <future>
 #include <memory>
+#include <set>
 #include <span>
 #include <utility>
 
@@ -101,6 +102,29 @@ EngineOptions Plainest(EngineOptions options, int context) {
   return options;
 }
 
+std::vector<LayerDifference> CompareWithCpu(const EngineOptions& options, const Request& request,
+                                            std::optional<int> layers) {
+  const Checkpoint checkpoint = OpenCheckpoint(options);
+  const std::vector<LayerKind>& kinds = checkpoint.config().layers;
+  const auto sparse = std::ranges::find(kinds, FfnKind::kMoe, &LayerKind::ffn);
+  const int usual = sparse == kinds.end() ? 2 : static_cast<int>(sparse - kinds.begin()) + 1;
+  const int count = std::min(layers.value_or(usual), checkpoint.config().LayerCount());
+  LogInfo("Comparing {} layers with the CPU", count);
+
+  const std::vector<int> ranks = RankGpus(options);
+  const std::set distinct(ranks.begin(), ranks.end());
+  const std::vector gpus(distinct.begin(), distinct.end());
+  std::vector<std::unique_ptr<Device>> owned;
+  std::vector<Device*> devices;
+  for (const int gpu : gpus) {
+    owned.push_back(OpenDevice({.kind = DeviceKind::kCuda, .gpu = gpu, .cuda_capability = options.CapabilityOf(gpu)}));
+    devices.push_back(owned.back().get());
+  }
+  auto differences = CompareLayers(checkpoint, {{0, count}, request.prompt, options.kv_cache_dtype}, devices);
+  for (LayerDifference& difference : differences) difference.device = gpus[difference.device];
+  return differences;
+}
+
 }  // namespace
 
 Verdict Accept(Engine& reference, const Request& request, const Answer& expected, const Answer& actual,
@@ -124,7 +148,7 @@ Verdict Accept(Engine& reference, const Request& request, const Answer& expected
   return verdict;
 }
 
-Verification Verify(const EngineOptions& given, const std::vector<Request>& requests) {
+Verification Verify(const EngineOptions& given, const std::vector<Request>& requests, std::optional<int> layers) {
   int context = 0;
   for (const Request& request : requests) {
     context = std::max(context, static_cast<int>(request.prompt.size()) + request.max_tokens.value());
@@ -138,13 +162,15 @@ Verification Verify(const EngineOptions& given, const std::vector<Request>& requ
   LogInfo("Running the given set-up");
   const bool on_gpu = RunGiven(given, requests, result);
 
+  if (on_gpu && layers != 0) result.layers = CompareWithCpu(given, requests.back(), layers);
+
   LogInfo("Running the plainest set-up that fits");
   const EngineOptions plainest = Plainest(result.given.options, context);
   Engine reference(plainest);
   result.plainest = RunInTurn(reference, plainest, requests);
   for (Comparison& comparison : result.comparisons) {
-    // GPUs may make large GEMMs, and all-reduces, in another way for another number of rows.
-    const bool may_round = on_gpu && (comparison.together || given.tensor_parallel_size > 1);
+    // A GPU's large steps, and NCCL's sums, round in a way that depends on the other rows.
+    const bool may_round = on_gpu && (comparison.together || given.disable_custom_all_reduce);
     comparison.verdict = Accept(reference, requests[comparison.request], result.plainest.answers[comparison.request],
                                 comparison.answer, may_round ? std::optional(kTolerance) : std::nullopt);
   }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/diagnostics/layer_comparison.h"
 #include "engine/engine.h"
 
 // Runs the same requests under a given set-up and under the plainest one, and compares the answers.
@@ -43,6 +44,7 @@ struct Verification {
   Trial given;
   Trial plainest;
   std::vector<Comparison> comparisons;
+  std::vector<LayerDifference> layers;  // Here `device` is the GPU's number.
 };
 
 // Without a tolerance, the answers must be the same, bit for bit. With one they may part ways, so `reference` scores
@@ -53,6 +55,9 @@ Verdict Accept(Engine& reference, const Request& request, const Answer& expected
 // The plainest set-up has no drafts, graphs or prefix cache, and its pipeline is shortened for as long as the model
 // fits. The two are loaded one after the other. The requests must have seeds and max_tokens, and ask for logprobs.
 // When they run together, only the last may find its prompt in the cache.
-Verification Verify(const EngineOptions& given, const std::vector<Request>& requests);
+//
+// Both share their kernels. So each GPU also runs the last prompt through the first `layers` layers, to be compared
+// with the CPU. By default that goes up to the first layer that has experts, or takes two if none has.
+Verification Verify(const EngineOptions& given, const std::vector<Request>& requests, std::optional<int> layers = 0);
 
 }  // namespace winnow

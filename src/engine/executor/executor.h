@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "checkpoint/checkpoint.h"
+#include "engine/executor/parallel_load.h"
 #include "engine/executor/ranks.h"
 #include "engine/plan/memory_plan.h"
 #include "engine/scheduler/scheduler.h"
@@ -20,6 +21,8 @@ class Executor {
   virtual bool Advance(Scheduler& scheduler) = 0;
   // Waits until the devices are idle.
   virtual void Stop() = 0;
+  // On which to run the thread that calls it. None if any will do.
+  virtual std::span<const int> Cores() const { return {}; }
 };
 
 // What an executor is made from. The devices must outlive it.
@@ -28,7 +31,7 @@ struct Deployment {
   const Checkpoint& checkpoint;
   const MemoryPlan& plan;
   const Ranks& ranks;
-  std::function<LoadProgress(int rank)> progress;
+  ParallelLoad& loading;
 
   // Of a stage that is numbered within this host.
   Device& FirstDeviceOf(int stage) const { return *ranks.devices[stage * options.tensor_parallel_size]; }

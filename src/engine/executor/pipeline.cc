@@ -1,7 +1,6 @@
 #include <atomic>
 #include <chrono>
 #include <deque>
-#include <future>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -9,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/affinity.h"
 #include "base/error.h"
 #include "engine/executor/executor.h"
 #include "engine/executor/hosts.h"
@@ -75,18 +75,14 @@ class Pipeline final : public Executor {
  private:
   // All stages at once.
   void Load(const Deployment& deployment) {
-    std::vector<std::future<void>> loads;
-    loads.reserve(stages_.size());
-    for (int i = 0; i < std::ssize(stages_); ++i) {
-      loads.push_back(std::async(std::launch::async, [this, &deployment, i] {
-        stages_[i] = std::make_unique<PipelineStage>(deployment, first_stage_ + i, transport_.LinkInto(i),
-                                                     transport_.LinkOutOf(i));
-      }));
-    }
-    for (std::future<void>& load : loads) load.get();
+    deployment.loading.Run(static_cast<int>(stages_.size()), [&](int i) {
+      stages_[i] = std::make_unique<PipelineStage>(deployment, first_stage_ + i, transport_.LinkInto(i),
+                                                   transport_.LinkOutOf(i));
+    });
   }
 
   void Main(int stage) {
+    const ScopedAffinity affinity(stages_[stage]->device().NearbyCores());
     try {
       try {
         for (;;) RunStep(stage);

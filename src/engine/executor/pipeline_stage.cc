@@ -39,10 +39,11 @@ void PipelineStage::Relay(StepMessage& message) {
   if (relayed_++ >= timers_.size()) {
     tp_group_.Wait();
     timer.end->Wait();
-    if (timer.rows > 0) message.timings.push_back({index_, timer.rows, timer.end->MillisecondsSince(*timer.start)});
+    timer.timing.milliseconds = timer.end->MillisecondsSince(*timer.start);
+    message.timings.push_back(timer.timing);
   }
   const int rows = StepSize::Of(step).rows;
-  timer.rows = step.IsDecodeOnly() ? rows : 0;
+  timer.timing = {.stage = index_, .rows = rows, .prefill_position = step.PrefillPosition()};
 
   Receive(rows);
   timer.start->Record();
@@ -69,8 +70,11 @@ void PipelineStage::Conclude(StepMessage message, const std::function<Masks()>& 
     tp_group_.Launch(step);
     if (step.IsMasked()) tp_group_.Resume(step, step_masks);
     next.outcomes = tp_group_.Finish(step);
-    if (step.IsDecodeOnly() && std::ranges::none_of(step.entries, IsStale)) {
-      next.timings.push_back({index_, size.rows, MillisecondsSince(start)});
+    if (!step.IsDecodeOnly() || std::ranges::none_of(step.entries, IsStale)) {
+      next.timings.push_back({.stage = index_,
+                              .rows = size.rows,
+                              .milliseconds = MillisecondsSince(start),
+                              .prefill_position = step.PrefillPosition()});
     }
   }
 

@@ -45,7 +45,7 @@ class PipelineStage {
   // Times a step on the device.
   struct StepTimer {
     std::unique_ptr<Event> start, end;
-    int rows = 0;  // 0 unless the step only decodes.
+    Timing timing;
   };
 
   void Receive(int rows);

@@ -5,9 +5,19 @@
 #include <set>
 
 #include "base/error.h"
+#include "comm/gpu_links.h"
 #include "device/cpu/host.h"
 
 namespace winnow {
+namespace {
+
+std::vector<Device*> DevicesOfStage(const EngineOptions& options, const Ranks& ranks, int stage) {
+  std::vector<Device*> devices(options.tensor_parallel_size);
+  for (size_t i = 0; i < devices.size(); ++i) devices[i] = ranks.devices[stage * devices.size() + i].get();
+  return devices;
+}
+
+}  // namespace
 
 std::vector<int> RankGpus(const EngineOptions& options) {
   std::vector<int> gpus = options.device_ids;
@@ -51,6 +61,7 @@ Ranks OpenRanks(const EngineOptions& options) {
   Ranks ranks;
   for (const int gpu : gpus) {
     device.gpu = gpu;
+    device.cuda_capability = options.CapabilityOf(gpu);
     const bool is_gpu = ranks.devices.emplace_back(OpenDevice(device))->IsGpu();
     device.kind = is_gpu ? DeviceKind::kCuda : DeviceKind::kCpu;
     ranks.hardware.push_back(ranks.devices[is_gpu ? std::ranges::find(gpus, gpu) - gpus.begin() : 0].get());
@@ -58,7 +69,24 @@ Ranks OpenRanks(const EngineOptions& options) {
   RequireUniformGroups(ranks.hardware, options.tensor_parallel_size);
   const int running = device.kind == DeviceKind::kCuda ? distinct_gpus : cpu::UsableCores() / device.threads;
   ranks.lanes = std::clamp(running / options.tensor_parallel_size, 1, stages);
+  if (device.kind == DeviceKind::kCuda && options.tensor_parallel_size > 1) {
+    for (int stage = 0; stage < stages; ++stage) {  // All of them, before a group or a link starts NCCL.
+      CheckPeerAccess(DevicesOfStage(options, ranks, stage), {.shared_gpus = ShareDevices(ranks.hardware)});
+    }
+  }
   return ranks;
+}
+
+void ConnectStages(const EngineOptions& options, int rows, int width, Ranks& ranks) {
+  if (options.tensor_parallel_size == 1) return;
+  for (int stage = 0; stage < options.HostStages(); ++stage) {
+    ranks.groups.push_back(ConnectGroup(DevicesOfStage(options, ranks, stage),
+                                        {.timeout = options.StallTimeout(ranks.devices.front()->IsGpu()),
+                                         .shared_gpus = ShareDevices(ranks.hardware),
+                                         .custom_all_reduce = !options.disable_custom_all_reduce,
+                                         .rows = rows,
+                                         .width = width}));
+  }
 }
 
 }  // namespace winnow

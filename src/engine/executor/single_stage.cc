@@ -32,6 +32,7 @@ class SingleStage final : public Executor {
   }
 
   void Stop() override { tp_group_.device().Synchronize(); }
+  std::span<const int> Cores() const override { return tp_group_.device().NearbyCores(); }
 
  private:
   TpGroup tp_group_;

@@ -1,8 +1,8 @@
 #include "engine/executor/tp_group.h"
 
-#include <future>
 #include <utility>
 
+#include "base/affinity.h"
 #include "base/error.h"
 
 namespace winnow {
@@ -11,22 +11,12 @@ TpGroup::TpGroup(const Deployment& deployment, int stage) {
   const EngineOptions& options = deployment.options;
   const int size = options.tensor_parallel_size;
   const int first = stage * size;
-  std::vector<Device*> devices(size);
-  for (int i = 0; i < size; ++i)
-    devices[i] = members_.emplace_back().device = deployment.ranks.devices[first - options.FirstRank() + i].get();
-  if (size > 1) {
-    group_ = ConnectGroup(devices, {.timeout = options.StallTimeout(devices.front()->IsGpu()),
-                                    .shared_gpus = ShareDevices(deployment.ranks.hardware),
-                                    .fused = !options.disable_custom_all_reduce});
-    for (int i = 0; i < size; ++i) members_[i].peers = group_[i].get();
+  for (int i = 0; i < size; ++i) {
+    Member& member = members_.emplace_back();
+    member.device = deployment.ranks.devices[first - options.FirstRank() + i].get();
+    if (size > 1) member.peers = deployment.ranks.groups[stage - options.FirstStage()][i].get();
   }
-
-  std::vector<std::future<void>> loads;
-  for (int i = 1; i < size; ++i) {
-    loads.push_back(std::async(std::launch::async, [&, i] { Load(deployment, first + i, members_[i]); }));
-  }
-  Load(deployment, first, members_.front());
-  for (std::future<void>& load : loads) load.get();
+  deployment.loading.Run(size, [&](int i) { Load(deployment, first + i, members_[i]); });
 
   const Architecture& config = deployment.checkpoint.config();
   if (stage > 0) hidden_words_ = config.hidden / 2;
@@ -42,6 +32,7 @@ TpGroup::TpGroup(const Deployment& deployment, int stage) {
 TpGroup::~TpGroup() { Dismiss(); }
 
 void TpGroup::Load(const Deployment& deployment, int rank, Member& member) {
+  const ScopedAffinity affinity(member.device->NearbyCores());
   Capacity capacity = deployment.plan.capacity;
   capacity.layers = deployment.plan.ranks[rank].layers;
   capacity.shard = deployment.plan.ranks[rank].shard;
@@ -53,10 +44,11 @@ void TpGroup::Load(const Deployment& deployment, int rank, Member& member) {
   member.worker =
       std::make_unique<Worker>(*member.device, deployment.checkpoint, capacity,
                                IntermediateTensors{.hidden = member.input.hidden, .selection = member.input.selection},
-                               deployment.progress(rank), member.peers);
+                               deployment.loading.ProgressOf(rank), member.peers);
 }
 
 void TpGroup::Follow(int rank, Member& member) {
+  const ScopedAffinity affinity(member.device->NearbyCores());
   try {
     try {
       for (;;) member.orders.Pop()(member);
@@ -72,8 +64,12 @@ void TpGroup::Follow(int rank, Member& member) {
   }
 }
 
+void TpGroup::Abort() {
+  if (members_.size() > 1) members_.front().peers->Abort();
+}
+
 void TpGroup::Dismiss() {
-  if (!group_.empty()) group_.front()->Abort();
+  Abort();
   for (Member& member : members_) member.orders.Close();
   threads_.clear();
 }
@@ -88,7 +84,12 @@ auto TpGroup::Everyone(const Work& work, const Arguments&... arguments) {
       });
     }
   }
-  return work(members_.front(), arguments...);
+  try {
+    return work(members_.front(), arguments...);
+  } catch (...) {
+    Abort();  // Or the others would wait for this rank, in NCCL for ever.
+    throw;
+  }
 }
 
 void TpGroup::Apply(const SlotChanges& changes) {
@@ -131,18 +132,16 @@ void TpGroup::ReplaceDrafts(const Step& step, int pass, const std::vector<int32_
            drafts);
 }
 
-// A gather in which the first rank's part is the whole line.
 void TpGroup::ShareInput(const Member& member, int rows) const {
-  if (hidden_words_ > 0) member.peers->Run(AllGatherOp{rows, member.input.hidden, hidden_words_, hidden_words_});
-  if (selection_words_ > 0)
-    member.peers->Run(AllGatherOp{rows, member.input.selection, selection_words_, selection_words_});
+  if (hidden_words_ > 0) member.peers->Run(BroadcastOp{member.input.hidden, rows * hidden_words_});
+  if (selection_words_ > 0) member.peers->Run(BroadcastOp{member.input.selection, rows * selection_words_});
 }
 
 void TpGroup::ThrowFailure() {
-  if (group_.empty()) return;
+  if (members_.size() == 1) return;
   const std::scoped_lock lock(mutex_);  // A follower aborts only after it has said why.
   if (failure_) throw Error("{}", *failure_);
-  group_.front()->ThrowIfBroken();
+  members_.front().peers->ThrowIfBroken();
 }
 
 }  // namespace winnow

@@ -44,7 +44,7 @@ class TpGroup {
 
   struct Member {
     Device* device = nullptr;
-    Communicator* peers = nullptr;
+    Communicator* peers = nullptr;  // Null for one rank.
     StageInput input;
     Arena input_memory;
     std::unique_ptr<Worker> worker;
@@ -53,6 +53,7 @@ class TpGroup {
 
   void Load(const Deployment& deployment, int rank, Member& member);
   void Follow(int rank, Member& member);
+  void Abort();
   void Dismiss();
   // Calls work(member, arguments...) for each member, and returns the first one's result.
   template <typename Work, typename... Arguments>
@@ -60,7 +61,6 @@ class TpGroup {
   void ShareInput(const Member& member, int rows) const;
   void ThrowFailure();
 
-  Group group_;  // Empty for one rank. It must outlast the workers' graphs.
   std::deque<Member> members_;
   int hidden_words_ = 0;  // In a row of the input.
   int selection_words_ = 0;

@@ -78,9 +78,8 @@ Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& cap
   for (OutputSlot& output_slot : output_slots_) {
     output_slot.outputs = device_.AllocatePinned(StepOutputs(nullptr, StepSize::Largest(capacity), capacity).bytes);
     output_slot.done = device_.CreateEvent();
-    if (verifier_.PassesInStep(capacity.drafts) == 0) continue;
     output_slot.started = device_.CreateEvent();
-    output_slot.drafting = device_.CreateEvent();
+    if (verifier_.PassesInStep(capacity.drafts) > 0) output_slot.drafting = device_.CreateEvent();
   }
   if (verifier_.PassesInStep(capacity.drafts) < capacity.drafts) {
     draft_output_ = {.outputs = device_.AllocatePinned(capacity.slots * sizeof(int32_t)),
@@ -165,7 +164,7 @@ void Worker::Launch(const Step& step) {
     if (counts_drafts) Upload(device_, arrays_.sequences.Chain(entry.slot), entry.chain_tokens);
   }
   const OutputSlot& output_slot = output_slots_[launched_ % kMaxStepsInFlight];
-  if (output_slot.started) output_slot.started->Record();
+  if (IsTimed(step)) output_slot.started->Record();
   const LaunchPlan plan = PlanLaunch(step);
   staging_.resize(StepInputs(nullptr, plan.size).bytes);
   StepInputs(staging_.data(), plan.size).Write(step, plan.size);
@@ -236,16 +235,18 @@ std::vector<Outcome> Worker::Read(const Step& step, std::byte* block) const {
 
 std::vector<Timing> Worker::Timings(const Step& step) const {
   const OutputSlot& output_slot = output_slots_[(finished_ - 1) % kMaxStepsInFlight];
-  if (!output_slot.started) return {};
+  if (!IsTimed(step)) return {};
   const StepSize size = StepSize::Of(step);
   const int depth = step.draft_plan.depth;
   if (PlanLaunch(step).whole != nullptr)
     return {{0, size.rows, output_slot.done->MillisecondsSince(*output_slot.started), depth}};
 
   std::vector<Timing> timings;
-  if (step.IsDecodeOnly())
-    timings.push_back({0, size.rows, output_slot.drafting->MillisecondsSince(*output_slot.started)});
-  if (depth > 0 && size.runs > 0) {
+  const Event& sampled = output_slot.drafting ? *output_slot.drafting : *output_slot.done;
+  timings.push_back({.rows = size.rows,
+                     .milliseconds = sampled.MillisecondsSince(*output_slot.started),
+                     .prefill_position = step.PrefillPosition()});
+  if (output_slot.drafting && depth > 0 && size.runs > 0) {
     timings.push_back(
         {Timing::kDraftPass, size.runs, output_slot.done->MillisecondsSince(*output_slot.drafting) / depth});
   }

@@ -49,7 +49,7 @@ class Worker {
   // Its two halves, between which is the block that came down.
   std::byte* Wait();
   std::vector<Outcome> Read(const Step& step, std::byte* block) const;
-  // What that step took, where a single stage chooses its depth by it.
+  // What that step took, where a single stage chooses its depth or its chunks by it.
   std::vector<Timing> Timings(const Step& step) const;
   // What each step leaves for the next stage.
   const IntermediateTensors& output() const { return output_; }
@@ -99,10 +99,11 @@ class Worker {
   struct OutputSlot {
     Buffer outputs{nullptr, nullptr};
     std::unique_ptr<Event> done;
-    std::unique_ptr<Event> started;  // These two only if Timings has any to give.
-    std::unique_ptr<Event> drafting;
+    std::unique_ptr<Event> started;   // Recorded only if the step is timed.
+    std::unique_ptr<Event> drafting;  // Null unless steps make drafts.
   };
 
+  bool IsTimed(const Step& step) const { return output_slots_.front().drafting || !step.IsDecodeOnly(); }
   void RecordGraphs();
   LaunchPlan PlanLaunch(const Step& step) const;
   // All that follows the forward pass, where the step is not one graph.

@@ -24,6 +24,7 @@ Scheduler::Scheduler(const Capacity& capacity, const SpeculationOptions& specula
     : capacity_(capacity),
       verifier_(VerifierFor(capacity)),
       policy_(speculation, capacity.drafts, capacity.stages, lanes),
+      chunk_sizer_(capacity.stages, capacity.rows, capacity.rows, std::chrono::duration<double>::max()),
       pool_(capacity.pages),
       free_slots_(capacity.slots),
       owners_(capacity.slots),
@@ -116,8 +117,9 @@ void Scheduler::PlanChunks(int budget, bool may_admit, Step& step) {
 }
 
 void Scheduler::PlanChunk(Job& job, int& budget, Step& step) {
+  if (job.prefilled == job.prefill_end || budget == 0) return;
+  budget = std::min(budget, chunk_sizer_.Rows(job.prefilled));
   const int rows = std::min(job.prefill_end - job.prefilled, budget);
-  if (rows == 0) return;
   const int end = job.prefilled + rows;
   Entry entry = job.sequence.Chunk(job.slot, job.prefilled, end, job.scored_until);
   const int reach = entry.samples > 0 ? job.Reach(entry.samples + capacity_.Lookahead()) : end;

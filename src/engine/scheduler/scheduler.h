@@ -9,6 +9,7 @@
 
 #include "engine/capacity.h"
 #include "engine/engine.h"
+#include "engine/scheduler/chunk_sizer.h"
 #include "engine/scheduler/job.h"
 #include "engine/scheduler/page_pool.h"
 #include "engine/spec/draft_policy.h"
@@ -62,7 +63,11 @@ class Scheduler {
   void Finish(const Step& step, std::vector<Outcome> outcomes);
   void Absorb(const Step& step, std::vector<Outcome> outcomes);
   void Retire(const Step& step);
-  void Observe(const Timing& timing) { policy_.Observe(timing); }
+  void Observe(const Timing& timing) {
+    timing.prefill_position >= 0 ? chunk_sizer_.Observe(timing) : policy_.Observe(timing);
+  }
+  // Unless it is replaced, it cuts no chunk.
+  ChunkSizer& chunk_sizer() { return chunk_sizer_; }
 
   // The updates since the last call, in order.
   std::vector<Delivery> TakeDeliveries();
@@ -103,6 +108,7 @@ class Scheduler {
   Capacity capacity_;
   const Verifier& verifier_;
   DraftPolicy policy_;
+  ChunkSizer chunk_sizer_;
   std::optional<Step> held_chunks_;  // The second half of a split step.
   StepsInFlight in_flight_;          // The two halves count as one.
   uint64_t turns_ = 0;

@@ -79,7 +79,7 @@ void DraftPolicy::Observe(const Update& update) {
 }
 
 void DraftPolicy::WarnIfDraftsAreUseless() {
-  if (warned_ || max_depth_ == 0 || !acceptance_.front().IsPoor()) return;
+  if (warned_ || !options_.warns || max_depth_ == 0 || !acceptance_.front().IsPoor()) return;
   const double share = acceptance_.front().accepted / acceptance_.front().tried;
   if (share >= kUselessAcceptance) return;
   warned_ = true;

@@ -217,3 +217,12 @@ def test_serve_refuses_what_does_not_fit():
     assert result.returncode == 1
     assert "--max-model-len 128 " in result.stderr
     assert "Loading" not in result.stderr
+
+
+def test_each_gpu_may_have_its_own_capability():
+    rig = (MODEL, "--gpus", "24GiB,80GiB", "--cuda-capability")
+    report = plan(*rig, "8.0,9.0", "-pp", "2", "--device-ids", "1,0")
+    assert [name.split("-")[0] for name in column(report, "device")] == ["H100", "A100"]
+    assert "different generations" in winnow("plan", *rig, "8.0,9.0", "-tp", "2").stderr
+    assert "describes 2 GPUs, but --cuda-capability lists 3" in winnow("plan", *rig, "8.0,9.0,9.0").stderr
+    assert "compute capability such as 8.0" in winnow("plan", *rig, "8.0,").stderr

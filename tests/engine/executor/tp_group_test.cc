@@ -10,6 +10,7 @@
 #include "engine/harness.h"
 #include "engine/plan/memory_plan.h"
 #include "support/devices.h"
+#include "support/nccl.h"
 
 namespace winnow::test {
 namespace {
@@ -28,8 +29,10 @@ class TensorParallel : public OnEachDevice {
     return options;
   }
 
-  static void ExpectTheOraclesValues(int ranks, int stages) {
-    Engine engine(WithLargeSteps(Options(ranks, stages, 3)));
+  static void ExpectTheOraclesValues(int ranks, int stages, bool only_nccl = false) {
+    EngineOptions options = WithLargeSteps(Options(ranks, stages, 3));
+    options.disable_custom_all_reduce = only_nccl;
+    Engine engine(options);
     std::vector<Request> requests;
     const std::vector<Chat> chats = ExpectedChats();
     requests.reserve(chats.size());
@@ -77,6 +80,26 @@ WINNOW_TEST_ON_EACH_DEVICE(TensorParallel);
 TEST_P(TensorParallel, TwoRanksMatchTheOracle) { ExpectTheOraclesValues(2, 1); }
 TEST_P(TensorParallel, FourRanksMatchTheOracle) { ExpectTheOraclesValues(4, 1); }
 TEST_P(TensorParallel, TwoStagesOfTwoRanksMatchTheOracle) { ExpectTheOraclesValues(2, 2); }
+
+TEST_P(TensorParallel, NcclInGraphsAndLargeStepsMatchesTheOracle) {
+  if (GetParam() != DeviceKind::kCuda) GTEST_SKIP() << "NCCL is for GPUs";
+  const NcclOnOneGpu nccl;
+  if (!nccl.is_possible()) GTEST_SKIP() << NcclOnOneGpu::kNeed;
+  for (const int stages : {1, 2}) ExpectTheOraclesValues(2, stages, /*only_nccl=*/stages == 1);
+}
+
+// Twelve requests with five drafts have 72 rows.
+TEST_P(TensorParallel, DraftsChangeNoBitOfACrowdedStep) {
+  std::optional<NcclOnOneGpu> nccl;
+  if (GetParam() == DeviceKind::kCuda) nccl.emplace();
+  std::vector<Request> requests(12);
+  for (int i = 0; Request & request : requests) request = Seeded(NoisyPrompt(i++, 8), {.temperature = 1}, 6);
+  const auto answers = [&](int drafts) {
+    Engine engine(Options(4, 1, drafts));
+    return Generate(engine, requests);
+  };
+  ExpectSameResults(answers(5), answers(0));
+}
 
 TEST_P(TensorParallel, DraftsGraphsAndStagesChangeNoBit) {
   EngineOptions plain = Options(2, 1, 0);

@@ -99,8 +99,9 @@ TEST_P(MixedStep, KeepsDecodeRowsOutOfLargePasses) {
     EngineOptions options = Options(stages, 1);
     if (stages == 2) options.layer_partition = "2,2";
     Engine engine(options, std::move(ranks));
+    const int at_start = first.large_passes;
     ExpectUndisturbedStreams(engine, {Stream(1, /*masked=*/false), Stream(2, /*masked=*/true)});
-    EXPECT_EQ(first.large_passes, 4 / stages) << "One for each of its layers.";
+    EXPECT_EQ(first.large_passes - at_start, 4 / stages) << "One for each of its layers.";
   }
 }
 

@@ -133,7 +133,7 @@ TEST(ChoiceDecoder, TakesATagSpelledInOtherTokensForText) {
 TEST(ChoiceDecoder, KeepsASpecialTokenThatIsPartOfATag) {
   std::string file = ReadTextFile(std::filesystem::path(test::kTinyModel) / "tokenizer.json");
   for (size_t at = 0; (at = file.find("<sop>")) != std::string::npos;) file.replace(at, 5, "｜DSML｜");
-  const test::TempFolder folder;
+  const TempFolder folder;
   folder.Write("tokenizer.json", file);
   const Tokenizer tokenizer(folder.path());
   const auto tokens = tokenizer.Encode("[gMASK]<｜DSML｜invoke name=\"f\"></｜DSML｜invoke><|user|>", false);

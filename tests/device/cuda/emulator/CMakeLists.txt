@@ -1,7 +1,14 @@
 find_package(Boost 1.81 CONFIG REQUIRED)
 
-winnow_library(emulator SOURCES runtime.cc threads.cc PRIVATE Boost::headers)
+winnow_library(emulator SOURCES machine.cc memory.cc streams.cc threads.cc PRIVATE Boost::headers)
 target_include_directories(winnow_emulator PUBLIC .)
+
+# Programs find this in place of the real NCCL, and it calls back into them.
+add_library(emulated_nccl MODULE nccl.cc)
+target_include_directories(emulated_nccl PRIVATE . ${PROJECT_SOURCE_DIR}/src)
+set_target_properties(emulated_nccl PROPERTIES OUTPUT_NAME nccl SUFFIX .so.2)
+add_dependencies(winnow_emulator emulated_nccl)
+target_link_options(winnow_emulator INTERFACE -rdynamic LINKER:--disable-new-dtags,-rpath,${CMAKE_CURRENT_BINARY_DIR})
 
 # Compiles a target's kernels as C++, against this folder's headers in place of the toolkit's and of ptx.cuh.
 function(emulate_cuda target)

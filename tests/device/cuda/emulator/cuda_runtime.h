@@ -2,10 +2,9 @@
 
 #include <cstddef>
 #include <functional>
-#include <vector>
+#include <span>
 
-// As much of the CUDA runtime as winnow calls, for one emulated GPU. Work is done by the time its call returns, unless
-// a graph is being recorded.
+// As much of the CUDA runtime as winnow calls. See machine.h.
 
 struct dim3 {
   constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
@@ -46,6 +45,7 @@ enum cudaError_t {
 enum {
   cudaMemcpyHostToDevice,
   cudaMemcpyDeviceToHost,
+  cudaMemcpyDeviceToDevice,
   cudaStreamNonBlocking,
   cudaStreamCaptureModeThreadLocal,
   cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -54,10 +54,10 @@ enum {
   cudaLaunchAttributeProgrammaticStreamSerialization,
 };
 
-using cudaGraph_t = std::vector<std::function<void()>>*;
+using cudaGraph_t = struct CUgraph_st*;
 using cudaGraphExec_t = cudaGraph_t;
-using cudaStream_t = cudaGraph_t*;  // The graph that it is recording, or null.
-using cudaEvent_t = double*;        // In milliseconds.
+using cudaStream_t = struct CUstream_st*;
+using cudaEvent_t = struct CUevent_st*;
 
 struct cudaDeviceProp {
   const char* name;
@@ -87,6 +87,8 @@ struct cudaLaunchConfig_t {
 
 const char* cudaGetErrorString(cudaError_t status);
 cudaError_t cudaGetLastError();
+cudaError_t cudaDriverGetVersion(int* version);
+cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int gpu);
 cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int gpu);
 cudaError_t cudaSetDevice(int gpu);
@@ -99,10 +101,13 @@ cudaError_t cudaMallocHost(void** memory, size_t bytes);
 cudaError_t cudaFree(void* memory);
 cudaError_t cudaFreeHost(void* memory);
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int kind, cudaStream_t stream);
+cudaError_t cudaMemcpy2DAsync(void* to, size_t to_stride, const void* from, size_t from_stride, size_t bytes,
+                              size_t lines, int kind, cudaStream_t stream);
 cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t stream);
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int flags);
 cudaError_t cudaStreamDestroy(cudaStream_t stream);
+cudaError_t cudaStreamSynchronize(cudaStream_t stream);
 cudaError_t cudaEventCreate(cudaEvent_t* event);
 cudaError_t cudaEventDestroy(cudaEvent_t event);
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
@@ -120,7 +125,8 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable);
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel);
 cudaError_t cudaFuncSetAttribute(const void* kernel, int attribute, int value);
-cudaError_t cudaLaunchEmulated(const cudaLaunchConfig_t& config, std::function<void()> thread);
+cudaError_t cudaLaunchEmulated(const cudaLaunchConfig_t& config, std::span<const std::byte> params,
+                               std::function<void()> thread);
 
 template <typename Params>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*kernel)(Params)) {
@@ -129,5 +135,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*kernel)
 
 template <typename Params>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params), const Params& params) {
-  return cudaLaunchEmulated(*config, [=] { kernel(params); });
+  Params cleared = params;
+#if __has_builtin(__builtin_clear_padding)
+  __builtin_clear_padding(&cleared);  // It may hold stale pointers.
+#endif
+  return cudaLaunchEmulated(*config, std::as_bytes(std::span(&cleared, 1)), [=] { kernel(params); });
 }

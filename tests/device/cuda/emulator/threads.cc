@@ -9,7 +9,11 @@
 #include <cstring>
 #include <deque>
 #include <memory>
+#include <optional>
+#include <thread>
 #include <utility>
+
+#include "state.h"
 
 namespace emulator {
 namespace {
@@ -30,6 +34,7 @@ struct Thread {
   fiber resume;
   std::deque<Copy> copies;
   int groups = 0;  // Committed so far.
+  int loads = 0;   // Of packets, since it last stored one.
 };
 
 // Each mask has a bit for each lane.
@@ -37,10 +42,11 @@ struct Warp {
   uint32_t unfinished = 0;
   uint32_t meeting = 0;  // For the warp.
   uint32_t at_barrier = 0;
+  uint32_t polling = 0;
   void* lanes[kLanes] = {};
   void (*combine)(void* const (&)[kLanes]) = nullptr;
 
-  uint32_t Runnable() const { return unfinished & ~meeting & ~at_barrier; }
+  uint32_t Runnable() const { return unfinished & ~meeting & ~at_barrier & ~polling; }
 };
 
 struct Block {
@@ -82,27 +88,38 @@ struct StackLender {
   void deallocate(boost::context::stack_context& /*stack*/) const {}
 };
 
+// Runs the threads until each has ended, is at a barrier, or polls. Returns whether any polls.
+bool RunWarps(unsigned warps) {
+  bool polls = false;
+  for (unsigned index = 0; index < warps; ++index) {
+    Warp& warp = block->warps[index];
+    while (warp.Runnable() != 0) {
+      threadIdx.x = index * kLanes + std::countr_zero(warp.Runnable());
+      Thread& thread = block->threads[threadIdx.x];
+      thread.resume = std::move(thread.resume).resume();
+    }
+    if (warp.meeting != 0 && warp.polling == 0) Fail("some lanes never reach an instruction of the whole warp");
+    polls |= std::exchange(warp.polling, 0) != 0;
+  }
+  return polls;
+}
+
 void RunBlock() {
   const unsigned warps = blockDim.x / kLanes;
   std::memset(block->shared, 0xFF, block->shared_bytes + kGuardBytes);
   for (unsigned i = 0; i < blockDim.x; ++i) {
     block->threads[i].resume = fiber(std::allocator_arg, StackLender{i}, RunThread);
     block->threads[i].copies.clear();
+    block->threads[i].loads = 1;
   }
   std::fill_n(block->warps, warps, Warp{.unfinished = ~0U});
 
   for (bool at_barrier = true; at_barrier;) {
-    at_barrier = false;
-    for (unsigned index = 0; index < warps; ++index) {
-      Warp& warp = block->warps[index];
-      while (warp.Runnable() != 0) {
-        threadIdx.x = index * kLanes + std::countr_zero(warp.Runnable());
-        Thread& thread = block->threads[threadIdx.x];
-        thread.resume = std::move(thread.resume).resume();
-      }
-      if (warp.meeting != 0) Fail("some lanes never reach an instruction of the whole warp");
-      at_barrier |= std::exchange(warp.at_barrier, 0) != 0;
+    for (std::optional<Waiting> waiting; RunWarps(warps); std::this_thread::yield()) {
+      if (!waiting) waiting.emplace();
     }
+    at_barrier = false;
+    for (Warp& warp : std::span(block->warps, warps)) at_barrier |= std::exchange(warp.at_barrier, 0) != 0;
     block->last_votes = std::exchange(block->votes, 0);
   }
   const std::byte* guard = block->shared + block->shared_bytes;
@@ -147,6 +164,14 @@ int MeetBlock(bool vote) {
   Yield();
   return block->last_votes;
 }
+
+void NoteLoad() {
+  if (++block->threads[threadIdx.x].loads % (kGpus + 1) != 0) return;
+  OwnWarp().polling |= OwnLane();
+  Yield();
+}
+
+bool NoteStore() { return std::exchange(block->threads[threadIdx.x].loads, 0) > 0 && threadIdx.x + blockIdx.x == 0; }
 
 void StartCopy(void* to, const void* from, size_t bytes) {
   const auto offset = static_cast<size_t>(static_cast<std::byte*>(to) - block->shared);

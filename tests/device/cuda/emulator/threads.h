@@ -6,7 +6,7 @@
 #include <functional>
 
 // Runs a grid one block at a time, with a fibre for each thread. A thread runs until it must wait for others, and the
-// lowest that can run always does, so warps drift as far apart as their barriers let them. Each thread of the host
+// lowest that can run always does, so warps drift as far apart as their barriers let them. Each stream
 // runs grids of its own, so ranks can wait for one another.
 inline constinit thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
 
@@ -26,6 +26,13 @@ std::byte* SharedMemory();
 void MeetWarp(void* mine, void (*combine)(void* const (&lanes)[kLanes]));
 // Waits for the block's unfinished threads, and returns how many passed true.
 int MeetBlock(bool vote);
+
+// For collectives. A thread that keeps loading is waiting for a peer, so it lets other threads and GPUs run.
+void NoteLoad();
+// Returns whether the store starts a round of the whole grid: it is the first of its first thread since a load.
+bool NoteStore();
+// Returns whether the write arrives.
+bool SendPacket(const void* to, size_t bytes);
 
 // An asynchronous copy poisons its destination at once, and arrives only when its thread waits for it. With a null
 // source it brings zeros.

@@ -21,11 +21,13 @@ inline void RaiseCount(unsigned* count) { ++*count; }
 inline unsigned ReadCount(const unsigned* count) { return *count; }
 
 inline void StoreVolatile(uint4* to, uint4 value) {
+  if (!emulator::SendPacket(to, sizeof value)) return;
   const auto halves = std::bit_cast<std::array<uint64_t, 2>>(value);
   for (int i = 0; i < 2; ++i) std::atomic_ref(reinterpret_cast<uint64_t*>(to)[i]).store(halves[i]);
 }
 
 inline uint4 LoadVolatile(const uint4* from) {
+  emulator::NoteLoad();
   auto* halves = reinterpret_cast<uint64_t*>(const_cast<uint4*>(from));
   return std::bit_cast<uint4>(std::array{std::atomic_ref(halves[0]).load(), std::atomic_ref(halves[1]).load()});
 }

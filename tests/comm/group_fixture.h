@@ -1,0 +1,161 @@
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include <deque>
+#include <future>
+#include <numeric>
+
+#include "base/channel.h"
+#include "comm/communicator.h"
+#include "device/harness.h"
+
+// Ranks take GPUs of their own if there are enough, as on the emulator, and otherwise share one.
+namespace winnow::test {
+
+inline constexpr int kWidth = 320;  // A row does not fill its last warp.
+
+template <typename T>
+std::vector<uint16_t> Bits(const std::vector<T>& values) {
+  std::vector<uint16_t> bits(values.size());
+  for (size_t i = 0; i < values.size(); ++i) bits[i] = values[i].bits;
+  return bits;
+}
+
+inline std::vector<Bf16> RandomValues(size_t count, uint64_t key) {
+  std::vector<Bf16> values(count);
+  for (size_t i = 0; i < count; ++i) values[i] = ToBf16(RandomNormal(key, i));
+  return values;
+}
+
+struct SumArrays {
+  SumArrays(Device& device, int rows, int rank)
+      : partial(device, RandomValues(size_t{kWidth} * rows, 1 + rank)),
+        residual(device, RandomValues(size_t{kWidth} * rows, 0)),
+        normed(device, size_t{kWidth} * rows),
+        squares(device, size_t{kWidth} / kNormTile * rows),
+        norm(device, Floats(kWidth, 2)),
+        op{rows, partial.data(), true, {residual.data(), {normed.data(), squares.data(), kWidth}}, norm.data()} {}
+
+  Array<Bf16> partial, residual, normed;
+  Array<float> squares, norm;
+  AllReduceOp op;
+};
+
+class GroupTest : public OnEachDevice {
+ protected:
+  static void SetUpTestSuite() { ExpectSharedGpus(); }
+
+  GroupOptions Open(int ranks, GroupOptions options = {}) {
+    group_.clear();
+    devices_.clear();
+    options.shared_gpus = FindCudaDriver().gpus < kMaxGroupRanks;
+    for (int rank = 0; rank < ranks; ++rank) {
+      DeviceOptions device = TestOptions(GetParam());
+      device.threads = 1;
+      device.gpu = options.shared_gpus ? 0 : rank;
+      if (rank == std::ssize(owned_)) owned_.push_back(OpenDevice(device));
+      devices_.push_back(owned_[rank].get());
+    }
+    return options;
+  }
+
+  void Connect(int ranks, const GroupOptions& options = {}) {
+    const GroupOptions settled = Open(ranks, options);
+    group_ = ConnectGroup(devices_, settled);
+  }
+
+  void OnEachRank(const std::function<void(int rank)>& work) {
+    std::deque<std::future<void>> runs;
+    for (int rank = 0; rank < std::ssize(devices_); ++rank) {
+      runs.push_back(std::async(std::launch::async, [&, rank] {
+        work(rank);
+        devices_[rank]->Synchronize();
+        group_[rank]->ThrowIfBroken();
+      }));
+    }
+    for (std::future<void>& run : runs) run.get();
+  }
+
+  // Once directly, then twice from a graph. Only the custom kernels keep a sum in FP32.
+  void ExpectExactSums(int rows, bool in_bf16 = false) {
+    std::deque<SumArrays> arrays;
+    std::vector<std::unique_ptr<Graph>> graphs;
+    std::vector<std::vector<Bf16>> terms;
+    Floats sums(size_t{kWidth} * rows);
+    for (int rank = 0; Device * device : devices_) {
+      const SumArrays& added = arrays.emplace_back(*device, rows, rank);
+      for (size_t i = 0; const Bf16 term : added.partial.Read()) sums[i++] += ToFloat(term);
+      graphs.push_back(device->Record([&] { group_[rank]->Run(added.op); }));
+      terms.push_back(added.partial.Read());
+      ++rank;
+    }
+    for (float& sum : sums) sum = in_bf16 ? ToFloat(ToBf16(sum)) : sum;
+    std::vector<Bf16> residual = arrays[0].residual.Read();
+    std::vector<Bf16> normed(residual.size());
+    for (size_t i = 0; i < residual.size(); ++i) {
+      for (int run = 0; run < 3; ++run) residual[i] = ToBf16(ToFloat(residual[i]) + sums[i]);
+      normed[i] = ToBf16(2 * ToFloat(residual[i]));
+    }
+
+    OnEachRank([&](int rank) {
+      group_[rank]->Run(arrays[rank].op);
+      for (int run = 0; run < 2; ++run) {
+        arrays[rank].partial.Write(terms[rank]);
+        graphs[rank]->Launch();
+      }
+    });
+    for (const SumArrays& rank : arrays) {
+      EXPECT_TRUE(Bits(rank.residual.Read()) == Bits(residual)) << rows << " rows on " << arrays.size() << " ranks";
+      EXPECT_TRUE(Bits(rank.normed.Read()) == Bits(normed));
+      EXPECT_EQ(rank.squares.Read(), arrays[0].squares.Read());
+    }
+  }
+
+  // The last rank's part is short. With no flags, all of four lines are wanted.
+  void ExpectGathered(const Ints& wanted = {}) {
+    constexpr int kPart = 1501;
+    const int words = static_cast<int>(devices_.size() - 1) * kPart + 76;
+    const auto lines_on = [&](int rank, bool gathered) {
+      Ints all(size_t{4} * words, -1);
+      for (int i = 0; i < std::ssize(all); ++i) {
+        if (i % words / kPart == rank || (gathered && (wanted.empty() || wanted[i / words] != 0))) all[i] = i;
+      }
+      return all;
+    };
+    std::deque<Array<int32_t>> lines;
+    std::deque<Array<int32_t>> flags;
+    for (int rank = 0; Device * device : devices_) {
+      lines.emplace_back(*device, lines_on(rank++, false));
+      flags.emplace_back(*device, wanted);
+    }
+    RunFromGraphs([&](int rank) {
+      group_[rank]->Run(
+          AllGatherOp{4, lines[rank].data(), words, kPart, wanted.empty() ? nullptr : flags[rank].data()});
+    });
+    for (int rank = 0; const auto& held : lines) EXPECT_TRUE(held.Read() == lines_on(rank++, true));
+  }
+
+  void ExpectBroadcast(int words) {
+    Ints expected(words);
+    std::iota(expected.begin(), expected.end(), 1);
+    std::deque<Array<int32_t>> arrays;
+    for (Device* device : devices_) arrays.emplace_back(*device, arrays.empty() ? expected : Ints(words, -1));
+    RunFromGraphs([&](int rank) { group_[rank]->Run(BroadcastOp{arrays[rank].data(), words}); });
+    for (const auto& array : arrays) EXPECT_TRUE(array.Read() == expected) << words << " words";
+  }
+
+  void RunFromGraphs(const std::function<void(int rank)>& operations) {
+    std::vector<std::unique_ptr<Graph>> graphs;
+    graphs.reserve(devices_.size());
+    for (int rank = 0; rank < std::ssize(devices_); ++rank)
+      graphs.push_back(devices_[rank]->Record([&] { operations(rank); }));
+    OnEachRank([&](int rank) { graphs[rank]->Launch(); });
+  }
+
+  std::vector<std::unique_ptr<Device>> owned_;
+  std::vector<Device*> devices_;
+  Group group_;
+};
+
+}  // namespace winnow::test
