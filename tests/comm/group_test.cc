@@ -1,3 +1,4 @@
+#include "base/error.h"
 #include "comm/group_fixture.h"
 #include "comm/group_tester.h"
 

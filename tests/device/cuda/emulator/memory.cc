@@ -49,7 +49,7 @@ cudaError_t Free(void* memory) {
   const std::scoped_lock lock(memory_mutex);
   const size_t bytes = sizes.extract(memory).mapped();
   used[owner] -= bytes;
-  mmap(memory, bytes, PROT_NONE, kUnbacked | MAP_FIXED, -1, 0);
+  if (mmap(memory, bytes, PROT_NONE, kUnbacked | MAP_FIXED, -1, 0) != memory) return cudaErrorMemoryAllocation;
   return cudaSuccess;
 }
 
