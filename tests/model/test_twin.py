@@ -122,7 +122,7 @@ def check_kernels(setting, log):
     hoppers = {"SmallMGemm", "LargeMGemm", "MlaPrefill", "MlaDecode", "ScoreTiles"}
     expected = {"SkinnyGemm", "ScoreKeys", "SelectKeys", "Router"}
     if setting.portable:
-        expected |= {"Sm80Gemm", "MlaRow"}
+        expected |= {"Sm80Gemm", "Sm80LargeMGemm", "MlaRow"} | ({"Sm80MlaPrefill"} if setting.ranks <= 2 else set())
     elif setting.ranks == 8:
         expected |= hoppers - {"MlaDecode"} | {"MlaSplit", "DownCombine"}
     else:

@@ -51,6 +51,10 @@ inline constexpr size_t kSm80SharedBytes = size_t{97} * 1024;
 
 WINNOW_PORTABLE constexpr int Sm80Warps(int rows) { return 4 * kSm80Rows / rows; }
 
+// sm80 large-M GEMMs: a block makes 256 outputs. Two blocks have room for an average expert's rows in a pass of 8,192.
+inline constexpr int kSm80LargeMTiles = 16;
+inline constexpr int kSm80LargeMRows = 144;
+
 // Small-M jobs, on Hopper: 256 outputs of up to 64 rows.
 inline constexpr int kSmallMTiles = 16;
 inline constexpr int kSmallMRows = 64;

@@ -98,6 +98,7 @@ int ChooseRouterSlices(int cols) {
 
 int GemmKernel::Tiles() const {
   if (kind == GemmKind::kSm80) return Sm80Warps(rows) * kSm80WarpTiles;
+  if (kind == GemmKind::kSm80LargeM) return kSm80LargeMTiles;
   return kind == GemmKind::kSmallM ? kSmallMTiles : kLargeMTiles;
 }
 
@@ -108,6 +109,11 @@ size_t PartialSumFloats(const GemmSize& size, int rows) {
 GemmKernel ChooseGemm(const Gpu& gpu, int rows, std::span<const GemmSize> sizes, size_t room) {
   if (rows <= kMmaRows || SuitsSkinnyGroups(gpu, rows, sizes)) return {};
   if (SuitsWarpgroups(gpu, rows)) return {GemmKind::kLargeM};
+  if (rows > kMaxExactRows) {
+    int row_blocks = 0;
+    for (const GemmSize& size : sizes) row_blocks += CeilDiv(size.tiles, kSm80LargeMTiles) * size.batches;
+    return {GemmKind::kSm80LargeM, ChooseLargeMRows(gpu, rows, row_blocks)};
+  }
   const bool half = rows <= kSm80Rows / 2 && std::ranges::none_of(sizes, SplitsWeights, &GemmSize::dequantizer);
   GemmKernel kernel = gpu.warpgroups ? SmallM(rows) : Sm80(half ? kSm80Rows / 2 : kSm80Rows);
 
@@ -135,6 +141,7 @@ GemmKernel ChooseExpertGemm(const Gpu& gpu, int rows, int choices, const MatrixS
   const int experts = down.count;
   if (!gpu.warpgroups) {
     if (rows <= 64 || choices <= 4 * experts) return {};
+    if (rows > kMaxExactRows && choices > 48 * experts) return {GemmKind::kSm80LargeM, kSm80LargeMRows};
     return Sm80(lean_codes && choices <= 24 * experts ? kSm80Rows / 2 : kSm80Rows);
   }
   // Small-M jobs take fewer instructions for a unit, which long sums of 4-bit codes repay soonest.
@@ -151,15 +158,16 @@ GemmKernel SmallestTiledKernel(const Gpu& gpu) { return gpu.warpgroups ? SmallM(
 bool SuitsWarpgroups(const Gpu& gpu, int rows) { return gpu.warpgroups && rows > kMaxExactRows; }
 
 int ChooseLargeMRows(const Gpu& gpu, int rows, int row_jobs) {
-  constexpr int kDecodingRows = 112;  // Decoding a job's weights takes about as long as multiplying so many more.
+  // Dequantising a job's weights takes about as long as multiplying so many more.
+  const int decoding_rows = gpu.warpgroups ? 112 : 40;
+  const int most_rows = gpu.warpgroups ? kLargeMWholeRows : kSm80LargeMRows;
   constexpr int kLeastRows = 64;
   // Smaller jobs may leave fewer multiprocessors idle in the last round.
   const auto time = [&](int size) {
-    return CeilDiv(CeilDiv(rows, size) * row_jobs, gpu.multiprocessors) * (size + kDecodingRows);
+    return CeilDiv(CeilDiv(rows, size) * row_jobs, gpu.multiprocessors) * (size + decoding_rows);
   };
-  int best = kLargeMWholeRows;
-  for (int size = kLargeMWholeRows; size >= kLeastRows; size -= kJobRowStep)
-    best = time(size) < time(best) ? size : best;
+  int best = most_rows;
+  for (int size = most_rows; size >= kLeastRows; size -= kJobRowStep) best = time(size) < time(best) ? size : best;
   return best;
 }
 
@@ -228,7 +236,9 @@ MlaConfig ChooseMla(const Gpu& gpu, int rows, int heads, int top_k) {
 }
 
 int ChooseQueryTileRows(const Gpu& gpu, int rows, int heads, int top_k) {
-  if (!SuitsWarpgroups(gpu, rows) || top_k > kMaxPrefillTopK || top_k % 4 != 0) return 0;
+  if (rows <= kMaxExactRows || top_k > kMaxPrefillTopK || top_k % 4 != 0) return 0;
+  // Without wgmma, the union of over two rows' keys may cost more than their gathers.
+  if (!gpu.warpgroups && heads < kBlockQueries / 2) return 0;
   return static_cast<int>(std::bit_floor<unsigned>(std::clamp(kBlockQueries / heads, 1, kMaxQueryTileRows)));
 }
 

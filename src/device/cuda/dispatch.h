@@ -79,8 +79,9 @@ int ChooseRouterSlices(int cols);
 enum class GemmKind : uint8_t {
   kSkinny,
   kSm80,
-  kSmallM,  // On Hopper.
-  kLargeM,  // The same. Only these round scaled weights.
+  kSm80LargeM,  // It rounds scaled weights.
+  kSmallM,      // On Hopper.
+  kLargeM,      // On Hopper. It rounds them too.
 };
 
 struct GemmKernel {
@@ -126,7 +127,7 @@ GemmKernel SmallestTiledKernel(const Gpu& gpu);
 // Whether a pass of so many rows takes those kernels of Hopper's whose results may depend on the other rows.
 bool SuitsWarpgroups(const Gpu& gpu, int rows);
 
-// The rows in a large-M job. The matrices make `row_jobs` jobs of any one run of rows.
+// The rows in a job of this GPU's large-M kernel. The matrices make `row_jobs` jobs of any one run of rows.
 int ChooseLargeMRows(const Gpu& gpu, int rows, int row_jobs);
 
 // How many of a launch's `jobs` a block claims at a time: a divisor of `neighbours`, so many of which have the same
@@ -162,7 +163,7 @@ int MaxSplitRows(int heads);
 // Throws Error if the selection is too long for this GPU.
 MlaConfig ChooseMla(const Gpu& gpu, int rows, int heads, int top_k);
 
-// Hopper attends to many rows in query tiles, of at most so many. 0 where another kernel serves. The order of a row's
+// Many rows are attended to in query tiles, of at most so many. 0 where another kernel serves. The order of a row's
 // sums depends on its query tile, so the width is a power of two that all such passes share: chunks of a prompt then
 // agree.
 int ChooseQueryTileRows(const Gpu& gpu, int rows, int heads, int top_k);

@@ -68,7 +68,7 @@ TEST(Dispatch, AttentionFitsEveryGpuAndItsWorkspace) {
   }
 }
 
-TEST(Dispatch, OnlyLargePassesOnHopperTakeThePrefillKernels) {
+TEST(Dispatch, OnlyLargePassesTakeThePrefillKernels) {
   EXPECT_EQ(ChooseQueryTileRows(kHopper, kMaxExactRows, 64, 2048), 0);
   EXPECT_EQ(ChooseQueryTileRows(kHopper, kMaxExactRows + 1, 64, 2048), 1);
   EXPECT_EQ(ChooseQueryTileRows(kHopper, 8192, 64, 2052), 0);
@@ -77,7 +77,9 @@ TEST(Dispatch, OnlyLargePassesOnHopperTakeThePrefillKernels) {
   EXPECT_FALSE(ScoresInTiles(kHopper, 8192, 4));
   EXPECT_TRUE(ScoresInTiles(kHopper, kMaxExactRows + 1, 32));
   for (const Gpu& other : {DispatchAs(kHopper, 80), kNewest}) {
-    EXPECT_EQ(ChooseQueryTileRows(other, 8192, 64, 2048), 0);
+    EXPECT_EQ(ChooseQueryTileRows(other, kMaxExactRows, 64, 2048), 0);
+    EXPECT_EQ(ChooseQueryTileRows(other, 8192, 32, 2048), 2);
+    EXPECT_EQ(ChooseQueryTileRows(other, 8192, 16, 2048), 0);
     EXPECT_FALSE(ScoresInTiles(other, 8192, 32));
   }
 }
@@ -182,7 +184,8 @@ TEST(Dispatch, FewBlocksUseSplitKIfThereIsRoom) {
   EXPECT_EQ(choose(kHopper, 64, kHead), std::tuple(kSmallM, 64, false));
   EXPECT_EQ(std::get<0>(choose(kHopper, kMaxExactRows + 1, kOutput)), kLargeM);
   EXPECT_EQ(choose(DispatchAs(kHopper, 80), 32, kOutput), std::tuple(kSm80, 32, true));
-  EXPECT_EQ(choose(DispatchAs(kHopper, 80), 8192, kOutput), std::tuple(kSm80, 64, false));
+  EXPECT_EQ(std::get<0>(choose(DispatchAs(kHopper, 80), kMaxExactRows, kOutput)), kSm80);
+  EXPECT_EQ(std::get<0>(choose(DispatchAs(kHopper, 80), kMaxExactRows + 1, kOutput)), kSm80LargeM);
 }
 
 TEST(Dispatch, SmallMGemmsOfAnyTwoFormatsFitSharedMemory) {
@@ -203,7 +206,9 @@ TEST(Dispatch, SmallMGemmsOfAnyTwoFormatsFitSharedMemory) {
 
 TEST(Dispatch, ExpertsGroupsGrowWithTheirRowsAndFitTheWorkspace) {
   const auto size = [](const Gpu& gpu, int rows, int per_token = 8, int experts = 256) {
-    return ChooseExpertGemm(gpu, rows, rows * per_token, {.count = experts}, /*lean_codes=*/true).rows;
+    return ChooseExpertGemm(gpu, rows, rows * per_token, {.count = experts},
+                            /*lean_codes=*/true)
+        .rows;
   };
   const Gpu ampere = DispatchAs(kHopper, 80);
   EXPECT_EQ(size(kHopper, 16), kMmaRows);
@@ -217,7 +222,8 @@ TEST(Dispatch, ExpertsGroupsGrowWithTheirRowsAndFitTheWorkspace) {
   EXPECT_EQ(size(ampere, 64), kMmaRows);
   EXPECT_EQ(size(ampere, 512), kSm80Rows / 2);
   EXPECT_EQ(ChooseExpertGemm(ampere, 512, 4096, {.count = 256}, /*lean_codes=*/false).rows, kSm80Rows);
-  EXPECT_EQ(size(ampere, 8192), kSm80Rows);
+  EXPECT_EQ(size(ampere, kMaxExactRows, 8, 8), kSm80Rows);
+  EXPECT_EQ(size(ampere, 8192), kSm80LargeMRows);
   for (const int experts : {2, 37, 256, kMaxExperts}) {
     for (int rows = 1; rows <= 8192; ++rows) {
       const int group = std::max(size(kHopper, rows, 2, experts), size(ampere, rows, 2, experts));

@@ -68,7 +68,7 @@ void Launch(Stream& stream, const Workspace& space, const MlaOp& op, const Op* b
                                      space.merged_selections,
                                      space.sparse_tile_counters};
     LaunchMergeSelections(stream, params);
-    LaunchMlaPrefill(stream, params);
+    (stream.gpu().warpgroups ? LaunchSm90MlaPrefill : LaunchSm80MlaPrefill)(stream, params);
   } else if (const auto resident = ChooseMlaDecode(stream.gpu(), rows, heads, op.top_k)) {
     auto* const norms = reinterpret_cast<float2*>(space.decode_norms);
     LaunchMlaDecode(stream, {op, *resident, space.attended, space.decode_sums, norms, selection_is_fresh});

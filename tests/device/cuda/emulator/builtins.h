@@ -89,6 +89,7 @@ T ReduceWarp(T value, Reduce /*reduce*/) {
 
 inline void __syncwarp() { emulator::ReduceWarp(0, std::bit_or()); }
 inline bool __all_sync(unsigned /*mask*/, bool vote) { return emulator::ReduceWarp(vote, std::logical_and()); }
+inline bool __any_sync(unsigned /*mask*/, bool vote) { return emulator::ReduceWarp(vote, std::logical_or()); }
 
 inline unsigned __ballot_sync(unsigned /*mask*/, bool vote) {
   return emulator::ReduceWarp(unsigned{vote} << threadIdx.x % emulator::kLanes, std::bit_or());

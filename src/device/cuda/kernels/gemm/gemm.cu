@@ -79,6 +79,7 @@ void LaunchGemms(Stream& stream, const GemmKernel& kernel, std::vector<Gemm> gem
   const GemmList list = ListGemms(stream.gpu(), kernel, gemms, space.partial_sums);
   if (kernel.IsSkinny()) return LaunchSkinnyGemms(stream, list);
   if (kernel.kind == GemmKind::kSm80) LaunchSm80Gemms(stream, kernel, list);
+  if (kernel.kind == GemmKind::kSm80LargeM) LaunchSm80LargeMGemms(stream, kernel, list);
   if (kernel.kind == GemmKind::kSmallM) LaunchSmallMGemms(stream, kernel, list, space.claimed_jobs);
   if (kernel.split_k) LaunchSplitKReduce(stream, list);
 }

@@ -158,6 +158,7 @@ GemmList ListGemms(const Gpu& gpu, const GemmKernel& kernel, std::span<const Gem
 
 // The parts of LaunchGemms.
 void LaunchSm80Gemms(Stream& stream, const GemmKernel& kernel, const GemmList& list);
+void LaunchSm80LargeMGemms(Stream& stream, const GemmKernel& kernel, const GemmList& list);
 void LaunchSmallMGemms(Stream& stream, const GemmKernel& kernel, const GemmList& list, unsigned* claimed_jobs);
 void LaunchLargeMGemms(Stream& stream, std::vector<Gemm> gemms, unsigned* claimed_jobs);
 void LaunchRowScales(Stream& stream, const Gemm& gemm, float* scales);

@@ -31,10 +31,9 @@ struct KeyPiece {
   }
 };
 
-// The whole block starts to copy kTileKeys keys. A negative token's is zero.
-__device__ inline void FetchKeys(const LatentCache& cache, const int32_t* tokens, KeyTile& tile) {
+// The whole block starts to copy kTileKeys keys, each thread that of its KeyPiece. A negative token's is zero.
+__device__ inline void FetchKeys(const LatentCache& cache, int token, KeyTile& tile) {
   const KeyPiece piece;
-  const int token = tokens[piece.key];
   const std::byte* key = cache.Key(max(token, 0));
   const std::byte* from = key + piece.index * sizeof(uint4);
   const auto copy = [&](int line, const std::byte* source) {

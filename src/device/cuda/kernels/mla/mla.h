@@ -37,7 +37,7 @@ struct MlaParams {
 // Fills `attended`.
 void LaunchMla(Stream& stream, const MlaConfig& kernel, const MlaParams& params);
 
-// For many rows on Hopper. Each row brings room for the tiles of its own selection.
+// For many rows. Each row brings room for the tiles of its own selection.
 struct MlaPrefillParams {
   MlaOp op;
   int query_tile_rows = 0;
@@ -48,7 +48,8 @@ struct MlaPrefillParams {
 };
 
 void LaunchMergeSelections(Stream& stream, const MlaPrefillParams& params);
-void LaunchMlaPrefill(Stream& stream, const MlaPrefillParams& params);
+void LaunchSm80MlaPrefill(Stream& stream, const MlaPrefillParams& params);
+void LaunchSm90MlaPrefill(Stream& stream, const MlaPrefillParams& params);
 
 // For few rows of many heads on Hopper.
 struct MlaDecodeParams {

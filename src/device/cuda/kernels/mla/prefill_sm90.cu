@@ -6,7 +6,7 @@
 // while the score warpgroup does the softmax of the next, and meanwhile a third tile arrives.
 
 #include "device/cuda/kernels/mla/key_tile_sm90.cuh"
-#include "device/cuda/kernels/mla/mla.h"
+#include "device/cuda/kernels/mla/prefill.cuh"
 
 namespace winnow::cuda {
 namespace {
@@ -54,114 +54,21 @@ struct Cursor {
   }
 };
 
-// Up to 64 of a query tile's queries, in the order of MlaOp::queries.
-class Job {
- public:
-  __device__ Job(const MlaPrefillParams& params, int index)
-      : params_(params),
-        query_tile_(params.query_tiles[index / Parts(params)]),
-        skipped_(index % Parts(params) * kBlockQueries) {}
-
-  __device__ static int Parts(const MlaPrefillParams& params) {
-    return CeilDiv(params.op.value_up.shape.count, int{kBlockQueries});
-  }
-
-  __device__ const ListedTile* list() const { return params_.lists + query_tile_.first_tile; }
-  // The compiler learns that all lanes agree.
-  __device__ int tiles() const { return __shfl_sync(kAllLanes, query_tile_.tiles, 0); }
-
-  __device__ int Row(int query) const { return (skipped_ + query) / Heads(); }
-  __device__ bool Has(int query) const {
-    return Row(query) < params_.query_tile_rows && (query_tile_.members >> Row(query) & 1);
-  }
-  __device__ int64_t Index(int query) const { return int64_t{query_tile_.first_row} * Heads() + skipped_ + query; }
-
- private:
-  __device__ int Heads() const { return params_.op.value_up.shape.count; }
-
-  const MlaPrefillParams& params_;
-  SparseQueryTile query_tile_;
-  int skipped_;
-};
-
 // In every warpgroup a warp has the same 16 queries, and each quad of lanes an upper and a lower one of them.
 __device__ int FirstQuery() { return Warp() % kWarpgroupWarps * 16; }
 __device__ int Quad() { return threadIdx.x % kWarpgroupThreads / 4; }
-
-template <typename Combine>
-__device__ float QuadReduce(float value, Combine combine) {
-  value = combine(value, ShuffleXor(value, 1));
-  return combine(value, ShuffleXor(value, 2));
-}
 
 // Where a lane points LoadMatrices or StoreMatrices, for the 16 x 16 values of a step.
 __device__ uint4* Fragment(Panel& panel, int step) {
   return &panel(FirstQuery() + Lane() % 16, 2 * step + Lane() / 16);
 }
 
-// The operand that 16 columns of sums make, with a factor for each query.
-__device__ uint4 PackFragment(const float* sums, float2 factors = {1, 1}) {
-  return {PackBf16(sums[0] * factors.x, sums[1] * factors.x), PackBf16(sums[2] * factors.y, sums[3] * factors.y),
-          PackBf16(sums[4] * factors.x, sums[5] * factors.x), PackBf16(sums[6] * factors.y, sums[7] * factors.y)};
-}
-
-// Of a thread's two queries. Scores are counted from a level that rises only when one is far above it, so the sums
-// seldom have to decay.
-class Softmax {
- public:
-  static constexpr uint32_t kNoDecay = PowerOfTwo(0);
-
-  // Turns a tile's dots into probabilities, and returns the decays of the earlier ones. A whole warp calls it.
-  __device__ uint32_t Weigh(float (&dots)[32], const uint2 (&masks)[2], float scale) {
-    if (__any_sync(kAllLanes, ~(masks[0].x & masks[0].y & masks[1].x & masks[1].y) != 0)) {
-#pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        const uint32_t bits = (i < 16 ? masks[Query(i)].x : masks[Query(i)].y) >> Lane() % 4 * 2;
-        if ((bits >> (i % 16 / 4 * 8 + i % 2) & 1) == 0) dots[i] = -INFINITY;
-      }
-    }
-    float runs[4] = {dots[0], dots[1], dots[2], dots[3]};
-#pragma unroll
-    for (int i = 4; i < 32; ++i) runs[i % 4] = fmaxf(runs[i % 4], dots[i]);
-    const float peaks[2] = {scale * fmaxf(runs[0], runs[1]), scale * fmaxf(runs[2], runs[3])};
-
-    uint32_t decays = kNoDecay;
-    if (__any_sync(kAllLanes, fmaxf(peaks[0] - levels_[0], peaks[1] - levels_[1]) > kHeadroom)) {
-      decays = PackBf16(Raise(0, peaks[0]), Raise(1, peaks[1]));
-    }
-#pragma unroll
-    for (int i = 0; i < 32; ++i) totals_[Query(i)] += dots[i] = Exp2(fmaf(dots[i], scale, -levels_[Query(i)]));
-    return decays;
-  }
-
-  __device__ float Inverse(int query) const {
-    const float total = QuadReduce(totals_[query], Add{});
-    return total == 0 ? 0 : __fdividef(1, total);
-  }
-
- private:
-  static constexpr float kHeadroom = 10;  // In bits.
-
-  __device__ static constexpr int Query(int sum) { return sum / 2 % 2; }
-
-  __device__ float Raise(int query, float peak) {
-    const float level = fmaxf(levels_[query], ceilf(QuadReduce(peak, Max{})));
-    const float decay = Exp2(levels_[query] - level);
-    levels_[query] = level;
-    totals_[query] *= decay;
-    return decay;
-  }
-
-  float levels_[2] = {-1e30F, -1e30F};  // Finite, so that a tile may have none of a row's keys.
-  float totals_[2] = {};                // Of this lane's keys.
-};
-
 template <CacheFormat kFormat>
 class ScoreWarpgroup {
  public:
   __device__ ScoreWarpgroup(const MlaPrefillParams& params, Shared& shared) : params_(params), shared_(shared) {}
 
-  __device__ void Run(const Job& job) {
+  __device__ void Run(const PrefillJob& job) {
     const int tiles = job.tiles();
     const auto row = [&](int lower) {
       return min(job.Row(FirstQuery() + Lane() / 4 + lower * 8), params_.query_tile_rows - 1);
@@ -170,7 +77,7 @@ class ScoreWarpgroup {
     Queries queries;
     TakeQueries(queries);
 
-    Softmax softmax;
+    PrefillSoftmax softmax;
     for (int tile = 0; tile < tiles; ++tile, at_ = at_ + 1) {
       Stage& stage = shared_.stages[at_.stage];
       float dots[32];
@@ -241,7 +148,7 @@ class OutputWarpgroup {
       : params_(params), shared_(shared), half_(half) {}
 
   __device__ void Run(int index) {
-    const Job job(params_, index);
+    const PrefillJob job(params_, index);
     const int tiles = job.tiles();
     list_ = job.list();
     Start(job, tiles);
@@ -264,7 +171,7 @@ class OutputWarpgroup {
       if (tile + 2 < tiles) Deliver<1>(at_ + 2);
     }
     SyncAt(kJobWeighed, kThreads);
-    Store(Job(params_, index), sums);
+    Store(PrefillJob(params_, index), sums);
   }
 
  private:
@@ -278,7 +185,7 @@ class OutputWarpgroup {
   }
 
   // The queries pass through the place of the third tile.
-  __device__ void Start(const Job& job, int tiles) const {
+  __device__ void Start(const PrefillJob& job, int tiles) const {
     int4 tokens[kStages];
 #pragma unroll
     for (int tile = 0; tile < kStages; ++tile) tokens[tile] = tile < tiles ? Tokens(tile) : int4{};
@@ -297,7 +204,7 @@ class OutputWarpgroup {
     if (tiles > 1) Deliver<1>(at_ + 1);
   }
 
-  __device__ void FetchQueries(const Job& job) const {
+  __device__ void FetchQueries(const PrefillJob& job) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int line = Half::Line(i);
@@ -338,7 +245,7 @@ class OutputWarpgroup {
   }
 
   __device__ static void Decay(float (&sums)[128], uint32_t decays) {
-    if (__all_sync(kAllLanes, decays == Softmax::kNoDecay)) return;
+    if (__all_sync(kAllLanes, decays == PrefillSoftmax::kNoDecay)) return;
 #pragma unroll
     for (int i = 0; i < 128; ++i) sums[i] *= i % 4 < 2 ? UnpackBf16(decays).x : UnpackBf16(decays).y;
   }
@@ -355,7 +262,7 @@ class OutputWarpgroup {
   }
 
   // Through a tile that is free, so that whole lines go to memory.
-  __device__ void Store(const Job& job, const float (&sums)[128]) const {
+  __device__ void Store(const PrefillJob& job, const float (&sums)[128]) const {
     const float2 inverse_totals = shared_.inverse_totals[Quad()];
 #pragma unroll
     for (int step = 0; step < 16; ++step) {
@@ -379,13 +286,6 @@ class OutputWarpgroup {
   const ListedTile* list_ = nullptr;
 };
 
-// Each job ends in one claim, and the last of all leaves the counters as zeros.
-__device__ int ClaimJob(QueryTileCounters& counters, int jobs) {
-  const int claim = atomicAdd(&counters.claimed_jobs, 1);
-  if (claim == jobs - 1) counters = {};
-  return gridDim.x + claim;
-}
-
 #endif
 
 template <CacheFormat kFormat>
@@ -400,7 +300,7 @@ __global__ __launch_bounds__(kThreads, 1) void MlaPrefillKernel(const __grid_con
     for (Barrier& half : stage.summed) half.Init(kWarpgroupWarps);
   }
   AwaitPredecessor();
-  if (threadIdx.x == 0) shared.jobs = params.counters->query_tiles * Job::Parts(params);
+  if (threadIdx.x == 0) shared.jobs = params.counters->query_tiles * PrefillJob::Parts(params);
   __syncthreads();
 
   const int warpgroup = UniformWarp() / kWarpgroupWarps;
@@ -408,7 +308,7 @@ __global__ __launch_bounds__(kThreads, 1) void MlaPrefillKernel(const __grid_con
     GrowRegisters<184>();
     ScoreWarpgroup<kFormat> score_warpgroup(params, shared);
     for (int job = blockIdx.x; job < shared.jobs; job = shared.next_job) {
-      score_warpgroup.Run(Job(params, job));
+      score_warpgroup.Run(PrefillJob(params, job));
       if (threadIdx.x == kThreads - 1) shared.next_job = ClaimJob(*params.counters, shared.jobs);
       SyncAt(kJobWeighed, kThreads);
     }
@@ -422,7 +322,7 @@ __global__ __launch_bounds__(kThreads, 1) void MlaPrefillKernel(const __grid_con
 
 }  // namespace
 
-void LaunchMlaPrefill(Stream& stream, const MlaPrefillParams& params) {
+void LaunchSm90MlaPrefill(Stream& stream, const MlaPrefillParams& params) {
   const auto kernel = params.op.cache.format == CacheFormat::kBf16 ? MlaPrefillKernel<CacheFormat::kBf16>
                                                                    : MlaPrefillKernel<CacheFormat::kFp8>;
   stream.Launch(kernel, {dim3(stream.gpu().multiprocessors), kThreads, kSharedBytes}, params);

@@ -74,7 +74,7 @@ class AttentionBlock {
   // These two fill the ring: first they copy, and then widen, those of its keys that lie from `begin` to `end`.
   __device__ void StartFetching(int begin, int end) {
     ForFirstTiles(begin, end, [&](int tile, bool wanted) {
-      if (wanted) FetchKeys(op_.cache, tokens_ + tile * kTileKeys, keys_[tile]);
+      if (wanted) FetchKeys(op_.cache, tokens_[tile * kTileKeys + KeyPiece().key], keys_[tile]);
     });
     CommitCopies();
   }
@@ -159,7 +159,7 @@ class AttentionBlock {
   }
 
   __device__ void FetchTile(int tile, int stage) {
-    if (tile < tiles_) FetchKeys(op_.cache, tokens_ + tile * kTileKeys, keys_[stage]);
+    if (tile < tiles_) FetchKeys(op_.cache, tokens_[tile * kTileKeys + KeyPiece().key], keys_[stage]);
     CommitCopies();
   }
 

@@ -86,12 +86,13 @@ struct StagedUnit {
   int unit;
   unsigned row = Lane() / 4;  // The upper of the lane's two.
 
-  // `first` is the lane's share of the first piece.
-  __device__ StagedUnit(const uint4* first, const std::byte* its_record, int its_tile, int its_unit)
+  // `first` is the lane's share of the first of `pieces`.
+  __device__ StagedUnit(const uint4* first, const std::byte* its_record, int its_tile, int its_unit,
+                        int pieces = kPieces)
       : record(its_record), tile(its_tile), unit(its_unit) {
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      const uint4 piece = first[i * kWarpSize];
+      const uint4 piece = first[(i < pieces ? i : 0) * kWarpSize];
       memcpy(&words[4 * i], &piece, sizeof piece);
     }
   }

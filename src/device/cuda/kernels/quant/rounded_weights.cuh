@@ -2,7 +2,7 @@
 
 #include "device/cuda/kernels/quant/dequantizers.cuh"
 
-// A unit's weights as large-M jobs take them: each times its scale, and rounded to BF16.
+// A unit's weights as the large-M kernels take them: each times its scale, and rounded to BF16.
 namespace winnow::cuda {
 
 __device__ inline Operands Rounded(const Operands& weights, bool /*bf16_scales*/) { return weights; }
