@@ -35,9 +35,9 @@ def write_model(source: Path, folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def serve(winnow: Path, model: list[str], context: int) -> Iterator[str]:
+def serve(winnow: Path, model: list[str]) -> Iterator[str]:
     """Gives the server's URL."""
-    flags = f"--host 127.0.0.1 --port 0 --max-model-len {context + OUTPUT_TOKENS} --max-num-seqs 8"
+    flags = "--host 127.0.0.1 --port 0 --max-num-seqs 8"
     with tempfile.NamedTemporaryFile("a+") as log:
         server = subprocess.Popen([winnow, "serve", *model, *flags.split()], stderr=log)
         try:
@@ -86,7 +86,7 @@ def main() -> int:
         write_model(options.model, Path(folder))
         model = [folder, "--load-format", "dummy"]
         step = json.loads(run(winnow, "bench", "step", *model, "--context", str(context), "--json"))
-        with serve(winnow, model, context) as url:
+        with serve(winnow, model) as url:
             record = Path(folder, "record.json")
             served = {name: time_requests(winnow, url, context, flags, record) for name, flags in SAMPLINGS.items()}
     options.results.write_text(json.dumps({"step": step, **served}) + "\n")

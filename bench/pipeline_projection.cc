@@ -7,7 +7,6 @@
 #include <array>
 #include <cmath>
 #include <deque>
-#include <map>
 #include <random>
 #include <string>
 #include <utility>
@@ -49,29 +48,28 @@ double LayerMs(int rows) {
 // for all their bytes twice.
 double DraftLayerMs(int rows) { return 0.590 / 4 + 2 * (LayerMs(rows) - LayerMs(1)); }
 
-const MemoryPlan& PlanFor(int drafts) {
-  static std::map<int, MemoryPlan> plans;
-  if (!plans.contains(drafts)) {
-    static const Checkpoint kCheckpoint("bench/glm-5.2-int4-int8mix", LoadFormat::kDummy);
-    const auto gpu = DescribeGpu((size_t{140} << 30) * kStages, 90);
-    plans[drafts] = PlanMemory({.max_model_len = 8192, .max_num_seqs = 64, .num_speculative_tokens = drafts},
-                               kCheckpoint, std::vector<const DeviceSpec*>(kStages, gpu.get()));
-  }
-  return plans.at(drafts);
+MemoryPlan PlanFor(int drafts, const SpeculationOptions& options) {
+  static const Checkpoint kCheckpoint("bench/glm-5.2-int4-int8mix", LoadFormat::kDummy);
+  const auto gpu = DescribeGpu((size_t{140} << 30) * kStages, 90);
+  return PlanMemory({.max_model_len = 8192,
+                     .max_num_seqs = 64,
+                     .num_speculative_tokens = drafts,
+                     .speculation = {.method = options.method, .lookup = options.lookup}},
+                    kCheckpoint, std::vector<const DeviceSpec*>(kStages, gpu.get()));
 }
 
-// Every token of the text is 1, and a wrong draft is 0.
+// Every token of the text is 1, and a wrong draft is 0. So to a lookup it is one long copied passage.
 class PacedPipeline {
  public:
   PacedPipeline(const MemoryPlan& plan, const Survival& survival)
-      : plan_(plan), survival_(survival), draft_tracker_(plan.capacity.slots), chains_(plan.capacity.slots) {}
+      : plan_(plan), survival_(survival), draft_tracker_(plan.capacity), chains_(plan.capacity.slots) {}
 
   // Stages take steps in order, so a step's whole way is known when it sets out.
   void Launch(Step step, double now) {
     const StepSize size = StepSize::Of(step);
     Report report = EmptyReport(step);
     draft_tracker_.DropStale(step);
-    const double ending = kHeadMs + (plan_.capacity.drafts > 0 ? kDraftCacheMs : 0);
+    const double ending = kHeadMs + (plan_.capacity.Drafting().mtp_layer ? kDraftCacheMs : 0);
     for (int stage = 0; stage < kStages; ++stage) {
       const LayerRange layers = plan_.ranks[stage].layers;
       const bool last = stage == kStages - 1;
@@ -83,6 +81,9 @@ class PacedPipeline {
 
     for (size_t i = 0; i < step.entries.size(); ++i) report.outcomes[i].tokens = Sample(step.entries[i]);
     const int passes = draft_tracker_.Accept(step, report.outcomes);
+    for (size_t i = 0; i < step.entries.size(); ++i) {
+      for (const int32_t draft : report.outcomes[i].drafts) chains_[step.entries[i].slot].drafts.push_back(draft);
+    }
     for (int pass = 0; pass < passes; ++pass) {
       if (step.draft_plan.waves) reports.emplace_back(free_at_.back(), std::exchange(report, EmptyReport(step)));
       std::vector<int32_t> drafts;
@@ -138,7 +139,7 @@ class PacedPipeline {
 
 // Of all the requests together, until they have 2,000 tokens, and at least 200 each. Learning is included.
 double TokensPerSecond(int requests, int drafts, const Survival& survival, const SpeculationOptions& options = {}) {
-  const MemoryPlan& plan = PlanFor(drafts);
+  const MemoryPlan plan = PlanFor(drafts, options);
   const EngineInfo info{.vocabulary = 2, .max_model_len = plan.capacity.context, .num_speculative_tokens = drafts};
   Scheduler scheduler(plan.capacity, options, kStages);
   for (int id = 0; id < requests; ++id) scheduler.Add(id, Sequence({.prompt = {1}}, info, 0));
@@ -174,6 +175,10 @@ void ShowOneRequest() {
   Show("1 request, up to 7 drafts", TokensPerSecond(1, kMaxDrafts, kPublished));
   Show("1 request, up to 7 drafts, all accepted", TokensPerSecond(1, kMaxDrafts, kAlways));
   Show("1 request, up to 7 drafts, none accepted", TokensPerSecond(1, kMaxDrafts, kNever));
+  Show("1 request that copies, up to 7 lookup drafts",
+       TokensPerSecond(1, kMaxDrafts, kNever, {.method = DraftMethod::kNgram, .lookup = {5, 5}}));
+  Show("1 request that copies, up to 7 lookup or MTP drafts",
+       TokensPerSecond(1, kMaxDrafts, kPublished, {.lookup = {5, 5}}));
 }
 
 void ShowLoad(int requests) {

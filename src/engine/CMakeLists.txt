@@ -11,5 +11,6 @@ winnow_library(engine
     scheduler/chunk_sizer.cc scheduler/mask_builder.cc scheduler/page_pool.cc scheduler/scheduler.cc
     scheduler/sequence.cc
     spec/async_verifier.cc spec/draft_policy.cc spec/draft_tracker.cc spec/drafter.cc spec/pipeline_verifier.cc
+    spec/prompt_lookup.cc
   PUBLIC winnow_comm winnow_model
   PRIVATE Threads::Threads)

@@ -22,6 +22,7 @@ struct Capacity {
   int chain = 1;    // Rows of a decoding sequence: its newest token, then its drafts.
   int drafts = 0;   // Made in each step. When serving, chain - 1.
   DraftMethod draft_method = DraftMethod::kMtp;
+  NgramRange lookup;
   int top_logprobs = 0;
   int scored_rows = 0;        // Prompt rows whose logits are held at once, if that is more than the samples need.
   int stages = 1;             // Of the pipeline.
@@ -33,6 +34,7 @@ struct Capacity {
   std::optional<CacheFormat> cache_format;
 
   DraftNeeds Drafting() const { return DraftNeeds::Of(draft_method, drafts); }
+  bool LooksUpDrafts() const { return drafts > 0 && lookup.max > 0; }
   int Samples() const { return slots * chain; }
   int LogitRows() const { return std::max(Samples(), scored_rows); }
   int Lookahead() const { return Drafting().lookahead; }

@@ -74,7 +74,8 @@ class Engine::Loop {
     ConnectStages(options, plan.capacity.rows, checkpoint.config().hidden, ranks_);
     ParallelLoad loading(options, ShowLoading(options, plan));
     const Deployment deployment{options, checkpoint, plan, ranks_, loading};
-    executor_ = plan.capacity.stages > 1 ? StartPipeline(deployment, [this] { Wake(); }) : StartSingleStage(deployment);
+    executor_ = VerifierFor(plan.capacity).FillsRowsOnDevice() ? StartSingleStage(deployment)
+                                                               : StartPipeline(deployment, [this] { Wake(); });
     checkpoint.RequireUnchanged();
     const auto timeout = options.StallTimeout(ranks_.devices.front()->IsGpu());
     SizeChunks(options, plan.capacity);

@@ -31,6 +31,7 @@ constexpr std::string_view NameOf(GraphMode mode) { return kGraphModeNames[stati
 
 struct SpeculationOptions {
   DraftMethod method = DraftMethod::kMtp;
+  NgramRange lookup;
   bool adaptive = true;  // num_speculative_tokens is only the ceiling.
   bool waves = true;     // Drafts may follow their token through idle stages, a row at a time.
   bool warns = true;     // When drafts are hardly ever accepted.

@@ -17,7 +17,7 @@ struct Admission {
   int slot = 0;
   SequenceState state;
   std::vector<int32_t> chain;    // The first rows.
-  std::vector<int32_t> history;  // The prompt, then the output so far. Only for a penalised sequence.
+  std::vector<int32_t> history;  // The prompt, then the output so far. Only for penalties and for lookup drafts.
   int prompt_length = 0;
   std::vector<TokenBias> biases;
   std::vector<float> chances;  // Only with synthetic acceptance. They are the same for all.

@@ -14,18 +14,6 @@ void Require(bool holds, const char* field, std::string_view rule, T value) {
   if (!holds) throw FieldError(field, "{} must be {}, but is {}.", field, rule, value);
 }
 
-// Each comparison is false for NaN.
-void ValidateSampling(const Sampling& s) {
-  Require(s.temperature >= 0 && std::isfinite(s.temperature), "temperature", "finite and at least 0", s.temperature);
-  Require(s.top_k >= -1, "top_k", "positive, or 0 or -1 for no limit", s.top_k);
-  Require(s.top_p > 0 && s.top_p <= 1, "top_p", "above 0 and at most 1", s.top_p);
-  Require(s.min_p >= 0 && s.min_p <= 1, "min_p", "from 0 to 1", s.min_p);
-  Require(s.repetition_penalty > 0 && std::isfinite(s.repetition_penalty), "repetition_penalty", "finite and above 0",
-          s.repetition_penalty);
-  Require(std::abs(s.presence_penalty) <= 2, "presence_penalty", "from -2 to 2", s.presence_penalty);
-  Require(std::abs(s.frequency_penalty) <= 2, "frequency_penalty", "from -2 to 2", s.frequency_penalty);
-}
-
 void ValidateTokens(const char* field, std::span<const int32_t> tokens, int vocabulary) {
   for (const int32_t token : tokens) {
     if (token < 0 || token >= vocabulary) {
@@ -59,6 +47,19 @@ void ValidateLength(const Request& request, int max_model_len) {
 }
 
 }  // namespace
+
+// Each comparison is false for NaN.
+void ValidateSampling(const Sampling& sampling) {
+  Require(sampling.temperature >= 0 && std::isfinite(sampling.temperature), "temperature", "finite and at least 0",
+          sampling.temperature);
+  Require(sampling.top_k >= -1, "top_k", "positive, or 0 or -1 for no limit", sampling.top_k);
+  Require(sampling.top_p > 0 && sampling.top_p <= 1, "top_p", "above 0 and at most 1", sampling.top_p);
+  Require(sampling.min_p >= 0 && sampling.min_p <= 1, "min_p", "from 0 to 1", sampling.min_p);
+  Require(sampling.repetition_penalty > 0 && std::isfinite(sampling.repetition_penalty), "repetition_penalty",
+          "finite and above 0", sampling.repetition_penalty);
+  Require(std::abs(sampling.presence_penalty) <= 2, "presence_penalty", "from -2 to 2", sampling.presence_penalty);
+  Require(std::abs(sampling.frequency_penalty) <= 2, "frequency_penalty", "from -2 to 2", sampling.frequency_penalty);
+}
 
 std::string DescribeOverflow(int max_model_len, int output_tokens, int64_t input_tokens) {
   return fmt::format(

@@ -47,6 +47,15 @@ def test_the_layer_may_come_in_another_format(serve, without_layer, ranks):
     check_drafts(serve(without_layer, *drafts_from(MODEL), *ranks))
 
 
+@pytest.mark.parametrize("config", [{"method": "ngram", "prompt_lookup_max": 1}, {"model": "[ngram]"}], ids=str)
+def test_lookup_drafts_need_no_layer(serve, without_layer, config):
+    server = serve(without_layer, "--speculative-config", json.dumps({**config, "num_speculative_tokens": 3}))
+    assert server.complete(HELLO["prompt_ids"], temperature=0, max_tokens=100)["choices"][0]["text"] == HELLO["text"]
+    accepted = server.metrics()["spec_decode_num_accepted_tokens_total"]
+    server.complete([7] * 6, allowed_token_ids=[7], max_tokens=9)
+    assert server.metrics()["spec_decode_num_accepted_tokens_total"] >= accepted + 3
+
+
 def test_a_layer_from_another_model_gets_a_warning(serve, without_layer, tmp_path):
     write_checkpoint(random_model(stored_model(TINY_MODEL).config), FORMATS["bf16"], tmp_path)
     server = serve(without_layer, *drafts_from(tmp_path))

@@ -8,7 +8,7 @@ winnow_test(engine
     plan/gpu_memory_test.cc plan/memory_plan_test.cc plan/partition_test.cc
     scheduler/chunk_sizer_test.cc scheduler/mixed_step_test.cc scheduler/prefix_cache_test.cc
     scheduler/scheduler_test.cc
-    spec/draft_policy_test.cc
+    spec/draft_policy_test.cc spec/prompt_lookup_test.cc
   LIBRARIES winnow_engine nlohmann_json::nlohmann_json)
 
 if(WINNOW_EMULATE_CUDA)

@@ -59,6 +59,11 @@ class BenchStep : public Command {
     flags.Switch("--prefill", "Time the prefill of --context tokens instead", step_.prefill);
     flags.Value("--steps", "N", "Steps in each repeat (50, or 3 of prefill)",
                 [this](Text value) { step_.steps = ParseCount(value); });
+    Sampling& sampling = step_.sampling;
+    flags.Value("--temperature", "N", "Of the sampling (0)",
+                [&](Text value) { sampling.temperature = static_cast<float>(ParseNumber(value)); });
+    flags.Value("--top-p", "N", "(1)", [&](Text value) { sampling.top_p = static_cast<float>(ParseNumber(value)); });
+    flags.Value("--top-k", "N", "(0, for no limit)", [&](Text value) { sampling.top_k = ParseInt(value, 0); });
     flags.Switch("--json", "Print one line of JSON", json_);
     DeclareStepFlags(flags, source_, options_);
   }

@@ -32,8 +32,9 @@ void LocateModels(const ModelSource& source, const Needs& needs, EngineOptions& 
   if (source.draft_model) options.draft_model = LocateFolder(*source.draft_model, kDraftRole, draft);
 
   const auto check = [&](const fs::path& folder) {
-    const Stage runnable(Checkpoint(folder, LoadFormat::kDummy, options.hf_overrides, options.draft_model),
-                         {.drafts = options.num_speculative_tokens > 0});
+    const Stage runnable(
+        Checkpoint(folder, LoadFormat::kDummy, options.hf_overrides, options.draft_model),
+        {.drafts = DraftNeeds::Of(options.speculation.method, options.num_speculative_tokens).mtp_layer});
     if (needs.check_text) needs.check_text(folder);
   };
   options.model = LocateFolder(source.model, "MODEL",

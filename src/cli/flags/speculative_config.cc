@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "base/json.h"
@@ -16,10 +18,13 @@ namespace {
 
 constexpr const char* kRatesKey = "synthetic_acceptance_rates";
 constexpr const char* kLengthKey = "synthetic_acceptance_length";
+constexpr const char* kLookupMinKey = "prompt_lookup_min";
+constexpr const char* kLookupMaxKey = "prompt_lookup_max";
+constexpr int kDefaultNgram = 5;
 
-constexpr auto kKeys =
-    std::to_array<std::string_view>({"method", "model", "revision", "num_speculative_tokens", "rejection_sample_method",
-                                     "draft_tensor_parallel_size", "adaptive", "waves", kRatesKey, kLengthKey});
+constexpr auto kKeys = std::to_array<std::string_view>(
+    {"method", "model", "revision", "num_speculative_tokens", "rejection_sample_method", "draft_tensor_parallel_size",
+     "adaptive", "waves", kRatesKey, kLengthKey, kLookupMinKey, kLookupMaxKey});
 
 // These choose among vLLM's ways to reach the same distribution.
 constexpr auto kIdleKeys =
@@ -62,6 +67,26 @@ std::vector<double> ReadSyntheticRates(const JsonObject& fields, int drafts) {
   return rates != nullptr ? ReadRates(*rates, drafts) : RatesOfLength(*length, drafts);
 }
 
+// vLLM also takes the method's name in place of a model's.
+DraftMethod ReadDraftMethod(const JsonObject& fields, std::optional<std::string>& model) {
+  const bool names_method = model == "ngram" || model == "[ngram]";
+  if (names_method) model.reset();
+  if (fields.Find("method") == nullptr) return names_method ? DraftMethod::kNgram : DraftMethod::kMtp;
+  const std::string method = fields.RequireOneOf("method", {"mtp", "deepseek_mtp", "mimo_mtp", "ngram", "ngram_gpu"});
+  const bool is_ngram = method.starts_with("ngram");
+  if (is_ngram ? model.has_value() : names_method)
+    throw FieldError("model", "model does not go with the method {}", method);
+  return is_ngram ? DraftMethod::kNgram : DraftMethod::kMtp;
+}
+
+// Each end defaults to the other.
+NgramRange ReadNgramRange(const JsonObject& fields, DraftMethod method) {
+  const std::optional<int> min = fields.FindInt(kLookupMinKey, 1, NgramRange::kLongest);
+  const std::optional<int> max = fields.FindInt(kLookupMaxKey, min.value_or(1), NgramRange::kLongest);
+  const int either = min.value_or(max.value_or(method == DraftMethod::kNgram ? kDefaultNgram : 0));
+  return {either, max.value_or(either)};
+}
+
 }  // namespace
 
 void ParseSpeculativeConfig(std::string_view json, ModelSource& source, EngineOptions& options) {
@@ -75,14 +100,16 @@ void ParseSpeculativeConfig(std::string_view json, ModelSource& source, EngineOp
     }
   }
   const JsonObject fields(config);
-  fields.OneOf("method", {"mtp", "deepseek_mtp", "mimo_mtp"});
   source.draft_model = fields.Find<std::string>("model");
+  const DraftMethod method = ReadDraftMethod(fields, source.draft_model);
   source.draft_revision = fields.Find<std::string>("revision");
   if (source.draft_revision && !source.draft_model) throw FieldError("revision", "revision needs the key model");
-  fields.FindInt("draft_tensor_parallel_size",
-                 1);  // The MTP layer is sliced as the others are, which changes no token.
+  // The MTP layer is sliced as the others are, which changes no token.
+  fields.FindInt("draft_tensor_parallel_size", 1);
   options.num_speculative_tokens = fields.FindInt("num_speculative_tokens", 1, Capacity::kMaxSize).value_or(1);
-  options.speculation = {.adaptive = fields.Find<bool>("adaptive").value_or(true),
+  options.speculation = {.method = method,
+                         .lookup = ReadNgramRange(fields, method),
+                         .adaptive = fields.Find<bool>("adaptive").value_or(true),
                          .waves = fields.Find<bool>("waves").value_or(true),
                          .synthetic_rates = ReadSyntheticRates(fields, options.num_speculative_tokens)};
 }

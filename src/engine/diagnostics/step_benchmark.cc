@@ -14,6 +14,7 @@
 #include "engine/plan/memory_plan.h"
 #include "engine/plan/planner.h"
 #include "engine/scheduler/page_pool.h"
+#include "engine/validation.h"
 #include "model/bytes_read.h"
 
 namespace winnow {
@@ -42,6 +43,10 @@ void Validate(const EngineOptions& options, const TimedStep& step, const ModelCo
   require("steps", step.steps.value_or(1), Capacity::kMaxSize);
   const int chain = std::max(step.rows, 1 + options.num_speculative_tokens);
   require("batch", step.batch, Capacity::kMaxSize / std::max(chain, PagesFor(step.context + 2 * chain)));
+  ValidateSampling(step.sampling);
+  if (options.speculation.lookup.max > 0) {
+    throw Error("--speculative-config asks for lookup drafts, which run nothing on the device. Time them with --rows.");
+  }
   if (step.rows != 1 && step.prefill) throw FieldError("rows", "--rows does not apply to --prefill.");
   if (step.rows != 1 && options.num_speculative_tokens > 0 && step.rows != 1 + options.num_speculative_tokens) {
     throw FieldError("rows", "--rows is {}, but a round of {} drafts has {} rows.", step.rows,
@@ -54,7 +59,8 @@ int Limit(const TimedStep& step, const Capacity& capacity) {
   return step.context + capacity.chain + capacity.drafts + 1;
 }
 
-Capacity CapacityFor(const EngineOptions& options, const TimedStep& step, const Device& device) {
+Capacity CapacityFor(const EngineOptions& options, const TimedStep& step, const ModelConfig& config,
+                     const Device& device) {
   Capacity capacity;
   capacity.slots = step.batch;
   capacity.shard.ranks = options.tensor_parallel_size;
@@ -69,7 +75,8 @@ Capacity CapacityFor(const EngineOptions& options, const TimedStep& step, const 
         options.max_num_batched_tokens.value_or(DefaultBatch(device, device.Memory().total).max_num_batched_tokens);
     capacity.rows = static_cast<int>(std::min<int64_t>(chunk, int64_t{step.batch} * step.context));
   }
-  capacity.context = std::max(Limit(step, capacity), options.max_model_len.value_or(0));
+  capacity.context = std::max(Limit(step, capacity),
+                              options.max_model_len.value_or(std::min(config.max_positions, Capacity::kMaxSize)));
   capacity.pages = step.batch * PagesFor(Limit(step, capacity));
   if (step.layers) capacity.layers = LayerRange{step.layers->first, step.layers->second};
   return capacity;
@@ -138,9 +145,12 @@ class Bench {
 
   // Puts every sequence back at the same context, with new tokens.
   void Rewind() {
-    const SequenceState state{.position = timed_.context - (timed_.prefill ? 1 : 0), .limit = Limit(timed_, capacity_)};
+    SequenceState state{.position = timed_.context - (timed_.prefill ? 1 : 0),
+                        .limit = Limit(timed_, capacity_),
+                        .sampling = timed_.sampling};
     SlotChanges changes;
     for (int slot = 0; slot < capacity_.slots; ++slot) {
+      state.sampling.key = random_();
       changes.admissions.push_back({.slot = slot, .state = state, .chain = RandomTokens(capacity_.chain)});
     }
     worker_.Apply(changes);
@@ -220,7 +230,7 @@ StepTiming BenchmarkStep(const EngineOptions& options, const TimedStep& step) {
   DeviceOptions chosen = options.device;
   chosen.cuda_capability = options.CapabilityOf(chosen.gpu);
   const std::unique_ptr<Device> device = OpenDevice(chosen);
-  const Capacity capacity = CapacityFor(options, step, *device);
+  const Capacity capacity = CapacityFor(options, step, checkpoint.config(), *device);
   const DeviceMemory memory = device->Memory();
   const RankPlan plan = Planner(checkpoint).Measure(capacity, {device.get(), memory});
   if (plan.Total() > memory.free + memory.driver) {

@@ -6,19 +6,21 @@
 #include <utility>
 #include <vector>
 
+#include "device/sequence_ops.h"
 #include "engine/options.h"
 
 namespace winnow {
 
 // The step to time. With EngineOptions::num_speculative_tokens, it is a whole speculative round.
 struct TimedStep {
-  std::optional<std::pair<int, int>>
-      layers;                // From the first up to the second, as one pipeline stage. By default, all.
+  // From the first up to the second, as one pipeline stage. By default, all.
+  std::optional<std::pair<int, int>> layers;
   int context = 8192;        // Cached tokens in each sequence.
   int batch = 1;             // Sequences.
   int rows = 1;              // Rows of each sequence. A speculative round has 1 + its drafts instead.
   bool prefill = false;      // Times the prefill of `context` tokens instead.
   std::optional<int> steps;  // In each repeat.
+  Sampling sampling;
 };
 
 struct StepTiming {
@@ -35,7 +37,8 @@ struct StepTiming {
 
 // Times a step on the worker and graphs that serve requests, over random caches, allocating only what it uses. Of the
 // options' sizes, max_num_batched_tokens cuts a prefill into chunks, and max_model_len is what the graph must allow
-// for. Throws Error, naming the flag, if the step is invalid or does not fit.
+// for: by default the model's limit, as in serving. Throws Error, naming the flag, if the step is invalid or does not
+// fit.
 StepTiming BenchmarkStep(const EngineOptions& options, const TimedStep& step);
 
 }  // namespace winnow

@@ -24,7 +24,7 @@ GraphSizes::GraphSizes(const Capacity& capacity, bool last_stage) {
   const int decode_rows = std::min(capacity.Samples(), capacity.rows);
   forward = CaptureSizes(std::max(decode_rows, capacity.PiecewisePrefillRows()));
   if (!last_stage) return;
-  if (capacity.drafts > 0) drafts = CaptureSizes(capacity.slots);
+  if (capacity.Drafting().mtp_layer) drafts = CaptureSizes(capacity.slots);
 
   if (capacity.graphs != GraphMode::kPiecewise) whole = VerifierFor(capacity).FullGraphSizes(decode_rows, capacity);
 }

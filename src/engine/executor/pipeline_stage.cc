@@ -22,11 +22,7 @@ std::array<size_t, 2> PipelineStage::RowBytes(const Architecture& config, int la
 }
 
 PipelineStage::PipelineStage(const Deployment& deployment, int index, Link* from, Link* to)
-    : index_(index),
-      from_(from),
-      to_(to),
-      tp_group_(deployment, index),
-      draft_tracker_(deployment.plan.capacity.slots) {
+    : index_(index), from_(from), to_(to), tp_group_(deployment, index), draft_tracker_(deployment.plan.capacity) {
   const LayerRange layers = deployment.plan.StageLayers(index);
   if (from != nullptr) bytes_in_ = RowBytes(deployment.checkpoint.config(), layers.begin);
   if (to != nullptr) bytes_out_ = RowBytes(deployment.checkpoint.config(), layers.end);

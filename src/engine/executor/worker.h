@@ -125,7 +125,7 @@ class Worker {
   IntermediateTensors input_;
   IntermediateTensors output_;
   Model model_;
-  std::unique_ptr<Drafter> drafter_;  // Null without drafts.
+  std::unique_ptr<Drafter> drafter_;  // Null unless the device drafts.
   Arrays arrays_;
   Arena arena_;
   // See GraphSizes. The first two are by rows.

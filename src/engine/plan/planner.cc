@@ -46,6 +46,7 @@ Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int co
   capacity.prefix_caching = options.enable_prefix_caching;
   capacity.drafts = options.num_speculative_tokens;
   capacity.draft_method = options.speculation.method;
+  capacity.lookup = options.speculation.lookup;
   capacity.chain = 1 + capacity.drafts;
   capacity.top_logprobs = std::min(options.max_logprobs, checkpoint.config().vocabulary);
 
@@ -235,8 +236,8 @@ std::vector<LayerRange> Planner::Split(const Setup& setup, Capacity capacity) {
   };
   const DeviceSpec& device = *setup.rank_devices.front().device;
   // Balance matters most under load, where an adaptive depth falls to nothing.
-  const std::vector<LayerCost>& layers =
-      LayerCosts(capacity, options.speculation.adaptive ? 0 : capacity.drafts, device);
+  const std::vector<LayerCost>& layers = LayerCosts(
+      capacity, options.speculation.adaptive || !capacity.Drafting().mtp_layer ? 0 : capacity.drafts, device);
   std::vector<std::optional<Candidate>> candidates(static_cast<size_t>(layers_) * layers_);
   const auto costs = [&](int stage, LayerRange range) -> StageCost {
     std::optional<Candidate>& candidate = candidates[range.begin * layers_ + range.end - 1];

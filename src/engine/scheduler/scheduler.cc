@@ -158,7 +158,7 @@ bool Scheduler::TryAdmit(Job& job, Step& step) {
     job.cached_tokens = job.prefilled;
     if (capacity_.prefix_caching) stats_.OnPrefixLookup(job.sequence.prompt_length(), job.cached_tokens);
   }
-  step.changes.admissions.push_back(job.sequence.Admit(job.slot));
+  step.changes.admissions.push_back(job.sequence.Admit(job.slot, capacity_.LooksUpDrafts()));
   if (!hits.empty()) step.changes.grants.push_back({.slot = job.slot, .pages = job.pages});
   Grant(job, missing, step);
   return true;

@@ -63,7 +63,7 @@ std::optional<std::string> Sequence::PageText(int page, bool with_next) const {
   return page == 0 ? text + request_.cache_salt : text;
 }
 
-Admission Sequence::Admit(int slot) {
+Admission Sequence::Admit(int slot, bool with_history) {
   drafts_.clear();
   UpdateMasks();
   rows_in_flight_ = 1;  // The prefill ends with the newest token.
@@ -80,7 +80,7 @@ Admission Sequence::Admit(int slot) {
                 .biases = static_cast<int32_t>(biases.size()),
                 .sampling = request_.sampling},
       .chain = {tokens_.back()},
-      .history = request_.sampling.Penalized() ? tokens_ : std::vector<int32_t>(),
+      .history = with_history || request_.sampling.Penalized() ? tokens_ : std::vector<int32_t>(),
       .prompt_length = prompt_length_,
       .biases = biases,
       .chances = chances_,

@@ -37,7 +37,7 @@ class Sequence {
   std::optional<std::string> PageText(int page, bool with_next) const;
 
   // Drops the drafts, and returns the device's state for going on from the tokens seen so far.
-  Admission Admit(int slot);
+  Admission Admit(int slot, bool with_history);
   Entry Chain(int slot, int rows) const;
 
   // In a pipeline, the host names a chain's rows: how many it can send now, from which position, and those rows.

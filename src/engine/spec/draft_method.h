@@ -4,8 +4,17 @@
 
 namespace winnow {
 
-// The `method` of --speculative-config. See drafter.h for how each runs.
-enum class DraftMethod : uint8_t { kMtp };
+// The `method` of --speculative-config. MTP runs on the device (drafter.h), and n-gram lookup on the host
+// (prompt_lookup.h). With MTP and an NgramRange too, MTP drafts wherever the lookup finds nothing.
+enum class DraftMethod : uint8_t { kMtp, kNgram };
+
+// How many of a text's last tokens a lookup matches.
+struct NgramRange {
+  static constexpr int kLongest = 1024;
+
+  int min = 0;
+  int max = 0;  // 0 for no lookup.
+};
 
 // What drafting asks of the memory plan and of the scheduler.
 struct DraftNeeds {
@@ -18,6 +27,8 @@ struct DraftNeeds {
     switch (method) {
       case DraftMethod::kMtp:
         return {.mtp_layer = true, .cache_depends_on_next_token = true, .lookahead = drafts - 1};
+      case DraftMethod::kNgram:
+        return {};
     }
     return {};
   }

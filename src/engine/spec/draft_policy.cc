@@ -43,7 +43,11 @@ double CostCurve::At(int rows) const {
 }
 
 DraftPolicy::DraftPolicy(const SpeculationOptions& options, int max_depth, int stages, int lanes)
-    : options_(options), max_depth_(max_depth), lanes_(lanes), stages_(stages), acceptance_(max_depth) {}
+    : options_(options), max_depth_(max_depth), lanes_(lanes), stages_(stages), acceptance_(max_depth) {
+  if (options.method != DraftMethod::kNgram) return;
+  draft_.Observe(/*rows=*/1, /*milliseconds=*/0);  // There are no draft passes.
+  options_.warns = false;                          // Few matches are no fault.
+}
 
 void DraftPolicy::Observe(const Timing& timing) {
   if (timing.stage == Timing::kDraftPass) return draft_.Observe(timing.rows, timing.milliseconds);

@@ -7,6 +7,7 @@ namespace winnow {
 void DraftTracker::DropStale(Step& step) {
   for (const Admission& admission : step.changes.admissions) {
     chains_[admission.slot] = {.position = admission.state.position, .limit = admission.state.limit};
+    if (capacity_.LooksUpDrafts()) chains_[admission.slot].lookup.emplace(capacity_.lookup, admission.history);
   }
   for (Entry& entry : step.entries) {
     const Chain& chain = chains_[entry.slot];
@@ -16,7 +17,7 @@ void DraftTracker::DropStale(Step& step) {
   }
 }
 
-int DraftTracker::Accept(const Step& step, std::span<const Outcome> outcomes) {
+int DraftTracker::Accept(const Step& step, std::span<Outcome> outcomes) {
   int passes = 0;
   for (size_t i = 0; i < outcomes.size(); ++i) {
     const std::vector<int32_t>& tokens = outcomes[i].tokens;
@@ -25,11 +26,17 @@ int DraftTracker::Accept(const Step& step, std::span<const Outcome> outcomes) {
     chain.position += static_cast<int>(tokens.size());
     chain.token = tokens.back();
     ConsumeDrafts(chain.drafts, tokens);
-    const auto standing = static_cast<int>(chain.drafts.size());
     const int wanted = std::min(step.draft_plan.depth, chain.Room());
+    if (chain.lookup) {
+      const ptrdiff_t known = std::ssize(chain.drafts);
+      chain.lookup->Append(tokens);
+      chain.lookup->Extend(chain.drafts, wanted);
+      outcomes[i].drafts.assign(chain.drafts.begin() + known, chain.drafts.end());
+    }
+    const auto standing = static_cast<int>(chain.drafts.size());
     if (standing < wanted && standing <= step.draft_plan.refill) passes = std::max(passes, wanted);
   }
-  return passes;
+  return capacity_.Drafting().mtp_layer ? passes : 0;
 }
 
 void DraftTracker::Extend(const Step& step, int pass, std::span<int32_t> drafts, std::span<Outcome> outcomes) {

@@ -31,6 +31,8 @@ std::unique_ptr<Drafter> MakeDrafter(DraftMethod method, Model& model) {
   switch (method) {
     case DraftMethod::kMtp:
       return std::make_unique<MtpDrafter>(model);
+    case DraftMethod::kNgram:
+      return nullptr;
   }
   return nullptr;
 }

@@ -23,7 +23,7 @@ class Drafter {
                        int32_t* drafts) = 0;
 };
 
-// The model must outlive it, and hold what DraftNeeds asks for.
+// The model must outlive it, and hold what DraftNeeds asks for. Null if the method runs nothing on the device.
 std::unique_ptr<Drafter> MakeDrafter(DraftMethod method, Model& model);
 
 }  // namespace winnow

@@ -28,7 +28,8 @@ struct DecodeRows {
 // - AsyncVerifier, for one stage. The device keeps each sequence's position and drafts, and a step ends by making the
 //   next drafts. So the host can launch a step before it has seen the tokens of the last.
 // - PipelineVerifier, for several. Only the last stage learns the tokens, so they return to the host, which names every
-//   row. Drafts are made after a step, and may follow their token through idle stages as waves.
+//   row. Drafts are made after a step, and may follow their token through idle stages as waves. Lookup drafts need the
+//   tokens on the host too, so with them even a single stage runs as a pipeline.
 //
 // It has no state of its own, so the scheduler and the workers of every host can each ask it.
 class Verifier {
@@ -62,7 +63,7 @@ const Verifier& AsyncVerifier();
 const Verifier& PipelineVerifier();
 
 inline const Verifier& VerifierFor(const Capacity& capacity) {
-  return capacity.stages > 1 ? PipelineVerifier() : AsyncVerifier();
+  return capacity.stages > 1 || capacity.LooksUpDrafts() ? PipelineVerifier() : AsyncVerifier();
 }
 
 }  // namespace winnow

@@ -67,6 +67,8 @@ def test_a_missing_command(arguments, named):
         (["-cc.cudagraph_mode", "HALF"], "FULL_DECODE_ONLY"),
         (["--speculative-config", "mtp"], "--speculative-config"),
         (["--speculative-config", '{"method": "eagle"}'], "method"),
+        (["--speculative-config", '{"method": "ngram", "model": "a/b"}'], "model does not go with the method ngram"),
+        (["--speculative-config", '{"prompt_lookup_min": 3, "prompt_lookup_max": 2}'], "prompt_lookup_max"),
         (["--speculative-config", '{"num_speculative_tokens": 0}'], "num_speculative_tokens"),
         (["--speculative-config", '{"num_speculative_token": 3}'], "num_speculative_token "),
         (["--speculative-config", '{"rejection_sample_method": "synthetic"}'], "rejection_sample_method"),

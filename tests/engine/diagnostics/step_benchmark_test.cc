@@ -74,6 +74,7 @@ TEST_P(StepBenchmark, RefusesAStepThatMakesNoSense) {
   expect_refusal({.batch = 0}, 0, "--batch");
   expect_refusal({.rows = 0}, 0, "--rows");
   expect_refusal({.steps = 0}, 0, "--steps");
+  expect_refusal({.sampling = {.top_p = 0}}, 0, "top_p");
   expect_refusal({.rows = 2, .prefill = true}, 0, "--rows");
   expect_refusal({.rows = 2}, 3, "has 4 rows");
   expect_refusal({.context = 32768, .batch = 30000}, 0, "does not fit");

@@ -136,7 +136,7 @@ class Splits : public testing::TestWithParam<std::tuple<DeviceKind, Drafting>> {
     ASSERT_EQ(expected.back().tokens.size(), 12);
 
     options.num_speculative_tokens = drafting_.depth;
-    options.speculation = {.adaptive = false, .waves = drafting_.waves};
+    options.speculation.waves = drafting_.waves;
     for (const std::string& partition : partitions) {
       SCOPED_TRACE(partition);
       options.layer_partition = partition;
@@ -177,6 +177,15 @@ INSTANTIATE_TEST_SUITE_P(, Splits,
 TEST_P(Splits, OfTheTinyModel) { ExpectThePlainestResults(Tiny(), EveryPartition(4)); }
 TEST_P(Splits, OfDeepSeek) { ExpectThePlainestResults(Random("deepseek"), EveryPartition(3)); }
 TEST_P(Splits, OfMimo) { ExpectThePlainestResults(Random("mimo"), EveryPartition(2)); }
+
+TEST_P(Splits, WithLookupDrafts) {
+  for (const DraftMethod method : {DraftMethod::kNgram, DraftMethod::kMtp}) {
+    EngineOptions options = Tiny();
+    options.speculation.method = method;
+    options.speculation.lookup = {1, 3};
+    ExpectThePlainestResults(options, {"4", "1,2,1"});
+  }
+}
 
 // Ranks round their sums in their own way, so the plainest set-up has as many in its one stage.
 TEST_P(Splits, WithTwoRanksInAStage) { ExpectThePlainestResults(Tiny(2), {"4", "3,1"}); }

@@ -43,7 +43,7 @@ class SimulatedDevice {
   SimulatedDevice(const Capacity& capacity, std::mt19937& random)
       : capacity_(capacity),
         random_(random),
-        draft_tracker_(capacity.slots),
+        draft_tracker_(capacity),
         slots_(capacity.slots),
         cache_(size_t{1} * capacity.pages * kPageTokens) {}
 
