@@ -130,9 +130,10 @@ TEST_F(MultiGpu, BrokenPeerAccessIsAvoidedByNcclToo) {
   EngineOptions through_nccl = Options(2, 1);
   through_nccl.disable_custom_all_reduce = true;
   Engine engine(through_nccl);
-  const int64_t before = ReadCounts().nccl_calls;
+  const emulator::Counts ready = ReadCounts();
   EXPECT_EQ(Generate(engine, Requests(1, 5, 2))[0].tokens.size(), 2);
-  EXPECT_GT(ReadCounts().nccl_calls, before);
+  EXPECT_GT(ReadCounts().nccl_calls, ready.nccl_calls);
+  EXPECT_EQ(ReadCounts().allocations, ready.allocations);
 }
 
 TEST_F(MultiGpu, AFaultyNcclIsLeftOut) {

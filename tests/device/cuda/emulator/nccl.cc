@@ -1,6 +1,6 @@
 // Stands in for libnccl.so.2, with those of its habits that can hurt. It adds in BF16, in an order that depends on the
 // size. It takes the peer path wherever that is advertised, unless NCCL_P2P_DISABLE said otherwise at its first use.
-// It connects at a communicator's first collective, unless NCCL_RUNTIME_CONNECT is 0. And it waits for ever.
+// Any new size may need a new connection, unless NCCL_RUNTIME_CONNECT is 0. And it waits for ever.
 
 #include "nccl.h"
 
@@ -8,6 +8,7 @@
 #include <cstring>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -55,7 +56,7 @@ struct ncclComm {
   ncclResult_t Run(cudaStream_t stream, const void* input, size_t bytes, double sent, Finish finish) {
     emulator::RequireCurrent(gpu);
     emulator::RequireAccess(gpu, input);
-    if (!std::exchange(connected, true)) emulator::CountAllocation();
+    if (!connected && connected_sizes.insert(bytes).second) emulator::CountAllocation();
     emulator::Enqueue(stream, [=, clique = clique, rank = rank] {
       emulator::Count(&emulator::Counts::nccl_calls);
       emulator::Spend(emulator::Installed().nccl_latency_seconds);
@@ -69,6 +70,7 @@ struct ncclComm {
   int rank;
   int gpu;
   bool connected;
+  std::set<size_t> connected_sizes = {};
 };
 
 const char* ncclGetErrorString(ncclResult_t /*result*/) { return "unhandled system error"; }
