@@ -129,11 +129,14 @@ TEST_F(MultiGpu, BrokenPeerAccessIsAvoidedByNcclToo) {
   ExpectSameResults(Answers(Options(2, 2)), expected);
   EngineOptions through_nccl = Options(2, 1);
   through_nccl.disable_custom_all_reduce = true;
-  Engine engine(through_nccl);
-  const emulator::Counts ready = ReadCounts();
-  EXPECT_EQ(Generate(engine, Requests(1, 5, 2))[0].tokens.size(), 2);
-  EXPECT_GT(ReadCounts().nccl_calls, ready.nccl_calls);
-  EXPECT_EQ(ReadCounts().allocations, ready.allocations);
+  for (const bool eager : {false, true}) {
+    through_nccl.enforce_eager = eager;
+    Engine engine(through_nccl);
+    const emulator::Counts ready = ReadCounts();
+    EXPECT_EQ(Generate(engine, Requests(1, 5, 2))[0].tokens.size(), 2);
+    EXPECT_GT(ReadCounts().nccl_calls, ready.nccl_calls);
+    EXPECT_EQ(ReadCounts().allocations, ready.allocations);
+  }
 }
 
 TEST_F(MultiGpu, AFaultyNcclIsLeftOut) {
