@@ -127,12 +127,16 @@ std::function<void()> Call(Operands& operands, const Ops& ops) {
 }
 
 Operation Gemm(Operands& operands, MatrixShape shape, int rows) {
-  shape.fp4_activations = shape.encoding == kNvfp4;
+  shape.quantized_inputs = true;
   ProjectOp op = {.rows = rows,
                   .x = operands.Normal<Bf16>(static_cast<size_t>(rows) * shape.cols),
                   .add = false,
                   .out = Hidden::Partial(operands.Empty<Bf16>(static_cast<size_t>(rows) * shape.rows), shape.rows)};
-  return {.workload = {.rows = rows, .hidden = kHidden, .fp4_activations = shape.fp4_activations},
+  return {.workload = {.rows = rows,
+                       .hidden = kHidden,
+                       .project_cols = shape.cols,
+                       .fp8_activations = shape.encoding.format == WeightFormat::kFp8,
+                       .fp4_activations = shape.encoding == kNvfp4},
           .bytes = static_cast<double>(operands.device().MatrixBytes(shape)),
           .flops = 2.0 * rows * shape.rows * shape.cols,
           .copy = [&operands, op, shape]() mutable {
@@ -191,6 +195,7 @@ Operation Attention(Operands& operands, CacheFormat format, int heads, int value
     return static_cast<int32_t>(begin + RandomBits(0, i) % ((i % kTopK + 1) * keys / kTopK - begin));
   };
   MlaOp op = {.rows = operands.RowsOf(batch),
+              .heads = heads,
               .queries = operands.Normal<Bf16>(queries * kKeyDim),
               .selection = operands.Table(batch.Count() * kTopK, selected),
               .top_k = kTopK,

@@ -43,7 +43,9 @@ WORKLOADS = {
     "Four DeepSeek-V3.2 layers": "bench/deepseek-v3.2 --layers 30:34",
     **{f"Stage, {rows} rows": f"{STAGE} --rows {rows}" for rows in (2, 3, 6, 16)},
     "Stage, prefill": f"{STAGE} --prefill",
+    "FP8 stage, prefill": "bench/glm-5.2-fp8 --layers 30:40 --prefill",
     "Rank, prefill": f"{RANK} --prefill",
+    "Rank, 32 sequences": f"{RANK} --batch 32",
 }
 
 

@@ -19,6 +19,8 @@ class LogprobError(NamedTuple):
 # By --kv-cache-dtype.
 TARGET_LIMITS = {"bfloat16": LogprobError(0.10, 0.5), "fp8": LogprobError(0.15, 0.75)}
 DRAFT_LIMITS = {"bfloat16": LogprobError(0.15, 0.75), "fp8": LogprobError(0.30, 1.5)}
+# With FP8 activations, and either cache.
+FP8_ACTIVATIONS_LIMITS = LogprobError(0.20, 1.0), LogprobError(0.30, 1.5)
 
 
 def compare_logprobs(actual: list[float], expected: list[float]) -> LogprobError:

@@ -83,8 +83,8 @@ void Checkpoint::RequireDraftLayer() const {
 
 Encoding Checkpoint::Format(const Module& module) const { return HeldEncoding(module, SchemeOf(module).encoding); }
 
-bool Checkpoint::DeclaresFp4Activations() const {
-  return target_.quantization.DeclaresFp4Activations() || DraftSource().quantization.DeclaresFp4Activations();
+bool Checkpoint::DeclaresActivations(WeightFormat format) const {
+  return target_.quantization.DeclaresActivations(format) || DraftSource().quantization.DeclaresActivations(format);
 }
 
 std::vector<TensorInfo> Checkpoint::Tensors(const Module& module) const {

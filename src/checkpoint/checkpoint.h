@@ -46,8 +46,8 @@ class Checkpoint {
   std::vector<TensorInfo> Tensors(const Module& module) const;
   size_t StoredBytes(const Module& module) const;  // Of what is held.
 
-  bool AllowsFp4Activations(const Module& module) const { return SchemeOf(module).fp4_activations; }
-  bool DeclaresFp4Activations() const;  // For any module.
+  bool AllowsQuantizedInputs(const Module& module) const { return SchemeOf(module).quantized_inputs; }
+  bool DeclaresActivations(WeightFormat format) const;  // For any module.
   bool DeclaresFp8Cache() const { return target_.quantization.fp8_cache; }
 
   // The rest are not for dummy weights. Several threads may read at once.

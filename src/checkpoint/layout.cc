@@ -173,7 +173,7 @@ const Layout& Recognize(const Module& module, const TensorFiles& files, Packing 
 // For a matrix that the config does not give this packing, as often with the MTP layer. `scheme` is what it gives
 // others.
 Scheme Inferred(Scheme scheme, const Module& module, const MatrixTensors& found) {
-  scheme.fp4_activations = false;
+  scheme.quantized_inputs = false;
   Encoding& encoding = scheme.encoding;
   if (scheme.packing == Packing::kCompressedInt || scheme.packing == Packing::kGptq) {
     const bool bytes = found[Role::kCodes]->Bytes() == static_cast<size_t>(module.rows) * module.cols;

@@ -90,12 +90,13 @@ bool DeclaresFp8Cache(const JsonObject& json) {
 Quantization ReadFp8(const JsonObject& json) {
   Choice(json, "fmt", {"e4m3"}, "e4m3");
   const bool static_inputs = Choice(json, "activation_scheme", {"dynamic", "static"}, "dynamic") == "static";
-  // This rounds the scales of FP8 activations, and ours are BF16. The weights' scales are used as they are stored.
+  // This makes the activations' scales powers of two, as ours always are. The weights' are used as they are stored.
   Choice(json, "scale_fmt", {"ue8m0"}, "ue8m0");
   const bool has_blocks = json.IsList("weight_block_size");
   Quantization result{.otherwise =
                           has_blocks ? kOfficialFp8 : ScaledFp8(Scheme::kWhole, Scheme::kWhole, static_inputs)};
   if (has_blocks) ReadBlock(json, "weight_block_size", result.otherwise.encoding);
+  result.otherwise.quantized_inputs = !static_inputs;
   AddSkippedModules(json, result);
   return result;
 }
@@ -115,11 +116,15 @@ Scheme ReadModelOptAlgorithm(const JsonObject& json) {
   const std::string algorithm =
       Choice(json, "quant_algo", {"NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"});
   if (algorithm == "FP8") return ScaledFp8(Scheme::kWhole, Scheme::kWhole, /*input_scale=*/true);
-  if (algorithm == "FP8_PER_CHANNEL_PER_TOKEN") return ScaledFp8(1, Scheme::kWhole, /*input_scale=*/false);
+  if (algorithm == "FP8_PER_CHANNEL_PER_TOKEN") {
+    Scheme scheme = ScaledFp8(1, Scheme::kWhole, /*input_scale=*/false);
+    scheme.quantized_inputs = true;
+    return scheme;
+  }
   if (algorithm == "FP8_PB_WO") return ScaledFp8(128, 128, /*input_scale=*/false);
   json.GetInt("group_size", kNvfp4.group_cols, kNvfp4.group_cols, kNvfp4.group_cols);
   const bool w4a4 = algorithm == "NVFP4";
-  return {.packing = Packing::kModelOptFp4, .encoding = kNvfp4, .input_scale = w4a4, .fp4_activations = w4a4};
+  return {.packing = Packing::kModelOptFp4, .encoding = kNvfp4, .input_scale = w4a4, .quantized_inputs = w4a4};
 }
 
 Quantization ReadModelOpt(const JsonObject& outer) {
@@ -149,6 +154,9 @@ Scheme ReadCompressedGroup(const JsonObject& group, const JsonObject& config) {
   Scheme scheme{.encoding = {.scale_type = ScaleType::kBf16},
                 .input_scale = inputs && !(inputs->Is<bool>("dynamic") && inputs->Get<bool>("dynamic"))};
   Encoding& encoding = scheme.encoding;
+  const auto has_float_inputs = [&](int bits) {
+    return inputs && inputs->Find<std::string>("type") == "float" && inputs->Find<int64_t>("num_bits") == bits;
+  };
 
   const int group_size = GroupSize(*weights, "group_size", Scheme::kWhole);
   const char* const implied = group_size > 0 ? "group" : weights->Is<int64_t>("group_size") ? "channel" : "tensor";
@@ -173,11 +181,11 @@ Scheme ReadCompressedGroup(const JsonObject& group, const JsonObject& config) {
   } else if (weights->Get<int64_t>("num_bits") == 8) {
     scheme.packing = Packing::kCompressedFp8;
     encoding.format = WeightFormat::kFp8;
+    scheme.quantized_inputs = has_float_inputs(8) && !scheme.input_scale;
   } else if (weights->Get<int64_t>("num_bits") == 4 && group_size == kNvfp4.group_cols) {
     scheme.packing = Packing::kCompressedFp4;
     encoding = kNvfp4;
-    scheme.fp4_activations =
-        inputs && inputs->Find<std::string>("type") == "float" && inputs->Find<int64_t>("num_bits") == 4;
+    scheme.quantized_inputs = has_float_inputs(4);
   } else if (weights->Get<int64_t>("num_bits") == 4 && group_size == kMxfp4.group_cols) {
     scheme.packing = Packing::kCompressedMxfp4;
     encoding = kMxfp4;
@@ -220,7 +228,7 @@ Quantization ReadCompressedTensors(const JsonObject& json) {
   return result;
 }
 
-// One of Quark's configs for a layer. Its activations' settings decide only whether their scale is stored.
+// One of Quark's configs for a layer.
 Scheme ReadQuarkLayer(const JsonObject& layer) {
   if (layer.IsList("weight")) throw layer.Refusal("weight", "of Quark's formats, only MXFP4 and FP8 are supported");
   const auto weight = layer.Find<JsonObject>("weight");
@@ -236,6 +244,8 @@ Scheme ReadQuarkLayer(const JsonObject& layer) {
   const std::string groups = Choice(*weight, "qscheme", {"per_tensor", "per_channel", "per_block"});
   Scheme scheme = ScaledFp8(groups == "per_tensor" ? Scheme::kWhole : 1, Scheme::kWhole, input_scale);
   if (groups == "per_block") ReadBlock(*weight, "block_size", scheme.encoding);
+  scheme.quantized_inputs = layer.Is<JsonObject>("input_tensors") && !input_scale &&
+                            layer.Get<JsonObject>("input_tensors").Find<std::string>("dtype") == "fp8_e4m3";
   return scheme;
 }
 
@@ -359,9 +369,9 @@ bool Quantization::QuantizesAnything() const {
          std::ranges::any_of(rules, [](const Rule& rule) { return rule.scheme.packing != Packing::kPlain; });
 }
 
-bool Quantization::DeclaresFp4Activations() const {
-  return otherwise.fp4_activations ||
-         std::ranges::any_of(rules, [](const Rule& rule) { return rule.scheme.fp4_activations; });
+bool Quantization::DeclaresActivations(WeightFormat format) const {
+  const auto declares = [&](const Scheme& each) { return each.quantized_inputs && each.encoding.format == format; };
+  return declares(otherwise) || std::ranges::any_of(rules, declares, &Rule::scheme);
 }
 
 Quantization ReadQuantization(const std::filesystem::path& folder, std::string_view overrides) {

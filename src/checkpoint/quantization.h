@@ -25,7 +25,7 @@ struct Quantization {
   // One that uses this packing, for whichever modules. Null if none does.
   const Scheme* FindScheme(Packing packing) const;
   bool QuantizesAnything() const;
-  bool DeclaresFp4Activations() const;  // For any module.
+  bool DeclaresActivations(WeightFormat format) const;  // For any module.
 };
 
 // From `quantization_config` in config.json, or else from hf_quant_config.json. Throws Error naming the file and key.

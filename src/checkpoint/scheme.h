@@ -31,7 +31,7 @@ struct Scheme {
   Encoding encoding;
   bool zero_points_less_one = false;  // Classic GPTQ stores z - 1.
   bool input_scale = false;           // For static activation quantisation. It is never applied.
-  bool fp4_activations = false;       // The config declares that its inputs may be rounded to NVFP4.
+  bool quantized_inputs = false;      // The config declares that they may be rounded to its format, FP8 or NVFP4.
 
   bool operator==(const Scheme&) const = default;
 };

@@ -11,9 +11,9 @@ Group ConnectGroup(std::span<Device* const> devices, const GroupOptions& options
   return devices.front()->IsGpu() ? ConnectGpus(devices, options) : ConnectThreads(devices, options);
 }
 
-std::unique_ptr<Communicator> ConnectLoopback(Device& device, int ranks) {
+std::unique_ptr<Communicator> ConnectLoopback(Device& device, int ranks, int rank) {
   WINNOW_CHECK(ranks <= kMaxGroupRanks);
-  return device.IsGpu() ? LoopBackGpu(device, ranks) : LoopBackThread(device, ranks);
+  return device.IsGpu() ? LoopBackGpu(device, ranks, rank) : LoopBackThread(device, ranks, rank);
 }
 
 size_t CommunicatorBytes(const DeviceSpec& device, int ranks, bool shared_gpus) {

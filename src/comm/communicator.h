@@ -39,6 +39,13 @@ struct BroadcastOp {
   int words = 0;
 };
 
+// Rank r's part s becomes rank s's part r.
+struct AllToAllOp {
+  const Bf16* from = nullptr;  // [ranks, part]
+  Bf16* to = nullptr;          // [ranks, part] It must not overlap `from`.
+  int64_t part = 0;            // A multiple of 4.
+};
+
 // One rank's end. All ranks must run the same operations in the same order. Each takes its place in the device's
 // stream, and a graph can record it.
 class Communicator {
@@ -48,8 +55,11 @@ class Communicator {
   virtual void Run(const AllReduceOp& op) = 0;
   virtual void Run(const AllGatherOp& op) = 0;
   virtual void Run(const BroadcastOp& op) = 0;
+  virtual void Run(const AllToAllOp& op) = 0;
 
   virtual bool UsesNccl() const { return false; }  // For large all-reduces.
+  // Whether an all-to-all costs less than the work that it lets the ranks divide. All of them agree.
+  virtual bool HasFastLinks() const { return true; }
 
   // From then on no rank of the group waits for another, and results mean nothing. Any thread may call it.
   virtual void Abort() = 0;
@@ -64,6 +74,8 @@ struct GroupOptions {
   bool shared_gpus = false;       // Some ranks, of this group or another, are on the same GPU.
   bool peer_access = true;        // GPUs may write to one another's memory.
   bool custom_all_reduce = true;  // Otherwise NCCL makes even small all-reduces, in BF16, wherever it works.
+  // The bytes a second that each GPU must send in an all-to-all for HasFastLinks. That is more than PCIe 5 gives.
+  double fast_link_rate = 55e9;
 
   // GPUs are tested and timed with up to so many rows of so many values. Each test must end in time.
   int rows = 8;
@@ -75,8 +87,8 @@ struct GroupOptions {
 // that pass their tests, during which no thread may allocate memory for any GPU. Throws Error if there is no way.
 Group ConnectGroup(std::span<Device* const> devices, const GroupOptions& options);
 
-// For benchmarks: rank 0 of a group whose other ranks send back its own data at once.
-std::unique_ptr<Communicator> ConnectLoopback(Device& device, int ranks);
+// For benchmarks: one rank of a group whose other ranks send back its own data at once.
+std::unique_ptr<Communicator> ConnectLoopback(Device& device, int ranks, int rank = 0);
 
 // What a rank takes of its device's memory. NCCL's part is an estimate.
 size_t CommunicatorBytes(const DeviceSpec& device, int ranks, bool shared_gpus);

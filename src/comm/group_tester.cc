@@ -78,6 +78,7 @@ void GroupTester::RunRounds(const Rank& rank, Communicator& peers, Collective co
     if (collective == Collective::kAllReduce) peers.Run(AllReduceOp{rows, data, /*add=*/true, rank.out, rank.norm});
     if (collective == Collective::kAllGather) peers.Run(AllGatherOp{rows, data, width_ / 2, PartWords()});
     if (collective == Collective::kBroadcast) peers.Run(BroadcastOp{data, rows * width_ / 2});
+    if (collective == Collective::kAllToAll) peers.Run(AllToAllOp{data, rank.out.residual, AllToAllPart(rows)});
   }
 }
 
@@ -109,15 +110,28 @@ void GroupTester::OnEachRank(const Group& group, std::chrono::duration<double> t
 }
 
 bool GroupTester::HasRightValues(Collective collective, int rows) const {
-  const std::vector<Bf16> expected = Expected(collective, rows);
-  std::vector<Bf16> actual(expected.size());
-  return std::ranges::all_of(ranks_, [&](const Rank& rank) {
-    const void* sums = rank.out.residual;
-    rank.device->Download(actual.data(), collective == Collective::kAllReduce ? sums : rank.data.back().get(),
-                          Bytes(rows));
+  const bool is_all_to_all = collective == Collective::kAllToAll;
+  std::vector<Bf16> expected = is_all_to_all ? std::vector<Bf16>() : Expected(collective, rows);
+  for (int i = 0; const Rank& rank : ranks_) {
+    if (is_all_to_all) expected = ExpectedOfAllToAll(i++, rows);
+    std::vector<Bf16> actual(expected.size());
+    const size_t bytes = actual.size() * sizeof(Bf16);
+    const void* out = rank.out.residual;
+    rank.device->Download(actual.data(),
+                          is_all_to_all || collective == Collective::kAllReduce ? out : rank.data.back().get(), bytes);
     rank.device->Synchronize();
-    return std::memcmp(actual.data(), expected.data(), Bytes(rows)) == 0;
-  });
+    if (std::memcmp(actual.data(), expected.data(), bytes) != 0) return false;
+  }
+  return true;
+}
+
+std::vector<Bf16> GroupTester::ExpectedOfAllToAll(int rank, int rows) const {
+  std::vector<Bf16> values;
+  for (int peer = 0; peer < std::ssize(ranks_); ++peer) {
+    const auto part = Terms(peer, kRounds - 1, rows).subspan(rank * AllToAllPart(rows), AllToAllPart(rows));
+    values.insert(values.end(), part.begin(), part.end());
+  }
+  return values;
 }
 
 // The sum of all rounds, or what the last one leaves.

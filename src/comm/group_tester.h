@@ -11,7 +11,7 @@
 
 namespace winnow {
 
-enum class Collective : uint8_t { kAllReduce, kAllGather, kBroadcast };
+enum class Collective : uint8_t { kAllReduce, kAllGather, kBroadcast, kAllToAll };
 
 // Runs collectives on a group, checks them against the host's results, and times them. All its memory is allocated
 // beforehand, since allocating may wait for a rank that is waiting for another.
@@ -43,10 +43,12 @@ class GroupTester {
 
   std::span<const Bf16> Terms(int rank, int round, int rows) const;
   int PartWords() const { return CeilDiv<int>(width_ / 2, std::ssize(ranks_)); }
+  int64_t AllToAllPart(int rows) const { return rows * (width_ / 4 / std::ssize(ranks_) * 4); }
   void RunRounds(const Rank& rank, Communicator& peers, Collective collective, int rows) const;
   void OnEachRank(const Group& group, std::chrono::duration<double> timeout, const std::function<void(size_t)>& work);
   bool HasRightValues(Collective collective, int rows) const;
   std::vector<Bf16> Expected(Collective collective, int rows) const;
+  std::vector<Bf16> ExpectedOfAllToAll(int rank, int rows) const;
 
   GroupOptions options_;
   int width_ = options_.width;

@@ -8,10 +8,10 @@
 namespace winnow {
 
 Group ConnectThreads(std::span<Device* const> devices, const GroupOptions& options);
-std::unique_ptr<Communicator> LoopBackThread(Device& device, int ranks);
+std::unique_ptr<Communicator> LoopBackThread(Device& device, int ranks, int rank);
 
 Group ConnectGpus(std::span<Device* const> devices, const GroupOptions& options);
-std::unique_ptr<Communicator> LoopBackGpu(Device& device, int ranks);
+std::unique_ptr<Communicator> LoopBackGpu(Device& device, int ranks, int rank);
 
 // NCCL takes ranks that share a GPU only from version 2.30, and only on request.
 bool NcclAccepts(bool shared_gpus);

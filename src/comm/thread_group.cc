@@ -94,9 +94,9 @@ class ThreadCommunicator final : public Communicator {
 
   void Run(const AllReduceOp& op) override {
     cpu::Enqueue(device_, [this, op](cpu::Context& context) {
-      rendezvous_->Lend(rank_, op.partial, [&](const auto& arrays) {
+      rendezvous_->Lend(Seat(rank_), op.partial, [&](const auto& arrays) {
         std::array<const Bf16*, kMaxGroupRanks> terms{};
-        for (int r = 0; r < ranks_; ++r) terms[r] = static_cast<const Bf16*>(arrays[Source(r)]);
+        for (int r = 0; r < ranks_; ++r) terms[r] = static_cast<const Bf16*>(arrays[Seat(r)]);
         cpu::SumInto(context, op.rows, std::span(terms).first(ranks_), op.add, op.out, op.next_norm);
       });
     });
@@ -106,10 +106,10 @@ class ThreadCommunicator final : public Communicator {
     cpu::Enqueue(device_, [this, op](cpu::Context& /*context*/) {
       const auto is_wanted = [&](int line) { return op.wanted == nullptr || op.wanted[line] != 0; };
       if (op.wanted != nullptr && std::all_of(op.wanted, op.wanted + op.lines, std::logical_not())) return;
-      rendezvous_->Lend(rank_, op.data, [&](const auto& arrays) {
+      rendezvous_->Lend(Seat(rank_), op.data, [&](const auto& arrays) {
         for (int line = 0; line < op.lines; ++line) {
           for (int r = 0; r < ranks_ && is_wanted(line); ++r) {
-            if (r != rank_) CopyPart(op, line, r, arrays[Source(r)]);
+            if (r != rank_) CopyPart(op, line, r, arrays[Seat(r)]);
           }
         }
       });
@@ -120,10 +120,22 @@ class ThreadCommunicator final : public Communicator {
     Run(AllGatherOp{.lines = 1, .data = op.data, .words = op.words, .part = op.words});
   }
 
+  void Run(const AllToAllOp& op) override {
+    cpu::Enqueue(device_, [this, op](cpu::Context& /*context*/) {
+      rendezvous_->Lend(Seat(rank_), op.from, [&](const auto& arrays) {
+        for (int r = 0; r < ranks_; ++r) {
+          const Bf16* from = static_cast<const Bf16*>(arrays[Seat(r)]) + (mirrored_ ? r : rank_) * op.part;
+          std::copy_n(from, op.part, op.to + r * op.part);
+        }
+      });
+    });
+  }
+
   void Abort() override { rendezvous_->Break(); }
   void ThrowIfBroken() const override { rendezvous_->ThrowIfBroken(); }
 
  private:
+  int Seat(int rank) const { return mirrored_ ? 0 : rank; }
   int Source(int rank) const { return mirrored_ ? rank_ : rank; }
 
   void CopyPart(const AllGatherOp& op, int64_t line, int64_t rank, const void* from) const {
@@ -153,8 +165,9 @@ Group ConnectThreads(std::span<Device* const> devices, const GroupOptions& optio
   return group;
 }
 
-std::unique_ptr<Communicator> LoopBackThread(Device& device, int ranks) {
-  return std::make_unique<ThreadCommunicator>(device, 0, ranks, std::make_shared<Rendezvous>(1, GroupOptions().timeout),
+std::unique_ptr<Communicator> LoopBackThread(Device& device, int ranks, int rank) {
+  return std::make_unique<ThreadCommunicator>(device, rank, ranks,
+                                              std::make_shared<Rendezvous>(1, GroupOptions().timeout),
                                               /*mirrored=*/true);
 }
 

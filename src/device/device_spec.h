@@ -24,7 +24,8 @@ struct Workload {
   int logit_rows = 0;
   int vocabulary = 0;
   int hidden = 0;
-  int heads = 0;  // Of latent attention.
+  int heads = 0;       // Of latent attention.
+  int row_shares = 1;  // An MlaOp may instead have so many times the heads, for one share of the rows.
   int q_rank = 0;
   int nope_dim = 0;
   int index_heads = 0;
@@ -34,7 +35,10 @@ struct Workload {
   int experts = 0;
   int experts_per_token = 0;
   GqaHeads gqa;
-  bool fp4_activations = false;  // Some MatrixShape has them.
+  int project_cols = 0;  // Of a ProjectOp.
+  // See MatrixShape::quantized_inputs.
+  bool fp8_activations = false;
+  bool fp4_activations = false;
 };
 
 struct DeviceMemory {

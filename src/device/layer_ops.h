@@ -17,6 +17,15 @@ struct GatherOp {
   const float* next_norm = nullptr;  // [width]
 };
 
+// to[j, i] = from[i, j], which must not overlap.
+struct TransposeOp {
+  const Bf16* from = nullptr;  // [outer, inner, width]
+  Bf16* to = nullptr;          // [inner, outer, width]
+  int outer = 0;
+  int inner = 0;
+  int width = 0;  // A multiple of kColumnStep.
+};
+
 // The MTP layer's input: out[r] = [RMS(embedding[token[r]]; embedding_norm) | RMS(state[r]; state_norm)].
 struct JoinDraftInputOp {
   Rows rows;

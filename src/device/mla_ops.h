@@ -72,6 +72,7 @@ struct SelectKeysOp {
 // A row that selects nothing gets zeros. Positions come from the selection alone, so a draft can reuse one.
 struct MlaOp {
   Rows rows;
+  int heads = 0;
   const Bf16* queries = nullptr;       // [rows, heads, kKeyDim]
   const int32_t* selection = nullptr;  // [rows, top_k] As SelectKeysOp writes it.
   int top_k = 0;
@@ -79,7 +80,15 @@ struct MlaOp {
   PageTable page_table;
   float scale = 0;
   Matrix value_up;      // heads x [value_dim, kLatentDim] The value half of kv_b_proj.
-  Bf16* out = nullptr;  // [rows, heads * value_dim]
+  Bf16* out = nullptr;  // [rows, heads * value_dim] Or if `value_up` is absent, the sums: [rows, heads, kLatentDim]
+};
+
+// What is left of an MlaOp that had no `value_up`.
+struct ValueUpOp {
+  Rows rows;
+  const Bf16* sums = nullptr;
+  Matrix value_up;
+  Bf16* out = nullptr;
 };
 
 }  // namespace winnow

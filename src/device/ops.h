@@ -12,10 +12,10 @@ namespace winnow {
 
 // Everything that a device can run. Each is a plain struct of sizes and device pointers.
 using Op =
-    std::variant<GatherOp, JoinDraftInputOp, ProjectOp, LogitsOp,  // layer_ops.h
-                 PrepareMlaOp, ScoreKeysOp, SelectKeysOp, MlaOp,   // mla_ops.h
-                 PrepareGqaOp, GqaOp,                              // gqa_ops.h
-                 MlpOp, RouteOp, ExpertsOp, CombineOp,             // ffn_ops.h
+    std::variant<GatherOp, TransposeOp, JoinDraftInputOp, ProjectOp, LogitsOp,  // layer_ops.h
+                 PrepareMlaOp, ScoreKeysOp, SelectKeysOp, MlaOp, ValueUpOp,     // mla_ops.h
+                 PrepareGqaOp, GqaOp,                                           // gqa_ops.h
+                 MlpOp, RouteOp, ExpertsOp, CombineOp,                          // ffn_ops.h
                  PrepareInputsOp, SampleOp, PartialSampleOp, ReduceSamplesOp, LogprobsOp, AcceptOp, AppendDraftsOp>;
 
 }  // namespace winnow

@@ -31,6 +31,12 @@ inline constexpr int kNormTile = 16;
 // has no such limit.
 inline constexpr int kMaxExactRows = 256;
 
+// Rows are sliced at multiples of this, so that every slice of every array stays aligned to 16 bytes.
+inline constexpr int kRowStep = 4;
+
+// The rows in each of so many shares, of which the last may be short.
+constexpr int RowShare(int rows, int shares) { return RoundUp(CeilDiv(rows, shares), kRowStep); }
+
 // `count` matrices of one shape: one for each head or expert, or just one.
 struct MatrixShape {
   Encoding encoding;
@@ -38,8 +44,8 @@ struct MatrixShape {
   int cols = 0;  // Inputs.
   int count = 1;
   bool gated = false;
-  bool transposed = false;       // Its source is W[input, output], and the encoding describes that.
-  bool fp4_activations = false;  // The checkpoint declares that large GEMMs may round their inputs to NVFP4.
+  bool transposed = false;        // Its source is W[input, output], and the encoding describes that.
+  bool quantized_inputs = false;  // Large GEMMs may round their inputs to its format, if the Workload has that.
 };
 
 // Weights in the layout of the device that wrote them. `data` is null where a module is absent.

@@ -32,6 +32,7 @@ struct Capacity {
   std::optional<LayerRange> layers;
   Shard shard;
   std::optional<CacheFormat> cache_format;
+  bool bf16_activations = false;
 
   DraftNeeds Drafting() const { return DraftNeeds::Of(draft_method, drafts); }
   bool LooksUpDrafts() const { return drafts > 0 && lookup.max > 0; }
@@ -52,6 +53,7 @@ struct Capacity {
             .logit_rows = LogitRows(),
             .context = context,
             .cache_format = cache_format,
+            .bf16_activations = bf16_activations,
             .shard = shard};
   }
 };

@@ -82,6 +82,7 @@ struct EngineOptions {
   int block_size = kPageTokens;  // Tokens in one of those blocks. A page always holds kPageTokens.
 
   std::optional<CacheFormat> kv_cache_dtype;  // By default, what the checkpoint asks for.
+  bool bf16_activations = false;              // Otherwise large GEMMs take those that the checkpoint declares.
 
   bool enable_prefix_caching = true;
   bool enforce_eager = false;  // Overrides cudagraph_mode.

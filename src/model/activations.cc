@@ -16,8 +16,7 @@ Hidden TakeHidden(const Stage& stage, Arena& arena) {
 
 size_t ScoreCount(const Stage& stage) {
   const size_t stride = RoundUp(stage.context, kPageTokens);
-  return std::clamp(stage.score_bytes / sizeof(float), kScoreRowStep * stride,
-                    RoundUp(stage.rows, kScoreRowStep) * stride);
+  return std::clamp(stage.score_bytes / sizeof(float), kRowStep * stride, RoundUp(stage.rows, kRowStep) * stride);
 }
 
 }  // namespace
@@ -28,9 +27,11 @@ Activations LayOutActivations(const Stage& stage, const ScratchSizes& sizes, Are
   const size_t rows = stage.rows;
   const int index_heads = sizes.workload.index_heads;
   const size_t scores = index_heads > 0 ? ScoreCount(stage) : 0;
+  const int shares = sizes.workload.row_shares;
+  const size_t queries = (shares > 1 ? size_t{1} * shares * RowShare(stage.rows, shares) : rows) * sizes.query_width;
   Activations result{
       .hidden = TakeHidden(stage, arena),
-      .queries = arena.Take<Bf16>(rows * sizes.query_width),
+      .queries = arena.Take<Bf16>(queries),
       .index_queries = {.heads = index_heads,
                         .values = arena.Take<Fp8>(rows * index_heads * kIndexDim),
                         .weights = arena.Take<float>(rows * index_heads)},
@@ -46,7 +47,7 @@ Activations LayOutActivations(const Stage& stage, const ScratchSizes& sizes, Are
   }
   if (stage.shard.ranks > 1) {
     const size_t lines = stage.last ? stage.logit_rows : 0;
-    result.partial = arena.Take<Bf16>(rows * config.hidden);
+    result.partial = arena.Take<Bf16>(std::max(rows * config.hidden, shares > 1 ? queries : 0));
     result.partial_samples = arena.Take<PartialSample>(lines * stage.shard.ranks * stage.PartialSampleCount());
     result.undecided = arena.Take<int32_t>(lines);
   }

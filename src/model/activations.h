@@ -38,7 +38,7 @@ struct Activations {
   Hidden draft_input;       // Its output for all rows of a pass, from which drafting takes its first rows.
 
   // Under tensor parallelism.
-  Bf16* partial = nullptr;                   // [rows, hidden]
+  Bf16* partial = nullptr;                   // [rows, hidden] Or as large as `queries`, if ranks may divide rows.
   PartialSample* partial_samples = nullptr;  // [logit_rows, ranks, Stage::PartialSampleCount]
   int32_t* undecided = nullptr;              // [logit_rows]
 };

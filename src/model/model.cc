@@ -40,6 +40,10 @@ IntermediateTensors Model::Forward(const Pass& pass, const IntermediateTensors& 
                    .out = activations_.hidden,
                    .next_norm = layers[0].input_norm()});
   for (int i = 0; i < count; ++i) layers[i].Run(context, i + 1 < count ? layers[i + 1].input_norm() : last_norm);
+  if (context.selection_share > 0 && !stage_.last && stage_.config.Kind(stage_.layers.end).ReusesSelection()) {
+    const int top_k = stage_.config.index_top_k;
+    ops.Exchange(AllGatherOp{1, activations_.selection, pass.rows.count * top_k, context.selection_share * top_k});
+  }
   return {.hidden = activations_.hidden.residual, .selection = context.selection};
 }
 

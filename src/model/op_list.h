@@ -24,9 +24,15 @@ class OpList {
     op.add = false;
     op.out = Hidden::Partial(partial_, op.out.normed.width);
     Add(op);
-    Submit();
-    peers_->Run(all_reduce);
+    Exchange(all_reduce);
   }
+
+  void Exchange(const auto& collective) {
+    Submit();
+    peers_->Run(collective);
+  }
+
+  bool HasFastLinks() const { return peers_ != nullptr && peers_->HasFastLinks(); }
 
   // Hands the operations so far to the device.
   void Submit() {

@@ -35,7 +35,8 @@ Stage::Stage(const Checkpoint& checkpoint, const ModelOptions& options)
       score_bytes(options.score_bytes),
       cache_format(
           options.cache_format.value_or(checkpoint.DeclaresFp8Cache() ? CacheFormat::kFp8 : CacheFormat::kBf16)),
-      fp4_activations(checkpoint.DeclaresFp4Activations()),
+      fp8_activations(!options.bf16_activations && checkpoint.DeclaresActivations(WeightFormat::kFp8)),
+      fp4_activations(!options.bf16_activations && checkpoint.DeclaresActivations(WeightFormat::kFp4)),
       shard(options.shard) {
   CheckSizes(*this, SizeCheck(checkpoint.folder(), shard.ranks));
   if (layers.begin < 0 || layers.begin >= layers.end || layers.end > config.LayerCount()) {

@@ -17,9 +17,6 @@ struct LayerRange {
   int end = 0;
 };
 
-// The indexer takes rows in multiples of this, so that every chunk of every array stays aligned to 16 bytes.
-inline constexpr int kScoreRowStep = 4;
-
 struct ModelOptions {
   // All of them if absent. The embedding goes with the first layer; the head and the MTP layer go with the last.
   std::optional<LayerRange> layers;
@@ -27,9 +24,10 @@ struct ModelOptions {
   int rows = 0;         // The most in one pass.
   int logit_rows = 0;   // The most in one call of Logits or Draft.
   int context = 0;      // Above every position.
-  // The indexer scores as many rows at once as fit in this, and at least kScoreRowStep.
+  // The indexer scores as many rows at once as fit in this, and at least kRowStep.
   size_t score_bytes = size_t{256} << 20;
   std::optional<CacheFormat> cache_format;  // If absent, BF16, or FP8 where the checkpoint declares it.
+  bool bf16_activations = false;            // Even where the checkpoint declares FP8 or FP4 ones.
   Shard shard;
   LoadProgress progress;
 };
@@ -49,6 +47,7 @@ struct Stage {
   int context;
   size_t score_bytes;
   CacheFormat cache_format;
+  bool fp8_activations;
   bool fp4_activations;
   Shard shard;
 

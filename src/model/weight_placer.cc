@@ -110,8 +110,8 @@ MlpWeights WeightPlacer::Mlps(std::span<const MlpModules> mlps, float dummy_gain
 Matrix WeightPlacer::Stack(const std::vector<Part>& parts, MatrixShape shape, float dummy_gain) {
   const Module& first = *parts[0].module;
   shape.encoding = checkpoint_.Format(first);
-  shape.fp4_activations =
-      std::ranges::all_of(parts, [&](const Part& part) { return checkpoint_.AllowsFp4Activations(*part.module); });
+  shape.quantized_inputs =
+      std::ranges::all_of(parts, [&](const Part& part) { return checkpoint_.AllowsQuantizedInputs(*part.module); });
   for (const Part& part : parts) {
     if (checkpoint_.Format(*part.module) != shape.encoding) {
       throw Error("{}: {} and {} are multiplied as one, so they must have the same format",

@@ -75,8 +75,8 @@ TEST(Quantization, ModelOptMayGiveEachLayerItsOwnAlgorithm) {
        {"0.mlp.down_proj", "1.mlp.shared_experts.up_proj", "10.mlp.experts.7.up_proj", "5.mlp.experts.7.up_proj"}) {
     EXPECT_EQ(Selected(mixed, module), "16") << module;
   }
-  EXPECT_TRUE(mixed.Select("model.layers.1.mlp.experts.7.up_proj").fp4_activations);
-  EXPECT_FALSE(mixed.Select("model.layers.2.mlp.experts.7.up_proj").fp4_activations);
+  EXPECT_TRUE(mixed.Select("model.layers.1.mlp.experts.7.up_proj").quantized_inputs);
+  EXPECT_FALSE(mixed.Select("model.layers.2.mlp.experts.7.up_proj").quantized_inputs);
 }
 
 TEST(Quantization, QuarkRanksExclusionsThenGlobsThenItsGlobalConfig) {
@@ -102,7 +102,40 @@ TEST(Quantization, ActivationsMayBeFp4OnlyWhereTheConfigSaysSo) {
       {compressed(R"({"num_bits": 8, "type": "float", "dynamic": true})"), false},
       {compressed("null"), false},
   };
-  for (const auto& [config, declared] : cases) EXPECT_EQ(Parsed(config).DeclaresFp4Activations(), declared) << config;
+  for (const auto& [config, declared] : cases) {
+    EXPECT_EQ(Parsed(config).DeclaresActivations(WeightFormat::kFp4), declared) << config;
+    EXPECT_FALSE(Parsed(config).DeclaresActivations(WeightFormat::kFp8)) << config;
+  }
+}
+
+TEST(Quantization, ActivationsMayBeFp8OnlyWhereTheConfigSaysThatTheyAreDynamic) {
+  const auto compressed = [](const std::string& inputs) {
+    return R"("quant_method": "compressed-tensors", "config_groups": {"g": {"targets": ["Linear"], "weights":
+        {"num_bits": 8, "type": "float", "strategy": "channel"}, "input_activations": )" +
+           inputs + "}}";
+  };
+  const auto quark = [](const std::string& inputs) {
+    return R"("quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp8_e4m3", "qscheme":
+        "per_channel"}, "input_tensors": )" +
+           inputs + "}";
+  };
+  const std::pair<std::string, bool> cases[] = {
+      {R"("quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128])", true},
+      {R"("quant_method": "fp8", "activation_scheme": "static")", false},
+      {R"("quant_algo": "FP8_PER_CHANNEL_PER_TOKEN")", true},
+      {R"("quant_algo": "FP8_PB_WO")", false},
+      {R"("quant_algo": "FP8")", false},
+      {compressed(R"({"num_bits": 8, "type": "float", "dynamic": true})"), true},
+      {compressed(R"({"num_bits": 8, "type": "float", "dynamic": false})"), false},
+      {compressed(R"({"num_bits": 8, "type": "int", "dynamic": true})"), false},
+      {compressed("null"), false},
+      {quark(R"({"dtype": "fp8_e4m3", "is_dynamic": true})"), true},
+      {quark(R"({"dtype": "fp8_e4m3", "is_dynamic": false})"), false},
+      {quark("null"), false},
+  };
+  for (const auto& [config, declared] : cases) {
+    EXPECT_EQ(Parsed(config).DeclaresActivations(WeightFormat::kFp8), declared) << config;
+  }
 }
 
 TEST(Quantization, CompressedTensorsRanksIgnoreThenNamesThenRegexesThenClasses) {

@@ -145,6 +145,24 @@ class GroupTest : public OnEachDevice {
     for (const auto& array : arrays) EXPECT_TRUE(array.Read() == expected) << words << " words";
   }
 
+  void ExpectAllToAll(int part) {
+    const size_t count = devices_.size() * part;
+    std::deque<Array<Bf16>> from;
+    std::deque<Array<Bf16>> to;
+    for (Device* device : devices_) {
+      from.emplace_back(*device, RandomValues(count, from.size()));
+      to.emplace_back(*device, count);
+    }
+    RunFromGraphs([&](int rank) { group_[rank]->Run(AllToAllOp{from[rank].data(), to[rank].data(), part}); });
+    for (size_t rank = 0; rank < to.size(); ++rank) {
+      std::vector<Bf16> expected;
+      for (size_t peer = 0; peer < to.size(); ++peer) {
+        std::copy_n(&RandomValues(count, peer)[rank * part], part, std::back_inserter(expected));
+      }
+      EXPECT_TRUE(Bits(to[rank].Read()) == Bits(expected)) << "rank " << rank << " of " << to.size();
+    }
+  }
+
   void RunFromGraphs(const std::function<void(int rank)>& operations) {
     std::vector<std::unique_ptr<Graph>> graphs;
     graphs.reserve(devices_.size());

@@ -32,6 +32,13 @@ TEST_P(Groups, BroadcastTheFirstRanksWords) {
   }
 }
 
+TEST_P(Groups, TradeTheirParts) {
+  for (const int ranks : {2, 3, kMaxGroupRanks}) {
+    Connect(ranks);
+    for (const int part : {4, 9'004}) ExpectAllToAll(part);
+  }
+}
+
 TEST_P(Groups, NameTheRankThatDoesNotAnswer) {
   Connect(3, {.timeout = std::chrono::milliseconds(500)});
   const SumArrays first(*devices_[0], 1, 0);
@@ -52,7 +59,8 @@ TEST_P(Groups, StopWaitingWhenAborted) {
 TEST_P(Groups, FailTheirCheckIfTheDataIsNotThePeers) {
   Connect(2);
   GroupTester tester(devices_, {}, 3);
-  for (const Collective collective : {Collective::kAllReduce, Collective::kAllGather, Collective::kBroadcast}) {
+  for (const Collective collective :
+       {Collective::kAllReduce, Collective::kAllGather, Collective::kBroadcast, Collective::kAllToAll}) {
     EXPECT_GT(tester.Run(group_, collective, 3), 0);
     Group mirrors;
     for (Device* device : devices_) mirrors.push_back(ConnectLoopback(*device, 2));

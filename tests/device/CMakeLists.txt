@@ -11,7 +11,7 @@ winnow_test(device
     cpu_test.cc harness.cc large_pass_test.cc layer_test.cc memory_test.cc sampling_test.cc selection_test.cc
     sequence_test.cc
     cuda/startup_check_test.cc
-    cuda/kernels/dequantizer_test.cc
+    cuda/kernels/dequantizer_test.cc cuda/kernels/fp8_activations_test.cc
   LIBRARIES device_references winnow_device winnow_cpu winnow_cuda winnow_cuda_dispatch hwy::hwy)
 
 # The SIMD targets that this machine would not choose.

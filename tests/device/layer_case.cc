@@ -43,7 +43,9 @@ Workload LayerCase::WorkloadFor(int rows) const {
           .expert_width = std::max(expert_width, shared_width),
           .experts = experts,
           .experts_per_token = experts_per_token,
-          .fp4_activations = fp4_activations};
+          .project_cols = heads * value_dim,
+          .fp8_activations = quantized_inputs && format.format == WeightFormat::kFp8,
+          .fp4_activations = quantized_inputs && format == kNvfp4};
 }
 
 TestMatrix LayerCase::Weights(Weight weight) const {
@@ -68,7 +70,7 @@ TestMatrix LayerCase::Weights(Weight weight) const {
   };
   using Source = TestMatrix::Source;
   MatrixShape shape = shapes.at(weight);
-  shape.fp4_activations = fp4_activations;
+  shape.quantized_inputs = quantized_inputs;
   return {shape, DeriveKey(7, static_cast<uint64_t>(weight)), randomize ? Source::kRandomize : Source::kWindows};
 }
 

@@ -72,7 +72,7 @@ struct LayerCase {
   const char* name = "";
   Encoding format = kFp8;
   CacheFormat cache = CacheFormat::kBf16;
-  bool fp4_activations = false;
+  bool quantized_inputs = false;
   bool randomize = false;  // See TestMatrix::Source.
   int hidden = 192;
   int heads = 4;

@@ -415,6 +415,7 @@ class LayerRunner::Batch {
     const auto selection = Stack(layer_.top_k, [&](int id) { return layer_.Selection(id); });
     const Array<Bf16> out(device_, Size(layer_.heads * layer_.value_dim), "the attention's output");
     device_.Run(MlaOp{rows.view(),
+                      layer_.heads,
                       queries.data(),
                       selection.data(),
                       layer_.top_k,

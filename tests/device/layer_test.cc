@@ -156,6 +156,19 @@ constexpr LayerCase QuantizedGlm(const char* name, const Encoding& format, const
 constexpr LayerCase kGlmInt4 = QuantizedGlm("GLM-5.2 int4", kInt4, kInt8, CacheFormat::kFp8);
 constexpr LayerCase kGlmNvfp4 = QuantizedGlm("GLM-5.2 NVFP4", kNvfp4, kBf16, CacheFormat::kFp8);
 
+// Its experts are so narrow that a warp takes several tiles in turn.
+constexpr LayerCase GlmRank(const char* name, const Encoding& format) {
+  LayerCase layer = QuantizedGlm(name, format, kFp8, CacheFormat::kFp8);
+  layer.heads = 8;
+  layer.experts = 256;
+  layer.expert_width = layer.shared_width = 256;
+  layer.dense_width = 1536;
+  return layer;
+}
+
+constexpr LayerCase kGlmRank = GlmRank("a rank of GLM-5.2", kFp8);
+constexpr LayerCase kInt4Rank = GlmRank("a rank of GLM-5.2 int4", kInt4);
+
 constexpr LayerCase kDeepSeek{.name = "DeepSeek-V3.2",
                               .randomize = true,
                               .hidden = 7168,
@@ -306,13 +319,13 @@ TEST_P(LayerOnGpu, MatchesTheCpu) {
 }
 
 TEST_P(LayerRealShapes, MatchesTheCpu) {
-  for (const LayerCase& layer : {Glm(kFp8), Glm(kBf16), kGlmInt4, kGlmNvfp4, kDeepSeek}) {
+  for (const LayerCase& layer : {kGlmRank, kInt4Rank, Glm(kFp8), Glm(kBf16), kGlmInt4, kGlmNvfp4, kDeepSeek}) {
     ExpectAgreement(SharedDevice(kind()), SharedDevice(DeviceKind::kCpu), layer, {1, 6, 70}, DifferencesBeyondRounding);
   }
 }
 
 TEST_P(LayerRealShapes, RowsAreIndependent) {
-  for (const LayerCase& layer : {Glm(kFp8), kGlmInt4, kGlmNvfp4, kDeepSeek})
+  for (const LayerCase& layer : {kGlmRank, kInt4Rank, Glm(kFp8), kGlmInt4, kGlmNvfp4, kDeepSeek})
     ExpectIndependentRows(layer, kMaxExactRows);
 }
 
@@ -339,14 +352,10 @@ TEST_P(LargePass, MatchesTheReference) {
 // size.
 TEST_P(LargePassRealShapes, MatchesSmallPasses) {
   constexpr int kPasses = 5;
-  LayerCase rank = Glm(kFp8);
-  rank.name = "a rank of GLM-5.2";
-  rank.heads = 8;
-  rank.expert_width = rank.shared_width = 256;
-  LayerCase busy_rank = rank;
+  LayerCase busy_rank = kGlmRank;
   busy_rank.name = "the same with 32 experts";
   busy_rank.experts = 32;
-  for (const LayerCase& layer : {kGlmInt4, kDeepSeek, rank, busy_rank}) {
+  for (const LayerCase& layer : {kGlmInt4, kDeepSeek, kGlmRank, busy_rank}) {
     SCOPED_TRACE(layer.name);
     LayerRunner runner(SharedDevice(kind()), layer, kPasses * kMaxExactRows);
     Outputs expected;

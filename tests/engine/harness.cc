@@ -132,6 +132,7 @@ EngineOptions TinyOptions(DeviceKind kind, int drafts) {
 
 EngineOptions WithLargeSteps(EngineOptions options) {
   options.max_num_batched_tokens = 2 * kMaxExactRows;
+  options.bf16_activations = true;  // FP8 ones have wider limits, and tests of their own.
   return options;
 }
 

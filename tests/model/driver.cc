@@ -1,7 +1,8 @@
 // Gives the Python tests a checkpoint's draft logprobs, which no route of the server shows, beside its own.
 //
-// Standard input has {"model", "device", "capability", "ranks", "cache", "overrides", "runs": [{"ids", "chunk"}]}.
-// Standard output gets [{"logprobs", "draft_logprobs"}], one for each run, and the log names the kernels that ran.
+// Standard input has {"model", "device", "capability", "ranks", "cache", "activations", "overrides", "runs"}, of which
+// each is {"ids", "chunk"}. Standard output gets [{"logprobs", "draft_logprobs"}], one for each run, and the log names
+// the kernels that ran.
 
 #include <algorithm>
 #include <exception>
@@ -30,6 +31,7 @@ Json ScoreRuns(const Json& job) {
   const Checkpoint checkpoint(job.at("model").get<std::string>(), LoadFormat::kSafetensors, job.at("overrides").dump());
   const int ranks = job.at("ranks");
   RunOptions options{.chunk = 1, .cache_format = job.at("cache") == "fp8" ? CacheFormat::kFp8 : CacheFormat::kBf16};
+  options.bf16_activations = job.at("activations") == "bfloat16";
   int longest = 0;
   for (const Json& run : job.at("runs")) {
     options.chunk = std::max<int>(options.chunk, run.at("chunk"));
@@ -42,7 +44,8 @@ Json ScoreRuns(const Json& job) {
   for (Device*& device : devices) device = owned.emplace_back(OpenDevice(ReadDevice(job))).get();
   const Group group =
       ranks > 1 ? ConnectGroup(devices, {.timeout = std::chrono::seconds(job.at("device") == "cuda" ? 20 : 600),
-                                         .shared_gpus = true})
+                                         .shared_gpus = true,
+                                         .fast_link_rate = 0})
                 : Group(1);
 
   // On a shared GPU, no rank may allocate or free memory while another waits for it.

@@ -81,6 +81,7 @@ Scorer::Scorer(Device& device, const Checkpoint& checkpoint, int longest, const 
                              .context = context_,
                              .score_bytes = options.score_bytes,
                              .cache_format = options.cache_format,
+                             .bf16_activations = options.bf16_activations,
                              .shard = options.shard};
     stages_.emplace_back(checkpoint, stage, options.far_page + pages, device, peers).RandomizeCaches(rows);
   }

@@ -54,6 +54,7 @@ struct RunOptions {
   size_t score_bytes = ModelOptions{}.score_bytes;
   bool graph = false;  // Records each pass, then launches it.
   std::optional<CacheFormat> cache_format{};
+  bool bf16_activations = true;
   Shard shard{};
   int far_page = 0;  // If set, the second half of the sequence lies about so many pages further on.
 };

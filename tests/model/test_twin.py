@@ -20,7 +20,7 @@ import pytest
 
 from editing import linked_copy, put_tensors, read_json
 from harness import CAPABILITY, DEVICE_KIND, EXPECTED, MODEL, PATIENCE, ROOT, THREE_DRAFTS, WINNOW, environment
-from logprobs import DRAFT_LIMITS, TARGET_LIMITS, compare_logprobs
+from logprobs import DRAFT_LIMITS, FP8_ACTIVATIONS_LIMITS, TARGET_LIMITS, compare_logprobs
 from tensors import Tensor, read_tensors, rounded
 
 REFERENCE = read_json(ROOT / "tests/data/twin.json")
@@ -37,12 +37,22 @@ class Setting:
     cache: str = "bfloat16"
     ranks: int = 1
     portable: bool = False
+    activations: str = "bfloat16"
 
     def __str__(self):
-        return f"{self.cache}-{'portable' if self.portable else f'tp{self.ranks}'}"
+        return f"{self.cache}-{'portable' if self.portable else f'tp{self.ranks}'}" + "-w8a8" * (
+            self.activations == "auto"
+        )
+
+    def limits(self):
+        """For the target's logprobs, and for the drafts'."""
+        if self.activations == "auto":
+            return FP8_ACTIVATIONS_LIMITS
+        return TARGET_LIMITS[self.cache], DRAFT_LIMITS[self.cache]
 
     def flags(self):
         flags = ["--kv-cache-dtype", self.cache, "-tp", str(self.ranks), "--device-ids", ",".join("0" * self.ranks)]
+        flags += ["--activation-dtype", self.activations]
         return flags + ["--cuda-capability", "8.0"] * self.portable
 
 
@@ -50,6 +60,7 @@ ALL_SETTINGS = [Setting(cache, ranks) for ranks in (1, 2, 8) for cache in TARGET
 ALL_SETTINGS += [Setting(cache, portable=True) for cache in TARGET_LIMITS]
 if IS_FULL:
     SETTINGS = dict.fromkeys(("fp8", "int4-int8mix", "nvfp4"), ALL_SETTINGS)
+    SETTINGS["fp8"] = [*ALL_SETTINGS, Setting("bfloat16", 1, activations="auto"), Setting("fp8", 8, activations="auto")]
 else:
     SETTINGS = {"fp8": [Setting("fp8")], "int4-int8mix": [Setting(ranks=2)], "nvfp4": [Setting("fp8", ranks=8)]}
 SETTINGS["modelopt-mixed"] = [Setting("fp8")]  # As NVIDIA's GLM-5.3.
@@ -91,6 +102,7 @@ def twin(request, tmp_path_factory):
 def run_driver(folder, setting, runs, **overrides):
     """Each run is (ids, rows in a pass). Returns their scores, and the log."""
     job = dict(model=str(folder), device=DEVICE_KIND, cache=setting.cache, ranks=setting.ranks, overrides=overrides)
+    job |= dict(activations=setting.activations)
     job |= dict(capability=80 if setting.portable else CAPABILITY, runs=[dict(ids=ids, chunk=n) for ids, n in runs])
     options = dict(env=environment(), capture_output=True, text=True, timeout=PATIENCE, check=False)
     result = subprocess.run([WINNOW.parent / "tests/model_driver"], input=json.dumps(job), **options)
@@ -98,14 +110,15 @@ def run_driver(folder, setting, runs, **overrides):
     return json.loads(result.stdout), result.stderr
 
 
-def errors_beyond_limits(cache, labels, scores, cases):
+def errors_beyond_limits(setting, labels, scores, cases):
     """Also prints every error, as the mean and then the 95th percentile."""
     beyond = []
+    target_limit, draft_limit = setting.limits()
     for label, ours, case in zip(labels, scores, cases):
         target = compare_logprobs(ours["logprobs"], case["logprobs"])
         drafts = [compare_logprobs(*pair) for pair in zip(ours.get("draft_logprobs", ()), case["draft_logprobs"])]
         print(line := f"{label}, {len(case['ids'])} ids: logprobs differ by {target}, drafts' by {drafts}")
-        if not target.is_within(TARGET_LIMITS[cache]) or not all(e.is_within(DRAFT_LIMITS[cache]) for e in drafts):
+        if not target.is_within(target_limit) or not all(e.is_within(draft_limit) for e in drafts):
             beyond.append(line)
     return beyond
 
@@ -128,7 +141,9 @@ def check_kernels(setting, log):
     else:
         expected |= hoppers
     assert launched >= expected | ({"OneShotAllReduce", "AllGather"} if setting.ranks > 1 else set())
-    assert not launched & hoppers - expected
+    # Ranks that divide a pass by rows have all the heads.
+    assert not launched & hoppers - expected - ({"MlaDecode"} if "Transpose" in launched else set())
+    assert ("Fp8Gemm" in launched) == (setting.activations == "auto")
 
 
 @in_each_setting
@@ -149,7 +164,7 @@ def test_the_server_answers_and_scores_as_the_tiny_model_does(twin, setting, ser
     assert server.draft_acceptance() > 0.5
     cases = [twin.scored[number] for number in SCORED]
     scores = [{"logprobs": server.prompt_logprobs(case["ids"])} for case in cases]
-    assert not errors_beyond_limits(setting.cache, repeat("Served"), scores, cases)
+    assert not errors_beyond_limits(setting, repeat("Served"), scores, cases)
     check_kernels(setting, server.log())
 
 
@@ -162,7 +177,7 @@ def test_prefill_and_decode_score_and_draft_as_the_tiny_model_does(twin, setting
     (one, four, many, *scores), log = run_driver(twin.folder, setting, runs)
     assert one == four == many
     labels = (f"Passes of {rows}" for _, rows in runs[3:])
-    assert not errors_beyond_limits(setting.cache, labels, scores, cases * 2)
+    assert not errors_beyond_limits(setting, labels, scores, cases * 2)
     check_kernels(setting, log)
 
 
@@ -176,7 +191,7 @@ def test_a_long_prompt_with_the_real_index_topk(twin, setting):
     case["draft_logprobs"] = [step[:cut] for step in long["draft_logprobs"]]
     runs = [(case["ids"], rows) for rows in ((4096 // setting.ranks, 16) if IS_FULL else (2048,))]
     scores, log = run_driver(twin.folder if IS_FULL else ROOT / MODEL, setting, runs, index_topk=long["index_topk"])
-    assert not errors_beyond_limits(setting.cache, (f"Passes of {rows}" for _, rows in runs), scores, repeat(case))
+    assert not errors_beyond_limits(setting, (f"Passes of {rows}" for _, rows in runs), scores, repeat(case))
     if IS_FULL:
         assert ("MlaSplit" if setting.portable or setting.ranks == 8 else "MlaDecode") in launched_kernels(log)
 
@@ -212,11 +227,13 @@ def wrong_expert(tensors):
 
 @pytest.mark.parametrize("twin", ["fp8"], indirect=True)
 @pytest.mark.parametrize("mistake", [swapped_heads, wrong_expert])
-def test_one_mistake_breaks_the_limits(twin, mistake, tmp_path):
+def test_one_mistake_breaks_even_the_widest_limits(twin, mistake, tmp_path):
     put_tensors(linked_copy(twin.folder, tmp_path), dict(mistake(read_tensors(twin.folder))))
     case = twin.scored[1]
     (scores,), _ = run_driver(tmp_path, Setting("fp8"), [(case["ids"], 2048)])
-    assert errors_beyond_limits("fp8", [mistake.__name__], [{"logprobs": scores["logprobs"]}], [case])
+    assert errors_beyond_limits(
+        Setting(activations="auto"), [mistake.__name__], [{"logprobs": scores["logprobs"]}], [case]
+    )
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ Json ToJson(const Trial& trial) {
           {"max_num_batched_tokens", OrNull(options.max_num_batched_tokens)},
           {"enforce_eager", IsEager(options)},
           {"num_speculative_tokens", options.num_speculative_tokens},
-          {"method", options.speculation.method == DraftMethod::kMtp ? "mtp" : "ngram"},
+          {"method", NameOf(options.speculation.method)},
           {"prompt_lookup_min", options.speculation.lookup.min},
           {"prompt_lookup_max", options.speculation.lookup.max},
           {"adaptive", options.speculation.adaptive},

@@ -113,6 +113,8 @@ void DeclareStep(const Flags& flags, ModelSource& source, EngineOptions& options
     constexpr std::optional<CacheFormat> kFormats[] = {std::nullopt, kBf16, kFp8, kFp8, kFp8};
     options.kv_cache_dtype = kFormats[ParseChoice(value, {"auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_ds_mla"})];
   });
+  flags.Value("--activation-dtype", "TYPE", "bfloat16, or auto for prefill in the checkpoint's FP8 or FP4 (auto)",
+              [&](Text value) { options.bf16_activations = ParseChoice(value, {"auto", "bfloat16"}) == 1; });
   flags.Switch("--enforce-eager", "Launch kernels one by one, without CUDA graphs", options.enforce_eager);
   if (Variable("VLLM_USE_BREAKABLE_CUDAGRAPH") == "0") options.cudagraph_mode = GraphMode::kFullDecodeOnly;
   flags.Value("--compilation-config", "JSON",

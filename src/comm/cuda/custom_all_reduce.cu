@@ -115,21 +115,29 @@ __global__ __launch_bounds__(kThreads) void OneShotAllReduceKernel(
 
 // Of every ranks * kWarpSize packets, each rank is given kWarpSize. A thread sends each rank its packet, reduces the
 // ones that it gets to one, and shares that. It calls `store` with its whole warp, perhaps for packets past the end.
-template <typename Load, typename Reduce, typename Store>
-__device__ inline void TwoShot(const LlBuffers& buffers, int packets, Load load, Reduce reduce, Store store) {
+// What `reduce` and `store` need for a packet, `prepare` loads while the packets travel.
+template <typename Load, typename Prepare, typename Reduce, typename Store>
+__device__ inline void TwoShot(const LlBuffers& buffers, int packets, Load load, Prepare prepare, Reduce reduce,
+                               Store store) {
   LlChannel channel(buffers);
   const int ranks = buffers.ranks;
   for (int i = (channel.lane() - Lane()) * ranks + Lane(); i - Lane() < packets; i += gridDim.x * kThreads * ranks) {
     Packets all;
+    decltype(prepare(0)) prepared[kMaxGroupRanks];
 #pragma unroll
     for (int r = 0; r < kMaxGroupRanks; ++r) {
       all[r] = r < ranks && i + r * kWarpSize < packets ? load(i + r * kWarpSize) : uint2{};
     }
-    channel.AllToAll(all);
-    channel.AllGather(reduce(all, i + buffers.rank * kWarpSize), all);
+    const auto own = prepare(i + buffers.rank * kWarpSize);
 #pragma unroll
     for (int r = 0; r < kMaxGroupRanks; ++r) {
-      if (r < ranks) store(i + r * kWarpSize, all[r]);
+      if (r < ranks) prepared[r] = prepare(i + r * kWarpSize);
+    }
+    channel.AllToAll(all);
+    channel.AllGather(reduce(all, own), all);
+#pragma unroll
+    for (int r = 0; r < kMaxGroupRanks; ++r) {
+      if (r < ranks) store(prepared[r], all[r]);
     }
   }
 }
@@ -141,18 +149,26 @@ __global__ __launch_bounds__(kThreads) void TwoShotAllReduceKernel(
   const AllReduceOp& op = params.op;
   const int row_packets = op.out.normed.width / 4;
   const int packets = op.rows * row_packets;
+  struct Place {
+    int row;
+    int col;
+    HiddenInputs inputs;
+  };
   ReleaseSuccessor();  // As above.
   AwaitPredecessor();
   TwoShot(
       params.buffers, packets, [&](int i) { return reinterpret_cast<const uint2*>(op.partial)[i]; },
-      [&](const Packets& all, int i) {
-        const float4 sum = SumInOrder(all, params.buffers.ranks);
-        if (!op.add || i >= packets) return PackBf16(sum);
-        return PackBf16(sum + UnpackBf16(__ldcg(reinterpret_cast<const uint2*>(op.out.residual) + i)));
+      [&](int i) {
+        const int row = i < packets ? i / row_packets : -1;
+        const int col = i % row_packets * 4;
+        return Place{row, col, LoadHidden(op.out, op.next_norm, op.add, row, col)};
       },
-      [&](int i, uint2 sum) {
-        StoreHidden(op.out, op.next_norm, /*add=*/false, i < packets ? i / row_packets : -1, i % row_packets * 4,
-                    UnpackBf16(sum));
+      [&](const Packets& all, const Place& place) {
+        const float4 sum = SumInOrder(all, params.buffers.ranks);
+        return PackBf16(op.add ? sum + UnpackBf16(place.inputs.residual) : sum);
+      },
+      [&](const Place& place, uint2 sum) {
+        StoreHidden(op.out, place.inputs, /*add=*/false, place.row, place.col, UnpackBf16(sum));
       });
 }
 
@@ -164,7 +180,7 @@ __global__ __launch_bounds__(kThreads) void BroadcastKernel(
   AwaitPredecessor();
   TwoShot(
       params.buffers, CeilDiv(count, 2),
-      [&](int i) { return uint2{words[2 * i], 2 * i + 1 < count ? words[2 * i + 1] : 0}; },
+      [&](int i) { return uint2{words[2 * i], 2 * i + 1 < count ? words[2 * i + 1] : 0}; }, [](int i) { return i; },
       [](const Packets& all, int) { return all[0]; },
       [&](int i, uint2 packet) {
         if (2 * i < count) words[2 * i] = packet.x;
@@ -196,6 +212,25 @@ __global__ __launch_bounds__(kThreads) void AllGatherKernel(
   }
 }
 
+__global__ __launch_bounds__(kThreads) void AllToAllKernel(
+    const __grid_constant__ CollectiveParams<AllToAllOp> params) {
+  const int64_t packets = params.op.part / 4;
+  AwaitPredecessor();
+  LlChannel channel(params.buffers);
+  for (int64_t i = channel.lane(); i < packets; i += gridDim.x * kThreads) {
+    Packets all;
+#pragma unroll
+    for (int r = 0; r < kMaxGroupRanks; ++r) {
+      if (r < params.buffers.ranks) all[r] = reinterpret_cast<const uint2*>(params.op.from)[r * packets + i];
+    }
+    channel.AllToAll(all);
+#pragma unroll
+    for (int r = 0; r < kMaxGroupRanks; ++r) {
+      if (r < params.buffers.ranks) reinterpret_cast<uint2*>(params.op.to)[r * packets + i] = all[r];
+    }
+  }
+}
+
 Grid GridFor(const LlBuffers& buffers, int64_t packets) {
   return {dim3(static_cast<unsigned>(CeilDiv<int64_t>(std::min<int64_t>(packets, buffers.lanes), kThreads))), kThreads};
 }
@@ -217,6 +252,10 @@ void LaunchTwoShot(Stream& stream, const LlBuffers& buffers, const AllReduceOp& 
 
 void LaunchBroadcast(Stream& stream, const LlBuffers& buffers, const BroadcastOp& op) {
   stream.Launch(BroadcastKernel, TwoShotGrid(buffers, CeilDiv(op.words, 2)), {buffers, op});
+}
+
+void LaunchAllToAll(Stream& stream, const LlBuffers& buffers, const AllToAllOp& op) {
+  stream.Launch(AllToAllKernel, GridFor(buffers, op.part / 4), {buffers, op});
 }
 
 void LaunchAllGather(Stream& stream, const LlBuffers& buffers, const AllGatherOp& op) {

@@ -1,7 +1,6 @@
 #include "comm/cuda/gpu_communicator.h"
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <thread>
 #include <utility>
@@ -101,6 +100,16 @@ class GpuCommunicator final : public Communicator {
     group_->nccl->Broadcast(buffers_.rank, {static_cast<std::byte*>(op.data), kWordBytes * op.words}, FencedStream());
   }
 
+  void Run(const AllToAllOp& op) override {
+    const size_t bytes = sizeof(Bf16) * op.part * buffers_.ranks;
+    if (group_->is_loopback) {
+      return Check(cudaMemcpyAsync(op.to, op.from, bytes, cudaMemcpyDeviceToDevice, FencedStream()), "looping back");
+    }
+    if (bytes < group_->crossovers.nccl_all_to_all) return RunCustom(LaunchAllToAll, op);
+    group_->nccl->AllToAll(buffers_.rank, op.from, op.to, op.part, FencedStream());
+  }
+
+  bool HasFastLinks() const override { return group_->crossovers.fast_links; }
   bool UsesNccl() const override { return group_->nccl != nullptr; }
   void Abort() override { group_->Abort(); }
 
@@ -151,27 +160,14 @@ class GpuCommunicator final : public Communicator {
   std::byte* staging_;
 };
 
-// With fewer devices than ranks, the packets for the others come straight back.
-Group Connect(std::span<Device* const> devices, int ranks, LlMemory memory, const std::shared_ptr<GroupState>& state) {
-  std::vector<uint4*> ll_buffers;
-  for (Device* device : devices) ll_buffers.push_back(state->Zeroed<uint4>(*device, LlBufferBytes(ranks), memory));
-
-  Group group;
-  for (int rank = 0; Device * device : devices) {
-    LlBuffers buffers{.rank = rank,
-                      .ranks = ranks,
-                      .lanes = state->options.shared_gpus ? kSharedLanes : kLlLanes,
-                      .receive_buffer = ll_buffers[rank],
-                      .epochs = state->Zeroed<uint32_t>(*device, kLlLanes * sizeof(uint32_t)),
-                      .watch = state->watch};
-    for (int peer = 0; peer < ranks; ++peer) {
-      const bool exists = peer < std::ssize(devices);
-      buffers.send_buffers[peer] = ll_buffers[exists ? peer : rank] + ptrdiff_t{exists ? rank : peer} * kLlLanes;
-    }
-    group.push_back(std::make_unique<GpuCommunicator>(*device, buffers, state));
-    ++rank;
-  }
-  return group;
+// One rank's view of its LL buffer, without the places where it sends.
+LlBuffers OwnBuffers(Device& device, int rank, int ranks, const uint4* receive_buffer, GroupState& state) {
+  return {.rank = rank,
+          .ranks = ranks,
+          .lanes = state.options.shared_gpus ? kSharedLanes : kLlLanes,
+          .receive_buffer = receive_buffer,
+          .epochs = state.Zeroed<uint32_t>(device, kLlLanes * sizeof(uint32_t)),
+          .watch = state.watch};
 }
 
 }  // namespace
@@ -179,17 +175,32 @@ Group Connect(std::span<Device* const> devices, int ranks, LlMemory memory, cons
 GpuGroup MakeGpuGroup(std::span<Device* const> devices, const GroupOptions& options, LlMemory memory, bool with_nccl) {
   const auto state = std::make_shared<GroupState>(*devices.front(), options);
   if (with_nccl) state->nccl = std::make_unique<Nccl>(GpusOf(devices));
-  return {Connect(devices, static_cast<int>(devices.size()), memory, state), {state, &state->crossovers}};
+  const auto ranks = static_cast<int>(devices.size());
+  std::vector<uint4*> ll_buffers;
+  for (Device* device : devices) ll_buffers.push_back(state->Zeroed<uint4>(*device, LlBufferBytes(ranks), memory));
+
+  GpuGroup group = {.crossovers = {state, &state->crossovers}};
+  for (int rank = 0; rank < ranks; ++rank) {
+    LlBuffers buffers = OwnBuffers(*devices[rank], rank, ranks, ll_buffers[rank], *state);
+    for (int peer = 0; peer < ranks; ++peer) buffers.send_buffers[peer] = ll_buffers[peer] + ptrdiff_t{rank} * kLlLanes;
+    group.ranks.push_back(std::make_unique<GpuCommunicator>(*devices[rank], buffers, state));
+  }
+  return group;
 }
 
 }  // namespace cuda
 
-std::unique_ptr<Communicator> LoopBackGpu(Device& device, int ranks) {
+std::unique_ptr<Communicator> LoopBackGpu(Device& device, int ranks, int rank) {
   const auto state = std::make_shared<cuda::GroupState>(device, GroupOptions());
   state->is_loopback = true;
   // There is no link to time. On NVLink the second crossing costs about as much as so many more bytes.
   state->crossovers.two_shot_all_reduce = size_t{256} << 10;
-  return std::move(cuda::Connect(std::array{&device}, ranks, cuda::LlMemory::kPeer, state).front());
+  state->crossovers.fast_links = true;
+  auto* const ll_buffer = state->Zeroed<uint4>(device, LlBufferBytes(ranks));
+  cuda::LlBuffers buffers = cuda::OwnBuffers(device, rank, ranks, ll_buffer, *state);
+  // The packets for each peer come straight back, as that peer's.
+  for (int peer = 0; peer < ranks; ++peer) buffers.send_buffers[peer] = ll_buffer + ptrdiff_t{peer} * kLlLanes;
+  return std::make_unique<cuda::GpuCommunicator>(device, buffers, state);
 }
 
 }  // namespace winnow

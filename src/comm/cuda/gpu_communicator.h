@@ -23,6 +23,9 @@ struct Crossovers {
   size_t nccl_all_reduce = kNever;
   size_t nccl_all_gather = kNever;
   size_t nccl_broadcast = kNever;
+  size_t nccl_all_to_all = kNever;
+
+  bool fast_links = false;  // See Communicator::HasFastLinks.
 };
 
 struct GpuGroup {

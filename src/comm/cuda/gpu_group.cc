@@ -69,9 +69,15 @@ GpuGroup Tuned(std::span<Device* const> devices, const GroupOptions& options, Ll
     tester.Run(group.ranks, Collective::kAllReduce, exact_rows);
     FindCrossover(tester, group.ranks, Collective::kAllGather, exact_rows, crossovers.nccl_all_gather);
     FindCrossover(tester, group.ranks, Collective::kBroadcast, exact_rows, crossovers.nccl_broadcast);
-    if (!options.custom_all_reduce) return group;
-    crossovers.nccl_all_reduce = Crossovers::kNever;
+    FindCrossover(tester, group.ranks, Collective::kAllToAll, exact_rows, crossovers.nccl_all_to_all);
+    // Those that matter are far larger than the tests, and LL packets are half tags.
+    crossovers.nccl_all_to_all = std::min(crossovers.nccl_all_to_all, 2 * tester.Bytes(kMaxExactRows));
   }
+  const double sent = static_cast<double>(tester.Bytes(exact_rows)) * (devices.size() - 1) / devices.size();
+  crossovers.fast_links =
+      1e6 * sent >= options.fast_link_rate * tester.Run(group.ranks, Collective::kAllToAll, exact_rows);
+  if (with_nccl && !options.custom_all_reduce) return group;
+  crossovers.nccl_all_reduce = Crossovers::kNever;
   FindCrossover(tester, group.ranks, Collective::kAllReduce, exact_rows, crossovers.two_shot_all_reduce);
   return group;
 }
@@ -87,7 +93,8 @@ std::string Describe(const GpuGroup& group) {
     text += fmt::format("; NCCL's above {} rows", kMaxExactRows);
   }
   return text + from("NCCL's all-gather", crossovers.nccl_all_gather) +
-         from("NCCL's broadcast", crossovers.nccl_broadcast);
+         from("NCCL's broadcast", crossovers.nccl_broadcast) +
+         (crossovers.fast_links ? "; fast enough to divide attention by rows" : "");
 }
 
 }  // namespace

@@ -41,6 +41,8 @@ struct Api {
   WINNOW_NCCL(ncclCommInitRank);
   WINNOW_NCCL(ncclSend);
   WINNOW_NCCL(ncclRecv);
+  WINNOW_NCCL(ncclGroupStart);
+  WINNOW_NCCL(ncclGroupEnd);
   WINNOW_NCCL(ncclCommAbort);
   WINNOW_NCCL(ncclAllReduce);
   WINNOW_NCCL(ncclAllGather);
@@ -108,6 +110,17 @@ void Nccl::AllGather(int rank, std::byte* parts, size_t part_bytes, cudaStream_t
 void Nccl::Broadcast(int rank, std::span<std::byte> bytes, cudaStream_t stream) {
   Call(rank, "broadcasting", [&](ncclComm_t own) {
     return Library().ncclBroadcast(bytes.data(), bytes.data(), bytes.size(), ncclUint8, /*root=*/0, own, stream);
+  });
+}
+
+void Nccl::AllToAll(int rank, const Bf16* from, Bf16* to, size_t part, cudaStream_t stream) {
+  Call(rank, "running an all-to-all", [&](ncclComm_t own) {
+    Library().ncclGroupStart();  // The group's end reports any error within it.
+    for (int peer = 0; peer < std::ssize(ranks_); ++peer) {
+      Library().ncclSend(from + peer * part, part, ncclBfloat16, peer, own, stream);
+      Library().ncclRecv(to + peer * part, part, ncclBfloat16, peer, own, stream);
+    }
+    return Library().ncclGroupEnd();
   });
 }
 

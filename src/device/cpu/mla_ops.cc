@@ -207,14 +207,14 @@ void Execute(Context& context, const PrepareMlaOp& op) { AttentionInputs(context
 
 void Execute(Context& context, const MlaOp& op) {
   ThreadPool& pool = context.pool;
-  const int heads = op.value_up.shape.count;
-  const int value_dim = op.value_up.shape.rows;
+  const int heads = op.heads;
+  const bool has_value_up = op.value_up.data != nullptr;
   const std::span<const int32_t> live = context.LiveRows(op.rows);
   const int rows = static_cast<int>(live.size());
   const int64_t selected = RoundUp(op.top_k, kKeyGroup);
   const std::byte** all_keys = context.workspace.selected_keys.Take(pool.threads(), selected);
   float* all_scores = context.workspace.attention_scores.Take(pool.threads(), kHeadsPerTask * selected);
-  Bf16* attended = context.workspace.attended.Take(int64_t{op.rows.count} * heads, kLatentDim);
+  Bf16* attended = has_value_up ? context.workspace.attended.Take(int64_t{op.rows.count} * heads, kLatentDim) : op.out;
 
   // A head's result does not depend on the heads beside it, so tasks can be as small as it takes to use every thread.
   const int step = rows * CeilDiv(heads, kHeadsPerTask) >= 2 * pool.threads() ? kHeadsPerTask : kHeadGroup;
@@ -232,11 +232,17 @@ void Execute(Context& context, const MlaOp& op) {
       std::fill_n(Line(attended, at, kLatentDim), task_heads * kLatentDim, Bf16{});
     }
   });
+  if (has_value_up) Execute(context, ValueUpOp{op.rows, attended, op.value_up, op.out});
+}
 
+void Execute(Context& context, const ValueUpOp& op) {
+  const int heads = op.value_up.shape.count;
+  const int value_dim = op.value_up.shape.rows;
+  const std::span<const int32_t> live = context.LiveRows(op.rows);
   const auto out = [&](int row, int head) { return Line(op.out, int64_t{row} * heads + head, value_dim); };
   MultiplyAll(
-      pool, op.value_up, rows,
-      [&](int i, int head) { return Line(attended, int64_t{live[i]} * heads + head, kLatentDim); },
+      context.pool, op.value_up, static_cast<int>(live.size()),
+      [&](int i, int head) { return Line(op.sums, int64_t{live[i]} * heads + head, kLatentDim); },
       [&](int i, const Outputs& outputs) {
         Narrow(outputs.sums, 1, outputs.count, out(live[i], outputs.matrix) + outputs.first);
       });

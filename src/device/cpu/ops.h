@@ -8,6 +8,7 @@ namespace winnow::cpu {
 
 // residual_ops.cc
 void Execute(Context& context, const GatherOp& op);
+void Execute(Context& context, const TransposeOp& op);
 void Execute(Context& context, const JoinDraftInputOp& op);
 void Execute(Context& context, const ProjectOp& op);
 void Execute(Context& context, const LogitsOp& op);
@@ -18,6 +19,7 @@ void SumInto(Context& context, int rows, std::span<const Bf16* const> terms, boo
 // mla_ops.cc
 void Execute(Context& context, const PrepareMlaOp& op);
 void Execute(Context& context, const MlaOp& op);
+void Execute(Context& context, const ValueUpOp& op);
 
 // gqa_ops.cc
 void Execute(Context& context, const PrepareGqaOp& op);

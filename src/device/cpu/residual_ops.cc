@@ -1,5 +1,7 @@
 // The operations that start, add to and read the residual stream.
 
+#include <algorithm>
+
 #include "device/cpu/gemm.h"
 #include "device/cpu/ops.h"
 
@@ -25,6 +27,13 @@ void Execute(Context& context, const GatherOp& op) {
       if (from >= 0) Widen(Line(op.source, from, width) + col, 1, kPanelRows, x);
       WriteHidden(op.out, row, col, x, /*add=*/false, op.next_norm);
     }
+  });
+}
+
+void Execute(Context& context, const TransposeOp& op) {
+  context.pool.For(op.outer * op.inner, op.width, [&](int line, int /*thread*/) {
+    std::copy_n(Line(op.from, line, op.width), op.width,
+                Line(op.to, line % op.inner * op.outer + line / op.inner, op.width));
   });
 }
 

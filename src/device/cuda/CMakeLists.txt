@@ -11,7 +11,7 @@ winnow_library(cuda
     benchmark_support.cc cublas_lt.cc cuda_device.cc stream.cc transfer.cc
     kernels/probe.cu kernels/rowwise.cu kernels/sampler.cu
     kernels/gemm/gemm.cu kernels/gemm/helpers.cu kernels/gemm/sm100_fp4.cu kernels/gemm/sm80.cu
-    kernels/gemm/sm80_large_m.cu kernels/gemm/sm90_large_m.cu kernels/gemm/sm90_small_m.cu
+    kernels/gemm/sm80_large_m.cu kernels/gemm/sm90_fp8.cu kernels/gemm/sm90_large_m.cu kernels/gemm/sm90_small_m.cu
     kernels/gqa/attention.cu kernels/gqa/finish_projections.cu
     kernels/indexer/score_prefill_sm90.cu kernels/indexer/score_sm80.cu kernels/indexer/top_k.cu
     kernels/mla/decode_sm90.cu kernels/mla/finish_projections.cu kernels/mla/merge_selections.cu

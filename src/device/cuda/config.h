@@ -70,6 +70,9 @@ inline constexpr int kMaxJobStages = 12;
 inline constexpr int kMaxRecordBytes = 96;
 inline constexpr int kLargeMCommonBytes = 22'528;  // Beside the stages.
 
+// With FP8 activations a stage has two units, and so the bytes of one in BF16.
+inline constexpr int kFp8StageCols = 2 * kUnitCols;
+
 // FP4 GEMMs take rows in groups, and as many groups at a time as there is room for.
 inline constexpr int kFp4Rows = 128;
 inline constexpr size_t kFp4StagingBytes = size_t{256} << 20;

@@ -28,6 +28,12 @@ bool SuitsSkinnyGroups(const Gpu& gpu, int rows, std::span<const GemmSize> sizes
   return rows <= kMostRows && bytes * CeilDiv(rows, kMmaRows) <= kMostBytes * gpu.multiprocessors;
 }
 
+// Whether each tile is just one turn of a skinny warp's ring.
+bool FillsRing(const GemmSize& size) {
+  return size.units == kMaxRingStages && RingStages(size.unit_bytes) == kMaxRingStages && size.splits == 1 &&
+         !SplitsWeights(size.dequantizer);
+}
+
 }  // namespace
 
 Gpu DispatchAs(const Gpu& real, std::optional<int> capability) {
@@ -135,7 +141,12 @@ int ChooseWarpTiles(const Gpu& gpu, const GemmSize& size, int groups) {
   return blocks >= int64_t{3} * gpu.multiprocessors ? UnitsTogether(size.dequantizer) : 1;
 }
 
-bool FusesDown(int rows, int splits) { return rows <= kMmaRows && splits == 1; }
+int ChooseTilesInTurn(const Gpu& gpu, const GemmSize& size, int groups) {
+  if (!FillsRing(size)) return 1;
+  return std::clamp(size.tiles * groups / (4 * kSkinnyWarps * gpu.multiprocessors), 1, 3);
+}
+
+bool FusesDown(int rows, const GemmSize& down) { return rows <= (FillsRing(down) ? 2 : kMmaRows) && down.splits == 1; }
 
 GemmKernel ChooseExpertGemm(const Gpu& gpu, int rows, int choices, const MatrixShape& down, bool lean_codes) {
   const int experts = down.count;
@@ -146,11 +157,19 @@ GemmKernel ChooseExpertGemm(const Gpu& gpu, int rows, int choices, const MatrixS
   }
   // Small-M jobs take fewer instructions for a unit, which long sums of 4-bit codes repay soonest.
   const bool issue_bound = BitsPerWeight(down.encoding.format) == 4 && down.cols >= 2048;
-  if (rows <= (issue_bound ? kMmaRows : 24)) return {};
+  // Narrow experts make too few jobs to end together.
+  const bool narrow = lean_codes && down.cols == kMaxRingStages * kUnitCols;
+  if (rows <= (issue_bound ? kMmaRows : narrow ? 96 : 24)) return {};
   // Each has room for a popular expert. Any more would only shorten the ring.
   if (choices <= 16 * experts) return SmallM(kSmallMRows / 2);
   if (choices <= 80 * experts || !SuitsWarpgroups(gpu, rows)) return SmallM(kSmallMRows);
   return {GemmKind::kLargeM, kLargeMRows};
+}
+
+std::optional<GemmKernel> ChooseFp8ExpertGemm(int rows, int choices, int experts) {
+  if (rows <= kMaxExactRows || choices <= 32 * experts) return std::nullopt;
+  // Smaller jobs make a longer ring.
+  return GemmKernel{GemmKind::kLargeM, choices <= 64 * experts ? kLargeMWholeRows / 2 : kLargeMRows};
 }
 
 GemmKernel SmallestTiledKernel(const Gpu& gpu) { return gpu.warpgroups ? SmallM(kSmallMRows / 2) : Sm80(kSm80Rows); }
@@ -202,11 +221,18 @@ JobRing ChooseSmallMRing(const Gpu& gpu, const GemmKernel& kernel, std::span<con
   return {input_bytes, code_bytes, stage_bytes, stages, beside + static_cast<size_t>(stages) * stage_bytes};
 }
 
+bool SuitsFp8Cores(const MatrixShape& shape) {
+  const Encoding& encoding = shape.encoding;
+  const bool by_channel = encoding.format == WeightFormat::kFp8 && encoding.group_cols >= shape.cols;
+  const bool in_blocks = encoding.HasFp8Blocks(kUnitCols) && encoding.group_cols % kFp8StageCols == 0;
+  return shape.quantized_inputs && !shape.transposed && shape.cols % kFp8StageCols == 0 && (by_channel || in_blocks);
+}
+
 bool SuitsFp4Cores(const MatrixShape& shape, int rows) {
   constexpr int kLeastRows = 512;
   const size_t copy_bytes = size_t{9} * RoundUp(shape.rows, kFp4Rows) * shape.cols / 16;
   const size_t group_bytes = sizeof(Bf16) * kFp4Rows * (shape.rows + shape.cols);
-  return shape.fp4_activations && ChooseDequantizer(shape) == Dequantizer::kFp4 &&
+  return shape.quantized_inputs && ChooseDequantizer(shape) == Dequantizer::kFp4 &&
          rows >= std::max(kLeastRows, kFp4Rows * shape.count) && copy_bytes + group_bytes <= kFp4StagingBytes;
 }
 

@@ -113,13 +113,20 @@ GemmKernel ChooseGemm(const Gpu& gpu, int rows, std::span<const GemmSize> sizes,
 // but that must leave enough blocks.
 int ChooseWarpTiles(const Gpu& gpu, const GemmSize& size, int groups);
 
+// A narrow expert's down GEMM has tiles that just fill a warp's ring. A warp then takes so many of them one after
+// another, with the same activations. 1 for any other GEMM.
+int ChooseTilesInTurn(const Gpu& gpu, const GemmSize& size, int groups);
+
 // Whether one kernel makes the experts' down GEMMs and their weighted sum. It gives each GEMM to a single warp,
 // which suits those that are few and short. Others stream better as a GEMM of their own.
-bool FusesDown(int rows, int splits);
+bool FusesDown(int rows, const GemmSize& down);
 
 // For the routed experts' GEMMs, of `choices` rows in all. Its rows are the size of their groups. `lean_codes`: the
 // routed experts are quantised, and no expert's dequantizer SplitsWeights.
 GemmKernel ChooseExpertGemm(const Gpu& gpu, int rows, int choices, const MatrixShape& down, bool lean_codes);
+
+// The same where the experts may take Hopper's FP8 tensor cores, if they should.
+std::optional<GemmKernel> ChooseFp8ExpertGemm(int rows, int choices, int experts);
 
 // The kernel for the fewest rows, other than the skinny one.
 GemmKernel SmallestTiledKernel(const Gpu& gpu);
@@ -145,6 +152,9 @@ struct JobRing {
 
 JobRing ChooseLargeMRing(const Gpu& gpu, int job_rows, int unit_bytes);
 JobRing ChooseSmallMRing(const Gpu& gpu, const GemmKernel& kernel, std::span<const GemmSize> sizes);
+
+// Whether Hopper's large-M kernel may give a matrix's GEMM to the FP8 tensor cores.
+bool SuitsFp8Cores(const MatrixShape& shape);
 
 // Whether FP4 tensor cores may and should take a matrix's GEMM, where there are any. Its weights are first copied
 // into their layout, which only so many rows for each matrix repay. `rows` is the total over its experts.

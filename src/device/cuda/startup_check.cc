@@ -76,7 +76,7 @@ class Probe {
   }
 
   Matrix Place(MatrixShape shape) {
-    shape.fp4_activations = true;  // So the workload decides.
+    shape.quantized_inputs = true;  // So the workload decides.
     return {shape, Take<std::byte>(device_.MatrixBytes(shape))};
   }
 

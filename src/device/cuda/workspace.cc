@@ -5,16 +5,27 @@
 namespace winnow::cuda {
 namespace {
 
-// Fewer rows may have more of them.
-size_t MostMlaDecodePartials(const Gpu& gpu, const Workload& workload) {
-  int most = 0;
-  for (int rows = 1; rows <= std::min(workload.rows, kMaxExactRows); ++rows) {
-    const auto kernel = ChooseMlaDecode(gpu, rows, workload.heads, workload.index_top_k);
-    if (!kernel) return 0;
-    most = std::max(most, rows * workload.heads * MlaDecodePartials(kernel->whole_runs));
+// What the kernels of MlaOp need room for.
+struct MlaSizes {
+  size_t splits = 0;  // Of all heads.
+  size_t tiled_rows = 0;
+  size_t decode_partials = 0;
+  size_t decode_queries = 0;
+
+  // Fewer rows may need more.
+  void Cover(const Gpu& gpu, int most_rows, int heads, int top_k) {
+    if (heads == 0) return;
+    const size_t split_rows = std::min(most_rows, MaxSplitRows(heads));
+    splits = std::max(splits, split_rows * heads * CeilDiv(top_k, SplitKeys(heads)));
+    if (ChooseQueryTileRows(gpu, most_rows, heads, top_k) > 0) tiled_rows = std::max<size_t>(tiled_rows, most_rows);
+    for (int rows = 1; const auto kernel = ChooseMlaDecode(gpu, rows, heads, top_k); ++rows) {
+      const size_t queries = static_cast<size_t>(rows) * heads;
+      decode_queries = std::max(decode_queries, queries);
+      decode_partials = std::max(decode_partials, queries * MlaDecodePartials(kernel->whole_runs));
+      if (rows == most_rows) break;
+    }
   }
-  return most;
-}
+};
 
 }  // namespace
 
@@ -37,6 +48,13 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
   // Enough for the GEMMs that need it most, whose outputs are about as many as `hidden` and have all their splits.
   space.partial_floats = size_t{12} * workload.hidden * RoundUp(std::min(workload.rows, kMaxExactRows), kMmaRows);
   take(space.partial_sums, space.partial_floats);
+  if (workload.fp8_activations && SuitsWarpgroups(gpu, workload.rows)) {
+    const int lines = workload.experts_per_token + 2;  // Those of Workspace::inner, and the shared expert's again.
+    const size_t cols = std::max(
+        {workload.hidden, workload.q_rank, workload.project_cols, workload.dense_width, lines * workload.expert_width});
+    take(space.fp8_inputs, cols * workload.rows);
+    take(space.fp8_scales, static_cast<size_t>(lines) * workload.rows);
+  }
   if (gpu.fp4_cores && workload.fp4_activations) take(space.fp4_memory, kFp4ScratchBytes + kFp4StagingBytes);
 
   // Each operation's arrays start here again: its first kernel writes only after the last operation has finished.
@@ -54,21 +72,20 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
   take(space.chunk_maxima, std::min<size_t>(rows, kMaxChunkedRows) * kMaxScoreChunks);
 
   next = start;
-  const size_t split_rows = std::min(workload.rows, MaxSplitRows(std::max(workload.heads, 1)));
-  const size_t splits = split_rows * workload.heads * CeilDiv(workload.index_top_k, SplitKeys(workload.heads));
+  MlaSizes mla;
+  for (const int shares : {1, workload.row_shares}) {
+    mla.Cover(gpu, std::min(workload.rows, RowShare(workload.rows, shares)), workload.heads * shares,
+              workload.index_top_k);
+  }
   take(space.attended, rows * workload.heads * kLatentDim);
   const size_t after_attended = next;
-  take(space.split_sums, splits * kLatentDim);
-  take(space.split_norms, splits * 2);
-  if (workload.heads > 0 && ChooseQueryTileRows(gpu, workload.rows, workload.heads, workload.index_top_k) > 0) {
-    take(space.sparse_query_tiles, rows);
-    take(space.merged_selections, rows * CeilDiv(workload.index_top_k, kPrefillTileKeys));
-  }
+  take(space.split_sums, mla.splits * kLatentDim);
+  take(space.split_norms, mla.splits * 2);
+  take(space.sparse_query_tiles, mla.tiled_rows);
+  take(space.merged_selections, mla.tiled_rows * CeilDiv(workload.index_top_k, kPrefillTileKeys));
   next = after_attended;
-  const size_t partials = MostMlaDecodePartials(gpu, workload);
-  take(space.decode_sums, partials * kLatentDim);
-  take(space.decode_norms,
-       partials > 0 ? std::min<size_t>(rows, kMaxExactRows) * workload.heads * kMaxDecodeSplits * 2 : 0);
+  take(space.decode_sums, mla.decode_partials * kLatentDim);
+  take(space.decode_norms, mla.decode_queries * kMaxDecodeSplits * 2);
 
   next = start;
   const GqaHeads& gqa = workload.gqa;

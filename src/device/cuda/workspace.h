@@ -22,6 +22,8 @@ struct Workspace {
   float* row_scales = nullptr;
   float* partial_sums = nullptr;
   size_t partial_floats = 0;
+  Fp8* fp8_inputs = nullptr;  // Null where activations stay in BF16.
+  float* fp8_scales = nullptr;
 
   // PrepareMlaOp. See Projections for the shapes.
   Bf16* query_latent = nullptr;

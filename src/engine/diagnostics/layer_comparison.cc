@@ -13,10 +13,15 @@
 namespace winnow {
 namespace {
 
-// Rounding alone gives about 0.01, or 0.15 with FP4 activations. A few rows choose other experts, hence the median.
-constexpr double kLayerTolerance = 0.05;
-constexpr double kFp4LayerTolerance = 0.25;
 constexpr int kChunkRows = 512;
+
+// For a pass's median row, since a few rows choose other experts. Rounding alone gives about 0.01, or 0.06 with FP8
+// activations and 0.15 with FP4 ones.
+double Tolerance(const Checkpoint& checkpoint, const LayerTest& test, int rows) {
+  const bool quantizes = rows > kMaxExactRows && !test.bf16_activations;
+  if (quantizes && checkpoint.DeclaresActivations(WeightFormat::kFp4)) return 0.25;
+  return quantizes && checkpoint.DeclaresActivations(WeightFormat::kFp8) ? 0.12 : 0.05;
+}
 
 // `count` passes of `rows` rows each, which are judged together.
 struct Passes {
@@ -51,7 +56,8 @@ HostTensors RunLayer(Device& device, const Checkpoint& checkpoint, const LayerTe
                .rows = kChunkRows,
                .logit_rows = 1,
                .context = tokens,
-               .cache_format = test.cache_format},
+               .cache_format = test.cache_format,
+               .bf16_activations = test.bf16_activations},
               PagesFor(tokens), device);
   std::vector<Buffer> memory;
   const auto place = [&]<typename T>(const std::vector<T>& values) {
@@ -123,8 +129,7 @@ std::vector<LayerDifference> CompareLayers(const Checkpoint& checkpoint, LayerTe
         for (double& error : errors) error = RowError(input, expected, actual, row++, checkpoint.config().hidden);
         std::ranges::sort(errors);
         const double median = errors[errors.size() / 2];
-        const bool may_take_fp4 = rows > kMaxExactRows && checkpoint.DeclaresFp4Activations();
-        worst.agrees &= median <= (may_take_fp4 ? kFp4LayerTolerance : kLayerTolerance);
+        worst.agrees &= median <= Tolerance(checkpoint, test, rows);
         if (median < worst.error) continue;
         worst.error = median;
         worst.rows = rows;

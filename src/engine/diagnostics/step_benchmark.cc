@@ -66,11 +66,13 @@ Capacity CapacityFor(const EngineOptions& options, const TimedStep& step, const 
   capacity.shard.ranks = options.tensor_parallel_size;
   capacity.graphs = options.Graphs(device.IsGpu());
   capacity.cache_format = options.kv_cache_dtype;
+  capacity.bf16_activations = options.bf16_activations;
   capacity.drafts = options.num_speculative_tokens;
   capacity.draft_method = options.speculation.method;
   capacity.chain = std::max(step.rows, 1 + capacity.drafts);
   capacity.rows = capacity.Samples();
   if (step.prefill) {
+    capacity.shard.rank = capacity.shard.ranks - 1;  // Its share of the rows has the most keys.
     const int chunk =
         options.max_num_batched_tokens.value_or(DefaultBatch(device, device.Memory().total).max_num_batched_tokens);
     capacity.rows = static_cast<int>(std::min<int64_t>(chunk, int64_t{step.batch} * step.context));
@@ -91,7 +93,8 @@ class Bench {
         capacity_(capacity),
         timed_(timed),
         input_memory_(Arena::Build(device, [this](Arena& arena) { input_.Layout(arena, config_, capacity_.rows); })),
-        loopback_(capacity.shard.ranks > 1 ? ConnectLoopback(device, capacity.shard.ranks) : nullptr),
+        loopback_(capacity.shard.ranks > 1 ? ConnectLoopback(device, capacity.shard.ranks, capacity.shard.rank)
+                                           : nullptr),
         worker_(device, checkpoint, capacity, {.hidden = input_.hidden, .selection = input_.selection}, {},
                 loopback_.get()) {
     worker_.model().RandomizeCaches(random_());

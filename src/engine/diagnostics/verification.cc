@@ -120,7 +120,8 @@ std::vector<LayerDifference> CompareWithCpu(const EngineOptions& options, const 
     owned.push_back(OpenDevice({.kind = DeviceKind::kCuda, .gpu = gpu, .cuda_capability = options.CapabilityOf(gpu)}));
     devices.push_back(owned.back().get());
   }
-  auto differences = CompareLayers(checkpoint, {{0, count}, request.prompt, options.kv_cache_dtype}, devices);
+  auto differences = CompareLayers(
+      checkpoint, {{0, count}, request.prompt, options.kv_cache_dtype, options.bf16_activations}, devices);
   for (LayerDifference& difference : differences) difference.device = gpus[difference.device];
   return differences;
 }

@@ -41,6 +41,7 @@ Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int co
   capacity.stages = setup.Stages();
   capacity.shard.ranks = options.tensor_parallel_size;
   capacity.cache_format = Stage(checkpoint, {.cache_format = options.kv_cache_dtype}).cache_format;
+  capacity.bf16_activations = options.bf16_activations;
   if (smallest.device->IsGpu()) capacity.exact_rows = kMaxExactRows;
   capacity.graphs = options.Graphs(smallest.device->IsGpu());
   capacity.prefix_caching = options.enable_prefix_caching;

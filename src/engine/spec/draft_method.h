@@ -1,12 +1,15 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 namespace winnow {
 
 // The `method` of --speculative-config. MTP runs on the device (drafter.h), and n-gram lookup on the host
 // (prompt_lookup.h). With MTP and an NgramRange too, MTP drafts wherever the lookup finds nothing.
 enum class DraftMethod : uint8_t { kMtp, kNgram };
+
+constexpr std::string_view NameOf(DraftMethod method) { return method == DraftMethod::kMtp ? "mtp" : "ngram"; }
 
 // How many of a text's last tokens a lookup matches.
 struct NgramRange {

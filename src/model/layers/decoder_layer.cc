@@ -95,11 +95,14 @@ ScratchSizes ScratchSizesOf(const Stage& stage) {
                                   .logit_rows = stage.logit_rows,
                                   .vocabulary = stage.config.vocabulary,
                                   .hidden = stage.config.hidden,
+                                  .fp8_activations = stage.fp8_activations,
                                   .fp4_activations = stage.fp4_activations}};
   for (const auto& [layer, count] : KindsInModel(stage)) {
     layer.attention().Require(sizes);
     layer.ffn().Require(sizes);
   }
+  const int join_cols = stage.drafts ? stage.shard.WidestSlice(2 * stage.config.hidden) : 0;
+  sizes.workload.project_cols = std::max(sizes.attended_width, join_cols);
   return sizes;
 }
 

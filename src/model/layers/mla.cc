@@ -1,7 +1,10 @@
 // Multi-head latent attention (MLA) with DeepSeek's sparse attention: an indexer selects the keys of each row. Ranks
-// divide the heads. Each holds the whole indexer and the whole cache, so all of them select alike.
+// divide the heads. Each holds the whole indexer and the whole cache, so all of them select alike. In a
+// large pass they divide the indexer and the attention itself by rows instead, so that neither repeats the other's
+// work.
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "base/random.h"
@@ -41,6 +44,7 @@ class Mla final : public Attention {
   void Require(ScratchSizes& sizes) const override {
     sizes.RequireAttention(stage_.Heads() * kKeyDim, stage_.Heads() * config_.value_dim);
     sizes.workload.heads = stage_.Heads();
+    if (CanDivideRows(stage_.rows)) sizes.workload.row_shares = stage_.shard.ranks;
     sizes.workload.q_rank = config_.q_rank;
     sizes.workload.nope_dim = config_.nope_dim;
     sizes.workload.index_heads = config_.index_heads;
@@ -100,16 +104,25 @@ class Mla final : public Attention {
     prepare.queries = activations.queries;
     if (selects && MustRankKeys(pass)) prepare.index_queries = activations.index_queries;
     context.ops.Add(prepare);
-    if (selects) SelectKeys(context);
-    context.ops.Add(MlaOp{.rows = pass.rows,
-                          .queries = activations.queries,
-                          .selection = context.selection,
-                          .top_k = config_.index_top_k,
-                          .cache = cache_,
-                          .page_table = pass.page_table,
-                          .scale = SoftmaxScale(config_.nope_dim + config_.rope_dim, config_.rope_scaling),
-                          .value_up = value_up_,
-                          .out = activations.attended});
+
+    const int share = DividesRows(context) ? RowShare(pass.rows.count, stage_.shard.ranks) : 0;
+    const int first = stage_.shard.rank * share;
+    const int count = share > 0 ? std::min(share, pass.rows.count - first) : pass.rows.count;
+    if (selects) {
+      SelectKeys(context, first, first + count);
+      context.selection_share = share;
+    }
+    const MlaOp attend{.rows = Slice(pass.rows, first, count),
+                       .heads = stage_.Heads(),
+                       .queries = activations.queries,
+                       .selection = context.selection + ptrdiff_t{first} * config_.index_top_k,
+                       .top_k = config_.index_top_k,
+                       .cache = cache_,
+                       .page_table = pass.page_table,
+                       .scale = SoftmaxScale(config_.nope_dim + config_.rope_dim, config_.rope_scaling),
+                       .value_up = value_up_,
+                       .out = activations.attended};
+    share > 0 ? AttendWithAllHeads(context, attend, share) : context.ops.Add(attend);
     ProjectOutput(context, o_, next_norm);
   }
 
@@ -124,6 +137,32 @@ class Mla final : public Attention {
   bool HasIndexer() const { return config_.Kind(layer_).indexer; }
   // Otherwise every row attends to all of its keys.
   bool MustRankKeys(const Pass& pass) const { return pass.position_bound > config_.index_top_k; }
+
+  bool CanDivideRows(int rows) const { return rows > kMaxExactRows && config_.heads >= stage_.shard.ranks; }
+
+  // In a short context neighbouring rows select the same keys, and so a rank's few heads lose little.
+  bool DividesRows(const LayerContext& context) const {
+    return context.ops.HasFastLinks() && CanDivideRows(context.pass.rows.count) &&
+           context.pass.position_bound > 3 * config_.index_top_k;
+  }
+
+  // An all-to-all trades this rank's heads of every row for every head of its `share` of rows, and another trades back.
+  void AttendWithAllHeads(LayerContext& context, MlaOp op, int share) const {
+    const int ranks = stage_.shard.ranks;
+    const int query_width = op.heads * kKeyDim;
+    const int sum_width = op.heads * kLatentDim;
+    Bf16* const queries = context.activations.queries;
+    Bf16* const spare = context.activations.partial;
+    const ValueUpOp value_up{context.pass.rows, spare, std::exchange(op.value_up, {}), std::exchange(op.out, spare)};
+    op.heads *= ranks;
+
+    context.ops.Exchange(AllToAllOp{queries, spare, int64_t{share} * query_width});
+    context.ops.Add(TransposeOp{spare, queries, ranks, share, query_width});
+    context.ops.Add(op);
+    context.ops.Add(TransposeOp{spare, queries, share, ranks, sum_width});
+    context.ops.Exchange(AllToAllOp{queries, spare, int64_t{share} * sum_width});
+    context.ops.Add(value_up);
+  }
 
   MlaModules Modules() const {
     MlaModules mla = DescribeMla(config_, layer_);
@@ -147,17 +186,17 @@ class Mla final : public Attention {
   }
 
   // For as many rows at a time as there is room for scores.
-  void SelectKeys(LayerContext& context) const {
+  void SelectKeys(LayerContext& context, int begin, int end) const {
     const Pass& pass = context.pass;
     const Activations& activations = context.activations;
     WINNOW_CHECK(pass.position_bound > 0);
     const int top_k = config_.index_top_k;
     const int stride = RoundUp(std::min(pass.position_bound, stage_.context), kPageTokens);
-    const size_t fitting = activations.score_count / stride / kScoreRowStep * kScoreRowStep;
+    const size_t fitting = activations.score_count / stride / kRowStep * kRowStep;
     const auto chunk = static_cast<int>(std::min<size_t>(fitting, pass.rows.count));
 
-    for (int first = 0; first < pass.rows.count; first += chunk) {
-      const Rows rows = Slice(pass.rows, first, std::min(chunk, pass.rows.count - first));
+    for (int first = begin; first < end; first += chunk) {
+      const Rows rows = Slice(pass.rows, first, std::min(chunk, end - first));
       if (MustRankKeys(pass)) {
         context.ops.Add(ScoreKeysOp{.rows = rows,
                                     .queries = Slice(activations.index_queries, first),

@@ -32,6 +32,7 @@ struct LayerContext {
   const int32_t* selection = nullptr;  // The keys to attend to. A layer that runs its indexer replaces it.
   bool runs_indexers = true;
   bool writes_cache = true;
+  int selection_share = 0;  // If not 0, each rank has selected only for its share of the rows, of so many.
 };
 
 // One rank's part of half a layer. Making one is cheap: it can be sized and counted without any weight.

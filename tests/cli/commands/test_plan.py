@@ -130,6 +130,19 @@ def test_a_token_takes_as_much_cache_as_in_vllm(model, dtype, target, draft):
     assert report["kv_cache_dtype"] == ("fp8_e4m3" if dtype.startswith("fp8") else "bfloat16")
 
 
+@pytest.mark.parametrize(
+    ("model", "capability", "quantizes"),
+    [("fp8", "9.0", True), ("fp8", "8.0", False), ("int4-int8mix", "9.0", False), ("nvfp4", "10.0", True)],
+)
+def test_one_flag_keeps_activations_in_bf16(model, capability, quantizes):
+    """Quantised ones show in the workspace."""
+    arguments = (f"bench/glm-5.2-{model}", "--gpus", "2000GiB", "--cuda-capability", capability)
+    auto, bf16 = (
+        column(plan(*arguments, *flags), "workspace_bytes")[0] for flags in ((), ("--activation-dtype", "bfloat16"))
+    )
+    assert auto > bf16 if quantizes else auto == bf16
+
+
 @pytest.mark.skipif(not GLM_5_3.exists(), reason="NVIDIA's config is not here")
 def test_nvidias_glm_5_3_has_fp8_dense_layers_and_nvfp4_experts():
     flags = ("--gpus", "2000GiB", *THREE_DRAFTS)

@@ -42,6 +42,7 @@ def test_a_missing_command(arguments, named):
         (["--allowed-origins", "*"], "--allowed-origins must be a JSON list"),
         (["--root-path", "llm"], "--root-path"),
         (["--tool-call-parser", "mistral"], "--tool-call-parser"),
+        (["--activation-dtype", "fp8"], "--activation-dtype"),
         (["--enforce-eagre"], "'--enforce-eagre' was not expected. Did you mean --enforce-eager?"),
         (["--max_modle_len=secret"], "Did you mean --max-model-len?"),
         (["--tokenizer-", "4"], "could be --tokenizer-mode or --tokenizer-revision"),

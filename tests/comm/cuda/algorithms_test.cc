@@ -37,7 +37,8 @@ class ThroughNccl : public Algorithms {
     if (IsSkipped() || HasFailure()) return;
     const GroupOptions options = Open(2, {.timeout = std::chrono::hours(1)});
     if (!nccl_.emplace().is_possible() && options.shared_gpus) GTEST_SKIP() << NcclOnOneGpu::kNeed;
-    Make(options, LlMemory::kPeer, /*with_nccl=*/true, {.nccl_all_gather = 0, .nccl_broadcast = 0});
+    Make(options, LlMemory::kPeer, /*with_nccl=*/true,
+         {.nccl_all_gather = 0, .nccl_broadcast = 0, .nccl_all_to_all = 0});
   }
 
   std::optional<NcclOnOneGpu> nccl_;
@@ -49,10 +50,11 @@ TEST_P(ThroughNccl, OnlyLargeSumsAreRoundedToBf16) {
   ExpectExactSums(kMaxExactRows + 1, /*in_bf16=*/true);
 }
 
-TEST_P(ThroughNccl, GathersAndBroadcasts) {
+TEST_P(ThroughNccl, GathersBroadcastsAndTrades) {
   ExpectGathered();
   ExpectGathered({0, 1, 0, 0});
   ExpectBroadcast(20'001);
+  ExpectAllToAll(9'004);
 }
 
 TEST_P(ThroughNccl, AnAbortEndsTheWaitForAnAbsentRank) {

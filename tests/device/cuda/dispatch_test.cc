@@ -226,12 +226,22 @@ TEST(Dispatch, ExpertsGroupsGrowWithTheirRowsAndFitTheWorkspace) {
   EXPECT_EQ(size(ampere, 8192), kSm80LargeMRows);
   for (const int experts : {2, 37, 256, kMaxExperts}) {
     for (int rows = 1; rows <= 8192; ++rows) {
-      const int group = std::max(size(kHopper, rows, 2, experts), size(ampere, rows, 2, experts));
+      const int in_fp8 = ChooseFp8ExpertGemm(rows, 2 * rows, experts).value_or(GemmKernel{}).rows;
+      const int group = std::max({size(kHopper, rows, 2, experts), size(ampere, rows, 2, experts), in_fp8});
       ASSERT_LE(MaxExpertGroups(2 * rows, experts, group) * group,
                 MaxExpertGroups(2 * rows, experts, kMmaRows) * kSm80Rows)
           << rows << " rows, " << experts << " experts";
     }
   }
+}
+
+TEST(Dispatch, OnlyManyNarrowExpertsTakeTilesInTurn) {
+  constexpr GemmSize kNarrow = {.tiles = 384, .units = 4, .unit_bytes = 1024, .dequantizer = Dequantizer::kFp8};
+  EXPECT_GT(ChooseTilesInTurn(kHopper, kNarrow, 48), 1);
+  EXPECT_EQ(ChooseTilesInTurn(kHopper, kNarrow, 8), 1);
+  EXPECT_EQ(ChooseTilesInTurn(kHopper, {384, 8, 1024, 1, 1, Dequantizer::kFp8}, 48), 1);
+  EXPECT_EQ(ChooseTilesInTurn(kHopper, {384, 4, 2048, 1, 1, Dequantizer::kBf16}, 48), 1) << "its ring is shorter";
+  EXPECT_FALSE(ChooseFp8ExpertGemm(kMaxExactRows, 8 * kMaxExactRows, 8)) << "that would change an exact pass";
 }
 
 TEST(Dispatch, RefusesASelectionThatNoKernelHolds) {

@@ -106,10 +106,13 @@ class CudaFp4Cores : public testing::Test {
   static Outputs Run(Device& device, LayerOp op, int rows = 530) {
     Ints ids(rows);
     std::iota(ids.begin(), ids.end(), 0);
-    return LayerRunner(
-               device,
-               {.format = kNvfp4, .fp4_activations = true, .experts = 5, .shared_format = kBf16, .head_format = kNvfp4},
-               rows)
+    return LayerRunner(device,
+                       {.format = kNvfp4,
+                        .quantized_inputs = true,
+                        .experts = 5,
+                        .shared_format = kBf16,
+                        .head_format = kNvfp4},
+                       rows)
         .Run(op, ids);
   }
 

@@ -201,6 +201,20 @@ TEST_F(MultiGpu, ASlowLinkTakesTheWaysThatSendLeast) {
   EXPECT_THAT(traffic(0.1e9), testing::ElementsAre(3.5, 0.875, 1));
 }
 
+TEST_F(MultiGpu, OnlyFastLinksDivideAttentionByRows) {
+  const auto has_fast_links = [](const emulator::Machine& machine) {
+    Install(machine);
+    const Ranks ranks = OpenRanks(Options(1, 2));
+    const Group group =
+        ConnectGroup(std::array{ranks.devices[0].get(), ranks.devices[1].get()},
+                     {.fast_link_rate = 0.2e9, .width = 1024, .check_timeout = std::chrono::minutes(1)});
+    EXPECT_EQ(group[0]->HasFastLinks(), group[1]->HasFastLinks());
+    return group[0]->HasFastLinks();
+  };
+  EXPECT_TRUE(has_fast_links({.link_bytes_per_second = 400e9}));
+  EXPECT_FALSE(has_fast_links({.link_bytes_per_second = 0.1e9}));
+}
+
 TEST_F(MultiGpu, TheDoctorNamesWhatIsWrong) {
   const auto complaints = [](const emulator::Machine& machine) {
     Install(machine);

@@ -17,6 +17,17 @@ __global__ __launch_bounds__(kThreads) void GatherKernel(const __grid_constant__
   StoreHidden(op.out, op.next_norm, /*add=*/false, col < width ? row : -1, col, values);
 }
 
+// A block takes a line.
+__global__ __launch_bounds__(kThreads) void TransposeKernel(const __grid_constant__ TransposeOp op) {
+  AwaitPredecessor();
+  const int64_t line = blockIdx.x;
+  const auto* from = reinterpret_cast<const uint4*>(op.from + line * op.width);
+  auto* to = reinterpret_cast<uint4*>(op.to + (line % op.inner * op.outer + line / op.inner) * op.width);
+  Sweep(
+      threadIdx.x, op.width * sizeof(Bf16) / sizeof(uint4), blockDim.x, [&](int i) { return from[i]; },
+      [&](int i, uint4 values) { to[i] = values; });
+}
+
 constexpr int kJoinThreads = 1024;
 
 // The grid is [rows, the two halves].
@@ -68,6 +79,10 @@ void LaunchBookkeeping(Stream& stream, const Op& op, int count) {
 
 void LaunchRowwise(Stream& stream, const GatherOp& op) {
   stream.Launch(GatherKernel, {dim3(op.rows, CeilDiv(op.out.normed.width, 4 * kThreads)), kThreads}, op);
+}
+
+void LaunchRowwise(Stream& stream, const TransposeOp& op) {
+  stream.Launch(TransposeKernel, {dim3(op.outer * op.inner), kThreads / 2}, op);
 }
 
 void LaunchRowwise(Stream& stream, const JoinDraftInputOp& op) {

@@ -11,6 +11,7 @@
 namespace winnow::cuda {
 
 void LaunchRowwise(Stream& stream, const GatherOp& op);
+void LaunchRowwise(Stream& stream, const TransposeOp& op);
 void LaunchRowwise(Stream& stream, const JoinDraftInputOp& op);
 void LaunchRowwise(Stream& stream, const PrepareInputsOp& op);
 void LaunchRowwise(Stream& stream, const ReduceSamplesOp& op);

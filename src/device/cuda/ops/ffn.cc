@@ -93,6 +93,7 @@ struct ExpertGemms {
     gate_up.back().pairs_per_input_row = pairs_per_row;
     gate_up.back().follows_routing = true;
     down.push_back(Unsplit(op.routed.down, rows, From(space.inner, width), To(outputs, hidden)));
+    down.back().input.lines_per_row = pairs_per_row;
     for (Gemm* routed : {&gate_up.back(), &down.back()}) {
       routed->groups = groups;
       routed->on_fp4_cores = on_fp4_cores;
@@ -106,9 +107,14 @@ struct ExpertGemms {
   std::vector<Gemm> down;
 };
 
-GemmKernel KernelFor(const Gpu& gpu, const ExpertsOp& op) {
+GemmKernel KernelFor(const Gpu& gpu, const Workspace& space, const ExpertsOp& op) {
   const int rows = op.rows.count;
-  return ChooseExpertGemm(gpu, rows, rows * op.moe.experts_per_token, op.routed.down.shape, HasLeanCodes(op));
+  const int choices = rows * op.moe.experts_per_token;
+  const MatrixShape& down = op.routed.down.shape;
+  if (space.fp8_inputs != nullptr && SuitsFp8Cores(op.routed.gate_up.shape) && SuitsFp8Cores(down)) {
+    if (const auto kernel = ChooseFp8ExpertGemm(rows, choices, down.count)) return *kernel;
+  }
+  return ChooseExpertGemm(gpu, rows, choices, down, HasLeanCodes(op));
 }
 
 }  // namespace
@@ -123,12 +129,12 @@ void Launch(Stream& stream, const Workspace& space, const MlpOp& op) {
 void LaunchMoe(Stream& stream, const Workspace& space, const RouteOp& route, const ExpertsOp& experts,
                const CombineOp& combine) {
   const int rows = experts.rows.count;
-  const GemmKernel kernel = KernelFor(stream.gpu(), experts);
+  const GemmKernel kernel = KernelFor(stream.gpu(), space, experts);
   const ExpertGemms gemms(space, experts, kernel);
   const MoeCombineParams weighted_sum = CombineParamsOf(space, combine);
   Route(stream, space, route, gemms.groups);
 
-  if (FusesDown(rows, gemms.down.back().splits)) {
+  if (FusesDown(rows, gemms.down.back().Size())) {
     Launch(stream, space, kernel, gemms.gate_up);
     const PackedMatrix shared = combine.has_shared ? Packed(experts.shared.down) : PackedMatrix{};
     LaunchDownCombine(stream,
@@ -153,7 +159,7 @@ void Launch(Stream& stream, const Workspace& space, const RouteOp& op) {
 // Only the router groups rows for the skinny kernel. The others give the same bits.
 void Launch(Stream& stream, const Workspace& space, const ExpertsOp& op) {
   WINNOW_CHECK(op.moe.outputs != nullptr);
-  GemmKernel kernel = KernelFor(stream.gpu(), op);
+  GemmKernel kernel = KernelFor(stream.gpu(), space, op);
   if (kernel.IsSkinny()) kernel = SmallestTiledKernel(stream.gpu());
   const ExpertGemms gemms(space, op, kernel);
   const Router sizes = {.gate = {{.rows = op.routed.down.shape.count}}, .experts_per_token = op.moe.experts_per_token};

@@ -5,8 +5,12 @@
 namespace winnow::cuda {
 
 Gemm Unsplit(const Matrix& matrix, int rows, const GemmInput& input, const GemmOutput& output) {
-  const bool on_fp4_cores = matrix.shape.count == 1 && SuitsFp4Cores(matrix.shape, rows);
-  return {.weights = Packed(matrix), .rows = rows, .input = input, .output = output, .on_fp4_cores = on_fp4_cores};
+  return {.weights = Packed(matrix),
+          .rows = rows,
+          .input = input,
+          .output = output,
+          .on_fp8_cores = SuitsFp8Cores(matrix.shape),
+          .on_fp4_cores = matrix.shape.count == 1 && SuitsFp4Cores(matrix.shape, rows)};
 }
 
 Gemm Linear(const Matrix& matrix, int rows, const GemmInput& input, const GemmOutput& output) {
@@ -18,6 +22,7 @@ Gemm Linear(const Matrix& matrix, int rows, const GemmInput& input, const GemmOu
 Gemm PerHead(const Matrix& matrices, int rows, const GemmInput& input, const GemmOutput& output) {
   Gemm gemm = Unsplit(matrices, rows, input, output);
   gemm.batches = matrices.shape.count;
+  gemm.on_fp8_cores = false;
   gemm.splits = ChooseSplits(matrices.shape, matrices.shape.count);
   return gemm;
 }
@@ -34,7 +39,8 @@ void Launch(Stream& stream, const Workspace& space, const GemmKernel& kernel, st
     if (on_fp4_cores(gemm)) LaunchFp4Gemm(stream, *space.fp4_library, space.fp4_memory, gemm);
   }
   std::erase_if(gemms, on_fp4_cores);
-  LaunchGemms(stream, kernel, gemms, {space.row_scales, space.finished_blocks, space.partial_sums});
+  LaunchGemms(stream, kernel, gemms,
+              {space.row_scales, space.finished_blocks, space.partial_sums, space.fp8_inputs, space.fp8_scales});
 }
 
 void Launch(Stream& stream, const Workspace& space, const std::vector<Gemm>& gemms) {

@@ -58,31 +58,33 @@ void Launch(Stream& stream, const Workspace& space, const MlaOp& op, const Op* b
   // Where the kernel before writes no selection, the older keys can be gathered while it runs.
   bool selection_is_fresh = std::get_if<PrepareMlaOp>(before) == nullptr;
   const int rows = op.rows.count;
-  const int heads = op.value_up.shape.count;
-  const int value_dim = op.value_up.shape.rows;
+  const int heads = op.heads;
+  Bf16* const sums = op.value_up.data != nullptr ? space.attended : op.out;
   if (const int query_tile_rows = ChooseQueryTileRows(stream.gpu(), rows, heads, op.top_k)) {
-    const MlaPrefillParams params = {op,
-                                     query_tile_rows,
-                                     space.attended,
-                                     space.sparse_query_tiles,
-                                     space.merged_selections,
-                                     space.sparse_tile_counters};
+    const MlaPrefillParams params = {
+        op, query_tile_rows, sums, space.sparse_query_tiles, space.merged_selections, space.sparse_tile_counters};
     LaunchMergeSelections(stream, params);
     (stream.gpu().warpgroups ? LaunchSm90MlaPrefill : LaunchSm80MlaPrefill)(stream, params);
   } else if (const auto resident = ChooseMlaDecode(stream.gpu(), rows, heads, op.top_k)) {
     auto* const norms = reinterpret_cast<float2*>(space.decode_norms);
-    LaunchMlaDecode(stream, {op, *resident, space.attended, space.decode_sums, norms, selection_is_fresh});
+    LaunchMlaDecode(stream, {op, *resident, sums, space.decode_sums, norms, selection_is_fresh});
   } else {
     const MlaConfig kernel = ChooseMla(stream.gpu(), rows, heads, op.top_k);
     auto* const norms = reinterpret_cast<float2*>(space.split_norms);
     selection_is_fresh |= !stream.gpu().HasDependentLaunch();  // Fetching the old keys apart would gain nothing.
-    LaunchMla(stream, kernel, {op, space.attended, space.split_sums, norms, kernel.stages, selection_is_fresh});
+    LaunchMla(stream, kernel, {op, sums, space.split_sums, norms, kernel.stages, selection_is_fresh});
   }
 
-  Gemm value_up = PerHead(op.value_up, rows, From(space.attended, heads * kLatentDim, kLatentDim),
-                          To(op.out, heads * value_dim, value_dim));
-  value_up.releases_early = std::get_if<ProjectOp>(after) != nullptr;
-  Launch(stream, space, {value_up});
+  if (op.value_up.data != nullptr) Launch(stream, space, ValueUpOp{op.rows, sums, op.value_up, op.out}, after);
+}
+
+void Launch(Stream& stream, const Workspace& space, const ValueUpOp& op, const Op* after) {
+  const int heads = op.value_up.shape.count;
+  const int value_dim = op.value_up.shape.rows;
+  Gemm gemm = PerHead(op.value_up, op.rows.count, From(op.sums, heads * kLatentDim, kLatentDim),
+                      To(op.out, heads * value_dim, value_dim));
+  gemm.releases_early = std::get_if<ProjectOp>(after) != nullptr;
+  Launch(stream, space, {gemm});
 }
 
 }  // namespace winnow::cuda

@@ -24,11 +24,13 @@ struct Launcher {
   void operator()(const LogitsOp& op) const {
     Gemm gemm = Linear(op.head, op.count, From(op.x), To(op.logits, op.Stride()));
     gemm.input.index = op.index;
+    gemm.on_fp8_cores = false;
     Launch(stream, space, {gemm});
   }
 
   void operator()(const SelectKeysOp& op) const { LaunchSelectKeys(stream, op, space.chunk_maxima); }
   void operator()(const MlaOp& op) const { Launch(stream, space, op, before, after); }
+  void operator()(const ValueUpOp& op) const { Launch(stream, space, op, after); }
   void operator()(const SampleOp& op) const { LaunchSample(stream, op, space.partial_samples); }
   void operator()(const PartialSampleOp& op) const { LaunchPartialSample(stream, op); }
   void operator()(const LogprobsOp& op) const { LaunchLogprobs(stream, op); }

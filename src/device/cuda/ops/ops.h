@@ -17,6 +17,7 @@ void Launch(Stream& stream, const Workspace& space, const PrepareMlaOp& op);
 void Launch(Stream& stream, const Workspace& space, const ScoreKeysOp& op);
 // `before` and `after` are its neighbours, or null.
 void Launch(Stream& stream, const Workspace& space, const MlaOp& op, const Op* before, const Op* after);
+void Launch(Stream& stream, const Workspace& space, const ValueUpOp& op, const Op* after);
 
 // gqa.cc
 void Launch(Stream& stream, const Workspace& space, const PrepareGqaOp& op);

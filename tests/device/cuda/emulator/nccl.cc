@@ -46,6 +46,17 @@ struct Clique {
   bool aborted[emulator::kGpus] = {};
 };
 
+// The only kind of group that is known here.
+struct AllToAll {
+  ncclComm_t own = nullptr;
+  cudaStream_t stream = nullptr;
+  const std::byte* from = nullptr;
+  size_t part = 0;
+  void* to[emulator::kGpus] = {};
+  bool is_regular = true;
+};
+thread_local std::optional<AllToAll> all_to_all;
+
 size_t BytesOf(size_t count, ncclDataType_t type) { return count * (type == ncclBfloat16 ? 2 : 1); }
 
 }  // namespace
@@ -71,6 +82,7 @@ struct ncclComm {
   int gpu;
   bool connected;
   std::set<size_t> connected_sizes = {};
+  bool sends_connected = false;
 };
 
 const char* ncclGetErrorString(ncclResult_t /*result*/) { return "unhandled system error"; }
@@ -138,8 +150,40 @@ ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataTyp
                            [=](const Inputs& inputs) { std::memcpy(to, inputs[root].data(), bytes); });
 }
 
+ncclResult_t ncclGroupStart() {
+  all_to_all.emplace();
+  return ncclSuccess;
+}
+
+ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
+                      cudaStream_t stream) {
+  if (!all_to_all) return ncclSystemError;
+  if (peer == 0) *all_to_all = {communicator, stream, static_cast<const std::byte*>(from), BytesOf(count, type)};
+  all_to_all->is_regular &= from == all_to_all->from + peer * all_to_all->part;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclRecv(void* to, size_t /*count*/, ncclDataType_t /*type*/, int peer, ncclComm_t /*communicator*/,
+                      cudaStream_t /*stream*/) {
+  if (!all_to_all) return ncclSystemError;
+  all_to_all->to[peer] = to;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  const AllToAll group = std::exchange(all_to_all, std::nullopt).value_or(AllToAll());
+  if (group.own == nullptr || !group.is_regular) return ncclSystemError;
+  const int ranks = group.own->clique->ranks;
+  // Sends connect at their first use, whatever NCCL_RUNTIME_CONNECT says.
+  if (!std::exchange(group.own->sends_connected, true)) emulator::CountAllocation();
+  return group.own->Run(group.stream, group.from, ranks * group.part, group.part * (ranks - 1.0),
+                        [=, rank = group.own->rank](const Inputs& inputs) {
+                          for (int peer = 0; peer < ranks; ++peer) {
+                            std::memcpy(group.to[peer], inputs[peer].data() + rank * group.part, group.part);
+                          }
+                        });
+}
+
 // These join hosts, and the emulated machine is alone.
 ncclResult_t ncclGetUniqueId(ncclUniqueId* /*id*/) { return ncclSystemError; }
 ncclResult_t ncclCommInitRank(ncclComm_t*, int, ncclUniqueId, int) { return ncclSystemError; }
-ncclResult_t ncclSend(const void*, size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t) { return ncclSystemError; }
-ncclResult_t ncclRecv(void*, size_t, ncclDataType_t, int, ncclComm_t, cudaStream_t) { return ncclSystemError; }

@@ -56,7 +56,7 @@ TEST(Dequantizers, OnlyBlackwellGivesNvfp4ToFp4CoresAndOnlyManyRows) {
     EXPECT_EQ(gpu.HasDependentLaunch(), capability >= 90);
   }
   const auto suits = [](MatrixShape shape, int rows) {
-    shape.fp4_activations = true;
+    shape.quantized_inputs = true;
     return cuda::SuitsFp4Cores(shape, rows);
   };
   for (const Encoding& encoding : kEncodings) {

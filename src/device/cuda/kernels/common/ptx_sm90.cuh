@@ -185,7 +185,7 @@ class SharedOperand {
 template <int kCount>
 __device__ inline void PinSums(float (&sums)[kCount]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 __device__ inline void FenceWgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -219,8 +219,12 @@ __device__ inline void WaitWgmma(float (&sums)[kCount]) {
 #define WINNOW_COLUMNS_40 WINNOW_COLUMNS_32 ",%16,%17,%18,%19"
 #define WINNOW_COLUMNS_48 WINNOW_COLUMNS_40 ",%20,%21,%22,%23"
 #define WINNOW_COLUMNS_64 WINNOW_COLUMNS_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define WINNOW_COLUMNS_96 WINNOW_COLUMNS_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define WINNOW_COLUMNS_128 WINNOW_COLUMNS_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define WINNOW_COLUMNS_80 WINNOW_COLUMNS_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define WINNOW_COLUMNS_88 WINNOW_COLUMNS_80 ",%40,%41,%42,%43"
+#define WINNOW_COLUMNS_96 WINNOW_COLUMNS_88 ",%44,%45,%46,%47"
+#define WINNOW_COLUMNS_112 WINNOW_COLUMNS_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define WINNOW_COLUMNS_120 WINNOW_COLUMNS_112 ",%56,%57,%58,%59"
+#define WINNOW_COLUMNS_128 WINNOW_COLUMNS_120 ",%60,%61,%62,%63"
 #define WINNOW_COLUMNS_144 WINNOW_COLUMNS_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
 #define WINNOW_COLUMNS_160 WINNOW_COLUMNS_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
 #define WINNOW_COLUMNS_176 WINNOW_COLUMNS_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
@@ -297,12 +301,35 @@ __device__ inline void WarpgroupMmaTransposed(float (&sums)[128], SharedOperand 
 }
 
 // The same for a[64 x 32] in FP8, of which a word holds four values where it held two. Sums keep only about 14 bits.
-__device__ inline void WarpgroupMmaFp8(float (&sums)[64], const uint4& a, SharedOperand b, bool add) {
-  asm volatile(
-      "{ .reg .pred add; setp.ne.b32 add, %69, 0; wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 "
-      "{" WINNOW_COLUMNS_128 "}, {%64,%65,%66,%67}, %68, add, 1, 1; }"
-      : WINNOW_SUMS_64(sums, 0)
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor()), "r"(int{add}));
+template <int kCount>
+__device__ inline void WarpgroupMmaFp8(float (&sums)[kCount], const uint4& a, SharedOperand b, bool add) {
+#define WINNOW_MMA(n, operands, predicate, ...)                                                            \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " predicate ", 0; wgmma.mma_async.sync.aligned.m64n" #n \
+               "k32.f32.e4m3.e4m3 {" WINNOW_COLUMNS_##n "}, " operands ", add, 1, 1; }"                    \
+               : __VA_ARGS__                                                                               \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.descriptor()), "r"(int{add}))
+  if constexpr (kCount == 16) {
+    WINNOW_MMA(32, "{%16,%17,%18,%19}, %20", "%21", WINNOW_SUMS_16(sums, 0));
+  } else if constexpr (kCount == 32) {
+    WINNOW_MMA(64, "{%32,%33,%34,%35}, %36", "%37", WINNOW_SUMS_32(sums, 0));
+  } else if constexpr (kCount == 40) {
+    WINNOW_MMA(80, "{%40,%41,%42,%43}, %44", "%45", WINNOW_SUMS_32(sums, 0), WINNOW_SUMS_8(sums, 32));
+  } else if constexpr (kCount == 44) {
+    WINNOW_MMA(88, "{%44,%45,%46,%47}, %48", "%49", WINNOW_SUMS_32(sums, 0), WINNOW_SUMS_8(sums, 32),
+               WINNOW_SUMS_4(sums, 40));
+  } else if constexpr (kCount == 48) {
+    WINNOW_MMA(96, "{%48,%49,%50,%51}, %52", "%53", WINNOW_SUMS_32(sums, 0), WINNOW_SUMS_16(sums, 32));
+  } else if constexpr (kCount == 56) {
+    WINNOW_MMA(112, "{%56,%57,%58,%59}, %60", "%61", WINNOW_SUMS_32(sums, 0), WINNOW_SUMS_16(sums, 32),
+               WINNOW_SUMS_8(sums, 48));
+  } else if constexpr (kCount == 60) {
+    WINNOW_MMA(120, "{%60,%61,%62,%63}, %64", "%65", WINNOW_SUMS_32(sums, 0), WINNOW_SUMS_16(sums, 32),
+               WINNOW_SUMS_8(sums, 48), WINNOW_SUMS_4(sums, 56));
+  } else {
+    static_assert(kCount == 64);
+    WINNOW_MMA(128, "{%64,%65,%66,%67}, %68", "%69", WINNOW_SUMS_64(sums, 0));
+  }
+#undef WINNOW_MMA
 }
 
 #endif

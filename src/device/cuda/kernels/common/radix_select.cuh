@@ -103,16 +103,19 @@ class Selector {
 
  private:
   // A thread takes runs of neighbouring keys, and keeps its first in registers. Past the end keys are 0, and lose.
-  static constexpr int kRun = 8;
+  static constexpr int kRun = 16;
   static constexpr int kAll = INT32_MAX;  // Ties.
   struct Run {
     uint32_t keys[kRun];
   };
 
   __device__ Run LoadRun(int first) const {
-    const uint4 low = first < count_ ? load_(first) : uint4{};
-    const uint4 high = first + 4 < count_ ? load_(first + 4) : uint4{};
-    Run run = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    Run run;
+#pragma unroll
+    for (int i = 0; i < kRun; i += 4) {
+      const uint4 four = first + i < count_ ? load_(first + i) : uint4{};
+      memcpy(run.keys + i, &four, sizeof four);
+    }
 #pragma unroll
     for (int i = 0; i < kRun; ++i) run.keys[i] = first + i < count_ ? run.keys[i] : 0;
     return run;

@@ -44,10 +44,22 @@ __device__ inline float4 Load4(const float* from) { return *reinterpret_cast<con
 __device__ inline float4 Load4(const Bf16* from) { return UnpackBf16(*reinterpret_cast<const uint2*>(from)); }
 __device__ inline void Store4(Bf16* to, float4 values) { *reinterpret_cast<uint2*>(to) = PackBf16(values); }
 
-__device__ inline void Store4(Fp8* to, float4 values) {
-  *reinterpret_cast<uchar4*>(to) = {ToFp8(values.x).bits, ToFp8(values.y).bits, ToFp8(values.z).bits,
-                                    ToFp8(values.w).bits};
+// As ToFp8, which is one instruction for two values from Ada on.
+__device__ inline uint32_t PackFp8(float4 values) {
+#if __CUDA_ARCH__ >= 890
+  uint32_t word;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      "mov.b32 %0, {low, high}; }"
+      : "=r"(word)
+      : "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w));
+  return word;
+#else
+  return ToFp8(values.x).bits | ToFp8(values.y).bits << 8 | ToFp8(values.z).bits << 16 |
+         static_cast<uint32_t>(ToFp8(values.w).bits) << 24;
+#endif
 }
+
+__device__ inline void Store4(Fp8* to, float4 values) { *reinterpret_cast<uint32_t*>(to) = PackFp8(values); }
 
 // The same value from the lane whose number differs by `mask`, for any plain type.
 template <typename T>

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "device/cuda/kernels/gemm/skinny.cuh"
 
@@ -36,14 +37,55 @@ GemmList ListSkinnyGemms(const Gpu& gpu, std::span<const Gemm> gemms) {
   int extra_bytes = 0;
   for (Gemm gemm : gemms) {
     gemm.warp_tiles = ChooseWarpTiles(gpu, gemm.Size(), gemm.Groups(kMmaRows));
+    const bool stores_plainly = gemm.output.epilogue == Epilogue::kBf16 && gemm.input.x.squares == nullptr;
+    if (stores_plainly && gemm.groups.expert != nullptr && gemm.weights.units >> gemm.weights.record_shift > 0) {
+      const int tiles = ChooseTilesInTurn(gpu, gemm.Size(), gemm.groups.capacity);
+      gemm.tiles_in_turn = tiles > 1;
+      if (gemm.tiles_in_turn) gemm.warp_tiles = tiles;
+    }
     // A kernel that starts early has time enough.
     if (!gpu.HasDependentLaunch()) list.openings[list.count] = OpeningOf(gemm);
     list.Add(gemm, CeilDiv(gemm.weights.tiles, kSkinnyWarps / gemm.splits * gemm.warp_tiles), kMmaRows);
     list.staged_rows = std::clamp(gemm.rows, list.staged_rows, kMmaRows);
-    if (gemm.warp_tiles > 1) extra_bytes = kSecondRecordsBytes;
+    if (gemm.warp_tiles > 1 && !gemm.tiles_in_turn) extra_bytes = kSecondRecordsBytes;
     list.shared_bytes = (SkinnyWarpBytes(list.staged_rows) + extra_bytes) * kSkinnyWarps;
   }
   return list;
+}
+
+// Redescribes a GEMM of FP8 inputs and codes as one of half as many in BF16, which is how they are fetched.
+void PairUnits(Gemm& gemm, Fp8* inputs, const float* scales) {
+  PackedMatrix& weights = gemm.weights;
+  weights.format = WeightFormat::kBf16;
+  for (int* count : {&weights.units, &weights.tile_stride, &weights.matrix_stride, &weights.tile_records}) *count /= 2;
+  weights.record_bytes *= 2;
+  gemm.input = {.x = {.values = reinterpret_cast<Bf16*>(inputs)}, .row_stride = weights.units * kUnitCols};
+  gemm.row_scales = scales;
+}
+
+// Runs the small kernels that go before the GEMMs, once for each input.
+void PrepareInputs(Stream& stream, std::span<Gemm> gemms, const GemmSpace& space) {
+  bool has_row_scales = false;
+  const Bf16* quantized = nullptr;
+  Fp8* codes = space.fp8_inputs;
+  float* scales = space.fp8_scales;
+  ptrdiff_t lines = 0;
+  int cols = 0;
+  for (Gemm& gemm : gemms) {
+    if (gemm.on_fp8_cores) {
+      if (std::exchange(quantized, gemm.input.x.values) != gemm.input.x.values) {
+        codes += lines * cols;
+        scales += lines;
+        lines = ptrdiff_t{gemm.rows} * gemm.input.lines_per_row;
+        cols = gemm.weights.units * kUnitCols;
+        LaunchQuantizeInput(stream, gemm, codes, scales);
+      }
+      PairUnits(gemm, codes, scales);
+    } else if (gemm.input.x.squares != nullptr) {
+      if (!std::exchange(has_row_scales, true)) LaunchRowScales(stream, gemm, space.row_scales);
+      gemm.row_scales = space.row_scales;
+    }
+  }
 }
 
 }  // namespace
@@ -71,11 +113,16 @@ GemmList ListGemms(const Gpu& gpu, const GemmKernel& kernel, std::span<const Gem
 
 void LaunchGemms(Stream& stream, const GemmKernel& kernel, std::vector<Gemm> gemms, const GemmSpace& space) {
   if (gemms.empty()) return;
-  if (!kernel.IsSkinny() && !kernel.split_k && gemms.front().input.x.squares != nullptr) {
-    LaunchRowScales(stream, gemms.front(), space.row_scales);
-    for (Gemm& gemm : gemms) gemm.row_scales = space.row_scales;
+  for (Gemm& gemm : gemms) gemm.on_fp8_cores &= kernel.kind == GemmKind::kLargeM && space.fp8_inputs != nullptr;
+  if (!kernel.IsSkinny() && !kernel.split_k) PrepareInputs(stream, gemms, space);
+  if (kernel.kind == GemmKind::kLargeM) {
+    for (const bool fp8 : {false, true}) {
+      std::vector<Gemm> alike = gemms;
+      std::erase_if(alike, [&](const Gemm& gemm) { return gemm.on_fp8_cores != fp8; });
+      if (!alike.empty()) LaunchLargeMGemms(stream, alike, space.claimed_jobs);
+    }
+    return;
   }
-  if (kernel.kind == GemmKind::kLargeM) return LaunchLargeMGemms(stream, gemms, space.claimed_jobs);
   const GemmList list = ListGemms(stream.gpu(), kernel, gemms, space.partial_sums);
   if (kernel.IsSkinny()) return LaunchSkinnyGemms(stream, list);
   if (kernel.kind == GemmKind::kSm80) LaunchSm80Gemms(stream, kernel, list);

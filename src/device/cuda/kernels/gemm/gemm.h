@@ -32,6 +32,7 @@ struct GemmInput {
   int row_stride = 0;
   int batch_stride = 0;
   const int32_t* index = nullptr;  // [rows] Null means 0, 1, 2...
+  int lines_per_row = 1;           // More where each pair of an expert's GEMM has its own.
 };
 
 enum class Epilogue : uint8_t {
@@ -78,6 +79,7 @@ struct Gemm {
   bool independent = false;
   bool follows_routing = false;  // The kernel before it writes the groups.
   bool releases_early = false;   // The kernel after it reads only weights until it has waited. See Stream.
+  bool on_fp8_cores = false;     // If the kernel is Hopper's large-M one, and GemmSpace has room.
   bool on_fp4_cores = false;
 
   // In a skinny launch, a GEMM may take the outputs of an earlier one that has the same groups.
@@ -86,7 +88,8 @@ struct Gemm {
   unsigned all_input_tiles = 0;
 
   // Launching fills these in.
-  const float* row_scales = nullptr;  // [rows] 1 / RMS, for kernels that do not find it themselves.
+  const float* row_scales = nullptr;  // [input rows] 1 / RMS, and the scale of FP8 inputs. Skinny kernels have none.
+  bool tiles_in_turn = false;         // See ChooseTilesInTurn.
   int warp_tiles = 1;                 // See ChooseWarpTiles.
   int run_jobs = 1;                   // Small-M jobs that make one block of the list. See ChooseRunJobs.
   int parts = 1;                      // The splits of split-K. Those without a unit do not count.
@@ -106,6 +109,8 @@ struct GemmSpace {
   float* row_scales = nullptr;       // [rows]
   unsigned* claimed_jobs = nullptr;  // Zero before and after.
   float* partial_sums = nullptr;
+  Fp8* fp8_inputs = nullptr;  // For all the different inputs of a launch, with a scale for each of their rows.
+  float* fp8_scales = nullptr;
 };
 
 // For GEMMs of the same rows. Unless the kernel is skinny, only the last may have groups, and all have the same
@@ -161,6 +166,8 @@ void LaunchSm80Gemms(Stream& stream, const GemmKernel& kernel, const GemmList& l
 void LaunchSm80LargeMGemms(Stream& stream, const GemmKernel& kernel, const GemmList& list);
 void LaunchSmallMGemms(Stream& stream, const GemmKernel& kernel, const GemmList& list, unsigned* claimed_jobs);
 void LaunchLargeMGemms(Stream& stream, std::vector<Gemm> gemms, unsigned* claimed_jobs);
+// Rounds the input to FP8, in the order of the weights' codes. `scales` gets each row's, times its 1 / RMS.
+void LaunchQuantizeInput(Stream& stream, const Gemm& gemm, Fp8* codes, float* scales);
 void LaunchRowScales(Stream& stream, const Gemm& gemm, float* scales);
 void LaunchSplitKReduce(Stream& stream, const GemmList& parts);
 

@@ -46,12 +46,13 @@ class StagedInputs {
 template <typename Format, int kTiles>
 class WarpGemm {
  public:
-  // `memory` is SkinnyWarpBytes(rows) long, and kSecondRecordsBytes more for two tiles.
+  // `memory` is SkinnyWarpBytes(rows) long, and kSecondRecordsBytes more for two tiles. The `units` may run on into
+  // the next tiles, for RunTiles.
   __device__ WarpGemm(std::byte* memory, int rows, const PackedMatrix& weights, int matrix, int first_tile,
                       int first_unit, int units, const Bf16* input)
       : cursor_(weights, matrix, first_tile, first_unit),
         ring_(*reinterpret_cast<Ring*>(memory)),
-        inputs_(memory + kRingRoom, rows, input, units),
+        inputs_(memory + kRingRoom, rows, input, min(units, weights.units)),
         lane_place_(&ring_.pieces[0][0][0][Lane()]),
         units_(units) {}
 
@@ -84,6 +85,18 @@ class WarpGemm {
     }
   }
 
+  // For tiles of kMaxRingStages units, whose activations stay in the ring. It calls store(sums) for each.
+  __device__ void RunTiles(auto store) {
+    static_assert(kTurn == kMaxRingStages && kTiles == 1);
+#pragma unroll 1
+    for (int first = 0; first < units_; first += kTurn) {
+      float sums[1][4] = {};
+#pragma unroll
+      for (int i = 0; i < kTurn; ++i) RunUnit</*kFetchesInputs=*/false>(first + i, i, sums);
+      store(sums[0]);
+    }
+  }
+
  private:
   static constexpr int kStages = RingStages(Format::kUnitBytes);
   using Ring = WeightRing<Format, kTiles, kStages>;
@@ -104,6 +117,7 @@ class WarpGemm {
     });
   }
 
+  template <bool kFetchesInputs = true>
   __device__ void RunUnit(int unit, int stage, float (&sums)[kTiles][4]) {
     AwaitCopies<kStages - 1>();
     __syncwarp();
@@ -114,7 +128,7 @@ class WarpGemm {
     __syncwarp();
 
     Fetch(unit + kStages, stage);
-    inputs_.Fetch(unit + kStages, stage);
+    if constexpr (kFetchesInputs) inputs_.Fetch(unit + kStages, stage);
     CommitCopies();
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) weights[tile].MultiplyAdd(x, sums[tile]);
@@ -151,6 +165,40 @@ __device__ inline void AwaitInputTiles(const GemmBlock& block) {
   }
 }
 
+// A warp's work where Gemm::tiles_in_turn. It stores its own sums, so the block's warps never meet. `row` is the output
+// row of lane / 4.
+template <Dequantizers kSet>
+__device__ __forceinline__ void RunTilesInTurn(const GemmList& list, const GemmBlock& block, int matrix, int row,
+                                               bool has_inputs) {
+  const Gemm& gemm = block.gemm;
+  const int warp = UniformWarp();
+  const int first_tile = (block.tile_block * kSkinnyWarps + warp) * gemm.warp_tiles;
+  const int units = min(gemm.warp_tiles, gemm.weights.tiles - first_tile) * kMaxRingStages;
+  const Bf16* input = block.Input(block.InputRow(row), 0);
+  const int rows[2] = {__shfl_sync(kAllLanes, row, Lane() % 4 * 8), __shfl_sync(kAllLanes, row, Lane() % 4 * 8 + 4)};
+  int output = first_tile * kTileRows + Lane() / 4;
+  WithDequantizer<kSet>(gemm.weights, [&]<typename Format>(std::type_identity<Format>) {
+    if constexpr (RingStages(Format::kUnitBytes) == kMaxRingStages &&
+                  !std::is_same_v<WeightsOf<Format>, SplitOperands>) {
+      WarpGemm<Format, 1> stream(DynamicShared() + warp * (list.shared_bytes / kSkinnyWarps), list.staged_rows,
+                                 gemm.weights, matrix, first_tile, 0, units, input);
+      stream.StartWeights();
+      AwaitPredecessor();
+      if (__builtin_expect(!has_inputs, false)) AwaitInputTiles(block);
+      stream.StartInputs();
+      stream.RunTiles([&](const float(&sums)[4]) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          Bf16* to = static_cast<Bf16*>(gemm.output.values) + int64_t{rows[i % 2]} * gemm.output.row_stride + output;
+          const uint32_t bits = PackBf16(sums[i] * MissingFactor(gemm.weights.dequantizer), 0);
+          if (rows[i % 2] >= 0) to[i / 2 * kOctet] = {static_cast<uint16_t>(bits)};
+        }
+        output += kTileRows;
+      });
+    }
+  });
+}
+
 // One block of kSkinnyWarps warps: `splits` of them share each set of tiles.
 template <Dequantizers kSet>
 __device__ __forceinline__ void RunSkinnyBlock(const GemmList& list, int block_index) {
@@ -168,6 +216,9 @@ __device__ __forceinline__ void RunSkinnyBlock(const GemmList& list, int block_i
   int row = block.OutputRow(kMmaRows, Lane() / 4);
   const bool has_inputs = block.HasInputs();  // Asked now, so as not to wait behind the weights.
   if (matrix < 0) return AwaitPredecessor();
+  if constexpr (kSet != Dequantizers::kKeyUp) {
+    if (gemm.tiles_in_turn) return RunTilesInTurn<kSet>(list, block, matrix, row, has_inputs);
+  }
 
   const int warp = UniformWarp();
   const int warp_tiles = gemm.warp_tiles;

@@ -132,8 +132,8 @@ class SplitBlock {
         op_(params.op),
         shared_(SwizzledShared<Shared<kHeads>>()),
         gatherer_(op_.cache, shared_.keys, shared_.scales),
-        heads_(op_.value_up.shape.count - static_cast<int>(blockIdx.x) * kHeads),
-        first_query_(blockIdx.z * op_.value_up.shape.count + blockIdx.x * kHeads),
+        heads_(op_.heads - static_cast<int>(blockIdx.x) * kHeads),
+        first_query_(blockIdx.z * op_.heads + blockIdx.x * kHeads),
         warpgroup_(UniformWarp() / kWarpgroupWarps) {}
 
   __device__ void Run() {
@@ -470,7 +470,7 @@ __global__ __launch_bounds__(kCombineThreads) void CombineRunsKernel(const __gri
 template <int kHeads, bool kWholeRun>
 void Launch(Stream& stream, const MlaDecodeParams& params) {
   constexpr int kPartials = MlaDecodePartials(kWholeRun);
-  const dim3 blocks(CeilDiv(params.op.value_up.shape.count, kHeads), kPartials, params.op.rows.count);
+  const dim3 blocks(CeilDiv(params.op.heads, kHeads), kPartials, params.op.rows.count);
   stream.Launch(MlaDecodeKernel<kHeads, kWholeRun>, {blocks, kThreads, sizeof(Shared<kHeads>)}, params);
   const int threads = params.Queries() * kSumWords * kPartials / kMaxDecodeSplits;
   stream.Launch(CombineRunsKernel<kPartials>, {dim3(CeilDiv(threads, kCombineThreads)), kCombineThreads}, params);

@@ -60,7 +60,7 @@ struct MlaDecodeParams {
   float2* norms = nullptr;   // [rows, heads, kMaxDecodeSplits] As split_norms.
   bool selection_is_fresh = true;
 
-  WINNOW_PORTABLE int Queries() const { return op.rows.count * op.value_up.shape.count; }
+  WINNOW_PORTABLE int Queries() const { return op.rows.count * op.heads; }
 };
 
 void LaunchMlaDecode(Stream& stream, const MlaDecodeParams& params);

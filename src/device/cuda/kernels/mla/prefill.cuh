@@ -15,9 +15,7 @@ class PrefillJob {
         query_tile_(params.query_tiles[index / Parts(params)]),
         skipped_(index % Parts(params) * kBlockQueries) {}
 
-  __device__ static int Parts(const MlaPrefillParams& params) {
-    return CeilDiv(params.op.value_up.shape.count, int{kBlockQueries});
-  }
+  __device__ static int Parts(const MlaPrefillParams& params) { return CeilDiv(params.op.heads, int{kBlockQueries}); }
 
   __device__ const ListedTile* list() const { return params_.lists + query_tile_.first_tile; }
   // The compiler learns that all lanes agree.
@@ -30,7 +28,7 @@ class PrefillJob {
   __device__ int64_t Index(int query) const { return int64_t{query_tile_.first_row} * Heads() + skipped_ + query; }
 
  private:
-  __device__ int Heads() const { return params_.op.value_up.shape.count; }
+  __device__ int Heads() const { return params_.op.heads; }
 
   const MlaPrefillParams& params_;
   SparseQueryTile query_tile_;

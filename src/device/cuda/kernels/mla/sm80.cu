@@ -30,7 +30,7 @@ __device__ void StoreAttended(const MlaParams& params, int64_t row_head, int col
   for (int i = 0; i < kCount; ++i) to[16 * i] = {static_cast<uint16_t>(PackBf16(values[i], 0))};
 }
 
-__device__ int SplitKeys(const MlaOp& op) { return cuda::SplitKeys(op.value_up.shape.count); }
+__device__ int SplitKeys(const MlaOp& op) { return cuda::SplitKeys(op.heads); }
 
 // One block's work on kHeadTiles * 8 heads of a row. In the softmax, a warp has one head of each head tile.
 template <int kHeadTiles>
@@ -85,7 +85,7 @@ class AttentionBlock {
   }
 
   __device__ void LoadQueries() {
-    const int heads = op_.value_up.shape.count;
+    const int heads = op_.heads;
 #pragma unroll
     for (int h = 0; h < kHeadTiles; ++h) {
       const int head = min(first_head_ + h * kMmaRows + Lane() / 4, heads - 1);
@@ -243,7 +243,7 @@ template <int kHeadTiles>
 __global__ __launch_bounds__(kThreads,
                              kHeadTiles < 4 ? 2 : 1) void MlaSplitKernel(const __grid_constant__ MlaParams params) {
   using Block = AttentionBlock<kHeadTiles>;
-  const int heads = params.op.value_up.shape.count;
+  const int heads = params.op.heads;
   const int first_head = blockIdx.x * Block::kHeads;
   Block block(params, blockIdx.z, first_head);
 
@@ -282,7 +282,7 @@ template <int kHeadTiles>
 __global__ __launch_bounds__(kThreads,
                              kHeadTiles == 1 ? 2 : 1) void MlaRowKernel(const __grid_constant__ MlaParams params) {
   using Block = AttentionBlock<kHeadTiles>;
-  const int heads = params.op.value_up.shape.count;
+  const int heads = params.op.heads;
   const int groups = CeilDiv(heads, int{Block::kHeads});
   const int row = blockIdx.x / groups;
   const int first_head = blockIdx.x % groups * Block::kHeads;
@@ -364,7 +364,7 @@ __global__ __launch_bounds__(kCombineThreads) void CombineKernel(const __grid_co
 template <int kHeadTiles>
 void Launch(Stream& stream, const MlaConfig& kernel, const MlaParams& params) {
   const int rows = params.op.rows.count;
-  const int heads = params.op.value_up.shape.count;
+  const int heads = params.op.heads;
   const int groups = CeilDiv(heads, kHeadTiles * kMmaRows);
   if (kernel.split) {
     const int splits = CeilDiv(params.op.top_k, cuda::SplitKeys(heads));

@@ -13,37 +13,59 @@ struct Params : MoeCombineParams {
   unsigned* counts;
 };
 
-// The grid is [rows, parts of a row]. The kernel before it, a GEMM, writes nothing that is read before the wait.
+// The grid is [rows, parts of a row], and a thread has kQuads times four columns of up to kTerms outputs. The kernel
+// before it, a GEMM, writes nothing that is read before the wait.
+template <int kTerms, int kQuads>
 __global__ __launch_bounds__(kThreads) void MoeCombineKernel(const __grid_constant__ Params params) {
   const int width = params.hidden.normed.width;
   const int count = params.experts_per_token;
-  const int col = static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * 4;
-  const int row = col < width ? static_cast<int>(blockIdx.x) : -1;
+  const auto col = [&](int i) { return static_cast<int>((blockIdx.y * kQuads + i) * kThreads + threadIdx.x) * 4; };
+  const auto row = [&](int i) { return col(i) < width ? static_cast<int>(blockIdx.x) : -1; };
   const float weight = Lane() < count ? __ldcg(params.weights + blockIdx.x * count + Lane()) : 1;
-  const HiddenInputs epilogue_args = LoadHidden(params.hidden, params.next_norm, params.add, row, col);
-  const Bf16* outputs = params.outputs + int64_t{blockIdx.x} * (count + 1) * width + min(col, width - 4);
+  HiddenInputs epilogue_args[kQuads];
+#pragma unroll
+  for (int i = 0; i < kQuads; ++i) {
+    epilogue_args[i] = LoadHidden(params.hidden, params.next_norm, params.add, row(i), col(i));
+  }
+  const Bf16* outputs = params.outputs + int64_t{blockIdx.x} * (count + 1) * width;
   ReleaseSuccessor();  // Of the next operation, which reads only weights until it has waited.
   AwaitPredecessor();
 
-  uint2 values[kMaxExpertsPerToken + 1];
+  uint2 values[kQuads][kTerms];
 #pragma unroll
-  for (int j = 0; j <= kMaxExpertsPerToken; ++j) {
-    values[j] = j < count + params.shared ? *reinterpret_cast<const uint2*>(outputs + j * width) : uint2{};
+  for (int i = 0; i < kQuads * kTerms; ++i) {
+    const Bf16* from = outputs + i % kTerms * width + min(col(i / kTerms), width - 4);
+    values[i / kTerms][i % kTerms] =
+        i % kTerms < count + params.shared ? *reinterpret_cast<const uint2*>(from) : uint2{};
   }
-  float4 sum = {};
 #pragma unroll
-  for (int j = 0; j <= kMaxExpertsPerToken; ++j)
-    sum = Fma(UnpackBf16(values[j]), __shfl_sync(kAllLanes, weight, j), sum);
-  StoreHidden(params.hidden, epilogue_args, params.add, row, col, sum);
+  for (int i = 0; i < kQuads; ++i) {
+    float4 sum = {};
+#pragma unroll
+    for (int j = 0; j < kTerms; ++j) sum = Fma(UnpackBf16(values[i][j]), __shfl_sync(kAllLanes, weight, j), sum);
+    StoreHidden(params.hidden, epilogue_args[i], params.add, row(i), col(i), sum);
+  }
   if (params.counts == nullptr || blockIdx.x + blockIdx.y > 0) return;
   for (int i = threadIdx.x; i < kMaxChainedGroups; i += kThreads) params.counts[i] = 0;
+}
+
+template <int kTerms, int kQuads>
+void Launch(Stream& stream, const Params& params) {
+  const int parts = CeilDiv(params.hidden.normed.width, 4 * kQuads * kThreads);
+  stream.Launch(MoeCombineKernel<kTerms, kQuads>, {dim3(params.rows, parts), kThreads}, params);
 }
 
 }  // namespace
 
 void LaunchMoeCombine(Stream& stream, const MoeCombineParams& params, const Bf16* outputs, unsigned* counts) {
-  stream.Launch(MoeCombineKernel, {dim3(params.rows, CeilDiv(params.hidden.normed.width, 4 * kThreads)), kThreads},
-                Params{params, outputs, counts});
+  // With many rows, the rate at which blocks start would bound it.
+  const bool many = params.rows > kMaxExactRows;
+  constexpr int kUsualTerms = 9;
+  const auto launch = params.experts_per_token == 0 && many     ? Launch<1, 4>
+                      : params.experts_per_token >= kUsualTerms ? Launch<kMaxExpertsPerToken + 1, 1>
+                      : many                                    ? Launch<kUsualTerms, 2>
+                                                                : Launch<kUsualTerms, 1>;
+  launch(stream, {params, outputs, counts});
 }
 
 }  // namespace winnow::cuda

@@ -101,10 +101,12 @@ __device__ int Choose(const RouteParams& params, int row, bool live, Scores& sco
   return params.chosen[at] = live ? mine : -1;
 }
 
+// The blocks divide the groups among them.
 __device__ void ClearGroups(const ExpertGroups& groups, int* by_expert) {
+  const int thread = blockIdx.x * kThreads + threadIdx.x;
   for (int i = threadIdx.x; i < kMaxExperts; i += kThreads) by_expert[i] = 0;
-  for (int i = threadIdx.x; i < groups.capacity; i += kThreads) groups.expert[i] = -1;
-  for (int i = threadIdx.x; i < groups.capacity * groups.size; i += kThreads) groups.pairs[i] = -1;
+  for (int i = thread; i < groups.capacity; i += gridDim.x * kThreads) groups.expert[i] = -1;
+  for (int i = thread; i < groups.capacity * groups.size; i += gridDim.x * kThreads) groups.pairs[i] = -1;
 }
 
 // One block's rows fit into one group for each expert, which the first thread to choose it opens.
@@ -124,8 +126,6 @@ __device__ void Group(const RouteParams& params, int* cursor) {
   const int choices = params.rows.count * per_row;
   const auto chosen = [&](int i) { return __ldcg(params.chosen + i); };
 
-  ClearGroups(groups, cursor);
-  __syncthreads();
   for (int i = threadIdx.x; i < choices; i += kThreads) {
     if (const int expert = chosen(i); expert >= 0) atomicAdd(&cursor[expert], 1);
   }
@@ -167,7 +167,7 @@ __global__ __launch_bounds__(kThreads, 4) void RouterKernel(const __grid_constan
   const int rows = min(kBlockRows, params.rows.count - first_row);
   const bool live = Warp() < rows && __ldcg(params.rows.slot + first_row + Warp()) >= 0;
   const bool alone = gridDim.x == 1;
-  if (alone) ClearGroups(params.groups, scores.counts);
+  if (alone || params.groups.size == kMmaRows) ClearGroups(params.groups, scores.counts);
   if (threadIdx.x == 0) opened = 0;
   AwaitPredecessor();  // The router's GEMM.
 
