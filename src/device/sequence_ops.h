@@ -190,13 +190,18 @@ struct ReduceSamplesOp {
   int stride = 0;
   int32_t* undecided = nullptr;  // [count]
 
-  WINNOW_PORTABLE void Run(int line) const {
+  // The best of every `step`-th proposal.
+  WINNOW_PORTABLE PartialSample Best(int line, int first = 0, int step = 1) const {
+    PartialSample best = PartialSample::None();
+    for (int i = first; i < stride; i += step) best = best.Join(partial_samples[int64_t{line} * stride + i]);
+    return best;
+  }
+
+  WINNOW_PORTABLE void Decide(int line, const PartialSample& best) const {
     const int slot = sample.rows.slot[sample.Row(line)];
     sample.tokens[line] = -1;
     undecided[line] = 0;
     if (slot < 0) return;
-    PartialSample best = PartialSample::None();
-    for (int i = 0; i < stride; ++i) best = best.Join(partial_samples[int64_t{line} * stride + i]);
     const SequenceState& state = sample.sequences.states[slot];
     sample.tokens[line] = best.token;
     undecided[line] = (sample.ahead == 1 && state.top_logprobs >= 0) || !best.SurelyStays(state.sampling) ? 1 : 0;

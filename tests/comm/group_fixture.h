@@ -153,6 +153,8 @@ class GroupTest : public OnEachDevice {
       from.emplace_back(*device, RandomValues(count, from.size()));
       to.emplace_back(*device, count);
     }
+    // NCCL connects at the first one, which therefore waits for the other ranks even while it is recorded.
+    OnEachRank([&](int rank) { group_[rank]->Run(AllToAllOp{from[rank].data(), to[rank].data(), 4}); });
     RunFromGraphs([&](int rank) { group_[rank]->Run(AllToAllOp{from[rank].data(), to[rank].data(), part}); });
     for (size_t rank = 0; rank < to.size(); ++rank) {
       std::vector<Bf16> expected;

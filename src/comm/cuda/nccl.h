@@ -30,7 +30,7 @@ class Nccl {
   void AllReduce(int rank, Bf16* values, size_t count, cudaStream_t stream);
   void AllGather(int rank, std::byte* parts, size_t part_bytes, cudaStream_t stream);
   void Broadcast(int rank, std::span<std::byte> bytes, cudaStream_t stream);  // From rank 0.
-  // From one array to another, each of [ranks, part].
+  // From one array to another, each of [ranks, part]. The first call connects the ranks, and so waits for them.
   void AllToAll(int rank, const Bf16* from, Bf16* to, size_t part, cudaStream_t stream);
   // For a process with one rank.
   void Send(std::span<const std::byte> bytes, int to, cudaStream_t stream);

@@ -41,7 +41,7 @@ void Execute(Context& context, const PartialSampleOp& op);
 void Execute(Context& context, const LogprobsOp& op);
 
 inline void Execute(Context& /*context*/, const ReduceSamplesOp& op) {
-  for (int line = 0; line < op.sample.count; ++line) op.Run(line);
+  for (int line = 0; line < op.sample.count; ++line) op.Decide(line, op.Best(line));
 }
 
 inline void Execute(Context& /*context*/, const PrepareInputsOp& op) {

@@ -13,15 +13,12 @@
 namespace winnow {
 namespace {
 
-constexpr int kChunkRows = 512;
-
-// For a pass's median row, since a few rows choose other experts. Rounding alone gives about 0.01, or 0.06 with FP8
+// For a pass's median row, since a few rows choose other experts. Rounding alone gives about 0.01, or 0.05 with FP8
 // activations and 0.15 with FP4 ones.
-double Tolerance(const Checkpoint& checkpoint, const LayerTest& test, int rows) {
-  const bool quantizes = rows > kMaxExactRows && !test.bf16_activations;
-  if (quantizes && checkpoint.DeclaresActivations(WeightFormat::kFp4)) return 0.25;
-  return quantizes && checkpoint.DeclaresActivations(WeightFormat::kFp8) ? 0.12 : 0.05;
-}
+constexpr double kLayerTolerance = 0.05;
+constexpr double kFp8LayerTolerance = 0.12;
+constexpr double kFp4LayerTolerance = 0.25;
+constexpr int kChunkRows = 512;
 
 // `count` passes of `rows` rows each, which are judged together.
 struct Passes {
@@ -47,7 +44,7 @@ struct HostTensors {
 };
 
 HostTensors RunLayer(Device& device, const Checkpoint& checkpoint, const LayerTest& test, int layer,
-                     const HostTensors& input) {
+                     const HostTensors& input, bool bf16_activations = true) {
   const int tokens = static_cast<int>(test.tokens.size());
   const ptrdiff_t width = checkpoint.config().hidden;
   const ptrdiff_t top_k = checkpoint.config().index_top_k;
@@ -57,7 +54,7 @@ HostTensors RunLayer(Device& device, const Checkpoint& checkpoint, const LayerTe
                .logit_rows = 1,
                .context = tokens,
                .cache_format = test.cache_format,
-               .bf16_activations = test.bf16_activations},
+               .bf16_activations = bf16_activations},
               PagesFor(tokens), device);
   std::vector<Buffer> memory;
   const auto place = [&]<typename T>(const std::vector<T>& values) {
@@ -100,6 +97,37 @@ double RowError(const HostTensors& input, const HostTensors& expected, const Hos
   return error == 0 ? 0 : std::sqrt(error / added);
 }
 
+LayerDifference CompareLayer(Device& device, const Checkpoint& checkpoint, const LayerTest& test, int layer,
+                             const HostTensors& input, const HostTensors& expected) {
+  const auto median_error = [&](const HostTensors& actual, int row, int count) {
+    std::vector<double> errors(count);
+    for (double& error : errors) error = RowError(input, expected, actual, row++, checkpoint.config().hidden);
+    std::ranges::sort(errors);
+    return errors[errors.size() / 2];
+  };
+  const std::vector<Passes> passes = PlanPasses(static_cast<int>(test.tokens.size()));
+  const HostTensors actual = RunLayer(device, checkpoint, test, layer, input);
+  LayerDifference worst{.layer = layer};
+  for (int row = 0; const auto& [rows, count] : passes) {
+    const double error = median_error(actual, row, rows * count);
+    if (error >= worst.error) worst = {.layer = layer, .rows = rows, .error = error};
+    row += rows * count;
+  }
+  worst.agrees = worst.error <= kLayerTolerance;
+
+  const bool has_fp4 = checkpoint.DeclaresActivations(WeightFormat::kFp4);
+  if (!worst.agrees || test.bf16_activations || !(has_fp4 || checkpoint.DeclaresActivations(WeightFormat::kFp8))) {
+    return worst;
+  }
+  // Quantised activations change which keys are selected, so they are judged on the rows that attend to all of theirs.
+  const int rows = passes.front().rows;
+  const int top_k = checkpoint.config().index_top_k;
+  const double error = median_error(RunLayer(device, checkpoint, test, layer, input, /*bf16_activations=*/false), 0,
+                                    top_k > 0 ? std::min(rows, top_k) : rows);
+  if (error <= (has_fp4 ? kFp4LayerTolerance : kFp8LayerTolerance)) return worst;
+  return {.layer = layer, .rows = rows, .error = error};
+}
+
 // A random one is small beside what attention adds, so that an error there reaches the FFN too. The first layer takes
 // tokens instead.
 HostTensors FirstInput(const Architecture& config, const LayerTest& test) {
@@ -121,19 +149,7 @@ std::vector<LayerDifference> CompareLayers(const Checkpoint& checkpoint, LayerTe
   for (int layer = test.layers.begin; layer < test.layers.end; ++layer) {
     HostTensors expected = RunLayer(*cpu, checkpoint, test, layer, input);
     for (int index = 0; Device * device : devices) {
-      const HostTensors actual = RunLayer(*device, checkpoint, test, layer, input);
-      LayerDifference& worst =
-          differences.emplace_back(LayerDifference{.layer = layer, .device = index++, .agrees = true});
-      for (int row = 0; const auto& [rows, count] : PlanPasses(static_cast<int>(test.tokens.size()))) {
-        std::vector<double> errors(static_cast<size_t>(rows) * count);
-        for (double& error : errors) error = RowError(input, expected, actual, row++, checkpoint.config().hidden);
-        std::ranges::sort(errors);
-        const double median = errors[errors.size() / 2];
-        worst.agrees &= median <= Tolerance(checkpoint, test, rows);
-        if (median < worst.error) continue;
-        worst.error = median;
-        worst.rows = rows;
-      }
+      differences.emplace_back(CompareLayer(*device, checkpoint, test, layer, input, expected)).device = index++;
     }
     input = std::move(expected);
   }

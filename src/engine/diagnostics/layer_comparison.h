@@ -17,7 +17,7 @@ struct LayerTest {
   LayerRange layers;            // Unless it starts at 0, the first must have its own indexer, and gets a random input.
   std::vector<int32_t> tokens;  // They are repeated if there are too few for every size of pass.
   std::optional<CacheFormat> cache_format;
-  bool bf16_activations = false;
+  bool bf16_activations = false;  // Otherwise a second run has those that the checkpoint declares.
 };
 
 struct LayerDifference {

@@ -23,8 +23,19 @@ class MiscomputingDevice : public WatchedDevice {
     WatchedDevice::Run(changed);
   }
 
- private:
+ protected:
   int rows_;
+};
+
+// The same, but only with FP8 activations.
+class WrongInFp8 : public MiscomputingDevice {
+ public:
+  explicit WrongInFp8(DeviceKind kind) : MiscomputingDevice(kind, 0) {}
+
+  void ReserveWorkspace(const Workload& workload) override {
+    rows_ = workload.fp8_activations ? kMaxExactRows + 1 : 0;
+    MiscomputingDevice::ReserveWorkspace(workload);
+  }
 };
 
 class Doctor : public OnEachDevice {
@@ -55,6 +66,15 @@ TEST_P(Doctor, EveryLayerOfACheckpointIsComparedWithTheCpu) {
   for (const auto& [layer, device, rows, error, agrees] : differences) {
     fmt::print("Layer {} on device {}: {:.3f} in a pass of {} rows\n", layer, device, error, rows);
     EXPECT_EQ(agrees, device == 0) << "layer " << layer;
+  }
+}
+
+TEST_P(Doctor, QuantizedActivationsAreComparedUnlessTheyAreTurnedOff) {
+  WrongInFp8 device(GetParam());
+  for (const bool bf16_activations : {false, true}) {
+    const LayerTest test{.layers = {0, 1}, .tokens = NoisyPrompt(0, 200), .bf16_activations = bf16_activations};
+    EXPECT_EQ(CompareLayers(Checkpoint(kTinyModel), test, std::array<Device*, 1>{&device}).front().agrees,
+              bf16_activations);
   }
 }
 

@@ -90,7 +90,6 @@ void LaunchRowwise(Stream& stream, const JoinDraftInputOp& op) {
 }
 
 void LaunchRowwise(Stream& stream, const PrepareInputsOp& op) { LaunchBookkeeping(stream, op, op.rows.count); }
-void LaunchRowwise(Stream& stream, const ReduceSamplesOp& op) { LaunchBookkeeping(stream, op, op.sample.count); }
 void LaunchRowwise(Stream& stream, const AcceptOp& op) { LaunchBookkeeping(stream, op, op.count); }
 void LaunchRowwise(Stream& stream, const AppendDraftsOp& op) { LaunchBookkeeping(stream, op, op.draft_rows.count); }
 

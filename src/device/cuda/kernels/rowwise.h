@@ -14,7 +14,6 @@ void LaunchRowwise(Stream& stream, const GatherOp& op);
 void LaunchRowwise(Stream& stream, const TransposeOp& op);
 void LaunchRowwise(Stream& stream, const JoinDraftInputOp& op);
 void LaunchRowwise(Stream& stream, const PrepareInputsOp& op);
-void LaunchRowwise(Stream& stream, const ReduceSamplesOp& op);
 void LaunchRowwise(Stream& stream, const AcceptOp& op);
 void LaunchRowwise(Stream& stream, const AppendDraftsOp& op);
 

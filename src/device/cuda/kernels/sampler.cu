@@ -12,10 +12,13 @@ namespace {
 
 constexpr int kPartThreads = 256;
 
+struct Join {
+  __device__ PartialSample operator()(const PartialSample& a, const PartialSample& b) const { return a.Join(b); }
+};
+
 // Every thread gets the result.
 __device__ PartialSample JoinBlock(const PartialSample& mine) {
-  return BlockReduce(mine, PartialSample::None(),
-                     [](const PartialSample& a, const PartialSample& b) { return a.Join(b); });
+  return BlockReduce(mine, PartialSample::None(), Join{});
 }
 
 // One line of logits, as its request sees it.
@@ -92,6 +95,13 @@ __global__ __launch_bounds__(kPartThreads) void PartialSampleKernel(const __grid
   const PartialSample best =
       Line(op.sample, blockIdx.x, row, slot).DrawFrom(begin, min(begin + kPartialSampleTokens, op.end_token), 0);
   if (threadIdx.x == 0) op.partial_samples[int64_t{blockIdx.x} * op.stride + blockIdx.y] = best;
+}
+
+// A warp takes a line.
+__global__ __launch_bounds__(kWarpSize) void ReduceSamplesKernel(const __grid_constant__ ReduceSamplesOp op) {
+  AwaitPredecessor();
+  const PartialSample best = WarpReduce(op.Best(blockIdx.x, Lane(), kWarpSize), Join{});
+  if (Lane() == 0) op.Decide(blockIdx.x, best);
 }
 
 // Whether the tokens above `drawn` hold less than top_p of the probability of those from `floor` up. That is settled as
@@ -189,6 +199,10 @@ void LaunchSample(Stream& stream, const SampleOp& op, PartialSample* partial_sam
 
 void LaunchPartialSample(Stream& stream, const PartialSampleOp& op) {
   stream.Launch(PartialSampleKernel, {dim3(op.sample.count, op.parts), kPartThreads}, op);
+}
+
+void LaunchReduceSamples(Stream& stream, const ReduceSamplesOp& op) {
+  stream.Launch(ReduceSamplesKernel, {dim3(op.sample.count), kWarpSize}, op);
 }
 
 void LaunchLogprobs(Stream& stream, const LogprobsOp& op) {

@@ -23,7 +23,10 @@ void Launch(Stream& stream, const Workspace& space, const PrepareMlaOp& op) {
   };
   // The longest blocks start first, and this matrix is the one that checkpoints leave in BF16.
   if (has_index_queries) add(indexer.weights_proj, op.x, space.index_weights);
-  if (op.index_cache != nullptr) add(indexer.wk, op.x, space.index_key);
+  if (op.index_cache != nullptr) {
+    add(indexer.wk, op.x, space.index_key);
+    gemms.back().on_fp8_cores = false;  // It is small, and every later row's selection depends on it.
+  }
   if (op.latent_cache.keys != nullptr) add(attention.kv_a, op.x, space.latent);
   if (has_queries) {
     gemms.push_back(Linear(attention.q_a, rows, From(op.x), To({.normed = query_latent}, attention.q_a_norm, false)));

@@ -33,6 +33,7 @@ struct Launcher {
   void operator()(const ValueUpOp& op) const { Launch(stream, space, op, after); }
   void operator()(const SampleOp& op) const { LaunchSample(stream, op, space.partial_samples); }
   void operator()(const PartialSampleOp& op) const { LaunchPartialSample(stream, op); }
+  void operator()(const ReduceSamplesOp& op) const { LaunchReduceSamples(stream, op); }
   void operator()(const LogprobsOp& op) const { LaunchLogprobs(stream, op); }
 
   template <typename Operation>

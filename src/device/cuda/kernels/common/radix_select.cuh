@@ -23,7 +23,7 @@ __device__ inline auto KeysOf(int count, Value value) {
 }
 
 __device__ inline int* SelectionHistogram() {
-  __shared__ int bins[kSelectBins];
+  __shared__ int bins[kSelectBins + 1];  // The last takes the keys that are out of the running, which saves a branch.
   return bins;
 }
 
@@ -56,7 +56,7 @@ class Selector {
         if (first >= count_) return;
 #pragma unroll
         for (const uint32_t key : run.keys) {
-          if ((key & known_bits) == threshold.key) atomicAdd(&histogram[(key >> shift) % kSelectBins], 1);
+          atomicAdd(&histogram[(key & known_bits) == threshold.key ? (key >> shift) % kSelectBins : kSelectBins], 1);
         }
       });
       __syncthreads();
@@ -85,17 +85,23 @@ class Selector {
     int larger_so_far = 0;
     int equal_so_far = 0;
     ForEachRun([&](int first, const Run& run) {
-      int counts = 0;  // Of larger keys in the low half, and of equal ones in the high.
+      uint32_t larger = 0;  // A bit for each key.
+      uint32_t equal = 0;
+      if (first < count_) {
 #pragma unroll
-      for (const uint32_t key : run.keys) counts += key > threshold.key ? 1 : key == threshold.key ? 1 << 16 : 0;
-      const PrefixSum sums = BlockPrefixSum(counts);
-      int equal = equal_so_far + (sums.before >> 16);
-      int rank = larger_so_far + (sums.before & 0xFFFF) + min(equal, threshold.ties);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        const uint32_t key = run.keys[i];
-        if (key > threshold.key || (key == threshold.key && equal++ < threshold.ties)) emit(rank++, first + i);
+        for (int i = 0; i < kRun; ++i) {
+          larger |= run.keys[i] > threshold.key ? 1U << i : 0;
+          equal |= run.keys[i] == threshold.key ? 1U << i : 0;
+        }
       }
+      const PrefixSum sums = BlockPrefixSum(__popc(larger) + (__popc(equal) << 16));
+      const int equal_before = equal_so_far + (sums.before >> 16);
+      uint32_t taken = larger | equal;
+      for (int ties = equal_before; equal != 0; equal &= equal - 1, ++ties) {
+        if (ties >= threshold.ties) taken -= equal & -equal;
+      }
+      int rank = larger_so_far + (sums.before & 0xFFFF) + min(equal_before, threshold.ties);
+      for (; taken != 0; taken &= taken - 1) emit(rank++, first + __ffs(taken) - 1);
       larger_so_far += sums.total & 0xFFFF;
       equal_so_far += sums.total >> 16;
     });
@@ -110,10 +116,11 @@ class Selector {
   };
 
   __device__ Run LoadRun(int first) const {
-    Run run;
+    Run run = {};
+    if (first >= count_) return run;
 #pragma unroll
     for (int i = 0; i < kRun; i += 4) {
-      const uint4 four = first + i < count_ ? load_(first + i) : uint4{};
+      const uint4 four = load_(first + i < count_ ? first + i : first);
       memcpy(run.keys + i, &four, sizeof four);
     }
 #pragma unroll

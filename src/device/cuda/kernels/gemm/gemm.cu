@@ -6,19 +6,30 @@
 namespace winnow::cuda {
 namespace {
 
-template <Dequantizers kSet>
+// The code for Gemm::tiles_in_turn would slow the other GEMMs, so it has a kernel of its own.
+template <Dequantizers kSet, bool kMayTakeTurns = false>
 __global__ __launch_bounds__(kSkinnyWarps* kWarpSize, kSet == Dequantizers::kLean ? 4 : 2) void SkinnyGemmKernel(
     const __grid_constant__ GemmList list) {
-  RunSkinnyBlock<kSet>(list, blockIdx.x);
+  RunSkinnyBlock<kSet, kMayTakeTurns>(list, blockIdx.x);
 }
 
+bool IsLean(const Gemm& gemm) { return !SplitsWeights(gemm.weights.dequantizer); }
+
 void LaunchSkinnyGemms(Stream& stream, const GemmList& list) {
-  const bool lean = std::all_of(list.entries, list.entries + list.count, [](const GemmList::Entry& entry) {
-    return !SplitsWeights(entry.gemm.weights.dequantizer);
-  });
+  const std::span entries(list.entries, list.count);
+  auto kernel = SkinnyGemmKernel<Dequantizers::kAll>;
+  if (std::ranges::all_of(entries, IsLean, &GemmList::Entry::gemm)) kernel = SkinnyGemmKernel<Dequantizers::kLean>;
+  if (std::ranges::any_of(entries, &Gemm::tiles_in_turn, &GemmList::Entry::gemm)) {
+    kernel = SkinnyGemmKernel<Dequantizers::kLean, true>;
+  }
   const size_t shared_bytes = SpreadSharedBytes(stream.gpu(), list.blocks, list.shared_bytes);
-  stream.Launch(lean ? SkinnyGemmKernel<Dequantizers::kLean> : SkinnyGemmKernel<Dequantizers::kAll>,
-                {dim3(list.blocks), kSkinnyWarps * kWarpSize, shared_bytes}, list);
+  stream.Launch(kernel, {dim3(list.blocks), kSkinnyWarps * kWarpSize, shared_bytes}, list);
+}
+
+// An expert's GEMM that only stores its sums, and whose records end with each tile.
+bool MayTakeTurns(const Gemm& gemm) {
+  return gemm.groups.expert != nullptr && gemm.output.epilogue == Epilogue::kBf16 && gemm.input.x.squares == nullptr &&
+         gemm.weights.units >> gemm.weights.record_shift > 0;
 }
 
 GemmList::Opening OpeningOf(const Gemm& gemm) {
@@ -37,8 +48,7 @@ GemmList ListSkinnyGemms(const Gpu& gpu, std::span<const Gemm> gemms) {
   int extra_bytes = 0;
   for (Gemm gemm : gemms) {
     gemm.warp_tiles = ChooseWarpTiles(gpu, gemm.Size(), gemm.Groups(kMmaRows));
-    const bool stores_plainly = gemm.output.epilogue == Epilogue::kBf16 && gemm.input.x.squares == nullptr;
-    if (stores_plainly && gemm.groups.expert != nullptr && gemm.weights.units >> gemm.weights.record_shift > 0) {
+    if (MayTakeTurns(gemm) && std::ranges::all_of(gemms, IsLean)) {
       const int tiles = ChooseTilesInTurn(gpu, gemm.Size(), gemm.groups.capacity);
       gemm.tiles_in_turn = tiles > 1;
       if (gemm.tiles_in_turn) gemm.warp_tiles = tiles;

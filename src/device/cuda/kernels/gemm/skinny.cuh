@@ -178,8 +178,7 @@ __device__ __forceinline__ void RunTilesInTurn(const GemmList& list, const GemmB
   const int rows[2] = {__shfl_sync(kAllLanes, row, Lane() % 4 * 8), __shfl_sync(kAllLanes, row, Lane() % 4 * 8 + 4)};
   int output = first_tile * kTileRows + Lane() / 4;
   WithDequantizer<kSet>(gemm.weights, [&]<typename Format>(std::type_identity<Format>) {
-    if constexpr (RingStages(Format::kUnitBytes) == kMaxRingStages &&
-                  !std::is_same_v<WeightsOf<Format>, SplitOperands>) {
+    if constexpr (RingStages(Format::kUnitBytes) == kMaxRingStages) {
       WarpGemm<Format, 1> stream(DynamicShared() + warp * (list.shared_bytes / kSkinnyWarps), list.staged_rows,
                                  gemm.weights, matrix, first_tile, 0, units, input);
       stream.StartWeights();
@@ -200,7 +199,7 @@ __device__ __forceinline__ void RunTilesInTurn(const GemmList& list, const GemmB
 }
 
 // One block of kSkinnyWarps warps: `splits` of them share each set of tiles.
-template <Dequantizers kSet>
+template <Dequantizers kSet, bool kMayTakeTurns = false>
 __device__ __forceinline__ void RunSkinnyBlock(const GemmList& list, int block_index) {
   static_assert(2 * sizeof(SumTile) <= kRingBytes && kSkinnyWarps == kMmaRows);
   __shared__ float row_scales[kMmaRows];
@@ -216,7 +215,7 @@ __device__ __forceinline__ void RunSkinnyBlock(const GemmList& list, int block_i
   int row = block.OutputRow(kMmaRows, Lane() / 4);
   const bool has_inputs = block.HasInputs();  // Asked now, so as not to wait behind the weights.
   if (matrix < 0) return AwaitPredecessor();
-  if constexpr (kSet != Dequantizers::kKeyUp) {
+  if constexpr (kMayTakeTurns) {
     if (gemm.tiles_in_turn) return RunTilesInTurn<kSet>(list, block, matrix, row, has_inputs);
   }
 
