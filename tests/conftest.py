@@ -7,8 +7,9 @@ from harness import MODEL, THREE_DRAFTS, Server
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    """The bundled model with three drafts."""
-    with Server(tmp_path_factory.mktemp("server"), MODEL, "--served-model-name", "tiny", *THREE_DRAFTS) as running:
+    """The bundled model with three drafts. Its scores are held to the limits of BF16 activations on every device."""
+    flags = ("--served-model-name", "tiny", "--activation-dtype", "bfloat16", *THREE_DRAFTS)
+    with Server(tmp_path_factory.mktemp("server"), MODEL, *flags) as running:
         yield running
 
 

@@ -28,7 +28,8 @@ Activations LayOutActivations(const Stage& stage, const ScratchSizes& sizes, Are
   const int index_heads = sizes.workload.index_heads;
   const size_t scores = index_heads > 0 ? ScoreCount(stage) : 0;
   const int shares = sizes.workload.row_shares;
-  const size_t queries = (shares > 1 ? size_t{1} * shares * RowShare(stage.rows, shares) : rows) * sizes.query_width;
+  const size_t query_rows = shares > 1 ? shares * RowShare(stage.rows, shares) : stage.rows;
+  const size_t queries = query_rows * sizes.query_width;
   Activations result{
       .hidden = TakeHidden(stage, arena),
       .queries = arena.Take<Bf16>(queries),

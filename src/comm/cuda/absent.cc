@@ -10,7 +10,9 @@ constexpr const char* kReason = "this build has no CUDA support";
 
 Group ConnectGpus(std::span<Device* const> /*devices*/, const GroupOptions& /*options*/) { throw Error("{}", kReason); }
 
-std::unique_ptr<Communicator> LoopBackGpu(Device& /*device*/, int /*ranks*/) { throw Error("{}", kReason); }
+std::unique_ptr<Communicator> LoopBackGpu(Device& /*device*/, int /*ranks*/, int /*rank*/) {
+  throw Error("{}", kReason);
+}
 
 std::unique_ptr<Link> OpenNcclLink(Cluster& /*cluster*/, int /*peer*/, Device& /*device*/) {
   throw Error("{}", kReason);

@@ -1,7 +1,6 @@
 // Multi-head latent attention (MLA) with DeepSeek's sparse attention: an indexer selects the keys of each row. Ranks
-// divide the heads. Each holds the whole indexer and the whole cache, so all of them select alike. In a
-// large pass they divide the indexer and the attention itself by rows instead, so that neither repeats the other's
-// work.
+// divide the heads. Each holds the whole indexer and the whole cache, so all of them select alike. In a large pass they
+// divide the indexer and the attention itself by rows instead, so that no rank repeats another's work.
 
 #include <algorithm>
 #include <utility>

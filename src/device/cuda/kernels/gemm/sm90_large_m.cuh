@@ -24,8 +24,9 @@ struct Params {
 
 #if WINNOW_HOPPER
 
-inline constexpr int kGatherStep = 32;   // In rows.
-inline constexpr int kSubtileRows = 32;  // That the epilogue takes at a time.
+inline constexpr int kLaunchRegisters = 168;  // Of each thread, before the warpgroups trade them.
+inline constexpr int kGatherStep = 32;        // In rows.
+inline constexpr int kSubtileRows = 32;       // That the epilogue takes at a time.
 
 __device__ inline int Warpgroup() { return Warp() / kWarpgroupWarps; }
 __device__ inline void SyncWarpgroup() { SyncAt(1 + Warpgroup(), kWarpgroupThreads); }
@@ -372,7 +373,7 @@ __device__ __forceinline__ void RunBlock(const Params& params) {
   __syncthreads();
   AwaitPredecessor();
   if (UniformWarp() >= kLargeMTiles) {
-    ShrinkRegisters<504 - 2 * Mainloop::kRegisters>();
+    ShrinkRegisters<3 * kLaunchRegisters - 2 * Mainloop::kRegisters>();
     Producer(params).Run();
   } else {
     GrowRegisters<Mainloop::kRegisters>();
