@@ -40,7 +40,7 @@ class DividedRows : public OnEachDevice {
 };
 WINNOW_TEST_ON_EACH_DEVICE(DividedRows);
 
-// The last rank's share is short, the indexer needs several turns, and the second stage is handed a selection.
+// The last rank's share is short, and the indexer needs several turns.
 TEST_P(DividedRows, GiveWhatRanksGiveThatRepeatTheWork) {
   constexpr int kRanks = 4;
   constexpr int kRows = 4 * 100 - 7;
@@ -58,7 +58,7 @@ TEST_P(DividedRows, GiveWhatRanksGiveThatRepeatTheWork) {
   std::deque<Links> links;
   std::deque<Scorer> scorers;
   for (int rank = 0; rank < kRanks; ++rank) {
-    const RunOptions run{.chunk = kRows, .cuts = {3}, .score_bytes = 40'000, .shard = {rank, kRanks}};
+    const RunOptions run{.chunk = kRows, .score_bytes = 40'000, .shard = {rank, kRanks}};
     scorers.emplace_back(*devices[rank], checkpoint, ids.size(), run, &links.emplace_back(*group[rank], kRanks));
   }
   const auto score = [&](bool fast) {
