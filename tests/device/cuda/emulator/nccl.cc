@@ -44,6 +44,7 @@ struct Clique {
   int arrived = 0;
   std::shared_ptr<Inputs> inputs;
   bool aborted[emulator::kGpus] = {};
+  std::once_flag sends_connected;
 };
 
 // The only kind of group that is known here.
@@ -82,7 +83,6 @@ struct ncclComm {
   int gpu;
   bool connected;
   std::set<size_t> connected_sizes = {};
-  bool sends_connected = false;
 };
 
 const char* ncclGetErrorString(ncclResult_t /*result*/) { return "unhandled system error"; }
@@ -174,8 +174,8 @@ ncclResult_t ncclGroupEnd() {
   const AllToAll group = std::exchange(all_to_all, std::nullopt).value_or(AllToAll());
   if (group.own == nullptr || !group.is_regular) return ncclSystemError;
   const int ranks = group.own->clique->ranks;
-  // Sends connect at their first use, whatever NCCL_RUNTIME_CONNECT says.
-  if (!std::exchange(group.own->sends_connected, true)) emulator::CountAllocation();
+  // Sends connect at their first use, whatever NCCL_RUNTIME_CONNECT says. No rank goes on until all have.
+  std::call_once(group.own->clique->sends_connected, [] { emulator::CountAllocation(); });
   return group.own->Run(group.stream, group.from, ranks * group.part, group.part * (ranks - 1.0),
                         [=, rank = group.own->rank](const Inputs& inputs) {
                           for (int peer = 0; peer < ranks; ++peer) {
