@@ -6,6 +6,7 @@
 
 #include "model/runner.h"
 #include "support/devices.h"
+#include "support/files.h"
 
 namespace winnow::test {
 namespace {
