@@ -3,6 +3,7 @@ project(winnow VERSION 0.1.0 LANGUAGES CXX)
 
 option(WINNOW_CUDA "Build the CUDA device" OFF)
 option(WINNOW_ALL_GPUS "Compile the kernels for every supported GPU, in place of CMAKE_CUDA_ARCHITECTURES" OFF)
+option(WINNOW_ALL_CUTLASS "Compile CUTLASS's GEMMs for Blackwell, whatever the architectures" OFF)
 option(WINNOW_EMULATE_CUDA "Build the CUDA device to run on the CPU, slowly, for testing its kernels" OFF)
 option(WINNOW_SANITIZE "Build under AddressSanitizer and UndefinedBehaviorSanitizer, with the fuzzer" OFF)
 option(WINNOW_TESTS "Build the tests" ON)
@@ -10,6 +11,7 @@ option(WINNOW_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/toolchain.cmake)
 include(cmake/targets.cmake)
+include(cmake/cutlass.cmake)
 include(cmake/xgrammar.cmake)
 add_subdirectory(tests/device/cuda/emulator EXCLUDE_FROM_ALL)
 

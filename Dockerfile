@@ -7,7 +7,7 @@ COPY . .
 RUN bash -c 'source tools/setup.sh && install_missing "${build_needs[@]}" "${package_needs[@]}"' \
  && cmake --preset release && cmake --build --preset release && cd build-release && cpack -G DEB
 
-# The runtime image has NCCL and cuBLASLt.
+# The runtime image has NCCL.
 FROM nvidia/cuda:${CUDA}-runtime-ubuntu24.04
 RUN --mount=from=build,source=/source/build-release,target=/build \
     apt-get update && apt-get install -y /build/winnow_*.deb && rm -rf /var/lib/apt/lists/*

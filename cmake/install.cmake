@@ -12,6 +12,9 @@ install(FILES packaging/winnow.service DESTINATION ${CMAKE_INSTALL_DATADIR}/winn
 install(DIRECTORY docs TYPE DOC)
 install(FILES LICENSE README.md TYPE DOC)
 install(FILES ${xgrammar_dir}/LICENSE ${xgrammar_dir}/NOTICE DESTINATION ${CMAKE_INSTALL_DOCDIR}/licenses/xgrammar)
+if(cutlass_families)
+  install(DIRECTORY ${PROJECT_BINARY_DIR}/licenses TYPE DOC)
+endif()
 install(CODE "set(program $<TARGET_FILE:winnow>)\nset(licenses ${CMAKE_INSTALL_DOCDIR}/licenses)"
   COMPONENT libraries EXCLUDE_FROM_ALL)
 install(SCRIPT cmake/bundle_libraries.cmake COMPONENT libraries EXCLUDE_FROM_ALL)

@@ -22,6 +22,7 @@ struct AllReduceOp {
   bool add = true;
   Hidden out;
   const float* next_norm = nullptr;
+  bool follows_partial = false;  // The operation before it writes only `partial`, so the two may overlap.
 };
 
 // Rank r has words r * part up to (r + 1) * part of each line, or as many of them as there are. It gets the others'.

@@ -20,7 +20,7 @@ class OpList {
   template <typename Operation>
   void AddRowParallel(Operation op) {
     if (peers_ == nullptr) return Add(op);
-    const AllReduceOp all_reduce{CountOf(op.rows), partial_, op.add, op.out, op.next_norm};
+    const AllReduceOp all_reduce{CountOf(op.rows), partial_, op.add, op.out, op.next_norm, /*follows_partial=*/true};
     op.add = false;
     op.out = Hidden::Partial(partial_, op.out.normed.width);
     Add(op);

@@ -10,9 +10,12 @@ winnow_test(device
   SOURCES
     cpu_test.cc harness.cc large_pass_test.cc layer_test.cc memory_test.cc sampling_test.cc selection_test.cc
     sequence_test.cc
-    cuda/startup_check_test.cc
+    cuda/library_test.cc cuda/startup_check_test.cc
     cuda/kernels/dequantizer_test.cc cuda/kernels/fp8_activations_test.cc
   LIBRARIES device_references winnow_device winnow_cpu winnow_cuda winnow_cuda_dispatch hwy::hwy)
+if(WINNOW_CUDA AND "90a" IN_LIST CMAKE_CUDA_ARCHITECTURES)
+  winnow_cutlass(device_test cuda/cutlass_sm90.cu 90a)
+endif()
 
 # The SIMD targets that this machine would not choose.
 foreach(simd IN ITEMS avx2 portable)

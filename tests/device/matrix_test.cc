@@ -20,7 +20,8 @@ Ints Below(int end) {
 class Matrices : public DeviceTest {
  protected:
   // Reads a matrix back through a product with the identity, `batch` rows at a time. A longer batch repeats it.
-  static void ExpectValues(const Matrix& matrix, const Floats& expected, int batch) {
+  // Before it is normed, the identity is times `input`.
+  static void ExpectValues(const Matrix& matrix, const Floats& expected, int batch, float input = 1) {
     const int cols = matrix.shape.cols;
     const int rows = matrix.shape.rows;
     Workload workload = kSmallWorkload;
@@ -31,11 +32,11 @@ class Matrices : public DeviceTest {
     device().ReserveWorkspace(workload);
 
     std::vector<Bf16> identity(static_cast<size_t>(cols) * cols);
-    for (int c = 0; c < cols; ++c) identity[c * cols + c] = ToBf16(1);
+    for (int c = 0; c < cols; ++c) identity[c * cols + c] = ToBf16(input);
     Ints order(count);
     for (int i = 0; i < count; ++i) order[i] = i % cols;
     const Array values(device(), identity);
-    const Array squares(device(), Floats(identity.size() / kNormTile, kNormTile));  // An RMS of 1.
+    const Array squares(device(), Floats(identity.size() / kNormTile, kNormTile * input * input));
     const Array index(device(), order);
     const Array<float> logits(device(), static_cast<size_t>(count) * rows, "the logits");
     for (int first = 0; first < count; first += batch) {
@@ -93,6 +94,8 @@ class Matrices : public DeviceTest {
          reinterpret_cast<const std::byte*>(table.data()), zero_points.data(), nullptr, groups, factor},
         Placement::kWhole);
     for (const int batch : {6, 256, 257}) ExpectValues(matrix, expected, batch);
+    // Tensor cores make these products of FP8 as subnormal floats.
+    for (const int batch : {6, 256}) ExpectValues(matrix, expected, batch, 0x1p-20F);
     if (!device().IsGpu()) ExpectValues(matrix, expected, 1);  // Its registers then hold a whole panel.
   }
 };

@@ -17,6 +17,7 @@ inline constexpr int kWholeRow = 1 << 20;
 inline constexpr Encoding kBf16{};
 inline constexpr Encoding kF16{WeightFormat::kF16};
 inline constexpr Encoding kFp8{WeightFormat::kFp8, ScaleType::kF32, 128, 128};
+inline constexpr Encoding kFp8ByRow{WeightFormat::kFp8, ScaleType::kBf16, 1, kWholeRow};
 inline constexpr Encoding kInt8{WeightFormat::kInt8, ScaleType::kBf16, 1, 128};
 inline constexpr Encoding kInt8ByRow{WeightFormat::kInt8, ScaleType::kBf16, 1, kWholeRow};
 inline constexpr Encoding kInt4{WeightFormat::kInt4, ScaleType::kBf16, 1, 128};
@@ -44,7 +45,7 @@ inline constexpr Encoding kEncodings[] = {
     {WeightFormat::kInt8, ScaleType::kF32, 1, 4, /*zero_points=*/true},
     {WeightFormat::kFp8, ScaleType::kBf16, 64, 256},
     {WeightFormat::kFp8, ScaleType::kF32, 32, 32},
-    {WeightFormat::kFp8, ScaleType::kBf16, 1, kWholeRow},
+    kFp8ByRow,
 };
 
 std::string Describe(const Encoding& encoding);

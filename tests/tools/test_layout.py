@@ -27,7 +27,7 @@ def test_each_folder_uses_only_those_above_it():
 
 
 def test_cuda_stays_in_its_two_folders():
-    assert {path.parts[:2] for path, name in INCLUDES if name.startswith(("<cuda", "<cublas"))} <= {
+    assert {path.parts[:2] for path, name in INCLUDES if name.startswith(("<cuda", "<cutlass", "<cute"))} <= {
         ("device", "cuda"),
         ("comm", "cuda"),
     }

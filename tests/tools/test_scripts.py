@@ -186,5 +186,5 @@ def test_every_library_that_the_code_includes_is_installed(folder, needs):
     }
     listed |= {"xgrammar", "grammar_impl", "compiled_grammar_impl"}  # CMake fetches XGrammar, with its private headers.
     assert {
-        name for name in included - listed - from_system if not name.startswith(("cuda", "cublas", "nccl"))
+        name for name in included - listed - from_system if not name.startswith(("cuda", "cutlass", "cute", "nccl"))
     } == set()

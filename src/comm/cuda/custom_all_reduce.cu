@@ -25,7 +25,7 @@ class LlChannel {
   __device__ explicit LlChannel(const LlBuffers& buffers)
       : buffers_(buffers),
         lane_(blockIdx.x * kThreads + threadIdx.x),
-        epoch_(buffers.ranks > 1 ? buffers.epochs[lane_] : 0) {}
+        epoch_(buffers.ranks > 1 ? __ldcg(buffers.epochs + lane_) : 0) {}
 
   __device__ ~LlChannel() {
     if (buffers_.ranks > 1) buffers_.epochs[lane_] = epoch_;
@@ -89,49 +89,49 @@ __device__ inline float4 SumInOrder(const Packets& all, int ranks) {
   return sum;
 }
 
-// A packet is four values. The residual and the next norm are applied on arrival.
+// A packet is four values. The residual and the next norm are applied on arrival. The kernel before it writes only the
+// partial sums.
 __global__ __launch_bounds__(kThreads) void OneShotAllReduceKernel(
     const __grid_constant__ CollectiveParams<AllReduceOp> params) {
   const AllReduceOp& op = params.op;
   const int row_packets = op.out.normed.width / 4;
-  PrefetchToL2(op.next_norm + (blockIdx.x * kThreads + threadIdx.x) % row_packets * 4);
-  ReleaseSuccessor();  // A GEMM, which reads only weights until it has waited.
-  AwaitPredecessor();
-  LlChannel channel(params.buffers);
   const int packets = op.rows * row_packets;
+  ReleaseSuccessor();  // A GEMM, which reads only weights until it has waited.
+  LlChannel channel(params.buffers);
   for (int i = channel.lane(); i - Lane() < packets; i += gridDim.x * kThreads) {
-    const int row = i < packets ? i / row_packets : -1;
-    const int col = i % row_packets * 4;
-    const HiddenInputs epilogue_args = LoadHidden(op.out, op.next_norm, op.add, row, col);
+    const HiddenStore store(op.out, op.next_norm, op.add, i < packets ? i / row_packets : -1, i % row_packets * 4);
+    const uint2* own = reinterpret_cast<const uint2*>(op.partial) + i;
+    AwaitPredecessor();
     float4 sum = {};
     if (i < packets) {
       Packets all;
-      channel.AllGather(reinterpret_cast<const uint2*>(op.partial)[i], all);
+      channel.AllGather(*own, all);
       sum = SumInOrder(all, params.buffers.ranks);
     }
-    StoreHidden(op.out, epilogue_args, op.add, row, col, sum);
+    store(sum);
   }
 }
 
 // Of every ranks * kWarpSize packets, each rank is given kWarpSize. A thread sends each rank its packet, reduces the
 // ones that it gets to one, and shares that. It calls `store` with its whole warp, perhaps for packets past the end.
-// What `reduce` and `store` need for a packet, `prepare` loads while the packets travel.
+// What `reduce` and `store` need for a packet, `prepare` loads while the kernel before this one runs.
 template <typename Load, typename Prepare, typename Reduce, typename Store>
 __device__ inline void TwoShot(const LlBuffers& buffers, int packets, Load load, Prepare prepare, Reduce reduce,
                                Store store) {
   LlChannel channel(buffers);
   const int ranks = buffers.ranks;
   for (int i = (channel.lane() - Lane()) * ranks + Lane(); i - Lane() < packets; i += gridDim.x * kThreads * ranks) {
-    Packets all;
     decltype(prepare(0)) prepared[kMaxGroupRanks];
-#pragma unroll
-    for (int r = 0; r < kMaxGroupRanks; ++r) {
-      all[r] = r < ranks && i + r * kWarpSize < packets ? load(i + r * kWarpSize) : uint2{};
-    }
     const auto own = prepare(i + buffers.rank * kWarpSize);
 #pragma unroll
     for (int r = 0; r < kMaxGroupRanks; ++r) {
       if (r < ranks) prepared[r] = prepare(i + r * kWarpSize);
+    }
+    AwaitPredecessor();
+    Packets all;
+#pragma unroll
+    for (int r = 0; r < kMaxGroupRanks; ++r) {
+      all[r] = r < ranks && i + r * kWarpSize < packets ? load(i + r * kWarpSize) : uint2{};
     }
     channel.AllToAll(all);
     channel.AllGather(reduce(all, own), all);
@@ -149,27 +149,16 @@ __global__ __launch_bounds__(kThreads) void TwoShotAllReduceKernel(
   const AllReduceOp& op = params.op;
   const int row_packets = op.out.normed.width / 4;
   const int packets = op.rows * row_packets;
-  struct Place {
-    int row;
-    int col;
-    HiddenInputs inputs;
-  };
   ReleaseSuccessor();  // As above.
-  AwaitPredecessor();
   TwoShot(
       params.buffers, packets, [&](int i) { return reinterpret_cast<const uint2*>(op.partial)[i]; },
       [&](int i) {
-        const int row = i < packets ? i / row_packets : -1;
-        const int col = i % row_packets * 4;
-        return Place{row, col, LoadHidden(op.out, op.next_norm, op.add, row, col)};
+        return HiddenStore(op.out, op.next_norm, op.add, i < packets ? i / row_packets : -1, i % row_packets * 4);
       },
-      [&](const Packets& all, const Place& place) {
-        const float4 sum = SumInOrder(all, params.buffers.ranks);
-        return PackBf16(op.add ? sum + UnpackBf16(place.inputs.residual) : sum);
+      [&](const Packets& all, const HiddenStore& store) {
+        return PackBf16(store.PlusResidual(SumInOrder(all, params.buffers.ranks)));
       },
-      [&](const Place& place, uint2 sum) {
-        StoreHidden(op.out, place.inputs, /*add=*/false, place.row, place.col, UnpackBf16(sum));
-      });
+      [&](const HiddenStore& store, uint2 sum) { store.Replace(UnpackBf16(sum)); });
 }
 
 // A scatter and an all-gather, so that the first rank's link carries the data twice and not once for each rank.

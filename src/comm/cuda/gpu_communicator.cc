@@ -73,6 +73,7 @@ class GpuCommunicator final : public Communicator {
     const size_t count = static_cast<size_t>(op.rows) * op.out.normed.width;
     const size_t bytes = count * sizeof(Bf16);
     const bool is_large = op.rows > kMaxExactRows && (UsesNccl() || group_->is_loopback);
+    if (!op.follows_partial) SelectStream(device_).Fence();
     if (!is_large && bytes < group_->crossovers.nccl_all_reduce) {
       return RunCustom(bytes < group_->crossovers.two_shot_all_reduce ? LaunchOneShot : LaunchTwoShot, op);
     }

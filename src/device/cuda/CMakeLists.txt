@@ -8,9 +8,9 @@ endif()
 
 winnow_library(cuda
   SOURCES
-    benchmark_support.cc cublas_lt.cc cuda_device.cc stream.cc transfer.cc
+    benchmark_support.cc cuda_device.cc gemm_library.cc stream.cc transfer.cc
     kernels/probe.cu kernels/rowwise.cu kernels/sampler.cu
-    kernels/gemm/gemm.cu kernels/gemm/helpers.cu kernels/gemm/sm100_fp4.cu kernels/gemm/sm80.cu
+    kernels/gemm/gemm.cu kernels/gemm/helpers.cu kernels/gemm/library.cu kernels/gemm/sm80.cu
     kernels/gemm/sm80_large_m.cu kernels/gemm/sm90_fp8.cu kernels/gemm/sm90_large_m.cu kernels/gemm/sm90_small_m.cu
     kernels/gqa/attention.cu kernels/gqa/finish_projections.cu
     kernels/indexer/score_prefill_sm90.cu kernels/indexer/score_sm80.cu kernels/indexer/top_k.cu
@@ -27,4 +27,7 @@ if(WINNOW_EMULATE_CUDA)
 else()
   target_sources(winnow_cuda PRIVATE tma_descriptor.cc)
   target_link_libraries(winnow_cuda PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+  foreach(family IN LISTS cutlass_families)
+    winnow_cutlass(winnow_cuda cutlass/sm${family}.cu ${family}f)
+  endforeach()
 endif()

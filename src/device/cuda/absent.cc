@@ -11,10 +11,8 @@ CudaDriver FindCudaDriver() { return {}; }
 
 std::optional<std::string> WhyCudaIsUnusable(int /*gpu*/) { return kReason; }
 
-std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& /*options*/, const cuda::Fp4Library& /*fp4_library*/) {
+std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& /*options*/, const cuda::GemmLibrary& /*library*/) {
   throw Error("{}", kReason);
 }
-
-cuda::Fp4Library cuda::CublasLt() { return {}; }
 
 }  // namespace winnow

@@ -30,6 +30,8 @@ inline constexpr int kRingCodeBytes = 4 * 1024;
 inline constexpr int kRingBytes = kRingCodeBytes + 256;
 inline constexpr int kSecondRecordsBytes = 512;  // More, for a ring that two tiles share.
 inline constexpr int kMaxRingStages = 4;
+inline constexpr int kEarlyPasses = 2;                        // Of the epilogue, that get ready before the loop.
+inline constexpr size_t kSkinnyCommonBytes = 5 * 1024 + 128;  // After the rings.
 
 WINNOW_PORTABLE constexpr int RingStages(int unit_bytes) {
   return kRingCodeBytes / unit_bytes < kMaxRingStages ? kRingCodeBytes / unit_bytes : kMaxRingStages;
@@ -73,10 +75,14 @@ inline constexpr int kLargeMCommonBytes = 22'528;  // Beside the stages.
 // With FP8 activations a stage has two units, and so the bytes of one in BF16.
 inline constexpr int kFp8StageCols = 2 * kUnitCols;
 
-// FP4 GEMMs take rows in groups, and as many groups at a time as there is room for.
-inline constexpr int kFp4Rows = 128;
-inline constexpr size_t kFp4StagingBytes = size_t{256} << 20;
-inline constexpr size_t kFp4ScratchBytes = size_t{32} << 20;
+// A library takes an expert's rows in groups, and as many groups at a time as there is room for.
+inline constexpr int kLibraryGroupRows = 512;
+inline constexpr int kMaxLibraryGroups = 128;
+inline constexpr size_t kLibraryStagingBytes = size_t{512} << 20;
+inline constexpr size_t kLibraryScratchBytes = size_t{1} << 20;
+
+// A slice has room for one of two numbers of logits, so that the router finds them at constant offsets.
+constexpr int RouterStride(int experts) { return experts <= kMaxExperts / 2 ? kMaxExperts / 2 : kMaxExperts; }
 
 inline constexpr int kMaxRouterSlices = 8;
 inline constexpr int kMaxSlicedRows = 2048;  // More make enough large-M jobs by themselves.
@@ -84,11 +90,11 @@ inline constexpr int kMaxSlicedRows = 2048;  // More make enough large-M jobs by
 // Those of up to kMmaRows rows, and the shared expert.
 inline constexpr int kMaxChainedGroups = kMmaRows * kMaxExpertsPerToken + 1;
 
-// The experts' fused down GEMM: a warp for each of one row's experts, and BF16 results for every choice.
+// The experts' fused down GEMM: a warp for each of one row's experts, and a tile of results for every choice.
 inline constexpr int kMaxDownWarps = 9;
 
 constexpr size_t DownSharedBytes(int warps, int rows, int pairs) {
-  return SkinnyWarpBytes(rows) * warps + sizeof(Bf16) * kTileRows * pairs;
+  return SkinnyWarpBytes(rows) * warps + sizeof(float) * kTileRows * pairs;
 }
 
 // Attention takes the selection in splits, which it combines in order, and a split in tiles.
@@ -166,7 +172,8 @@ inline constexpr int kMaxChunkedRows = 256;
 inline constexpr size_t kStaticSharedBytes = 1024;
 inline constexpr size_t kPortableDynamicBytes = kPortableSharedBytes - kStaticSharedBytes;
 
-static_assert((SkinnyWarpBytes(kMmaRows) + kSecondRecordsBytes) * kSkinnyWarps <= kPortableDynamicBytes);
+static_assert((SkinnyWarpBytes(kMmaRows) + kSecondRecordsBytes) * kSkinnyWarps + kSkinnyCommonBytes <=
+              kPortableDynamicBytes);
 static_assert(kSm80SharedBytes <= kPortableDynamicBytes);
 static_assert(DownSharedBytes(kMaxDownWarps, kMmaRows, (kMaxExpertsPerToken + 1) * kMmaRows) <= kPortableDynamicBytes);
 static_assert(AttentionSharedBytes(2, 2, 2048) <= kPortableDynamicBytes);

@@ -2,6 +2,8 @@
 
 #include <array>
 #include <cstdlib>
+#include <functional>
+#include <map>
 #include <utility>
 
 #include "base/affinity.h"
@@ -19,8 +21,8 @@ namespace cuda {
 namespace {
 
 // By default CUDA loads a kernel at its first launch. That takes memory after the plan was made, and it waits for the
-// kernels that are running, which deadlocks if one of those waits for a peer. This covers NCCL's and cuBLASLt's kernels
-// too. It is set before main, while no other thread can be reading the environment.
+// kernels that are running, which deadlocks if one of those waits for a peer. This covers NCCL's kernels too.
+// It is set before main, while no other thread can be reading the environment.
 [[maybe_unused]] const int kEagerLoading = setenv("CUDA_MODULE_LOADING", "EAGER", /*replace=*/1);
 
 std::vector<int> CoresNearGpu(int gpu) {
@@ -70,12 +72,12 @@ class StreamGraph final : public Graph {
 class CudaDevice final : public GpuSpec<Device> {
  public:
   CudaDevice(const DeviceOptions& options, std::vector<int> nearby_cores, std::string name, const Gpu& real,
-             const Gpu& target, Fp4Library fp4_library)
+             const Gpu& target, GemmLibrary library)
       : GpuSpec(std::move(name), real.capability, target),
         nearby_cores_(std::move(nearby_cores)),
         stream_(target, options.wait_timeout),
         uploader_(stream_),
-        fp4_library_(std::move(fp4_library)) {
+        library_(std::move(library)) {
     // On a GPU that other programs use too, our part of what is taken can only be estimated.
     const DeviceMemory memory = Memory();
     const size_t taken = memory.total - memory.free;
@@ -105,16 +107,10 @@ class CudaDevice final : public GpuSpec<Device> {
   std::span<const int> NearbyCores() const override { return nearby_cores_; }
 
   void ReserveWorkspace(const Workload& workload) override {
-    const bool wants_fp4 = stream_.gpu().fp4_cores && workload.fp4_activations;
-    if (wants_fp4 && !std::exchange(fp4_checked_, true) && !PassesFp4Check(*this)) fp4_library_ = nullptr;
-    workspace_memory_.reset();
-    workspace_memory_ = Allocate(LayOutWorkspace(stream_.gpu(), workload, nullptr).bytes);
-    workspace_ = LayOutWorkspace(stream_.gpu(), workload, workspace_memory_.get());
-    if (wants_fp4 && fp4_library_) workspace_.fp4_library = &fp4_library_;
-    Fill(workspace_memory_.get(), 0xFF, workspace_.bytes);  // NaN, so that a read of what was never written shows.
-    Fill(workspace_.finished_blocks, 0, sizeof(unsigned));
-    Fill(workspace_.inner_tiles, 0, sizeof(unsigned) * kMaxChainedGroups);
-    Fill(workspace_.sparse_tile_counters, 0, sizeof(QueryTileCounters));
+    LibraryFormats formats = ChooseLibraryFormats(stream_.gpu(), workload);
+    formats = {formats.bf16 && Trusts(WeightFormat::kBf16), formats.fp8 && Trusts(WeightFormat::kFp8),
+               formats.fp4 && Trusts(WeightFormat::kFp4)};
+    ReserveWith(workload, formats);
   }
 
   void Upload(void* to, const void* from, size_t bytes) override {
@@ -161,12 +157,33 @@ class CudaDevice final : public GpuSpec<Device> {
  private:
   void Select() const { stream_.Select(); }
 
+  // Whether the library passes its check in that format.
+  bool Trusts(WeightFormat format) {
+    if (!trusted_.contains(format)) {
+      const auto reserve = std::bind_front(&CudaDevice::ReserveWith, this);
+      trusted_[format] = PassesLibraryCheck(*this, format, LeastLibraryRows(stream_.gpu(), format), reserve);
+    }
+    return trusted_[format];
+  }
+
+  void ReserveWith(const Workload& workload, const LibraryFormats& formats) {
+    workspace_memory_.reset();
+    workspace_memory_ = Allocate(LayOutWorkspace(stream_.gpu(), workload, nullptr).bytes);
+    workspace_ = LayOutWorkspace(stream_.gpu(), workload, workspace_memory_.get());
+    workspace_.library_formats = formats;
+    workspace_.library = &library_;
+    Fill(workspace_memory_.get(), 0xFF, workspace_.bytes);  // NaN, so that a read of what was never written shows.
+    Fill(workspace_.finished_blocks, 0, sizeof(unsigned));
+    Fill(workspace_.inner_tiles, 0, sizeof(unsigned) * kMaxChainedGroups);
+    Fill(workspace_.sparse_tile_counters, 0, sizeof(QueryTileCounters));
+  }
+
   std::vector<int> nearby_cores_;
   size_t driver_bytes_ = 0;
   Stream stream_;
   Uploader uploader_;
-  Fp4Library fp4_library_;  // Empty if it failed its check.
-  bool fp4_checked_ = false;
+  GemmLibrary library_;
+  std::map<WeightFormat, bool> trusted_;
   Buffer workspace_memory_{nullptr, nullptr};
   Workspace workspace_;
   std::unique_ptr<BenchmarkSupport> benchmark_support_ = MakeBenchmarkSupport(*this);
@@ -210,23 +227,25 @@ std::optional<std::string> WhyCudaIsUnusable(int gpu) {
   return std::nullopt;
 }
 
-std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options, const cuda::Fp4Library& fp4_library) {
+std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options, const cuda::GemmLibrary& library) {
   cuda::SelectGpu(options.gpu);
   cudaDeviceProp properties{};
   cuda::Check(cudaGetDeviceProperties(&properties, options.gpu), "describing the GPU");
-  const cuda::Gpu real = {.capability = properties.major * 10 + properties.minor,
+  const int capability = properties.major * 10 + properties.minor;
+  const cuda::GemmLibrary built = cuda::BuiltLibrary(capability);
+  const cuda::Gpu real = {.capability = capability,
                           .multiprocessors = properties.multiProcessorCount,
                           .shared_bytes = properties.sharedMemPerBlockOptin,
+                          .library = built != nullptr,
                           .warpgroups = cuda::HasWarpgroupKernelsForCurrentGpu()};
   const std::vector<int> cores = cuda::CoresNearGpu(options.gpu);
   const ScopedAffinity affinity(cores);  // For its pinned memory, and the threads that copy into that.
   const auto open = [&](const cuda::Gpu& target) {
-    return std::make_unique<cuda::CudaDevice>(options, cores, properties.name, real, target,
-                                              fp4_library ? fp4_library : cuda::CublasLt());
+    return std::make_unique<cuda::CudaDevice>(options, cores, properties.name, real, target, library ? library : built);
   };
   cuda::Gpu target = cuda::DispatchAs(real, options.cuda_capability);
-  if (fp4_library) {  // As on Blackwell.
-    target.fp4_cores = true;
+  if (library) {  // As on Blackwell.
+    target.library = true;
     target.warpgroups = false;
   }
   if (!target.IsUntried()) return open(target);

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "device/cuda/fp4_library.h"
+#include "device/cuda/gemm_library.h"
 #include "device/device.h"
 
 namespace winnow {
@@ -22,9 +22,8 @@ CudaDriver FindCudaDriver();
 // Nothing if this build can run on that GPU.
 std::optional<std::string> WhyCudaIsUnusable(int gpu);
 
-// Any GPU can be given a library to use in place of Blackwell's cuBLASLt, which is how the kernels around it are
-// tested.
-std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options, const cuda::Fp4Library& fp4_library = {});
+// Any GPU can be given a library to use as Blackwell uses CUTLASS, which is how the kernels around it are tested.
+std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& options, const cuda::GemmLibrary& library = {});
 
 namespace cuda {
 

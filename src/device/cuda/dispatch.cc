@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "checkpoint/scheme.h"
+#include "device/cuda/gemm_library.h"
 
 namespace winnow::cuda {
 namespace {
@@ -45,6 +46,7 @@ Gpu DispatchAs(const Gpu& real, std::optional<int> capability) {
   if (*capability == 80 || *capability == 87) shared_bytes = size_t{163} * 1024;
   if (*capability >= 90 && *capability < 120) shared_bytes = size_t{227} * 1024;
   Gpu target = {*capability, real.multiprocessors, std::min(shared_bytes, real.shared_bytes)};
+  target.library &= real.library && *capability / 10 == real.capability / 10;
   target.warpgroups &= real.warpgroups;
   return target;
 }
@@ -221,19 +223,35 @@ JobRing ChooseSmallMRing(const Gpu& gpu, const GemmKernel& kernel, std::span<con
   return {input_bytes, code_bytes, stage_bytes, stages, beside + static_cast<size_t>(stages) * stage_bytes};
 }
 
-bool SuitsFp8Cores(const MatrixShape& shape) {
+WeightFormat InputFormat(const MatrixShape& shape) {
   const Encoding& encoding = shape.encoding;
+  if (!shape.quantized_inputs || shape.transposed) return WeightFormat::kBf16;
+  if (encoding == kNvfp4) return WeightFormat::kFp4;
   const bool by_channel = encoding.format == WeightFormat::kFp8 && encoding.group_cols >= shape.cols;
   const bool in_blocks = encoding.HasFp8Blocks(kUnitCols) && encoding.group_cols % kFp8StageCols == 0;
-  return shape.quantized_inputs && !shape.transposed && shape.cols % kFp8StageCols == 0 && (by_channel || in_blocks);
+  return shape.cols % kFp8StageCols == 0 && (by_channel || in_blocks) ? WeightFormat::kFp8 : WeightFormat::kBf16;
 }
 
-bool SuitsFp4Cores(const MatrixShape& shape, int rows) {
-  constexpr int kLeastRows = 512;
-  const size_t copy_bytes = size_t{9} * RoundUp(shape.rows, kFp4Rows) * shape.cols / 16;
-  const size_t group_bytes = sizeof(Bf16) * kFp4Rows * (shape.rows + shape.cols);
-  return shape.quantized_inputs && ChooseDequantizer(shape) == Dequantizer::kFp4 &&
-         rows >= std::max(kLeastRows, kFp4Rows * shape.count) && copy_bytes + group_bytes <= kFp4StagingBytes;
+std::optional<WeightFormat> LibraryFormats::For(WeightFormat input_format) const {
+  if ((input_format == WeightFormat::kFp8 && fp8) || (input_format == WeightFormat::kFp4 && fp4)) return input_format;
+  return bf16 ? std::optional(WeightFormat::kBf16) : std::nullopt;
+}
+
+LibraryFormats ChooseLibraryFormats(const Gpu& gpu, const Workload& workload) {
+  if (!gpu.library || workload.rows < kLibraryGroupRows) return {};
+  return {.bf16 = gpu.capability < 120, .fp8 = workload.fp8_activations, .fp4 = workload.fp4_activations};
+}
+
+// Workstation cards have a quarter of the others' bandwidth.
+int LeastLibraryRows(const Gpu& gpu, WeightFormat format) {
+  return BitsPerWeight(format) * (gpu.capability < 120 ? 16 : 64);
+}
+
+bool SuitsLibrary(const Gpu& gpu, WeightFormat format, const GemmSize& size, int rows, int matrices) {
+  const LibraryMatrices weights = {format, size.tiles * kTileRows, size.units * kUnitCols};
+  const size_t group_bytes = sizeof(Bf16) * kLibraryGroupRows * (weights.rows + weights.cols + kUnitCols);
+  return size.batches == 1 && rows >= std::max(kLibraryGroupRows, LeastLibraryRows(gpu, format) * matrices) &&
+         weights.Bytes() + group_bytes <= kLibraryStagingBytes;
 }
 
 int MaxSplitRows(int heads) { return std::clamp(1024 / heads, 1, 64); }

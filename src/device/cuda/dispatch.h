@@ -6,6 +6,7 @@
 #include <span>
 
 #include "device/cuda/config.h"
+#include "device/device_spec.h"
 #include "device/gqa_ops.h"
 #include "device/tensors.h"
 
@@ -19,8 +20,8 @@ namespace winnow::cuda {
 struct Gpu {
   int capability = 0;  // 90 is 9.0.
   int multiprocessors = 0;
-  size_t shared_bytes = 0;  // The most that one block may use.
-  bool fp4_cores = capability >= 100;
+  size_t shared_bytes = 0;                                        // The most that one block may use.
+  bool library = capability / 10 == 10 || capability / 10 == 12;  // It has a GemmLibrary.
   bool warpgroups = capability == 90;  // Hopper's own instructions, which only a build for sm_90a has.
 
   bool HasDependentLaunch() const { return capability >= 90; }
@@ -153,12 +154,26 @@ struct JobRing {
 JobRing ChooseLargeMRing(const Gpu& gpu, int job_rows, int unit_bytes);
 JobRing ChooseSmallMRing(const Gpu& gpu, const GemmKernel& kernel, std::span<const GemmSize> sizes);
 
-// Whether Hopper's large-M kernel may give a matrix's GEMM to the FP8 tensor cores.
-bool SuitsFp8Cores(const MatrixShape& shape);
+// What tensor cores that have the format may round a large GEMM's inputs to: BF16, FP8 or FP4.
+WeightFormat InputFormat(const MatrixShape& shape);
 
-// Whether FP4 tensor cores may and should take a matrix's GEMM, where there are any. Its weights are first copied
-// into their layout, which only so many rows for each matrix repay. `rows` is the total over its experts.
-bool SuitsFp4Cores(const MatrixShape& shape, int rows);
+// Those of the three in which a GPU's library is to be used.
+struct LibraryFormats {
+  bool bf16 = false;
+  bool fp8 = false;
+  bool fp4 = false;
+
+  bool Any() const { return bf16 || fp8 || fp4; }
+  std::optional<WeightFormat> For(WeightFormat input_format) const;
+};
+
+LibraryFormats ChooseLibraryFormats(const Gpu& gpu, const Workload& workload);
+
+// A library needs the weights copied into its own layout, which only so many rows for each matrix repay.
+int LeastLibraryRows(const Gpu& gpu, WeightFormat format);
+
+// `rows` is the total over the `matrices`.
+bool SuitsLibrary(const Gpu& gpu, WeightFormat format, const GemmSize& size, int rows, int matrices);
 
 struct MlaConfig {
   int head_tiles = 1;  // Of kMmaRows heads, in one block.

@@ -54,7 +54,7 @@ size_t EstimateDriverBytes(const Gpu& gpu) {
 std::string TierName(const Gpu& gpu) {
   return fmt::format("capability {}.{}: {}, {} KiB of shared memory, {} dependent launch{}", gpu.capability / 10,
                      gpu.capability % 10, gpu.warpgroups ? "wgmma" : "mma.sync", gpu.shared_bytes / 1024,
-                     gpu.HasDependentLaunch() ? "with" : "no", gpu.fp4_cores ? ", cuBLASLt for large NVFP4 GEMMs" : "");
+                     gpu.HasDependentLaunch() ? "with" : "no", gpu.library ? ", CUTLASS for large GEMMs" : "");
 }
 
 std::string GenerationName(int capability) {

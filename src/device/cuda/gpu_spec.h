@@ -16,7 +16,6 @@ namespace winnow::cuda {
 // Estimates of what the driver allocates by itself. The engine's GpuMemory test prints the real figures.
 size_t EstimateDriverBytes(const Gpu& gpu);
 inline constexpr size_t kGraphKernelBytes = size_t{5} << 10;
-inline constexpr size_t kCublasLtBytes = size_t{512} << 20;  // Its kernels take 338 MiB on an H200.
 
 std::string TierName(const Gpu& gpu);
 std::string GenerationName(int capability);
@@ -34,10 +33,7 @@ class GpuSpec : public Interface {
   std::string Generation() const final { return GenerationName(capability_); }
 
   size_t MatrixBytes(const MatrixShape& shape) const final { return PackedBytes(shape); }
-  size_t WorkspaceBytes(const Workload& workload) const final {
-    const bool loads_cublas_lt = gpu_.fp4_cores && workload.fp4_activations;
-    return LayOutWorkspace(gpu_, workload, nullptr).bytes + (loads_cublas_lt ? kCublasLtBytes : 0);
-  }
+  size_t WorkspaceBytes(const Workload& workload) const final { return LayOutWorkspace(gpu_, workload, nullptr).bytes; }
   size_t GraphBytes(int64_t kernels) const final { return kGraphKernelBytes * kernels; }
 
   std::string KernelTier() const final { return TierName(gpu_); }

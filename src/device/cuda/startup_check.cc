@@ -1,7 +1,9 @@
 #include "device/cuda/startup_check.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -13,19 +15,30 @@
 namespace winnow::cuda {
 namespace {
 
-// Layers of experts in NVFP4. Weights and activations have scales that vary widely, so that a misplaced one shows.
+constexpr Encoding kFp8Blocks = {WeightFormat::kFp8, ScaleType::kF32, 128, 128};
+
+// Layers of experts. Weights and activations have scales that vary widely, so that a misplaced one shows.
 class Probe {
  public:
-  Probe(Device& device, int rows, int width = 128) : device_(device), rows_(rows), width_(width) {}
+  static constexpr int kExperts = 4;
+  static constexpr int kChosen = 2;
+
+  Probe(Device& device, const Encoding& encoding, int rows, int width)
+      : device_(device), encoding_(encoding), rows_(rows), width_(width) {}
+
+  Workload workload() const {
+    return {.rows = rows_,
+            .hidden = kHidden,
+            .expert_width = width_,
+            .experts = kExperts,
+            .experts_per_token = kChosen,
+            .fp8_activations = true,
+            .fp4_activations = true};
+  }
 
   // Returns what the layers add to the residual stream.
-  std::vector<float> Run(int layers, bool fp4_activations) {
-    device_.ReserveWorkspace({.rows = rows_,
-                              .hidden = kHidden,
-                              .expert_width = width_,
-                              .experts = kExperts,
-                              .experts_per_token = kChosen,
-                              .fp4_activations = fp4_activations});
+  std::vector<float> Run(int layers) {
+    matrices_ = 0;
     const size_t values = static_cast<size_t>(rows_) * kHidden;
     const std::vector<Bf16> input = Make(values, [](size_t i) { return ToBf16(RandomNormal(1, i)); });
     const Hidden hidden = {Take<Bf16>(values), {Take<Bf16>(values), Take<float>(values / kNormTile), kHidden, 1e-6F}};
@@ -49,8 +62,6 @@ class Probe {
 
  private:
   static constexpr int kHidden = 256;
-  static constexpr int kExperts = 4;
-  static constexpr int kChosen = 2;
 
   static float Varied(uint64_t key, size_t index) {
     return std::ldexp(1.0F, static_cast<int>(RandomBits(key, index) % 4) - 1);
@@ -83,24 +94,29 @@ class Probe {
   void Fill(const Matrix& matrix, int index, Placement placement) {
     const size_t values = size_t{kHidden} * width_;
     const uint64_t key = DeriveKey(4, ++matrices_);
-    const auto codes = Make(values / 2, [&](size_t i) { return static_cast<std::byte>(RandomBits(key, i)); });
-    const auto scales = Make(values / 16, [&](size_t i) { return std::byte{ToFp8(Varied(key + 1, i)).bits}; });
     const int cols = matrix.shape.cols;
+    const int bits = BitsPerWeight(encoding_.format);
+    const auto codes = Make(values * bits / 8, [&](size_t i) {
+      return static_cast<std::byte>(bits == 4 ? RandomBits(key, i) : ToFp8(3 * RandomNormal(key, i)).bits);
+    });
+    const auto floats = Make(values / kFp4Group, [&](size_t i) { return Varied(key + 1, i); });
+    const auto bytes = Make(floats.size(), [&](size_t i) { return ToFp8(floats[i]); });
+    const void* scales = bits == 4 ? static_cast<const void*>(bytes.data()) : floats.data();
     device_.WriteMatrix(matrix, index,
-                        {.encoding = kNvfp4,
+                        {.encoding = encoding_,
                          .rows = static_cast<int>(values) / cols,
                          .cols = cols,
                          .codes = codes.data(),
-                         .code_stride = static_cast<size_t>(cols) / 2,
-                         .scales = scales.data(),
-                         .group_stride = cols / 16,
+                         .code_stride = static_cast<size_t>(cols) * bits / 8,
+                         .scales = static_cast<const std::byte*>(scales),
+                         .group_stride = cols / encoding_.group_cols,
                          .factor = 0.01F},
                         placement);
   }
 
   MlpWeights Mlps(int count) {
-    const MlpWeights mlps = {Place({kNvfp4, 2 * width_, kHidden, count, /*gated=*/true}),
-                             Place({kNvfp4, kHidden, width_, count})};
+    const MlpWeights mlps = {Place({encoding_, 2 * width_, kHidden, count, /*gated=*/true}),
+                             Place({encoding_, kHidden, width_, count})};
     for (int i = 0; i < count; ++i) {
       Fill(mlps.gate_up, i, Placement::kGate);
       Fill(mlps.gate_up, i, Placement::kUp);
@@ -110,6 +126,7 @@ class Probe {
   }
 
   Device& device_;
+  Encoding encoding_;
   int rows_;
   int width_;
   int matrices_ = 0;
@@ -118,7 +135,7 @@ class Probe {
 
 // Runs `check`, which throws Error if it fails.
 template <typename Check>
-bool Passes(const char* path, const Check& check) {
+bool Passes(std::string_view path, const Check& check) {
   try {
     check();
     return true;
@@ -131,22 +148,34 @@ bool Passes(const char* path, const Check& check) {
 }  // namespace
 
 std::unique_ptr<Device> TunedOrPortable(std::unique_ptr<Device> tuned, std::unique_ptr<Device> portable) {
+  const auto run = [](Device& device, const Encoding& encoding, int rows, int width) {
+    Probe probe(device, encoding, rows, width);
+    device.ReserveWorkspace(probe.workload());
+    return probe.Run(4);
+  };
   const bool passes = Passes("The kernels for this GPU", [&] {
     // The wider experts' GEMMs are chained.
     for (const auto& [rows, width] : {std::pair{1, 128}, {6, 128}, {6, 256}, {130, 128}}) {
-      if (Probe(*tuned, rows, width).Run(4, false) != Probe(*portable, rows, width).Run(4, false))
+      if (run(*tuned, kNvfp4, rows, width) != run(*portable, kNvfp4, rows, width))
         throw Error("results differ for {} rows", rows);
     }
   });
   return std::move(passes ? tuned : portable);
 }
 
-bool PassesFp4Check(Device& device) {
-  return Passes("FP4 GEMMs", [&] {
-    // Rounding to FP4 twice gives about 0.15, and a misplaced scale over 0.5.
-    constexpr double kMostError = 0.25;
-    const std::vector<float> exact = Probe(device, 512).Run(1, false);
-    const std::vector<float> rounded = Probe(device, 512).Run(1, true);
+bool PassesLibraryCheck(Device& device, WeightFormat format, int expert_rows, const Reserve& reserve) {
+  const bool fp8 = format == WeightFormat::kFp8;
+  const bool fp4 = format == WeightFormat::kFp4;
+  const char* const name = fp4 ? "NVFP4" : fp8 ? "FP8" : "BF16";
+  return Passes(fmt::format("The library's {} GEMMs", name), [&] {
+    // Rounding twice gives about 0.15 in FP4, 0.045 in FP8 and 0.005 in BF16. A misplaced scale gives over 0.5.
+    const double most_error = fp4 ? 0.25 : fp8 ? 0.08 : 0.02;
+    const int rows = std::max(expert_rows * Probe::kExperts / Probe::kChosen, kLibraryGroupRows);
+    Probe probe(device, fp8 ? kFp8Blocks : kNvfp4, rows, 128);
+    reserve(probe.workload(), {});
+    const std::vector<float> exact = probe.Run(1);
+    reserve(probe.workload(), {.bf16 = !fp8 && !fp4, .fp8 = fp8, .fp4 = fp4});
+    const std::vector<float> rounded = probe.Run(1);
     double errors = 0;
     double squares = 0;
     for (size_t i = 0; i < exact.size(); ++i) {
@@ -154,8 +183,8 @@ bool PassesFp4Check(Device& device) {
       squares += std::pow(exact[i], 2);
     }
     const double error = std::sqrt(errors / squares);
-    if (!(error <= kMostError)) throw Error("their relative error is {:.2f}", error);
-    LogInfo("Large NVFP4 GEMMs round activations to FP4, with a relative error of {:.2f} in a test layer", error);
+    if (!(error <= most_error)) throw Error("their relative error is {:.2f}", error);
+    LogInfo("Large GEMMs use {} tensor cores, with a relative error of {:.3f} in a test layer", name, error);
   });
 }
 

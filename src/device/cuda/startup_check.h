@@ -1,7 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
+#include "device/cuda/dispatch.h"
 #include "device/device.h"
 
 // Before a path that no test could run is trusted, it must agree with the portable kernels on a small model of its own.
@@ -11,7 +13,11 @@ namespace winnow::cuda {
 // Returns the first if the two give the same bits, and otherwise the second.
 std::unique_ptr<Device> TunedOrPortable(std::unique_ptr<Device> tuned, std::unique_ptr<Device> portable);
 
-// Whether its results with Workload::fp4_activations are those without, but for the rounding of activations to FP4.
-bool PassesFp4Check(Device& device);
+// Reserves a device's workspace, with its library in use in just those formats.
+using Reserve = std::function<void(const Workload&, const LibraryFormats&)>;
+
+// Whether the library's results in `format` are the portable kernels', but for the rounding of that format. It takes
+// experts that have `expert_rows` rows each.
+bool PassesLibraryCheck(Device& device, WeightFormat format, int expert_rows, const Reserve& reserve);
 
 }  // namespace winnow::cuda

@@ -55,7 +55,8 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
     take(space.fp8_inputs, cols * workload.rows);
     take(space.fp8_scales, static_cast<size_t>(lines) * workload.rows);
   }
-  if (gpu.fp4_cores && workload.fp4_activations) take(space.fp4_memory, kFp4ScratchBytes + kFp4StagingBytes);
+  space.library_formats = ChooseLibraryFormats(gpu, workload);
+  if (space.library_formats.Any()) take(space.library_memory, kLibraryScratchBytes + kLibraryStagingBytes);
 
   // Each operation's arrays start here again: its first kernel writes only after the last operation has finished.
   const size_t start = next;
@@ -102,7 +103,8 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
   const int choices = workload.rows * workload.experts_per_token;
   const size_t pairs = rows + choices;
   const size_t groups = MaxExpertGroups(choices, workload.experts, kMmaRows);
-  take(space.router_logits, rows * ChooseRouterSlices(workload.hidden) * RoundUp(workload.experts, 4));
+  take(space.router_logits,
+       workload.experts > 0 ? rows * ChooseRouterSlices(workload.hidden) * RouterStride(workload.experts) : 0);
   take(space.expert_weights, choices);
   take(space.group_experts, groups);
   take(space.group_pairs, groups * kSm80Rows);

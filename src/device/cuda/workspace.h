@@ -5,7 +5,7 @@
 
 #include "device/cuda/config.h"
 #include "device/cuda/dispatch.h"
-#include "device/cuda/fp4_library.h"
+#include "device/cuda/gemm_library.h"
 #include "device/device_spec.h"
 #include "device/sequence_ops.h"
 
@@ -66,9 +66,10 @@ struct Workspace {
 
   PartialSample* partial_samples = nullptr;  // SampleOp.
 
-  // For FP4 GEMMs within any operation: kFp4ScratchBytes, then kFp4StagingBytes.
-  std::byte* fp4_memory = nullptr;
-  const Fp4Library* fp4_library = nullptr;  // Null where the other kernels do them all.
+  // For a library's GEMMs within any operation: kLibraryScratchBytes, then kLibraryStagingBytes.
+  std::byte* library_memory = nullptr;
+  LibraryFormats library_formats;
+  const GemmLibrary* library = nullptr;
 
   size_t bytes = 0;
 };

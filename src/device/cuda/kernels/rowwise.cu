@@ -14,7 +14,7 @@ __global__ __launch_bounds__(kThreads) void GatherKernel(const __grid_constant__
   const int col = static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * 4;
   const int source = op.index != nullptr ? op.index[row] : row;
   const float4 values = source >= 0 && col < width ? Load4(op.source + int64_t{source} * width + col) : float4{};
-  StoreHidden(op.out, op.next_norm, /*add=*/false, col < width ? row : -1, col, values);
+  HiddenStore(op.out, op.next_norm, /*add=*/false, col < width ? row : -1, col).Replace(values);
 }
 
 // A block takes a line.

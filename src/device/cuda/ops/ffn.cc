@@ -9,13 +9,14 @@
 namespace winnow::cuda {
 namespace {
 
-// Each slice of columns is a batch, with logits of its own.
+// Each slice of columns is a batch, with logits of its own. The router's kernel has time to find the RMS.
 Gemm RouterLogits(const Gpu& gpu, const Workspace& space, const RouteOp& op) {
   const MatrixShape& shape = op.router.gate.shape;
   WINNOW_CHECK(!shape.encoding.IsQuantized());  // Records cannot be sliced so.
   const int slices = gpu.warpgroups && op.rows.count > kMaxSlicedRows ? 1 : ChooseRouterSlices(shape.cols);
-  const int stride = RoundUp(shape.rows, 4);
-  Gemm gemm = Unsplit(op.router.gate, op.rows.count, From(op.x), To(space.router_logits, slices * stride, stride));
+  const int stride = RouterStride(shape.rows);
+  Gemm gemm = Unsplit(op.router.gate, op.rows.count, From(op.x.values, op.x.width),
+                      To(space.router_logits, slices * stride, stride));
   gemm.batches = slices;
   gemm.weights.units /= slices;
   gemm.weights.matrix_stride = gemm.weights.units;
@@ -33,8 +34,8 @@ void Route(Stream& stream, const Workspace& space, const RouteOp& op, const Expe
   const Gemm logits = RouterLogits(stream.gpu(), space, op);
   Launch(stream, space, {logits});
   float* const weights = op.moe.weights != nullptr ? op.moe.weights : space.expert_weights;
-  const RouteParams route = {op.rows, op.router, space.router_logits,  logits.batches, op.moe.chosen,
-                             weights, groups,    space.finished_blocks};
+  const RouteParams route = {op.rows,       op.router, op.x,   space.router_logits,  logits.batches,
+                             op.moe.chosen, weights,   groups, space.finished_blocks};
   LaunchRoute(stream, route);
   if (groups.size > kMmaRows) LaunchPermute(stream, route);
 }
@@ -68,18 +69,15 @@ std::vector<Gemm> Chained(std::vector<Gemm> gemms, const std::vector<Gemm>& take
 
 // The grouped GEMMs of an ExpertsOp.
 struct ExpertGemms {
-  ExpertGemms(const Workspace& space, const ExpertsOp& op, const GemmKernel& kernel) {
+  ExpertGemms(const Gpu& gpu, const Workspace& space, const ExpertsOp& op, const GemmKernel& kernel) {
     const int rows = op.rows.count;
     const int per_token = op.moe.experts_per_token;
     const int choices = rows * per_token;
     const int pairs_per_row = per_token + 1;
     const int hidden = op.x.width;
     const bool has_shared = op.shared.down.data != nullptr;
-    const bool on_fp4_cores = space.fp4_library != nullptr && SuitsFp4Cores(op.routed.gate_up.shape, choices) &&
-                              SuitsFp4Cores(op.routed.down.shape, choices) && !kernel.IsSkinny();
     Bf16* const outputs = op.moe.outputs != nullptr ? op.moe.outputs : space.expert_outputs;
     width = std::max(op.routed.down.shape.cols, has_shared ? op.shared.down.shape.cols : 0);
-    groups = GroupsOf(space, choices, op.routed.down.shape.count, on_fp4_cores ? kFp4Rows : kernel.rows);
 
     // The shared expert goes first: it needs no routing, so it keeps the memory busy meanwhile.
     if (has_shared) {
@@ -94,10 +92,11 @@ struct ExpertGemms {
     gate_up.back().follows_routing = true;
     down.push_back(Unsplit(op.routed.down, rows, From(space.inner, width), To(outputs, hidden)));
     down.back().input.lines_per_row = pairs_per_row;
-    for (Gemm* routed : {&gate_up.back(), &down.back()}) {
-      routed->groups = groups;
-      routed->on_fp4_cores = on_fp4_cores;
-    }
+    const int experts = op.routed.down.shape.count;
+    const auto suits_library = [&](const Gemm& gemm) { return SuitsLibrary(gpu, space, gemm, choices, experts); };
+    const bool for_library = suits_library(gate_up.back()) && suits_library(down.back());
+    groups = GroupsOf(space, choices, experts, for_library ? kLibraryGroupRows : kernel.rows);
+    gate_up.back().groups = down.back().groups = groups;
     for (Gemm& gemm : down) gemm.splits = ChooseSplits({.rows = hidden, .cols = width}, per_token);
   }
 
@@ -111,7 +110,8 @@ GemmKernel KernelFor(const Gpu& gpu, const Workspace& space, const ExpertsOp& op
   const int rows = op.rows.count;
   const int choices = rows * op.moe.experts_per_token;
   const MatrixShape& down = op.routed.down.shape;
-  if (space.fp8_inputs != nullptr && SuitsFp8Cores(op.routed.gate_up.shape) && SuitsFp8Cores(down)) {
+  const auto takes_fp8 = [](const Matrix& matrix) { return InputFormat(matrix.shape) == WeightFormat::kFp8; };
+  if (space.fp8_inputs != nullptr && takes_fp8(op.routed.gate_up) && takes_fp8(op.routed.down)) {
     if (const auto kernel = ChooseFp8ExpertGemm(rows, choices, down.count)) return *kernel;
   }
   return ChooseExpertGemm(gpu, rows, choices, down, HasLeanCodes(op));
@@ -130,15 +130,16 @@ void LaunchMoe(Stream& stream, const Workspace& space, const RouteOp& route, con
                const CombineOp& combine) {
   const int rows = experts.rows.count;
   const GemmKernel kernel = KernelFor(stream.gpu(), space, experts);
-  const ExpertGemms gemms(space, experts, kernel);
+  const ExpertGemms gemms(stream.gpu(), space, experts, kernel);
   const MoeCombineParams weighted_sum = CombineParamsOf(space, combine);
   Route(stream, space, route, gemms.groups);
 
   if (FusesDown(rows, gemms.down.back().Size())) {
-    Launch(stream, space, kernel, gemms.gate_up);
+    // These blocks all run at once, and those that a multiprocessor gets on top of its share should start early.
+    Launch(stream, space, kernel, {gemms.gate_up.rbegin(), gemms.gate_up.rend()});
     const PackedMatrix shared = combine.has_shared ? Packed(experts.shared.down) : PackedMatrix{};
-    LaunchDownCombine(stream,
-                      {weighted_sum, Packed(experts.routed.down), shared, gemms.groups, space.inner, gemms.width});
+    LaunchDownCombine(stream, {weighted_sum, Packed(experts.routed.down), shared, gemms.groups, space.inner,
+                               gemms.width, stream.gpu().HasDependentLaunch()});
     return;
   }
   if (rows <= kMmaRows) {
@@ -161,7 +162,7 @@ void Launch(Stream& stream, const Workspace& space, const ExpertsOp& op) {
   WINNOW_CHECK(op.moe.outputs != nullptr);
   GemmKernel kernel = KernelFor(stream.gpu(), space, op);
   if (kernel.IsSkinny()) kernel = SmallestTiledKernel(stream.gpu());
-  const ExpertGemms gemms(space, op, kernel);
+  const ExpertGemms gemms(stream.gpu(), space, op, kernel);
   const Router sizes = {.gate = {{.rows = op.routed.down.shape.count}}, .experts_per_token = op.moe.experts_per_token};
   LaunchPermute(stream, {.rows = op.rows, .router = sizes, .chosen = op.moe.chosen, .groups = gemms.groups});
   Launch(stream, space, kernel, gemms.gate_up);

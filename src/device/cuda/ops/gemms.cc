@@ -1,6 +1,7 @@
 #include "device/cuda/ops/gemms.h"
 
 #include <algorithm>
+#include <optional>
 
 namespace winnow::cuda {
 
@@ -9,8 +10,7 @@ Gemm Unsplit(const Matrix& matrix, int rows, const GemmInput& input, const GemmO
           .rows = rows,
           .input = input,
           .output = output,
-          .on_fp8_cores = SuitsFp8Cores(matrix.shape),
-          .on_fp4_cores = matrix.shape.count == 1 && SuitsFp4Cores(matrix.shape, rows)};
+          .input_format = InputFormat(matrix.shape)};
 }
 
 Gemm Linear(const Matrix& matrix, int rows, const GemmInput& input, const GemmOutput& output) {
@@ -22,7 +22,7 @@ Gemm Linear(const Matrix& matrix, int rows, const GemmInput& input, const GemmOu
 Gemm PerHead(const Matrix& matrices, int rows, const GemmInput& input, const GemmOutput& output) {
   Gemm gemm = Unsplit(matrices, rows, input, output);
   gemm.batches = matrices.shape.count;
-  gemm.on_fp8_cores = false;
+  gemm.input_format = WeightFormat::kBf16;
   gemm.splits = ChooseSplits(matrices.shape, matrices.shape.count);
   return gemm;
 }
@@ -33,12 +33,22 @@ GemmKernel Choose(const Gpu& gpu, const Workspace& space, const std::vector<Gemm
   return ChooseGemm(gpu, gemms.empty() ? 0 : gemms.front().rows, sizes, space.partial_floats);
 }
 
+// Its outputs are BF16, so it leaves those that must be floats.
+bool SuitsLibrary(const Gpu& gpu, const Workspace& space, const Gemm& gemm, int rows, int matrices) {
+  const std::optional<WeightFormat> format = space.library_formats.For(gemm.input_format);
+  return format && gemm.output.epilogue != Epilogue::kFloat && SuitsLibrary(gpu, *format, gemm.Size(), rows, matrices);
+}
+
 void Launch(Stream& stream, const Workspace& space, const GemmKernel& kernel, std::vector<Gemm> gemms) {
-  const auto on_fp4_cores = [&](const Gemm& gemm) { return gemm.on_fp4_cores && space.fp4_library != nullptr; };
+  const auto is_for_library = [&](const Gemm& gemm) {
+    return gemm.groups.expert != nullptr ? gemm.groups.size == kLibraryGroupRows
+                                         : SuitsLibrary(stream.gpu(), space, gemm, gemm.rows, 1);
+  };
   for (const Gemm& gemm : gemms) {
-    if (on_fp4_cores(gemm)) LaunchFp4Gemm(stream, *space.fp4_library, space.fp4_memory, gemm);
+    const std::optional<WeightFormat> format = space.library_formats.For(gemm.input_format);
+    if (format && is_for_library(gemm)) LaunchLibraryGemm(stream, *space.library, *format, space.library_memory, gemm);
   }
-  std::erase_if(gemms, on_fp4_cores);
+  std::erase_if(gemms, is_for_library);
   LaunchGemms(stream, kernel, gemms,
               {space.row_scales, space.finished_blocks, space.partial_sums, space.fp8_inputs, space.fp8_scales});
 }

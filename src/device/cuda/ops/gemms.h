@@ -37,7 +37,10 @@ Gemm PerHead(const Matrix& matrices, int rows, const GemmInput& input, const Gem
 // The kernel for GEMMs of the same rows.
 GemmKernel Choose(const Gpu& gpu, const Workspace& space, const std::vector<Gemm>& gemms);
 
-// Those that suit FP4 tensor cores go there, if there are any, and the rest together to `kernel`.
+// Whether the GPU's library is to take a GEMM of so many rows in all, over so many matrices.
+bool SuitsLibrary(const Gpu& gpu, const Workspace& space, const Gemm& gemm, int rows, int matrices);
+
+// Those that suit the library go there, and the rest together to `kernel`.
 void Launch(Stream& stream, const Workspace& space, const GemmKernel& kernel, std::vector<Gemm> gemms);
 void Launch(Stream& stream, const Workspace& space, const std::vector<Gemm>& gemms);
 

@@ -25,7 +25,7 @@ void Launch(Stream& stream, const Workspace& space, const PrepareMlaOp& op) {
   if (has_index_queries) add(indexer.weights_proj, op.x, space.index_weights);
   if (op.index_cache != nullptr) {
     add(indexer.wk, op.x, space.index_key);
-    gemms.back().on_fp8_cores = false;  // It is small, and every later row's selection depends on it.
+    gemms.back().input_format = WeightFormat::kBf16;  // It is small, and every later selection depends on it.
   }
   if (op.latent_cache.keys != nullptr) add(attention.kv_a, op.x, space.latent);
   if (has_queries) {
@@ -36,6 +36,7 @@ void Launch(Stream& stream, const Workspace& space, const PrepareMlaOp& op) {
   gemms.clear();
   if (has_index_queries) add(indexer.wq_b, query_latent, space.index_queries);
   if (has_queries) add(attention.q_b, query_latent, space.queries);
+  for (Gemm& gemm : gemms) gemm.releases_early = true;
   Launch(stream, space, gemms);
 
   gemms.clear();

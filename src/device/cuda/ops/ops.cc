@@ -18,13 +18,16 @@ struct Launcher {
   const Op* after;
 
   void operator()(const ProjectOp& op) const {
+    // It may read the residual before it waits, which attention does not write.
+    const bool follows_attention = std::get_if<MlaOp>(before) != nullptr || std::get_if<GqaOp>(before) != nullptr;
+    if (op.add && !follows_attention) stream.Fence();
     Launch(stream, space, {Linear(op.weights, op.rows, From(op.x, op.Stride()), To(op.out, op.next_norm, op.add))});
   }
 
   void operator()(const LogitsOp& op) const {
     Gemm gemm = Linear(op.head, op.count, From(op.x), To(op.logits, op.Stride()));
     gemm.input.index = op.index;
-    gemm.on_fp8_cores = false;
+    gemm.input_format = WeightFormat::kBf16;
     Launch(stream, space, {gemm});
   }
 

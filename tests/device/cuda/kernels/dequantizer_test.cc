@@ -48,25 +48,33 @@ TEST(Dequantizers, TransposedScalesAreLookedUpUnlessTheyComeInBlocks) {
   }
 }
 
-TEST(Dequantizers, OnlyBlackwellGivesNvfp4ToFp4CoresAndOnlyManyRows) {
+TEST(Dequantizers, OnlyBlackwellUsesALibraryAndOnlyForManyRows) {
+  const auto gpu = [](int capability) { return cuda::Gpu{capability, 132, size_t{227} * 1024}; };
   for (const int capability : {80, 86, 89, 90, 100, 103, 120, 121}) {
-    const cuda::Gpu gpu = cuda::DispatchAs({121, 132, size_t{227} * 1024}, capability);
-    EXPECT_EQ(gpu.fp4_cores, capability >= 100);
-    EXPECT_EQ(gpu.IsUntried(), capability >= 100);
-    EXPECT_EQ(gpu.HasDependentLaunch(), capability >= 90);
+    EXPECT_EQ(gpu(capability).IsUntried(), capability >= 100);
+    EXPECT_EQ(cuda::DispatchAs(gpu(121), capability).library, capability >= 120);
+    const cuda::LibraryFormats formats =
+        cuda::ChooseLibraryFormats(gpu(capability), {.rows = 8192, .fp4_activations = true});
+    EXPECT_EQ(formats.For(WeightFormat::kFp4) == WeightFormat::kFp4, capability >= 100);
+    EXPECT_EQ(formats.For(WeightFormat::kFp8) == WeightFormat::kBf16, capability / 10 == 10);
+    EXPECT_FALSE(cuda::ChooseLibraryFormats(gpu(capability), {.rows = 511, .fp4_activations = true}).Any());
   }
-  const auto suits = [](MatrixShape shape, int rows) {
-    shape.quantized_inputs = true;
-    return cuda::SuitsFp4Cores(shape, rows);
-  };
   for (const Encoding& encoding : kEncodings) {
-    EXPECT_EQ(suits({encoding, 4096, 6144, 256}, 8 * 4096), encoding == kNvfp4) << Describe(encoding);
+    const WeightFormat format = cuda::InputFormat({.encoding = encoding, .cols = 6144, .quantized_inputs = true});
+    EXPECT_EQ(format == WeightFormat::kFp4, encoding == kNvfp4) << Describe(encoding);
   }
-  EXPECT_FALSE(suits({kNvfp4, 4096, 6144, 256}, 8 * 2048));
-  EXPECT_FALSE(suits({kNvfp4, 6144, 16384}, 511));
-  EXPECT_TRUE(suits({kNvfp4, 6144, 16384}, 512));
-  EXPECT_FALSE(suits({kNvfp4, 154880, 6144}, 8192)) << "its copy would not fit";
-  EXPECT_FALSE(cuda::SuitsFp4Cores({kNvfp4, 6144, 16384}, 512)) << "the checkpoint quantises only its weights";
+  EXPECT_EQ(cuda::InputFormat({kNvfp4, 6144, 16384}), WeightFormat::kBf16) << "only its weights are quantised";
+
+  const auto suits = [&](int capability, int outputs, int rows, int matrices) {
+    return cuda::SuitsLibrary(gpu(capability), WeightFormat::kFp4, {outputs / 16, 6144 / 64}, rows, matrices);
+  };
+  EXPECT_TRUE(suits(100, 4096, 8 * 2048, 256));
+  EXPECT_FALSE(suits(100, 4096, 8 * 1024, 256));
+  EXPECT_TRUE(suits(120, 4096, 8 * 8192, 256));
+  EXPECT_FALSE(suits(120, 4096, 8 * 4096, 256));
+  EXPECT_TRUE(suits(120, 4096, 512, 1));
+  EXPECT_FALSE(suits(100, 4096, 511, 1));
+  EXPECT_FALSE(suits(100, 154880, 8192, 1)) << "its copy would not fit";
 }
 
 }  // namespace

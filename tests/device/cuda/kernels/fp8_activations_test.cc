@@ -12,8 +12,6 @@
 namespace winnow::test {
 namespace {
 
-constexpr Encoding kFp8ByRow{WeightFormat::kFp8, ScaleType::kBf16, 1, kWholeRow};
-
 double RelativeError(const Doubles& actual, const Doubles& expected) {
   double errors = 0;
   double squares = 0;
@@ -26,14 +24,15 @@ double RelativeError(const Doubles& actual, const Doubles& expected) {
 
 TEST(Fp8Cores, TakeDeclaredMatricesWhoseScalesLastAStage) {
   const auto suits = [](const Encoding& encoding, int cols = 6144) {
-    return cuda::SuitsFp8Cores({.encoding = encoding, .rows = 4096, .cols = cols, .quantized_inputs = true});
+    return cuda::InputFormat({.encoding = encoding, .rows = 4096, .cols = cols, .quantized_inputs = true}) ==
+           WeightFormat::kFp8;
   };
   for (const Encoding& encoding : kEncodings) {
     const bool expected = encoding.format == WeightFormat::kFp8 && encoding.group_cols >= 128;
     EXPECT_EQ(suits(encoding), expected) << Describe(encoding);
   }
   EXPECT_FALSE(suits(kFp8, 192));
-  EXPECT_FALSE(cuda::SuitsFp8Cores({kFp8, 4096, 6144})) << "the checkpoint quantises only its weights";
+  EXPECT_EQ(cuda::InputFormat({kFp8, 4096, 6144}), WeightFormat::kBf16) << "the checkpoint quantises only its weights";
 }
 
 class CudaFp8Activations : public testing::Test {

@@ -47,8 +47,8 @@ __device__ inline uint4 LoadVolatile(const uint4* from) {
 }
 
 // A count by which blocks of one kernel hand data on. Whoever reads a count sees all that was written before it rose.
-__device__ inline void RaiseCount(unsigned* count) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(count) : "memory");
+__device__ inline void RaiseCount(unsigned* count, unsigned by) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(count), "r"(by) : "memory");
 }
 
 __device__ inline unsigned ReadCount(const unsigned* count) {
@@ -87,7 +87,7 @@ __device__ inline void CopyAsyncIf(bool wanted, uint2* to, const uint2* from) {
 // has a cache hint if part of its address is in a uniform register. So only constants may be added.
 class OpaquePlace {
  public:
-  __device__ explicit OpaquePlace(uint4* place)
+  __device__ explicit OpaquePlace(const void* place)
       : address_(__shfl_xor_sync(~0U, __shfl_xor_sync(~0U, SharedAddress(place), 1), 1)) {}
 
   __device__ OpaquePlace operator+(int places) const {
@@ -97,14 +97,17 @@ class OpaquePlace {
   }
 
   __device__ uint32_t address() const { return address_; }
-  __device__ uint4* pointer() const { return static_cast<uint4*>(__cvta_shared_to_generic(address_)); }
+  __device__ void* pointer() const { return __cvta_shared_to_generic(address_); }
 
  private:
   uint32_t address_;
 };
 
 // The same address, which then takes one register. Otherwise the compiler may keep its terms as well.
-__device__ inline uint4* Opaque(uint4* place) { return OpaquePlace(place).pointer(); }
+template <typename T>
+__device__ inline T* Opaque(T* place) {
+  return static_cast<T*>(OpaquePlace(place).pointer());
+}
 
 // Keeps the compiler from holding a local array in registers.
 __device__ inline void KeepInMemory(void* array) { asm volatile("" ::"l"(array) : "memory"); }
@@ -123,7 +126,7 @@ __device__ inline void CopyOnceIf(bool wanted, OpaquePlace to, const uint4* from
       "l"(from), "r"(int{wanted}), "l"(kEvictFirst)
       : "memory");
 #else
-  CopyAsyncIf(wanted, to.pointer(), from);
+  CopyAsyncIf(wanted, static_cast<uint4*>(to.pointer()), from);
 #endif
 }
 

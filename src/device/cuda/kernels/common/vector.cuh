@@ -84,11 +84,11 @@ struct Max {
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-// Every lane gets the result. `combine` must be commutative.
-template <typename T, typename Combine>
+// Over each run of kLanes lanes, all of which get the result. `combine` must be commutative.
+template <int kLanes = kWarpSize, typename T, typename Combine>
 __device__ inline T WarpReduce(T value, Combine combine) {
 #pragma unroll
-  for (int mask = kWarpSize / 2; mask > 0; mask /= 2) value = combine(value, ShuffleXor(value, mask));
+  for (int mask = kLanes / 2; mask > 0; mask /= 2) value = combine(value, ShuffleXor(value, mask));
   return value;
 }
 
@@ -163,49 +163,55 @@ __device__ inline float InverseRms(const Normed& x, unsigned row) {
   for (int left = quads - Lane(); left > 0; left -= kInFlight * kWarpSize, squares += kInFlight * kWarpSize) {
     float4 loaded[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) loaded[i] = i * kWarpSize < left ? squares[i * kWarpSize] : float4{};
+    for (int i = 0; i < kInFlight; ++i) loaded[i] = i * kWarpSize < left ? __ldcg(squares + i * kWarpSize) : float4{};
 #pragma unroll
     for (const float4& four : loaded) sum += Sum(four);
   }
   return rsqrtf(__fdividef(WarpReduce(sum, Add{}), static_cast<float>(x.width)) + x.epsilon);
 }
 
-// What StoreHidden reads. A kernel that loads it early does not wait for it at its end.
-struct HiddenInputs {
-  float4 weights;
-  uint2 residual;
+// Stores four values of a row, starting at `col`, as a Hidden, or as a Normed alone if there is no residual. It finds
+// its places and starts its loads when it is made, which a kernel may do long before it has the values. A negative row
+// stores nothing.
+class HiddenStore {
+ public:
+  HiddenStore() = default;
+
+  __device__ HiddenStore(const Hidden& out, const float* norm, bool add, int row, int col) {
+    if (row < 0) return;
+    const uint64_t at = uint64_t{static_cast<unsigned>(row)} * static_cast<unsigned>(out.normed.width) + col;
+    if (out.residual != nullptr) residual_ = reinterpret_cast<uint2*>(out.residual + at);
+    if (out.normed.values == nullptr) return;
+    weights_ = Load4(norm + col);
+    if (add && out.residual != nullptr) old_ = __ldcg(residual_);
+    normed_ = out.normed.values + at;
+    if (col % kNormTile == 0) squares_ = out.normed.squares + at / kNormTile;
+  }
+
+  __device__ float4 PlusResidual(float4 values) const { return values + UnpackBf16(old_); }
+
+  // A whole warp calls these, with four neighbouring lanes to each tile.
+  __device__ void operator()(float4 values) const { Replace(PlusResidual(values)); }
+
+  __device__ void Replace(float4 values) const {
+    if (residual_ != nullptr) {
+      const uint2 rounded = PackBf16(values);
+      *residual_ = rounded;
+      values = UnpackBf16(rounded);
+    }
+    if (normed_ != nullptr) Store4(normed_, values * weights_);
+    float squares = Sum(values * values);
+    squares += ShuffleXor(squares, 1);
+    squares += ShuffleXor(squares, 2);
+    if (squares_ != nullptr) *squares_ = squares;
+  }
+
+ private:
+  float4 weights_ = {};
+  uint2 old_ = {};
+  uint2* residual_ = nullptr;
+  Bf16* normed_ = nullptr;
+  float* squares_ = nullptr;
 };
-
-__device__ inline HiddenInputs LoadHidden(const Hidden& out, const float* norm, bool add, int row, int col) {
-  if (row < 0 || out.normed.values == nullptr) return {};
-  if (!add || out.residual == nullptr) return {Load4(norm + col)};
-  return {Load4(norm + col),
-          __ldcg(reinterpret_cast<const uint2*>(out.residual + int64_t{row} * out.normed.width + col))};
-}
-
-// Stores four values of a row, starting at `col`, as a Hidden, or as a Normed alone if there is no residual. A whole
-// warp calls it, with four neighbouring lanes to each tile. A negative row stores nothing.
-__device__ inline void StoreHidden(const Hidden& out, const HiddenInputs& in, bool add, int row, int col,
-                                   float4 values) {
-  const int64_t at = int64_t{row} * out.normed.width + col;
-  if (out.normed.values == nullptr) {
-    if (row >= 0) Store4(out.residual + at, values);
-    return;
-  }
-  if (out.residual != nullptr) {
-    const uint2 rounded = PackBf16(add ? values + UnpackBf16(in.residual) : values);
-    if (row >= 0) *reinterpret_cast<uint2*>(out.residual + at) = rounded;
-    values = UnpackBf16(rounded);
-  }
-  if (row >= 0) Store4(out.normed.values + at, values * in.weights);
-  float squares = Sum(values * values);
-  squares += ShuffleXor(squares, 1);
-  squares += ShuffleXor(squares, 2);
-  if (row >= 0 && col % kNormTile == 0) out.normed.squares[static_cast<uint64_t>(at) / kNormTile] = squares;
-}
-
-__device__ inline void StoreHidden(const Hidden& out, const float* norm, bool add, int row, int col, float4 values) {
-  StoreHidden(out, LoadHidden(out, norm, add, row, col), add, row, col, values);
-}
 
 }  // namespace winnow::cuda

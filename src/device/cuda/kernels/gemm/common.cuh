@@ -84,6 +84,16 @@ class WeightCursor {
   const std::byte* records_[kTiles];
 };
 
+// The largest magnitude among eight BF16 values, as the bits of a float. Those compare as magnitudes do, and NaN wins.
+__device__ inline int PeakBits(uint4 octet) {
+  int peak = 0;
+#pragma unroll
+  for (const uint32_t pair : {octet.x, octet.y, octet.z, octet.w}) {
+    peak = max(peak, static_cast<int>(max(pair & 0x7FFF0000, pair << 16 & 0x7FFF0000)));
+  }
+  return peak;
+}
+
 // What the epilogue needs to know of a row.
 struct EpilogueRow {
   int row;
@@ -201,52 +211,64 @@ struct alignas(16) SumTile {
     for (int i = 0; i < 4; ++i) values[Lane() % 4 * 2 + i % 2][Lane() / 4 + i / 2 * 8] = sums[i];
   }
 
-  __device__ float4 Read() const { return Load4(&values[Lane() / 4][Lane() % 4 * 4]); }
+  __device__ const float* Place(int row) const { return &values[row][Lane() % 4 * 4]; }
+  __device__ float4 Read() const { return Load4(Place(Lane() / 4)); }
 };
 
 __device__ inline float Swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
 
-// What StoreTile will need for the lane's row. A negative tile needs nothing.
-__device__ inline HiddenInputs LoadEpilogueInputs(const GemmBlock& block, int tile, int row) {
-  const GemmOutput& out = block.gemm.output;
-  return LoadHidden(out.hidden, out.norm, out.add, tile < 0 ? -1 : row, tile * kTileRows + Lane() % 4 * 4);
-}
+// The epilogue, for four outputs of one row. Four neighbouring lanes have a tile. Like a HiddenStore, it can be made
+// early. A negative row or a tile past the last stores nothing.
+class TileStore {
+ public:
+  TileStore() = default;
 
-// The epilogue. A whole warp calls it, each lane with four outputs of row lane / 4.
-__device__ inline void StoreTile(const GemmBlock& block, int tile, EpilogueRow epilogue_args, float4 sums,
-                                 const HiddenInputs& inputs) {
-  const GemmOutput& out = block.gemm.output;
-  const float4 values = sums * epilogue_args.scale;
-  const int col = Lane() % 4 * 4;
-  const int output = tile * kTileRows + col;
-  const int64_t start = int64_t{epilogue_args.row} * out.row_stride + block.batch * out.batch_stride;
-  const int remaining = epilogue_args.row < 0 ? 0 : block.gemm.weights.rows - output;
-  switch (out.epilogue) {
-    case Epilogue::kFloat: {
-      float* to = static_cast<float*>(out.values) + start + output;
-      if (remaining > 0) to[0] = values.x;
-      if (remaining > 1) to[1] = values.y;
-      if (remaining > 2) to[2] = values.z;
-      if (remaining > 3) to[3] = values.w;
-      return;
+  __device__ TileStore(const GemmBlock& block, int tile, int row) : epilogue_(block.gemm.output.epilogue) {
+    const GemmOutput& out = block.gemm.output;
+    const int col = Lane() % 4 * 4;
+    const int output = tile * kTileRows + col;
+    count_ = row < 0 ? 0 : block.gemm.weights.rows - output;
+    const int64_t start = int64_t{row} * out.row_stride + block.batch * out.batch_stride;
+    if (epilogue_ == Epilogue::kHidden) {
+      hidden_ = {out.hidden, out.norm, out.add, count_ > 0 ? row : -1, output};
+    } else if (epilogue_ == Epilogue::kFloat) {
+      to_ = static_cast<float*>(out.values) + start + output;
+    } else if (epilogue_ == Epilogue::kBf16) {
+      to_ = static_cast<Bf16*>(out.values) + start + output;
+    } else {
+      to_ = static_cast<Bf16*>(out.values) + start + tile * (kTileRows / 2) + col;
+      if (col >= kTileRows / 2) count_ = 0;
     }
-    case Epilogue::kBf16:
-      if (remaining > 0) Store4(static_cast<Bf16*>(out.values) + start + output, values);
-      return;
-    case Epilogue::kGated: {
-      const float4 up = ShuffleXor(values, 2);
-      if (remaining <= 0 || col >= kTileRows / 2) return;
-      Store4(static_cast<Bf16*>(out.values) + start + tile * (kTileRows / 2) + col,
-             {Swiglu(values.x, up.x), Swiglu(values.y, up.y), Swiglu(values.z, up.z), Swiglu(values.w, up.w)});
-      return;
-    }
-    case Epilogue::kHidden:
-      return StoreHidden(out.hidden, inputs, out.add, epilogue_args.row, output, values);
   }
-}
 
+  // A whole warp calls it.
+  __device__ void operator()(float4 values) const {
+    if (epilogue_ == Epilogue::kHidden) return hidden_(values);
+    if (epilogue_ == Epilogue::kFloat) {
+      auto* const to = static_cast<float*>(to_);
+      if (count_ > 0) to[0] = values.x;
+      if (count_ > 1) to[1] = values.y;
+      if (count_ > 2) to[2] = values.z;
+      if (count_ > 3) to[3] = values.w;
+      return;
+    }
+    if (epilogue_ == Epilogue::kGated) {
+      const float4 up = ShuffleXor(values, 2);
+      values = {Swiglu(values.x, up.x), Swiglu(values.y, up.y), Swiglu(values.z, up.z), Swiglu(values.w, up.w)};
+    }
+    if (count_ > 0) Store4(static_cast<Bf16*>(to_), values);
+  }
+
+ private:
+  Epilogue epilogue_ = Epilogue::kFloat;
+  int count_ = 0;
+  void* to_ = nullptr;
+  HiddenStore hidden_;
+};
+
+// A whole warp calls it, each lane with four outputs of row lane / 4.
 __device__ inline void StoreTile(const GemmBlock& block, int tile, EpilogueRow epilogue_args, float4 sums) {
-  StoreTile(block, tile, epilogue_args, sums, LoadEpilogueInputs(block, tile, epilogue_args.row));
+  TileStore(block, tile, epilogue_args.row)(sums * epilogue_args.scale);
 }
 
 // The same for sums as the tensor cores leave them. `turned` is the warp's own.

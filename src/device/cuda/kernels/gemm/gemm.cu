@@ -22,7 +22,7 @@ void LaunchSkinnyGemms(Stream& stream, const GemmList& list) {
   if (std::ranges::any_of(entries, &Gemm::tiles_in_turn, &GemmList::Entry::gemm)) {
     kernel = SkinnyGemmKernel<Dequantizers::kLean, true>;
   }
-  const size_t shared_bytes = SpreadSharedBytes(stream.gpu(), list.blocks, list.shared_bytes);
+  const size_t shared_bytes = SpreadSharedBytes(stream.gpu(), list.blocks, list.shared_bytes + kSkinnyCommonBytes);
   stream.Launch(kernel, {dim3(list.blocks), kSkinnyWarps * kWarpSize, shared_bytes}, list);
 }
 
@@ -45,6 +45,8 @@ GemmList::Opening OpeningOf(const Gemm& gemm) {
 
 GemmList ListSkinnyGemms(const Gpu& gpu, std::span<const Gemm> gemms) {
   GemmList list;
+  const auto is_dense = [](const Gemm& gemm) { return gemm.groups.expert == nullptr; };
+  if (gpu.HasDependentLaunch() && std::ranges::all_of(gemms, is_dense)) list.early_blocks = 4 * gpu.multiprocessors;
   int extra_bytes = 0;
   for (Gemm gemm : gemms) {
     gemm.warp_tiles = ChooseWarpTiles(gpu, gemm.Size(), gemm.Groups(kMmaRows));
@@ -82,7 +84,7 @@ void PrepareInputs(Stream& stream, std::span<Gemm> gemms, const GemmSpace& space
   ptrdiff_t lines = 0;
   int cols = 0;
   for (Gemm& gemm : gemms) {
-    if (gemm.on_fp8_cores) {
+    if (gemm.OnFp8Cores()) {
       if (std::exchange(quantized, gemm.input.x.values) != gemm.input.x.values) {
         codes += lines * cols;
         scales += lines;
@@ -123,12 +125,14 @@ GemmList ListGemms(const Gpu& gpu, const GemmKernel& kernel, std::span<const Gem
 
 void LaunchGemms(Stream& stream, const GemmKernel& kernel, std::vector<Gemm> gemms, const GemmSpace& space) {
   if (gemms.empty()) return;
-  for (Gemm& gemm : gemms) gemm.on_fp8_cores &= kernel.kind == GemmKind::kLargeM && space.fp8_inputs != nullptr;
+  if (kernel.kind != GemmKind::kLargeM || space.fp8_inputs == nullptr) {
+    for (Gemm& gemm : gemms) gemm.input_format = WeightFormat::kBf16;
+  }
   if (!kernel.IsSkinny() && !kernel.split_k) PrepareInputs(stream, gemms, space);
   if (kernel.kind == GemmKind::kLargeM) {
     for (const bool fp8 : {false, true}) {
       std::vector<Gemm> alike = gemms;
-      std::erase_if(alike, [&](const Gemm& gemm) { return gemm.on_fp8_cores != fp8; });
+      std::erase_if(alike, [&](const Gemm& gemm) { return gemm.OnFp8Cores() != fp8; });
       if (!alike.empty()) LaunchLargeMGemms(stream, alike, space.claimed_jobs);
     }
     return;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "device/cuda/dispatch.h"
-#include "device/cuda/fp4_library.h"
+#include "device/cuda/gemm_library.h"
 #include "device/cuda/matrix_layout.h"
 #include "device/cuda/stream.h"
 #include "device/tensors.h"
@@ -39,7 +39,7 @@ enum class Epilogue : uint8_t {
   kFloat,
   kBf16,
   kGated,   // silu(gate) * up, as BF16.
-  kHidden,  // See StoreHidden.
+  kHidden,  // See HiddenStore.
 };
 
 struct GemmOutput {
@@ -79,8 +79,7 @@ struct Gemm {
   bool independent = false;
   bool follows_routing = false;  // The kernel before it writes the groups.
   bool releases_early = false;   // The kernel after it reads only weights until it has waited. See Stream.
-  bool on_fp8_cores = false;     // If the kernel is Hopper's large-M one, and GemmSpace has room.
-  bool on_fp4_cores = false;
+  WeightFormat input_format = WeightFormat::kBf16;  // See InputFormat. Launching may fall back to BF16.
 
   // In a skinny launch, a GEMM may take the outputs of an earlier one that has the same groups.
   unsigned* made_tiles = nullptr;         // [groups] It counts its own here, from zero.
@@ -95,6 +94,7 @@ struct Gemm {
   int parts = 1;                      // The splits of split-K. Those without a unit do not count.
   float* partial_sums = nullptr;      // Their sums. Null if the GEMM's own kernel ends it.
 
+  bool OnFp8Cores() const { return input_format == WeightFormat::kFp8; }
   WINNOW_PORTABLE int RunUnits() const { return CeilDiv(weights.units, splits); }  // In each split.
 
   int Groups(int group_rows) const { return groups.expert != nullptr ? groups.capacity : CeilDiv(rows, group_rows); }
@@ -117,8 +117,9 @@ struct GemmSpace {
 // input if it is normed.
 void LaunchGemms(Stream& stream, const GemmKernel& kernel, std::vector<Gemm> gemms, const GemmSpace& space);
 
-// Rounds the activations to NVFP4, with a scale of their own for each row. `memory` is Workspace::fp4_memory.
-void LaunchFp4Gemm(Stream& stream, const Fp4Library& library, std::byte* memory, const Gemm& gemm);
+// Rounds the activations to `format`, with a scale of their own for each row. `memory` is Workspace::library_memory.
+void LaunchLibraryGemm(Stream& stream, const GemmLibrary& library, WeightFormat format, std::byte* memory,
+                       const Gemm& gemm);
 
 // What a kernel gets: the GEMMs, and the blocks that belong to each.
 struct GemmList {
@@ -145,6 +146,7 @@ struct GemmList {
   // For skinny GEMMs.
   int staged_rows = 0;  // In each warp's ring.
   unsigned shared_bytes = 0;
+  int early_blocks = 0;  // So many may start while the kernel before them runs.
   Opening openings[kCapacity];
 
   Entry entries[kCapacity];

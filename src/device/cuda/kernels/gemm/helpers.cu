@@ -42,15 +42,9 @@ __global__ __launch_bounds__(kThreads) void QuantizeInputKernel(const QuantizePa
   const Normed& x = params.input.x;
   const auto* from = reinterpret_cast<const uint4*>(x.values + int64_t{row} * params.input.row_stride);
   auto* to = reinterpret_cast<uint4*>(params.codes + int64_t{row} * params.cols);
-  int peak = 0;  // Magnitudes compare as their bits do, and NaN wins.
+  int peak = 0;
 #pragma unroll 4
-  for (int i = thread; i < params.cols / kOctet; i += kRowThreads) {
-    const uint4 octet = from[i];
-#pragma unroll
-    for (const uint32_t pair : {octet.x, octet.y, octet.z, octet.w}) {
-      peak = max(peak, static_cast<int>(max(pair & 0x7FFF0000, pair << 16 & 0x7FFF0000)));
-    }
-  }
+  for (int i = thread; i < params.cols / kOctet; i += kRowThreads) peak = max(peak, PeakBits(from[i]));
   const auto larger = [](int a, int b) { return max(a, b); };
   peak = kRowThreads == kWarpSize ? WarpReduce(peak, larger) : BlockReduce(peak, 0, larger);
   const float scale = Fp8Scale(__int_as_float(peak));

@@ -56,10 +56,13 @@ class WarpGemm {
         lane_place_(&ring_.pieces[0][0][0][Lane()]),
         units_(units) {}
 
-  // These two fill the ring. If it was `opened`, the codes are on their way already.
-  __device__ void StartWeights(bool opened = false) {
+  // These two fill the ring. If it was `opened`, the codes are on their way already. A burst of loads would hold up
+  // those of a kernel that still runs, so then only `in_flight` units should be, which is 1 or 2.
+  __device__ void StartWeights(bool opened = false, int in_flight = kStages) {
 #pragma unroll
     for (int unit = 0; unit < kStages; ++unit) {
+      if (unit > 0 && in_flight == 1) AwaitCopies<0>();
+      if (unit > 1 && in_flight == 2) AwaitCopies<1>();
       Fetch(unit, unit, !opened);
       CommitCopies();
     }
@@ -75,14 +78,16 @@ class WarpGemm {
 
   // Afterwards the memory is free.
   __device__ void Run(float (&sums)[kTiles][4]) {
+    int first = 0;
 #pragma unroll 1
-    for (int first = 0; first < units_; first += kTurn) {
+    for (; first < units_ - kLastUnits; first += kTurn) {
 #pragma unroll
       for (int i = 0; i < kTurn; ++i) {
-        if (i > 0 && first + i >= units_) return;
+        if (kLastUnits == 0 && i > 0 && first + i >= units_) return;
         RunUnit(first + i, kTurn > 1 ? i : first & (kStages - 1), sums);
       }
     }
+    if constexpr (kLastUnits > 0) RunLastUnits(first, sums[0]);
   }
 
   // For tiles of kMaxRingStages units, whose activations stay in the ring. It calls store(sums) for each.
@@ -106,6 +111,7 @@ class WarpGemm {
   using Weights = WeightsOf<Format>;
   // A turn of the ring is unrolled where that makes its addresses constants and the rest of a unit's work is short.
   static constexpr int kTurn = std::is_same_v<Weights, SplitOperands> ? 1 : kStages;
+  static constexpr int kLastUnits = kTurn > 1 && kTiles == 1 ? kTurn : 0;
 
   __device__ void Fetch(int unit, int stage, bool codes = true) {
     cursor_.Fetch(unit, unit < units_, ring_, stage, [&](bool wanted, uint4* to, const uint4* from) {
@@ -132,6 +138,22 @@ class WarpGemm {
     CommitCopies();
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) weights[tile].MultiplyAdd(x, sums[tile]);
+  }
+
+  // The last turn has nothing to fetch. It takes two units at a time, with no branch between them, so that they
+  // overlap.
+  template <int kStage = 0>
+  __device__ void RunLastUnits(int first, float (&sums)[4]) {
+    if (first + kStage >= units_) return;
+    AwaitCopies<kStages - kStage - 2>();
+    __syncwarp();
+#pragma unroll
+    for (int stage = kStage; stage < kStage + 2; ++stage) {
+      float next[4] = {sums[0], sums[1], sums[2], sums[3]};
+      cursor_.Read(first + stage, ring_, stage, 0).MultiplyAdd(inputs_.Read(stage), next);
+      if (stage == kStage || first + stage < units_) memcpy(sums, next, sizeof next);
+    }
+    if constexpr (kStage + 2 < kStages) RunLastUnits<kStage + 2>(first, sums);
   }
 
   WeightCursor<Format, kTiles> cursor_;
@@ -198,13 +220,100 @@ __device__ __forceinline__ void RunTilesInTurn(const GemmList& list, const GemmB
   });
 }
 
-// One block of kSkinnyWarps warps: `splits` of them share each set of tiles.
+// How a block's warps divide its tiles: `splits` of them share each `warp_tiles`.
+struct WarpLayout {
+  int split_bits;
+  int first_tile;
+  int tiles;
+  int warp_bytes;
+
+  __device__ WarpLayout(const GemmList& list, const GemmBlock& block) {
+    split_bits = __ffs(block.gemm.splits) - 1;
+    const int most_tiles = (kSkinnyWarps >> split_bits) * block.gemm.warp_tiles;
+    first_tile = block.tile_block * most_tiles;
+    tiles = min(most_tiles, block.gemm.weights.tiles - first_tile);
+    warp_bytes = list.shared_bytes / kSkinnyWarps;
+  }
+};
+
+// Adds up the splits of four outputs of one row, and stores them. A warp does eight such rows of tiles in a pass.
+class SplitSum {
+ public:
+  SplitSum() = default;
+
+  // `row` is the output row of lane / 4.
+  __device__ SplitSum(const GemmList& list, const GemmBlock& block, int row, int pass) {
+    const Gemm& gemm = block.gemm;
+    const WarpLayout layout(list, block);
+    const int row_bits = 32 - __clz(max(__popc(__ballot_sync(kAllLanes, row >= 0)) / 4, 1) - 1);
+    const int place = pass * kMmaRows + Lane() / 4;
+    const int tile = place >> row_bits;
+    own_ = place - (tile << row_bits);
+    row = __shfl_sync(kAllLanes, row, 4 * own_);
+    store_ = {block, layout.first_tile + tile, tile < layout.tiles ? row : -1};
+    const int team = min(tile, layout.tiles - 1) >> (gemm.warp_tiles - 1);
+    first_ = (team << layout.split_bits) * layout.warp_bytes + (tile & (gemm.warp_tiles - 1)) * sizeof(SumTile);
+    splits_ = gemm.splits;
+    passes_ = CeilDiv(layout.tiles << row_bits, int{kMmaRows});
+  }
+
+  __device__ int passes() const { return passes_; }
+
+  __device__ void operator()(int warp_bytes, const float* row_scales) const {
+    const float scale = row_scales[own_];
+    const float* first = reinterpret_cast<const SumTile*>(DynamicShared() + first_)->Place(own_);
+    float4 parts[kSkinnyWarps];
+#pragma unroll
+    for (int i = 0; i < kSkinnyWarps; ++i) parts[i] = i < splits_ ? Load4(first + i * warp_bytes / 4U) : float4{};
+    float4 total = {};
+#pragma unroll
+    for (const float4& part : parts) total = total + part;
+    store_(total * scale);
+  }
+
+ private:
+  TileStore store_;
+  int own_;    // Which of the block's rows.
+  int first_;  // The first split's SumTile, in shared memory.
+  int splits_;
+  int passes_;
+};
+
+// What the epilogue needs. The loop has no register to spare for it.
+struct SkinnyShared {
+  SplitSum first_passes[kEarlyPasses][kWarpSize];
+  float row_scales[kMmaRows];
+  int output_rows[kMmaRows];
+  int block_index;
+  int tiles;
+  unsigned* made_tiles;
+};
+static_assert(sizeof(SkinnyShared) <= kSkinnyCommonBytes);
+
+__device__ inline SkinnyShared& SharedOf(const GemmList& list) {
+  return *reinterpret_cast<SkinnyShared*>(DynamicShared() + list.shared_bytes);
+}
+
+__device__ __forceinline__ void RunEpilogue(const GemmList& list) {
+  const SkinnyShared& shared = SharedOf(list);
+  const int warp_bytes = list.shared_bytes / kSkinnyWarps;
+  const int warp = UniformWarp();
+  if (warp < kEarlyPasses) SplitSum(shared.first_passes[warp][Lane()])(warp_bytes, shared.row_scales);
+  const int passes = Uniform(shared.first_passes[0][0].passes());
+#pragma unroll 1
+  for (int pass = warp < kEarlyPasses ? warp + kSkinnyWarps : warp; pass < passes; pass += kSkinnyWarps) {
+    const GemmBlock block = FindBlock(list, Uniform(shared.block_index), /*rows_first=*/true);
+    SplitSum(list, block, shared.output_rows[Lane() / 4], pass)(warp_bytes, shared.row_scales);
+  }
+  if (shared.made_tiles == nullptr) return;
+  __syncthreads();
+  if (threadIdx.x == 0) RaiseCount(shared.made_tiles, shared.tiles);
+}
+
+// One block of kSkinnyWarps warps.
 template <Dequantizers kSet, bool kMayTakeTurns = false>
 __device__ __forceinline__ void RunSkinnyBlock(const GemmList& list, int block_index) {
   static_assert(2 * sizeof(SumTile) <= kRingBytes && kSkinnyWarps == kMmaRows);
-  __shared__ float row_scales[kMmaRows];
-  __shared__ int output_rows[kSkinnyWarps][kMmaRows];  // The loop has no register to spare for them.
-
   const bool opened = OpenRing(list, block_index);
   const GemmBlock block = FindBlock(list, block_index, /*rows_first=*/true);
   const Gemm& gemm = block.gemm;
@@ -212,86 +321,64 @@ __device__ __forceinline__ void RunSkinnyBlock(const GemmList& list, int block_i
   // The kernel before this one may have written which rows to take.
   if (gemm.follows_routing || gemm.input.index != nullptr) AwaitPredecessor();
   const int matrix = block.MatrixIndex();
-  int row = block.OutputRow(kMmaRows, Lane() / 4);
+  const int row = block.OutputRow(kMmaRows, Lane() / 4);
   const bool has_inputs = block.HasInputs();  // Asked now, so as not to wait behind the weights.
   if (matrix < 0) return AwaitPredecessor();
   if constexpr (kMayTakeTurns) {
     if (gemm.tiles_in_turn) return RunTilesInTurn<kSet>(list, block, matrix, row, has_inputs);
   }
 
+  // The first passes of the epilogue get ready now, so that few instructions follow the loop.
+  SkinnyShared& shared = SharedOf(list);
   const int warp = UniformWarp();
-  const int warp_tiles = gemm.warp_tiles;
-  const int split_bits = __ffs(gemm.splits) - 1;
-  const int block_tiles = (kSkinnyWarps >> split_bits) * warp_tiles;
-  const int first_tile = block.tile_block * block_tiles;
-  const int warp_tile = first_tile + (warp >> split_bits) * warp_tiles;
-  const int run = (gemm.weights.units + gemm.splits - 1) >> split_bits;
-  const int first_unit = (warp & (gemm.splits - 1)) * run;
-  const int units = warp_tile < gemm.weights.tiles ? min(run, gemm.weights.units - first_unit) : 0;
-  if (gemm.output.norm != nullptr && Lane() < warp_tiles && warp_tile + Lane() < gemm.weights.tiles) {
-    PrefetchToL2(gemm.output.norm + (warp_tile + Lane()) * kTileRows);
-  }
-
-  if (Lane() % 4 == 0) output_rows[warp][Lane() / 4] = row;
+  if (warp < kEarlyPasses) shared.first_passes[warp][Lane()] = {list, block, row, warp};
+  const int own_row = kMmaRows - 1 - warp;  // Whose RMS it finds.
   const Normed& x = gemm.input.x;
   const int input_row = block.InputRow(row);
+  const int normed_row = __shfl_sync(kAllLanes, x.squares != nullptr ? input_row : -1, own_row * 4);
+  if (Lane() == own_row * 4) {
+    shared.output_rows[own_row] = row;
+    shared.row_scales[own_row] = MissingFactor(gemm.weights.dequantizer);
+  }
+
+  const WarpLayout layout(list, block);
+  if (warp == kEarlyPasses) {
+    shared.block_index = block_index;
+    shared.tiles = layout.tiles;
+    shared.made_tiles = gemm.made_tiles != nullptr ? gemm.made_tiles + block.group : nullptr;
+  }
+  const int tile = (warp >> layout.split_bits) * gemm.warp_tiles;
+  const int run = (gemm.weights.units + gemm.splits - 1) >> layout.split_bits;
+  const int first_unit = (warp & (gemm.splits - 1)) * run;
+  const int units = tile < layout.tiles ? min(run, gemm.weights.units - first_unit) : 0;
   const Bf16* input = block.Input(input_row, first_unit * kUnitCols);
-  const int normed_row = __shfl_sync(kAllLanes, x.squares != nullptr ? input_row : -1, warp * 4);
-  const int warp_bytes = list.shared_bytes / kSkinnyWarps;
-  std::byte* memory = DynamicShared() + warp * warp_bytes;
+  std::byte* const memory = DynamicShared() + warp * layout.warp_bytes;
   const auto multiply = [&]<typename Format, int kTiles>(std::type_identity<WarpGemm<Format, kTiles>>) {
-    WarpGemm<Format, kTiles> stream(memory, list.staged_rows, gemm.weights, matrix, warp_tile, first_unit, units,
-                                    input);
-    stream.StartWeights(opened);
+    WarpGemm<Format, kTiles> stream(memory, list.staged_rows, gemm.weights, matrix, layout.first_tile + tile,
+                                    first_unit, units, input);
+    stream.StartWeights(opened, block_index < list.early_blocks ? 2 : kMaxRingStages);
     gemm.independent ? ReleaseSuccessor() : AwaitPredecessor();
     if (__builtin_expect(!has_inputs, false)) AwaitInputTiles(block);
     stream.StartInputs();
     if (normed_row >= 0) {
       const float scale = InverseRms(x, normed_row);
-      if (Lane() == 0) row_scales[warp] = scale;
+      if (Lane() == own_row * 4) SharedOf(list).row_scales[own_row] *= scale;
     }
     float sums[kTiles][4] = {};
     stream.Run(sums);
+    __syncwarp();
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) reinterpret_cast<SumTile*>(memory)[tile].Write(sums[tile]);
+    for (int i = 0; i < kTiles; ++i) reinterpret_cast<SumTile*>(memory)[i].Write(sums[i]);
   };
   WithDequantizer<kSet>(gemm.weights, [&]<typename Format>(std::type_identity<Format>) {
     if constexpr (Format::kUnitsTogether == 2) {
-      if (warp_tiles == 2) return multiply(std::type_identity<WarpGemm<Format, 2>>{});
+      if (gemm.warp_tiles == 2) return multiply(std::type_identity<WarpGemm<Format, 2>>{});
     }
     multiply(std::type_identity<WarpGemm<Format, 1>>{});
   });
 
-  // A job is to add up and store one tile. What it reads arrives while the other warps finish.
-  const auto job_tile = [&](int job) {
-    return job < block_tiles && first_tile + job < gemm.weights.tiles ? first_tile + job : -1;
-  };
-  __syncwarp();
-  row = output_rows[warp][Lane() / 4];
-  HiddenInputs inputs = LoadEpilogueInputs(block, job_tile(warp), row);
   __syncthreads();
-
-#pragma unroll 1
-  for (int job = warp; job_tile(job) >= 0; job += kSkinnyWarps) {
-    if (job > warp) inputs = LoadEpilogueInputs(block, job_tile(job), row);
-    const int team = job >> (warp_tiles - 1);
-    const std::byte* first =
-        DynamicShared() + (team << split_bits) * warp_bytes + (job - team * warp_tiles) * sizeof(SumTile);
-    float4 parts[kSkinnyWarps];
-#pragma unroll
-    for (int split = 0; split < kSkinnyWarps; ++split) {
-      parts[split] = reinterpret_cast<const SumTile*>(first + (split & (gemm.splits - 1)) * warp_bytes)->Read();
-    }
-    float4 total = float4{} + parts[0];
-    if (gemm.splits > 1) total = total + parts[1];
-    if (gemm.splits > 2) total = total + parts[2] + parts[3];
-    if (gemm.splits > 4) total = total + parts[4] + parts[5] + parts[6] + parts[7];
-    const float scale = x.squares != nullptr ? row_scales[Lane() / 4] : 1;
-    StoreTile(block, job_tile(job), {row, scale * MissingFactor(gemm.weights.dequantizer)}, total, inputs);
-    if (gemm.made_tiles == nullptr) continue;
-    __syncwarp();
-    if (Lane() == 0) RaiseCount(gemm.made_tiles + block.group);
-  }
+  RunEpilogue(list);
 }
 
 }  // namespace winnow::cuda

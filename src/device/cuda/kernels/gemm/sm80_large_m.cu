@@ -173,7 +173,6 @@ __device__ __forceinline__ void Store(const GemmBlock& block, const EpilogueRow*
                                       const Sums& sums) {
   SumTile* const turned = SharedMemory().sums[Warp()];
   const int first_tile = FirstTile(block) + Warp() * kSm80WarpTiles;
-  const int tiles = block.gemm.weights.tiles;
 #pragma unroll
   for (int first = 0; first < kRowTiles; first += kEpilogueRowTiles) {
     __syncwarp();
@@ -183,14 +182,14 @@ __device__ __forceinline__ void Store(const GemmBlock& block, const EpilogueRow*
 #pragma unroll 1
     for (int r = 0; r < kEpilogueRowTiles && (first + r) * kMmaRows < rows; ++r) {
       const EpilogueRow row = epilogue_rows[(first + r) * kMmaRows + Lane() / 4];
-      HiddenInputs inputs[kSm80WarpTiles];
+      TileStore stores[kSm80WarpTiles];
 #pragma unroll
       for (int i = 0; i < kSm80WarpTiles; ++i) {
-        inputs[i] = LoadEpilogueInputs(block, first_tile + i < tiles ? first_tile + i : -1, row.row);
+        stores[i] = {block, first_tile + i, row.row};
       }
 #pragma unroll
       for (int i = 0; i < kSm80WarpTiles; ++i) {
-        if (first_tile + i < tiles) StoreTile(block, first_tile + i, row, turned[2 * r + i].Read(), inputs[i]);
+        stores[i](turned[2 * r + i].Read() * row.scale);
       }
     }
   }

@@ -107,7 +107,7 @@ void LaunchLargeMGemms(Stream& stream, std::vector<Gemm> gemms, unsigned* claime
   }
   const int blocks = std::min(params.list.blocks / params.run_jobs, stream.gpu().multiprocessors);
   const Grid grid = {dim3(blocks), large_m::kThreads, params.ring.shared_bytes};
-  if (first.on_fp8_cores) return large_m::LaunchFp8(stream, grid, params);
+  if (first.OnFp8Cores()) return large_m::LaunchFp8(stream, grid, params);
   stream.Launch(large_m::LargeMGemmKernel, grid, params);
 }
 

@@ -357,7 +357,7 @@ class Consumer {
                   UnpackBf16(out.add && rows[i] >= 0 ? *reinterpret_cast<const uint2*>(residual) : uint2{});
     }
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i) StoreHidden(out.hidden, out.norm, /*add=*/false, rows[i], col, values[i]);
+    for (int i = 0; i < kSteps; ++i) HiddenStore(out.hidden, out.norm, /*add=*/false, rows[i], col).Replace(values[i]);
   }
 
   const Params& params_;

@@ -36,10 +36,11 @@ struct Params {
 
 // The grid is [rows, shares of a row].
 __global__ __launch_bounds__(kMaximaThreads) void ChunkMaximaKernel(const __grid_constant__ Params params) {
-  AwaitPredecessor();
   const int row = blockIdx.x;
   const int count = params.Count(row);
   const int bits = params.ChunkBits(count);
+  ReleaseSuccessor();  // The next kernel too reads only the rows until it has waited.
+  AwaitPredecessor();
   if (bits == 0) return;
   const int chunk_lanes = 1 << (bits - 2);
   const int quads = CeilDiv(count, 4);

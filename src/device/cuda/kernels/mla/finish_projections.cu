@@ -54,11 +54,6 @@ struct Turn : Rotation {
   }
 };
 
-// Where there are queries, their GEMM has run since that of the keys.
-__device__ void AwaitKeys(const Params& params) {
-  if (params.op.queries == nullptr) AwaitPredecessor();
-}
-
 __device__ void CacheLatent(const Params& params, int row, int position, int64_t token) {
   constexpr int kSteps = kLatentDim / (4 * kWarpSize);
   const PrepareMlaOp& op = params.op;
@@ -67,7 +62,7 @@ __device__ void CacheLatent(const Params& params, int row, int position, int64_t
 #pragma unroll
   for (int i = 0; i < kSteps; ++i) weights[i] = Load4(op.attention.kv_a_norm + (i * kWarpSize + Lane()) * 4);
 
-  AwaitKeys(params);
+  AwaitPredecessor();
   const float* from = params.in.latent + int64_t{row} * kKeyDim;
   const float2 pair = {from[kLatentDim + turn.first], from[kLatentDim + turn.second]};
   float4 values[kSteps];
@@ -106,7 +101,7 @@ __device__ void CacheIndexKey(const Params& params, int row, int position, int64
   const float4 weights = turn.LoadIndexVector(op.indexer.k_norm);
   const float4 biases = turn.LoadIndexVector(op.indexer.k_norm_bias);
 
-  AwaitKeys(params);
+  AwaitPredecessor();
   float4 values = turn.LoadIndexVector(params.in.index_key + int64_t{row} * kIndexDim);
   const float mean = WarpReduce(Sum(values), Add{}) / kIndexDim;
   values = values + float4{-mean, -mean, -mean, -mean};
@@ -152,7 +147,7 @@ __global__ __launch_bounds__(kSkinnyWarps* kWarpSize,
   const PrepareMlaOp& op = params.op;
   const int row = (blockIdx.x * kSkinnyWarps + Warp()) / params.row_jobs;
   const int job = (blockIdx.x * kSkinnyWarps + Warp()) % params.row_jobs;
-  // The kernel before this one is a projection, so each job waits only when it comes to read that.
+  // The kernels that may still run are projections, so each job waits only when it comes to read those.
   const int slot = row < op.rows.count ? __ldcg(op.rows.slot + row) : -1;
   const int position = slot >= 0 ? __ldcg(op.rows.position + row) : 0;
   const bool caches = (job == 0 && op.latent_cache.keys != nullptr) || (job == 1 && op.index_cache != nullptr);
@@ -173,7 +168,8 @@ void LaunchFinishProjections(Stream& stream, const PrepareMlaOp& op, const Proje
   const int query_jobs = op.queries != nullptr ? CeilDiv(op.attention.heads, kJobHeads) : 0;
   const int row_jobs = 2 + query_jobs + (op.index_queries.values != nullptr ? op.index_queries.heads : 0);
   const int job_blocks = CeilDiv(op.rows.count * row_jobs, kSkinnyWarps);
-  const size_t shared_bytes = gemms.blocks > 0 ? SpreadSharedBytes(stream.gpu(), gemms.blocks, gemms.shared_bytes) : 0;
+  const size_t shared_bytes =
+      gemms.blocks > 0 ? SpreadSharedBytes(stream.gpu(), gemms.blocks, gemms.shared_bytes + kSkinnyCommonBytes) : 0;
   const Grid grid = {dim3(job_blocks + gemms.blocks), kSkinnyWarps * kWarpSize, shared_bytes};
   stream.Launch(FinishMlaProjectionsKernel, grid, Params{op, projections, gemms, query_jobs, row_jobs, job_blocks});
 }

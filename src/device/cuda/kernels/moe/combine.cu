@@ -22,11 +22,9 @@ __global__ __launch_bounds__(kThreads) void MoeCombineKernel(const __grid_consta
   const auto col = [&](int i) { return static_cast<int>((blockIdx.y * kQuads + i) * kThreads + threadIdx.x) * 4; };
   const auto row = [&](int i) { return col(i) < width ? static_cast<int>(blockIdx.x) : -1; };
   const float weight = Lane() < count ? __ldcg(params.weights + blockIdx.x * count + Lane()) : 1;
-  HiddenInputs epilogue_args[kQuads];
+  HiddenStore stores[kQuads];
 #pragma unroll
-  for (int i = 0; i < kQuads; ++i) {
-    epilogue_args[i] = LoadHidden(params.hidden, params.next_norm, params.add, row(i), col(i));
-  }
+  for (int i = 0; i < kQuads; ++i) stores[i] = {params.hidden, params.next_norm, params.add, row(i), col(i)};
   const Bf16* outputs = params.outputs + int64_t{blockIdx.x} * (count + 1) * width;
   ReleaseSuccessor();  // Of the next operation, which reads only weights until it has waited.
   AwaitPredecessor();
@@ -43,7 +41,7 @@ __global__ __launch_bounds__(kThreads) void MoeCombineKernel(const __grid_consta
     float4 sum = {};
 #pragma unroll
     for (int j = 0; j < kTerms; ++j) sum = Fma(UnpackBf16(values[i][j]), __shfl_sync(kAllLanes, weight, j), sum);
-    StoreHidden(params.hidden, epilogue_args[i], params.add, row(i), col(i), sum);
+    stores[i](sum);
   }
   if (params.counts == nullptr || blockIdx.x + blockIdx.y > 0) return;
   for (int i = threadIdx.x; i < kMaxChainedGroups; i += kThreads) params.counts[i] = 0;
@@ -60,7 +58,6 @@ void Launch(Stream& stream, const Params& params) {
 void LaunchMoeCombine(Stream& stream, const MoeCombineParams& params, const Bf16* outputs, unsigned* counts) {
   // With many rows, the rate at which blocks start would bound it.
   const bool many = params.rows > kMaxExactRows;
-  constexpr int kUsualTerms = 9;
   const auto launch = params.experts_per_token == 0 && many     ? Launch<1, 4>
                       : params.experts_per_token >= kUsualTerms ? Launch<kMaxExpertsPerToken + 1, 1>
                       : many                                    ? Launch<kUsualTerms, 2>

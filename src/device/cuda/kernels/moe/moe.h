@@ -10,7 +10,8 @@ namespace winnow::cuda {
 struct RouteParams {
   Rows rows;
   Router router;
-  const float* logits = nullptr;  // [rows, slices, experts rounded up to fours] To be summed over the slices.
+  Normed x;                       // The logits are yet to be divided by its RMS.
+  const float* logits = nullptr;  // [rows, slices, RouterStride] To be summed over the slices.
   int slices = 0;
   int32_t* chosen = nullptr;  // [rows, experts_per_token]
   float* weights = nullptr;   // [rows, experts_per_token]
@@ -23,6 +24,8 @@ void LaunchRoute(Stream& stream, const RouteParams& params);
 
 // Makes larger groups, whose size is a multiple of kJobRowStep.
 void LaunchPermute(Stream& stream, const RouteParams& params);
+
+inline constexpr int kUsualTerms = 9;  // Of the weighted sum. Kernels have a variant for more.
 
 struct MoeCombineParams {
   int rows = 0;
@@ -41,6 +44,7 @@ struct DownCombineParams {
   ExpertGroups groups;          // Of kMmaRows.
   const Bf16* inner = nullptr;  // [pairs, inner_stride]
   int inner_stride = 0;
+  bool starts_early = false;
 };
 
 // For up to kMmaRows rows: the down GEMMs and their weighted sum, in one kernel.

@@ -27,6 +27,12 @@ struct Operands {
     (octet % 2 == 0 ? second.z : second.w) = pairs.w;
   }
 
+  __device__ uint4 Get(int octet) const {
+    const uint4& first = steps[octet / 2 * 2];
+    const uint4& second = steps[octet / 2 * 2 + 1];
+    return octet % 2 == 0 ? uint4{first.x, first.z, second.x, second.z} : uint4{first.y, first.w, second.y, second.w};
+  }
+
   __device__ void MultiplyAdd(const UnitInput& x, float (&sums)[4], int first_half = 0, int halves = 2) const {
 #pragma unroll
     for (int half = first_half; half < first_half + halves; ++half) {
@@ -139,6 +145,8 @@ struct F16Dequantizer : DequantizerBase<4> {
   }
 };
 
+// The codes are only shifted into place. Tensor cores keep subnormal numbers, so a unit's sum still resolves
+// activations of 2^-29.
 struct Fp8Dequantizer : DequantizerBase<2, sizeof(Fp8Record)> {
   using DequantizerBase::DequantizerBase;
 
@@ -146,7 +154,7 @@ struct Fp8Dequantizer : DequantizerBase<2, sizeof(Fp8Record)> {
     ScaledOperands<1> out;
     out.scales[0] = *reinterpret_cast<const float2*>(in.record);
 #pragma unroll
-    for (int i = 0; i < kLaneOctets; ++i) out.codes.Set(i, WidenFp8(in.words[2 * i], in.words[2 * i + 1]));
+    for (int i = 0; i < kLaneOctets; ++i) out.codes.Set(i, PlaceFp8(in.words[2 * i], in.words[2 * i + 1]));
     return out;
   }
 };
@@ -233,6 +241,7 @@ class IntegerDequantizer : public DequantizerBase<kBits / 4, kUnitGroups * Integ
 
 // What all of a dequantizer's weights lack. It is a power of two, so it changes no bit of a sum to apply it at the end.
 __device__ inline float MissingFactor(Dequantizer dequantizer) {
+  if (dequantizer == Dequantizer::kFp8) return 0x1p120F / kFp8RecordFactor;
   return dequantizer == Dequantizer::kInt8 || dequantizer == Dequantizer::kInt4 || dequantizer == Dequantizer::kInt4By32
              ? 1 / kIntegerStep
              : 1;

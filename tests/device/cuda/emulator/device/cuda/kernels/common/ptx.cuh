@@ -17,7 +17,7 @@ inline void ReleaseSuccessor() {}
 inline void AwaitPredecessor() {}
 inline void PrefetchToL2(const void* /*address*/) {}
 
-inline void RaiseCount(unsigned* count) { ++*count; }
+inline void RaiseCount(unsigned* count, unsigned by) { *count += by; }
 inline unsigned ReadCount(const unsigned* count) { return *count; }
 
 inline void StoreVolatile(uint4* to, uint4 value) {
@@ -42,7 +42,7 @@ void CopyAsyncIf(bool wanted, T* to, const T* from) {
 }
 
 using OpaquePlace = uint4*;
-inline uint4* Opaque(uint4* place) { return place; }
+auto* Opaque(auto* place) { return place; }
 inline void KeepInMemory(void* /*array*/) {}
 inline void CopyOnceIf(bool wanted, OpaquePlace to, const uint4* from) { CopyAsyncIf(wanted, to, from); }
 
