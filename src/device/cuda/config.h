@@ -26,12 +26,16 @@ WINNOW_PORTABLE constexpr int UnitBytes(WeightFormat format) {
 
 // Skinny GEMMs: each warp streams its weights through a ring of its own.
 inline constexpr int kSkinnyWarps = 8;
+inline constexpr int kSkinnyBlocks = 4;  // For which a multiprocessor has registers.
 inline constexpr int kRingCodeBytes = 4 * 1024;
 inline constexpr int kRingBytes = kRingCodeBytes + 256;
 inline constexpr int kSecondRecordsBytes = 512;  // More, for a ring that two tiles share.
 inline constexpr int kMaxRingStages = 4;
-inline constexpr int kEarlyPasses = 2;                        // Of the epilogue, that get ready before the loop.
-inline constexpr size_t kSkinnyCommonBytes = 5 * 1024 + 128;  // After the rings.
+
+// After the rings comes what the epilogue needs, and more for each of its passes that gets ready before the loop.
+inline constexpr int kMaxEarlyPasses = 2;
+inline constexpr size_t kEpilogueBytes = 128;
+inline constexpr size_t kEarlyPassBytes = 2560;
 
 WINNOW_PORTABLE constexpr int RingStages(int unit_bytes) {
   return kRingCodeBytes / unit_bytes < kMaxRingStages ? kRingCodeBytes / unit_bytes : kMaxRingStages;
@@ -172,7 +176,8 @@ inline constexpr int kMaxChunkedRows = 256;
 inline constexpr size_t kStaticSharedBytes = 1024;
 inline constexpr size_t kPortableDynamicBytes = kPortableSharedBytes - kStaticSharedBytes;
 
-static_assert((SkinnyWarpBytes(kMmaRows) + kSecondRecordsBytes) * kSkinnyWarps + kSkinnyCommonBytes <=
+static_assert((SkinnyWarpBytes(kMmaRows) + kSecondRecordsBytes) * kSkinnyWarps + kEpilogueBytes +
+                  kMaxEarlyPasses * kEarlyPassBytes <=
               kPortableDynamicBytes);
 static_assert(kSm80SharedBytes <= kPortableDynamicBytes);
 static_assert(DownSharedBytes(kMaxDownWarps, kMmaRows, (kMaxExpertsPerToken + 1) * kMmaRows) <= kPortableDynamicBytes);

@@ -148,6 +148,17 @@ int ChooseTilesInTurn(const Gpu& gpu, const GemmSize& size, int groups) {
   return std::clamp(size.tiles * groups / (4 * kSkinnyWarps * gpu.multiprocessors), 1, 3);
 }
 
+int ChooseEarlyPasses(const Gpu& gpu, int blocks, size_t ring_bytes) {
+  const auto resident = [&](int passes) {
+    const size_t block_bytes = kStaticSharedBytes + ring_bytes + kEpilogueBytes + passes * kEarlyPassBytes;
+    const auto fitting = static_cast<int>((gpu.shared_bytes + kStaticSharedBytes) / block_bytes);
+    return std::min({fitting, kSkinnyBlocks, CeilDiv(blocks, gpu.multiprocessors)});
+  };
+  int passes = kMaxEarlyPasses;
+  while (resident(passes) < resident(0)) --passes;
+  return passes;
+}
+
 bool FusesDown(int rows, const GemmSize& down) { return rows <= (FillsRing(down) ? 2 : kMmaRows) && down.splits == 1; }
 
 GemmKernel ChooseExpertGemm(const Gpu& gpu, int rows, int choices, const MatrixShape& down, bool lean_codes) {

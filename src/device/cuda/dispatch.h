@@ -118,6 +118,9 @@ int ChooseWarpTiles(const Gpu& gpu, const GemmSize& size, int groups);
 // another, with the same activations. 1 for any other GEMM.
 int ChooseTilesInTurn(const Gpu& gpu, const GemmSize& size, int groups);
 
+// How many passes of the skinny kernel's epilogue get ready early. Their shared memory must not cost a resident block.
+int ChooseEarlyPasses(const Gpu& gpu, int blocks, size_t ring_bytes);
+
 // Whether one kernel makes the experts' down GEMMs and their weighted sum. It gives each GEMM to a single warp,
 // which suits those that are few and short. Others stream better as a GEMM of their own.
 bool FusesDown(int rows, const GemmSize& down);

@@ -260,5 +260,17 @@ TEST(Dispatch, SplitsAndSlicesDivideTheirWork) {
   }
 }
 
+TEST(Dispatch, AnEarlyEpilogueNeverCostsAResidentBlock) {
+  const Gpu a100 = {80, 108, size_t{163} * 1024};
+  const Gpu h200 = {90, 132, size_t{227} * 1024};
+  const auto passes = [](const Gpu& gpu, int blocks, int rows) {
+    return ChooseEarlyPasses(gpu, blocks, SkinnyWarpBytes(rows) * kSkinnyWarps);
+  };
+  EXPECT_EQ(passes(h200, 2000, 1), 2);
+  EXPECT_EQ(passes(h200, 2000, 4), 1);
+  EXPECT_EQ(passes(h200, 300, 4), 2) << "three blocks on each multiprocessor are all that there are";
+  EXPECT_EQ(passes(a100, 2000, 1), 0);
+}
+
 }  // namespace
 }  // namespace winnow::cuda

@@ -8,8 +8,10 @@ namespace {
 
 // The code for Gemm::tiles_in_turn would slow the other GEMMs, so it has a kernel of its own.
 template <Dequantizers kSet, bool kMayTakeTurns = false>
-__global__ __launch_bounds__(kSkinnyWarps* kWarpSize, kSet == Dequantizers::kLean ? 4 : 2) void SkinnyGemmKernel(
-    const __grid_constant__ GemmList list) {
+__global__ __launch_bounds__(kSkinnyWarps* kWarpSize,
+                             kSet == Dequantizers::kLean
+                                 ? kSkinnyBlocks
+                                 : 2) void SkinnyGemmKernel(const __grid_constant__ GemmList list) {
   RunSkinnyBlock<kSet, kMayTakeTurns>(list, blockIdx.x);
 }
 
@@ -22,7 +24,7 @@ void LaunchSkinnyGemms(Stream& stream, const GemmList& list) {
   if (std::ranges::any_of(entries, &Gemm::tiles_in_turn, &GemmList::Entry::gemm)) {
     kernel = SkinnyGemmKernel<Dequantizers::kLean, true>;
   }
-  const size_t shared_bytes = SpreadSharedBytes(stream.gpu(), list.blocks, list.shared_bytes + kSkinnyCommonBytes);
+  const size_t shared_bytes = SpreadSharedBytes(stream.gpu(), list.blocks, list.SharedBytes());
   stream.Launch(kernel, {dim3(list.blocks), kSkinnyWarps * kWarpSize, shared_bytes}, list);
 }
 
@@ -46,7 +48,8 @@ GemmList::Opening OpeningOf(const Gemm& gemm) {
 GemmList ListSkinnyGemms(const Gpu& gpu, std::span<const Gemm> gemms) {
   GemmList list;
   const auto is_dense = [](const Gemm& gemm) { return gemm.groups.expert == nullptr; };
-  if (gpu.HasDependentLaunch() && std::ranges::all_of(gemms, is_dense)) list.early_blocks = 4 * gpu.multiprocessors;
+  if (gpu.HasDependentLaunch() && std::ranges::all_of(gemms, is_dense))
+    list.early_blocks = kSkinnyBlocks * gpu.multiprocessors;
   int extra_bytes = 0;
   for (Gemm gemm : gemms) {
     gemm.warp_tiles = ChooseWarpTiles(gpu, gemm.Size(), gemm.Groups(kMmaRows));
@@ -60,8 +63,9 @@ GemmList ListSkinnyGemms(const Gpu& gpu, std::span<const Gemm> gemms) {
     list.Add(gemm, CeilDiv(gemm.weights.tiles, kSkinnyWarps / gemm.splits * gemm.warp_tiles), kMmaRows);
     list.staged_rows = std::clamp(gemm.rows, list.staged_rows, kMmaRows);
     if (gemm.warp_tiles > 1 && !gemm.tiles_in_turn) extra_bytes = kSecondRecordsBytes;
-    list.shared_bytes = (SkinnyWarpBytes(list.staged_rows) + extra_bytes) * kSkinnyWarps;
+    list.ring_bytes = (SkinnyWarpBytes(list.staged_rows) + extra_bytes) * kSkinnyWarps;
   }
+  list.early_passes = ChooseEarlyPasses(gpu, list.blocks, list.ring_bytes);
   return list;
 }
 

@@ -144,12 +144,15 @@ struct GemmList {
   int blocks = 0;
 
   // For skinny GEMMs.
-  int staged_rows = 0;  // In each warp's ring.
-  unsigned shared_bytes = 0;
+  int staged_rows = 0;      // In each warp's ring.
+  unsigned ring_bytes = 0;  // Of all the warps.
+  int early_passes = 0;
   int early_blocks = 0;  // So many may start while the kernel before them runs.
   Opening openings[kCapacity];
 
   Entry entries[kCapacity];
+
+  size_t SharedBytes() const { return ring_bytes + kEpilogueBytes + early_passes * kEarlyPassBytes; }
 
   void Add(const Gemm& gemm, int tile_blocks, int block_rows) {
     const int groups = gemm.Groups(block_rows);

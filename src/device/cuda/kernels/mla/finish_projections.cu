@@ -168,8 +168,7 @@ void LaunchFinishProjections(Stream& stream, const PrepareMlaOp& op, const Proje
   const int query_jobs = op.queries != nullptr ? CeilDiv(op.attention.heads, kJobHeads) : 0;
   const int row_jobs = 2 + query_jobs + (op.index_queries.values != nullptr ? op.index_queries.heads : 0);
   const int job_blocks = CeilDiv(op.rows.count * row_jobs, kSkinnyWarps);
-  const size_t shared_bytes =
-      gemms.blocks > 0 ? SpreadSharedBytes(stream.gpu(), gemms.blocks, gemms.shared_bytes + kSkinnyCommonBytes) : 0;
+  const size_t shared_bytes = gemms.blocks > 0 ? SpreadSharedBytes(stream.gpu(), gemms.blocks, gemms.SharedBytes()) : 0;
   const Grid grid = {dim3(job_blocks + gemms.blocks), kSkinnyWarps * kWarpSize, shared_bytes};
   stream.Launch(FinishMlaProjectionsKernel, grid, Params{op, projections, gemms, query_jobs, row_jobs, job_blocks});
 }

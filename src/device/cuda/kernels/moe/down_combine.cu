@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "device/cuda/kernels/gemm/skinny.cuh"
+#include "device/cuda/kernels/gemm/warp_gemm.cuh"
 #include "device/cuda/kernels/moe/moe.h"
 
 namespace winnow::cuda {
