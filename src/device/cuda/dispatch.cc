@@ -154,7 +154,7 @@ int ChooseEarlyPasses(const Gpu& gpu, int blocks, size_t ring_bytes) {
     const auto fitting = static_cast<int>((gpu.shared_bytes + kStaticSharedBytes) / block_bytes);
     return std::min({fitting, kSkinnyBlocks, CeilDiv(blocks, gpu.multiprocessors)});
   };
-  int passes = kMaxEarlyPasses;
+  int passes = blocks > 2 * kSkinnyBlocks * gpu.multiprocessors ? 1 : kMaxEarlyPasses;  // Other blocks hide the rest.
   while (resident(passes) < resident(0)) --passes;
   return passes;
 }

@@ -266,10 +266,10 @@ TEST(Dispatch, AnEarlyEpilogueNeverCostsAResidentBlock) {
   const auto passes = [](const Gpu& gpu, int blocks, int rows) {
     return ChooseEarlyPasses(gpu, blocks, SkinnyWarpBytes(rows) * kSkinnyWarps);
   };
-  EXPECT_EQ(passes(h200, 2000, 1), 2);
-  EXPECT_EQ(passes(h200, 2000, 4), 1);
+  EXPECT_EQ(passes(h200, 1000, 1), 2);
+  EXPECT_EQ(passes(h200, 1000, 4), 1);
   EXPECT_EQ(passes(h200, 300, 4), 2) << "three blocks on each multiprocessor are all that there are";
-  EXPECT_EQ(passes(a100, 2000, 1), 0);
+  EXPECT_EQ(passes(a100, 1000, 1), 0);
 }
 
 }  // namespace

@@ -109,10 +109,12 @@ class SplitSum {
     const float* first = reinterpret_cast<const SumTile*>(DynamicShared() + first_)->Place(own_);
     float4 parts[kSkinnyWarps];
 #pragma unroll
-    for (int i = 0; i < kSkinnyWarps; ++i) parts[i] = i < splits_ ? Load4(first + i * warp_bytes / 4U) : float4{};
+    for (int i = 0; i < kSkinnyWarps; ++i) parts[i] = Load4(first + (i & (splits_ - 1)) * (warp_bytes / 4U));
     float4 total = {};
 #pragma unroll
-    for (const float4& part : parts) total = total + part;
+    for (int i = 0; i < kSkinnyWarps; ++i) {
+      if (i < splits_) total = total + parts[i];
+    }
     store_(total * scale);
   }
 
@@ -140,12 +142,22 @@ __device__ inline SkinnyShared& SharedOf(const GemmList& list) {
   return *reinterpret_cast<SkinnyShared*>(DynamicShared() + list.ring_bytes);
 }
 
-__device__ __forceinline__ void RunEpilogue(const GemmList& list) {
+// Each warp leaves its sums where its ring was.
+__device__ __forceinline__ void RunEpilogue(const GemmList& list, const float (&sums)[2][4]) {
   SkinnyShared& shared = SharedOf(list);
   const int warp_bytes = list.ring_bytes / kSkinnyWarps;
   const int warp = UniformWarp();
   const bool is_ready = warp < list.early_passes;
-  if (is_ready) SplitSum(shared.EarlyPass(warp))(warp_bytes, shared.row_scales);
+  auto* const tiles = reinterpret_cast<SumTile*>(DynamicShared() + warp * warp_bytes);
+  tiles[0].Write(sums[0]);
+  tiles[1].Write(sums[1]);
+  if (is_ready) {
+    const SplitSum ready = shared.EarlyPass(warp);
+    __syncthreads();
+    ready(warp_bytes, shared.row_scales);
+  } else {
+    __syncthreads();
+  }
   const int passes = Uniform(shared.passes);
 #pragma unroll 1
   for (int pass = is_ready ? warp + kSkinnyWarps : warp; pass < passes; pass += kSkinnyWarps) {
@@ -201,22 +213,21 @@ __device__ __forceinline__ void RunSkinnyBlock(const GemmList& list, int block_i
   const int units = tile < layout.tiles ? min(run, gemm.weights.units - first_unit) : 0;
   const Bf16* input = block.Input(input_row, first_unit * kUnitCols);
   std::byte* const memory = DynamicShared() + warp * layout.warp_bytes;
+  float sums[2][4] = {};
   const auto multiply = [&]<typename Format, int kTiles>(std::type_identity<WarpGemm<Format, kTiles>>) {
     WarpGemm<Format, kTiles> stream(memory, list.staged_rows, gemm.weights, matrix, layout.first_tile + tile,
                                     first_unit, units, input);
     stream.StartWeights(opened, block_index < list.early_blocks ? 2 : kMaxRingStages);
-    gemm.independent ? ReleaseSuccessor() : AwaitPredecessor();
     if (__builtin_expect(!has_inputs, false)) AwaitInputTiles(block);
+    gemm.independent ? ReleaseSuccessor() : AwaitPredecessor();
     stream.StartInputs();
     if (normed_row >= 0) {
       const float scale = InverseRms(x, normed_row);
       if (Lane() == own_row * 4) SharedOf(list).row_scales[own_row] *= scale;
     }
-    float sums[kTiles][4] = {};
-    stream.Run(sums);
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kTiles; ++i) reinterpret_cast<SumTile*>(memory)[i].Write(sums[i]);
+    float own[kTiles][4] = {};
+    stream.Run(own);
+    memcpy(sums, own, sizeof own);
   };
   WithDequantizer<kSet>(gemm.weights, [&]<typename Format>(std::type_identity<Format>) {
     if constexpr (Format::kUnitsTogether == 2) {
@@ -224,9 +235,7 @@ __device__ __forceinline__ void RunSkinnyBlock(const GemmList& list, int block_i
     }
     multiply(std::type_identity<WarpGemm<Format, 1>>{});
   });
-
-  __syncthreads();
-  RunEpilogue(list);
+  RunEpilogue(list, sums);
 }
 
 }  // namespace winnow::cuda
