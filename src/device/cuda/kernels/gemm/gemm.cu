@@ -36,13 +36,16 @@ bool MayTakeTurns(const Gemm& gemm) {
 
 GemmList::Opening OpeningOf(const Gemm& gemm) {
   const PackedMatrix& weights = gemm.weights;
-  const bool in_order = gemm.groups.expert == nullptr && gemm.rows <= kMmaRows && gemm.warp_tiles == 1 &&
+  const bool routed = gemm.groups.expert != nullptr;
+  const int turns = gemm.tiles_in_turn ? gemm.warp_tiles : 1;
+  const unsigned runs = weights.tiles * gemm.splits / turns;
+  const bool in_order = (routed || gemm.rows <= kMmaRows) && gemm.warp_tiles == turns &&
                         weights.units == weights.tile_stride && weights.units % gemm.splits == 0 &&
-                        weights.tiles * gemm.splits % kSkinnyWarps == 0;
+                        weights.tiles * gemm.splits % (kSkinnyWarps * turns) == 0;
   const unsigned unit_chunks = UnitBytes(weights.format) / sizeof(uint4);
   if (!in_order || (weights.HasTable() && BitsPerWeight(weights.format) < 8)) return {};
-  return {reinterpret_cast<const uint4*>(weights.codes), gemm.RunUnits() * unit_chunks,
-          std::min(gemm.RunUnits(), RingStages(UnitBytes(weights.format))) * unit_chunks};
+  return {reinterpret_cast<const uint4*>(weights.codes), turns * gemm.RunUnits() * unit_chunks,
+          std::min(gemm.RunUnits(), RingStages(UnitBytes(weights.format))) * unit_chunks, routed ? runs : 0};
 }
 
 GemmList ListSkinnyGemms(const Gpu& gpu, std::span<const Gemm> gemms) {
@@ -58,8 +61,8 @@ GemmList ListSkinnyGemms(const Gpu& gpu, std::span<const Gemm> gemms) {
       gemm.tiles_in_turn = tiles > 1;
       if (gemm.tiles_in_turn) gemm.warp_tiles = tiles;
     }
-    // A kernel that starts early has time enough.
-    if (!gpu.HasDependentLaunch()) list.openings[list.count] = OpeningOf(gemm);
+    // A kernel that starts early has time enough, unless it must wait for the router.
+    if (!is_dense(gemm) || !gpu.HasDependentLaunch()) list.openings[list.count] = OpeningOf(gemm);
     list.Add(gemm, CeilDiv(gemm.weights.tiles, kSkinnyWarps / gemm.splits * gemm.warp_tiles), kMmaRows);
     list.staged_rows = std::clamp(gemm.rows, list.staged_rows, kMmaRows);
     if (gemm.warp_tiles > 1 && !gemm.tiles_in_turn) extra_bytes = kSecondRecordsBytes;

@@ -136,7 +136,8 @@ struct GemmList {
   struct Opening {
     const uint4* codes = nullptr;
     unsigned run_chunks = 0;
-    unsigned chunks = 0;  // That fill a ring. 0 for other GEMMs.
+    unsigned chunks = 0;       // That fill a ring. 0 for other GEMMs.
+    unsigned expert_runs = 0;  // Of each matrix, if routing chooses it.
   };
 
   int first_blocks[kCapacity] = {0, INT32_MAX, INT32_MAX, INT32_MAX};

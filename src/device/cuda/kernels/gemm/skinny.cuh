@@ -9,11 +9,10 @@
 namespace winnow::cuda {
 
 // Starts to fill a warp's ring with codes, if that is simple. All else that a block must find out takes a microsecond.
-__device__ inline bool OpenRing(const GemmList& list, int block_index) {
-  const int found = FindGemm(list, block_index);
-  const GemmList::Opening& opening = list.openings[found];
+// `block` counts from the first of its GEMM's, or of its expert's.
+__device__ inline bool OpenRing(const GemmList& list, const GemmList::Opening& opening, int block, int expert = 0) {
   if (opening.chunks == 0) return false;
-  const unsigned run = (block_index - list.first_blocks[found]) * kSkinnyWarps + Warp();
+  const unsigned run = expert * opening.expert_runs + block * kSkinnyWarps + Warp();
   const uint4* from = opening.codes + uint64_t{run} * opening.run_chunks + Lane();
   const OpaquePlace to(reinterpret_cast<uint4*>(DynamicShared() + Warp() * (list.ring_bytes / kSkinnyWarps)) + Lane());
 #pragma unroll
@@ -35,7 +34,7 @@ __device__ inline void AwaitInputTiles(const GemmBlock& block) {
 // row of lane / 4.
 template <Dequantizers kSet>
 __device__ __forceinline__ void RunTilesInTurn(const GemmList& list, const GemmBlock& block, int matrix, int row,
-                                               bool has_inputs) {
+                                               bool opened, bool has_inputs) {
   const Gemm& gemm = block.gemm;
   const int warp = UniformWarp();
   const int first_tile = (block.tile_block * kSkinnyWarps + warp) * gemm.warp_tiles;
@@ -47,7 +46,7 @@ __device__ __forceinline__ void RunTilesInTurn(const GemmList& list, const GemmB
     if constexpr (RingStages(Format::kUnitBytes) == kMaxRingStages) {
       WarpGemm<Format, 1> stream(DynamicShared() + warp * (list.ring_bytes / kSkinnyWarps), list.staged_rows,
                                  gemm.weights, matrix, first_tile, 0, units, input);
-      stream.StartWeights();
+      stream.StartWeights(opened);
       AwaitPredecessor();
       if (__builtin_expect(!has_inputs, false)) AwaitInputTiles(block);
       stream.StartInputs();
@@ -173,7 +172,9 @@ __device__ __forceinline__ void RunEpilogue(const GemmList& list, const float (&
 template <Dequantizers kSet, bool kMayTakeTurns = false>
 __device__ __forceinline__ void RunSkinnyBlock(const GemmList& list, int block_index) {
   static_assert(2 * sizeof(SumTile) <= kRingBytes && kSkinnyWarps == kMmaRows);
-  const bool opened = OpenRing(list, block_index);
+  const int found = FindGemm(list, block_index);
+  const GemmList::Opening& opening = list.openings[found];
+  bool opened = opening.expert_runs == 0 && OpenRing(list, opening, block_index - list.first_blocks[found]);
   const GemmBlock block = FindBlock(list, block_index, /*rows_first=*/true);
   const Gemm& gemm = block.gemm;
   if (gemm.releases_early) ReleaseSuccessor();
@@ -183,8 +184,9 @@ __device__ __forceinline__ void RunSkinnyBlock(const GemmList& list, int block_i
   const int row = block.OutputRow(kMmaRows, Lane() / 4);
   const bool has_inputs = block.HasInputs();  // Asked now, so as not to wait behind the weights.
   if (matrix < 0) return AwaitPredecessor();
+  if (opening.expert_runs > 0) opened = OpenRing(list, opening, block.tile_block, matrix);
   if constexpr (kMayTakeTurns) {
-    if (gemm.tiles_in_turn) return RunTilesInTurn<kSet>(list, block, matrix, row, has_inputs);
+    if (gemm.tiles_in_turn) return RunTilesInTurn<kSet>(list, block, matrix, row, opened, has_inputs);
   }
 
   // The first passes of the epilogue get ready now, so that few instructions follow the loop.
