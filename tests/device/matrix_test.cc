@@ -94,8 +94,8 @@ class Matrices : public DeviceTest {
          reinterpret_cast<const std::byte*>(table.data()), zero_points.data(), nullptr, groups, factor},
         Placement::kWhole);
     for (const int batch : {6, 256, 257}) ExpectValues(matrix, expected, batch);
-    // Tensor cores make these products of FP8 as subnormal floats.
-    for (const int batch : {6, 256}) ExpectValues(matrix, expected, batch, 0x1p-20F);
+    // A dequantizer that left its weights too small would lose small inputs.
+    for (const int batch : {6, 256}) ExpectValues(matrix, expected, batch, 0x1p-32F);
     if (!device().IsGpu()) ExpectValues(matrix, expected, 1);  // Its registers then hold a whole panel.
   }
 };

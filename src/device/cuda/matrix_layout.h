@@ -27,9 +27,6 @@ struct alignas(8) Fp8Record {
   float scales[2];
 };
 
-// FP8 codes go to the tensor cores 2^120 too small. Their records' scales make up so much of that, and sums the rest.
-inline constexpr float kFp8RecordFactor = 0x1p64F;
-
 struct alignas(16) Fp4Record {
   Fp8 scales[kOctet][kLaneOctets][2];  // By g, the lane's octet, and its half.
 };

@@ -51,8 +51,9 @@ GemmList::Opening OpeningOf(const Gemm& gemm) {
 GemmList ListSkinnyGemms(const Gpu& gpu, std::span<const Gemm> gemms) {
   GemmList list;
   const auto is_dense = [](const Gemm& gemm) { return gemm.groups.expert == nullptr; };
-  if (gpu.HasDependentLaunch() && std::ranges::all_of(gemms, is_dense))
-    list.early_blocks = kSkinnyBlocks * gpu.multiprocessors;
+  const auto is_long = [](const Gemm& gemm) { return gemm.RunUnits() > kMaxRingStages; };
+  if (gpu.HasDependentLaunch() && std::ranges::all_of(gemms, is_dense) && std::ranges::any_of(gemms, is_long))
+    list.paced_blocks = kSkinnyBlocks * gpu.multiprocessors;
   int extra_bytes = 0;
   for (Gemm gemm : gemms) {
     gemm.warp_tiles = ChooseWarpTiles(gpu, gemm.Size(), gemm.Groups(kMmaRows));

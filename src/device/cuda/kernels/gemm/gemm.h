@@ -148,7 +148,7 @@ struct GemmList {
   int staged_rows = 0;      // In each warp's ring.
   unsigned ring_bytes = 0;  // Of all the warps.
   int early_passes = 0;
-  int early_blocks = 0;  // So many may start while the kernel before them runs.
+  int paced_blocks = 0;  // So many start early, and fill their rings gently. See StartWeights.
   Opening openings[kCapacity];
 
   Entry entries[kCapacity];

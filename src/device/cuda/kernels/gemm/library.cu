@@ -70,7 +70,7 @@ class UnitCopy {
       const ScaleTable& table = weights_.table;
       reinterpret_cast<float*>(to)[unit_ / 2 * weights_.tiles * kTileRows + row] =
           weights_.HasTable() ? table.scales[table.Entry(matrix_, 0, row)]
-                              : reinterpret_cast<const Fp8Record*>(Record())->scales[own / kOctet] / kFp8RecordFactor;
+                              : reinterpret_cast<const Fp8Record*>(Record())->scales[own / kOctet];
     }
     if (kFormat == WeightFormat::kFp4) {
       const int half = Lane() / kTileRows;

@@ -219,7 +219,7 @@ __device__ __forceinline__ void RunSkinnyBlock(const GemmList& list, int block_i
   const auto multiply = [&]<typename Format, int kTiles>(std::type_identity<WarpGemm<Format, kTiles>>) {
     WarpGemm<Format, kTiles> stream(memory, list.staged_rows, gemm.weights, matrix, layout.first_tile + tile,
                                     first_unit, units, input);
-    stream.StartWeights(opened, block_index < list.early_blocks ? 2 : kMaxRingStages);
+    stream.StartWeights(opened, block_index < list.paced_blocks ? 2 : kMaxRingStages);
     if (__builtin_expect(!has_inputs, false)) AwaitInputTiles(block);
     gemm.independent ? ReleaseSuccessor() : AwaitPredecessor();
     stream.StartInputs();

@@ -61,10 +61,7 @@ class Fp8Mainloop {
     for (int left = Uniform(weights.units); left > 0; --left) {
       const SharedOperand inputs =
           SharedOperand(shared_.Inputs(0)) + stage_.slot * (params_.ring.stage_bytes >> 4) * 16;
-      if (!by_channel) {
-        const float2 stored = *reinterpret_cast<const float2*>(shared_.Record(stage_.slot, warp));
-        scales = {stored.x / kFp8RecordFactor, stored.y / kFp8RecordFactor};
-      }
+      if (!by_channel) scales = *reinterpret_cast<const float2*>(shared_.Record(stage_.slot, warp));
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         BeginWgmma(part_sums);

@@ -47,10 +47,6 @@ __device__ inline uint32_t PlaceFp8(uint32_t codes) {
   return PermuteBytes(codes, 0, kPair == 0 ? 0x9180 : 0xB3A2) << 4 & Twice(0x87F0);
 }
 
-__device__ inline uint4 PlaceFp8(uint32_t first, uint32_t second) {
-  return {PlaceFp8<0>(first), PlaceFp8<1>(first), PlaceFp8<0>(second), PlaceFp8<1>(second)};
-}
-
 // One multiplication mends that, subnormals included.
 template <int kPair>
 __device__ inline uint32_t WidenFp8(uint32_t codes) {
@@ -70,7 +66,8 @@ struct Fp8Widener {
   __device__ uint32_t Factors(float scale) const { return RepeatHalf(Factors(__float_as_uint(scale)), true); }
 
   __device__ uint4 operator()(uint32_t first, uint32_t second, auto factors) const {
-    return MultiplyBf16(kSmallScales ? PlaceFp8(first, second) : WidenFp8(first, second), factors);
+    const uint4 placed = {PlaceFp8<0>(first), PlaceFp8<1>(first), PlaceFp8<0>(second), PlaceFp8<1>(second)};
+    return MultiplyBf16(kSmallScales ? placed : WidenFp8(first, second), factors);
   }
 };
 

@@ -145,8 +145,6 @@ struct F16Dequantizer : DequantizerBase<4> {
   }
 };
 
-// The codes are only shifted into place. Tensor cores keep subnormal numbers, so a unit's sum still resolves
-// activations of 2^-29.
 struct Fp8Dequantizer : DequantizerBase<2, sizeof(Fp8Record)> {
   using DequantizerBase::DequantizerBase;
 
@@ -154,7 +152,7 @@ struct Fp8Dequantizer : DequantizerBase<2, sizeof(Fp8Record)> {
     ScaledOperands<1> out;
     out.scales[0] = *reinterpret_cast<const float2*>(in.record);
 #pragma unroll
-    for (int i = 0; i < kLaneOctets; ++i) out.codes.Set(i, PlaceFp8(in.words[2 * i], in.words[2 * i + 1]));
+    for (int i = 0; i < kLaneOctets; ++i) out.codes.Set(i, WidenFp8(in.words[2 * i], in.words[2 * i + 1]));
     return out;
   }
 };
@@ -241,7 +239,6 @@ class IntegerDequantizer : public DequantizerBase<kBits / 4, kUnitGroups * Integ
 
 // What all of a dequantizer's weights lack. It is a power of two, so it changes no bit of a sum to apply it at the end.
 __device__ inline float MissingFactor(Dequantizer dequantizer) {
-  if (dequantizer == Dequantizer::kFp8) return 0x1p120F / kFp8RecordFactor;
   return dequantizer == Dequantizer::kInt8 || dequantizer == Dequantizer::kInt4 || dequantizer == Dequantizer::kInt4By32
              ? 1 / kIntegerStep
              : 1;

@@ -82,7 +82,7 @@ struct OctetPlace {
     const Scaling scaling = scaling_of(0);
     std::byte* record = to.Record(matrix, row / kTileRows, col / kUnitCols);
     if (to.dequantizer == Dequantizer::kFp8) {
-      if (row % kOctet == 0) reinterpret_cast<Fp8Record*>(record)->scales[Lower()] = Scale(scaling) * kFp8RecordFactor;
+      if (row % kOctet == 0) reinterpret_cast<Fp8Record*>(record)->scales[Lower()] = Scale(scaling);
     } else if (to.dequantizer == Dequantizer::kFp4) {
       Fp8* scales = reinterpret_cast<Fp4Record*>(record)->scales[row % kOctet][2 * Half() + Lower()];
       for (int i = 0; i < 2; ++i) scales[i] = {static_cast<uint8_t>(scaling_of(i * kOctet / 2).scale_bits)};

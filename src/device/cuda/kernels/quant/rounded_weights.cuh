@@ -40,18 +40,21 @@ __device__ inline Operands RoundedWeights(const Format& dequantizer, bool bf16_s
   }
 }
 
-// FP8's scales make up all of the 2^120 that its codes lack, unless they are too large for that.
-__device__ inline Operands RoundedWeights(const Fp8Dequantizer& dequantizer, bool /*bf16_scales*/,
+// FP8 takes the most instructions, so it saves a sixth: its scales make up the 2^120 that WidenFp8 would, unless they
+// are too large for that.
+__device__ inline Operands RoundedWeights(const Fp8Dequantizer& /*dequantizer*/, bool /*bf16_scales*/,
                                           const Fp8Dequantizer::Staged& staged) {
-  ScaledOperands<1> weights = dequantizer.Decode(staged);
-  float2& scales = weights.scales[0];
-  float factor = MissingFactor(Dequantizer::kFp8);
-  if (__builtin_expect(!__all_sync(kAllLanes, fmaxf(fabsf(scales.x), fabsf(scales.y)) <= 128 * kFp8RecordFactor),
-                       false)) {
-    weights.codes = Rounded(ScaledOperands<1>{weights.codes, {{factor, factor}}}, /*bf16_scales=*/true);
-    factor = 1;
+  const float2 scales = *reinterpret_cast<const float2*>(staged.record);
+  ScaledOperands<1> weights = {.scales = {{scales.x * 0x1p120F, scales.y * 0x1p120F}}};
+#pragma unroll
+  for (int i = 0; i < kLaneOctets; ++i) {
+    const uint32_t* words = staged.words + 2 * i;
+    weights.codes.Set(i, {PlaceFp8<0>(words[0]), PlaceFp8<1>(words[0]), PlaceFp8<0>(words[1]), PlaceFp8<1>(words[1])});
   }
-  scales = {scales.x * factor, scales.y * factor};
+  if (__builtin_expect(!__all_sync(kAllLanes, fmaxf(fabsf(scales.x), fabsf(scales.y)) <= 128), false)) {
+    constexpr float2 kRest = {0x1p120F, 0x1p120F};
+    weights = {Rounded(ScaledOperands<1>{weights.codes, {kRest}}, /*bf16_scales=*/true), {scales}};
+  }
   return Rounded(weights, /*bf16_scales=*/false);
 }
 
