@@ -35,7 +35,8 @@ struct GemmInput {
   int lines_per_row = 1;           // More where each pair of an expert's GEMM has its own.
 };
 
-enum class Epilogue : uint8_t {
+// A smaller type would leave padding in TileStore, which kernels would copy byte by byte.
+enum class Epilogue : int {  // NOLINT(performance-enum-size)
   kFloat,
   kBf16,
   kGated,   // silu(gate) * up, as BF16.

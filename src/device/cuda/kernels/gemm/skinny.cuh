@@ -101,14 +101,15 @@ class SplitSum {
     const int team = min(tile, layout.tiles - 1) >> (gemm.warp_tiles - 1);
     first_ = (team << layout.split_bits) * layout.warp_bytes + (tile & (gemm.warp_tiles - 1)) * sizeof(SumTile);
     splits_ = gemm.splits;
+    warp_floats_ = layout.warp_bytes / sizeof(float);
   }
 
-  __device__ void operator()(int warp_bytes, const float* row_scales) const {
+  __device__ void operator()(const float* row_scales) const {
     const float scale = row_scales[own_];
     const float* first = reinterpret_cast<const SumTile*>(DynamicShared() + first_)->Place(own_);
     float4 parts[kSkinnyWarps];
 #pragma unroll
-    for (int i = 0; i < kSkinnyWarps; ++i) parts[i] = Load4(first + (i & (splits_ - 1)) * (warp_bytes / 4U));
+    for (int i = 0; i < kSkinnyWarps; ++i) parts[i] = Load4(first + (i & (splits_ - 1)) * warp_floats_);
     float4 total = {};
 #pragma unroll
     for (int i = 0; i < kSkinnyWarps; ++i) {
@@ -122,6 +123,7 @@ class SplitSum {
   int own_;    // Which of the block's rows.
   int first_;  // The first split's SumTile, in shared memory.
   int splits_;
+  int warp_floats_;  // From each split's to the next.
 };
 
 // What the epilogue needs. The loop has no register to spare for it.
@@ -144,16 +146,15 @@ __device__ inline SkinnyShared& SharedOf(const GemmList& list) {
 // Each warp leaves its sums where its ring was.
 __device__ __forceinline__ void RunEpilogue(const GemmList& list, const float (&sums)[2][4]) {
   SkinnyShared& shared = SharedOf(list);
-  const int warp_bytes = list.ring_bytes / kSkinnyWarps;
   const int warp = UniformWarp();
   const bool is_ready = warp < list.early_passes;
-  auto* const tiles = reinterpret_cast<SumTile*>(DynamicShared() + warp * warp_bytes);
+  auto* const tiles = reinterpret_cast<SumTile*>(DynamicShared() + warp * (list.ring_bytes / kSkinnyWarps));
   tiles[0].Write(sums[0]);
   tiles[1].Write(sums[1]);
   if (is_ready) {
     const SplitSum ready = shared.EarlyPass(warp);
     __syncthreads();
-    ready(warp_bytes, shared.row_scales);
+    ready(shared.row_scales);
   } else {
     __syncthreads();
   }
@@ -161,7 +162,7 @@ __device__ __forceinline__ void RunEpilogue(const GemmList& list, const float (&
 #pragma unroll 1
   for (int pass = is_ready ? warp + kSkinnyWarps : warp; pass < passes; pass += kSkinnyWarps) {
     const GemmBlock block = FindBlock(list, Uniform(shared.block_index), /*rows_first=*/true);
-    SplitSum(list, block, shared.output_rows[Lane() / 4], pass)(warp_bytes, shared.row_scales);
+    SplitSum(list, block, shared.output_rows[Lane() / 4], pass)(shared.row_scales);
   }
   if (shared.made_tiles == nullptr) return;
   __syncthreads();
