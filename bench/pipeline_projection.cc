@@ -35,7 +35,7 @@ constexpr Survival kAlways{1, 1, 1, 1, 1, 1, 1};
 // Between and beyond the measurements, time is linear in the experts that the rows choose.
 double LayerMs(int rows) {
   constexpr auto kTenLayers = std::to_array<std::pair<int, double>>(
-      {{1, 1.206}, {2, 1.602}, {3, 2.012}, {4, 2.430}, {6, 3.297}, {16, 6.431}, {64, 13.399}});
+      {{1, 1.165}, {2, 1.632}, {3, 2.070}, {4, 2.510}, {6, 3.413}, {16, 6.662}, {64, 14.107}});
   const auto experts = [](int count) { return 1 - std::pow(1 - 8.0 / 256, count); };
   size_t upper = 1;
   while (upper + 1 < kTenLayers.size() && kTenLayers[upper].first < rows) ++upper;
@@ -46,7 +46,7 @@ double LayerMs(int rows) {
 
 // The draft layer's experts have 8 bits, not 4. One row takes as long as in a layer of FP8, and more rows are charged
 // for all their bytes twice.
-double DraftLayerMs(int rows) { return 0.590 / 4 + 2 * (LayerMs(rows) - LayerMs(1)); }
+double DraftLayerMs(int rows) { return 0.565 / 4 + 2 * (LayerMs(rows) - LayerMs(1)); }
 
 MemoryPlan PlanFor(int drafts, const SpeculationOptions& options) {
   static const Checkpoint kCheckpoint("bench/glm-5.2-int4-int8mix", LoadFormat::kDummy);
