@@ -15,4 +15,6 @@ std::unique_ptr<Device> OpenCudaDevice(const DeviceOptions& /*options*/, const c
   throw Error("{}", kReason);
 }
 
+cuda::GemmLibrary cuda::BuiltLibrary(int /*capability*/) { return {}; }
+
 }  // namespace winnow

@@ -76,6 +76,12 @@ std::optional<int> OwnerOf(const void* address) {
   return range <= kPinned ? std::optional(static_cast<int>(range)) : std::nullopt;
 }
 
+bool WasAllocated(const void* address) {
+  const std::optional<int> owner = OwnerOf(address);
+  const std::scoped_lock lock(memory_mutex);
+  return owner && address < ranges + *owner * kRangeBytes + ends[*owner];
+}
+
 void RequireAccess(int gpu, const void* address) {
   const int owner = OwnerOf(address).value_or(kPinned);
   if (owner != gpu && owner != kPinned && !HasPeerAccess(gpu, owner)) BreakRule("a pointer belongs to another GPU");

@@ -26,6 +26,7 @@ bool HasPeerAccess(int from, int to);
 inline constexpr int kPinned = kGpus;
 // A GPU, kPinned, or nothing for other memory.
 std::optional<int> OwnerOf(const void* address);
+bool WasAllocated(const void* address);
 void RequireAccess(int gpu, const void* address);
 void CountAllocation();
 

@@ -216,10 +216,10 @@ cudaError_t cudaLaunchEmulated(const cudaLaunchConfig_t& config, std::span<const
       config.dynamicSmemBytes > emulator::kSharedBytes) {
     return cudaErrorInvalidConfiguration;
   }
-  // No other value looks like one of our addresses.
+  // No other value looks like one of our allocations. Padding may hold half of a pointer, which lands elsewhere.
   for (const void* word = nullptr; params.size() >= sizeof word; params = params.subspan(sizeof word)) {
     std::memcpy(static_cast<void*>(&word), params.data(), sizeof word);
-    emulator::RequireAccess(emulator::CurrentGpu(), word);
+    if (emulator::WasAllocated(word)) emulator::RequireAccess(emulator::CurrentGpu(), word);
   }
   emulator::Enqueue(config.stream, [config, thread = std::move(thread)] {
     emulator::Spend(emulator::kLaunchSeconds);
