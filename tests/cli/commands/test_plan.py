@@ -132,10 +132,17 @@ def test_a_token_takes_as_much_cache_as_in_vllm(model, dtype, target, draft):
 
 @pytest.mark.parametrize(
     ("model", "capability", "quantizes"),
-    [("fp8", "9.0", True), ("fp8", "8.0", False), ("int4-int8mix", "9.0", False), ("nvfp4", "10.0", True)],
+    [
+        ("fp8", "9.0", True),
+        ("fp8", "8.0", False),
+        ("int4-int8mix", "9.0", False),
+        ("nvfp4", "12.0", True),
+        ("fp8", "12.0", True),
+        ("int4-int8mix", "12.0", False),
+    ],
 )
 def test_one_flag_keeps_activations_in_bf16(model, capability, quantizes):
-    """Quantised ones show in the workspace."""
+    """Quantised ones show in the workspace, except on 10.x, where BF16 GEMMs take the same."""
     arguments = (f"bench/glm-5.2-{model}", "--gpus", "2000GiB", "--cuda-capability", capability)
     auto, bf16 = (
         column(plan(*arguments, *flags), "workspace_bytes")[0] for flags in ((), ("--activation-dtype", "bfloat16"))
