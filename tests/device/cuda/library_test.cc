@@ -5,8 +5,10 @@
 #include <cmath>
 #include <numeric>
 
-#include "device/comparison.h"
+#include "base/error.h"
+#include "device/cuda/cuda_device.h"
 #include "device/cuda/gemm_library.h"
+#include "device/layer_case.h"
 
 namespace winnow::test {
 
