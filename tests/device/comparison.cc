@@ -137,6 +137,16 @@ std::string DifferencesInBits(const Outputs& actual, const Outputs& expected) {
   return Differences(actual, expected, 0, CompareBits);
 }
 
+double RelativeError(const Doubles& actual, const Doubles& expected) {
+  double errors = 0;
+  double squares = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    errors += std::pow(actual.at(i) - expected[i], 2);
+    squares += std::pow(expected[i], 2);
+  }
+  return std::sqrt(errors / squares);
+}
+
 double LeastEqualShare(const Outputs& actual, const Outputs& expected) {
   std::map<std::string, std::pair<double, double>> counts;
   for (size_t row = 0; row < expected.size(); ++row) {

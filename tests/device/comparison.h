@@ -12,6 +12,9 @@ std::string DifferencesBeyondRounding(const Outputs& actual, const Outputs& expe
 
 std::string DifferencesInBits(const Outputs& actual, const Outputs& expected);
 
+// The norm of the difference, over that of `expected`.
+double RelativeError(const Doubles& actual, const Doubles& expected);
+
 // The share of the BF16 values that are equal, in the output where it is least.
 double LeastEqualShare(const Outputs& actual, const Outputs& expected);
 

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "device/comparison.h"
 #include "device/cuda/cuda_device.h"
 #include "device/cuda/gemm_library.h"
 #include "device/layer_case.h"
@@ -111,18 +112,17 @@ Outputs RunLayer(Device& device, const LayerCase& layer, LayerOp op, int rows) {
 
 double WorstRowError(const Outputs& actual, const Outputs& expected) {
   double worst = 0;
+  size_t compared = 0;
   for (size_t row = 0; row < expected.size(); ++row) {
     if (expected[row].empty()) continue;
     if (expected[row].contains("experts") && expected[row].at("experts").values != actual[row].at("experts").values) {
       continue;
     }
-    const Doubles& right = expected[row].at("residual").values;
-    const auto squared_difference = [](double a, double b) { return (a - b) * (a - b); };
-    const double errors = std::inner_product(right.begin(), right.end(), actual[row].at("residual").values.begin(), 0.0,
-                                             std::plus(), squared_difference);
-    const double error = std::sqrt(errors / std::inner_product(right.begin(), right.end(), right.begin(), 0.0));
+    const double error = RelativeError(actual[row].at("residual").values, expected[row].at("residual").values);
+    ++compared;
     if (!(error <= worst)) worst = std::isnan(error) ? HUGE_VAL : error;
   }
+  EXPECT_GT(compared, expected.size() / 2) << "too many rows chose other experts";
   return worst;
 }
 

@@ -12,16 +12,6 @@
 namespace winnow::test {
 namespace {
 
-double RelativeError(const Doubles& actual, const Doubles& expected) {
-  double errors = 0;
-  double squares = 0;
-  for (size_t i = 0; i < expected.size(); ++i) {
-    errors += std::pow(actual.at(i) - expected[i], 2);
-    squares += std::pow(expected[i], 2);
-  }
-  return std::sqrt(errors / squares);
-}
-
 TEST(Fp8Cores, TakeDeclaredMatricesWhoseScalesLastAStage) {
   const auto suits = [](const Encoding& encoding, int cols = 6144) {
     return cuda::InputFormat({.encoding = encoding, .rows = 4096, .cols = cols, .quantized_inputs = true}) ==
