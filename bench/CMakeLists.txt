@@ -4,5 +4,11 @@ target_link_libraries(scheduler_bench PRIVATE winnow_engine)
 add_executable(operations_bench operations.cc)
 target_link_libraries(operations_bench PRIVATE winnow_device)
 
+add_executable(offloaded_experts_bench offloaded_experts.cc)
+target_link_libraries(offloaded_experts_bench PRIVATE winnow_device)
+
+add_executable(offload_projection offload_projection.cc)
+target_link_libraries(offload_projection PRIVATE winnow_offload)
+
 add_executable(pipeline_projection pipeline_projection.cc)
 target_link_libraries(pipeline_projection PRIVATE winnow_engine)

@@ -40,7 +40,7 @@ struct Named {
   T value;
 };
 
-constexpr Encoding kFp8Blocks = {WeightFormat::kFp8, ScaleType::kF32, 128, 128};
+constexpr Encoding kFp8Blocks = kOfficialFp8.encoding;
 constexpr Named<Encoding> kEncodings[] = {{"bf16", {}},
                                           {"fp8", kFp8Blocks},
                                           {"int8", {WeightFormat::kInt8, ScaleType::kBf16, 1, 128}},

@@ -27,18 +27,28 @@ void AllowCores(std::span<const int> cores) {
   sched_setaffinity(0, sizeof mask, &mask);
 }
 
+const std::vector<int> kProcessCores = AllowedCores();  // Before main, and so before any ScopedAffinity.
+
 }  // namespace
+
+std::vector<int> ReadIdList(const std::filesystem::path& path) {
+  std::vector<int> ids;
+  std::ifstream list(path);
+  for (int id = 0; list >> id; list.ignore()) {
+    int last = id;
+    if (list.peek() == '-') list.ignore() >> last;
+    while (id <= last) ids.push_back(id++);
+  }
+  return ids;
+}
+
+const std::vector<int>& ProcessCores() { return kProcessCores; }
 
 std::vector<int> CoresNear(const std::filesystem::path& device) {
   constexpr size_t kMostNodes = 8;
   const std::vector<int> allowed = AllowedCores();
   std::vector<int> near;
-  std::ifstream list(device / "local_cpulist");  // Such as 0-15,32-47.
-  for (int first = 0; list >> first; list.ignore()) {
-    int last = first;
-    if (list.peek() == '-') list.ignore() >> last;
-    std::ranges::copy_if(allowed, std::back_inserter(near), [&](int core) { return first <= core && core <= last; });
-  }
+  std::ranges::set_intersection(allowed, ReadIdList(device / "local_cpulist"), std::back_inserter(near));
   if (near.size() == allowed.size() || near.size() * kMostNodes < allowed.size()) near.clear();
   return near;
 }

@@ -11,6 +11,7 @@
 #include "checkpoint/host_matrix.h"
 #include "device/benchmark_support.h"
 #include "device/device_spec.h"
+#include "device/offload.h"
 #include "device/ops.h"
 
 namespace winnow {
@@ -71,6 +72,10 @@ class Device : public DeviceSpec {
   virtual Buffer AllocatePinned(size_t bytes) = 0;              // Host memory for Download and CopyStream.
   virtual void ReserveWorkspace(const Workload& workload) = 0;  // Before any operation. Voids earlier graphs.
 
+  // Only a GPU offloads. It takes the memory that SizeOffload gives and the cache, in place of any earlier setup's.
+  virtual void ReserveOffload(const OffloadSetup& setup) = 0;
+  virtual ExpertOffload* offload() = 0;  // Null until then.
+
   // `from` is any host memory, and may be reused as soon as the call returns.
   virtual void Upload(void* to, const void* from, size_t bytes) = 0;
   // `to` is filled once a later event is passed. Unless it is pinned, the call waits for the stream.
@@ -104,8 +109,9 @@ enum class DeviceKind : uint8_t { kAuto, kCpu, kCuda };
 struct DeviceOptions {
   DeviceKind kind = DeviceKind::kAuto;
   int gpu = 0;
-  std::optional<int> cuda_capability;                         // Dispatches as on that older GPU: 80 is 8.0.
-  int threads = 0;                                            // 0 is one for each core that the process may use.
+  std::optional<int> cuda_capability;  // Dispatches as on that older GPU: 80 is 8.0.
+  int threads = 0;                     // 0 is one for each core that the process may use.
+  int expert_threads = 0;              // For offloaded experts, which all GPUs share. See cpu::PlaceThreads.
   std::optional<std::chrono::duration<double>> wait_timeout;  // For a GPU to reach an event.
 };
 

@@ -46,12 +46,17 @@ struct MatrixShape {
   bool gated = false;
   bool transposed = false;        // Its source is W[input, output], and the encoding describes that.
   bool quantized_inputs = false;  // Large GEMMs may round their inputs to its format, if the Workload has that.
+
+  bool operator==(const MatrixShape&) const = default;
 };
 
-// Weights in the layout of the device that wrote them. `data` is null where a module is absent.
+// Weights in the layout of the device that wrote them.
 struct Matrix {
   MatrixShape shape;
   std::byte* data = nullptr;  // Device::MatrixBytes(shape) bytes, aligned to 256.
+  int offloaded = -1;         // For experts that are in host memory instead, their index there. See OffloadSetup.
+
+  bool IsAbsent() const { return data == nullptr && offloaded < 0; }
 };
 
 // The tokens of one pass. A row whose slot is negative is dead: it writes no cache and reaches no routed expert, and

@@ -4,10 +4,11 @@ winnow_library(engine
   SOURCES
     engine.cc startup_log.cc stats.cc validation.cc warm_up.cc
     diagnostics/doctor.cc diagnostics/layer_comparison.cc diagnostics/step_benchmark.cc diagnostics/verification.cc
-    executor/graph_sizes.cc executor/hosts.cc executor/parallel_load.cc executor/pipeline.cc executor/pipeline_stage.cc
+    executor/calibration.cc executor/graph_sizes.cc executor/hosts.cc executor/parallel_load.cc
+    executor/pipeline.cc executor/pipeline_stage.cc
     executor/pipeline_transport.cc executor/ranks.cc executor/single_stage.cc executor/step_masks.cc
     executor/step_tables.cc executor/tp_group.cc executor/worker.cc
-    plan/memory_plan.cc plan/partition.cc plan/planner.cc plan/remedies.cc
+    plan/memory_plan.cc plan/offloading.cc plan/partition.cc plan/planner.cc plan/remedies.cc
     scheduler/chunk_sizer.cc scheduler/mask_builder.cc scheduler/page_pool.cc scheduler/scheduler.cc
     scheduler/sequence.cc
     spec/async_verifier.cc spec/draft_policy.cc spec/draft_tracker.cc spec/drafter.cc spec/pipeline_verifier.cc

@@ -33,12 +33,17 @@ struct Capacity {
   Shard shard;
   std::optional<CacheFormat> cache_format;
   bool bf16_activations = false;
+  bool offloads = false;  // Some rank does, if not this one.
+  int offloaded_layers = 0;
+  size_t expert_cache_bytes = 0;
 
   DraftNeeds Drafting() const { return DraftNeeds::Of(draft_method, drafts); }
   bool LooksUpDrafts() const { return drafts > 0 && lookup.max > 0; }
   int Samples() const { return slots * chain; }
   int LogitRows() const { return std::max(Samples(), scored_rows); }
   int Lookahead() const { return Drafting().lookahead; }
+  // The largest step that runs from graphs. Offloaded experts are streamed for a larger one, which no graph records.
+  int GraphRows() const { return offloads ? std::min(rows, kMaxExactRows) : rows; }
   // The largest step with prefill that runs from graphs. A larger one hides its launches, and padding could change how
   // it rounds.
   int PiecewisePrefillRows() const {
@@ -54,7 +59,9 @@ struct Capacity {
             .context = context,
             .cache_format = cache_format,
             .bf16_activations = bf16_activations,
-            .shard = shard};
+            .shard = shard,
+            .offloaded_layers = offloaded_layers,
+            .expert_cache_bytes = expert_cache_bytes};
   }
 };
 

@@ -15,6 +15,7 @@
 #include "base/random.h"
 #include "checkpoint/checkpoint.h"
 #include "comm/cluster.h"
+#include "engine/executor/calibration.h"
 #include "engine/executor/executor.h"
 #include "engine/executor/hosts.h"
 #include "engine/plan/memory_plan.h"
@@ -47,6 +48,11 @@ MemoryPlan Plan(const EngineOptions& options, const Checkpoint& checkpoint, Rank
   return PlanHosts(options, checkpoint, ranks);
 }
 
+// Stages that offload experts share their host's CPU.
+int Lanes(const EngineOptions& options, const MemoryPlan& plan, const Ranks& ranks) {
+  return plan.capacity.offloads ? options.pipeline_parallel_size / options.HostStages() : ranks.lanes;
+}
+
 Ranks OneRankOn(std::unique_ptr<Device> device) {
   Ranks ranks{.hardware = {device.get()}};
   ranks.devices.push_back(std::move(device));
@@ -66,10 +72,11 @@ class Engine::Loop {
               .num_speculative_tokens = plan.capacity.drafts,
               .synthetic_rates = options.speculation.synthetic_rates,
               .cache_pages = plan.capacity.pages,
-              .prefix_caching = plan.capacity.prefix_caching},
+              .prefix_caching = plan.capacity.prefix_caching,
+              .offloads = plan.capacity.offloads},
         seed_(options.seed ? *options.seed : RandomSeed()),
         ranks_(std::move(ranks)),
-        scheduler_(plan.capacity, options.speculation, ranks_.lanes) {
+        scheduler_(plan.capacity, options.speculation, Lanes(options, plan, ranks_)) {
     stats_ = scheduler_.Stats();
     ConnectStages(options, plan.capacity.rows, checkpoint.config().hidden, ranks_);
     ParallelLoad loading(options, ShowLoading(options, plan));
@@ -78,7 +85,9 @@ class Engine::Loop {
                                                                : StartPipeline(deployment, [this] { Wake(); });
     checkpoint.RequireUnchanged();
     const auto timeout = options.StallTimeout(ranks_.devices.front()->IsGpu());
+    CalibrateOffloading(options, ranks_);
     SizeChunks(options, plan.capacity);
+    warm_up_traffic_ = ExpertTrafficOf(ranks_);
     watchdog_.emplace(timeout, options.stall_clock, [this, timeout] {
       Fail(fmt::format("a step has stalled for {} s, which is the --stall-timeout", timeout.count()));
     });
@@ -109,6 +118,7 @@ class Engine::Loop {
     const std::scoped_lock lock(mutex_);
     EngineStats stats = stats_;
     stats.waiting += static_cast<int>(inbox_.arrivals.size());
+    stats.experts = ExpertTrafficOf(ranks_) - warm_up_traffic_;
     return stats;
   }
 
@@ -227,6 +237,7 @@ class Engine::Loop {
   const EngineInfo info_;
   const uint64_t seed_;
   std::atomic<RequestId> last_id_ = 0;
+  ExpertTraffic warm_up_traffic_;
 
   // Guards this group of members.
   mutable std::mutex mutex_;

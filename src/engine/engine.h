@@ -25,6 +25,7 @@ struct EngineInfo {
   std::vector<double> synthetic_rates;
   int cache_pages = 0;  // Of kPageTokens each.
   bool prefix_caching = false;
+  bool offloads = false;  // Some experts are in host memory.
 };
 
 // Generates tokens for many requests at once, on a thread of its own. Any thread may call any method.

@@ -40,6 +40,16 @@ struct SpeculationOptions {
   std::vector<double> synthetic_rates;
 };
 
+// Of each GPU's routed experts. Whole layers are offloaded, from a stage's first on.
+struct OffloadOptions {
+  size_t bytes = 0;                   // The most to keep in host memory.
+  bool automatic = false;             // In place of that, as few as make the model fit.
+  std::optional<size_t> cache_bytes;  // On the GPU. By default, most of what is spare.
+  std::vector<int> layers;            // If set, how many each rank offloads, in place of the first two.
+
+  bool IsOn() const { return automatic || bytes > 0; }
+};
+
 // The engine's flags, under vLLM's names. PlanMemory fills in those that are unset.
 struct EngineOptions {
   // The defaults that depend on the device.
@@ -49,6 +59,9 @@ struct EngineOptions {
   };
   static constexpr Batch kLargeGpuBatch{1024, 8192};
   static constexpr Batch kGpuBatch{256, 2048};
+  // With offloaded experts, a large chunk costs the bus no more than a small one.
+  static constexpr Batch kLargeOffloadBatch{64, 16384};
+  static constexpr Batch kOffloadBatch{64, 8192};
   static constexpr Batch kCpuBatch{32, 512};
   static constexpr size_t kLargeGpuBytes = size_t{70} << 30;
   static constexpr size_t kCpuCacheBytes = size_t{4} << 30;
@@ -81,6 +94,8 @@ struct EngineOptions {
   std::optional<int> num_gpu_blocks_override;
   int block_size = kPageTokens;  // Tokens in one of those blocks. A page always holds kPageTokens.
 
+  OffloadOptions offload;
+
   std::optional<CacheFormat> kv_cache_dtype;  // By default, what the checkpoint asks for.
   bool bf16_activations = false;              // Otherwise large GEMMs take those that the checkpoint declares.
 
@@ -108,7 +123,7 @@ struct EngineOptions {
                 cuda_capabilities.size());
   }
   std::chrono::duration<double> StallTimeout(bool on_gpu) const {
-    return stall_timeout.value_or(on_gpu ? kGpuStallTimeout : kCpuStallTimeout);
+    return stall_timeout.value_or(on_gpu && !offload.IsOn() ? kGpuStallTimeout : kCpuStallTimeout);
   }
   // The CPU has no launches to save, and would pay for a prefill's padding.
   GraphMode Graphs(bool on_gpu) const {

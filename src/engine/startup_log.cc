@@ -34,12 +34,15 @@ void LogPlan(const EngineOptions& options, const MemoryPlan& plan) {
     if (plan.capacity.stages > 1) part += fmt::format("layers {}-{} of ", rank.layers.begin, rank.layers.end - 1);
     LogInfo("Loading {}{} on {}: {} of weights, and {} of cache for {} tokens", part, options.model.string(),
             rank.device, Bytes(rank.weights), Bytes(rank.cache), plan.CacheTokens());
+    if (rank.offloaded_layers == 0) continue;
+    LogInfo("The routed experts of {} layers stay in {} of host memory, with {} of expert cache on the GPU",
+            rank.offloaded_layers, Bytes(rank.host_experts), Bytes(rank.expert_cache));
   }
 }
 
 std::function<LoadProgress(int)> ShowLoading(const EngineOptions& options, const MemoryPlan& plan) {
   std::vector<Progress::Part> parts(options.FirstRank());
-  for (const RankPlan& rank : OwnRanks(options, plan)) parts.push_back({0, rank.weights});
+  for (const RankPlan& rank : OwnRanks(options, plan)) parts.push_back({0, rank.weights + rank.host_experts});
   return [parts, progress = std::make_shared<Progress>("Loaded", parts)](int rank) -> LoadProgress {
     return [progress, rank, size = static_cast<double>(parts[rank].size)](size_t done, size_t total) {
       progress->Set(rank, static_cast<size_t>(static_cast<double>(done) / static_cast<double>(total) * size));

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "device/offload.h"
 #include "engine/request.h"
 
 namespace winnow {
@@ -22,6 +23,7 @@ struct EngineStats {
   int64_t draft_tokens = 0;
   int64_t accepted_tokens = 0;
   std::vector<int64_t> accepted_per_position;  // [num_speculative_tokens]
+  ExpertTraffic experts;                       // Of this host's ranks.
 };
 
 // Counts what the scheduler tells it. The server's metrics come from here.

@@ -9,7 +9,7 @@ WeightMemory PlanWeights(const Checkpoint& checkpoint, const Stage& stage, const
   std::vector<WeightWriter> writers;
   WeightPlacer place(checkpoint, device, counter, writers);
   StageLayout(stage).PlaceWeights(place);
-  return {.bytes = counter.used(), .matrices = place.matrices()};
+  return {.bytes = counter.used(), .matrices = place.matrices(), .experts = place.experts()};
 }
 
 BufferMemory PlanBuffers(const Stage& stage, const DeviceSpec& device) {

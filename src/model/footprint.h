@@ -8,9 +8,11 @@
 // Exactly what a Model will allocate, in bytes of device memory. No weight is read.
 namespace winnow {
 
+// With nothing offloaded.
 struct WeightMemory {
   size_t bytes = 0;
   std::vector<MatrixShape> matrices;
+  std::vector<ExpertShapes> experts;  // Of each sparse layer.
 };
 
 struct BufferMemory {

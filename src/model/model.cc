@@ -12,14 +12,21 @@ Model::Model(const Checkpoint& checkpoint, const ModelOptions& options, int page
     : device_(device), peers_(peers), stage_(checkpoint, options), pages_(pages), layout_(stage_) {
   WINNOW_CHECK((peers != nullptr) == (stage_.shard.ranks > 1));
   std::vector<WeightWriter> writers;
+  OffloadSetup offload{.rows = stage_.rows,
+                       .experts_per_token = stage_.config.experts_per_token,
+                       .cache_bytes = options.expert_cache_bytes};
   weight_memory_ = Arena::Build(device, [&](Arena& arena) {
     writers.clear();
-    WeightPlacer place(checkpoint, device, arena, writers);
+    WeightPlacer place(checkpoint, device, arena, writers, options.offloaded_layers);
     layout_.PlaceWeights(place);
+    offload.layers = place.experts();
   });
   activation_memory_ = Arena::Build(device, [&](Arena& arena) { layout_.PlaceActivations(arena); });
   cache_memory_ = Arena::Build(device, [&](Arena& arena) { layout_.PlaceCaches(pages, arena); });
   device.ReserveWorkspace(layout_.scratch.workload);
+  WINNOW_CHECK(options.offloaded_layers <= std::ssize(offload.layers));
+  offload.layers.resize(options.offloaded_layers);
+  if (stage_.offloads) device.ReserveOffload(offload);
   LoadWeights(checkpoint, writers, device, options.progress);
 }
 

@@ -37,7 +37,8 @@ Stage::Stage(const Checkpoint& checkpoint, const ModelOptions& options)
           options.cache_format.value_or(checkpoint.DeclaresFp8Cache() ? CacheFormat::kFp8 : CacheFormat::kBf16)),
       fp8_activations(!options.bf16_activations && checkpoint.DeclaresActivations(WeightFormat::kFp8)),
       fp4_activations(!options.bf16_activations && checkpoint.DeclaresActivations(WeightFormat::kFp4)),
-      shard(options.shard) {
+      shard(options.shard),
+      offloads(options.offloaded_layers > 0) {
   CheckSizes(*this, SizeCheck(checkpoint.folder(), shard.ranks));
   if (layers.begin < 0 || layers.begin >= layers.end || layers.end > config.LayerCount()) {
     throw Error("layers {}:{} are not a range within the model's 0:{}", layers.begin, layers.end, config.LayerCount());

@@ -29,6 +29,8 @@ struct ModelOptions {
   std::optional<CacheFormat> cache_format;  // If absent, BF16, or FP8 where the checkpoint declares it.
   bool bf16_activations = false;            // Even where the checkpoint declares FP8 or FP4 ones.
   Shard shard;
+  int offloaded_layers = 0;  // The first so many sparse layers keep their routed experts in host memory.
+  size_t expert_cache_bytes = 0;
   LoadProgress progress;
 };
 
@@ -50,6 +52,7 @@ struct Stage {
   bool fp8_activations;
   bool fp4_activations;
   Shard shard;
+  bool offloads;
 
   int Heads() const { return shard.Heads(config.heads).count; }
   int PartialSampleCount() const { return CeilDiv(shard.WidestSlice(config.vocabulary), kPartialSampleTokens); }

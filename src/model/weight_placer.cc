@@ -93,6 +93,16 @@ Matrix WeightPlacer::HeadParts(const Module& module, int heads, int first_row, i
 }
 
 MlpWeights WeightPlacer::Mlps(std::span<const MlpModules> mlps, float dummy_gain) {
+  return StackMlps(mlps, dummy_gain, /*offloaded=*/false);
+}
+
+MlpWeights WeightPlacer::RoutedExperts(std::span<const MlpModules> experts, float dummy_gain) {
+  const MlpWeights weights = StackMlps(experts, dummy_gain, std::ssize(experts_) < offloaded_layers_);
+  experts_.push_back({weights.gate_up.shape, weights.down.shape});
+  return weights;
+}
+
+MlpWeights WeightPlacer::StackMlps(std::span<const MlpModules> mlps, float dummy_gain, bool offloaded) {
   const int count = static_cast<int>(mlps.size());
   std::vector<Part> gate_up;
   std::vector<Part> down;
@@ -103,11 +113,11 @@ MlpWeights WeightPlacer::Mlps(std::span<const MlpModules> mlps, float dummy_gain
   }
   const int width = mlps[0].gate.HeldRows().count;
   const int hidden = mlps[0].gate.cols;
-  return {.gate_up = Stack(gate_up, {.rows = 2 * width, .cols = hidden, .count = count, .gated = true}, 1),
-          .down = Stack(down, {.rows = hidden, .cols = width, .count = count}, dummy_gain)};
+  return {.gate_up = Stack(gate_up, {.rows = 2 * width, .cols = hidden, .count = count, .gated = true}, 1, offloaded),
+          .down = Stack(down, {.rows = hidden, .cols = width, .count = count}, dummy_gain, offloaded)};
 }
 
-Matrix WeightPlacer::Stack(const std::vector<Part>& parts, MatrixShape shape, float dummy_gain) {
+Matrix WeightPlacer::Stack(const std::vector<Part>& parts, MatrixShape shape, float dummy_gain, bool offloaded) {
   const Module& first = *parts[0].module;
   shape.encoding = checkpoint_.Format(first);
   shape.quantized_inputs =
@@ -118,7 +128,7 @@ Matrix WeightPlacer::Stack(const std::vector<Part>& parts, MatrixShape shape, fl
                   checkpoint_.folder().string(), first.name, part.module->name);
     }
   }
-  const Matrix matrix = Place(shape);
+  const Matrix matrix = offloaded ? Matrix{.shape = shape, .offloaded = offloaded_matrices_++} : Place(shape);
   if (checkpoint_.IsDummy()) return Randomized(matrix, first, dummy_gain);
   const size_t part_bytes = device_.MatrixBytes(shape) / parts.size();
   for (const Part& part : parts) {

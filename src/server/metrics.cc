@@ -88,6 +88,16 @@ void AddSpeculation(Registry& registry, const EngineStats& stats) {
   }
 }
 
+void AddOffloading(Registry& registry, const ExpertTraffic& traffic) {
+  auto& bytes =
+      registry.AddCounters("offloaded_expert_bytes_total", "Offloaded experts that steps have used, by path.");
+  const std::pair<const char*, int64_t> paths[] = {
+      {"cache", traffic.cache}, {"cpu", traffic.cpu}, {"fetched", traffic.fetched}, {"streamed", traffic.streamed}};
+  for (const auto& [path, total] : paths) bytes.Add({{"path", path}}).Increment(static_cast<double>(total));
+  registry.AddGauge("expert_cache_hit_rate", "Share of them that was cached, leaving out those streamed.",
+                    traffic.HitRate());
+}
+
 }  // namespace
 
 // What is observed as requests run. The engine keeps its own totals, which are read at each scrape.
@@ -168,6 +178,7 @@ std::string Metrics::Render(const EngineInfo& info, const EngineStats& stats) co
   engine.AddTotal("prompt_tokens_total", "Prompt tokens processed.", stats.prompt_tokens);
   engine.AddTotal("generation_tokens_total", "Tokens generated.", stats.generation_tokens);
   if (info.num_speculative_tokens > 0) AddSpeculation(engine, stats);
+  if (info.offloads) AddOffloading(engine, stats.experts);
   return engine.Render() + series_->registry.Render();
 }
 

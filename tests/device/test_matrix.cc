@@ -38,7 +38,7 @@ class Window {
   }
 
   // The arrays start at odd addresses, and their lines are followed by poison.
-  void Write(Device& device, std::byte* to, int index, Placement placement) const {
+  void Write(Device& device, const Matrix& to, int index, Placement placement) const {
     const size_t bits = BitsPerWeight(encoding_.format);
     const size_t stride = cols_ * bits / 8 + 3;
     auto codes = Poisoned<uint8_t>(1 + rows_ * stride);
@@ -63,7 +63,7 @@ class Window {
     for (int col = 0; col < cols_; ++col) group_of[col] = Group(col);
 
     const auto odd = [](const auto& bytes) { return reinterpret_cast<const std::byte*>(bytes.data()) + 1; };
-    device.WriteMatrix({shape_, to}, index,
+    device.WriteMatrix(to, index,
                        {encoding_, rows_, cols_, odd(codes), stride, odd(scales), zero_points.data(), group_of.data(),
                         groups_ + 1, Factor(), first_row_},
                        placement);
@@ -151,6 +151,10 @@ void TestMatrix::Load(Device& device, std::byte* to) const {
     return;
   }
   device.Fill(to, 0xFF, device.MatrixBytes(shape));
+  Write(device, {shape, to});
+}
+
+void TestMatrix::Write(Device& device, const Matrix& to) const {
   for (int index = 0; index < shape.count; ++index) {
     Window(*this, index, 0).Write(device, to, index, shape.gated ? Placement::kGate : Placement::kWhole);
     if (shape.gated) Window(*this, index, 1).Write(device, to, index, Placement::kUp);

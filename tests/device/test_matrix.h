@@ -16,7 +16,7 @@ inline constexpr int kWholeRow = 1 << 20;
 // The encodings of published checkpoints...
 inline constexpr Encoding kBf16{};
 inline constexpr Encoding kF16{WeightFormat::kF16};
-inline constexpr Encoding kFp8{WeightFormat::kFp8, ScaleType::kF32, 128, 128};
+inline constexpr Encoding kFp8 = kOfficialFp8.encoding;
 inline constexpr Encoding kFp8ByRow{WeightFormat::kFp8, ScaleType::kBf16, 1, kWholeRow};
 inline constexpr Encoding kInt8{WeightFormat::kInt8, ScaleType::kBf16, 1, 128};
 inline constexpr Encoding kInt8ByRow{WeightFormat::kInt8, ScaleType::kBf16, 1, kWholeRow};
@@ -69,6 +69,8 @@ struct TestMatrix {
 
   // `to` has Device::MatrixBytes.
   void Load(Device& device, std::byte* to) const;
+  // From windows, to a matrix that may be offloaded.
+  void Write(Device& device, const Matrix& to) const;
 };
 
 class LoadedMatrix {

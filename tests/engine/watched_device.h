@@ -46,6 +46,11 @@ class WatchedDevice : public Device {
     allocated += WorkspaceBytes(workload);
     real_->ReserveWorkspace(workload);
   }
+  void ReserveOffload(const OffloadSetup& setup) override {
+    allocated += SizeOffload(setup).workspace + setup.cache_bytes;
+    real_->ReserveOffload(setup);
+  }
+  ExpertOffload* offload() override { return real_->offload(); }
 
   void Upload(void* to, const void* from, size_t bytes) override {
     if (failing) throw Error("the device fell off the bus");

@@ -21,6 +21,7 @@ import pytest
 from editing import linked_copy, put_tensors, read_json
 from harness import CAPABILITY, DEVICE_KIND, EXPECTED, MODEL, PATIENCE, ROOT, THREE_DRAFTS, WINNOW, environment
 from logprobs import DRAFT_LIMITS, FP8_ACTIVATIONS_LIMITS, TARGET_LIMITS, compare_logprobs
+from plans import GIB, plan
 from tensors import Tensor, read_tensors, rounded
 
 REFERENCE = read_json(ROOT / "tests/data/twin.json")
@@ -179,6 +180,50 @@ def test_prefill_and_decode_score_and_draft_as_the_tiny_model_does(twin, setting
     labels = (f"Passes of {rows}" for _, rows in runs[3:])
     assert not errors_beyond_limits(setting, labels, scores, cases * 2)
     check_kernels(setting, log)
+
+
+@pytest.mark.skipif(not IS_FULL and DEVICE_KIND != "cuda", reason="Only a GPU offloads experts")
+@pytest.mark.parametrize("twin", ["int4-int8mix", "nvfp4", "fp8"], indirect=True)
+@pytest.mark.parametrize("share", [1, 0.5])
+def test_offloaded_experts_answer_and_score_alike_whatever_is_cached(twin, share, serve):
+    setting = Setting()
+    flags = [*THREE_DRAFTS, *setting.flags(), "--max-model-len", "2K", "--max-num-batched-tokens", "2K"]
+    planned = plan(twin.folder, *flags, "--cpu-offload-gb", "1000")["ranks"][0]["offloaded_bytes"] / GIB
+    flags += ["--no-enable-prefix-caching", "--cpu-offload-gb", str(planned * share * 1.01)]
+    cases = [twin.scored[number] for number in SCORED]
+
+    def results(server):
+        """Short prompts go to the cache, the CPU and the bus, and long ones are streamed."""
+        answers = []
+        for chat in (twin.chats[number] for number in CHATS[:3]):
+            reply = server.chat(**chat["request"], temperature=0, max_tokens=200, return_token_ids=True, logprobs=True)
+            settled = chat["settled"][setting.cache] if "settled" in chat else None
+            assert reply["choices"][0]["token_ids"][:settled] == chat["output_ids"][:settled]
+            answers.append(reply["choices"][0]["logprobs"])
+        scores = [{"logprobs": server.prompt_logprobs(case["ids"])} for case in cases]
+        assert not errors_beyond_limits(setting, repeat("Offloaded"), scores, cases)
+        return answers, scores
+
+    def hit_rate(server):
+        metrics = server.metrics()
+        cache, cpu, fetched, streamed = (
+            metrics[f'offloaded_expert_bytes_total{{path="{path}"}}']
+            for path in ("cache", "cpu", "fetched", "streamed")
+        )
+        assert streamed > 0
+        assert metrics["expert_cache_hit_rate"] == pytest.approx(cache / (cache + cpu + fetched))
+        return metrics["expert_cache_hit_rate"]
+
+    with serve(twin.folder, *flags, "--expert-cache-gb", "0", "--threads", "3") as empty:
+        expected = results(empty)
+        assert hit_rate(empty) == 0
+    with serve(twin.folder, *flags, "--expert-cache-gb", str(planned * share / 50)) as thrashing:
+        assert results(thrashing) == expected
+        few_hits = hit_rate(thrashing)
+    with serve(twin.folder, *flags) as warm:
+        assert results(warm) == results(warm) == expected
+        assert hit_rate(warm) > few_hits
+        print(f"Hit rates: {few_hits:.2f} and {hit_rate(warm):.2f}")
 
 
 @pytest.mark.parametrize("twin", ["fp8"], indirect=True)

@@ -22,15 +22,23 @@ std::pair<int, int> ParseLayers(const std::string& text) {
 }
 
 void PrintJson(const StepTiming& timing) {
-  const Json line = {{"device", timing.device},
-                     {"ms_per_step", timing.ms_per_step},
-                     {"repeats_ms", timing.repeats_ms},
-                     {"spread_ms", timing.spread_ms},
-                     {"steps", timing.steps},
-                     {"floor_bytes", timing.floor_bytes},
-                     {"read_gb_per_s", timing.read_gb_per_s},
-                     {"distinct_experts", timing.distinct_experts},
-                     {"kernels_per_layer", timing.kernels_per_layer ? Json(*timing.kernels_per_layer) : Json()}};
+  Json line = {{"device", timing.device},
+               {"ms_per_step", timing.ms_per_step},
+               {"repeats_ms", timing.repeats_ms},
+               {"spread_ms", timing.spread_ms},
+               {"steps", timing.steps},
+               {"floor_bytes", timing.floor_bytes},
+               {"read_gb_per_s", timing.read_gb_per_s},
+               {"distinct_experts", timing.distinct_experts},
+               {"kernels_per_layer", timing.kernels_per_layer ? Json(*timing.kernels_per_layer) : Json()}};
+  if (const auto& host = timing.host) {
+    line.update({{"host_bytes", host->bytes},
+                 {"host_gb_per_s", host->gb_per_s},
+                 {"bus_gb_per_s", host->bus_gb_per_s},
+                 {"bus_share", host->bus_share},
+                 {"expert_hit_rate", host->hit_rate},
+                 {"expert_threads", host->threads}});
+  }
   fmt::print("{}\n", DumpJson(line));
 }
 
@@ -42,6 +50,15 @@ void PrintStepTiming(const StepTiming& timing) {
              fmt::join(timing.repeats_ms, ", "));
   fmt::print("Floor     {:.3f} ms, {:.0f}% of the step: {:.1f} MB at {:.0f} GB/s\n", floor_ms,
              100 * floor_ms / timing.ms_per_step, floor_mb, timing.read_gb_per_s);
+  if (const auto& host = timing.host) {
+    const double host_mb = static_cast<double>(host->bytes) / 1e6;
+    const double host_ms = host_mb / host->gb_per_s;
+    fmt::print("Host      {:.3f} ms, {:.0f}% of the step: {:.1f} MB at {:.0f} GB/s, by {} threads and the bus\n",
+               host_ms, 100 * host_ms / timing.ms_per_step, host_mb, host->gb_per_s, host->threads);
+    fmt::print("Bus       {:.0f}% of those bytes; alone it brings {:.0f} GB/s\n", 100 * host->bus_share,
+               host->bus_gb_per_s);
+    fmt::print("Hits      {:.0f}% of offloaded experts\n", 100 * host->hit_rate);
+  }
   if (timing.distinct_experts > 0) fmt::print("Experts   {:.1f} distinct a layer\n", timing.distinct_experts);
   if (timing.kernels_per_layer) fmt::print("Kernels   {:.1f} a layer\n", *timing.kernels_per_layer);
 }

@@ -18,6 +18,7 @@
 #include "cli/flags/values.h"
 #include "engine/executor/ranks.h"
 #include "engine/plan/memory_plan.h"
+#include "engine/plan/planner.h"
 
 namespace winnow {
 namespace {
@@ -56,11 +57,15 @@ Json ToJson(const RankPlan& rank) {
           {"weight_bytes", rank.weights},
           {"draft_weight_bytes", rank.draft_weights},
           {"cache_bytes", rank.cache},
+          {"expert_cache_bytes", rank.expert_cache},
           {"workspace_bytes", rank.workspace},
           {"graph_bytes", rank.graphs},
           {"driver_bytes", rank.driver},
           {"total_bytes", rank.Total()},
           {"budget_bytes", rank.budget},
+          {"offloaded_layers", rank.offloaded_layers},
+          {"offloaded_bytes", rank.host_experts},
+          {"host_bytes", rank.host_experts + rank.host_workspace},
           {"kernel_tier", rank.kernel_tier},
           {"matrix_kernels", rank.matrix_kernels}};
 }
@@ -92,6 +97,8 @@ class Plan : public Command {
   void Declare(const Flags& flags) override {
     flags.Value("--gpus", "NxSIZE", "Plan for idle GPUs such as 8x64GiB, of --cuda-capability or 9.0 (this machine)",
                 [this](const std::string& value) { described_ = ParseGpus(value); });
+    flags.Value("--host-memory", "SIZE", "That is free for --cpu-offload-gb, such as 500GiB (this machine's)",
+                [this](const std::string& value) { host_memory_ = ParseMemory(value); });
     flags.Switch("--json", "Print one line of JSON", json_);
     DeclareModelFlags(flags, source_, options_);
     DeclareServerFlags(flags.Under("Accepted, so that a line for serve can be planned"), server_, options_);
@@ -105,7 +112,7 @@ class Plan : public Command {
                                 options.hf_overrides, options.draft_model);
     if (!has_weights) LogInfo("Planning from config.json alone. Where the weights' files differ from it, they decide");
 
-    MemoryPlan plan = PlanMemory(options, checkpoint, Devices());
+    MemoryPlan plan = PlanMemory(options, checkpoint, Seats());
     if (options.RankCount() == 1 && described_.size() > 1) {
       plan.warnings.push_back(fmt::format("Without -tp or -pp, one of the {} GPUs is used", described_.size()));
     }
@@ -121,6 +128,16 @@ class Plan : public Command {
   }
 
  private:
+  // With --nnodes, all hosts are taken to be alike.
+  std::vector<RankDevice> Seats() {
+    std::vector<RankDevice> seats = SeatRanks(Devices());
+    for (int rank = 0; RankDevice & seat : seats) {
+      seat.host = rank++ * server_.cluster.hosts / static_cast<int>(seats.size());
+      seat.host_memory = host_memory_.value_or(seat.host_memory);
+    }
+    return seats;
+  }
+
   // Each rank's device.
   std::vector<const DeviceSpec*> Devices() {
     std::vector<const DeviceSpec*> ranks;
@@ -167,6 +184,7 @@ class Plan : public Command {
   ServingOptions options_;
   ServerOptions server_;
   std::vector<size_t> described_;  // The memory of each GPU.
+  std::optional<size_t> host_memory_;
   bool json_ = false;
   std::map<int, std::unique_ptr<DeviceSpec>> devices_;  // By id.
 };

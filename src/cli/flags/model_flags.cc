@@ -28,6 +28,23 @@ void RequireOneRank(Text size) {
   if (ParseInt(size, 1) > 1) throw Error("{} is not supported: only 1 is", size);
 }
 
+size_t ParseGibibytes(Text text) {
+  constexpr double kMost = 1 << 18;
+  const double gibibytes = ParseNumber(text);
+  if (gibibytes < 0 || gibibytes > kMost) throw Error("must be from 0 to {}, not {}", kMost, text);
+  return static_cast<size_t>(gibibytes * (1 << 30));
+}
+
+void DeclareOffload(const Flags& flags, OffloadOptions& options) {
+  flags.Value("--cpu-offload-gb", "GIB",
+              "Routed experts of each GPU to keep in host memory, or auto for as few as needed (0)", [&](Text value) {
+                options.automatic = value == "auto";
+                options.bytes = options.automatic ? 0 : ParseGibibytes(value);
+              });
+  flags.Value("--expert-cache-gb", "GIB", "Of each GPU, to cache those experts (most of what is spare)",
+              [&](Text value) { options.cache_bytes = ParseGibibytes(value); });
+}
+
 void DeclareSource(const Flags& flags, ModelSource& source) {
   const auto set_model = [&source](Text name) {
     if (!source.model.empty()) throw Error("is given twice: '{}' and '{}'", source.model, name);
@@ -95,7 +112,7 @@ void DeclarePipeline(const Flags& flags, EngineOptions& options) {
     for (const std::string_view id : SplitList(value)) options.device_ids.push_back(ParseInt(id, 0));
   });
   flags.Value("--stall-timeout", "SECONDS",
-              fmt::format("Fail if a rank holds up a step for so long ({}, or {} on the CPU)",
+              fmt::format("Fail if a rank holds up a step for so long ({}, or {} if the CPU computes)",
                           EngineOptions::kGpuStallTimeout.count(), EngineOptions::kCpuStallTimeout.count()),
               [&](Text value) { options.stall_timeout = std::chrono::seconds(ParseInt(value, 1)); });
 }
@@ -183,6 +200,7 @@ void DeclareModel(const Flags& flags, ModelSource& source, EngineOptions& option
   DeclareSource(flags.Under("Model"), source);
   DeclareWeights(flags.Under("Model"), options);
   DeclareDevice(flags.Under("Device"), options);
+  DeclareOffload(flags.Under("Device"), options.offload);
   DeclareStep(flags.Under("Engine"), source, options);
 }
 

@@ -62,8 +62,9 @@ int ParseCount(std::string_view text) { return static_cast<int>(ParseSize(text, 
 size_t ParseBytes(std::string_view text) { return ParseSize(text, 0x1p53); }
 
 size_t ParseMemory(std::string_view text) {
-  constexpr std::pair<std::string_view, double> kUnits[] = {{"GiB", 0x1p30}, {"GB", 1e9}, {"G", 0x1p30}, {"g", 1e9},
-                                                            {"MiB", 0x1p20}, {"MB", 1e6}, {"M", 0x1p20}, {"m", 1e6}};
+  constexpr std::pair<std::string_view, double> kUnits[] = {{"GiB", 0x1p30}, {"GB", 1e9},  {"G", 0x1p30}, {"g", 1e9},
+                                                            {"MiB", 0x1p20}, {"MB", 1e6},  {"M", 0x1p20}, {"m", 1e6},
+                                                            {"TiB", 0x1p40}, {"TB", 1e12}, {"T", 0x1p40}, {"t", 1e12}};
   for (const auto& [unit, unit_bytes] : kUnits) {
     if (!text.ends_with(unit)) continue;
     const double bytes = Parse<double>(text.substr(0, text.size() - unit.size())).value_or(0) * unit_bytes;

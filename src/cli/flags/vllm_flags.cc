@@ -57,9 +57,8 @@ constexpr Group kRefused[] = {
      "Run one server for each replica, behind a load balancer"},
     {"decode-context-parallel-size= prefill-context-parallel-size= enable-eplb eplb-config=",
      "Ranks divide layers and heads, and nothing else"},
-    {"kv-transfer-config= kv-events-config= kv-offloading-size= kv-offloading-backend= cpu-offload-gb= "
-     "enable-sleep-mode",
-     "Weights and cache stay on their devices"},
+    {"kv-transfer-config= kv-events-config= kv-offloading-size= kv-offloading-backend= enable-sleep-mode",
+     "The cache and the weights stay where they were loaded"},
     {"calculate-kv-scales", "An FP8 cache always finds each token's own scales"},
     {"enable-lora lora-modules* max-loras= max-lora-rank=", "Merge the adapter into the checkpoint"},
     {"logits-processors* middleware= tool-parser-plugin= reasoning-parser-plugin= tool-server=", "No Python is run"},

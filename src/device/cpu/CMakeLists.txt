@@ -9,9 +9,10 @@ winnow_library(cpu
   PUBLIC winnow_base
   PRIVATE hwy::hwy Threads::Threads)
 
-# The *_kernels.cc files are compiled once for each target. SSE is not worth its build time, AVX3_DL adds nothing that
-# they use, and scalable vectors cannot be kept in arrays.
+# The *_kernels.cc files are compiled once for each target. SSE is not worth its build time, and scalable vectors cannot
+# be kept in arrays. Only the GEMMs use anything of AVX3_DL, which is VNNI.
 target_compile_definitions(winnow_cpu PRIVATE
-  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+set_source_files_properties(gemm_kernels.cc PROPERTIES COMPILE_DEFINITIONS HWY_WANT_AVX3_DL)
 file(GLOB kernels *_kernels.cc)
 set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON) # Each includes itself.

@@ -67,7 +67,8 @@ class CpuBenchmarkSupport final : public BenchmarkSupport {
     std::chrono::duration<double> best = std::chrono::hours(1);
     for (int attempt = 0; attempt < 3; ++attempt) {
       const Clock::time_point start = Clock::now();
-      pool_.For(runs, kRunValues, [&](int task, int /*thread*/) { run(task)[0] = SumStream(run(task), kRunValues); });
+      pool_.For(runs, kRunValues,
+                [&](int task, int /*thread*/) { ReadStream(buffer.get() + task * kRunBytes, kRunBytes); });
       best = std::min<std::chrono::duration<double>>(best, Clock::now() - start);
     }
     return static_cast<double>(runs * kRunBytes) / best.count();

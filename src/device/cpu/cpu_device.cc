@@ -100,6 +100,9 @@ class CpuDevice final : public Device {
     ++generation_;
   }
 
+  void ReserveOffload(const OffloadSetup& /*setup*/) override { throw Error("only a GPU can offload experts"); }
+  ExpertOffload* offload() override { return nullptr; }
+
   void Upload(void* to, const void* from, size_t bytes) override { Copy(to, from, bytes); }
   void Download(void* to, const void* from, size_t bytes) override { Copy(to, from, bytes); }
 

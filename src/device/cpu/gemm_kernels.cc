@@ -88,6 +88,9 @@ HWY_INLINE void Decode(const T* from, int count, float* to) {
   for (int i = 0; i < count; i += kLanes) Write(Read(from + i), to + i);
 }
 
+// So far ahead weights are asked for, since the hardware's prefetcher stops at the end of each page.
+constexpr int kAheadBytes = 4096;
+
 // How a line looks once its vectors have been stored.
 template <typename Line>
 using DecodedLine = std::conditional_t<Line::kInputs == 1, PlainLine<float>, PairLine<16>>;
@@ -103,12 +106,11 @@ struct Run {
 
   HWY_INLINE int Lines() const { return depth / Line::kInputs; }
 
-  // It also asks for what lies ahead, since the hardware's prefetcher stops at the end of each page.
   HWY_INLINE Line Fetch(ptrdiff_t index) const {
     const std::byte* line = codes + index * Line::kBytes;
     if constexpr (!std::is_same_v<Line, DecodedLine<Line>>) {
-      constexpr int kAheadBytes = std::max(kBlockCols / Line::kInputs * Line::kBytes, 4096);
-      for (int i = 0; i < Line::kBytes; i += 64) hwy::Prefetch(line + kAheadBytes + i);
+      constexpr int kAhead = std::max(kBlockCols / Line::kInputs * Line::kBytes, kAheadBytes);
+      for (int i = 0; i < Line::kBytes; i += 64) hwy::Prefetch(line + kAhead + i);
     }
     return {line};
   }
@@ -122,14 +124,33 @@ HWY_INLINE const std::byte* CodesFrom(const Panel& panel, ptrdiff_t col) {
 template <typename Line>
 using BlockFor = InputBlock<typename Line::Lane>;
 
-template <typename Block>
-HWY_INLINE void TakeInputs(const Bf16* const* x, int count, int col, Block* blocks) {
-  for (int i = 0; i < count; ++i) {
-    blocks[i].Take(x[i] + col);
-    hwy::Prefetch(x[i] + col + kBlockCols);
-    hwy::Prefetch(x[i] + col + kBlockCols + kBlockCols / 2);
+// Some columns of `count` vectors, which are either plain or prepared.
+struct Operand {
+  const Bf16* const* plain;
+  const std::byte* const* prepared;
+  int count;
+  int first_col;
+  int end_col;
+
+  // The block at `col` of each, in `room` unless they already lie together.
+  template <typename Block>
+  HWY_INLINE const Block* Take(int col, Block* room) const {
+    for (int i = 0; i < count; ++i) {
+      if (plain != nullptr) {
+        room[i].Take(plain[i] + col);
+        hwy::Prefetch(plain[i] + col + kBlockCols);
+        hwy::Prefetch(plain[i] + col + kBlockCols + kBlockCols / 2);
+        continue;
+      }
+      const Block* block = reinterpret_cast<const Block*>(prepared[i]) + col / kBlockCols;
+      for (size_t at = 0; at < sizeof(Block); at += 64)
+        hwy::Prefetch(reinterpret_cast<const std::byte*>(block + 2) + at);
+      if (count == 1) return block;
+      room[i] = *block;
+    }
+    return room;
   }
-}
+};
 
 // sums[i] += run x[i], for that many inputs.
 template <int Inputs, typename Line, typename Scale>
@@ -191,14 +212,14 @@ HWY_INLINE void Multiply(const Run<Line, Scale>& run, const BlockFor<Line>* x, i
 
 // For codes that Read turns into weights, but for one scale to a block.
 template <typename Code>
-void MultiplyPlain(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
+void MultiplyPlain(const Panel& panel, const Operand& x, PanelSums* sums) {
   using Line = PlainLine<Code>;
   const auto* scales = reinterpret_cast<const float*>(panel.table.scales);
-  BlockFor<Line> inputs[kMaxPanelInputs];
-  for (int col = 0; col < panel.cols; col += kBlockCols) {
-    TakeInputs(x, count, col, inputs);
+  BlockFor<Line> room[kMaxPanelInputs];
+  for (int col = x.first_col; col < x.end_col; col += kBlockCols) {
     const float scale = std::is_same_v<Code, Fp8> ? scales[col / kBlockCols] * Line::kFactor : 1;
-    Multiply(Run<Line, OneScale>{CodesFrom<Line>(panel, col), 0, kBlockCols, {scale}}, inputs, count, sums);
+    Multiply(Run<Line, OneScale>{CodesFrom<Line>(panel, col), 0, kBlockCols, {scale}}, x.Take(col, room), x.count,
+             sums);
   }
 }
 
@@ -260,32 +281,32 @@ class TableLine {
 // For codes with a scale for each output and group of inputs, where the groups are long enough to apply it to their
 // sums.
 template <typename Line>
-void MultiplyGrouped(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
+void MultiplyGrouped(const Panel& panel, const Operand& x, PanelSums* sums) {
   const int group = panel.table.run;
   const int depth = std::gcd(group, kBlockCols);
   TableLine<Line> entries(panel);
-  BlockFor<Line> inputs[kMaxPanelInputs];
-  for (int line = 0, col = 0; col < panel.cols; ++line) {
+  BlockFor<Line> room[kMaxPanelInputs];
+  const BlockFor<Line>* inputs = room;
+  for (int line = x.first_col / group, col = x.first_col; col < x.end_col; ++line) {
     entries.MoveTo(line);
-    for (const int end = std::min(col + group, panel.cols); col < end; col += depth) {
+    for (const int end = std::min((line + 1) * group, x.end_col); col < end; col += depth) {
       const int first = col % kBlockCols;
-      if (first == 0) TakeInputs(x, count, col, inputs);
+      if (first == 0) inputs = x.Take(col, room);
       const Run<Line, Scales> run{CodesFrom<Line>(panel, col), first, depth, {entries.scales}, entries.zeros};
-      Multiply(run, inputs, count, sums);
+      Multiply(run, inputs, x.count, sums);
     }
   }
 }
 
 // For any others, whose scales are applied to each weight.
 template <typename Line>
-void MultiplyScattered(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
-  const PanelTable& table = panel.table;
+void MultiplyScattered(const Panel& panel, const Operand& x, PanelSums* sums) {
   TableLine<Line> entries(panel);
-  for (int col = 0; col < panel.cols; col += kBlockCols) {
+  for (int col = x.first_col; col < x.end_col; col += kBlockCols) {
     const Run<Line, Scales> run{CodesFrom<Line>(panel, col), 0, kBlockCols, {entries.scales}};
     HWY_ALIGN float block[kBlockCols][kPanelRows];
     for (int c = 0; c < kBlockCols; ++c) {
-      entries.MoveTo(table.line_of != nullptr ? table.line_of[col + c] : (col + c) / table.run);
+      entries.MoveTo(panel.table.Line(col + c));
       const Line line = run.Fetch(c / Line::kInputs);
       WINNOW_UNROLL for (int row = 0; row < kPanelRows; row += kLanes) {
         if constexpr (Line::kInputs == 2) {
@@ -297,48 +318,62 @@ void MultiplyScattered(const Panel& panel, const Bf16* const* x, int count, Pane
       }
     }
     const auto* decoded = reinterpret_cast<const std::byte*>(block);
-    InputBlock<float> inputs[kMaxPanelInputs];
-    TakeInputs(x, count, col, inputs);
-    MultiplyDecoded(Run<PlainLine<float>, OneScale>{decoded, 0, kBlockCols, {1}}, inputs, count, sums);
+    InputBlock<float> room[kMaxPanelInputs];
+    MultiplyDecoded(Run<PlainLine<float>, OneScale>{decoded, 0, kBlockCols, {1}}, x.Take(col, room), x.count, sums);
   }
 }
 
 template <typename Line>
-void MultiplyTabled(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
-  const bool gqa = panel.table.line_of == nullptr && panel.table.run % kLeastDepth == 0;
-  (gqa ? MultiplyGrouped<Line> : MultiplyScattered<Line>)(panel, x, count, sums);
+void MultiplyTabled(const Panel& panel, const Operand& x, PanelSums* sums) {
+  (panel.table.HasRuns() ? MultiplyGrouped<Line> : MultiplyScattered<Line>)(panel, x, sums);
+}
+
+void MultiplyColumns(const Panel& panel, const Operand& x, PanelSums* sums) {
+  std::memset(sums, 0, x.count * sizeof(PanelSums));
+  switch (panel.format) {
+    case WeightFormat::kBf16:
+      return MultiplyPlain<Bf16>(panel, x, sums);
+    case WeightFormat::kF16:
+      return MultiplyPlain<F16>(panel, x, sums);
+    case WeightFormat::kFp8:
+      return (panel.block_scaled ? MultiplyPlain<Fp8> : MultiplyTabled<PlainLine<Fp8>>)(panel, x, sums);
+    case WeightFormat::kInt8:
+      return MultiplyTabled<PairLine<8>>(panel, x, sums);
+    case WeightFormat::kInt4:
+      return MultiplyTabled<PairLine<4>>(panel, x, sums);
+    case WeightFormat::kFp4:
+      return MultiplyTabled<Fp4Line>(panel, x, sums);
+  }
 }
 
 }  // namespace
 
 void MultiplyPanel(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums) {
-  std::memset(sums, 0, count * sizeof(PanelSums));
-  switch (panel.format) {
-    case WeightFormat::kBf16:
-      return MultiplyPlain<Bf16>(panel, x, count, sums);
-    case WeightFormat::kF16:
-      return MultiplyPlain<F16>(panel, x, count, sums);
-    case WeightFormat::kFp8:
-      return (panel.block_scaled ? MultiplyPlain<Fp8> : MultiplyTabled<PlainLine<Fp8>>)(panel, x, count, sums);
-    case WeightFormat::kInt8:
-      return MultiplyTabled<PairLine<8>>(panel, x, count, sums);
-    case WeightFormat::kInt4:
-      return MultiplyTabled<PairLine<4>>(panel, x, count, sums);
-    case WeightFormat::kFp4:
-      return MultiplyTabled<Fp4Line>(panel, x, count, sums);
+  MultiplyColumns(panel, {x, nullptr, count, 0, panel.cols}, sums);
+}
+
+void MultiplyPrepared(const Panel& panel, const std::byte* const* x, int count, PanelSums* sums) {
+  const int split = SplitCols(panel);
+  MultiplyColumns(panel, {nullptr, x, count, 0, split}, sums);
+  HWY_ALIGN PanelSums part[kMaxPanelInputs];
+  for (int col = split; col < panel.cols; col += split) {
+    MultiplyColumns(panel, {nullptr, x, count, col, std::min(col + split, panel.cols)}, part);
+    for (int i = 0; i < count; ++i) {
+      for (int row = 0; row < kPanelRows; row += kLanes)
+        Write(Read(sums[i] + row) + Read(part[i] + row), sums[i] + row);
+    }
   }
 }
 
-float SumStream(const float* values, int count) {
-  constexpr int kAhead = 2048;  // As many bytes as a block of BF16.
-  Floats total = hn::Zero(kF);
-  for (const float* line = values; line < values + count; line += kPanelRows) {
-    Floats sum = hn::Zero(kF);
-    WINNOW_UNROLL for (int i = 0; i < kPanelRows; i += 16) hwy::Prefetch(line + kAhead + i);
-    WINNOW_UNROLL for (int i = 0; i < kPanelRows; i += kLanes) sum += Read(line + i);
-    total += sum;
+bool HasFusedMultiplyAdd() { return HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128; }
+
+int32_t ReadStream(const std::byte* data, size_t bytes) {
+  Ints digest = hn::Zero(kI);
+  for (const std::byte* line = data; line < data + bytes; line += 64) {
+    hwy::Prefetch(line + kAheadBytes);
+    for (int i = 0; i < 16; i += kLanes) digest = digest ^ hn::LoadU(kI, reinterpret_cast<const int32_t*>(line) + i);
   }
-  return SumLanes(total);
+  return hn::GetLane(hn::SumOfLanes(kI, digest));
 }
 
 void DotKeys(const float* queries, const Bf16* const* keys, int count, float* scores, int stride) {
@@ -404,8 +439,16 @@ void MultiplyPanel(const Panel& panel, const Bf16* const* x, int count, PanelSum
   HWY_DYNAMIC_DISPATCH(MultiplyPanel)(panel, x, count, sums);
 }
 
-HWY_EXPORT(SumStream);
-float SumStream(const float* values, int count) { return HWY_DYNAMIC_DISPATCH(SumStream)(values, count); }
+HWY_EXPORT(MultiplyPrepared);
+void MultiplyPrepared(const Panel& panel, const std::byte* const* x, int count, PanelSums* sums) {
+  HWY_DYNAMIC_DISPATCH(MultiplyPrepared)(panel, x, count, sums);
+}
+
+HWY_EXPORT(HasFusedMultiplyAdd);
+bool HasFusedMultiplyAdd() { return HWY_DYNAMIC_DISPATCH(HasFusedMultiplyAdd)(); }
+
+HWY_EXPORT(ReadStream);
+int32_t ReadStream(const std::byte* data, size_t bytes) { return HWY_DYNAMIC_DISPATCH(ReadStream)(data, bytes); }
 
 HWY_EXPORT(DotKeys);
 void DotKeys(const float* queries, const Bf16* const* keys, int count, float* scores, int stride) {

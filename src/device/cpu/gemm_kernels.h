@@ -4,7 +4,7 @@
 #include "device/tensors.h"
 
 // The SIMD kernels that are bound by multiply-adds or by reading weights. All sum in FP32, in a fixed order, but
-// for integer and FP4 codes within a run of up to kBlockCols inputs, which are summed as integers: see InputBlock.
+// for integer and FP4 codes within a run of up to kBlockCols inputs, which are summed as integers: see IntegerInputs.
 namespace winnow::cpu {
 
 inline constexpr int kMaxPanelInputs = 48;  // Their sums and a decoded block fit in the first-level cache.
@@ -13,8 +13,13 @@ using PanelSums = float[kPanelRows];
 // sums[i] = panel x[i], for `count` vectors.
 void MultiplyPanel(const Panel& panel, const Bf16* const* x, int count, PanelSums* sums);
 
-// The sum of `count` values, a multiple of kPanelRows, read as a GEMM reads weights and with next to no arithmetic.
-float SumStream(const float* values, int count);
+// The same for vectors of PreparedBytes each, in kPanelSplits splits. With fused multiply-adds, these are the bits that
+// a GPU gets from an offloaded expert.
+void MultiplyPrepared(const Panel& panel, const std::byte* const* x, int count, PanelSums* sums);
+bool HasFusedMultiplyAdd();
+
+// Reads a multiple of 64 bytes as a GEMM reads weights, with next to no arithmetic. Returns a digest of them.
+int32_t ReadStream(const std::byte* data, size_t bytes);
 
 // Attention takes heads and keys in groups of these sizes.
 inline constexpr int kHeadGroup = 4;

@@ -7,6 +7,8 @@
 #include <cerrno>
 #include <cstring>
 #include <fstream>
+#include <limits>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,6 +16,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/affinity.h"
 #include "base/error.h"
 
 namespace winnow::cpu {
@@ -55,6 +58,48 @@ std::vector<fs::path> ControlGroups(const fs::path& root, const std::string& con
   return folders;
 }
 
+// The cores' worth of time that control groups allow.
+size_t CoreQuota(const fs::path& root) {
+  size_t cores = std::numeric_limits<int>::max();
+  for (const fs::path& group : ControlGroups(root, "cpu")) {
+    const bool unified = fs::exists(group / "cpu.max");
+    const auto quota = ReadCount(group / (unified ? "cpu.max" : "cpu.cfs_quota_us"));
+    const auto period = unified ? ReadCount(group / "cpu.max", 1) : ReadCount(group / "cpu.cfs_period_us");
+    if (quota && period && *period > 0) cores = std::min(cores, CeilDiv(*quota, *period));
+  }
+  return cores;
+}
+
+// A logical core. They sort into the order in which threads take them.
+struct Core {
+  int sibling = 0;  // Its place among the allowed ones of its physical core.
+  int rank = 0;     // And among those of its node that have that place.
+  int node = 0;
+  int id = 0;
+
+  auto operator<=>(const Core&) const = default;
+};
+
+std::vector<Core> DescribeCores(std::span<const int> allowed, const fs::path& root) {
+  const fs::path system = root / "sys/devices/system";
+  std::map<int, int> node_of;
+  for (const int node : ReadIdList(system / "node/online")) {
+    for (const int id : ReadIdList(system / fmt::format("node/node{}/cpulist", node))) node_of[id] = node;
+  }
+  std::vector<Core> cores;
+  std::map<std::pair<int, int>, int> counts;
+  // Interrupts favour core 0, so it comes last.
+  for (auto id = allowed.rbegin(); id != allowed.rend(); ++id) {
+    int sibling = 0;
+    for (const int other : ReadIdList(system / fmt::format("cpu/cpu{}/topology/thread_siblings_list", *id))) {
+      if (other < *id && std::ranges::count(allowed, other) > 0) ++sibling;
+    }
+    cores.push_back({sibling, counts[{node_of[*id], sibling}]++, node_of[*id], *id});
+  }
+  std::ranges::sort(cores, std::less());
+  return cores;
+}
+
 // A mapping starts with its own length, since a Buffer's deleter is given only the address.
 constexpr size_t kHeaderBytes = 256;
 constexpr size_t kHugePagesFrom = size_t{32} << 20;
@@ -86,14 +131,33 @@ DeviceMemory HostMemory(const fs::path& root) {
 
 int UsableCores(const fs::path& root) {
   cpu_set_t mask;
-  size_t cores = sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask) : std::thread::hardware_concurrency();
-  for (const fs::path& group : ControlGroups(root, "cpu")) {
-    const bool unified = fs::exists(group / "cpu.max");
-    const auto quota = ReadCount(group / (unified ? "cpu.max" : "cpu.cfs_quota_us"));
-    const auto period = unified ? ReadCount(group / "cpu.max", 1) : ReadCount(group / "cpu.cfs_period_us");
-    if (quota && period && *period > 0) cores = std::min(cores, CeilDiv(*quota, *period));
+  const size_t cores =
+      sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask) : std::thread::hardware_concurrency();
+  return std::max(1, static_cast<int>(std::min(cores, CoreQuota(root))));
+}
+
+std::vector<ThreadPlace> PlaceThreads(int threads, std::span<const int> allowed, const fs::path& root) {
+  const std::vector<Core> cores = DescribeCores(allowed, root);
+  const auto usable = static_cast<int>(std::min(cores.size(), CoreQuota(root)));
+  const auto physical = static_cast<int>(std::ranges::count(cores, 0, &Core::sibling));
+  if (threads == 0) threads = std::max(std::min(physical, usable - 1), 1);
+  if (cores.empty()) return std::vector<ThreadPlace>(threads);
+
+  const bool pinned = usable == std::ssize(cores) && threads <= usable;
+  std::map<int, std::vector<ThreadPlace>> by_node;
+  for (int thread = 0; thread < threads; ++thread) {
+    const Core& own = cores[thread % cores.size()];
+    ThreadPlace& place = by_node[own.node].emplace_back();
+    for (const Core& core : cores) {
+      if (pinned ? core.id == own.id : core.node == own.node) place.cores.push_back(core.id);
+    }
   }
-  return std::max(1, static_cast<int>(cores));
+  std::vector<ThreadPlace> places;
+  for (int index = 0; const auto& [node, of_node] : by_node) {
+    for (const ThreadPlace& place : of_node) places.push_back({index, place.cores});
+    ++index;
+  }
+  return places;
 }
 
 Buffer MapMemory(size_t bytes) {

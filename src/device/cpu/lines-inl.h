@@ -13,7 +13,7 @@
 #include <type_traits>
 
 #include "base/numeric.h"
-#include "device/cpu/packed_matrix.h"
+#include "device/cpu/panel.h"
 #include "device/cpu/simd-inl.h"
 
 // Arrays of vectors stay in registers only if the loops over them are unrolled.
@@ -85,17 +85,13 @@ struct PairLine {
   const void* codes;
 };
 
-// Twice an FP4 value is a whole number, from -12 to 12. The stored code 0 stands for -12, so looking up all bytes
-// leaves the upper ones zero.
+// The stored code 0 is raised to 0, so looking up all bytes leaves the upper ones zero.
 struct Fp4Line : PairLine<4> {
   static constexpr float kFactor = 0.5F;
-  static constexpr float kOffset = 12;
+  static constexpr float kOffset = kFp4Offset;
   alignas(16) static constexpr auto kRaised = [] {
     std::array<uint8_t, 16> raised{};
-    for (int code = 0; code < 16; ++code) {
-      const auto doubled = static_cast<float>(kDoubledFp4 >> code % 8 * 4 & 0xF);
-      raised[code ^ kFp4Flip] = static_cast<uint8_t>(code < 8 ? kOffset + doubled : kOffset - doubled);
-    }
+    for (int code = 0; code < 16; ++code) raised[code ^ kFp4Flip] = static_cast<uint8_t>(RaisedFp4(code));
     return raised;
   }();
 
@@ -113,7 +109,10 @@ struct Fp4Line : PairLine<4> {
 HWY_INLINE Floats AddProducts(Floats a, Floats b, Floats sums) { return hn::MulAdd(a, b, sums); }
 
 HWY_INLINE Ints AddProducts(Ints a, Ints b, Ints sums) {
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums.raw) : "v"(b.raw), "v"(a.raw));  // VNNI.
+  return sums;
+#elif HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
   const hn::Repartition<int16_t, FloatTag> halves;
   Ints unused = hn::Zero(kI);
   sums = hn::ReorderWidenMulAccumulate(kI, hn::BitCast(halves, a), hn::BitCast(halves, b), sums, unused);
@@ -125,25 +124,19 @@ HWY_INLINE Ints AddProducts(Ints a, Ints b, Ints sums) {
 #endif
 }
 
-inline constexpr int kLeastDepth = 16;  // Of a run of inputs that share their scales.
-
 // kBlockCols inputs, as the lines with this kind of lane multiply them.
 template <typename Lane>
 struct InputBlock;
 
 template <>
-struct alignas(64) InputBlock<float> {
+struct InputBlock<float> : FloatInputs {
   HWY_INLINE void Take(const Bf16* x) {
     for (int i = 0; i < kBlockCols; i += kLanes) Write(Read(x + i), lanes + i);
   }
-
-  float lanes[kBlockCols];
 };
 
-// Pairs of 16-bit integers, in steps of 2^-14 of the largest input's power of two. Inputs within a factor of 128 of the
-// largest are exact, and no other moves by over 1/128 of what rounding that one to BF16 may have moved it.
 template <>
-struct alignas(64) InputBlock<int32_t> {
+struct InputBlock<int32_t> : IntegerInputs {
   HWY_INLINE void Take(const Bf16* x) {
     const hn::CappedTag<int32_t, kLeastDepth / 2> ints;
     const hn::RebindToFloat<decltype(ints)> floats;
@@ -180,10 +173,6 @@ struct alignas(64) InputBlock<int32_t> {
     const float total = totals[(first + depth) / kLeastDepth] - totals[first / kLeastDepth];
     return hn::NegMulAdd(zeros, Splat(total), hn::ConvertTo(kF, sums)) * Splat(step);
   }
-
-  int32_t lanes[kBlockCols / 2];
-  float step;
-  float totals[kBlockCols / kLeastDepth + 1];  // Of the integers before each run.
 };
 
 }  // namespace winnow::cpu::HWY_NAMESPACE

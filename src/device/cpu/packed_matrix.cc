@@ -6,7 +6,6 @@
 
 #include "base/error.h"
 #include "device/cpu/vector_kernels.h"
-#include "device/dummy.h"
 
 namespace winnow::cpu {
 namespace {
@@ -99,7 +98,8 @@ void FillTable(const Panel& panel, const Encoding& encoding, float factor, const
   if (table.factor != nullptr) *table.factor = factor;
 }
 
-// Fills a panel with the source's outputs from `first` on. Past the last, it repeats that one.
+}  // namespace
+
 void PackPanel(const Panel& panel, const HostMatrix& source, bool transposed, int first) {
   const int last = (transposed ? source.cols : source.rows) - 1;
   const auto output = [=](int r) { return std::min(first + r, last); };
@@ -121,16 +121,40 @@ void PackPanel(const Panel& panel, const HostMatrix& source, bool transposed, in
   });
 }
 
-}  // namespace
+void RandomizePanel(const Panel& panel, const DummyWeights& dummy, uint64_t key, int64_t first_row) {
+  for (int col = 0; col < panel.cols; col += kBlockCols) {
+    constexpr int kCount = kBlockCols * kPanelRows;
+    float block[kBlockCols][kPanelRows];
+    for (int c = 0; c < kBlockCols; ++c) {
+      RandomNormals(key, first_row * panel.cols + col + c, panel.cols, kPanelRows, block[c]);
+    }
+    const ptrdiff_t at = ptrdiff_t{col} * kPanelRows;
+    if (panel.format == WeightFormat::kBf16) {
+      Narrow(block[0], dummy.CodeDeviation(), kCount, reinterpret_cast<Bf16*>(panel.codes) + at);
+    } else if (panel.format == WeightFormat::kFp8) {
+      Quantize(block[0], dummy.CodeDeviation(), kCount, reinterpret_cast<Fp8*>(panel.codes) + at);
+    } else {
+      FillBlock(panel, col, [&block, dummy](int r, int c, int /*bits*/) { return dummy.Code(block[c][r]); });
+    }
+  }
+  if (!dummy.encoding.IsQuantized()) return;
+
+  const PanelTable& table = panel.table;
+  for (int col = 0; table.line_of != nullptr && col < panel.cols; ++col) table.line_of[col] = col / table.run;
+  const Entry entry{dummy.ScaleBits(), dummy.encoding.DefaultZeroPoint()};
+  FillTable(panel, dummy.encoding, dummy.Factor(), [&](int /*line*/, int /*output*/) { return entry; });
+}
+
+size_t PanelBytes(const MatrixShape& shape) { return PanelLayout(shape, nullptr).bytes; }
 
 Panel PanelOf(const Matrix& matrix, int index, int panel) {
   const size_t before = static_cast<size_t>(index) * PanelCount(matrix.shape) + panel;
-  return PanelLayout(matrix.shape, matrix.data + before * PanelLayout(matrix.shape, nullptr).bytes).panel;
+  return PanelLayout(matrix.shape, matrix.data + before * PanelBytes(matrix.shape)).panel;
 }
 
 size_t PackedBytes(const MatrixShape& shape) {
   WINNOW_CHECK(shape.cols % kBlockCols == 0 && (!shape.gated || shape.rows % (2 * kPanelRows) == 0));
-  return RoundUp(PanelLayout(shape, nullptr).bytes * PanelCount(shape) * shape.count, size_t{256});
+  return RoundUp(PanelBytes(shape) * PanelCount(shape) * shape.count, size_t{256});
 }
 
 void Pack(ThreadPool& pool, const Matrix& matrix, int index, const HostMatrix& source, Placement placement) {
@@ -145,32 +169,10 @@ void Pack(ThreadPool& pool, const Matrix& matrix, int index, const HostMatrix& s
 
 void PackRandom(ThreadPool& pool, const Matrix& matrix, float deviation, uint64_t key) {
   const MatrixShape& shape = matrix.shape;
-  const DummyWeights dummy{shape.encoding, deviation};
   const int panels = PanelCount(shape);
   pool.For(shape.count * panels, int64_t{shape.cols} * kPanelRows, [&](int task, int /*thread*/) {
-    const Panel panel = PanelOf(matrix, task / panels, task % panels);
     const int64_t first_row = int64_t{task / panels} * shape.rows + int64_t{task % panels} * kPanelRows;
-    for (int col = 0; col < shape.cols; col += kBlockCols) {
-      constexpr int kCount = kBlockCols * kPanelRows;
-      float block[kBlockCols][kPanelRows];
-      for (int c = 0; c < kBlockCols; ++c) {
-        RandomNormals(key, first_row * shape.cols + col + c, shape.cols, kPanelRows, block[c]);
-      }
-      const ptrdiff_t at = ptrdiff_t{col} * kPanelRows;
-      if (panel.format == WeightFormat::kBf16) {
-        Narrow(block[0], dummy.CodeDeviation(), kCount, reinterpret_cast<Bf16*>(panel.codes) + at);
-      } else if (panel.format == WeightFormat::kFp8) {
-        Quantize(block[0], dummy.CodeDeviation(), kCount, reinterpret_cast<Fp8*>(panel.codes) + at);
-      } else {
-        FillBlock(panel, col, [&block, dummy](int r, int c, int /*bits*/) { return dummy.Code(block[c][r]); });
-      }
-    }
-    if (!shape.encoding.IsQuantized()) return;
-
-    const PanelTable& table = panel.table;
-    for (int col = 0; table.line_of != nullptr && col < shape.cols; ++col) table.line_of[col] = col / table.run;
-    const Entry entry{dummy.ScaleBits(), shape.encoding.DefaultZeroPoint()};
-    FillTable(panel, shape.encoding, dummy.Factor(), [&](int /*line*/, int /*output*/) { return entry; });
+    RandomizePanel(PanelOf(matrix, task / panels, task % panels), {shape.encoding, deviation}, key, first_row);
   });
 }
 

@@ -14,6 +14,7 @@
 #include <cstdint>
 
 #include "base/numeric.h"
+#include "device/cpu/panel.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace winnow::cpu::HWY_NAMESPACE {
@@ -61,8 +62,6 @@ HWY_INLINE Floats Read(const Narrow* from) {
 
 // Reads FP8 codes as their values divided by kFp8ReadFactor. They pass through half precision, whose conversion is
 // exact and has no penalty for subnormals. The two NaN codes come out finite.
-inline constexpr float kFp8ReadFactor = 256;
-
 template <typename Halves>
 HWY_INLINE auto ReadAsHalves(Halves halves, const Fp8* from) {
   const auto codes = hn::LoadU(hn::Rebind<int8_t, Halves>(), reinterpret_cast<const int8_t*>(from));

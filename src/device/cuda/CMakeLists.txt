@@ -8,7 +8,7 @@ endif()
 
 winnow_library(cuda
   SOURCES
-    benchmark_support.cc cuda_device.cc gemm_library.cc stream.cc transfer.cc
+    benchmark_support.cc cuda_device.cc expert_streamer.cc gemm_library.cc offloader.cc stream.cc transfer.cc
     kernels/probe.cu kernels/rowwise.cu kernels/sampler.cu
     kernels/gemm/gemm.cu kernels/gemm/helpers.cu kernels/gemm/library.cu kernels/gemm/sm80.cu
     kernels/gemm/sm80_large_m.cu kernels/gemm/sm90_fp8.cu kernels/gemm/sm90_large_m.cu kernels/gemm/sm90_small_m.cu
@@ -17,10 +17,11 @@ winnow_library(cuda
     kernels/mla/decode_sm90.cu kernels/mla/finish_projections.cu kernels/mla/merge_selections.cu
     kernels/mla/prefill_sm80.cu kernels/mla/prefill_sm90.cu kernels/mla/sm80.cu
     kernels/moe/combine.cu kernels/moe/down_combine.cu kernels/moe/permute.cu kernels/moe/router.cu
+    kernels/offload/handover.cu kernels/offload/panel_gemm.cu
     kernels/quant/pack.cu
     ops/ffn.cc ops/gemms.cc ops/gqa.cc ops/mla.cc ops/ops.cc
   PUBLIC winnow_base
-  PRIVATE winnow_cpu winnow_cuda_dispatch)
+  PRIVATE winnow_cpu winnow_cuda_dispatch winnow_offload)
 
 if(WINNOW_EMULATE_CUDA)
   emulate_cuda(winnow_cuda)

@@ -5,6 +5,7 @@
 #include "device/cuda/cuda_device.h"
 #include "device/cuda/kernels/probe.h"
 #include "device/cuda/kernels/quant/pack.h"
+#include "device/cuda/offloader.h"
 
 namespace winnow::cuda {
 namespace {
@@ -14,6 +15,8 @@ class CudaBenchmarkSupport final : public BenchmarkSupport {
   explicit CudaBenchmarkSupport(Device& device) : device_(device) {}
 
   void Randomize(const Matrix& matrix, float deviation, uint64_t key) override {
+    if (matrix.offloaded >= 0)
+      return dynamic_cast<Offloader&>(*device_.offload()).host().Randomize(matrix, deviation, key);
     LaunchRandomize(SelectStream(device_), matrix, deviation, key);
   }
   void Randomize(Bf16* values, size_t count, float deviation, uint64_t key) override {

@@ -12,6 +12,7 @@
 #include "device/cuda/benchmark_support.h"
 #include "device/cuda/gpu_spec.h"
 #include "device/cuda/kernels/probe.h"
+#include "device/cuda/offloader.h"
 #include "device/cuda/ops/ops.h"
 #include "device/cuda/startup_check.h"
 #include "device/cuda/transfer.h"
@@ -33,7 +34,8 @@ std::vector<int> CoresNearGpu(int gpu) {
 
 class StreamGraph final : public Graph {
  public:
-  StreamGraph(Stream& stream, const std::function<void()>& operations) : stream_(stream) {
+  StreamGraph(Stream& stream, Offloader* offloader, const std::function<void()>& operations)
+      : stream_(stream), offloader_(offloader) {
     const int64_t before = stream.launches();
     stream.Fence();
     Check(cudaStreamBeginCapture(stream.handle(), cudaStreamCaptureModeThreadLocal), "starting a graph");
@@ -48,6 +50,7 @@ class StreamGraph final : public Graph {
     const Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
     stream.Fence();
     kernels_ = static_cast<int>(stream.launches() - before);
+    if (offloader != nullptr) requests_ = offloader->TakeRequests();
 
     cudaGraphExec_t executable = nullptr;
     Check(cudaGraphInstantiate(&executable, graph.get()), "building a graph");
@@ -57,6 +60,7 @@ class StreamGraph final : public Graph {
 
   void Launch() override {
     stream_.Select();
+    if (requests_ > 0) offloader_->host().Expect(requests_);
     Check(cudaGraphLaunch(executable_.get(), stream_.handle()), "launching a graph");
     stream_.Fence();
   }
@@ -65,8 +69,10 @@ class StreamGraph final : public Graph {
 
  private:
   Stream& stream_;
+  Offloader* offloader_;
   Owned<cudaGraphExec_t, cudaGraphExecDestroy> executable_;
   int kernels_ = 0;
+  int requests_ = 0;  // That its kernels post to the CPU.
 };
 
 class CudaDevice final : public GpuSpec<Device> {
@@ -75,6 +81,7 @@ class CudaDevice final : public GpuSpec<Device> {
              const Gpu& target, GemmLibrary library)
       : GpuSpec(std::move(name), real.capability, target),
         nearby_cores_(std::move(nearby_cores)),
+        expert_threads_(options.expert_threads),
         stream_(target, options.wait_timeout),
         uploader_(stream_),
         library_(std::move(library)) {
@@ -113,6 +120,15 @@ class CudaDevice final : public GpuSpec<Device> {
     ReserveWith(workload, formats);
   }
 
+  void ReserveOffload(const OffloadSetup& setup) override {
+    offloader_.reset();
+    workspace_.offloader = nullptr;
+    offloader_ = std::make_unique<Offloader>(stream(), setup, expert_threads_);
+    workspace_.offloader = offloader_.get();
+  }
+
+  Offloader* offload() override { return offloader_.get(); }
+
   void Upload(void* to, const void* from, size_t bytes) override {
     Select();
     uploader_.Upload(to, from, bytes);
@@ -129,14 +145,20 @@ class CudaDevice final : public GpuSpec<Device> {
   }
 
   void WriteMatrix(const Matrix& matrix, int index, const HostMatrix& source, Placement placement) override {
+    if (matrix.offloaded >= 0) return offloader_->host().Write(matrix, index, source, placement);
     Select();
     uploader_.WriteMatrix(matrix, index, source, placement);
   }
 
-  void Run(std::span<const Op> ops) override { LaunchOps(stream(), workspace_, ops); }
+  void Run(std::span<const Op> ops) override {
+    LaunchOps(stream(), workspace_, ops);
+    if (offloader_ != nullptr && !recording_) offloader_->host().Expect(offloader_->TakeRequests());
+  }
 
   std::unique_ptr<Graph> Record(const std::function<void()>& operations) override {
-    return std::make_unique<StreamGraph>(stream(), operations);
+    recording_ = true;
+    const std::unique_ptr<bool, void (*)(bool*)> ending(&recording_, [](bool* recording) { *recording = false; });
+    return std::make_unique<StreamGraph>(stream(), offloader_.get(), operations);
   }
 
   std::unique_ptr<Event> CreateEvent() override { return std::make_unique<StreamEvent>(stream()); }
@@ -172,6 +194,7 @@ class CudaDevice final : public GpuSpec<Device> {
     workspace_ = LayOutWorkspace(stream_.gpu(), workload, workspace_memory_.get());
     workspace_.library_formats = formats;
     workspace_.library = &library_;
+    workspace_.offloader = offloader_.get();
     Fill(workspace_memory_.get(), 0xFF, workspace_.bytes);  // NaN, so that a read of what was never written shows.
     Fill(workspace_.finished_blocks, 0, sizeof(unsigned));
     Fill(workspace_.inner_tiles, 0, sizeof(unsigned) * kMaxChainedGroups);
@@ -179,6 +202,7 @@ class CudaDevice final : public GpuSpec<Device> {
   }
 
   std::vector<int> nearby_cores_;
+  int expert_threads_;
   size_t driver_bytes_ = 0;
   Stream stream_;
   Uploader uploader_;
@@ -186,6 +210,8 @@ class CudaDevice final : public GpuSpec<Device> {
   std::map<WeightFormat, bool> trusted_;
   Buffer workspace_memory_{nullptr, nullptr};
   Workspace workspace_;
+  std::unique_ptr<Offloader> offloader_;
+  bool recording_ = false;
   std::unique_ptr<BenchmarkSupport> benchmark_support_ = MakeBenchmarkSupport(*this);
 };
 

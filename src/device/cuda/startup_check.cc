@@ -15,7 +15,7 @@
 namespace winnow::cuda {
 namespace {
 
-constexpr Encoding kFp8Blocks = {WeightFormat::kFp8, ScaleType::kF32, 128, 128};
+constexpr Encoding kFp8Blocks = kOfficialFp8.encoding;
 
 // Layers of experts. Weights and activations have scales that vary widely, so that a misplaced one shows.
 class Probe {

@@ -2,6 +2,7 @@
 
 #include <cxxabi.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <utility>
 
@@ -37,6 +38,11 @@ Stream::Stream(const Gpu& gpu, Timeout wait_timeout) : gpu_(gpu), wait_timeout_(
   Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
   handle_.reset(stream);
   early_start_.val.programmaticStreamSerializationAllowed = 1;
+}
+
+void Stream::RequireSound() const {
+  if (host_timeout_ == nullptr || std::atomic_ref(*host_timeout_) == 0) return;
+  throw Error("the GPU has given up waiting for the CPU to compute offloaded experts: see --stall-timeout");
 }
 
 cudaLaunchConfig_t Stream::Configure(const void* kernel, const Grid& grid) {

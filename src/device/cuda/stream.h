@@ -63,6 +63,11 @@ class Stream {
     ++launches_;
   }
 
+  // A flag in pinned memory, or null, which a kernel sets when it has given up waiting for the CPU. From then on,
+  // RequireSound throws Error.
+  void WatchHostTimeout(uint32_t* flag) { host_timeout_ = flag; }
+  void RequireSound() const;
+
   // The next kernel starts only when all before it have finished.
   void Fence() { fenced_ = true; }
 
@@ -78,6 +83,7 @@ class Stream {
   cudaLaunchAttribute early_start_{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   int64_t launches_ = 0;
   bool fenced_ = true;
+  uint32_t* host_timeout_ = nullptr;
 };
 
 }  // namespace winnow::cuda

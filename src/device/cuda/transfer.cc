@@ -16,32 +16,28 @@ namespace {
 
 class CudaCopyStream final : public CopyStream {
  public:
-  explicit CudaCopyStream(Stream& compute) : compute_(compute), copies_(compute.gpu(), compute.wait_timeout()) {
-    cudaEvent_t event = nullptr;
-    Check(cudaEventCreate(&event), "creating an event");
-    event_.reset(event);
-  }
+  explicit CudaCopyStream(Stream& compute) : compute_(compute), copies_(compute.gpu(), compute.wait_timeout()) {}
 
   void Upload(void* to, const void* pinned, size_t bytes) override {
     copies_.Select();
     Check(cudaMemcpyAsync(to, pinned, bytes, cudaMemcpyHostToDevice, copies_.handle()), "copying to the GPU");
   }
 
-  void WaitForDevice() override { Order(compute_, copies_); }
-  void MakeDeviceWait() override { Order(copies_, compute_); }
-
- private:
-  // A wait is for the event as it was last recorded, so one event serves them all.
-  void Order(const Stream& first, Stream& second) {
-    copies_.Select();
-    Check(cudaEventRecord(event_.get(), first.handle()), "recording an event");
-    Check(cudaStreamWaitEvent(second.handle(), event_.get(), 0), "ordering two streams");
-    second.Fence();
+  void WaitForDevice() override {
+    computed_.Record();
+    computed_.HoldBack(copies_);
   }
 
+  void MakeDeviceWait() override {
+    copied_.Record();
+    copied_.HoldBack(compute_);
+  }
+
+ private:
   Stream& compute_;
   Stream copies_;
-  Owned<cudaEvent_t, cudaEventDestroy> event_;
+  StreamEvent computed_{compute_};
+  StreamEvent copied_{copies_};
 };
 
 }  // namespace
@@ -85,6 +81,14 @@ void StreamEvent::Wait() {
     if (waited > kSpinTime) std::this_thread::sleep_for(std::chrono::microseconds(20));
   }
   Check(status, "running a step");
+  stream_.RequireSound();
+}
+
+bool StreamEvent::HasPassed() const { return cudaEventQuery(event_.get()) != cudaErrorNotReady; }
+
+void StreamEvent::HoldBack(Stream& other) const {
+  Check(cudaStreamWaitEvent(other.handle(), event_.get(), 0), "ordering two streams");
+  other.Fence();
 }
 
 double StreamEvent::MillisecondsSince(const Event& earlier) const {

@@ -19,6 +19,9 @@ class StreamEvent final : public Event {
   void Record() override;
   void Wait() override;
   double MillisecondsSince(const Event& earlier) const override;
+  bool HasPassed() const;
+  // What the other stream is given from now on waits for this event, as it was last recorded.
+  void HoldBack(Stream& other) const;
 
  private:
   const Stream& stream_;

@@ -11,6 +11,8 @@
 
 namespace winnow::cuda {
 
+class Offloader;
+
 // What passes between the kernels of one operation.
 struct Workspace {
   // These start as zeros, and are left so.
@@ -70,6 +72,8 @@ struct Workspace {
   std::byte* library_memory = nullptr;
   LibraryFormats library_formats;
   const GemmLibrary* library = nullptr;
+
+  Offloader* offloader = nullptr;  // Null unless some experts are in host memory.
 
   size_t bytes = 0;
 };

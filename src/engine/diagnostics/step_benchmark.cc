@@ -1,6 +1,7 @@
 #include "engine/diagnostics/step_benchmark.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <numeric>
@@ -62,6 +63,7 @@ int Limit(const TimedStep& step, const Capacity& capacity) {
 Capacity CapacityFor(const EngineOptions& options, const TimedStep& step, const ModelConfig& config,
                      const Device& device) {
   Capacity capacity;
+  capacity.offloads = options.offload.IsOn() && device.IsGpu();
   capacity.slots = step.batch;
   capacity.shard.ranks = options.tensor_parallel_size;
   capacity.graphs = options.Graphs(device.IsGpu());
@@ -73,8 +75,8 @@ Capacity CapacityFor(const EngineOptions& options, const TimedStep& step, const 
   capacity.rows = capacity.Samples();
   if (step.prefill) {
     capacity.shard.rank = capacity.shard.ranks - 1;  // Its share of the rows has the most keys.
-    const int chunk =
-        options.max_num_batched_tokens.value_or(DefaultBatch(device, device.Memory().total).max_num_batched_tokens);
+    const int chunk = options.max_num_batched_tokens.value_or(
+        DefaultBatch(device, device.Memory().total, capacity.offloads).max_num_batched_tokens);
     capacity.rows = static_cast<int>(std::min<int64_t>(chunk, int64_t{step.batch} * step.context));
   }
   capacity.context = std::max(Limit(step, capacity),
@@ -225,6 +227,26 @@ class Bench {
   Worker worker_;
 };
 
+// Runs steps until the cache is as full as a server's, or has stopped filling.
+void FillExpertCache(const ExpertOffload& offload, const RankPlan& plan, Bench& bench) {
+  constexpr int kSteps = 10;
+  for (int64_t before = -1, fetched = 0; fetched > before && static_cast<size_t>(fetched) < plan.expert_cache;) {
+    bench.Run(kSteps);
+    before = std::exchange(fetched, offload.Traffic().fetched);
+  }
+}
+
+HostTiming TimeHost(ExpertOffload& offload, const ExpertTraffic& traffic, int steps) {
+  const HostRates together = offload.MeasureBandwidth();
+  const auto on_bus = static_cast<double>(traffic.fetched + traffic.streamed);
+  return {.threads = offload.Threads(),
+          .bytes = traffic.FromHost() / steps,
+          .hit_rate = traffic.HitRate(),
+          .bus_share = on_bus / static_cast<double>(std::max<int64_t>(traffic.FromHost(), 1)),
+          .gb_per_s = (together.cpu + together.bus) / 1e9,
+          .bus_gb_per_s = offload.MeasureBusAlone() / 1e9};
+}
+
 }  // namespace
 
 StepTiming BenchmarkStep(const EngineOptions& options, const TimedStep& step) {
@@ -232,11 +254,17 @@ StepTiming BenchmarkStep(const EngineOptions& options, const TimedStep& step) {
   Validate(options, step, checkpoint.config());
   DeviceOptions chosen = options.device;
   chosen.cuda_capability = options.CapabilityOf(chosen.gpu);
+  chosen.expert_threads = chosen.threads;
   const std::unique_ptr<Device> device = OpenDevice(chosen);
-  const Capacity capacity = CapacityFor(options, step, checkpoint.config(), *device);
-  const DeviceMemory memory = device->Memory();
-  const RankPlan plan = Planner(checkpoint).Measure(capacity, {device.get(), memory});
-  if (plan.Total() > memory.free + memory.driver) {
+  Capacity capacity = CapacityFor(options, step, checkpoint.config(), *device);
+  const RankDevice seat = SeatRanks(std::array<const DeviceSpec*, 1>{device.get()}).front();
+  const RankPlan plan = Planner(checkpoint).MeasureAlone(options.offload, capacity, seat);
+  capacity = plan.Complete(capacity);
+  capacity.offloads = plan.offloaded_layers > 0;
+  if (const auto shortfall = FindHostShortfall({&plan, 1}, seat.host_memory)) {
+    throw Error("The step does not fit: {}. Use fewer --layers.", *shortfall);
+  }
+  if (plan.Total() > plan.budget) {
     throw Error(
         "The step does not fit on {}: it takes {}, of which weights take {} and the cache {}. Use fewer --layers, or a "
         "smaller --batch or --context.",
@@ -248,13 +276,20 @@ StepTiming BenchmarkStep(const EngineOptions& options, const TimedStep& step) {
   StepTiming timing{.device = device->Name(), .steps = schedule.steps};
   timing.read_gb_per_s = device->benchmark_support().MeasureReadBandwidth() / 1e9;
   Bench bench(*device, checkpoint, capacity, step);
+  ExpertOffload* const offload = device->offload();
+  if (offload != nullptr) {
+    offload->Calibrate();
+    if (!step.prefill) FillExpertCache(*offload, plan, bench);
+  }
   for (int i = 0; i < schedule.warm_up; ++i) {
     bench.Run(1);
     timing.distinct_experts += bench.DistinctExperts();
   }
   timing.distinct_experts /= schedule.warm_up;
 
+  const ExpertTraffic before = offload != nullptr ? offload->Traffic() : ExpertTraffic();
   for (int i = 0; i < kRepeats; ++i) timing.repeats_ms.push_back(Median(bench.Run(schedule.steps)));
+  if (offload != nullptr) timing.host = TimeHost(*offload, offload->Traffic() - before, kRepeats * schedule.steps);
   timing.ms_per_step = Median(timing.repeats_ms);
   timing.spread_ms = std::ranges::max(timing.repeats_ms) - std::ranges::min(timing.repeats_ms);
 

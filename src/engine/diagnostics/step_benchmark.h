@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <utility>
@@ -23,6 +24,16 @@ struct TimedStep {
   Sampling sampling;
 };
 
+// Of offloaded experts.
+struct HostTiming {
+  int threads = 0;
+  int64_t bytes = 0;  // That a step reads from host memory, on average.
+  double hit_rate = 0;
+  double bus_share = 0;     // Of those bytes.
+  double gb_per_s = 0;      // Of the CPU and the bus together.
+  double bus_gb_per_s = 0;  // Of the bus alone.
+};
+
 struct StepTiming {
   std::string device;
   double ms_per_step = 0;          // The median of `repeats_ms`.
@@ -33,6 +44,7 @@ struct StepTiming {
   double read_gb_per_s = 0;
   double distinct_experts = 0;              // The mean over sparse layers.
   std::optional<double> kernels_per_layer;  // All of the graph's kernels over the layers, if the step is a graph.
+  std::optional<HostTiming> host;
 };
 
 // Times a step on the worker and graphs that serve requests, over random caches, allocating only what it uses. Of the

@@ -59,15 +59,30 @@ Trial RunInTurn(Engine& engine, const EngineOptions& options, const std::vector<
   return trial;
 }
 
+// Offloaded experts round as the CPU does, so another run agrees only if the same layers are offloaded.
+void KeepOffloadedLayers(const MemoryPlan& plan, EngineOptions& options) {
+  if (!plan.capacity.offloads) {
+    options.offload = {};
+    return;
+  }
+  std::vector<int> stage_layers;
+  for (const RankPlan& rank : plan.ranks) {
+    options.offload.layers.push_back(rank.offloaded_layers);
+    if (rank.shard.rank == 0) stage_layers.push_back(rank.layers.end - rank.layers.begin);
+  }
+  options.layer_partition = fmt::format("{}", fmt::join(stage_layers, ","));
+}
+
 // Returns whether it ran on GPUs.
 bool RunGiven(const EngineOptions& options, const std::vector<Request>& requests, Verification& result) {
   Ranks ranks = OpenRanks(options);
   const bool on_gpu = ranks.devices.front()->IsGpu();
-  const int step_rows = PlanMemory(options, OpenCheckpoint(options), ranks.hardware).capacity.rows;
+  const MemoryPlan plan = PlanMemory(options, OpenCheckpoint(options), ranks.hardware);
   Engine engine(options, std::move(ranks));
   result.given = RunInTurn(engine, options, requests);
   // Its default depends on the drafts and stages, and a GPU may round other chunks in another way.
-  result.given.options.max_num_batched_tokens = step_rows;
+  result.given.options.max_num_batched_tokens = plan.capacity.rows;
+  KeepOffloadedLayers(plan, result.given.options);
 
   std::vector<std::future<TimedAnswer>> started;
   for (size_t i = 0; i < requests.size(); ++i) {
@@ -91,7 +106,7 @@ EngineOptions Plainest(EngineOptions options, int context) {
   const Checkpoint checkpoint = OpenCheckpoint(options);
   const Ranks ranks = OpenRanks(options);
   options.device_ids = RankGpus(options);
-  while (options.pipeline_parallel_size > 1) {
+  while (options.pipeline_parallel_size > 1 && !options.offload.IsOn()) {
     EngineOptions shorter = options;
     --shorter.pipeline_parallel_size;
     shorter.device_ids.resize(shorter.RankCount());

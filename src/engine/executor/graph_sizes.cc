@@ -21,10 +21,10 @@ std::vector<int> CaptureSizes(int most, int fence) {
 
 GraphSizes::GraphSizes(const Capacity& capacity, bool last_stage) {
   if (capacity.graphs == GraphMode::kNone) return;
-  const int decode_rows = std::min(capacity.Samples(), capacity.rows);
+  const int decode_rows = std::min(capacity.Samples(), capacity.GraphRows());
   forward = CaptureSizes(std::max(decode_rows, capacity.PiecewisePrefillRows()));
   if (!last_stage) return;
-  if (capacity.Drafting().mtp_layer) drafts = CaptureSizes(capacity.slots);
+  if (capacity.Drafting().mtp_layer) drafts = CaptureSizes(std::min(capacity.slots, capacity.GraphRows()));
 
   if (capacity.graphs != GraphMode::kPiecewise) whole = VerifierFor(capacity).FullGraphSizes(decode_rows, capacity);
 }

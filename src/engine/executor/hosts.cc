@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/units.h"
 #include "comm/cluster.h"
 #include "comm/wire.h"
 #include "engine/plan/planner.h"
@@ -25,6 +26,7 @@ struct HostCapacity {
   std::vector<DeviceMemory> ranks;
   bool shared = false;
   int lanes = 0;
+  size_t host_memory = 0;
 };
 
 // Returns every host's value on host 0, and nothing on the others.
@@ -111,6 +113,8 @@ HostSettings ListTerms(const EngineOptions& options, const Checkpoint& checkpoin
       {"--kv-cache-memory-bytes", Show(options.kv_cache_memory_bytes)},
       {"--num-gpu-blocks-override", Show(options.num_gpu_blocks_override)},
       {"--block-size", Show(options.block_size)},
+      {"--cpu-offload-gb", options.offload.automatic ? "auto" : Bytes(options.offload.bytes)},
+      {"--expert-cache-gb", options.offload.cache_bytes ? Bytes(*options.offload.cache_bytes) : "unset"},
       {"--kv-cache-dtype", Show(options.kv_cache_dtype)},
       {"--activation-dtype", options.bf16_activations ? "bfloat16" : "auto"},
       {"--enable-prefix-caching", Show(options.enable_prefix_caching)},
@@ -155,16 +159,21 @@ void LinkHosts(const EngineOptions& options, Ranks& ranks) {
 
 MemoryPlan PlanHosts(const EngineOptions& options, const Checkpoint& checkpoint, Ranks& ranks) {
   HostCapacity own{.shared = ShareDevices(ranks.hardware), .lanes = ranks.lanes};
-  for (const RankDevice& rank_device : SeatRanks(ranks.hardware)) own.ranks.push_back(rank_device.memory);
+  for (const RankDevice& rank_device : SeatRanks(ranks.hardware)) {
+    own.ranks.push_back(rank_device.memory);
+    own.host_memory = rank_device.host_memory;
+  }
   const std::vector<HostCapacity> capacities = Gather(*options.cluster, own);
   if (capacities.empty()) return Broadcast(*options.cluster, MemoryPlan());
 
   std::vector<RankDevice> rank_devices;
   ranks.lanes = 0;
-  for (const HostCapacity& host_capacity : capacities) {
-    ranks.lanes += host_capacity.lanes;
-    for (size_t i = 0; i < host_capacity.ranks.size(); ++i)
-      rank_devices.push_back({ranks.hardware.at(i), host_capacity.ranks[i], host_capacity.shared});
+  for (int host = 0; const HostCapacity& offer : capacities) {
+    ranks.lanes += offer.lanes;
+    for (size_t i = 0; i < offer.ranks.size(); ++i) {
+      rank_devices.push_back({ranks.hardware.at(i), offer.ranks[i], offer.shared, host, offer.host_memory});
+    }
+    ++host;
   }
   return Broadcast(*options.cluster, PlanMemory(options, checkpoint, rank_devices));
 }

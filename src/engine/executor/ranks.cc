@@ -53,6 +53,7 @@ Ranks OpenRanks(const EngineOptions& options) {
   const std::vector<int> gpus = RankGpus(options);
   const int stages = options.HostStages();
   DeviceOptions device = options.device;
+  device.expert_threads = device.threads * options.HostRanks();
   if (device.threads == 0) device.threads = std::max(cpu::UsableCores() / options.HostRanks(), 1);
   device.wait_timeout = 2 * options.StallTimeout(/*on_gpu=*/true);  // In a step, the watchdog comes first.
   const auto distinct_gpus = static_cast<int>(std::set(gpus.begin(), gpus.end()).size());

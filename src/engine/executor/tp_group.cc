@@ -33,9 +33,7 @@ TpGroup::~TpGroup() { Dismiss(); }
 
 void TpGroup::Load(const Deployment& deployment, int rank, Member& member) {
   const ScopedAffinity affinity(member.device->NearbyCores());
-  Capacity capacity = deployment.plan.capacity;
-  capacity.layers = deployment.plan.ranks[rank].layers;
-  capacity.shard = deployment.plan.ranks[rank].shard;
+  const Capacity capacity = deployment.plan.ranks[rank].Complete(deployment.plan.capacity);
   if (capacity.layers->begin > 0) {
     member.input_memory = Arena::Build(*member.device, [&](Arena& arena) {
       member.input.Layout(arena, deployment.checkpoint.config(), capacity.rows);

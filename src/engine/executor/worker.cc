@@ -111,7 +111,8 @@ void Worker::RecordGraphs() {
 Worker::LaunchPlan Worker::PlanLaunch(const Step& step) const {
   const StepSize size = StepSize::Of(step);
   LaunchPlan plan{.size = size, .draft_rows = size.runs};
-  if (forward_graphs_.empty() || (!step.IsDecodeOnly() && size.rows > capacity_.PiecewisePrefillRows())) return plan;
+  const int most_rows = step.IsDecodeOnly() ? capacity_.GraphRows() : capacity_.PiecewisePrefillRows();
+  if (forward_graphs_.empty() || size.rows > most_rows) return plan;
 
   const auto forward = forward_graphs_.lower_bound(size.rows);
   plan.size.rows = forward->first;

@@ -42,6 +42,16 @@ std::vector<Row> MemoryTable(const std::vector<RankPlan>& ranks) {
   return rows;
 }
 
+std::vector<Row> OffloadTable(const std::vector<RankPlan>& ranks) {
+  std::vector<Row> rows = {{"Rank", "Offloaded layers", "Host memory", "Expert cache", "Share cached"}};
+  for (const RankPlan& rank : ranks) {
+    rows.push_back({std::to_string(rows.size() - 1), std::to_string(rank.offloaded_layers),
+                    BytesOrDash(rank.host_experts + rank.host_workspace), BytesOrDash(rank.expert_cache),
+                    rank.host_experts > 0 ? fmt::format("{}%", 100 * rank.expert_cache / rank.host_experts) : "-"});
+  }
+  return rows;
+}
+
 std::vector<Row> KernelTable(const std::vector<RankPlan>& ranks) {
   std::vector<Row> rows = {{"Rank", "Matrix kernels, and the weights that each multiplies"}};
   for (const RankPlan& rank : ranks) {
@@ -68,6 +78,7 @@ const char* MemoryPlan::CacheType() const {
 std::vector<std::string> MemoryPlan::Report() const {
   std::vector<std::string> lines;
   AppendTable(MemoryTable(ranks), lines);
+  if (capacity.offloads) AppendTable(OffloadTable(ranks), lines);
   AppendTable(KernelTable(ranks), lines);
   std::set<std::string> tiers;
   for (const RankPlan& rank : ranks) tiers.insert(rank.kernel_tier);

@@ -24,6 +24,7 @@ struct RankPlan {
   size_t weights = 0;
   size_t draft_weights = 0;  // The part of `weights` that only drafts need.
   size_t cache = 0;
+  size_t expert_cache = 0;
   size_t workspace = 0;  // Activations, the device's workspace, the worker's tables and the stage's input.
   size_t graphs = 0;     // An estimate.
   size_t driver = 0;     // The GPU's context, the kernels' code, communication, and rounding.
@@ -31,10 +32,23 @@ struct RankPlan {
   size_t page = 0;    // Of its cache.
   size_t budget = 0;  // The most that it may take.
 
+  int offloaded_layers = 0;
+  size_t host_experts = 0;  // These two are in host memory, and no part of the total.
+  size_t host_workspace = 0;
+
   std::string kernel_tier;
   std::map<std::string, size_t> matrix_kernels;  // The bytes of weights that each multiplies.
 
-  size_t Total() const { return weights + cache + workspace + graphs + driver; }
+  size_t Total() const { return weights + cache + expert_cache + workspace + graphs + driver; }
+
+  // The plan's capacity, with this rank's own parts.
+  Capacity Complete(Capacity capacity) const {
+    capacity.layers = layers;
+    capacity.shard = shard;
+    capacity.offloaded_layers = offloaded_layers;
+    capacity.expert_cache_bytes = expert_cache;
+    return capacity;
+  }
 };
 
 // A change with which a plan was made, and fitted.
@@ -44,8 +58,7 @@ struct Remedy {
 };
 
 struct MemoryPlan {
-  Capacity capacity;  // Of every rank, but for its layers and shard. If they do not fit, the pages are those that are
-                      // needed.
+  Capacity capacity;  // See RankPlan::Complete. If the model does not fit, the pages are those that are needed.
   std::vector<RankPlan> ranks;
   std::vector<std::string> warnings;
 

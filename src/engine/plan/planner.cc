@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/units.h"
+#include "device/cpu/host.h"
 #include "engine/executor/graph_sizes.h"
 #include "engine/executor/ranks.h"
 #include "engine/executor/worker.h"
@@ -23,6 +24,8 @@ constexpr size_t kRoundingBytes = size_t{10} << 20;
 constexpr int kScoredRows = 128;
 // Stages are timed at this context. It is also the one that remedies are sought for, if none was asked for.
 constexpr int kTypicalContext = 8192;
+// Unless it is set, the context stops here if more would take memory from experts. Coding agents need about so much.
+constexpr int kOffloadContext = 131072;
 
 void RequireCount(const char* flag, std::optional<int> value, int least) {
   if (value && (*value < least || *value > Capacity::kMaxSize)) {
@@ -35,8 +38,9 @@ Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int co
   const EngineOptions& options = setup.options;
   const RankDevice& smallest = *std::ranges::min_element(
       setup.rank_devices, {}, [](const RankDevice& rank_device) { return rank_device.memory.total; });
-  const EngineOptions::Batch defaults = DefaultBatch(*smallest.device, smallest.memory.total);
+  const EngineOptions::Batch defaults = DefaultBatch(*smallest.device, smallest.memory.total, options.offload.IsOn());
   Capacity capacity;
+  capacity.offloads = options.offload.IsOn();
   capacity.context = context;
   capacity.stages = setup.Stages();
   capacity.shard.ranks = options.tensor_parallel_size;
@@ -111,14 +115,30 @@ int ChoosePages(const Setup& setup, const MemoryPlan& plan) {
   return static_cast<int>(pages);
 }
 
+std::optional<std::string> FindHostShortfall(const Setup& setup, std::span<const RankPlan> ranks) {
+  for (auto first = setup.rank_devices.begin(); first != setup.rank_devices.end();) {
+    const auto count = std::ranges::count(setup.rank_devices, first->host, &RankDevice::host);
+    if (auto shortfall = FindHostShortfall(ranks.first(count), first->host_memory)) return shortfall;
+    first += count;
+    ranks = ranks.subspan(count);
+  }
+  return std::nullopt;
+}
+
+bool HasAmpleExpertCache(const RankPlan& rank) {
+  return static_cast<double>(rank.expert_cache) >= kExpertCacheShares[0] * static_cast<double>(rank.host_experts);
+}
+
 std::optional<std::string> FindShortfall(const MemoryPlan& plan) {
   const auto excess = [](const RankPlan& rank) { return static_cast<int64_t>(rank.Total() - rank.budget); };
   const auto worst = std::ranges::max_element(plan.ranks, {}, excess);
   if (excess(*worst) > 0) {
     const std::string who = plan.ranks.size() > 1 ? fmt::format("rank {}", worst - plan.ranks.begin()) : "it";
-    return fmt::format("{} needs {}, which is {} over its budget of {}; weights take {}, and a cache of {} tokens {}",
+    const std::string experts =
+        worst->expert_cache > 0 ? fmt::format(", the expert cache {}", Bytes(worst->expert_cache)) : "";
+    return fmt::format("{} needs {}, which is {} over its budget of {}; weights take {}{}, and a cache of {} tokens {}",
                        who, Bytes(worst->Total()), Bytes(excess(*worst)), Bytes(worst->budget), Bytes(worst->weights),
-                       plan.CacheTokens(), Bytes(worst->cache));
+                       experts, plan.CacheTokens(), Bytes(worst->cache));
   }
   if (plan.CacheTokens() < plan.capacity.context) {
     return fmt::format("--max-model-len is {}, but the cache holds only {} tokens", plan.capacity.context,
@@ -140,20 +160,24 @@ StepShape TypicalStep(const ModelConfig& config, int depth) {
 
 std::vector<RankDevice> SeatRanks(std::span<const DeviceSpec* const> devices) {
   std::vector<RankDevice> rank_devices;
+  const size_t host_memory = cpu::HostMemory().free;
   for (const DeviceSpec* device : devices) {
     const DeviceMemory whole = device->Memory();
     const size_t ranks = std::ranges::count(devices, device);
     rank_devices.push_back({device,
                             {.total = whole.total / ranks, .free = whole.free / ranks, .driver = whole.driver / ranks},
-                            ShareDevices(devices)});
+                            ShareDevices(devices),
+                            /*host=*/0,
+                            host_memory});
   }
   return rank_devices;
 }
 
-EngineOptions::Batch DefaultBatch(const DeviceSpec& device, size_t total_bytes) {
+EngineOptions::Batch DefaultBatch(const DeviceSpec& device, size_t total_bytes, bool offloads) {
   if (!device.IsGpu()) return EngineOptions::kCpuBatch;
   // As in vLLM, an A100 counts as small: its memory is large, but large batches slow it down.
   const bool large = total_bytes >= EngineOptions::kLargeGpuBytes && device.Name().find("A100") == std::string::npos;
+  if (offloads) return large ? EngineOptions::kLargeOffloadBatch : EngineOptions::kOffloadBatch;
   return large ? EngineOptions::kLargeGpuBatch : EngineOptions::kGpuBatch;
 }
 
@@ -174,15 +198,59 @@ void ValidateOptions(const EngineOptions& options) {
 }
 
 MemoryPlan Planner::Plan(const Setup& setup) {
+  const OffloadOptions& offload = setup.options.offload;
+  const bool on_gpu = setup.rank_devices.front().device->IsGpu();
+  const bool can_offload = on_gpu && checkpoint_.config().experts > 0;
+  if (offload.IsOn() && can_offload && (!offload.automatic || !offload.layers.empty())) {
+    MemoryPlan plan = PlanLongest(setup);
+    if (std::ranges::max(plan.ranks, {}, &RankPlan::offloaded_layers).offloaded_layers > 0) return plan;
+  }
+
+  Setup resident = setup;
+  resident.options.offload = {};
+  MemoryPlan plan = PlanLongest(resident);
+  if (offload.automatic && can_offload) {
+    const int least =
+        std::min(setup.options.max_model_len.value_or(kTypicalContext), checkpoint_.config().max_positions);
+    const bool fits = plan.Fits() && (plan.capacity.context >= least || setup.options.SetsCacheSize());
+    return fits || !offload.layers.empty() ? plan : PlanLongest(setup);
+  }
+  if (offload.IsOn()) {
+    plan.warnings.push_back(fmt::format("--cpu-offload-gb has no effect, since {}",
+                                        !on_gpu       ? "the CPU holds all weights in host memory"
+                                        : can_offload ? "one layer's routed experts take more than that"
+                                                      : "only routed experts are offloaded, and this model has none"));
+  } else if (offload.cache_bytes) {
+    plan.warnings.emplace_back("--expert-cache-gb has no effect without --cpu-offload-gb");
+  }
+  return plan;
+}
+
+// With the context that was asked for, or else the longest that fits.
+MemoryPlan Planner::PlanLongest(const Setup& setup) {
   const int positions = checkpoint_.config().max_positions;
   const std::optional<int> asked = setup.options.max_model_len;
   if (asked > positions) throw Error("--max-model-len is {}, but the model has only {} positions.", *asked, positions);
   if (setup.Stages() > layers_) {
     throw Error("--pipeline-parallel-size is {}, but the model has only {} layers.", setup.Stages(), layers_);
   }
-  const int longest = asked.value_or(std::min(positions, Capacity::kMaxSize));
+  int longest = asked.value_or(std::min(positions, Capacity::kMaxSize));
   MemoryPlan plan = PlanContext(setup, longest);
-  if (asked || plan.Fits()) return plan;
+  if (asked) return plan;
+  const OffloadOptions& offload = setup.options.offload;
+  const bool is_roomy = plan.Fits() && !offload.automatic &&
+                        (offload.cache_bytes || std::ranges::all_of(plan.ranks, HasAmpleExpertCache));
+  if (offload.IsOn() && longest > kOffloadContext && !is_roomy && !setup.options.SetsCacheSize()) {
+    longest = kOffloadContext;
+    plan = PlanContext(setup, longest);
+    if (plan.Fits()) {
+      plan.warnings.push_back(
+          fmt::format("To leave memory for experts, the context is limited to {} tokens of the "
+                      "model's {}. --max-model-len changes that",
+                      longest, positions));
+    }
+  }
+  if (plan.Fits()) return plan;
 
   if (setup.options.SetsCacheSize()) {
     plan = PlanContext(setup, static_cast<int>(std::min<int64_t>(plan.CacheTokens(), longest)));
@@ -211,16 +279,43 @@ MemoryPlan Planner::PlanContext(const Setup& setup, int context) {
     plan.ranks.push_back(Measure(rank, setup.rank_devices[i]));
     plan.ranks.back().budget = Budget(options, setup.rank_devices[i]);
   }
+  if (options.offload.IsOn()) Offload(setup, plan);
   plan.capacity.pages = ChoosePages(setup, plan);
   for (RankPlan& rank : plan.ranks) rank.cache = rank.page * plan.capacity.pages;
 
   plan.shortfall = FindShortfall(plan);
+  if (!plan.shortfall) plan.shortfall = FindHostShortfall(setup, plan.ranks);
   if (plan.capacity.slots < options.max_num_seqs) {
     plan.warnings.push_back(fmt::format(
         "At most {} requests will run at once, since each needs {} of the {} rows of --max-num-batched-tokens",
         plan.capacity.slots, plan.capacity.chain, plan.capacity.rows));
   }
   return plan;
+}
+
+// The ranks have their budgets, and no KV cache yet.
+void Planner::Offload(const Setup& setup, MemoryPlan& plan) {
+  const OffloadOptions& options = setup.options.offload;
+  const int pages = setup.options.SetsCacheSize() ? ChoosePages(setup, plan) : PagesFor(plan.capacity.context);
+  const std::vector<RankPlan> resident = plan.ranks;
+  for (const double share : kExpertCacheShares) {
+    for (size_t i = 0; i < resident.size(); ++i) {
+      OffloadGoal goal{.kv_cache = resident[i].page * pages, .cache_share = share};
+      if (!options.layers.empty()) goal.layers = options.layers.at(i);
+      const RankExperts experts = ExpertsOf(resident[i].Complete(plan.capacity), *setup.rank_devices[i].device);
+      plan.ranks[i] = PlanOffload(options, resident[i], experts, goal);
+    }
+    if (!options.automatic || !FindHostShortfall(setup, plan.ranks)) return;
+  }
+}
+
+RankExperts Planner::ExpertsOf(const Capacity& capacity, const DeviceSpec& device) {
+  ModelOptions model = capacity.ForModel();
+  const std::vector<ExpertShapes>& layers = Weights(model, device).experts;
+  model.drafts = false;
+  return {device,
+          {layers, capacity.rows, checkpoint_.config().experts_per_token},
+          layers.size() > Weights(model, device).experts.size()};
 }
 
 // Stages are compared as on the first rank's device, and with their layers' weights added up. That overstates them
@@ -245,10 +340,14 @@ std::vector<LayerRange> Planner::Split(const Setup& setup, Capacity capacity) {
     if (!candidate) {
       capacity.layers = range;
       candidate = {MeasureBuffers(capacity, device)};
+      RankExperts experts{device, {{}, capacity.rows, checkpoint_.config().experts_per_token}};
       for (const LayerCost& layer : std::span(layers).first(range.end).subspan(range.begin)) {
         candidate->memory.weights += layer.weights;
         candidate->time += layer.time;
+        if (layer.experts && options.offload.IsOn()) experts.all.layers.push_back(*layer.experts);
       }
+      candidate->memory =
+          Offloading(candidate->memory, experts, MostOffloadedLayers(options.offload, experts.all.layers));
     }
     const size_t page = candidate->memory.page;
     const auto group =
@@ -284,8 +383,16 @@ RankPlan Planner::Measure(const Capacity& capacity, const RankDevice& rank_devic
   return rank;
 }
 
+RankPlan Planner::MeasureAlone(const OffloadOptions& options, const Capacity& capacity, const RankDevice& rank_device) {
+  RankPlan rank = Measure(capacity, rank_device);
+  rank.budget = rank_device.memory.free + rank_device.memory.driver;
+  if (!capacity.offloads) return rank;
+  return PlanOffload(options, rank, ExpertsOf(capacity, *rank_device.device), {});
+}
+
 RankPlan Planner::MeasureBuffers(const Capacity& capacity, const DeviceSpec& device) const {
-  const Stage stage(checkpoint_, capacity.ForModel());
+  Stage stage(checkpoint_, capacity.ForModel());
+  stage.offloads = capacity.offloads;  // For the graphs, as if all of its layers were.
   const BufferMemory buffers = PlanBuffers(stage, device);
   const size_t input =
       stage.first ? 0 : Arena::Measure([&](Arena& arena) { StageInput().Layout(arena, stage.config, stage.rows); });
@@ -314,7 +421,9 @@ const std::vector<Planner::LayerCost>& Planner::LayerCosts(Capacity capacity, in
     ModelOptions model = capacity.ForModel();
     model.cache_format = {};  // So that one table serves every plan.
     const size_t read = FloorBytes(checkpoint_, model, TypicalStep(checkpoint_.config(), depth));
-    costs.push_back({.weights = Weights(model, device).bytes, .time = static_cast<double>(read)});
+    const WeightMemory& weights = Weights(model, device);
+    costs.push_back({.weights = weights.bytes, .time = static_cast<double>(read)});
+    if (!weights.experts.empty()) costs.back().experts = weights.experts.front();
   }
   return costs;
 }

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <map>
 #include <numeric>
+#include <optional>
 #include <span>
 #include <tuple>
 #include <utility>
@@ -13,6 +14,7 @@
 #include "device/device_spec.h"
 #include "engine/options.h"
 #include "engine/plan/memory_plan.h"
+#include "engine/plan/offloading.h"
 #include "model/footprint.h"
 
 namespace winnow {
@@ -22,6 +24,8 @@ struct RankDevice {
   const DeviceSpec* device = nullptr;
   DeviceMemory memory;
   bool shared = false;  // Some ranks, if not this one, share a device.
+  int host = 0;
+  size_t host_memory = 0;  // That is free there.
 };
 std::vector<RankDevice> SeatRanks(std::span<const DeviceSpec* const> devices);
 
@@ -36,7 +40,7 @@ struct Setup {
 };
 
 // The defaults of max_num_seqs and max_num_batched_tokens on a device with that much memory.
-EngineOptions::Batch DefaultBatch(const DeviceSpec& device, size_t total_bytes);
+EngineOptions::Batch DefaultBatch(const DeviceSpec& device, size_t total_bytes, bool offloads);
 
 // Throws Error if an option is out of range.
 void ValidateOptions(const EngineOptions& options);
@@ -60,17 +64,23 @@ class Planner {
 
   // Without remedies.
   MemoryPlan Plan(const Setup& setup);
-  // What a given capacity costs. The budget is left at 0.
+  // What a given capacity costs with nothing offloaded. The budget is left at 0.
   RankPlan Measure(const Capacity& capacity, const RankDevice& rank_device);
+  // The same for one stage within all of its device's free memory, offloading as the options ask.
+  RankPlan MeasureAlone(const OffloadOptions& options, const Capacity& capacity, const RankDevice& rank_device);
 
  private:
   // Of a layer as a stage of its own, so the first and the last count what goes with them.
   struct LayerCost {
     size_t weights;
     double time;
+    std::optional<ExpertShapes> experts;
   };
 
+  MemoryPlan PlanLongest(const Setup& setup);
   MemoryPlan PlanContext(const Setup& setup, int context);
+  void Offload(const Setup& setup, MemoryPlan& plan);
+  RankExperts ExpertsOf(const Capacity& capacity, const DeviceSpec& device);
   std::vector<LayerRange> Split(const Setup& setup, Capacity capacity);
   RankPlan MeasureBuffers(const Capacity& capacity, const DeviceSpec& device) const;
 

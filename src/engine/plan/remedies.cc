@@ -93,6 +93,8 @@ std::vector<Adjustment> Flags(const Setup& setup, const MemoryPlan& failed) {
              }),
       Switch(options.layer_partition.has_value(), "no VLLM_PP_LAYER_PARTITION",
              [](Setup& s) { s.options.layer_partition.reset(); }),
+      Switch(capacity.offloads && options.offload.cache_bytes, "no --expert-cache-gb",
+             [](Setup& s) { s.options.offload.cache_bytes.reset(); }),
       on_gpu && !options.SetsCacheSize() ? HigherUtilization(options.gpu_memory_utilization) : Adjustment(),
   };
 }
@@ -119,6 +121,17 @@ Adjustment MoreMemory(const MemoryPlan& failed, bool on_gpu) {
             }
             return fmt::format("{} GiB of free {}memory{}", gibibytes, on_gpu ? "GPU " : "",
                                setup.rank_devices.size() > 1 ? " for each rank" : "");
+          }};
+}
+
+// In whole GiB that are free, beyond what there are.
+Adjustment MoreHostMemory(const Setup& setup, const MemoryPlan& failed) {
+  size_t weights = 0;
+  for (const RankPlan& rank : failed.ranks) weights += rank.weights + rank.host_experts;
+  const size_t free = setup.rank_devices.front().host_memory / kGiB;
+  return {static_cast<int>(2 * CeilDiv(weights, kGiB)), [=](Setup& changed, int step) {
+            for (RankDevice& rank_device : changed.rank_devices) rank_device.host_memory = (free + step) * kGiB;
+            return fmt::format("{} GiB of free host memory", free + step);
           }};
 }
 
@@ -167,6 +180,11 @@ std::vector<Remedy> FindRemedies(Planner& planner, Setup setup, const MemoryPlan
   const bool on_gpu = setup.rank_devices.front().device->IsGpu();
   if (on_gpu) attempt({MoreGpus(setup.Stages(), planner.layers())});
   attempt({MoreMemory(failed, on_gpu)});
+  if (on_gpu) {
+    const auto offload = [](Setup& s) { s.options.offload.automatic = true; };
+    attempt(
+        {MoreHostMemory(setup, failed), Switch(!setup.options.offload.automatic, "--cpu-offload-gb auto", offload)});
+  }
   return remedies;
 }
 

@@ -23,7 +23,7 @@ void Merge(Step& step, Step later) {
 Scheduler::Scheduler(const Capacity& capacity, const SpeculationOptions& speculation, int lanes)
     : capacity_(capacity),
       verifier_(VerifierFor(capacity)),
-      policy_(speculation, capacity.drafts, capacity.stages, lanes),
+      policy_(speculation, capacity.drafts, capacity.stages, lanes, capacity.offloads),
       chunk_sizer_(capacity.stages, capacity.rows, capacity.rows, std::chrono::duration<double>::max()),
       pool_(capacity.pages),
       free_slots_(capacity.slots),

@@ -42,8 +42,13 @@ double CostCurve::At(int rows) const {
   return std::max(share, std::prev(above)->second.milliseconds);
 }
 
-DraftPolicy::DraftPolicy(const SpeculationOptions& options, int max_depth, int stages, int lanes)
-    : options_(options), max_depth_(max_depth), lanes_(lanes), stages_(stages), acceptance_(max_depth) {
+DraftPolicy::DraftPolicy(const SpeculationOptions& options, int max_depth, int stages, int lanes, bool costly_rows)
+    : options_(options),
+      max_depth_(max_depth),
+      lanes_(lanes),
+      costly_rows_(costly_rows),
+      stages_(stages),
+      acceptance_(max_depth) {
   if (options.method != DraftMethod::kNgram) return;
   draft_.Observe(/*rows=*/1, /*milliseconds=*/0);  // There are no draft passes.
   options_.warns = false;                          // Few matches are no fault.
@@ -96,7 +101,8 @@ void DraftPolicy::WarnIfDraftsAreUseless() {
 DraftPlan DraftPolicy::Choose(int sequences) const {
   const auto stages = static_cast<int>(stages_.size());
   const bool may_wave = options_.waves && max_depth_ > 0 && sequences < stages;
-  if (stages == 1 && ((sequences == 1 && !recent_.IsPoor()) || !KnowsCosts())) return {.depth = max_depth_};
+  const bool rows_are_free = sequences == 1 && !costly_rows_;
+  if (stages == 1 && ((rows_are_free && !recent_.IsPoor()) || !KnowsCosts())) return {.depth = max_depth_};
   if (!options_.adaptive || !KnowsCosts()) {
     const bool waves = may_wave && 2 * sequences <= stages;
     const int depth = options_.adaptive && !waves ? std::min(max_depth_, 1) : max_depth_;

@@ -32,8 +32,9 @@ class CostCurve {
 // has seen. On one stage a lone sequence has the full depth, which is set for that case, unless drafts often fail.
 class DraftPolicy {
  public:
-  // At most `lanes` of the stages can run at the same time.
-  DraftPolicy(const SpeculationOptions& options, int max_depth, int stages, int lanes);
+  // At most `lanes` of the stages can run at the same time. With `costly_rows`, as when each brings experts
+  // from host memory, a lone sequence's depth goes by the costs too.
+  DraftPolicy(const SpeculationOptions& options, int max_depth, int stages, int lanes, bool costly_rows = false);
 
   void Observe(const Timing& timing);
   // Of every update, with drafts or not.
@@ -63,6 +64,7 @@ class DraftPolicy {
   SpeculationOptions options_;
   int max_depth_;
   int lanes_;
+  bool costly_rows_;
   std::vector<CostCurve> stages_;
   CostCurve draft_;
   std::vector<Acceptance> acceptance_;  // [max_depth]

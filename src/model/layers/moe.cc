@@ -33,7 +33,7 @@ class Moe final : public Ffn {
            work.distinct_experts * StoredBytes(checkpoint, moe.experts.front());
   }
 
-  int EstimateKernels(int /*rows*/) const override { return 4; }
+  int EstimateKernels(int /*rows*/) const override { return stage_.offloads ? 10 : 4; }
 
   void PlaceWeights(WeightPlacer& place) override {
     const MoeModules moe = Modules();
@@ -45,7 +45,7 @@ class Moe final : public Ffn {
                .scale = config_.routing_scale,
                .groups = config_.expert_groups,
                .groups_per_token = config_.groups_per_token};
-    experts_ = place.Mlps(moe.experts, DummyResidualGain());
+    experts_ = place.RoutedExperts(moe.experts, DummyResidualGain());
   }
 
   void PlaceActivations(Arena& arena) override {

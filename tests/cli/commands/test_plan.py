@@ -1,56 +1,15 @@
 """`winnow plan`, and the plan that `serve` makes."""
 
-import json
 import re
 import shutil
 
 import pytest
 
 from harness import MODEL, ROOT, THREE_DRAFTS, winnow
+from plans import GIB, changed, check_remedies, column, plan
 
-GIB = 1 << 30
 GLM_5_3 = ROOT.parent / "shared/configs/glm-5.3-nvfp4"
 AMPERE_RIG = "-pp 8 --gpus 8x64GiB --cuda-capability 8.0 --gpu-memory-utilization 0.90 --max-model-len 32768".split()
-
-
-def plan(*arguments, **variables):
-    result = winnow("plan", *arguments, "--json", **variables)
-    assert result.stdout, result.stderr
-    report = json.loads(result.stdout)
-    assert result.returncode == (0 if report["fits"] else 1)
-    assert report["fits"] == all(rank["total_bytes"] <= rank["budget_bytes"] for rank in report["ranks"])
-    return report
-
-
-def column(report, name):
-    return [rank[name] for rank in report["ranks"]]
-
-
-def changed(arguments, change):
-    """The command line that a user would make of a remedy."""
-    arguments = list(arguments)
-    for part in change.split(" and "):
-        count, size = arguments[arguments.index("--gpus") + 1].split("x")
-        if found := re.fullmatch(r"-pp (\d+) on \1 GPUs", part):
-            arguments += ["-pp", found[1], "--gpus", f"{found[1]}x{size}"]
-        elif found := re.match(r"(\d+) GiB of free GPU memory", part):
-            arguments += ["--gpus", f"{count}x{found[1]}GiB"]
-        elif part.startswith("no "):
-            at = arguments.index(part.removeprefix("no "))
-            del arguments[at : at + 2]
-        else:
-            arguments += part.split()
-    return arguments
-
-
-def check_remedies(*arguments):
-    """Returns their changes."""
-    report = plan(*arguments)
-    assert not report["fits"]
-    for remedy in report["remedies"]:
-        remedied = plan(*changed(arguments, remedy["change"]))
-        assert (remedied["fits"], remedied["cache_tokens"]) == (True, remedy["cache_tokens"]), remedy
-    return [remedy["change"] for remedy in report["remedies"]]
 
 
 def test_int4_fits_eight_ampere_cards_with_drafts_and_graphs():
@@ -74,7 +33,8 @@ def test_int4_fits_eight_ampere_cards_with_drafts_and_graphs():
 
 def test_fp8_does_not_and_the_plan_says_what_would():
     arguments = ("bench/glm-5.2-fp8", *AMPERE_RIG, *THREE_DRAFTS)
-    more_gpus, more_memory = check_remedies(*arguments)
+    more_gpus, more_memory, offloading = check_remedies(*arguments)
+    assert offloading.endswith("--cpu-offload-gb auto")
     gpus, gibibytes = int(more_gpus.split()[1]), int(more_memory.split()[0])
     assert not plan(*changed(arguments, f"-pp {gpus - 1} on {gpus - 1} GPUs"))["fits"]
     assert not plan(*changed(arguments, f"{gibibytes - 1} GiB of free GPU memory"))["fits"]

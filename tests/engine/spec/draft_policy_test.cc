@@ -51,6 +51,21 @@ int UsualDepth(DraftPolicy& policy, int sequences) {
   return static_cast<int>(std::ranges::max_element(steps) - steps.begin());
 }
 
+TEST(DepthPolicy, ALoneSequencePaysForTheExpertsThatItsDraftsMiss) {
+  const auto depth = [](bool costly_rows, double row_ms) {
+    DraftPolicy policy({}, kDrafts, /*stages=*/1, /*lanes=*/1, costly_rows);
+    policy.Observe({Timing::kDraftPass, 1, 2});
+    for (int rows = 1; rows <= 1 + kDrafts; ++rows) policy.Observe({0, rows, 50 + row_ms * (rows - 1)});
+    for (int i = 0; i < 100; ++i)
+      policy.Observe(Update{.drafts = Tokens(kDrafts), .accepted_drafts = i % 4 == 0 ? kDrafts : 1});
+    return policy.Choose(1).depth;
+  };
+  EXPECT_EQ(depth(false, 50), kDrafts);
+  EXPECT_EQ(depth(true, 50), 0);
+  EXPECT_EQ(depth(true, 20), 1);
+  EXPECT_EQ(depth(true, 1), kDrafts);
+}
+
 TEST(DepthPolicy, FallsAsLoadRisesAndComesBack) {
   DraftPolicy policy({}, kDrafts, /*stages=*/1, /*lanes=*/1);
   for (const auto& [sequences, best] : {std::pair{1, 3}, {8, 3}, {50, 1}, {400, 0}, {8, 3}}) {

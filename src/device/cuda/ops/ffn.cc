@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "device/cuda/kernels/moe/moe.h"
+#include "device/cuda/offloader.h"
 #include "device/cuda/ops/gemms.h"
 #include "device/cuda/ops/ops.h"
 
@@ -47,7 +48,7 @@ MoeCombineParams CombineParamsOf(const Workspace& space, const CombineOp& op) {
 
 bool HasLeanCodes(const ExpertsOp& op) {
   const auto lean = [](const Matrix& matrix) {
-    return matrix.data == nullptr || !SplitsWeights(ChooseDequantizer(matrix.shape));
+    return matrix.IsAbsent() || !SplitsWeights(ChooseDequantizer(matrix.shape));
   };
   return op.routed.gate_up.shape.encoding.IsQuantized() && lean(op.routed.gate_up) && lean(op.routed.down) &&
          lean(op.shared.gate_up) && lean(op.shared.down);
@@ -67,9 +68,9 @@ std::vector<Gemm> Chained(std::vector<Gemm> gemms, const std::vector<Gemm>& take
   return gemms;
 }
 
-// The grouped GEMMs of an ExpertsOp.
+// The grouped GEMMs of an ExpertsOp, which may have only a batch of the layer's `experts`.
 struct ExpertGemms {
-  ExpertGemms(const Gpu& gpu, const Workspace& space, const ExpertsOp& op, const GemmKernel& kernel) {
+  ExpertGemms(const Gpu& gpu, const Workspace& space, const ExpertsOp& op, const GemmKernel& kernel, int experts) {
     const int rows = op.rows.count;
     const int per_token = op.moe.experts_per_token;
     const int choices = rows * per_token;
@@ -92,10 +93,9 @@ struct ExpertGemms {
     gate_up.back().follows_routing = true;
     down.push_back(Unsplit(op.routed.down, rows, From(space.inner, width), To(outputs, hidden)));
     down.back().input.lines_per_row = pairs_per_row;
-    const int experts = op.routed.down.shape.count;
     const auto suits_library = [&](const Gemm& gemm) { return SuitsLibrary(gpu, space, gemm, choices, experts); };
     const bool for_library = suits_library(gate_up.back()) && suits_library(down.back());
-    groups = GroupsOf(space, choices, experts, for_library ? kLibraryGroupRows : kernel.rows);
+    groups = GroupsOf(space, choices, op.routed.down.shape.count, for_library ? kLibraryGroupRows : kernel.rows);
     gate_up.back().groups = down.back().groups = groups;
     for (Gemm& gemm : down) gemm.splits = ChooseSplits({.rows = hidden, .cols = width}, per_token);
   }
@@ -117,6 +117,62 @@ GemmKernel KernelFor(const Gpu& gpu, const Workspace& space, const ExpertsOp& op
   return ChooseExpertGemm(gpu, rows, choices, down, HasLeanCodes(op));
 }
 
+// Only the router groups rows for the skinny kernel. The others give the same bits.
+GemmKernel UnfusedKernelFor(const Gpu& gpu, const Workspace& space, const ExpertsOp& op) {
+  const GemmKernel kernel = KernelFor(gpu, space, op);
+  return kernel.IsSkinny() ? SmallestTiledKernel(gpu) : kernel;
+}
+
+// Runs those of the layer's experts that `batch` has, from `first` on.
+void LaunchBatch(Stream& stream, const Workspace& space, const ExpertsOp& layer, const ExpertsOp& batch, int first) {
+  const GemmKernel kernel = UnfusedKernelFor(stream.gpu(), space, layer);
+  const ExpertGemms gemms(stream.gpu(), space, batch, kernel, layer.routed.down.shape.count);
+  const Router sizes = {.gate = {{.rows = batch.routed.down.shape.count}},
+                        .experts_per_token = layer.moe.experts_per_token};
+  LaunchPermute(
+      stream,
+      {.rows = layer.rows, .router = sizes, .chosen = layer.moe.chosen, .groups = gemms.groups, .first_expert = first});
+  Launch(stream, space, kernel, gemms.gate_up);
+  Launch(stream, space, kernel, gemms.down);
+}
+
+void LaunchStreamed(Stream& stream, const Workspace& space, const ExpertsOp& op) {
+  const auto& [gate_up, down] = op.routed;
+  const offload::HostExperts& host = space.offloader->host();
+  const int size = offload::BatchExperts({gate_up.shape, down.shape});
+  ExpertsOp batch = op;
+  for (int first = 0; first < down.shape.count; first += size, batch.shared = {}) {
+    batch.routed =
+        space.offloader->streamer().Bring(op.routed, host.matrix(gate_up.offloaded), host.matrix(down.offloaded), first,
+                                          std::min(size, down.shape.count - first));
+    LaunchBatch(stream, space, op, batch, first);
+  }
+}
+
+void LaunchWithCpu(Stream& stream, const Workspace& space, const ExpertsOp& op) {
+  const int rows = op.rows.count;
+  if (rows == 0) return;
+  const int per_token = op.moe.experts_per_token;
+  const HostLink& link = space.offloader->link();
+  const SharedGemm gate_up = space.offloader->Share(op.routed.gate_up, op.moe.chosen, rows * per_token, per_token);
+  const SharedGemm down = space.offloader->Share(op.routed.down, op.moe.chosen, rows * per_token, 1);
+  const int width = op.shared.down.shape.cols;
+
+  // The shared expert's GEMMs come where the GPU would wait for the CPU.
+  LaunchPostGateUp(stream, link, gate_up, op.x);
+  LaunchPanelGemm(stream, link, gate_up);
+  if (!op.shared.down.IsAbsent()) {
+    Launch(stream, space, {Linear(op.shared.gate_up, rows, From(op.x), ToGated(space.inner, width))});
+  }
+  LaunchPostDown(stream, link, down, gate_up, op.x);
+  LaunchPanelGemm(stream, link, down);
+  if (!op.shared.down.IsAbsent()) {
+    const GemmOutput output = To(op.moe.outputs + ptrdiff_t{per_token} * op.x.width, (per_token + 1) * op.x.width);
+    Launch(stream, space, {Linear(op.shared.down, rows, From(space.inner, width), output)});
+  }
+  LaunchCollectSums(stream, link, down, per_token, op.moe.outputs);
+}
+
 }  // namespace
 
 void Launch(Stream& stream, const Workspace& space, const MlpOp& op) {
@@ -129,9 +185,18 @@ void Launch(Stream& stream, const Workspace& space, const MlpOp& op) {
 void LaunchMoe(Stream& stream, const Workspace& space, const RouteOp& route, const ExpertsOp& experts,
                const CombineOp& combine) {
   const int rows = experts.rows.count;
-  const GemmKernel kernel = KernelFor(stream.gpu(), space, experts);
-  const ExpertGemms gemms(stream.gpu(), space, experts, kernel);
+  const int count = experts.routed.down.shape.count;
   const MoeCombineParams weighted_sum = CombineParamsOf(space, combine);
+  if (experts.routed.down.offloaded >= 0) {
+    Route(stream, space, route, GroupsOf(space, rows * experts.moe.experts_per_token, count, kMmaRows));
+    ExpertsOp unfused = experts;
+    unfused.moe.outputs = space.expert_outputs;
+    Launch(stream, space, unfused);
+    return LaunchMoeCombine(stream, weighted_sum, space.expert_outputs);
+  }
+
+  const GemmKernel kernel = KernelFor(stream.gpu(), space, experts);
+  const ExpertGemms gemms(stream.gpu(), space, experts, kernel, count);
   Route(stream, space, route, gemms.groups);
 
   if (FusesDown(rows, gemms.down.back().Size())) {
@@ -157,16 +222,10 @@ void Launch(Stream& stream, const Workspace& space, const RouteOp& op) {
         GroupsOf(space, op.rows.count * op.moe.experts_per_token, op.router.gate.shape.rows, kMmaRows));
 }
 
-// Only the router groups rows for the skinny kernel. The others give the same bits.
 void Launch(Stream& stream, const Workspace& space, const ExpertsOp& op) {
   WINNOW_CHECK(op.moe.outputs != nullptr);
-  GemmKernel kernel = KernelFor(stream.gpu(), space, op);
-  if (kernel.IsSkinny()) kernel = SmallestTiledKernel(stream.gpu());
-  const ExpertGemms gemms(stream.gpu(), space, op, kernel);
-  const Router sizes = {.gate = {{.rows = op.routed.down.shape.count}}, .experts_per_token = op.moe.experts_per_token};
-  LaunchPermute(stream, {.rows = op.rows, .router = sizes, .chosen = op.moe.chosen, .groups = gemms.groups});
-  Launch(stream, space, kernel, gemms.gate_up);
-  Launch(stream, space, kernel, gemms.down);
+  if (op.routed.down.offloaded < 0) return LaunchBatch(stream, space, op, op, 0);
+  (op.rows.count > kMaxExactRows ? LaunchStreamed : LaunchWithCpu)(stream, space, op);
 }
 
 void Launch(Stream& stream, const Workspace& space, const CombineOp& op) {

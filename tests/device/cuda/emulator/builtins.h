@@ -43,6 +43,7 @@ inline int __float_as_int(float x) { return std::bit_cast<int>(x); }
 inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
 inline float __int_as_float(int x) { return std::bit_cast<float>(x); }
 inline float __uint_as_float(unsigned x) { return std::bit_cast<float>(x); }
+inline int __float2int_rn(float x) { return static_cast<int>(lrintf(x)); }
 inline int __clz(unsigned x) { return std::countl_zero(x); }
 inline unsigned __popc(unsigned x) { return std::popcount(x); }
 inline int __ffs(unsigned x) { return x == 0 ? 0 : std::countr_zero(x) + 1; }
@@ -52,14 +53,17 @@ T __ldcg(const T* from) {
   return *from;
 }
 #define __ldcs __ldcg
+#define __ldcv __ldcg
 #define __ldg __ldcg
 
 inline int atomicAdd(int* to, int value) { return std::exchange(*to, *to + value); }
+inline unsigned atomicAdd(unsigned* to, unsigned value) { return std::exchange(*to, *to + value); }
 inline unsigned atomicMax(unsigned* to, unsigned value) { return std::exchange(*to, std::max(*to, value)); }
 inline unsigned atomicOr(unsigned* to, unsigned bits) { return std::exchange(*to, *to | bits); }
 inline unsigned atomicInc(unsigned* to, unsigned last) { return std::exchange(*to, *to >= last ? 0 : *to + 1); }
 
 inline void __threadfence() {}
+inline void __threadfence_system() {}
 inline void __nanosleep(unsigned /*time*/) {}
 inline void __trap() { __builtin_trap(); }
 inline void __syncthreads() { emulator::MeetBlock(false); }

@@ -29,6 +29,7 @@ std::mutex memory_mutex;
 std::array<size_t, kGpus + 1> ends;
 std::array<size_t, kGpus + 1> used;
 std::map<void*, size_t> sizes;
+std::map<const void*, size_t> registered;
 std::atomic<int> waiting_collectives;
 
 cudaError_t Allocate(void** memory, size_t bytes, int owner) {
@@ -51,6 +52,14 @@ cudaError_t Free(void* memory) {
   used[owner] -= bytes;
   if (mmap(memory, bytes, PROT_NONE, kUnbacked | MAP_FIXED, -1, 0) != memory) return cudaErrorMemoryAllocation;
   return cudaSuccess;
+}
+
+bool IsRegistered(const void* start, size_t bytes) {
+  const std::scoped_lock lock(memory_mutex);
+  auto range = registered.upper_bound(start);
+  if (range == registered.begin()) return false;
+  --range;
+  return static_cast<const std::byte*>(start) + bytes <= static_cast<const std::byte*>(range->first) + range->second;
 }
 
 // Sends a write on its way, and returns whether it arrives.
@@ -114,12 +123,33 @@ cudaError_t cudaMallocHost(void** memory, size_t bytes) {
 cudaError_t cudaFree(void* memory) { return emulator::Free(memory); }
 cudaError_t cudaFreeHost(void* memory) { return emulator::Free(memory); }
 
+cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned /*flags*/) {
+  emulator::CurrentGpu();
+  emulator::CountAllocation();
+  const std::scoped_lock lock(emulator::memory_mutex);
+  emulator::registered[memory] = bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* memory) {
+  emulator::CurrentGpu();
+  const std::scoped_lock lock(emulator::memory_mutex);
+  emulator::registered.erase(memory);
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostGetDevicePointer(void** mapped, void* memory, unsigned /*flags*/) {
+  *mapped = memory;
+  return cudaSuccess;
+}
+
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int kind, cudaStream_t stream) {
   using emulator::OwnerOf;
   const int gpu = emulator::CurrentGpu();
   if (bytes == 0) return cudaSuccess;
   if (OwnerOf(kind == cudaMemcpyHostToDevice ? to : from) != gpu) emulator::BreakRule("a copy is for another GPU");
-  if (!OwnerOf(from)) emulator::BreakRule("an upload from pageable memory may wait for the GPU");
+  if (!OwnerOf(from) && !emulator::IsRegistered(from, bytes))
+    emulator::BreakRule("an upload from pageable memory may wait for the GPU");
   emulator::RequireAccess(gpu, to);
   emulator::Enqueue(stream, [=] {
     if (kind != cudaMemcpyDeviceToDevice) emulator::Spend(bytes / emulator::Installed().link_bytes_per_second);

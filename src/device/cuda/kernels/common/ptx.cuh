@@ -57,6 +57,23 @@ __device__ inline unsigned ReadCount(const unsigned* count) {
   return value;
 }
 
+// The same with the host, in pinned memory.
+__device__ inline void SetHostFlag(uint32_t* flag, uint32_t value) {
+  asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+__device__ inline uint32_t ReadHostFlag(const uint32_t* flag) {
+  uint32_t value;
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+__device__ inline uint64_t Nanoseconds() {
+  uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
 __device__ inline uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -188,6 +205,14 @@ __device__ inline uint32_t RepeatHalf(uint32_t pair, bool high) {
 __device__ inline uint32_t MaskAndSet(uint32_t value, uint32_t mask, uint32_t bits) {
   asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(value) : "r"(value), "r"(mask), "r"(bits));
   return value;
+}
+
+// sum + the dot product of two signed 16-bit numbers and the two unsigned bytes in one half of a word.
+template <int kHalf>
+__device__ inline int DotPairs(int pair, uint32_t bytes, int sum) {
+  if (kHalf == 0) asm("dp2a.lo.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(pair), "r"(bytes));
+  if (kHalf == 1) asm("dp2a.hi.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(pair), "r"(bytes));
+  return sum;
 }
 
 // a * b + c on pairs of BF16, subnormals included.

@@ -215,8 +215,6 @@ struct alignas(16) SumTile {
   __device__ float4 Read() const { return Load4(Place(Lane() / 4)); }
 };
 
-__device__ inline float Swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
-
 // The epilogue, for four outputs of one row. Four neighbouring lanes have a tile. Like a HiddenStore, it can be made
 // early. A negative row or a tile past the last stores nothing.
 class TileStore {

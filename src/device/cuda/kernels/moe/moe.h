@@ -17,6 +17,7 @@ struct RouteParams {
   float* weights = nullptr;   // [rows, experts_per_token]
   ExpertGroups groups;
   unsigned* finished_blocks = nullptr;  // Zero before and after.
+  int first_expert = 0;  // LaunchPermute groups only as many from this one on as the router has, and counts from it.
 };
 
 // Chooses each row's experts. It also groups the pairs by expert, if the groups are of kMmaRows.

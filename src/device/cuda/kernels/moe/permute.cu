@@ -28,7 +28,10 @@ __global__ __launch_bounds__(kThreads) void PermuteKernel(const __grid_constant_
   const int choices = params.rows.count * per_row;
   const int part = CeilDiv(choices, static_cast<int>(gridDim.x));
   const int begin = blockIdx.x * part;
-  const auto chosen = [&](int i) { return params.chosen[i]; };
+  const auto chosen = [&](int i) {
+    const int expert = params.chosen[i] - params.first_expert;
+    return expert < params.router.gate.shape.rows ? expert : -1;
+  };
   Share& share = shares[threadIdx.x];
   share.pairs = earlier[threadIdx.x] = 0;
   __syncthreads();

@@ -1,4 +1,4 @@
-// Writes weights in their packed layout, from a checkpoint or at random.
+// Writes weights in their packed layout, from a checkpoint, from the CPU's panels or at random.
 
 #include <algorithm>
 
@@ -139,6 +139,39 @@ struct PackOctet {
   }
 };
 
+// A warp takes 8 outputs by 32 inputs, which lie close together on both sides, and its neighbours the panel's others.
+struct RepackOctet {
+  PackedMatrix to;
+  offload::SlicedMatrix from;
+
+  __device__ void operator()(int64_t i) const {
+    constexpr int kStripOctets = cpu::kPanelRows * 32 / kOctet;
+    const auto strip = static_cast<unsigned>(i / kStripOctets);
+    const unsigned strips = from.first.cols / 32;
+    const auto expert = static_cast<int>(strip / strips / from.Panels());
+    const auto index = static_cast<int>(strip / strips % from.Panels());
+    const cpu::Panel panel = from.PanelOf(expert, index);
+    const auto output = static_cast<int>(i % kStripOctets / 4);
+
+    int row = index * cpu::kPanelRows + output;
+    const int width = to.rows / 2;
+    if (to.gated) row = row < width ? PackedRow(row, Placement::kGate) : PackedRow(row - width, Placement::kUp);
+    const OctetPlace place = {to, expert, row, static_cast<int>(strip % strips * 32 + i % 4 * kOctet)};
+    const auto col_of = [&](int j) { return SourceColumn(place.col + j); };
+    uint32_t codes[kOctet];
+#pragma unroll
+    for (int j = 0; j < kOctet; ++j) codes[j] = panel.Code(output, col_of(j));
+    place.StoreCodes(codes);
+    place.StoreScaling([&](int j) {
+      const cpu::PanelTable& table = panel.table;
+      const int line = table.Line(col_of(j));
+      if (panel.block_scaled) return Scaling{line, table.ScaleBits(line), 0, 1};
+      const int entry = line * cpu::kPanelRows + output;
+      return Scaling{line, table.ScaleBits(entry), panel.ZeroPoint(entry), *table.factor};
+    });
+  }
+};
+
 struct RandomOctet {
   PackedMatrix to;
   DummyWeights dummy;
@@ -209,6 +242,11 @@ void LaunchPack(Stream& stream, const Matrix& matrix, int index, const HostMatri
                 Placement placement) {
   LaunchLoop(stream, int64_t{rows.rows} * rows.cols / kOctet,
              PackOctet{Packed(matrix), index, rows, first_row, placement});
+}
+
+void LaunchRepack(Stream& stream, const Matrix& matrix, const offload::SlicedMatrix& from) {
+  const MatrixShape& shape = matrix.shape;
+  LaunchLoop(stream, int64_t{shape.count} * shape.rows * shape.cols / kOctet, RepackOctet{Packed(matrix), from});
 }
 
 void LaunchRandomize(Stream& stream, const Matrix& matrix, float deviation, uint64_t key) {

@@ -2,8 +2,10 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <thread>
 
 #include "base/numeric.h"
 #include "builtins.h"
@@ -19,6 +21,17 @@ inline void PrefetchToL2(const void* /*address*/) {}
 
 inline void RaiseCount(unsigned* count, unsigned by) { *count += by; }
 inline unsigned ReadCount(const unsigned* count) { return *count; }
+
+inline void SetHostFlag(uint32_t* flag, uint32_t value) { std::atomic_ref(*flag).store(value); }
+
+inline uint32_t ReadHostFlag(const uint32_t* flag) {
+  std::this_thread::yield();
+  return std::atomic_ref(*const_cast<uint32_t*>(flag)).load();
+}
+
+inline uint64_t Nanoseconds() {
+  return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1);
+}
 
 inline void StoreVolatile(uint4* to, uint4 value) {
   if (!emulator::SendPacket(to, sizeof value)) return;
@@ -114,6 +127,12 @@ inline uint32_t PermuteBytes(uint32_t low, uint32_t high, uint32_t selector) {
 }
 
 inline uint32_t MaskAndSet(uint32_t value, uint32_t mask, uint32_t bits) { return (value & mask) | bits; }
+
+template <int kHalf>
+int DotPairs(int pair, uint32_t bytes, int sum) {
+  return sum + static_cast<int16_t>(pair) * static_cast<uint8_t>(bytes >> 16 * kHalf) +
+         (pair >> 16) * static_cast<uint8_t>(bytes >> 16 * kHalf >> 8);
+}
 
 inline uint32_t FmaBf16(uint32_t a, uint32_t b, uint32_t c) {
   return PackBf16(HalfOf(a, 0) * HalfOf(b, 0) + HalfOf(c, 0), HalfOf(a, 1) * HalfOf(b, 1) + HalfOf(c, 1));

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "device/cuda/expert_streamer.h"
+#include "device/cuda/kernels/offload/offload.h"
+#include "device/offload/host_experts.h"
+
+namespace winnow::cuda {
+
+// Owns all that one GPU needs for its offloaded experts, on both sides of the bus.
+class Offloader final : public ExpertOffload {
+ public:
+  // For the current GPU, which must be that of `stream`. `threads` is DeviceOptions::expert_threads.
+  Offloader(Stream& stream, const OffloadSetup& setup, int threads);
+  Offloader(const Offloader&) = delete;
+  Offloader& operator=(const Offloader&) = delete;
+  ~Offloader() override;
+
+  ExpertTraffic Traffic() const override;
+  int Threads() const override { return host_.threads(); }
+  HostRates Calibrate() override;
+  void SetBusShare(double share) override;
+  HostRates MeasureBandwidth() override;
+  double MeasureBusAlone() override;
+
+  offload::HostExperts& host() { return host_; }
+  ExpertStreamer& streamer() { return streamer_; }
+  const HostLink& link() const { return link_; }
+
+  // For kernels that will post it once.
+  SharedGemm Share(const Matrix& matrix, const int32_t* chosen, int choices, int choices_per_input);
+  // How many have been shared since the last call. The CPU must be told to expect them whenever those kernels run.
+  int TakeRequests() { return std::exchange(requests_, 0); }
+
+ private:
+  // Times the bus on one matrix, while the CPU multiplies that by so many rows, if any, or with 0 only reads it.
+  HostRates Measure(int index, std::optional<int> rows);
+
+  Stream& stream_;
+  std::vector<MatrixShape> shapes_;
+  Buffer gpu_memory_;
+  offload::GpuLayout layout_;
+  Buffer pinned_memory_;
+  offload::PinnedLayout pinned_;
+  offload::HostExperts host_;
+  std::vector<Owned<void*, cudaHostUnregister>> registered_;
+  ExpertStreamer streamer_;
+  HostLink link_;
+  int requests_ = 0;
+};
+
+}  // namespace winnow::cuda

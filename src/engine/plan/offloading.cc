@@ -1,0 +1,71 @@
+#include "engine/plan/offloading.h"
+
+#include <algorithm>
+
+#include "base/units.h"
+
+namespace winnow {
+namespace {
+
+constexpr double kSpareShare = 0.9;               // For the expert cache. The rest lets the KV cache keep prefixes.
+constexpr size_t kServerBytes = size_t{2} << 30;  // Of host memory, for all else that the server does.
+
+size_t Share(size_t bytes, double share) { return static_cast<size_t>(static_cast<double>(bytes) * share); }
+
+}  // namespace
+
+RankPlan Offloading(RankPlan rank, const RankExperts& experts, int layers) {
+  OffloadSetup setup = experts.all;
+  setup.layers.resize(layers);
+  size_t moved = 0;
+  for (const auto& [gate_up, down] : setup.layers) {
+    moved = experts.device.MatrixBytes(gate_up) + experts.device.MatrixBytes(down);
+    rank.weights -= moved;
+  }
+  if (experts.ends_with_mtp && layers == std::ssize(experts.all.layers)) rank.draft_weights -= moved;
+  const OffloadBytes bytes = SizeOffload(setup);
+  rank.workspace += bytes.workspace;
+  rank.offloaded_layers = layers;
+  rank.host_experts = bytes.experts;
+  rank.host_workspace = bytes.host_workspace;
+  return rank;
+}
+
+int MostOffloadedLayers(const OffloadOptions& options, std::span<const ExpertShapes> layers) {
+  int count = 0;
+  for (size_t bytes = 0; count < std::ssize(layers); ++count) {
+    bytes += HostBytes(layers[count]);
+    if (!options.automatic && bytes > options.bytes) break;
+  }
+  return count;
+}
+
+RankPlan PlanOffload(const OffloadOptions& options, const RankPlan& rank, const RankExperts& experts,
+                     const OffloadGoal& goal) {
+  const std::vector<ExpertShapes>& all = experts.all.layers;
+  const int most =
+      goal.layers ? std::min(*goal.layers, static_cast<int>(all.size())) : MostOffloadedLayers(options, all);
+  for (int count = options.automatic && !goal.layers ? 0 : most;; ++count) {
+    RankPlan plan = Offloading(rank, experts, count);
+    const size_t needed = plan.Total() + goal.kv_cache;
+    const size_t spare = plan.budget - std::min(plan.budget, needed);
+    plan.expert_cache = std::min(options.cache_bytes.value_or(Share(spare, kSpareShare)), plan.host_experts);
+    const bool is_ample = options.cache_bytes || plan.expert_cache >= Share(plan.host_experts, goal.cache_share);
+    if (count == most || (is_ample && needed + plan.expert_cache <= plan.budget)) return plan;
+  }
+}
+
+std::optional<std::string> FindHostShortfall(std::span<const RankPlan> ranks, size_t host_memory) {
+  size_t experts = 0;
+  size_t needed = std::min(kServerBytes, host_memory / 16);
+  for (const RankPlan& rank : ranks) {
+    experts += rank.host_experts;
+    needed += rank.host_experts + rank.host_workspace;
+  }
+  if (needed <= host_memory) return std::nullopt;
+  return fmt::format(
+      "offloading {} of experts needs {} of host memory, but only {} is free, and they must not be swapped",
+      Bytes(experts), Bytes(needed), Bytes(host_memory));
+}
+
+}  // namespace winnow
