@@ -39,6 +39,7 @@ void Progress::Set(size_t part, size_t done) {
   done_ = done_ - std::exchange(parts_[part].done, done) + done;
   done_at_start_ = std::min(done_at_start_, done_);  // A file may have to start again.
   const Clock::time_point now = Clock::now();
+  if (done_ == done_at_start_) start_ = now;  // Set-up is no part of the rate.
   const bool as_bar = LogIsTerminal();
   if (as_bar && done_ == size_) return ShowStatus("");
   if (now < next_line_ || done_ == done_at_start_) return;

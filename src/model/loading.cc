@@ -49,6 +49,7 @@ void LoadWeights(const Checkpoint& checkpoint, std::span<const WeightWriter> wri
   std::deque<std::future<StoredMatrix>> ahead;
   auto next = reads.begin();
   size_t done = 0;
+  if (progress) progress(done, total);
   for (const Read& read : reads) {
     for (; next != reads.end() && ahead.size() < kWritersAhead; ++next) {
       const auto policy = next->codes.size() >= kBytesWorthAThread ? std::launch::async : std::launch::deferred;

@@ -20,7 +20,7 @@ struct WeightWriter {
 using LoadProgress = std::function<void(size_t done, size_t total)>;
 
 // Runs the writers, in any order. Meanwhile other threads bring the next ones' sources into memory, and convert them.
-// `progress` may be empty. It is called on this thread after each writer, and may throw to stop the load.
+// `progress` may be empty. It is called on this thread at first and after each writer, and may throw to stop the load.
 void LoadWeights(const Checkpoint& checkpoint, std::span<const WeightWriter> writers, Device& device,
                  const LoadProgress& progress);
 

@@ -189,7 +189,8 @@ def test_offloaded_experts_answer_and_score_alike_whatever_is_cached(twin, share
     setting = Setting()
     flags = [*THREE_DRAFTS, *setting.flags(), "--max-model-len", "2K", "--max-num-batched-tokens", "2K"]
     planned = plan(twin.folder, *flags, "--cpu-offload-gb", "1000")["ranks"][0]["offloaded_bytes"] / GIB
-    flags += ["--no-enable-prefix-caching", "--cpu-offload-gb", str(planned * share * 1.01)]
+    threads = max(len(os.sched_getaffinity(0)) - 2, 1)
+    flags += ["--threads", str(threads), "--no-enable-prefix-caching", "--cpu-offload-gb", str(planned * share * 1.01)]
     cases = [twin.scored[number] for number in SCORED]
 
     def results(server):
@@ -214,7 +215,7 @@ def test_offloaded_experts_answer_and_score_alike_whatever_is_cached(twin, share
         assert metrics["expert_cache_hit_rate"] == pytest.approx(cache / (cache + cpu + fetched))
         return metrics["expert_cache_hit_rate"]
 
-    with serve(twin.folder, *flags, "--expert-cache-gb", "0", "--threads", "3") as empty:
+    with serve(twin.folder, *flags, "--expert-cache-gb", "0", "--threads", str(max(threads - 3, 1))) as empty:
         expected = results(empty)
         assert hit_rate(empty) == 0
     with serve(twin.folder, *flags, "--expert-cache-gb", str(planned * share / 50)) as thrashing:

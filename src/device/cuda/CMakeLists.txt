@@ -19,7 +19,7 @@ winnow_library(cuda
     kernels/moe/combine.cu kernels/moe/down_combine.cu kernels/moe/permute.cu kernels/moe/router.cu
     kernels/offload/handover.cu kernels/offload/panel_gemm.cu
     kernels/quant/pack.cu
-    ops/ffn.cc ops/gemms.cc ops/gqa.cc ops/mla.cc ops/ops.cc
+    ops/ffn.cc ops/gemms.cc ops/gqa.cc ops/mla.cc ops/offloaded_experts.cc ops/ops.cc
   PUBLIC winnow_base
   PRIVATE winnow_cpu winnow_cuda_dispatch winnow_offload)
 

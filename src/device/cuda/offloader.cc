@@ -12,9 +12,11 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
-constexpr Seconds kDefaultTimeout{60};
 constexpr size_t kMeasuredBytes = size_t{1} << 30;  // Far more than a CPU's caches hold.
 constexpr int kMeasurements = 2;                    // The best one counts.
+
+// It ends before a wait for the GPU does, so that the error names the cause.
+Seconds HostTimeout(const Stream& stream) { return stream.wait_timeout().value_or(std::chrono::minutes(20)) / 2; }
 
 }  // namespace
 
@@ -25,7 +27,7 @@ Offloader::Offloader(Stream& stream, const OffloadSetup& setup, int threads)
       layout_(setup, gpu_memory_.get()),
       pinned_memory_(AllocatePinnedOnHost(offload::PinnedLayout(setup, nullptr).bytes)),
       pinned_(setup, pinned_memory_.get()),
-      host_(offload::NumaPool::Shared(threads), setup, pinned_, layout_.caches),
+      host_(offload::NumaPool::Shared(threads), setup, pinned_, layout_.caches, HostTimeout(stream)),
       streamer_(stream, layout_) {
   for (int index = 0; index < std::ssize(shapes_); ++index) {
     const offload::SlicedMatrix& matrix = host_.matrix(index);
@@ -36,18 +38,15 @@ Offloader::Offloader(Stream& stream, const OffloadSetup& setup, int threads)
     Check(cudaHostGetDevicePointer(&mapped, matrix.first.codes, 0), "mapping host memory");
     if (mapped != matrix.first.codes) throw Error("--cpu-offload-gb needs a driver that shares the host's addresses");
   }
-  // A GPU gives up before the host that waits for it does, so that the error names the cause.
-  const Seconds timeout = stream.wait_timeout().value_or(2 * kDefaultTimeout) / 2;
   link_ = {.mailbox = pinned_.mailbox,
            .on_host = pinned_.operands,
            .counters = layout_.counters,
            .work = layout_.work,
            .on_gpu = layout_.operands,
-           .staging = layout_.staging,
-           .timeout_ns = static_cast<uint64_t>(std::min(timeout.count(), 1e9) * 1e9)};
+           .staging = layout_.staging};
   Check(cudaMemsetAsync(layout_.counters, 0, sizeof(offload::Counters), stream.handle()), "filling memory");
   stream.Fence();
-  stream.WatchHostTimeout(&pinned_.mailbox->gave_up);
+  stream.WatchHostTimeout(&pinned_.mailbox->timed_out);
 }
 
 // Running kernels still need the CPU, and its memory.

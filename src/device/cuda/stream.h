@@ -63,7 +63,7 @@ class Stream {
     ++launches_;
   }
 
-  // A flag in pinned memory, or null, which a kernel sets when it has given up waiting for the CPU. From then on,
+  // A flag in pinned memory, or null, which is set once kernels no longer wait for the CPU. From then on,
   // RequireSound throws Error.
   void WatchHostTimeout(uint32_t* flag) { host_timeout_ = flag; }
   void RequireSound() const;

@@ -1,10 +1,13 @@
 #include "device/offload/host_experts.h"
 
 #include <algorithm>
+#include <condition_variable>
 #include <cstring>
+#include <mutex>
 #include <utility>
 
 #include "base/error.h"
+#include "base/stall_timer.h"
 #include "device/cpu/gemm_kernels.h"
 #include "device/cpu/packed_matrix.h"
 
@@ -14,12 +17,13 @@ using cpu::kMaxPanelInputs;
 using cpu::kPanelRows;
 
 HostExperts::HostExperts(std::shared_ptr<NumaPool> pool, const OffloadSetup& setup, const PinnedLayout& pinned,
-                         std::span<const CacheSlots> caches)
+                         std::span<const CacheSlots> caches, std::chrono::duration<double> timeout)
     : mailbox_(*new(pinned.mailbox) Mailbox()),
       operands_(pinned.operands),
       node_jobs_(pool->nodes()),
       node_tasks_(pool->nodes()),
-      client_(std::move(pool), [this] { Poll(); }) {
+      client_(std::move(pool), [this] { Poll(); }),
+      watchdog_([this, timeout](const std::stop_token& stop) { Watch(stop, timeout); }) {
   if (!cpu::HasFusedMultiplyAdd()) throw Error("--cpu-offload-gb needs a CPU with AVX2 or NEON");
   for (const MatrixShape& shape : MatricesOf(setup)) {
     Buffer memory = cpu::MapMemory(Sliced(shape).Bytes());
@@ -80,6 +84,20 @@ void HostExperts::Exercise(int index, int first_expert, int experts, int rows) {
     if (rows > 0) return cpu::MultiplyPrepared(panel, inputs.data(), rows, sums);
     cpu::ReadStream(panel.codes, weights.panel_bytes);
   });
+}
+
+// The host keeps the time, since a GPU's clock would run on while the process is suspended.
+void HostExperts::Watch(const std::stop_token& stop, std::chrono::duration<double> timeout) {
+  std::mutex mutex;
+  std::condition_variable_any stopped;
+  std::unique_lock lock(mutex);
+  StallTimer timer;
+  for (uint32_t seen = 0;
+       !stopped.wait_for(lock, stop, StallTimer::kPollPeriod, [&] { return stop.stop_requested(); });) {
+    const uint32_t finished = std::atomic_ref(mailbox_.finished);
+    if (std::exchange(seen, finished) != finished || std::atomic_ref(mailbox_.posted) == finished) timer = {};
+    if (timer.Elapsed() > timeout) std::atomic_ref(mailbox_.timed_out).store(1);
+  }
 }
 
 void HostExperts::Poll() {

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <thread>
 #include <vector>
 
 #include "device/device.h"
@@ -13,12 +15,13 @@
 
 namespace winnow::offload {
 
-// The CPU's side of one GPU's offloaded experts. It holds them, and answers the requests in that GPU's mailbox.
+// The CPU's side of one GPU's offloaded experts. It holds them, and answers the requests in that GPU's mailbox. A
+// request that stays open for `timeout` is given up.
 class HostExperts {
  public:
   // It commits all of their memory. Throws Error if the system refuses, or if this CPU cannot round as a GPU does.
   HostExperts(std::shared_ptr<NumaPool> pool, const OffloadSetup& setup, const PinnedLayout& pinned,
-              std::span<const CacheSlots> caches);
+              std::span<const CacheSlots> caches, std::chrono::duration<double> timeout);
 
   int threads() const { return client_.pool().threads(); }
   const SlicedMatrix& matrix(int index) const { return matrices_[index].weights; }
@@ -44,6 +47,7 @@ class HostExperts {
   // Calls `body` for the panels of some experts, on threads of the nodes that hold them if `local`.
   void ForPanels(const SlicedMatrix& matrix, int first_expert, int experts,
                  const std::function<void(int expert, int panel)>& body, bool local = false);
+  void Watch(const std::stop_token& stop, std::chrono::duration<double> timeout);
   void Poll();
   void Answer(uint32_t number);
   void Multiply(const Job& job, int panel) const;
@@ -61,7 +65,9 @@ class HostExperts {
   std::atomic<int64_t> fetched_bytes_ = 0;
   alignas(64) std::atomic<uint32_t> taken_ = 0;  // The number of the last request that a thread has begun to answer.
 
-  NumaPool::Client client_;  // Last, since its threads use all the rest.
+  // Last, since their threads use all the rest.
+  NumaPool::Client client_;
+  std::jthread watchdog_;
 };
 
 }  // namespace winnow::offload

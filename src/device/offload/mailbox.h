@@ -44,7 +44,8 @@ struct Mailbox {
   alignas(128) WorkList work;
 
   alignas(128) uint32_t finished = 0;  // It covers the CPU's sums.
-  alignas(128) uint32_t gave_up = 0;   // Not 0 once the GPU has waited too long. It then posts no more.
+  alignas(128) uint32_t timed_out =
+      0;  // The host sets it if a request stays open too long. The GPU then waits no more.
 };
 
 // A GEMM's operands. The GPU and the host each have a set.

@@ -56,7 +56,7 @@ std::optional<Step> Scheduler::Plan() {
   const bool starved = PlanDecode(step);
   const int decode_rows = StepSize::Of(step).rows;
   Step chunks{.draft_plan = step.draft_plan};
-  PlanChunks(capacity_.rows - decode_rows, /*may_admit=*/!starved, chunks);
+  PlanChunks(PrefillBudget(decode_rows), /*may_admit=*/!starved, chunks);
   const int prefill_rows = StepSize::Of(chunks).rows;
   if (decode_rows + prefill_rows == 0) return std::nullopt;
   ++in_flight_.all;
@@ -105,6 +105,20 @@ bool Scheduler::TryGrow(Job& job, int reach, int& owed, Step& step) {
   }
   Grant(job, missing, step);
   return true;
+}
+
+// A large step streams every offloaded expert, which takes about as long as two small ones even on a slow CPU. The
+// limit is a constant, since the two round differently.
+int Scheduler::PrefillBudget(int decode_rows) const {
+  const int budget = capacity_.rows - decode_rows;
+  if (!capacity_.offloads) return budget;
+  const int small = kMaxExactRows - decode_rows;
+  int pending = running_.empty() ? 0 : running_.back()->prefill_end - running_.back()->prefilled;
+  for (auto job = waiting_.begin(); job != waiting_.end() && pending <= 2 * small; ++job) {
+    if (free_slots_.empty() || (*job)->refused_at == pool_.FreeCount()) break;
+    pending += (*job)->sequence.Length() - static_cast<int>(FindPrefix(**job).size()) * kPageTokens;
+  }
+  return small > 0 && pending <= 2 * small ? std::min(budget, small) : budget;
 }
 
 // Chunks are handed out in order of age, so only the youngest sequence can be part of the way through its prefill.

@@ -89,6 +89,7 @@ class Scheduler {
   // Gets the job pages for `reach` tokens, if need be from younger ones. Older ones are waiting for `owed` pages, and
   // if this one must wait too, it adds to them.
   bool TryGrow(Job& job, int reach, int& owed, Step& step);
+  int PrefillBudget(int decode_rows) const;
   // Adds prefill, of at most `budget` rows.
   void PlanChunks(int budget, bool may_admit, Step& step);
   void PlanChunk(Job& job, int& budget, Step& step);

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "engine/diagnostics/step_benchmark.h"
+#include "engine/diagnostics/verification.h"
 #include "engine/harness.h"
 #include "support/devices.h"
 
@@ -70,6 +71,7 @@ TEST_F(CudaOffloading, NoCacheNorDraftNorStageChangesABit) {
     Engine engine(cache_bytes == kAll ? Split(options, 1, 2) : options);
     ExpectSameResults(Generate(engine, Requests()), expected);
     EXPECT_GT(engine.Stats().accepted_tokens, 0);
+    EXPECT_GT(engine.Stats().experts.cache, 0);
   }
 }
 
@@ -78,17 +80,18 @@ TEST_F(CudaOffloading, EachRankOffloadsItsOwnSlices) {
                     PlainAnswers(Split(Options(kLayerBytes, 0), 2, 1)));
 }
 
-TEST_F(CudaOffloading, BenchStepCountsTheBytesThatComeFromTheHost) {
+// These take the emulator minutes.
+class CudaOffloadingAtLength : public CudaOffloading {};
+
+TEST_F(CudaOffloadingAtLength, BenchStepCountsTheBytesThatComeFromTheHost) {
   const StepTiming timing = BenchmarkStep(Options(kAll, 0), {.layers = {{1, 3}}, .context = 16, .steps = 1});
   const HostTiming host = timing.host.value_or(HostTiming{});
-  constexpr double kExpertBytes = 3 * 256 * 256;
-  EXPECT_NEAR(static_cast<double>(host.bytes), /*layers=*/2 * /*experts=*/2 * kExpertBytes, 0.02 * kExpertBytes);
+  constexpr int kCodeBytes = /*layers=*/2 * /*experts=*/2 * 3 * 256 * 256;
+  EXPECT_GE(host.bytes, kCodeBytes);
+  EXPECT_LE(host.bytes, kCodeBytes + kCodeBytes / 128) << "with 128 bytes for each panel's scales";
   EXPECT_GT(host.gb_per_s, 0);
   EXPECT_EQ(host.hit_rate, 0);
 }
-
-// These take the emulator minutes.
-class CudaOffloadingAtLength : public CudaOffloading {};
 
 TEST_F(CudaOffloadingAtLength, DecodeStepsThatAreTooLargeForAGraphAreStreamed) {
   EngineOptions options = Options(kAll, kLayerBytes, /*drafts=*/3);
@@ -102,6 +105,25 @@ TEST_F(CudaOffloadingAtLength, DecodeStepsThatAreTooLargeForAGraphAreStreamed) {
     EXPECT_EQ(each.tokens, alone.tokens);
   }
   EXPECT_GT(engine.Stats().experts.streamed, 3 * 4 * kLayerBytes * 0.9) << "more than the prefill";
+}
+
+TEST_F(CudaOffloadingAtLength, ALongPromptScoresAsWithNothingOffloaded) {
+  const auto scores = [](size_t bytes) {
+    EngineOptions options = Split(Options(bytes, 0), 2, 2);
+    options.max_model_len = options.max_num_batched_tokens = 1024;
+    Engine engine(options);
+    return Generate(engine, {{.prompt = NoisyPrompt(0, 700), .max_tokens = 0, .prompt_logprobs = 0}});
+  };
+  ExpectSameResults(scores(kAll), scores(0));
+}
+
+TEST_F(CudaOffloadingAtLength, VerifyComparesWithTheSameLayersOffloaded) {
+  EngineOptions options = Split(Options(kLayerBytes, 0, /*drafts=*/2), 1, 2);
+  const Verification result = Verify(options, Requests(), /*layers=*/0);
+  EXPECT_THAT(result.plainest.options.offload.layers, testing::ElementsAre(1, 1));
+  EXPECT_GT(result.plainest.stats.experts.FromHost(), 0);
+  EXPECT_EQ(result.comparisons.size(), 4);
+  for (const Comparison& comparison : result.comparisons) EXPECT_EQ(comparison.verdict.first_difference, std::nullopt);
 }
 
 TEST_F(CudaOffloadingAtLength, APrefixHitChangesNoBit) {

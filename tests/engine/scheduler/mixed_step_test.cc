@@ -10,6 +10,7 @@
 
 #include "engine/executor/graph_sizes.h"
 #include "engine/harness.h"
+#include "engine/scheduler/scheduler.h"
 #include "engine/watched_device.h"
 #include "support/devices.h"
 
@@ -159,6 +160,21 @@ TEST(GraphSizes, PadNoStepPastTheExactRows) {
     EXPECT_EQ(std::ranges::lower_bound(sizes.whole, rows, {}, &StepSize::rows)->rows, rows);
     EXPECT_EQ(*std::ranges::lower_bound(sizes.forward, kMaxExactRows), kMaxExactRows);
   }
+}
+
+TEST(Chunks, WithOffloadedExpertsShortPromptsTakeSmallSteps) {
+  const auto first_rows = [](bool offloads, const std::vector<int>& prompts) {
+    Scheduler scheduler({.slots = 4, .rows = 2048, .context = 1024, .pages = 64, .offloads = offloads});
+    for (RequestId id = 0; const int length : prompts) {
+      scheduler.Add(++id, Sequence({.prompt = Tokens(length)}, {.vocabulary = 8, .max_model_len = 1024}, 0));
+    }
+    return StepSize::Of(scheduler.Plan().value_or(Step{})).rows;
+  };
+  EXPECT_EQ(first_rows(true, {512}), kMaxExactRows);
+  EXPECT_EQ(first_rows(true, {150, 150}), kMaxExactRows);
+  EXPECT_EQ(first_rows(true, {513}), 513);
+  EXPECT_EQ(first_rows(true, {300, 300}), 600);
+  EXPECT_EQ(first_rows(false, {512}), 512);
 }
 
 }  // namespace

@@ -3,7 +3,6 @@
 
 #include "base/error.h"
 #include "device/cuda/kernels/moe/moe.h"
-#include "device/cuda/offloader.h"
 #include "device/cuda/ops/gemms.h"
 #include "device/cuda/ops/ops.h"
 
@@ -123,56 +122,6 @@ GemmKernel UnfusedKernelFor(const Gpu& gpu, const Workspace& space, const Expert
   return kernel.IsSkinny() ? SmallestTiledKernel(gpu) : kernel;
 }
 
-// Runs those of the layer's experts that `batch` has, from `first` on.
-void LaunchBatch(Stream& stream, const Workspace& space, const ExpertsOp& layer, const ExpertsOp& batch, int first) {
-  const GemmKernel kernel = UnfusedKernelFor(stream.gpu(), space, layer);
-  const ExpertGemms gemms(stream.gpu(), space, batch, kernel, layer.routed.down.shape.count);
-  const Router sizes = {.gate = {{.rows = batch.routed.down.shape.count}},
-                        .experts_per_token = layer.moe.experts_per_token};
-  LaunchPermute(
-      stream,
-      {.rows = layer.rows, .router = sizes, .chosen = layer.moe.chosen, .groups = gemms.groups, .first_expert = first});
-  Launch(stream, space, kernel, gemms.gate_up);
-  Launch(stream, space, kernel, gemms.down);
-}
-
-void LaunchStreamed(Stream& stream, const Workspace& space, const ExpertsOp& op) {
-  const auto& [gate_up, down] = op.routed;
-  const offload::HostExperts& host = space.offloader->host();
-  const int size = offload::BatchExperts({gate_up.shape, down.shape});
-  ExpertsOp batch = op;
-  for (int first = 0; first < down.shape.count; first += size, batch.shared = {}) {
-    batch.routed =
-        space.offloader->streamer().Bring(op.routed, host.matrix(gate_up.offloaded), host.matrix(down.offloaded), first,
-                                          std::min(size, down.shape.count - first));
-    LaunchBatch(stream, space, op, batch, first);
-  }
-}
-
-void LaunchWithCpu(Stream& stream, const Workspace& space, const ExpertsOp& op) {
-  const int rows = op.rows.count;
-  if (rows == 0) return;
-  const int per_token = op.moe.experts_per_token;
-  const HostLink& link = space.offloader->link();
-  const SharedGemm gate_up = space.offloader->Share(op.routed.gate_up, op.moe.chosen, rows * per_token, per_token);
-  const SharedGemm down = space.offloader->Share(op.routed.down, op.moe.chosen, rows * per_token, 1);
-  const int width = op.shared.down.shape.cols;
-
-  // The shared expert's GEMMs come where the GPU would wait for the CPU.
-  LaunchPostGateUp(stream, link, gate_up, op.x);
-  LaunchPanelGemm(stream, link, gate_up);
-  if (!op.shared.down.IsAbsent()) {
-    Launch(stream, space, {Linear(op.shared.gate_up, rows, From(op.x), ToGated(space.inner, width))});
-  }
-  LaunchPostDown(stream, link, down, gate_up, op.x);
-  LaunchPanelGemm(stream, link, down);
-  if (!op.shared.down.IsAbsent()) {
-    const GemmOutput output = To(op.moe.outputs + ptrdiff_t{per_token} * op.x.width, (per_token + 1) * op.x.width);
-    Launch(stream, space, {Linear(op.shared.down, rows, From(space.inner, width), output)});
-  }
-  LaunchCollectSums(stream, link, down, per_token, op.moe.outputs);
-}
-
 }  // namespace
 
 void Launch(Stream& stream, const Workspace& space, const MlpOp& op) {
@@ -222,10 +171,23 @@ void Launch(Stream& stream, const Workspace& space, const RouteOp& op) {
         GroupsOf(space, op.rows.count * op.moe.experts_per_token, op.router.gate.shape.rows, kMmaRows));
 }
 
+void LaunchExpertBatch(Stream& stream, const Workspace& space, const ExpertsOp& layer, const ExpertsOp& batch,
+                       int first) {
+  const GemmKernel kernel = UnfusedKernelFor(stream.gpu(), space, layer);
+  const ExpertGemms gemms(stream.gpu(), space, batch, kernel, layer.routed.down.shape.count);
+  const Router sizes = {.gate = {{.rows = batch.routed.down.shape.count}},
+                        .experts_per_token = layer.moe.experts_per_token};
+  LaunchPermute(
+      stream,
+      {.rows = layer.rows, .router = sizes, .chosen = layer.moe.chosen, .groups = gemms.groups, .first_expert = first});
+  Launch(stream, space, kernel, gemms.gate_up);
+  Launch(stream, space, kernel, gemms.down);
+}
+
 void Launch(Stream& stream, const Workspace& space, const ExpertsOp& op) {
   WINNOW_CHECK(op.moe.outputs != nullptr);
-  if (op.routed.down.offloaded < 0) return LaunchBatch(stream, space, op, op, 0);
-  (op.rows.count > kMaxExactRows ? LaunchStreamed : LaunchWithCpu)(stream, space, op);
+  if (op.routed.down.offloaded < 0) return LaunchExpertBatch(stream, space, op, op, 0);
+  LaunchOffloaded(stream, space, op);
 }
 
 void Launch(Stream& stream, const Workspace& space, const CombineOp& op) {

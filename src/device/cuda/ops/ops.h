@@ -31,5 +31,11 @@ void Launch(Stream& stream, const Workspace& space, const CombineOp& op);
 // The same three, fused.
 void LaunchMoe(Stream& stream, const Workspace& space, const RouteOp& route, const ExpertsOp& experts,
                const CombineOp& combine);
+// Those of the layer's experts that `batch` has, from `first` on.
+void LaunchExpertBatch(Stream& stream, const Workspace& space, const ExpertsOp& layer, const ExpertsOp& batch,
+                       int first);
+
+// offloaded_experts.cc
+void LaunchOffloaded(Stream& stream, const Workspace& space, const ExpertsOp& op);
 
 }  // namespace winnow::cuda

@@ -68,12 +68,6 @@ __device__ inline uint32_t ReadHostFlag(const uint32_t* flag) {
   return value;
 }
 
-__device__ inline uint64_t Nanoseconds() {
-  uint64_t time;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-  return time;
-}
-
 __device__ inline uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -10,15 +10,16 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
+constexpr unsigned kPollsBeforeWatch = 1024;
 static_assert(cpu::kBlockCols == 2 * kWarpSize);
 
 // Returns whether the flag came to the last request's number in time.
 __device__ bool AwaitHost(const HostLink& link, const uint32_t* flag) {
   if (__ldcg(&link.counters->gave_up) != 0) return false;
   const uint32_t number = __ldcg(&link.counters->request);
-  for (const uint64_t start = Nanoseconds(); ReadHostFlag(flag) != number;) {
-    if (Nanoseconds() - start <= link.timeout_ns) continue;
-    link.counters->gave_up = link.mailbox->gave_up = 1;
+  for (unsigned polls = 1; ReadHostFlag(flag) != number; ++polls) {
+    if (polls % kPollsBeforeWatch != 0 || ReadHostFlag(&link.mailbox->timed_out) == 0) continue;
+    link.counters->gave_up = 1;
     return false;
   }
   return true;

@@ -17,7 +17,6 @@ struct HostLink {
   offload::WorkList* work = nullptr;  // The GPU's copy of the mailbox's.
   offload::Operands on_gpu;
   std::byte* staging = nullptr;
-  uint64_t timeout_ns = 0;  // Of each wait for the CPU.
 };
 
 struct SharedGemm {

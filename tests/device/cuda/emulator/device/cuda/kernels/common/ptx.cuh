@@ -2,7 +2,6 @@
 
 #include <array>
 #include <atomic>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <thread>
@@ -27,10 +26,6 @@ inline void SetHostFlag(uint32_t* flag, uint32_t value) { std::atomic_ref(*flag)
 inline uint32_t ReadHostFlag(const uint32_t* flag) {
   std::this_thread::yield();
   return std::atomic_ref(*const_cast<uint32_t*>(flag)).load();
-}
-
-inline uint64_t Nanoseconds() {
-  return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1);
 }
 
 inline void StoreVolatile(uint4* to, uint4 value) {
