@@ -85,7 +85,6 @@ class Engine::Loop {
                                                                : StartPipeline(deployment, [this] { Wake(); });
     checkpoint.RequireUnchanged();
     const auto timeout = options.StallTimeout(ranks_.devices.front()->IsGpu());
-    CalibrateOffloading(options, ranks_);
     SizeChunks(options, plan.capacity);
     warm_up_traffic_ = ExpertTrafficOf(ranks_);
     watchdog_.emplace(timeout, options.stall_clock, [this, timeout] {
@@ -270,7 +269,10 @@ Engine::Engine(const EngineOptions& options, Ranks ranks) {
   LogPlan(options, plan);
   if (!plan.Fits()) throw Error("{}", plan.Verdict());
 
-  loop_ = std::make_unique<Loop>(options, std::move(ranks), checkpoint, plan);
+  EngineOptions settled = options;
+  if (!plan.capacity.offloads) settled.offload = {};
+  if (options.cluster != nullptr) options.cluster->SetStallTimeout(settled.StallTimeout(hardware.front()->IsGpu()));
+  loop_ = std::make_unique<Loop>(settled, std::move(ranks), checkpoint, plan);
   // The other threads leave the devices alone until a request comes.
   if (hardware.front()->IsGpu()) LogUse(options, plan, before, AvailableBytes(hardware, /*with_driver=*/false));
 }

@@ -37,7 +37,8 @@ size_t ParseGibibytes(Text text) {
 
 void DeclareOffload(const Flags& flags, OffloadOptions& options) {
   flags.Value("--cpu-offload-gb", "GIB",
-              "Routed experts of each GPU to keep in host memory, or auto for as few as needed (0)", [&](Text value) {
+              "Routed experts of each GPU to keep in host memory, or auto to fit the model and caches (0)",
+              [&](Text value) {
                 options.automatic = value == "auto";
                 options.bytes = options.automatic ? 0 : ParseGibibytes(value);
               });

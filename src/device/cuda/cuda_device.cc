@@ -41,7 +41,11 @@ class StreamGraph final : public Graph {
     Check(cudaStreamBeginCapture(stream.handle(), cudaStreamCaptureModeThreadLocal), "starting a graph");
     cudaGraph_t captured = nullptr;
     try {
-      operations();
+      if (offloader != nullptr) {
+        requests_ = offloader->CountShared(operations);
+      } else {
+        operations();
+      }
     } catch (...) {
       if (cudaStreamEndCapture(stream.handle(), &captured) == cudaSuccess) cudaGraphDestroy(captured);
       throw;
@@ -50,7 +54,6 @@ class StreamGraph final : public Graph {
     const Owned<cudaGraph_t, cudaGraphDestroy> graph(captured);
     stream.Fence();
     kernels_ = static_cast<int>(stream.launches() - before);
-    if (offloader != nullptr) requests_ = offloader->TakeRequests();
 
     cudaGraphExec_t executable = nullptr;
     Check(cudaGraphInstantiate(&executable, graph.get()), "building a graph");
@@ -150,14 +153,9 @@ class CudaDevice final : public GpuSpec<Device> {
     uploader_.WriteMatrix(matrix, index, source, placement);
   }
 
-  void Run(std::span<const Op> ops) override {
-    LaunchOps(stream(), workspace_, ops);
-    if (offloader_ != nullptr && !recording_) offloader_->host().Expect(offloader_->TakeRequests());
-  }
+  void Run(std::span<const Op> ops) override { LaunchOps(stream(), workspace_, ops); }
 
   std::unique_ptr<Graph> Record(const std::function<void()>& operations) override {
-    recording_ = true;
-    const std::unique_ptr<bool, void (*)(bool*)> ending(&recording_, [](bool* recording) { *recording = false; });
     return std::make_unique<StreamGraph>(stream(), offloader_.get(), operations);
   }
 
@@ -211,7 +209,6 @@ class CudaDevice final : public GpuSpec<Device> {
   Buffer workspace_memory_{nullptr, nullptr};
   Workspace workspace_;
   std::unique_ptr<Offloader> offloader_;
-  bool recording_ = false;
   std::unique_ptr<BenchmarkSupport> benchmark_support_ = MakeBenchmarkSupport(*this);
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "base/error.h"
 #include "base/units.h"
@@ -63,11 +64,26 @@ ExpertTraffic Offloader::Traffic() const {
 }
 
 SharedGemm Offloader::Share(const Matrix& matrix, const int32_t* chosen, int choices, int choices_per_input) {
-  ++requests_;
+  if (recorded_) {
+    ++*recorded_;
+  } else {
+    host_.Expect(1);
+  }
   return {{matrix.offloaded, choices, choices_per_input},
           chosen,
           host_.matrix(matrix.offloaded),
           layout_.caches[matrix.offloaded].data};
+}
+
+int Offloader::CountShared(const std::function<void()>& recording) {
+  recorded_ = 0;
+  try {
+    recording();
+  } catch (...) {
+    recorded_.reset();
+    throw;
+  }
+  return std::exchange(recorded_, {}).value_or(0);
 }
 
 HostRates Offloader::Calibrate() {

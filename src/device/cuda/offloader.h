@@ -1,8 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
-#include <utility>
 #include <vector>
 
 #include "device/cuda/expert_streamer.h"
@@ -31,10 +31,10 @@ class Offloader final : public ExpertOffload {
   ExpertStreamer& streamer() { return streamer_; }
   const HostLink& link() const { return link_; }
 
-  // For kernels that will post it once.
+  // For kernels that will post it once. Unless they are being recorded, the CPU's threads now wait for them.
   SharedGemm Share(const Matrix& matrix, const int32_t* chosen, int choices, int choices_per_input);
-  // How many have been shared since the last call. The CPU must be told to expect them whenever those kernels run.
-  int TakeRequests() { return std::exchange(requests_, 0); }
+  // Calls `recording`, and returns how many GEMMs it shared. The CPU must be told to expect them at each launch.
+  int CountShared(const std::function<void()>& recording);
 
  private:
   // Times the bus on one matrix, while the CPU multiplies that by so many rows, if any, or with 0 only reads it.
@@ -50,7 +50,7 @@ class Offloader final : public ExpertOffload {
   std::vector<Owned<void*, cudaHostUnregister>> registered_;
   ExpertStreamer streamer_;
   HostLink link_;
-  int requests_ = 0;
+  std::optional<int> recorded_;
 };
 
 }  // namespace winnow::cuda

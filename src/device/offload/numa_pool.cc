@@ -76,6 +76,7 @@ bool NumaPool::Client::Drain(int node) {
       if (left <= 0) break;
       body_(owner, queue.tasks - left);
       ++finished;
+      for (const Client* client : pool_->clients_) client->poll_();  // Another GPU may be waiting for its work.
     }
   }
   // Once `done` has told of the end, the next loop may replace it.

@@ -21,7 +21,8 @@ class NumaPool {
    public:
     using Body = std::function<void(int node, int task)>;
 
-    // Idle threads call `poll`, at the same time, until the client is destroyed. It must not throw, nor may a Body.
+    // Between tasks, threads call `poll`, at the same time, until the client is destroyed. It must not throw, nor may a
+    // Body.
     Client(std::shared_ptr<NumaPool> pool, std::function<void()> poll);
     Client(const Client&) = delete;
     Client& operator=(const Client&) = delete;

@@ -10,6 +10,7 @@
 
 #include "base/affinity.h"
 #include "base/error.h"
+#include "engine/executor/calibration.h"
 #include "engine/executor/executor.h"
 #include "engine/executor/hosts.h"
 #include "engine/executor/pipeline_stage.h"
@@ -35,6 +36,7 @@ class Pipeline final : public Executor {
         passed_(stages_.size()),
         watchdog_(stall_timeout_, deployment.options.stall_clock, [this] { Fail(DescribeStall()); }) {
     Load(deployment);
+    CalibrateOffloading(deployment.options, deployment.ranks);
     if (has_other_hosts_) AwaitHosts(deployment.options);
     try {
       for (int i = 0; i < std::ssize(stages_); ++i) threads_.emplace_back([this, i] { Main(i); });

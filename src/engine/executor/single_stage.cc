@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "engine/executor/calibration.h"
 #include "engine/executor/executor.h"
 #include "engine/executor/step_masks.h"
 #include "engine/executor/tp_group.h"
@@ -11,7 +12,9 @@ namespace {
 
 class SingleStage final : public Executor {
  public:
-  explicit SingleStage(const Deployment& deployment) : tp_group_(deployment, 0) {}
+  explicit SingleStage(const Deployment& deployment) : tp_group_(deployment, 0) {
+    CalibrateOffloading(deployment.options, deployment.ranks);
+  }
 
   // The device always has the next step queued while the host looks at the last one's tokens.
   bool Advance(Scheduler& scheduler) override {

@@ -10,6 +10,11 @@ namespace {
 constexpr double kSpareShare = 0.9;               // For the expert cache. The rest lets the KV cache keep prefixes.
 constexpr size_t kServerBytes = size_t{2} << 30;  // Of host memory, for all else that the server does.
 
+// The context takes what it needs up to the first. Up to the second, which coding agents need, it leaves the expert
+// cache half as much as it takes.
+constexpr int kModestContext = 32768;
+constexpr int kAgentContext = 131072;
+
 size_t Share(size_t bytes, double share) { return static_cast<size_t>(static_cast<double>(bytes) * share); }
 
 }  // namespace
@@ -48,20 +53,34 @@ RankPlan PlanOffload(const OffloadOptions& options, const RankPlan& rank, const 
   for (int count = options.automatic && !goal.layers ? 0 : most;; ++count) {
     RankPlan plan = Offloading(rank, experts, count);
     const size_t needed = plan.Total() + goal.kv_cache;
-    const size_t spare = plan.budget - std::min(plan.budget, needed);
+    const size_t ceiling = std::min(plan.budget, goal.ceiling);
+    const size_t spare = ceiling - std::min(ceiling, needed);
     plan.expert_cache = std::min(options.cache_bytes.value_or(Share(spare, kSpareShare)), plan.host_experts);
     const bool is_ample = options.cache_bytes || plan.expert_cache >= Share(plan.host_experts, goal.cache_share);
     if (count == most || (is_ample && needed + plan.expert_cache <= plan.budget)) return plan;
   }
 }
 
+bool LeavesRoomForExperts(const OffloadOptions& options, const MemoryPlan& plan) {
+  const int context = plan.capacity.context;
+  if (context > kAgentContext && options.automatic) return false;
+  if (context <= kModestContext || options.cache_bytes) return true;
+  return std::ranges::all_of(plan.ranks, [&](const RankPlan& rank) {
+    const size_t ample = Share(rank.host_experts, kExpertCacheShares[0]);
+    return rank.expert_cache >= (context > kAgentContext ? ample : std::min(ample, rank.page * PagesFor(context) / 2));
+  });
+}
+
+size_t OffloadedBytes(std::span<const RankPlan> ranks) {
+  size_t bytes = 0;
+  for (const RankPlan& rank : ranks) bytes += rank.host_experts;
+  return bytes;
+}
+
 std::optional<std::string> FindHostShortfall(std::span<const RankPlan> ranks, size_t host_memory) {
-  size_t experts = 0;
-  size_t needed = std::min(kServerBytes, host_memory / 16);
-  for (const RankPlan& rank : ranks) {
-    experts += rank.host_experts;
-    needed += rank.host_experts + rank.host_workspace;
-  }
+  const size_t experts = OffloadedBytes(ranks);
+  size_t needed = experts + std::min(kServerBytes, host_memory / 16);
+  for (const RankPlan& rank : ranks) needed += rank.host_workspace;
   if (needed <= host_memory) return std::nullopt;
   return fmt::format(
       "offloading {} of experts needs {} of host memory, but only {} is free, and they must not be swapped",

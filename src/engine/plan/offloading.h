@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <limits>
 #include <optional>
 #include <span>
 #include <string>
@@ -26,7 +27,8 @@ struct RankExperts {
 struct OffloadGoal {
   size_t kv_cache = 0;  // Bytes that must be left for it.
   double cache_share = kExpertCacheShares[0];
-  std::optional<int> layers;  // In place of the options' choice.
+  size_t ceiling = std::numeric_limits<size_t>::max();  // Of the total, for a cache of the default size.
+  std::optional<int> layers;                            // In place of the options' choice.
 };
 
 // `rank` has its budget, all of its weights and no KV cache.
@@ -38,6 +40,11 @@ RankPlan Offloading(RankPlan rank, const RankExperts& experts, int layers);
 
 // The most of those layers that the options allow.
 int MostOffloadedLayers(const OffloadOptions& options, std::span<const ExpertShapes> layers);
+
+// Whether a context that nobody asked for may be so long, where the KV cache competes with the experts.
+bool LeavesRoomForExperts(const OffloadOptions& options, const MemoryPlan& plan);
+
+size_t OffloadedBytes(std::span<const RankPlan> ranks);
 
 // Why the ranks of one host would swap, with so much memory free there.
 std::optional<std::string> FindHostShortfall(std::span<const RankPlan> ranks, size_t host_memory);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <iterator>
 #include <limits>
 #include <optional>
 
@@ -24,8 +25,6 @@ constexpr size_t kRoundingBytes = size_t{10} << 20;
 constexpr int kScoredRows = 128;
 // Stages are timed at this context. It is also the one that remedies are sought for, if none was asked for.
 constexpr int kTypicalContext = 8192;
-// Unless it is set, the context stops here if more would take memory from experts. Coding agents need about so much.
-constexpr int kOffloadContext = 131072;
 
 void RequireCount(const char* flag, std::optional<int> value, int least) {
   if (value && (*value < least || *value > Capacity::kMaxSize)) {
@@ -74,11 +73,14 @@ size_t DriverBytes(const RankDevice& rank_device, const Shard& shard) {
          CommunicatorBytes(*rank_device.device, shard.ranks, rank_device.shared);
 }
 
+size_t UtilizedBytes(const EngineOptions& options, const RankDevice& rank_device) {
+  return static_cast<size_t>(options.gpu_memory_utilization * static_cast<double>(rank_device.memory.total));
+}
+
 size_t Budget(const EngineOptions& options, const RankDevice& rank_device) {
   const size_t available = rank_device.memory.free + rank_device.memory.driver;
   if (!rank_device.device->IsGpu() || options.SetsCacheSize()) return available;
-  const double share = options.gpu_memory_utilization * static_cast<double>(rank_device.memory.total);
-  return std::min(available, static_cast<size_t>(share));
+  return std::min(available, UtilizedBytes(options, rank_device));
 }
 
 // More could never be used.
@@ -123,10 +125,6 @@ std::optional<std::string> FindHostShortfall(const Setup& setup, std::span<const
     ranks = ranks.subspan(count);
   }
   return std::nullopt;
-}
-
-bool HasAmpleExpertCache(const RankPlan& rank) {
-  return static_cast<double>(rank.expert_cache) >= kExpertCacheShares[0] * static_cast<double>(rank.host_experts);
 }
 
 std::optional<std::string> FindShortfall(const MemoryPlan& plan) {
@@ -234,33 +232,28 @@ MemoryPlan Planner::PlanLongest(const Setup& setup) {
   if (setup.Stages() > layers_) {
     throw Error("--pipeline-parallel-size is {}, but the model has only {} layers.", setup.Stages(), layers_);
   }
-  int longest = asked.value_or(std::min(positions, Capacity::kMaxSize));
-  MemoryPlan plan = PlanContext(setup, longest);
-  if (asked) return plan;
+  const int longest = asked.value_or(std::min(positions, Capacity::kMaxSize));
   const OffloadOptions& offload = setup.options.offload;
-  const bool is_roomy = plan.Fits() && !offload.automatic &&
-                        (offload.cache_bytes || std::ranges::all_of(plan.ranks, HasAmpleExpertCache));
-  if (offload.IsOn() && longest > kOffloadContext && !is_roomy && !setup.options.SetsCacheSize()) {
-    longest = kOffloadContext;
-    plan = PlanContext(setup, longest);
-    if (plan.Fits()) {
-      plan.warnings.push_back(
-          fmt::format("To leave memory for experts, the context is limited to {} tokens of the "
-                      "model's {}. --max-model-len changes that",
-                      longest, positions));
-    }
-  }
-  if (plan.Fits()) return plan;
+  const auto suits = [&](const MemoryPlan& plan) {
+    return plan.Fits() && (!offload.IsOn() || LeavesRoomForExperts(offload, plan));
+  };
+  MemoryPlan plan = PlanContext(setup, longest);
+  if (asked || (setup.options.SetsCacheSize() ? plan.Fits() : suits(plan))) return plan;
 
   if (setup.options.SetsCacheSize()) {
     plan = PlanContext(setup, static_cast<int>(std::min<int64_t>(plan.CacheTokens(), longest)));
   } else {
     // A shorter context also shrinks the workspace, so the longest that fits has to be searched for.
-    const auto fits = [&](int pages) { return PlanContext(setup, pages * kPageTokens).Fits(); };
+    const auto fits = [&](int pages) { return suits(PlanContext(setup, pages * kPageTokens)); };
     const int context = fits(1) ? Bisect(1, PagesFor(longest), fits) * kPageTokens : std::min(kTypicalContext, longest);
     plan = PlanContext(setup, context);
   }
-  if (plan.Fits()) {
+  if (plan.Fits() && offload.IsOn() && !setup.options.SetsCacheSize()) {
+    plan.warnings.push_back(
+        fmt::format("To leave memory for experts, the context is limited to {} tokens of the "
+                    "model's {}. --max-model-len changes that",
+                    plan.capacity.context, positions));
+  } else if (plan.Fits()) {
     plan.warnings.push_back(
         fmt::format("The context is limited to the {} tokens that the cache holds, of the model's {}",
                     plan.capacity.context, positions));
@@ -269,9 +262,18 @@ MemoryPlan Planner::PlanLongest(const Setup& setup) {
 }
 
 MemoryPlan Planner::PlanContext(const Setup& setup, int context) {
+  const Capacity capacity = ChooseCapacity(setup, checkpoint_, context);
+  const OffloadOptions& offload = setup.options.offload;
+  MemoryPlan plan = PlanStages(setup, capacity, Split(setup, capacity, offload));
+  if (!offload.automatic || setup.Stages() == 1) return plan;
+  // That split is for stages that offload all that they may. If most experts fit, the usual one offloads fewer.
+  MemoryPlan usual = PlanStages(setup, capacity, Split(setup, capacity, {}));
+  return usual.Fits() && (!plan.Fits() || OffloadedBytes(usual.ranks) < OffloadedBytes(plan.ranks)) ? usual : plan;
+}
+
+MemoryPlan Planner::PlanStages(const Setup& setup, const Capacity& capacity, const std::vector<LayerRange>& stages) {
   const EngineOptions& options = setup.options;
-  MemoryPlan plan{.capacity = ChooseCapacity(setup, checkpoint_, context)};
-  const std::vector<LayerRange> stages = Split(setup, plan.capacity);
+  MemoryPlan plan{.capacity = capacity};
   for (int i = 0; i < std::ssize(setup.rank_devices); ++i) {
     Capacity rank = plan.capacity;
     rank.layers = stages[i / rank.shard.ranks];
@@ -300,7 +302,9 @@ void Planner::Offload(const Setup& setup, MemoryPlan& plan) {
   const std::vector<RankPlan> resident = plan.ranks;
   for (const double share : kExpertCacheShares) {
     for (size_t i = 0; i < resident.size(); ++i) {
-      OffloadGoal goal{.kv_cache = resident[i].page * pages, .cache_share = share};
+      OffloadGoal goal{.kv_cache = resident[i].page * pages,
+                       .cache_share = share,
+                       .ceiling = UtilizedBytes(setup.options, setup.rank_devices[i])};
       if (!options.layers.empty()) goal.layers = options.layers.at(i);
       const RankExperts experts = ExpertsOf(resident[i].Complete(plan.capacity), *setup.rank_devices[i].device);
       plan.ranks[i] = PlanOffload(options, resident[i], experts, goal);
@@ -320,7 +324,7 @@ RankExperts Planner::ExpertsOf(const Capacity& capacity, const DeviceSpec& devic
 
 // Stages are compared as on the first rank's device, and with their layers' weights added up. That overstates them
 // slightly, by the tables that a stage holds only once.
-std::vector<LayerRange> Planner::Split(const Setup& setup, Capacity capacity) {
+std::vector<LayerRange> Planner::Split(const Setup& setup, Capacity capacity, const OffloadOptions& offload) {
   const EngineOptions& options = setup.options;
   const int stages = setup.Stages();
   if (options.layer_partition) return ParsePartition(*options.layer_partition, layers_, stages);
@@ -344,10 +348,9 @@ std::vector<LayerRange> Planner::Split(const Setup& setup, Capacity capacity) {
       for (const LayerCost& layer : std::span(layers).first(range.end).subspan(range.begin)) {
         candidate->memory.weights += layer.weights;
         candidate->time += layer.time;
-        if (layer.experts && options.offload.IsOn()) experts.all.layers.push_back(*layer.experts);
+        if (offload.IsOn()) std::ranges::copy(layer.experts, std::back_inserter(experts.all.layers));
       }
-      candidate->memory =
-          Offloading(candidate->memory, experts, MostOffloadedLayers(options.offload, experts.all.layers));
+      candidate->memory = Offloading(candidate->memory, experts, MostOffloadedLayers(offload, experts.all.layers));
     }
     const size_t page = candidate->memory.page;
     const auto group =
@@ -422,8 +425,7 @@ const std::vector<Planner::LayerCost>& Planner::LayerCosts(Capacity capacity, in
     model.cache_format = {};  // So that one table serves every plan.
     const size_t read = FloorBytes(checkpoint_, model, TypicalStep(checkpoint_.config(), depth));
     const WeightMemory& weights = Weights(model, device);
-    costs.push_back({.weights = weights.bytes, .time = static_cast<double>(read)});
-    if (!weights.experts.empty()) costs.back().experts = weights.experts.front();
+    costs.push_back({.weights = weights.bytes, .time = static_cast<double>(read), .experts = weights.experts});
   }
   return costs;
 }

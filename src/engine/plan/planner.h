@@ -4,7 +4,6 @@
 #include <cstdlib>
 #include <map>
 #include <numeric>
-#include <optional>
 #include <span>
 #include <tuple>
 #include <utility>
@@ -74,14 +73,15 @@ class Planner {
   struct LayerCost {
     size_t weights;
     double time;
-    std::optional<ExpertShapes> experts;
+    std::vector<ExpertShapes> experts;  // With the last layer, the MTP layer's too.
   };
 
   MemoryPlan PlanLongest(const Setup& setup);
   MemoryPlan PlanContext(const Setup& setup, int context);
+  MemoryPlan PlanStages(const Setup& setup, const Capacity& capacity, const std::vector<LayerRange>& stages);
   void Offload(const Setup& setup, MemoryPlan& plan);
   RankExperts ExpertsOf(const Capacity& capacity, const DeviceSpec& device);
-  std::vector<LayerRange> Split(const Setup& setup, Capacity capacity);
+  std::vector<LayerRange> Split(const Setup& setup, Capacity capacity, const OffloadOptions& offload);
   RankPlan MeasureBuffers(const Capacity& capacity, const DeviceSpec& device) const;
 
   const WeightMemory& Weights(const ModelOptions& options, const DeviceSpec& device);

@@ -32,6 +32,31 @@ def test_four_small_gpus_hold_every_expert_once(layout):
     assert sum(column(report, "offloaded_bytes")) == pytest.approx(75 * LAYER, rel=0.005), "with padding"
 
 
+@pytest.mark.parametrize("model", [INT4, "bench/glm-5.2-nvfp4"])
+def test_the_stage_with_the_mtp_layer_takes_its_share_of_layers(model):
+    rig = ("--gpus", "4x24GiB", "--cuda-capability", "8.6", "--host-memory", "500GiB", "-pp", "4")
+    assert min(column(plan(model, *rig, *AUTO, *THREE_DRAFTS), "layer_count")) >= 10
+
+
+def test_stages_that_nearly_fit_offload_few_layers():
+    rig = ("--gpus", "5x96GiB", "-pp", "5", "--host-memory", "500GiB", "--max-model-len", "500000")
+    report = plan(INT4, *rig, *AUTO)
+    assert report["fits"]
+    assert 0 < sum(column(report, "offloaded_layers")) <= 8
+
+
+@pytest.mark.parametrize("rig", ["--gpus 4x24GiB -tp 4 --cuda-capability 8.6", "--gpus 1x40GiB"])
+def test_the_default_context_leaves_an_expert_cache(rig):
+    report = plan(INT4, *rig.split(), "--host-memory", "500GiB", *AUTO)
+    assert 32768 < report["max_model_len"] < 131072
+    assert min(column(report, "expert_cache_bytes")) > 2 * GIB
+
+
+def test_the_default_expert_cache_keeps_to_the_utilization_when_the_kv_cache_is_set():
+    report = plan(*WORKSTATION, *AUTO, "--kv-cache-memory-bytes", "4G", "--gpu-memory-utilization", "0.5")
+    assert 44 * GIB < report["ranks"][0]["total_bytes"] <= 48 * GIB
+
+
 def test_a_number_is_a_ceiling_in_whole_layers():
     rig = (INT4, "--gpus", "1x500GiB", "--host-memory", "1TiB", "--max-model-len", "8K")
     (whole,) = plan(*rig)["ranks"]
