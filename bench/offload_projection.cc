@@ -42,8 +42,8 @@ struct Machine {
 };
 
 // The first is there to be checked against offloaded_experts_bench. The second's memory gives 300 GB/s in all.
-constexpr Machine kMachines[] = {{"H200 and 16 cores", 70e9, 41e9, 4520e9, SyntheticRouting::kPublishedCacheShare},
-                                 {"RTX PRO 6000 and 8 channels of DDR5", 259e9, 41e9, 1792e9, 0.12}};
+constexpr Machine kMachines[] = {{"H200 and 16 cores", 63e9, 39e9, 4520e9, SyntheticRouting::kPublishedCacheShare},
+                                 {"RTX PRO 6000 and 8 channels of DDR5", 259e9, 41e9, 1792e9, 0.13}};
 
 struct Layer {
   double seconds = 0;  // Of its routed experts, in a step.

@@ -39,7 +39,7 @@ class CudaBenchmarkSupport final : public BenchmarkSupport {
     double best = 0;
     for (int repeat = 0; repeat < 10; ++repeat) {
       start->Record();
-      LaunchRead(stream, memory.get(), bytes);
+      LaunchRead(stream, memory.get(), bytes, memory.get());
       end->Record();
       end->Wait();
       best = std::max(best, static_cast<double>(bytes) * 1e3 / end->MillisecondsSince(*start));

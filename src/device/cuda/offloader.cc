@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/units.h"
+#include "device/cuda/kernels/probe.h"
 
 namespace winnow::cuda {
 namespace {
@@ -113,6 +114,14 @@ HostRates Offloader::MeasureBandwidth() { return Measure(0, 0); }
 
 double Offloader::MeasureBusAlone() { return Measure(0, std::nullopt).bus; }
 
+void Offloader::CopyToStaging(const std::byte* from, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += layout_.staging_bytes) {
+    Check(cudaMemcpyAsync(layout_.staging, from + at, std::min(layout_.staging_bytes, bytes - at),
+                          cudaMemcpyHostToDevice, stream_.handle()),
+          "timing the bus");
+  }
+}
+
 HostRates Offloader::Measure(int index, std::optional<int> rows) {
   const offload::SlicedMatrix& matrix = host_.matrix(index);
   const size_t bus_bytes = std::min(matrix.Bytes(), kMeasuredBytes);
@@ -123,10 +132,10 @@ HostRates Offloader::Measure(int index, std::optional<int> rows) {
   HostRates best;
   for (int measurement = 0, next_batch = 0; measurement < kMeasurements; ++measurement) {
     start.Record();
-    for (size_t at = 0; at < bus_bytes; at += layout_.staging_bytes) {
-      Check(cudaMemcpyAsync(layout_.staging, matrix.first.codes + at, std::min(layout_.staging_bytes, bus_bytes - at),
-                            cudaMemcpyHostToDevice, stream_.handle()),
-            "timing the bus");
+    if (rows > 0) {
+      LaunchRead(stream_, matrix.first.codes, bus_bytes, layout_.staging);
+    } else {
+      CopyToStaging(matrix.first.codes, bus_bytes);
     }
     stream_.Fence();
     end.Record();

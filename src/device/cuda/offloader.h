@@ -37,8 +37,10 @@ class Offloader final : public ExpertOffload {
   int CountShared(const std::function<void()>& recording);
 
  private:
-  // Times the bus on one matrix, while the CPU multiplies that by so many rows, if any, or with 0 only reads it.
+  // Times the bus on one matrix, while the CPU multiplies that by so many rows, if any, or with 0 only reads it. Beside
+  // a GEMM a kernel reads, as when it fetches. Otherwise the copy engine does, which is a little faster.
   HostRates Measure(int index, std::optional<int> rows);
+  void CopyToStaging(const std::byte* from, size_t bytes);
 
   Stream& stream_;
   std::vector<MatrixShape> shapes_;

@@ -14,8 +14,9 @@ WorkDivider::Division WorkDivider::Divide(std::span<const int32_t> chosen, WorkL
                     [&](const Job& group) { return std::pair(group.count, cache_.LastUse(group.expert)); });
   const auto for_each_slice = [&](const auto& visit) {
     for (Job job : groups_) {
-      for (job.slice = 0; job.slice < slices_; ++job.slice) {
-        job.slot = cache_.Slot(job.expert, job.slice);
+      for (int slice = 0; slice < slices_; ++slice) {
+        job.slice = static_cast<uint8_t>(slice);
+        job.slot = cache_.Slot(job.expert, slice);
         visit(job);
       }
     }

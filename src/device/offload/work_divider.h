@@ -21,7 +21,7 @@ struct MissCosts {
 class WorkDivider {
  public:
   // Before the GPU has its work, and after its last fetch.
-  static constexpr double kGpuLatency = 20e-6;
+  static constexpr double kGpuLatency = 30e-6;
 
   struct Division {
     int hits = 0;

@@ -1,5 +1,7 @@
 #include "engine/diagnostics/verification.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <chrono>
 #include <cmath>

@@ -108,6 +108,7 @@ class Experts {
   // Of the worst output, from double precision.
   double WorstError(const Bits& bits) const {
     std::vector<std::pair<Floats, Floats>> weights;
+    weights.reserve(sizes_.experts + 1);
     for (int i = 0; i < sizes_.experts; ++i) weights.emplace_back(gate_up_.Values(i), down_.Values(i));
     const ExpertShapes shared = sizes_.Shapes(1);
     weights.emplace_back(TestMatrix{shared.gate_up, 3}.Values(0), TestMatrix{shared.down, 4}.Values(0));
@@ -280,6 +281,7 @@ TEST_F(CudaOffload, TheGpuGivesUpOnACpuThatNeverAnswers) {
     failing->Run(0, 1);
   };
   EXPECT_THAT(run, testing::ThrowsMessage<Error>(testing::HasSubstr("waiting for the CPU")));
+  held.wait();
 }
 
 class CudaOffloadRealShapes : public CudaOffload {};

@@ -97,6 +97,7 @@ TEST(NumaPool, ClientsThatComeAndGoEachRunEveryTaskOnce) {
   };
   const auto other = std::async(std::launch::async, use);
   use();
+  other.wait();
 }
 
 }  // namespace

@@ -9,8 +9,9 @@ constexpr int kThreads = 256;
 constexpr int kBlockWords = kThreads * 8;
 
 struct Params {
-  uint4* words;
+  const uint4* words;
   int count;
+  uint32_t* sink;
 };
 
 __global__ __launch_bounds__(kThreads) void ReadKernel(const Params params) {
@@ -21,7 +22,7 @@ __global__ __launch_bounds__(kThreads) void ReadKernel(const Params params) {
       first + threadIdx.x, min(first + kBlockWords, params.count), kThreads,
       [&](int i) { return __ldcs(params.words + i); },
       [&](int, uint4 word) { digest ^= word.x ^ word.y ^ word.z ^ word.w; });
-  if (digest == 0x9E3779B9U) params.words->x = digest;  // Keeps the loads from being optimised away.
+  if (digest == 0x9E3779B9U) *params.sink = digest;  // Keeps the loads from being optimised away.
 }
 
 // Its bound tells the host what the code that this GPU loads was compiled for.
@@ -40,8 +41,9 @@ bool HasWarpgroupKernelsForCurrentGpu() {
          attributes.maxThreadsPerBlock == kWarpgroupThreads;
 }
 
-void LaunchRead(Stream& stream, std::byte* memory, size_t bytes) {
-  const Params params = {reinterpret_cast<uint4*>(memory), static_cast<int>(bytes / sizeof(uint4))};
+void LaunchRead(Stream& stream, const std::byte* memory, size_t bytes, std::byte* sink) {
+  const Params params = {reinterpret_cast<const uint4*>(memory), static_cast<int>(bytes / sizeof(uint4)),
+                         reinterpret_cast<uint32_t*>(sink)};
   stream.Launch(ReadKernel, {dim3(CeilDiv(params.count, kBlockWords)), kThreads}, params);
 }
 

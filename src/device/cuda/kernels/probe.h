@@ -10,7 +10,7 @@ namespace winnow::cuda {
 bool HasKernelsForCurrentGpu();
 bool HasWarpgroupKernelsForCurrentGpu();
 
-// Reads `bytes`, a multiple of 16, as fast as it can. It may write over the first word.
-void LaunchRead(Stream& stream, std::byte* memory, size_t bytes);
+// Reads `bytes`, a multiple of 16, as fast as it can. It may write a word to `sink`.
+void LaunchRead(Stream& stream, const std::byte* memory, size_t bytes, std::byte* sink);
 
 }  // namespace winnow::cuda
