@@ -147,7 +147,7 @@ class Server(Process):
 
     def __init__(self, folder: Path, *arguments: str | Path, **variables: str) -> None:
         super().__init__(folder, *arguments, **variables)
-        address = re.compile(r"Listening on http://(.+):(\d+)\n")
+        address = re.compile(r"Listening on https?://(.+):(\d+)\n")
         wait_until(lambda: address.search(self.log()) or self.process.poll() is not None)
         found = address.search(self.log())
         assert found, self.log()
@@ -255,13 +255,13 @@ class Server(Process):
             messages = [{"role": "user", "content": messages}]
         return self.json("/v1/chat/completions", {"messages": messages, **fields})
 
-    def metrics(self) -> dict[str, float]:
-        """By name without `vllm:`, and with only the labels that tell series apart: `a_total{position="0"}`."""
+    def metrics(self, prefix: str = "vllm:") -> dict[str, float]:
+        """By name without the prefix, with only the labels that tell series apart: `a_total{position="0"}`."""
         values = {}
         for line in self.fetch("/metrics")[1].decode().splitlines():
-            if line.startswith("#"):
+            if not line.startswith(prefix):
                 continue
-            found = re.fullmatch(r"vllm:(\w+)\{(.*)\} (\S+)", line)
+            found = re.fullmatch(r"(\w+)\{?(.*?)\}? (\S+)", line.removeprefix(prefix))
             assert found, line
             labels = ",".join(each for each in found[2].split(",") if not each.startswith(("model_name=", "engine=")))
             values[found[1] + (f"{{{labels}}}" if labels else "")] = float(found[3])

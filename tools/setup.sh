@@ -23,7 +23,7 @@ build_needs=(
   libyaml-cpp-dev=yaml-cpp/yaml.h libzmq3-dev=zmq.h cppzmq-dev=zmq_addon.hpp
   python3-pip=python:pip # With which CMake fetches XGrammar.
 )
-test_needs=(libgtest-dev=gtest/gtest.h libgmock-dev=gmock/gmock.h python3-venv=python:ensurepip)
+test_needs=(libgtest-dev=gtest/gtest.h libgmock-dev=gmock/gmock.h python3-venv=python:ensurepip openssl=openssl)
 package_needs=(dpkg-dev=dpkg-shlibdeps file=file)
 sanitizer_needs=(
   clang-19=clang++-19 libclang-rt-19-dev=/usr/lib/llvm-19/lib/clang/19/include/fuzzer/FuzzedDataProvider.h

@@ -61,4 +61,13 @@ size_t CurlRequest::Write(char* bytes, size_t /*one*/, size_t size, void* self) 
   }
 }
 
+std::string UrlDecode(std::string_view text) {
+  if (text.empty()) return {};  // To libcurl, a length of 0 means that a NUL ends it.
+  int length = 0;
+  const std::unique_ptr<char, void (*)(void*)> decoded(
+      curl_easy_unescape(nullptr, text.data(), static_cast<int>(text.size()), &length), curl_free);
+  if (decoded == nullptr) throw std::bad_alloc();
+  return {decoded.get(), static_cast<size_t>(length)};
+}
+
 }  // namespace winnow

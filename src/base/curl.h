@@ -54,4 +54,7 @@ class CurlRequest {
   std::exception_ptr failure_;
 };
 
+// Undoes a URL's percent-encoding.
+std::string UrlDecode(std::string_view text);
+
 }  // namespace winnow

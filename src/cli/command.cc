@@ -1,5 +1,6 @@
 #include "cli/command.h"
 
+#include <fmt/format.h>
 #include <CLI/CLI.hpp>
 
 #include <algorithm>
@@ -156,6 +157,10 @@ void Flags::Switch(const std::string& name, const std::string& help, std::option
   AddAny(*app_, name, Arity::kSwitch, help, [&value](bool on) { value = on; })->group(heading_);
 }
 
+void Flags::Disabling(const std::string& name, const std::string& help, bool& value) const {
+  AddAny(*app_, name, Arity::kSwitch, help, [&value](bool on) { value = value && !on; })->group(heading_);
+}
+
 void Flags::Idle(const std::string& name, Arity arity, const std::string& why) const {
   AddAny(*app_, name, arity, why, [name, why](bool /*on*/) {
     LogInfo("{} has no effect. {}", name, why);
@@ -166,6 +171,14 @@ void Flags::Refuse(const std::string& name, Arity arity, const std::string& why)
   AddAny(*app_, name, arity, why, [name, why](bool on) {
     if (on) throw CLI::ValidationError(fmt::format("{} is not supported. {}.", name, why));
   })->group("");
+}
+
+void Flags::RefuseUnless(const std::string& name, const std::vector<std::string_view>& accepted,
+                         const std::string& why) const {
+  Under("").Value(name, "VALUE", why, [accepted, why](const std::string& value) {
+    if (std::ranges::count(accepted, value) > 0) return;
+    throw Error("{} is not supported, only {}. {}", value, fmt::join(accepted, " or "), why);
+  });
 }
 
 int RunCommandLine(const CommandEntry& program, std::span<char* const> arguments) {

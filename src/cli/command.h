@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -36,11 +37,16 @@ class Flags {
   // It also gets a form that starts with --no-.
   void Switch(const std::string& name, const std::string& help, bool& value) const;
   void Switch(const std::string& name, const std::string& help, std::optional<bool>& value) const;
+  // A switch that turns `value` off.
+  void Disabling(const std::string& name, const std::string& help, bool& value) const;
 
   // A flag of vLLM's that is accepted, with a line in the log to say why it does nothing here.
   void Idle(const std::string& name, Arity arity, const std::string& why) const;
   // One that is refused with the reason, unless it is a switch that is turned off. The help leaves it out.
   void Refuse(const std::string& name, Arity arity, const std::string& why) const;
+  // The same for one with a value, unless that is among those that ask for what is done anyway.
+  void RefuseUnless(const std::string& name, const std::vector<std::string_view>& accepted,
+                    const std::string& why) const;
 
  private:
   CLI::App* app_;

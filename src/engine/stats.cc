@@ -1,10 +1,23 @@
 #include "engine/stats.h"
 
+#include <algorithm>
+#include <bit>
+
 namespace winnow {
 
 void StatsCounter::OnPrefixLookup(int tokens, int hits) {
   totals_.prefix_queries += tokens;
   totals_.prefix_hits += hits;
+}
+
+void StatsCounter::OnStep(const Step& step) {
+  unsigned rows = 0;
+  for (const Entry& entry : step.entries) {
+    rows += entry.rows;
+    if (!entry.IsChain()) totals_.prefilled_tokens += entry.rows;
+  }
+  totals_.step_rows += rows;
+  ++totals_.steps[std::min<int>(std::bit_width(rows - 1), EngineStats::kStepBuckets - 1)];
 }
 
 void StatsCounter::OnUpdate(const Update& update, int prompt_tokens) {

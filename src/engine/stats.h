@@ -1,19 +1,26 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
 #include "device/offload.h"
 #include "engine/request.h"
+#include "engine/step.h"
 
 namespace winnow {
 
 // The counts include every update that has been delivered.
 struct EngineStats {
+  static constexpr int kStepBuckets = 16;
+
   int running = 0;
   int waiting = 0;
   double cache_usage = 0;  // From 0 to 1.
 
+  std::array<int64_t, kStepBuckets> steps{};  // Those of up to 2^i rows, and over half that. The last has the rest.
+  int64_t step_rows = 0;
+  int64_t prefilled_tokens = 0;  // As they are computed.
   int64_t preemptions = 0;
   int64_t prompt_tokens = 0;   // Each prompt counts once, however often it is computed.
   int64_t prefix_queries = 0;  // Prompt tokens that were looked up in the cache...
@@ -32,6 +39,7 @@ class StatsCounter {
   explicit StatsCounter(int num_speculative_tokens) { totals_.accepted_per_position.resize(num_speculative_tokens); }
 
   void OnPrefixLookup(int tokens, int hits);
+  void OnStep(const Step& step);
   void OnPreemption() { ++totals_.preemptions; }
   // `prompt_tokens` is 0 unless the update has its request's first results.
   void OnUpdate(const Update& update, int prompt_tokens);

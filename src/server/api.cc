@@ -2,12 +2,12 @@
 
 #include <nlohmann/json.hpp>
 
-#include <algorithm>
 #include <array>
 #include <ctime>
 #include <string_view>
 
 #include "base/cancellation.h"
+#include "base/curl.h"
 #include "server/anthropic/messages.h"
 #include "server/http/access.h"
 #include "server/openai/chat_completions.h"
@@ -31,17 +31,9 @@ HttpResponse Fail(std::string_view path, const Failure& failure) {
   return path.starts_with("/v1/messages") ? AnthropicError(failure) : OpenAiError(failure);
 }
 
-HttpResponse EngineIsDead(const Call& call, const std::string& failure) {
-  return Fail(call.path, {503, fmt::format("The engine has failed: {}", failure)});
-}
-
 using Endpoint = std::function<HttpReply(const JsonObject&)>;
 
-HttpReply ReadBody(const Call& call, const Endpoint& endpoint) {
-  const Json body = ParseJsonObject(call.request.body, "body");
-  const JsonObject fields(body);
-  const std::string name = fields.Find<std::string>("model").value_or("");
-  if (name.empty() || call.model.IsNamed(name)) return endpoint(fields);
+HttpResponse NoSuchModel(const Call& call, std::string_view name) {
   return Fail(
       call.path,
       {404,
@@ -51,10 +43,19 @@ HttpReply ReadBody(const Call& call, const Endpoint& endpoint) {
        "model"});
 }
 
+HttpReply ReadBody(const Call& call, const Endpoint& endpoint) {
+  const Json body = ParseJsonObject(call.request.body, "body");
+  const JsonObject fields(body);
+  call.request.record->SuggestId(fields.Find<std::string>("request_id").value_or(""));
+  call.request.record->LogBody(call.request.body);
+  const std::string name = fields.Find<std::string>("model").value_or("");
+  return name.empty() || call.model.IsNamed(name) ? endpoint(fields) : NoSuchModel(call, name);
+}
+
 template <auto kStart>
 HttpReply Generate(const Call& call) {
-  if (const auto failure = call.model.engine().Failure()) return EngineIsDead(call, *failure);
-  return ReadBody(call, [&](const JsonObject& fields) { return kStart(call.model, fields, call.wake); });
+  return ReadBody(
+      call, [&](const JsonObject& fields) { return kStart(call.model, fields, {call.request.record, call.wake}); });
 }
 
 template <auto kAnswer>
@@ -62,31 +63,37 @@ HttpReply Answer(const Call& call) {
   return ReadBody(call, [&](const JsonObject& fields) { return kAnswer(call.model, fields); });
 }
 
+Json DescribeModel(const ServedModel& model, const std::string& name) {
+  return {{"id", name},
+          {"object", "model"},
+          {"created", std::time(nullptr)},
+          {"owned_by", "winnow"},
+          {"root", model.root()},
+          {"parent", nullptr},
+          {"max_model_len", model.info().max_model_len}};
+}
+
 HttpReply ListModels(const Call& call) {
   Json models = Json::array();
-  for (const std::string& name : call.model.names()) {
-    models.push_back({{"id", name},
-                      {"object", "model"},
-                      {"created", std::time(nullptr)},
-                      {"owned_by", "winnow"},
-                      {"root", call.model.root()},
-                      {"parent", nullptr},
-                      {"max_model_len", call.model.info().max_model_len}});
-  }
+  for (const std::string& name : call.model.names()) models.push_back(DescribeModel(call.model, name));
   return HttpResponse{.body = DumpJson({{"object", "list"}, {"data", models}})};
 }
 
-HttpReply CheckHealth(const Call& call) {
-  if (const auto failure = call.model.engine().Failure()) return EngineIsDead(call, *failure);
-  return HttpResponse{.content_type = "text/plain"};
+// A name may have slashes, which clients may or may not escape.
+HttpReply ShowModel(const Call& call) {
+  const std::string name = UrlDecode(call.path.substr(std::string_view("/v1/models/").size()));
+  return call.model.IsNamed(name) ? HttpResponse{.body = DumpJson(DescribeModel(call.model, name))}
+                                  : NoSuchModel(call, name);
+}
+
+HttpReply CheckHealth(const Call& /*call*/) { return HttpResponse{.content_type = "text/plain"}; }
+
+HttpReply ShowLoad(const Call& call) {
+  const EngineStats stats = call.model.engine().Stats();
+  return HttpResponse{.body = DumpJson({{"server_load", stats.running + stats.waiting}})};
 }
 
 HttpReply ShowVersion(const Call& /*call*/) { return HttpResponse{.body = DumpJson({{"version", WINNOW_VERSION}})}; }
-
-HttpReply ShowMetrics(const Call& call) {
-  return HttpResponse{.body = call.model.metrics().Render(call.model.info(), call.model.engine().Stats()),
-                      .content_type = "text/plain; version=0.0.4; charset=utf-8"};
-}
 
 HttpReply ShowTokenizer(const Call& call) {
   if (call.model.api().tokenizer_info_endpoint) return DescribeTokenizer(call.model);
@@ -95,61 +102,88 @@ HttpReply ShowTokenizer(const Call& call) {
 
 struct Route {
   std::string_view method;
-  std::string_view path;
+  std::string_view path;  // {id} at its end stands for anything.
   HttpReply (*answer)(const Call&);
+
+  bool Matches(std::string_view asked) const {
+    return path.ends_with("{id}") ? asked.starts_with(path.substr(0, path.find('{'))) : asked == path;
+  }
 };
 
 constexpr std::array kRoutes = {
     Route{"POST", "/v1/chat/completions", Generate<StartChatCompletion>},
     Route{"POST", "/v1/completions", Generate<StartCompletion>},
     Route{"POST", "/v1/responses", Generate<StartResponse>},
+    Route{"POST", "/v1/responses/input_tokens", Answer<CountResponseTokens>},
     Route{"POST", "/v1/messages", Generate<StartMessage>},
     Route{"POST", "/v1/messages/count_tokens", Answer<CountMessageTokens>},
     Route{"POST", "/tokenize", Answer<Tokenize>},
     Route{"POST", "/detokenize", Answer<Detokenize>},
     Route{"GET", "/tokenizer_info", ShowTokenizer},
     Route{"GET", "/v1/models", ListModels},
+    Route{"GET", "/v1/models/{id}", ShowModel},
     Route{"GET", "/health", CheckHealth},
+    Route{"GET", "/ping", CheckHealth},
+    Route{"POST", "/ping", CheckHealth},
+    Route{"GET", "/load", ShowLoad},
     Route{"GET", "/version", ShowVersion},
-    Route{"GET", "/metrics", ShowMetrics},
+    Route{"GET", "/metrics", nullptr},  // It needs no model, so Handle answers it.
 };
+
+// The route for that path, and for the method too if there is one. Null if the path has none.
+const Route* FindRoute(std::string_view method, std::string_view path) {
+  const Route* found = nullptr;
+  for (const Route& route : kRoutes) {
+    if (route.Matches(path) && (found == nullptr || route.method == method)) found = &route;
+  }
+  return found;
+}
 
 }  // namespace
 
-HttpHeaders Api::Headers(const HttpRequest& request) {
-  constexpr size_t kMaxIdBytes = 256;
-  HttpHeaders headers = CorsHeaders(request, model_.api());
-  if (model_.api().request_id_headers) {
-    const std::string_view given = request.Header("x-request-id").substr(0, kMaxIdBytes);
-    headers["x-request-id"] = given.empty() ? NewId("") : std::string(given);
-  }
+HttpHeaders Api::Begin(HttpRequest& request) {
+  const std::string_view path = PathOf(request);
+  const Route* route = FindRoute(request.method, path);
+  request.record = std::make_shared<RequestRecord>(log_, request.method, path, route != nullptr ? route->path : "",
+                                                   request.Header("x-request-id"));
+  HttpHeaders headers = CorsHeaders(request, options_);
+  if (options_.request_id_headers) headers["x-request-id"] = request.record->id();
   return headers;
 }
 
 std::optional<HttpResponse> Api::Screen(const HttpRequest& request) {
-  const std::vector<std::string>& keys = model_.api().api_keys;
+  const std::vector<std::string>& keys = options_.api_keys;
   const std::string_view path = PathOf(request);
-  if (const auto why = WhyForbidden(request, model_.api())) return Fail(path, {403, *why});
-  const bool is_open = keys.empty() || path == "/health" || path == "/metrics" || IsPreflight(request);
+  if (const auto why = WhyForbidden(request, options_)) return Fail(path, {403, *why});
+  const bool is_open =
+      keys.empty() || path == "/health" || path == "/ping" || path == "/metrics" || IsPreflight(request);
   if (is_open || HasKey(request, keys)) return std::nullopt;
   return Fail(path, {401, "The API key is missing or wrong"});
 }
 
 HttpReply Api::Handle(const HttpRequest& request, const std::function<void()>& wake) {
-  const ApiOptions& options = model_.api();
   const std::string_view path = PathOf(request);
   if (IsPreflight(request)) {
-    if (IsAllowedPreflight(request, options)) return HttpResponse{.content_type = "text/plain"};
+    if (IsAllowedPreflight(request, options_)) return HttpResponse{.content_type = "text/plain"};
     return Fail(path, {400, "See --allowed-origins, --allowed-methods and --allowed-headers, which rule this out"});
   }
 
-  const auto* route = std::ranges::find(kRoutes, path, &Route::path);
-  if (route == kRoutes.end()) return Fail(path, {404, fmt::format("There is no route {}", request.path)});
+  const Route* route = FindRoute(request.method, path);
+  if (route == nullptr) return Fail(path, {404, fmt::format("There is no route {}", request.path)});
   if (route->method != request.method) return Fail(path, {405, fmt::format("{} takes only {}", path, route->method)});
+  const std::optional<std::string> obstacle = WhyNotReady();
+  ServedModel* const model = model_;
+  if (route->answer == nullptr) {
+    const std::string of_engine =
+        model != nullptr ? model->metrics().Render(model->info(), model->engine().Stats()) : "";
+    return HttpResponse{.body = of_engine + log_->metrics.Render(!obstacle),
+                        .content_type = "text/plain; version=0.0.4; charset=utf-8"};
+  }
+  if (obstacle) return Fail(path, {503, *obstacle});
   try {
     const CancellationScope scope(request.hang_up);
     CancellationScope::Check();
-    return route->answer({model_, request, path, wake});
+    return route->answer({*model, request, path, wake});
   } catch (const std::exception& error) {
     return Fail(path, Failure::From(error));
   }
@@ -159,8 +193,16 @@ HttpResponse Api::Refuse(const HttpRequest& request, int status, const std::stri
   return Fail(PathOf(request), {status, message});
 }
 
+std::optional<std::string> Api::WhyNotReady() const {
+  ServedModel* const model = model_;
+  if (model == nullptr) return "The model is loading.";
+  if (const auto failure = model->engine().Failure()) return fmt::format("The engine has failed: {}", *failure);
+  if (draining_) return "The server is shutting down.";
+  return std::nullopt;
+}
+
 std::string_view Api::PathOf(const HttpRequest& request) const {
-  const std::string& root = model_.api().root_path;
+  const std::string& root = options_.root_path;
   return std::string_view(request.path).substr(request.path.starts_with(root + "/") ? root.size() : 0);
 }
 

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <chrono>
+#include <cstddef>
+#include <limits>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,11 +18,21 @@ struct CorsOptions {
   bool credentials = false;
 };
 
+struct LogOptions {
+  bool requests = true;                  // A line for each, without its text.
+  std::vector<std::string> quiet_paths;  // But for these.
+  bool bodies = false;
+  size_t body_bytes = std::numeric_limits<size_t>::max();
+  bool stats = true;
+  std::chrono::duration<double> stats_interval{10};
+};
+
 // The flags on whom the server answers, and on what its replies hold.
 struct ApiOptions {
   std::vector<std::string> api_keys;       // Without any, none is asked for.
   std::vector<std::string> allowed_hosts;  // Without a key, a Host header must name one of these or this machine.
   CorsOptions cors;
+  LogOptions log;
   std::string root_path;  // A prefix that a proxy may leave on each route.
 
   bool request_id_headers = false;

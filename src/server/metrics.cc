@@ -88,6 +88,13 @@ void AddSpeculation(Registry& registry, const EngineStats& stats) {
   }
 }
 
+void AddSteps(Registry& registry, const EngineStats& stats) {
+  std::vector<double> bounds(stats.steps.size() - 1);
+  for (size_t i = 0; i < bounds.size(); ++i) bounds[i] = 1 << i;
+  registry.AddHistogram("iteration_tokens_total", "Tokens in a step, drafts included.", bounds)
+      .ObserveMultiple({stats.steps.begin(), stats.steps.end()}, static_cast<double>(stats.step_rows));
+}
+
 void AddOffloading(Registry& registry, const ExpertTraffic& traffic) {
   auto& bytes =
       registry.AddCounters("offloaded_expert_bytes_total", "Offloaded experts that steps have used, by path.");
@@ -122,6 +129,8 @@ struct Metrics::Series {
   Histogram& prompt_tokens = registry.AddHistogram("request_prompt_tokens", "Prompt length.", TokenCountBuckets());
   Histogram& generation_tokens =
       registry.AddHistogram("request_generation_tokens", "Output length.", TokenCountBuckets());
+  Histogram& longest_choice =
+      registry.AddHistogram("request_max_num_generation_tokens", "Of a request's longest choice.", TokenCountBuckets());
   Histogram& max_tokens = registry.AddHistogram("request_params_max_tokens", "Output limit.", TokenCountBuckets());
 };
 
@@ -145,7 +154,7 @@ void Metrics::ObserveTokens(const ChoiceHistory& history, Clock::time_point when
 void Metrics::ObserveFinish(const ChoiceHistory& history, FinishReason reason) {
   Series& series = *series_;
   series.finished.Add({{"finished_reason", FinishReasonName(reason)}}).Increment();
-  if (reason == FinishReason::kCancelled || reason == FinishReason::kError) return;
+  if (reason == FinishReason::kError) return;
 
   const Clock::time_point end = history.last_update;
   const Clock::time_point scheduled = history.scheduled.value_or(end);
@@ -163,6 +172,8 @@ void Metrics::ObserveFinish(const ChoiceHistory& history, FinishReason reason) {
   series.max_tokens.Observe(history.max_tokens);
 }
 
+void Metrics::ObserveLongestChoice(int tokens) { series_->longest_choice.Observe(tokens); }
+
 std::string Metrics::Render(const EngineInfo& info, const EngineStats& stats) const {
   Registry engine(series_->registry.labels());
   engine.AddGauge("num_requests_running", "Requests that hold cache pages.", stats.running);
@@ -177,9 +188,41 @@ std::string Metrics::Render(const EngineInfo& info, const EngineStats& stats) co
   engine.AddTotal("num_preemptions_total", "Requests sent back to the queue for want of pages.", stats.preemptions);
   engine.AddTotal("prompt_tokens_total", "Prompt tokens processed.", stats.prompt_tokens);
   engine.AddTotal("generation_tokens_total", "Tokens generated.", stats.generation_tokens);
+  AddSteps(engine, stats);
   if (info.num_speculative_tokens > 0) AddSpeculation(engine, stats);
   if (info.offloads) AddOffloading(engine, stats.experts);
   return engine.Render() + series_->registry.Render();
+}
+
+struct HttpMetrics::Series {
+  prometheus::Registry registry;
+  Family<Counter>& requests =
+      prometheus::BuildCounter().Name("http_requests_total").Help("HTTP requests that have ended.").Register(registry);
+  Family<Histogram>& durations = prometheus::BuildHistogram()
+                                     .Name("http_request_duration_seconds")
+                                     .Help("Until the response has gone.")
+                                     .Register(registry);
+  prometheus::Gauge& ready =
+      prometheus::BuildGauge().Name("winnow:ready").Help("1 while /health answers 200.").Register(registry).Add({});
+};
+
+HttpMetrics::HttpMetrics() : series_(std::make_unique<Series>()) {}
+
+HttpMetrics::~HttpMetrics() = default;
+
+// No label takes a client's text, which could make any number of series.
+void HttpMetrics::Observe(std::string_view method, std::string_view route, int status, double seconds) {
+  const bool is_usual = method == "GET" || method == "POST" || method == "OPTIONS";
+  Labels labels = {{"handler", route.empty() ? "none" : std::string(route)},
+                   {"method", is_usual ? std::string(method) : "other"}};
+  series_->durations.Add(labels, RequestBuckets()).Observe(seconds);
+  labels.insert({{"status", std::to_string(status / 100) + "xx"}, {"code", std::to_string(status)}});
+  series_->requests.Add(labels).Increment();
+}
+
+std::string HttpMetrics::Render(bool is_ready) const {
+  series_->ready.Set(is_ready ? 1 : 0);
+  return prometheus::TextSerializer().Serialize(series_->registry.Collect());
 }
 
 }  // namespace winnow

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "engine/engine.h"
 
@@ -35,9 +36,28 @@ class Metrics {
   // A step has given tokens to a choice, whose history does not include them yet.
   void ObserveTokens(const ChoiceHistory& history, Clock::time_point when);
   void ObserveFinish(const ChoiceHistory& history, FinishReason reason);
+  // Of a request that has ended.
+  void ObserveLongestChoice(int tokens);
 
   // The text of /metrics.
   std::string Render(const EngineInfo& info, const EngineStats& stats) const;
+
+ private:
+  struct Series;
+  std::unique_ptr<Series> series_;
+};
+
+// The metrics of HTTP requests, under the names that vLLM's web framework gives them. They need no engine.
+class HttpMetrics {
+ public:
+  HttpMetrics();
+  HttpMetrics(const HttpMetrics&) = delete;
+  HttpMetrics& operator=(const HttpMetrics&) = delete;
+  ~HttpMetrics();
+
+  // `route` is empty if there is none.
+  void Observe(std::string_view method, std::string_view route, int status, double seconds);
+  std::string Render(bool is_ready) const;
 
  private:
   struct Series;

@@ -2,8 +2,10 @@
 
 import contextlib
 import fcntl
+import http.client
 import json
 import os
+import re
 import resource
 import signal
 import socket
@@ -263,6 +265,28 @@ def test_a_signal_stops_a_server_that_is_not_ready(hub, user, number):
     process.send_signal(number)
     assert process.wait(PATIENCE) == 0
     assert "Stopped before the server was ready" in log.read_text()
+
+
+def test_a_server_that_is_loading_says_so(hub, user):
+    hub.faults[FIRST] = [Fault(hold=100_000)]
+    _, log = user.start(("serve", "--port", "0", *DEVICE, *SMALL))
+    wait_until(lambda: user.partial_size(FIRST) == 100_000)
+    port = int(re.search(r"127.0.0.1:(\d+)/health answers 503", log.read_text())[1])
+
+    def get(path):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
+            connection.request("GET", path)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    for path in ("/health", "/v1/models"):
+        status, body = get(path)
+        assert (status, json.loads(body)["error"]["message"]) == (503, "The model is loading.")
+    assert "\nwinnow:ready 0\n" in get("/metrics")[1]
+    hub.release.set()
+    wait_until(lambda: "Listening on" in log.read_text())
+    assert get("/health") == (200, "")
+    assert "\nwinnow:ready 1\n" in get("/metrics")[1]
 
 
 def test_a_plan_downloads_no_weights(hub, user):

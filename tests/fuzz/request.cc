@@ -31,10 +31,14 @@ ServingOptions Options() {
 void Fuzz(std::string_view input) {
   static ServedModel model(Options());
   const std::string path(PopUntil("\n", input));
-  const HttpReply reply = Api(model).Handle({.method = "POST", .path = path, .body = std::string(input)}, [] {});
+  Api api({});
+  api.Open(model);
+  HttpRequest request{.method = "POST", .path = path, .body = std::string(input)};
+  api.Begin(request);
+  const HttpReply reply = api.Handle(request, [] {});
   if (const auto* response = std::get_if<HttpResponse>(&reply)) {
     WINNOW_CHECK(response->status != 500 && !model.engine().Failure());
-    WINNOW_CHECK(Json::accept(response->body));
+    WINNOW_CHECK(path == "/ping" || Json::accept(response->body));
   }
 }
 

@@ -4,10 +4,13 @@
 #include <optional>
 #include <string>
 
+#include "base/environment.h"
 #include "base/error.h"
+#include "base/log.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/supervisor.h"
 #include "cli/flags/model_flags.h"
+#include "cli/flags/values.h"
 #include "cli/flags/vllm_flags.h"
 #include "comm/cluster.h"
 #include "server/api.h"
@@ -26,6 +29,15 @@ void CheckKey(const std::string& key) {
   }
 }
 
+void ReadStatsInterval(LogOptions& options) try {
+  const std::optional<std::string> text = Variable("VLLM_LOG_STATS_INTERVAL");
+  if (!text) return;
+  options.stats_interval = std::chrono::duration<double>(ParseNumber(*text));
+  if (options.stats_interval.count() <= 0) throw Error("must be above 0, not {}", *text);
+} catch (const Error& error) {
+  throw Error("VLLM_LOG_STATS_INTERVAL {}", error.what());
+}
+
 class Serve : public Command {
  public:
   void Declare(const Flags& flags) override {
@@ -38,6 +50,7 @@ class Serve : public Command {
     if (server_.headless != (server_.cluster.host > 0)) {
       throw Error("--headless goes with a --node-rank above 0, and only then: host 0 alone serves HTTP");
     }
+    ReadStatsInterval(options_.api.log);
     Supervisor::TakeSignals();
     LogIdleVariables();
     options_.engine.log_plan = true;
@@ -51,17 +64,25 @@ class Serve : public Command {
  private:
   void Lead() {
     // First, so that a busy port does not waste the wait for the weights.
-    HttpServer server(server_.host, server_.port, server_.idle_timeout, server_.sse_keep_alive_interval);
+    HttpServer server(server_.host, server_.port, server_.tls, server_.idle_timeout, server_.sse_keep_alive_interval);
     options_.api.allowed_hosts.push_back(server.IsOnLoopback() ? server_.host : "*");
-    const std::unique_ptr<Cluster> cluster = JoinCluster();
-    Supervisor supervisor(cluster.get());
+    std::unique_ptr<Cluster> cluster;
     std::optional<ServedModel> model;
+    Api api(options_.api);
+    RunningServer running(server, api);
+    LogInfo("Until the model is ready, {}/health answers 503", server.Url());
+
+    cluster = JoinCluster();
+    Supervisor supervisor(cluster.get());
+    ServedModel* loaded = nullptr;
     supervisor.Prepare([&] {
       source_.Locate(options_);
-      model.emplace(options_);
+      loaded = &model.emplace(options_);
     });
-    Api api(*model);
-    supervisor.Serve(server, api, model->engine(), server_.shutdown_timeout);
+    KeepHeapsShrinking();
+    api.Open(*loaded);
+    LogInfo("Listening on {}", server.Url());
+    supervisor.Serve(running, loaded->engine(), options_.api.log, server_.shutdown_timeout);
   }
 
   void Follow() {

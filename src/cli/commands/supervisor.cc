@@ -14,11 +14,10 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/command.h"
+#include "server/stats_log.h"
 
 namespace winnow {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::milliseconds kPollPeriod{20};
 // For open streams to get their errors, and for a health check to see 503.
@@ -49,6 +48,23 @@ void ExitSoon(int status) {
 
 }  // namespace
 
+RunningServer::RunningServer(HttpServer& server, Api& api)
+    : server_(server), api_(api), serving_(std::async(std::launch::async, [&] { server.Run(api); })) {}
+
+RunningServer::~RunningServer() { server_.Stop(); }
+
+void RunningServer::Drain() {
+  api_.Drain();
+  server_.Drain();
+}
+
+bool RunningServer::HasStopped() const { return IsDone(serving_); }
+
+void RunningServer::Stop() {
+  server_.Stop();
+  serving_.get();
+}
+
 void Supervisor::TakeSignals() {
   for (const int number : {SIGINT, SIGTERM}) std::signal(number, [](int /*signal*/) { ++signals; });
   std::signal(SIGPIPE, SIG_IGN);  // The server outlives whatever reads its log.
@@ -70,13 +86,14 @@ void Supervisor::Prepare(const std::function<void()>& work) {
   _exit(LogEnd(cluster_ != nullptr ? cluster_->Failure() : std::nullopt, "Stopped before the server was ready"));
 }
 
-void Supervisor::Serve(HttpServer& server, HttpHandler& handler, const Engine& engine,
+void Supervisor::Serve(RunningServer& server, const Engine& engine, const LogOptions& log,
                        std::chrono::seconds drain_time) {
-  std::future<void> serving = std::async(std::launch::async, [&] { server.Run(handler); });
+  StatsLog stats(engine, log.stats_interval);
   bool draining = false;
   std::optional<std::string> failure;
   Clock::time_point deadline = Clock::time_point::max();
-  while (!IsDone(serving) && signals < 2 && Clock::now() < deadline) {
+  while (!server.HasStopped() && signals < 2 && Clock::now() < deadline) {
+    if (log.stats) stats.Tick();
     if (!draining && (signals > 0 || (cluster_ != nullptr && cluster_->IsAskedToStop()))) {
       LogInfo("Open requests have {} s to finish, or until a second signal", drain_time.count());
       server.Drain();
@@ -93,7 +110,6 @@ void Supervisor::Serve(HttpServer& server, HttpHandler& handler, const Engine& e
   if (cluster_ != nullptr) cluster_->Stop();
   ExitSoon(LogEnd(failure, "Stopping"));
   server.Stop();
-  serving.get();
   if (failure) throw ReportedFailure();
 }
 

@@ -2,12 +2,34 @@
 
 #include <chrono>
 #include <functional>
+#include <future>
 
 #include "comm/cluster.h"
 #include "engine/engine.h"
+#include "server/api.h"
 #include "server/http/server.h"
 
 namespace winnow {
+
+// Runs a server on a thread of its own, and stops it at the latest when this is destroyed.
+class RunningServer {
+ public:
+  RunningServer(HttpServer& server, Api& api);
+  RunningServer(const RunningServer&) = delete;
+  RunningServer& operator=(const RunningServer&) = delete;
+  ~RunningServer();
+
+  void Drain();
+  // Waits briefly for that.
+  bool HasStopped() const;
+  // Throws what the server did.
+  void Stop();
+
+ private:
+  HttpServer& server_;
+  Api& api_;
+  std::future<void> serving_;
+};
 
 // Decides when a server's process ends: at SIGINT or SIGTERM, when the engine fails, or when another host says so.
 // Serve and Follow then return, or throw the failure. A process that is still there a few seconds later is ended by
@@ -25,7 +47,7 @@ class Supervisor {
   void Prepare(const std::function<void()>& work);
 
   // After a signal, open requests get `drain_time` to finish, which a second one cuts short.
-  void Serve(HttpServer& server, HttpHandler& handler, const Engine& engine, std::chrono::seconds drain_time);
+  void Serve(RunningServer& server, const Engine& engine, const LogOptions& log, std::chrono::seconds drain_time);
   // On the hosts after the first. A signal asks host 0 to stop, and a second one stops all hosts at once.
   void Follow();
 

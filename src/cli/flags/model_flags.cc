@@ -61,7 +61,10 @@ void DeclareSource(const Flags& flags, ModelSource& source) {
 
 void DeclareWeights(const Flags& flags, EngineOptions& options) {
   flags.Value("--load-format", "FORMAT", "auto, safetensors, or dummy for random weights from config.json alone",
-              [&](Text value) { options.dummy_weights = ParseChoice(value, {"dummy", "auto", "safetensors"}) == 0; });
+              [&](Text value) {
+                options.dummy_weights = ParseChoice(value, {"dummy", "auto", "safetensors", "hf", "fastsafetensors",
+                                                            "runai_streamer", "instanttensor"}) == 0;
+              });
   flags.Value("--hf-overrides", "JSON", R"(Replace keys of config.json: {"num_hidden_layers":4})",
               [&](Text value) { options.hf_overrides = value; });
   flags.Value("--dtype", "TYPE", "Of activations: auto or bfloat16",
@@ -197,6 +200,18 @@ void DeclareHosts(const Flags& flags, ServerOptions& server) {
   flags.Switch("--headless", "Serve no HTTP. For every host but the first", server.headless);
 }
 
+void DeclareTls(const Flags& flags, TlsOptions& tls) {
+  const auto declare = [&](const char* name, const char* kind, const char* help, std::optional<std::string>& option) {
+    flags.Value(name, kind, help, [&option](Text value) { option = value; });
+  };
+  declare("--ssl-certfile", "FILE", "Serve HTTPS with this certificate and its chain", tls.certfile);
+  declare("--ssl-keyfile", "FILE", "Its key (in the same file)", tls.keyfile);
+  declare("--ssl-ca-certs", "FILE", "The authorities by which to check clients' certificates", tls.ca_certs);
+  flags.Value("--ssl-cert-reqs", "N", "A client's certificate is 0: ignored, 1: checked if given, 2: required (0)",
+              [&](Text value) { tls.cert_reqs = ParseInt(value, 0, 2); });
+  declare("--ssl-ciphers", "LIST", "For TLS 1.2, in OpenSSL's form", tls.ciphers);
+}
+
 void DeclareModel(const Flags& flags, ModelSource& source, EngineOptions& options) {
   DeclareSource(flags.Under("Model"), source);
   DeclareWeights(flags.Under("Model"), options);
@@ -241,6 +256,7 @@ void DeclareServerFlags(const Flags& flags, ServerOptions& server, ServingOption
               fmt::format("A stream is silent for at most so long; 0 sends nothing ({})",
                           server.sse_keep_alive_interval.count()),
               [&](Text value) { server.sse_keep_alive_interval = std::chrono::seconds(ParseInt(value, 0)); });
+  DeclareTls(flags, server.tls);
   DeclareHosts(flags, server);
 }
 

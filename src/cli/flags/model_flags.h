@@ -8,6 +8,7 @@
 #include "comm/cluster.h"
 #include "engine/options.h"
 #include "server/generation/served_model.h"
+#include "server/http/tls.h"
 
 // The flags that commands share. They have vLLM's names wherever vLLM has them.
 namespace winnow {
@@ -19,6 +20,7 @@ struct ServerOptions {
   std::chrono::seconds idle_timeout{120};
   std::chrono::seconds sse_keep_alive_interval{10};
   ClusterOptions cluster;
+  TlsOptions tls;
   bool headless = false;
 };
 

@@ -9,6 +9,7 @@
 
 #include "base/environment.h"
 #include "cli/flags/values.h"
+#include "text/reply/parser.h"
 
 namespace winnow {
 namespace {
@@ -54,7 +55,8 @@ std::vector<std::string> ParseStrings(Text text) {
 
 void DeclareAccess(const Flags& flags, ApiOptions& options) {
   if (const auto key = VariableEvenIfEmpty("VLLM_API_KEY")) options.api_keys = {*key};
-  flags.List("--api-key", "KEY", "All routes but /health and /metrics need one ($VLLM_API_KEY)", options.api_keys);
+  flags.List("--api-key", "KEY", "All routes but /health, /ping and /metrics need one ($VLLM_API_KEY)",
+             options.api_keys);
   const auto list = [&](const char* name, const char* help, auto& values) {
     flags.Value(name, "JSON", help, [&values](Text value) { values = ParseStrings(value); });
   };
@@ -81,6 +83,36 @@ void DeclareExtras(const Flags& flags, ApiOptions& options) {
                options.return_tokens_as_token_ids);
 }
 
+void DeclareLog(const Flags& flags, LogOptions& options) {
+  flags.Disabling("--disable-uvicorn-access-log", "Log no line for each request", options.requests);
+  flags.Value("--uvicorn-log-level", "LEVEL", "From warning up, the same (info)", [&](Text value) {
+    if (ParseChoice(value, {"trace", "debug", "info", "warning", "error", "critical"}) > 2) options.requests = false;
+  });
+  flags.Value("--disable-access-log-for-endpoints", "PATH,...", "Or none for these paths", [&](Text value) {
+    for (const std::string_view path : SplitList(value)) {
+      const size_t start = path.find_first_not_of(' ');
+      if (start != std::string_view::npos)
+        options.quiet_paths.emplace_back(path.substr(start, path.find_last_not_of(' ') + 1 - start));
+    }
+  });
+  flags.Switch("--enable-log-requests", "Also log the start of each request's body, with users' text", options.bodies);
+  flags.Value("--max-log-len", "N", "At most so many bytes of it",
+              [&](Text value) { options.body_bytes = ParseInt(value, 0); });
+  flags.Disabling("--disable-log-stats", "Log no throughput every $VLLM_LOG_STATS_INTERVAL seconds (10)",
+                  options.stats);
+}
+
+// vLLM needs to be told the marks that winnow always takes.
+void CheckReasoningConfig(Text text) {
+  const Json config = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!config.is_object()) throw Error("must be a JSON object, not '{}'", text);
+  const Json usual = {{"reasoning_start_str", kThinkOpen}, {"reasoning_end_str", kThinkClose}};
+  for (const auto& [key, value] : config.items()) {
+    if (value == "" || (usual.contains(key) && usual[key] == value)) continue;
+    throw Error("is supported only as {}, but has {}", DumpJson(usual), key);
+  }
+}
+
 }  // namespace
 
 void DeclareProtocolFlags(const Flags& flags, ServingOptions& options) {
@@ -88,6 +120,9 @@ void DeclareProtocolFlags(const Flags& flags, ServingOptions& options) {
   DeclareReply(flags, options.chat);
   DeclareAccess(flags, options.api);
   DeclareExtras(flags, options.api);
+  DeclareLog(flags, options.api.log);
+  flags.Value("--reasoning-config", "JSON", "Only with the marks <think> and </think>, which are always used",
+              CheckReasoningConfig);
 }
 
 }  // namespace winnow

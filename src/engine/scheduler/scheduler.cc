@@ -241,6 +241,7 @@ void Scheduler::Absorb(const Step& step, std::vector<Outcome> outcomes) {
 }
 
 void Scheduler::Retire(const Step& step) {
+  stats_.OnStep(step);
   in_flight_.all -= step.split_off ? 0 : 1;
   in_flight_.with_prefill -= step.IsDecodeOnly() ? 0 : 1;
   for (const Entry& entry : step.entries) {

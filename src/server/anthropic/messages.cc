@@ -43,8 +43,8 @@ Json UsageJson(const Usage& usage) {
 
 class MessageWriter : public BlockWriter {
  public:
-  explicit MessageWriter(const ServedModel& model)
-      : message_({{"id", NewId("msg_")},
+  MessageWriter(const ServedModel& model, const Caller& caller)
+      : message_({{"id", caller.ReplyId("msg_")},
                   {"type", "message"},
                   {"role", "assistant"},
                   {"model", model.names().front()},
@@ -124,7 +124,7 @@ class MessageWriter : public BlockWriter {
 
 }  // namespace
 
-HttpReply StartMessage(ServedModel& model, const JsonObject& fields, const std::function<void()>& wake) try {
+HttpReply StartMessage(ServedModel& model, const JsonObject& fields, const Caller& caller) try {
   fields.Require("max_tokens");
   // The request has only the newest turn. On this code, Anthropic's SDK sends the whole conversation instead.
   if (const auto thread = fields.Find<JsonObject>("thread"); thread && thread->Find<std::string>("type") != "create") {
@@ -136,7 +136,7 @@ HttpReply StartMessage(ServedModel& model, const JsonObject& fields, const std::
   GenerationRequest request = ReadChatRequest(JsonObject(chat), model);
   if (const std::optional<Failure> overflow = FitToContext(model, request)) return AnthropicError(*overflow);
   if (request.grammar && request.grammar->field == "response_format") request.grammar->field = "output_config.format";
-  return StartReply(model, fields, std::move(request), std::make_unique<MessageWriter>(model), wake);
+  return StartReply(model, fields, std::move(request), std::make_unique<MessageWriter>(model, caller), caller);
 } catch (const FieldError& error) {
   throw Renamed(error, {{"prompt", "messages"},
                         {"stop", "stop_sequences"},

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <functional>
-
 #include "base/json.h"
 #include "server/generation/served_model.h"
 #include "server/http/server.h"
@@ -11,7 +9,7 @@
 namespace winnow {
 
 // POST /v1/messages and /v1/messages/count_tokens. They throw FieldError.
-HttpReply StartMessage(ServedModel& model, const JsonObject& fields, const std::function<void()>& wake);
+HttpReply StartMessage(ServedModel& model, const JsonObject& fields, const Caller& caller);
 HttpResponse CountMessageTokens(const ServedModel& model, const JsonObject& fields);
 
 HttpResponse AnthropicError(const Failure& failure);

@@ -1,5 +1,6 @@
 #include "server/generation/generation.h"
 
+#include <algorithm>
 #include <iterator>
 #include <utility>
 
@@ -13,6 +14,10 @@ Backlog::Share TakeShare(Backlog& backlog, const GenerationRequest& request) {
   size_t tokens = request.other_bytes / sizeof(int32_t);
   for (const std::vector<int32_t>& prompt : request.prompts) tokens += prompt.size() * request.n;
   return {backlog, request.prompts.size() * request.n, tokens, request.n > 1 ? "n" : "prompt"};
+}
+
+void KeepEarlier(std::optional<Clock::time_point> time, std::optional<Clock::time_point>& earliest) {
+  if (time && (!earliest || time < earliest)) earliest = time;
 }
 
 }  // namespace
@@ -40,7 +45,20 @@ Generation::Generation(ServedModel& model, GenerationRequest request, std::funct
   }
 }
 
-Generation::~Generation() { Abandon(); }
+Generation::~Generation() {
+  Abandon();
+  if (finished_choices_ == 0) return;  // It never started.
+  GenerationSummary summary{usage_.prompt_tokens, usage_.cached_tokens, usage_.completion_tokens};
+  summary.finish = worst_finish_;
+  int longest = 0;
+  for (const Choice& choice : choices_) {
+    KeepEarlier(choice.history.scheduled, summary.scheduled);
+    KeepEarlier(choice.history.first_token, summary.first_token);
+    longest = std::max(longest, choice.history.generation_tokens);
+  }
+  if (worst_finish_ != FinishReason::kError) model_.metrics().ObserveLongestChoice(longest);
+  if (request_.record) request_.record->set_generation(summary);
+}
 
 Request Generation::ChoiceRequest(int index) const {
   Request request = request_.settings;
@@ -123,6 +141,8 @@ void Generation::End(Choice& choice, FinishReason reason) {
   model_.engine().Cancel(*choice.id);  // Does nothing if it was the engine that ended it.
   choice.id.reset();
   ++finished_choices_;
+  worst_finish_ = std::max(worst_finish_, reason);
+  if (reason == FinishReason::kCancelled) choice.history.last_update = Clock::now();
   model_.metrics().ObserveFinish(choice.history, reason);
 }
 

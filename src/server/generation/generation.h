@@ -62,6 +62,7 @@ class Generation {
   std::shared_ptr<UpdateQueue> update_queue_;  // Shared with the engine's callbacks, which may outlive this.
   std::vector<Choice> choices_;
   size_t finished_choices_ = 0;
+  FinishReason worst_finish_ = FinishReason::kStop;
   Usage usage_;
 };
 

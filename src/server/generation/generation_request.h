@@ -12,6 +12,7 @@
 #include "server/generation/served_model.h"
 #include "server/generation/token_rules.h"
 #include "server/metrics.h"
+#include "server/request_log.h"
 #include "text/reply/parser.h"
 #include "text/stop_matcher.h"
 
@@ -25,6 +26,7 @@ struct PendingGrammar {
 // What every protocol and command asks for.
 struct GenerationRequest {
   Clock::time_point arrived = Clock::now();
+  std::shared_ptr<RequestRecord> record;  // Null unless it came by HTTP.
   std::vector<std::vector<int32_t>> prompts;
   int n = 1;         // Choices for each prompt. Those of prompt p have the indices p * n and up.
   Request settings;  // For every choice, but for its prompt, number and masks.

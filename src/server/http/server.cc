@@ -2,6 +2,7 @@
 #include "server/http/server.h"
 
 #include <malloc.h>
+#include <poll.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -19,6 +20,7 @@
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/redirect_error.hpp>
+#include <boost/asio/ssl/stream.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <boost/asio/thread_pool.hpp>
 #include <boost/asio/use_awaitable.hpp>
@@ -31,6 +33,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/stall_timer.h"
+#include "server/request_log.h"
 
 namespace winnow {
 namespace {
@@ -44,8 +47,6 @@ using boost::beast::read_size;
 using boost::system::error_code;
 using boost::system::system_error;
 
-using Clock = std::chrono::steady_clock;
-
 constexpr uint64_t kMaxBodyBytes = uint64_t{64} << 20;  // A prompt of a million tokens takes about 8 MB.
 constexpr uint64_t kMaxHeldBytes = 8 * kMaxBodyBytes;   // Of the bodies that are arriving, being read or leaving.
 constexpr uint32_t kMaxHeaderBytes = uint32_t{64} << 10;
@@ -53,6 +54,7 @@ constexpr uint64_t kPieceBytes = uint64_t{64} << 10;  // Each piece of a body mu
 constexpr size_t kReadAheadBytes = size_t{16} << 10;
 static_assert(kPieceBytes <= kMaxHeaderBytes, "The input buffer must hold a piece.");
 constexpr auto kAcceptPause = std::chrono::milliseconds(100);
+constexpr auto kInterruptTime = std::chrono::seconds(1);  // For clients to take their errors.
 constexpr auto kSweepPeriod = std::chrono::milliseconds(100);
 
 // Beast's own body reserves the length that a client announces, before any of it has come.
@@ -124,6 +126,7 @@ struct Workers {
 struct Service {
   HttpHandler& handler;
   Workers& workers;
+  asio::ssl::context* tls;  // Null for plain HTTP.
   std::chrono::seconds idle_timeout;
   std::chrono::seconds keep_alive_interval;
   uint64_t held_bytes = 0;
@@ -134,19 +137,27 @@ struct Service {
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(tcp::socket socket, Service& service)
-      : socket_(std::move(socket)), alarm_(socket_.get_executor()), service_(service), handler_(service.handler) {}
+      : socket_(std::move(socket)), alarm_(socket_.get_executor()), service_(service), handler_(service.handler) {
+    if (service.tls != nullptr) tls_.emplace(socket_, *service.tls);
+  }
 
   awaitable<void> Serve() {
     socket_.set_option(tcp::no_delay(true));
     socket_.non_blocking(true);
+    if (tls_) {
+      AwaitClient();
+      co_await tls_->async_handshake(asio::ssl::stream_base::server, use_awaitable);
+    }
     do {
       HttpRequest request;
       std::optional<HttpResponse> refusal = co_await Read(request);
       if (refusal) co_return co_await Dismiss(std::move(*refusal));
       answering_ = true;
       co_await Answer(std::move(request));
+      record_.reset();
       answering_ = false;
     } while (keep_alive_ && socket_.is_open());
+    co_await EndTls();
   }
 
   bool answering() const { return answering_; }
@@ -156,6 +167,19 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void CloseWhenIdle() {
     keep_alive_ = false;
     if (!answering_) Close();
+  }
+
+  void Interrupt() {
+    interrupted_ = true;
+    CloseWhenIdle();
+    Wake();
+  }
+
+  // What a TLS client sends cannot be read ahead while a write is under way, so its hang-up is polled for.
+  void CheckTlsHangUp() {
+    if (!tls_ || !watching_ || !socket_.is_open()) return;
+    pollfd watched{.fd = socket_.native_handle(), .events = POLLRDHUP};
+    if (poll(&watched, 1, 0) > 0) Close();
   }
 
   // A read is only cancelled at first, so that the client can be told why.
@@ -173,6 +197,21 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
  private:
+  // Starts an operation on the socket, or on TLS over it.
+  auto OnStream(const auto& start) { return tls_ ? start(*tls_) : start(socket_); }
+
+  awaitable<size_t> WriteAll(asio::const_buffer bytes) {
+    return OnStream([&](auto& stream) { return asio::async_write(stream, bytes, use_awaitable); });
+  }
+
+  // Sends TLS's notice of the end, without waiting for the client's.
+  awaitable<void> EndTls() {
+    if (!tls_ || !socket_.is_open()) co_return;
+    SSL_set_shutdown(tls_->native_handle(), SSL_RECEIVED_SHUTDOWN);
+    AwaitClient();
+    co_await tls_->async_shutdown(use_awaitable);
+  }
+
   void AwaitClient() {
     waiting_.emplace();
     timed_out_ = false;
@@ -189,7 +228,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
       if (taken + (unfinished ? input_.size() + 1 : 0) > kMaxHeaderBytes) co_return http::error::header_limit;
       if (!unfinished) break;
       const auto room = input_.prepare(read_size(input_, kPieceBytes));
-      input_.commit(co_await socket_.async_read_some(room, asio::redirect_error(use_awaitable, error)));
+      const auto read = [&](auto& stream) {
+        return stream.async_read_some(room, asio::redirect_error(use_awaitable, error));
+      };
+      input_.commit(co_await OnStream(read));
     }
     co_return error;
   }
@@ -205,12 +247,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
     AwaitClient();
     error_code error = co_await ReadHead(parser);
     CopyHead(message, request);
-    headers_ = handler_.Headers(request);
+    if (!parser.got_some()) throw system_error(error);
+    headers_ = handler_.Begin(request);
+    record_ = request.record;
     head_only_ = message.method() == http::verb::head;
     if (auto refusal = error ? std::nullopt : handler_.Screen(request)) co_return refusal;
     if (!error && boost::beast::iequals(message[http::field::expect], "100-continue")) {
       constexpr std::string_view kContinue = "HTTP/1.1 100 Continue\r\n\r\n";
-      co_await asio::async_write(socket_, asio::buffer(kContinue), use_awaitable);
+      co_await WriteAll(asio::buffer(kContinue));
     }
     for (uint64_t next_piece = 0; !error && !parser.is_done();) {
       if (held_bytes_ >= next_piece) {
@@ -219,7 +263,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
       }
       // Beast reads as much as the buffer has room for, which would otherwise stay at 512 bytes.
       input_.reserve(std::min(parser.content_length().value_or(kPieceBytes), kPieceBytes));
-      co_await http::async_read_some(socket_, input_, parser, asio::redirect_error(use_awaitable, error));
+      const auto read = [&](auto& stream) {
+        return http::async_read_some(stream, input_, parser, asio::redirect_error(use_awaitable, error));
+      };
+      co_await OnStream(read);
       Hold(message.body().size());
       if (error == http::error::bad_alloc || (service_.held_bytes > kMaxHeldBytes && held_bytes_ > kPieceBytes)) {
         co_return handler_.Refuse(request, 503, "Too many large requests and replies are under way. Try again.");
@@ -227,7 +274,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     }
     waiting_.reset();
 
-    if (error && timed_out_ && parser.got_some()) {
+    if (error && timed_out_) {
       co_return handler_.Refuse(request, 408,
                                 fmt::format("The request has stopped arriving for {} s, which is the --idle-timeout.",
                                             service_.idle_timeout.count()));
@@ -255,6 +302,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Closing with input unread would reset the connection, and a client that is still sending would lose the response.
   awaitable<void> Dismiss(HttpResponse refusal) {
     co_await Write(std::move(refusal));
+    record_.reset();
+    co_await EndTls();
     socket_.shutdown(tcp::socket::shutdown_send);
     AwaitClient();
     for (;;) {
@@ -285,7 +334,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (!std::holds_alternative<HttpResponse>(reply)) StartWatching();
     while (auto* deferred = std::get_if<std::unique_ptr<DeferredResponse>>(&reply)) {
       if (!socket_.is_open()) co_return;
-      auto poll = [deferred] { return (*deferred)->Poll(); };
+      auto poll = [deferred, interrupted = interrupted_] {
+        std::optional<HttpReply> ready = (*deferred)->Poll();
+        if (!ready && interrupted) ready = (*deferred)->Interrupt();
+        return ready;
+      };
       std::optional<HttpReply> next = co_await RunOn(service_.workers.replies, poll);
       if (next) {
         reply = std::move(*next);
@@ -305,6 +358,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Without a `length` the body comes in chunks. An HTTP/1.0 proxy then learns of its end when the connection closes.
   http::response<http::empty_body> Head(int status, std::string_view content_type, std::optional<size_t> length) {
     http::response<http::empty_body> head;
+    record_->set_status(status);
     head.version(version_);
     head.result(status);
     head.set(http::field::content_type, content_type);
@@ -350,6 +404,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       return stream.Poll(events);
     };
     for (bool more = true; more && socket_.is_open();) {
+      if (interrupted_) stream.Interrupt();
       if (on_worker) {
         more = co_await RunOn(service_.workers.replies, poll);
       } else {
@@ -375,14 +430,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
     Hold(bytes.size());
     for (size_t sent = 0; sent < bytes.size(); sent += kPieceBytes) {
       AwaitClient();
-      co_await asio::async_write(socket_, asio::buffer(asio::buffer(bytes) + sent, kPieceBytes), use_awaitable);
+      co_await WriteAll(asio::buffer(asio::buffer(bytes) + sent, kPieceBytes));
     }
     waiting_.reset();
     Hold(0);
   }
 
   void StartWatching() {
-    if (!std::exchange(watching_, true)) WatchForHangUp();
+    if (!std::exchange(watching_, true) && !tls_) WatchForHangUp();
   }
 
   // A write would reveal a hang-up too, but nothing is written during a prefill, or before a whole response is ready.
@@ -418,6 +473,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   tcp::socket socket_;
+  std::optional<asio::ssl::stream<tcp::socket&>> tls_;
   asio::steady_timer alarm_;  // Cancelling it ends a Sleep.
   Service& service_;
   HttpHandler& handler_;
@@ -425,8 +481,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::optional<StallTimer> waiting_;                 // For the read or the write that is under way.
   std::stop_source hang_up_;
   bool timed_out_ = false;
+  bool interrupted_ = false;
 
   // Of the request being answered.
+  std::shared_ptr<RequestRecord> record_;
   HttpHeaders headers_;  // For the response.
   uint64_t held_bytes_ = 0;
   unsigned version_ = 11;
@@ -438,14 +496,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool woken_ = false;
 };
 
+}  // namespace
+
 // Left alone, glibc raises both thresholds for good once a large block is freed. Each thread's heap then keeps
 // megabytes at its end, out of malloc_trim's reach.
 void KeepHeapsShrinking() {
   mallopt(M_TRIM_THRESHOLD, 128 << 10);
   mallopt(M_MMAP_THRESHOLD, 4 << 20);
 }
-
-}  // namespace
 
 void RaiseOpenFileLimit() {
   rlimit limit{};
@@ -456,49 +514,61 @@ void RaiseOpenFileLimit() {
 
 class HttpServer::Listener {
  public:
-  Listener(const std::string& host, int port, std::chrono::seconds idle_timeout,
+  Listener(const std::string& host, int port, const TlsOptions& tls, std::chrono::seconds idle_timeout,
            std::chrono::seconds keep_alive_interval)
       : idle_timeout_(idle_timeout), keep_alive_interval_(keep_alive_interval) {
+    if (TlsContext context = MakeTlsContext(tls)) tls_.emplace(context.release());
     try {
       const tcp::endpoint endpoint = *tcp::resolver(network_).resolve(host, std::to_string(port)).begin();
       acceptor_.open(endpoint.protocol());
-      // Reuse gets past a predecessor's closing connections. Left on, it would let a rival bind while the model loads.
-      acceptor_.set_option(tcp::acceptor::reuse_address(true));
+      acceptor_.set_option(tcp::acceptor::reuse_address(true));  // To get past a predecessor's closing connections.
       acceptor_.bind(endpoint);
-      acceptor_.set_option(tcp::acceptor::reuse_address(false));
+      acceptor_.listen();
+      endpoint_ = acceptor_.local_endpoint();
     } catch (const system_error& error) {
       throw Error("Cannot listen on {} port {}: {}. Choose another --host or --port.", host, port,
                   error.code().message());
     }
   }
 
-  bool IsOnLoopback() const { return acceptor_.local_endpoint().address().is_loopback(); }
+  bool IsOnLoopback() const { return endpoint_.address().is_loopback(); }
+
+  std::string Url() const {
+    const std::string address = endpoint_.address().to_string();
+    return fmt::format("{}://{}:{}", tls_ ? "https" : "http",
+                       endpoint_.address().is_v6() ? "[" + address + "]" : address, endpoint_.port());
+  }
 
   void Run(HttpHandler& handler) {
     RaiseOpenFileLimit();
-    KeepHeapsShrinking();
-    acceptor_.set_option(tcp::acceptor::reuse_address(true));
-    acceptor_.listen();
-    LogInfo("Listening on {}", Url());
-
-    Service service{handler, workers_, idle_timeout_, keep_alive_interval_};
+    Service service{handler, workers_, tls_ ? &*tls_ : nullptr, idle_timeout_, keep_alive_interval_};
     asio::co_spawn(network_, Accept(service), LogFailure);
     asio::co_spawn(network_, Sweep(service), LogFailure);
     network_.run();
   }
 
-  void Shut(void (Connection::*close)()) {
-    asio::post(network_, [this, close] {
-      acceptor_.close();
-      for (const auto& connection : connections_) (*connection.*close)();
+  void Drain() {
+    asio::post(network_, [this] {
+      for (const auto& connection : connections_) connection->CloseWhenIdle();
+      awaited_ = connections_;
+      StopIfDrained();
     });
   }
 
+  void Stop() {
+    asio::post(network_, [this] { Interrupt(); });
+  }
+
  private:
-  std::string Url() const {
-    const tcp::endpoint endpoint = acceptor_.local_endpoint();
-    const std::string address = endpoint.address().to_string();
-    return fmt::format("http://{}:{}", endpoint.address().is_v6() ? "[" + address + "]" : address, endpoint.port());
+  void StopIfDrained() {
+    if (awaited_ && awaited_->empty()) Interrupt();
+  }
+
+  void Interrupt() {
+    if (!acceptor_.is_open()) return;
+    acceptor_.close();
+    closing_time_ = Clock::now() + kInterruptTime;
+    for (const auto& connection : connections_) connection->Interrupt();
   }
 
   awaitable<void> Accept(Service& service) {
@@ -520,7 +590,11 @@ class HttpServer::Listener {
   awaitable<void> Sweep(Service& service) {
     asio::steady_timer timer(network_);
     while (acceptor_.is_open() || !connections_.empty()) {
-      for (const auto& connection : connections_) connection->EnforceDeadline();
+      const bool is_closing = Clock::now() >= closing_time_;
+      for (const auto& connection : connections_) {
+        connection->CheckTlsHangUp();
+        is_closing ? connection->Close() : connection->EnforceDeadline();
+      }
       // Otherwise each thread's heap keeps the most that it has ever held.
       if (service.worked && std::ranges::none_of(connections_, &Connection::answering)) {
         service.worked = false;
@@ -538,29 +612,37 @@ class HttpServer::Listener {
       connection->Close();
       connection->Hold(0);
       connections_.erase(connection);
+      if (awaited_) awaited_->erase(connection);
+      StopIfDrained();
     });
   }
 
   std::chrono::seconds idle_timeout_;
   std::chrono::seconds keep_alive_interval_;
+  std::optional<asio::ssl::context> tls_;
   asio::io_context network_{1};
   Workers workers_;
   tcp::acceptor acceptor_{network_};
+  tcp::endpoint endpoint_;
   std::unordered_set<std::shared_ptr<Connection>> connections_;
+  std::optional<decltype(connections_)> awaited_;  // Those that were open when draining began.
+  Clock::time_point closing_time_ = Clock::time_point::max();
 };
 
-HttpServer::HttpServer(const std::string& host, int port, std::chrono::seconds idle_timeout,
+HttpServer::HttpServer(const std::string& host, int port, const TlsOptions& tls, std::chrono::seconds idle_timeout,
                        std::chrono::seconds keep_alive_interval)
-    : listener_(std::make_unique<Listener>(host, port, idle_timeout, keep_alive_interval)) {}
+    : listener_(std::make_unique<Listener>(host, port, tls, idle_timeout, keep_alive_interval)) {}
 
 HttpServer::~HttpServer() = default;
 
 bool HttpServer::IsOnLoopback() const { return listener_->IsOnLoopback(); }
 
+std::string HttpServer::Url() const { return listener_->Url(); }
+
 void HttpServer::Run(HttpHandler& handler) { listener_->Run(handler); }
 
-void HttpServer::Drain() { listener_->Shut(&Connection::CloseWhenIdle); }
+void HttpServer::Drain() { listener_->Drain(); }
 
-void HttpServer::Stop() { listener_->Shut(&Connection::Close); }
+void HttpServer::Stop() { listener_->Stop(); }
 
 }  // namespace winnow

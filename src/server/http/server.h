@@ -10,6 +10,8 @@
 #include <string_view>
 #include <variant>
 
+#include "server/http/tls.h"
+
 // An HTTP/1.1 server. One network thread serves every connection, and a few workers do what may take long.
 //
 // Replies are pulled, not pushed: their producer only calls `wake`, and the server polls them when the client can take
@@ -18,12 +20,15 @@ namespace winnow {
 
 using HttpHeaders = std::map<std::string, std::string, std::less<>>;  // By lower-case name.
 
+class RequestRecord;
+
 struct HttpRequest {
   std::string method;
   std::string path;  // Without the query.
   HttpHeaders headers;
   std::string body;
   std::stop_token hang_up;
+  std::shared_ptr<RequestRecord> record;  // See HttpHandler::Begin.
 
   // Empty if it is absent.
   std::string_view Header(std::string_view name) const {
@@ -48,6 +53,8 @@ class EventStream {
   virtual bool Poll(std::string& events) = 0;
   // Has the next poll tell the client, and any proxy, that the silent stream is alive.
   virtual void KeepAlive() = 0;
+  // Has the next polls end the stream with an error, since the server is stopping.
+  virtual void Interrupt() = 0;
 };
 
 class DeferredResponse;
@@ -58,14 +65,17 @@ class DeferredResponse {
  public:
   virtual ~DeferredResponse() = default;
   virtual std::optional<HttpReply> Poll() = 0;
+  // The response in its place, since the server is stopping.
+  virtual HttpResponse Interrupt() = 0;
 };
 
 class HttpHandler {
  public:
   virtual ~HttpHandler() = default;
 
-  // These come before the body is read: headers for whatever response the request gets, and a refusal to read it.
-  virtual HttpHeaders Headers(const HttpRequest& request) = 0;
+  // These come before the body is read. The first gives the request its record, which the server keeps until the
+  // response has gone, and returns headers for whatever that is. The second may refuse to read the body.
+  virtual HttpHeaders Begin(HttpRequest& request) = 0;
   virtual std::optional<HttpResponse> Screen(const HttpRequest& request) = 0;
 
   // Runs on a worker if the request has a body, and otherwise on the network thread. While the reply exists, any thread
@@ -78,25 +88,28 @@ class HttpHandler {
 
 // Each stream holds a socket, and the usual soft limit is 1,024.
 void RaiseOpenFileLimit();
+// Lets the memory of large requests go back to the system. It slows large allocations, so it comes after loading.
+void KeepHeapsShrinking();
 
 class HttpServer {
  public:
-  // Takes the address, but refuses connections until Run. Port 0 is any free one. Throws Error if it cannot be had.
+  // Listens at once. Port 0 is any free one. Throws Error if it cannot be had.
   // A client may keep the server waiting for `idle_timeout` at a time, whether to read or to write. A stream is
   // silent for at most `keep_alive_interval`, unless that is zero.
-  HttpServer(const std::string& host, int port, std::chrono::seconds idle_timeout,
+  HttpServer(const std::string& host, int port, const TlsOptions& tls, std::chrono::seconds idle_timeout,
              std::chrono::seconds keep_alive_interval);
   HttpServer(const HttpServer&) = delete;
   HttpServer& operator=(const HttpServer&) = delete;
   ~HttpServer();
 
   bool IsOnLoopback() const;
+  std::string Url() const;
 
-  // Logs the address and serves on this thread, until it takes no new connections and the last has closed.
+  // Serves on this thread, until it has stopped.
   void Run(HttpHandler& handler);
 
-  // These take no new connections or requests. Drain lets the open requests finish, and Stop hangs up on them. Any
-  // thread may call them.
+  // Drain stops once the requests that are open now have been answered. Until then it still takes new ones, for the
+  // handler to refuse. Stop ends the open ones with an error. Any thread may call them.
   void Drain();
   void Stop();
 

@@ -16,8 +16,8 @@ namespace {
 
 class ChatWriter : public ChoicesWriter {
  public:
-  ChatWriter(const ServedModel& model, const JsonObject& fields, const GenerationRequest& request)
-      : ChoicesWriter({"chatcmpl-", "chat.completion", "chat.completion.chunk"}, model, fields),
+  ChatWriter(const ServedModel& model, const JsonObject& fields, const Caller& caller, const GenerationRequest& request)
+      : ChoicesWriter({"chatcmpl-", "chat.completion", "chat.completion.chunk"}, model, fields, caller),
         tokenizer_(model.RequireTokenizer("messages")),
         logprobs_(request.settings.logprobs.has_value()),
         token_ids_(fields.Find<bool>("return_token_ids").value_or(false)),
@@ -145,13 +145,13 @@ std::optional<int> ReadTopLogprobs(const JsonObject& fields, int most) {
 
 }  // namespace
 
-HttpReply StartChatCompletion(ServedModel& model, const JsonObject& fields, const std::function<void()>& wake) try {
+HttpReply StartChatCompletion(ServedModel& model, const JsonObject& fields, const Caller& caller) try {
   RefuseUnsupportedChatFields(fields);
   GenerationRequest request = ReadChatRequest(fields, model);
   request.settings.logprobs = ReadTopLogprobs(fields, model.info().max_logprobs);
   request.settings.prompt_logprobs = ReadPromptLogprobs(fields, model);
-  auto writer = std::make_unique<ChatWriter>(model, fields, request);
-  return StartReply(model, fields, std::move(request), std::move(writer), wake);
+  auto writer = std::make_unique<ChatWriter>(model, fields, caller, request);
+  return StartReply(model, fields, std::move(request), std::move(writer), caller);
 } catch (const FieldError& error) {
   const char* limit = fields.Find("max_completion_tokens") != nullptr ? "max_completion_tokens" : "max_tokens";
   throw Renamed(error, {{"prompt", "messages"}, {"max_tokens", limit}});

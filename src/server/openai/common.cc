@@ -29,9 +29,10 @@ HttpResponse OpenAiError(const Failure& failure) {
   return {.status = failure.status, .body = DumpJson({{"error", error}})};
 }
 
-ChoicesWriter::ChoicesWriter(const Names& names, const ServedModel& model, const JsonObject& fields)
+ChoicesWriter::ChoicesWriter(const Names& names, const ServedModel& model, const JsonObject& fields,
+                             const Caller& caller)
     : names_(names),
-      id_(NewId(names.id_prefix)),
+      id_(caller.ReplyId(names.id_prefix)),
       created_(std::time(nullptr)),
       model_(model),
       tokens_as_ids_(fields.Find<bool>("return_tokens_as_token_ids").value_or(model.api().return_tokens_as_token_ids)),

@@ -25,7 +25,7 @@ class ChoicesWriter : public ReplyWriter {
   };
 
   // Reads stream_options and return_tokens_as_token_ids.
-  ChoicesWriter(const Names& names, const ServedModel& model, const JsonObject& fields);
+  ChoicesWriter(const Names& names, const ServedModel& model, const JsonObject& fields, const Caller& caller);
 
   void Whole(std::span<const ChoiceEvent> choices, const Usage& usage) final;
   HttpResponse Fail(const Failure& failure) final { return OpenAiError(failure); }

@@ -24,9 +24,9 @@ int64_t CountCharacters(std::string_view utf8) {
 class CompletionWriter : public ChoicesWriter {
  public:
   // `echoes` has each prompt's text if it is to be echoed, and is otherwise empty.
-  CompletionWriter(const ServedModel& model, const JsonObject& fields, const GenerationRequest& request,
-                   std::vector<std::string> echoes)
-      : ChoicesWriter({"cmpl-", "text_completion", "text_completion"}, model, fields),
+  CompletionWriter(const ServedModel& model, const JsonObject& fields, const Caller& caller,
+                   const GenerationRequest& request, std::vector<std::string> echoes)
+      : ChoicesWriter({"cmpl-", "text_completion", "text_completion"}, model, fields, caller),
         n_(request.n),
         echoes_(std::move(echoes)),
         logprobs_(request.settings.logprobs.has_value()),
@@ -121,7 +121,7 @@ std::string Decode(const ServedModel& model, std::span<const int32_t> tokens) {
 
 }  // namespace
 
-HttpReply StartCompletion(ServedModel& model, const JsonObject& fields, const std::function<void()>& wake) {
+HttpReply StartCompletion(ServedModel& model, const JsonObject& fields, const Caller& caller) {
   fields.Refuse({{"prompt_embeds"}, {"suffix", R"("")"}});
   GenerationRequest request = ReadGenerationRequest(fields, model);
   const bool echo = fields.Find<bool>("echo").value_or(false);
@@ -145,8 +145,8 @@ HttpReply StartCompletion(ServedModel& model, const JsonObject& fields, const st
     request.grammar = CompileGrammar(*format->structure, format->field, model);
     request.skip_special_tokens = false;
   }
-  auto writer = std::make_unique<CompletionWriter>(model, fields, request, std::move(echoes));
-  return StartReply(model, fields, std::move(request), std::move(writer), wake);
+  auto writer = std::make_unique<CompletionWriter>(model, fields, caller, request, std::move(echoes));
+  return StartReply(model, fields, std::move(request), std::move(writer), caller);
 }
 
 }  // namespace winnow

@@ -18,8 +18,13 @@ namespace {
 
 using enum ReplyPart::Kind;
 
-Json NewResponse(const ServedModel& model) {
-  return {{"id", NewId("resp_")},
+HttpResponse NoPreviousResponse() {
+  return OpenAiError({404, "previous_response_id names no response, since none is stored. Send its items in input.",
+                      "previous_response_id"});
+}
+
+Json NewResponse(const ServedModel& model, const std::string& id) {
+  return {{"id", id},
           {"object", "response"},
           {"created_at", std::time(nullptr)},
           {"model", model.names().front()},
@@ -37,8 +42,8 @@ Json NewResponse(const ServedModel& model) {
 class ResponseWriter : public BlockWriter {
  public:
   // A response repeats its request's settings.
-  ResponseWriter(const ServedModel& model, const JsonObject& request, ResponsesTools tools)
-      : response_(NewResponse(model)), tools_(std::move(tools)) {
+  ResponseWriter(const ServedModel& model, const JsonObject& request, const Caller& caller, ResponsesTools tools)
+      : response_(NewResponse(model, caller.ReplyId("resp_"))), tools_(std::move(tools)) {
     for (const char* name : {"parallel_tool_calls", "tool_choice", "tools", "instructions", "max_output_tokens",
                              "metadata", "reasoning", "temperature", "text", "top_p", "truncation"}) {
       if (const Json* value = request.Find(name))
@@ -192,19 +197,16 @@ class ResponseWriter : public BlockWriter {
 
 }  // namespace
 
-HttpReply StartResponse(ServedModel& model, const JsonObject& fields, const std::function<void()>& wake) try {
-  if (fields.Find("previous_response_id") != nullptr) {
-    return OpenAiError({404, "previous_response_id names no response, since none is stored. Send its items in input.",
-                        "previous_response_id"});
-  }
+HttpReply StartResponse(ServedModel& model, const JsonObject& fields, const Caller& caller) try {
+  if (fields.Find("previous_response_id") != nullptr) return NoPreviousResponse();
   ResponsesTools tools;
   const Json chat = ResponsesToChat(fields, model, tools);
   GenerationRequest request = ReadChatRequest(JsonObject(chat), model);
   if (const std::optional<Failure> overflow = FitToContext(model, request)) return OpenAiError(*overflow);
   if (request.grammar && request.grammar->field == "response_format") request.grammar->field = "text.format";
-  auto writer = std::make_unique<ResponseWriter>(model, fields, std::move(tools));
+  auto writer = std::make_unique<ResponseWriter>(model, fields, caller, std::move(tools));
   request.other_bytes += writer->repeated_bytes();
-  return StartReply(model, fields, std::move(request), std::move(writer), wake);
+  return StartReply(model, fields, std::move(request), std::move(writer), caller);
 } catch (const FieldError& error) {
   if (fields.Find("prompt") != nullptr) throw;  // This protocol has one of its own.
   throw Renamed(error, {{"prompt", "input"},
@@ -213,6 +215,16 @@ HttpReply StartResponse(ServedModel& model, const JsonObject& fields, const std:
                         {"reasoning_effort", "reasoning.effort"},
                         {"response_format", "text.format"},
                         {"response_format.json_schema.schema", "text.format.schema"}});
+}
+
+HttpResponse CountResponseTokens(const ServedModel& model, const JsonObject& fields) try {
+  if (fields.Find("previous_response_id") != nullptr) return NoPreviousResponse();
+  ResponsesTools tools;
+  const Json chat = ResponsesToChat(fields, model, tools);
+  const size_t count = model.EncodeChat(JsonObject(chat)).size();
+  return {.body = DumpJson({{"object", "response.input_tokens"}, {"input_tokens", count}})};
+} catch (const FieldError& error) {
+  throw Renamed(error, {{"messages", "input"}, {"reasoning_effort", "reasoning.effort"}});
 }
 
 }  // namespace winnow

@@ -22,6 +22,8 @@ struct Reply {
   std::unique_ptr<ReplyWriter> writer;
 };
 
+Failure Interruption() { return {503, "The server is shutting down."}; }
+
 class WholeReply : public DeferredResponse {
  public:
   explicit WholeReply(Reply reply) : reply_(std::move(reply)), choices_(reply_.generation->choice_count()) {}
@@ -47,6 +49,8 @@ class WholeReply : public DeferredResponse {
     return reply_.writer->Fail(Failure::From(error));
   }
 
+  HttpResponse Interrupt() override { return reply_.writer->Fail(Interruption()); }
+
  private:
   Reply reply_;
   std::vector<ChoiceEvent> choices_;
@@ -59,6 +63,10 @@ class StreamedReply : public EventStream {
   }
 
   void KeepAlive() override { reply_.writer->KeepAlive(); }
+
+  void Interrupt() override {
+    if (!std::exchange(ended_, true)) reply_.writer->FailStream(Interruption());
+  }
 
   bool Poll(std::string& events) override {
     Outbox& outbox = reply_.writer->outbox();
@@ -104,6 +112,8 @@ class UnstartedReply : public DeferredResponse {
     return std::make_unique<WholeReply>(std::move(reply_));
   }
 
+  HttpResponse Interrupt() override { return reply_.writer->Fail(Interruption()); }
+
  private:
   Reply reply_;
   bool stream_;
@@ -135,10 +145,11 @@ std::optional<Failure> FitToContext(const ServedModel& model, GenerationRequest&
 }
 
 HttpReply StartReply(ServedModel& model, const JsonObject& fields, GenerationRequest request,
-                     std::unique_ptr<ReplyWriter> writer, const std::function<void()>& wake) {
+                     std::unique_ptr<ReplyWriter> writer, const Caller& caller) {
+  request.record = caller.record;
   const bool stream = request.stream = fields.Find<bool>("stream").value_or(false);
   auto unstarted = std::make_unique<UnstartedReply>(
-      Reply{std::make_unique<Generation>(model, std::move(request), wake), std::move(writer)}, stream);
+      Reply{std::make_unique<Generation>(model, std::move(request), caller.wake), std::move(writer)}, stream);
   std::optional<HttpReply> started = unstarted->Poll();
   return started ? std::move(*started) : std::move(unstarted);
 }

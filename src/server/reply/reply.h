@@ -28,6 +28,14 @@ struct Failure {
   static Failure From(const std::exception& error);
 };
 
+// The HTTP request that a reply answers.
+struct Caller {
+  std::shared_ptr<RequestRecord> record;
+  const std::function<void()>& wake;  // See HttpHandler::Handle.
+
+  std::string ReplyId(std::string_view prefix) const { return std::string(prefix) + record->id(); }
+};
+
 // One protocol's way of writing one reply. Events stay where they are until the outbox is empty.
 class ReplyWriter {
  public:
@@ -57,7 +65,7 @@ std::optional<Failure> FitToContext(const ServedModel& model, GenerationRequest&
 // Starts the generation, and returns its reply, streamed if `fields` ask for that. The engine's errors name fields
 // as /v1/completions does.
 HttpReply StartReply(ServedModel& model, const JsonObject& fields, GenerationRequest request,
-                     std::unique_ptr<ReplyWriter> writer, const std::function<void()>& wake);
+                     std::unique_ptr<ReplyWriter> writer, const Caller& caller);
 
 // `prefix`, then 128 random bits.
 std::string NewId(std::string_view prefix);

@@ -7,6 +7,8 @@ import pytest
 
 from harness import ENDLESS, MODEL, PATIENCE, events, wait_until
 
+SHUTTING_DOWN = "The server is shutting down."
+
 
 def test_a_signal_lets_open_requests_finish_and_takes_no_more(serve):
     server = serve(MODEL, "--shutdown-timeout", str(PATIENCE), "--max-num-seqs", "1")
@@ -20,8 +22,10 @@ def test_a_signal_lets_open_requests_finish_and_takes_no_more(serve):
 
     server.process.terminate()
     assert idle.recv(1) == b""
-    with pytest.raises(ConnectionRefusedError):
-        server.socket()
+    for path, body in [("/health", None), ("/v1/completions", short)]:
+        status, data = server.fetch(path, body)
+        assert (status, json.loads(data)["error"]["message"]) == (503, SHUTTING_DOWN)
+    assert (server.metrics("winnow:")["ready"], server.metrics()["num_requests_waiting"]) == (0, 2)
     blocker.close()
     assert json.load(whole.getresponse())["usage"]["completion_tokens"] == 5
     assert list(events(stream.getresponse()))[-1]["choices"][0]["finish_reason"] == "length"
@@ -33,14 +37,18 @@ def test_a_signal_lets_open_requests_finish_and_takes_no_more(serve):
 @pytest.mark.parametrize(("timeout", "second"), [(0, None), (10 * PATIENCE, signal.SIGINT)])
 def test_the_deadline_or_a_second_signal_cancels_them(serve, timeout, second):
     server = serve(MODEL, "--shutdown-timeout", str(timeout), "-pp", "2", "--device-ids", "0,0")
-    connection = server.send("/v1/completions", ENDLESS)
-    wait_until(lambda: server.metrics()["num_requests_running"] == 1)
+    whole, stream = (server.send("/v1/completions", ENDLESS | {"stream": stream}) for stream in (False, True))
+    chunks = events(stream.getresponse())
+    next(chunks)
+    wait_until(lambda: server.metrics()["num_requests_running"] == 2)
     server.process.terminate()
     if second:
         wait_until(lambda: "until a second signal" in server.log())
         server.process.send_signal(second)
-    with pytest.raises(ConnectionError):
-        connection.getresponse()
+    assert list(chunks)[-1]["error"]["message"] == SHUTTING_DOWN
+    response = whole.getresponse()
+    assert (response.status, json.load(response)["error"]["message"]) == (503, SHUTTING_DOWN)
     assert server.process.wait(PATIENCE) == 0
-    connection.close()
+    whole.close()
+    stream.close()
     assert serve(MODEL, "--port", str(server.port)).fetch("/health")[0] == 200

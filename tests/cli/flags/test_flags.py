@@ -36,7 +36,11 @@ def test_a_missing_command(arguments, named):
     [
         (["--hf-token", "secret"], "--hf-token"),
         (["--hf-token=secret"], "--hf-token"),
-        (["--ssl-keyfile", "secret"], "--ssl-keyfile is not supported. The server speaks plain HTTP"),
+        (["--uds", "secret"], "--uds is not supported. The server listens only on TCP"),
+        (["--scheduling-policy", "priority"], "--scheduling-policy priority is not supported, only fcfs"),
+        (["--logprobs-mode", "processed_logprobs"], "only raw_logprobs"),
+        (["--runner", "pooling"], "only auto or generate"),
+        (["--reasoning-config.reasoning_end_str", "Enough.</think>"], "but has reasoning_end_str"),
         (["--enable-lora"], "--enable-lora is not supported"),
         (["--lora-modules", "secret", "secret"], "--lora-modules is not supported"),
         (["--allowed-origins", "*"], "--allowed-origins must be a JSON list"),
@@ -138,7 +142,9 @@ def test_a_pasted_vllm_command_line(serve):
         " --max-model-len 8k --max_model_len=1K --max-num-batched-tokens 64 --num-gpu-blocks-override 40"
         " --gpu-memory-utilization 0.8 --kv-cache-dtype auto --dtype bfloat16 --enforce-eager --no-enforce-eager"
         " --trust-remote-code --no-enable-prefix-caching --block-size 64 --max-logprobs 30 --device-ids 0"
-        " --default-chat-template-kwargs {}"
+        " --default-chat-template-kwargs {} --scheduling-policy fcfs --logprobs-mode raw_logprobs --runner generate"
+        " --load-format fastsafetensors --decode-context-parallel-size 1 --config-format hf --ignore-patterns a b"
+        ' --reasoning-config {"reasoning_start_str":"<think>","reasoning_end_str":"</think>"}'
         ' --speculative_config {"method":"deepseek_mtp","num_speculative_tokens":2,"draft_sample_method":"greedy"}'
     )
     server = serve(*line.split())
@@ -336,9 +342,9 @@ GUIDE = (ROOT / "docs/vllm.md").read_text(encoding="utf-8")
 
 def test_the_guide_has_every_flag_of_serve():
     source = (ROOT / "src/cli/flags/vllm_flags.cc").read_text(encoding="utf-8")
-    refused = " ".join(re.findall(r'"([a-z=* -]+)"', source.partition("kRefused[]")[2].partition("};")[0]))
+    refused = " ".join(re.findall(r'"([a-z\d=*|_ -]+)"', source.partition("kRefused[]")[2].partition("};")[0]))
     listed = re.findall(r"^  --(?:\[no-\])?([\w-]+)", winnow("serve", "--help").stdout, re.MULTILINE)
-    flags = {*listed, *re.findall(r"[a-z-]+", refused)}
+    flags = {*listed, *re.findall(r"([a-z-]+)\S*", refused)}
     assert len(flags) > 100
     assert flags - set(re.findall(r"`--([\w-]+)", GUIDE)) == set()
 
