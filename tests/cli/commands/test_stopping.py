@@ -52,3 +52,17 @@ def test_the_deadline_or_a_second_signal_cancels_them(serve, timeout, second):
     whole.close()
     stream.close()
     assert serve(MODEL, "--port", str(server.port)).fetch("/health")[0] == 200
+
+
+@pytest.mark.parametrize(("path", "last"), [("/v1/messages", "error"), ("/v1/responses", "response.failed")])
+def test_the_deadline_ends_a_stream_in_its_own_protocol(serve, path, last):
+    server = serve(MODEL, "--shutdown-timeout", "0")
+    prompt = {"input": "Hi"} if last != "error" else {"messages": [{"role": "user", "content": "Hi"}]}
+    connection = server.send(path, prompt | {"max_tokens": 30_000, "logit_bias": {"50": 100}, "stream": True})
+    response = connection.getresponse()
+    server.process.terminate()
+    name, data = response.read().decode().splitlines()[-3:-1]
+    assert name == f"event: {last}"
+    assert SHUTTING_DOWN in data
+    assert server.process.wait(PATIENCE) == 0
+    connection.close()
