@@ -196,14 +196,14 @@ class Server(Process):
     def socket(self) -> socket.socket:
         return socket.create_connection((self.host, self.port), PATIENCE)
 
-    def send(self, path: str, body: Any = None) -> http.client.HTTPConnection:
+    def send(self, path: str, body: Any = None, headers: dict[str, Any] | None = None) -> http.client.HTTPConnection:
         """A POST of `body` as JSON, or as it is if it is bytes. Without one, a GET."""
         connection = http.client.HTTPConnection(self.host, self.port, timeout=PATIENCE)
         if body is None:
-            connection.request("GET", path)
+            connection.request("GET", path, headers=headers or {})
         else:
             data = body if isinstance(body, bytes) else json.dumps(body).encode()
-            connection.request("POST", path, data, {"Content-Type": "application/json"})
+            connection.request("POST", path, data, {"Content-Type": "application/json"} | (headers or {}))
         return connection
 
     def fetch(self, path: str, body: Any = None) -> tuple[int, bytes]:

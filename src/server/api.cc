@@ -197,7 +197,7 @@ std::optional<std::string> Api::WhyNotReady() const {
   ServedModel* const model = model_;
   if (model == nullptr) return "The model is loading.";
   if (const auto failure = model->engine().Failure()) return fmt::format("The engine has failed: {}", *failure);
-  if (draining_) return "The server is shutting down.";
+  if (draining_) return Failure::ShuttingDown().message;
   return std::nullopt;
 }
 

@@ -1,13 +1,12 @@
 """What an operator sees of a server: its log, request ids, metrics and the small routes."""
 
 import contextlib
-import http.client
 import json
 import re
 
 import pytest
 
-from harness import ENDLESS, MODEL, PATIENCE, THREE_DRAFTS, wait_until, winnow
+from harness import ENDLESS, MODEL, THREE_DRAFTS, wait_until, winnow
 
 SECRET = "My password is swordfish"
 CHAT = {"messages": [{"role": "user", "content": SECRET * 20}], "max_tokens": 5, "ignore_eos": True}
@@ -15,8 +14,7 @@ SECONDS = r"(\d+\.\d{3})s"
 
 
 def post(server, path, body, request_id):
-    with contextlib.closing(http.client.HTTPConnection(server.host, server.port, timeout=PATIENCE)) as connection:
-        connection.request("POST", path, json.dumps(body), {"X-Request-Id": request_id})
+    with contextlib.closing(server.send(path, body, {"X-Request-Id": request_id})) as connection:
         return json.load(connection.getresponse())
 
 

@@ -8,7 +8,7 @@
 
 #include "base/curl.h"
 #include "base/error.h"
-#include "server/http/server.h"
+#include "base/process.h"
 
 namespace winnow {
 namespace {

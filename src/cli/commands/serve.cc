@@ -7,6 +7,7 @@
 #include "base/environment.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/process.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/supervisor.h"
 #include "cli/flags/model_flags.h"
@@ -67,22 +68,21 @@ class Serve : public Command {
     HttpServer server(server_.host, server_.port, server_.tls, server_.idle_timeout, server_.sse_keep_alive_interval);
     options_.api.allowed_hosts.push_back(server.IsOnLoopback() ? server_.host : "*");
     std::unique_ptr<Cluster> cluster;
-    std::optional<ServedModel> model;
+    std::unique_ptr<ServedModel> model;
     Api api(options_.api);
     RunningServer running(server, api);
     LogInfo("Until the model is ready, {}/health answers 503", server.Url());
 
     cluster = JoinCluster();
     Supervisor supervisor(cluster.get());
-    ServedModel* loaded = nullptr;
     supervisor.Prepare([&] {
       source_.Locate(options_);
-      loaded = &model.emplace(options_);
+      model = std::make_unique<ServedModel>(options_);
     });
     KeepHeapsShrinking();
-    api.Open(*loaded);
+    api.Open(*model);
     LogInfo("Listening on {}", server.Url());
-    supervisor.Serve(running, loaded->engine(), options_.api.log, server_.shutdown_timeout);
+    supervisor.Serve(running, model->engine(), options_.api.log, server_.shutdown_timeout);
   }
 
   void Follow() {

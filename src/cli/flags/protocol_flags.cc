@@ -9,6 +9,7 @@
 
 #include "base/environment.h"
 #include "cli/flags/values.h"
+#include "text/jinja/strings.h"
 #include "text/reply/parser.h"
 
 namespace winnow {
@@ -90,9 +91,8 @@ void DeclareLog(const Flags& flags, LogOptions& options) {
   });
   flags.Value("--disable-access-log-for-endpoints", "PATH,...", "Or none for these paths", [&](Text value) {
     for (const std::string_view path : SplitList(value)) {
-      const size_t start = path.find_first_not_of(' ');
-      if (start != std::string_view::npos)
-        options.quiet_paths.emplace_back(path.substr(start, path.find_last_not_of(' ') + 1 - start));
+      const std::string_view bare = jinja::Strip(path, jinja::Side::kBoth, " ");
+      if (!bare.empty()) options.quiet_paths.emplace_back(bare);
     }
   });
   flags.Switch("--enable-log-requests", "Also log the start of each request's body, with users' text", options.bodies);

@@ -3,7 +3,6 @@
 
 #include <malloc.h>
 #include <poll.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <chrono>
@@ -32,6 +31,7 @@
 #include "base/ascii.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/process.h"
 #include "base/stall_timer.h"
 #include "server/request_log.h"
 
@@ -497,20 +497,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
 };
 
 }  // namespace
-
-// Left alone, glibc raises both thresholds for good once a large block is freed. Each thread's heap then keeps
-// megabytes at its end, out of malloc_trim's reach.
-void KeepHeapsShrinking() {
-  mallopt(M_TRIM_THRESHOLD, 128 << 10);
-  mallopt(M_MMAP_THRESHOLD, 4 << 20);
-}
-
-void RaiseOpenFileLimit() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
 
 class HttpServer::Listener {
  public:

@@ -86,11 +86,6 @@ class HttpHandler {
   virtual HttpResponse Refuse(const HttpRequest& request, int status, const std::string& message) = 0;
 };
 
-// Each stream holds a socket, and the usual soft limit is 1,024.
-void RaiseOpenFileLimit();
-// Lets the memory of large requests go back to the system. It slows large allocations, so it comes after loading.
-void KeepHeapsShrinking();
-
 class HttpServer {
  public:
   // Listens at once. Port 0 is any free one. Throws Error if it cannot be had.

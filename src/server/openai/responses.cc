@@ -23,6 +23,17 @@ HttpResponse NoPreviousResponse() {
                       "previous_response_id"});
 }
 
+// An error in the chat request, as one in the request that it was made from.
+FieldError WithOwnFieldName(const FieldError& error, const JsonObject& fields) {
+  if (fields.Find("prompt") != nullptr) return error;  // This protocol has one of its own.
+  return Renamed(error, {{"prompt", "input"},
+                         {"messages", "input"},
+                         {"max_tokens", "max_output_tokens"},
+                         {"reasoning_effort", "reasoning.effort"},
+                         {"response_format", "text.format"},
+                         {"response_format.json_schema.schema", "text.format.schema"}});
+}
+
 Json NewResponse(const ServedModel& model, const std::string& id) {
   return {{"id", id},
           {"object", "response"},
@@ -208,13 +219,7 @@ HttpReply StartResponse(ServedModel& model, const JsonObject& fields, const Call
   request.other_bytes += writer->repeated_bytes();
   return StartReply(model, fields, std::move(request), std::move(writer), caller);
 } catch (const FieldError& error) {
-  if (fields.Find("prompt") != nullptr) throw;  // This protocol has one of its own.
-  throw Renamed(error, {{"prompt", "input"},
-                        {"messages", "input"},
-                        {"max_tokens", "max_output_tokens"},
-                        {"reasoning_effort", "reasoning.effort"},
-                        {"response_format", "text.format"},
-                        {"response_format.json_schema.schema", "text.format.schema"}});
+  throw WithOwnFieldName(error, fields);
 }
 
 HttpResponse CountResponseTokens(const ServedModel& model, const JsonObject& fields) try {
@@ -224,7 +229,7 @@ HttpResponse CountResponseTokens(const ServedModel& model, const JsonObject& fie
   const size_t count = model.EncodeChat(JsonObject(chat)).size();
   return {.body = DumpJson({{"object", "response.input_tokens"}, {"input_tokens", count}})};
 } catch (const FieldError& error) {
-  throw Renamed(error, {{"messages", "input"}, {"reasoning_effort", "reasoning.effort"}});
+  throw WithOwnFieldName(error, fields);
 }
 
 }  // namespace winnow

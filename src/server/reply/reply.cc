@@ -22,8 +22,6 @@ struct Reply {
   std::unique_ptr<ReplyWriter> writer;
 };
 
-Failure Interruption() { return {503, "The server is shutting down."}; }
-
 class WholeReply : public DeferredResponse {
  public:
   explicit WholeReply(Reply reply) : reply_(std::move(reply)), choices_(reply_.generation->choice_count()) {}
@@ -49,7 +47,7 @@ class WholeReply : public DeferredResponse {
     return reply_.writer->Fail(Failure::From(error));
   }
 
-  HttpResponse Interrupt() override { return reply_.writer->Fail(Interruption()); }
+  HttpResponse Interrupt() override { return reply_.writer->Fail(Failure::ShuttingDown()); }
 
  private:
   Reply reply_;
@@ -65,7 +63,7 @@ class StreamedReply : public EventStream {
   void KeepAlive() override { reply_.writer->KeepAlive(); }
 
   void Interrupt() override {
-    if (!std::exchange(ended_, true)) reply_.writer->FailStream(Interruption());
+    if (!std::exchange(ended_, true)) reply_.writer->FailStream(Failure::ShuttingDown());
   }
 
   bool Poll(std::string& events) override {
@@ -112,7 +110,7 @@ class UnstartedReply : public DeferredResponse {
     return std::make_unique<WholeReply>(std::move(reply_));
   }
 
-  HttpResponse Interrupt() override { return reply_.writer->Fail(Interruption()); }
+  HttpResponse Interrupt() override { return reply_.writer->Fail(Failure::ShuttingDown()); }
 
  private:
   Reply reply_;

@@ -26,6 +26,7 @@ struct Failure {
 
   // 400 for a FieldError, and 500 for anything else, which it logs.
   static Failure From(const std::exception& error);
+  static Failure ShuttingDown() { return {503, "The server is shutting down."}; }
 };
 
 // The HTTP request that a reply answers.
