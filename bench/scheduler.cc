@@ -24,7 +24,7 @@ std::vector<double> TimeSteps(int sequences, int drafts) {
   const Capacity capacity{.slots = sequences,
                           .rows = kPromptTokens * sequences,
                           .context = kContext,
-                          .pages = PagesFor(kContext) * sequences,
+                          .pages = CeilDiv(kContext, kPageTokens) * sequences,
                           .chain = 1 + drafts,
                           .drafts = drafts,
                           .prefix_caching = true};

@@ -9,8 +9,8 @@ add_executable(winnow
   commands/bench_compare.cc commands/bench_serve.cc commands/bench_step.cc commands/chat.cc commands/console.cc
   commands/doctor.cc commands/eval_gsm8k.cc commands/generate.cc commands/plan.cc commands/serve.cc
   commands/supervisor.cc commands/verify.cc
-  flags/arguments.cc flags/compilation_config.cc flags/model_flags.cc flags/model_source.cc flags/protocol_flags.cc
-  flags/speculative_config.cc flags/values.cc flags/vllm_flags.cc
+  flags/arguments.cc flags/compilation_config.cc flags/kv_cache_flags.cc flags/model_flags.cc flags/model_source.cc
+  flags/protocol_flags.cc flags/speculative_config.cc flags/values.cc flags/vllm_flags.cc
 )
 target_link_libraries(winnow PRIVATE winnow_locate winnow_server CLI11::CLI11 winnow_curl nlohmann_json::nlohmann_json
   PkgConfig::YAML)

@@ -9,8 +9,6 @@
 
 namespace winnow {
 
-constexpr int PagesFor(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
-
 // The sizes that the scheduler keeps to and the worker allocates for.
 struct Capacity {
   static constexpr int kMaxSize = 1 << 24;  // Of each. Sums then fit in 32 bits.
@@ -18,7 +16,7 @@ struct Capacity {
   int slots = 0;    // Sequences that run at once.
   int rows = 0;     // In a step. When serving, at least slots * chain.
   int context = 0;  // Tokens in a sequence.
-  int pages = 0;    // When serving, at least PagesFor(context), so that the oldest sequence can always go on.
+  int pages = 0;    // When serving, at least ContextPages(), so that the oldest sequence can always go on.
   int chain = 1;    // Rows of a decoding sequence: its newest token, then its drafts.
   int drafts = 0;   // Made in each step. When serving, chain - 1.
   DraftMethod draft_method = DraftMethod::kMtp;
@@ -37,6 +35,9 @@ struct Capacity {
   int offloaded_layers = 0;
   size_t expert_cache_bytes = 0;
 
+  int PageTokens() const { return shard.PageTokens(); }
+  int PagesFor(int tokens) const { return CeilDiv(tokens, PageTokens()); }
+  int ContextPages() const { return PagesFor(context); }
   DraftNeeds Drafting() const { return DraftNeeds::Of(draft_method, drafts); }
   bool LooksUpDrafts() const { return drafts > 0 && lookup.max > 0; }
   int Samples() const { return slots * chain; }

@@ -72,6 +72,7 @@ class Engine::Loop {
               .num_speculative_tokens = plan.capacity.drafts,
               .synthetic_rates = options.speculation.synthetic_rates,
               .cache_pages = plan.capacity.pages,
+              .page_tokens = plan.capacity.PageTokens(),
               .prefix_caching = plan.capacity.prefix_caching,
               .offloads = plan.capacity.offloads},
         seed_(options.seed ? *options.seed : RandomSeed()),

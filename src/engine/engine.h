@@ -23,7 +23,8 @@ struct EngineInfo {
   int max_logprobs = 0;
   int num_speculative_tokens = 0;
   std::vector<double> synthetic_rates;
-  int cache_pages = 0;  // Of kPageTokens each.
+  int cache_pages = 0;
+  int page_tokens = kPageTokens;
   bool prefix_caching = false;
   bool offloads = false;  // Some experts are in host memory.
 };

@@ -50,6 +50,13 @@ struct OffloadOptions {
   bool IsOn() const { return automatic || bytes > 0; }
 };
 
+enum class SchedulingPolicy : uint8_t { kFcfs, kPriority };
+
+struct SchedulingOptions {
+  SchedulingPolicy policy = SchedulingPolicy::kFcfs;
+  int long_prefill_token_threshold = 0;  // The most of one prompt's tokens in a step. 0 sets no limit.
+};
+
 // The engine's flags, under vLLM's names. PlanMemory fills in those that are unset.
 struct EngineOptions {
   // The defaults that depend on the device.
@@ -75,7 +82,8 @@ struct EngineOptions {
   bool dummy_weights = false;
   DeviceOptions device;
   int pipeline_parallel_size = 1;
-  int tensor_parallel_size = 1;  // Ranks in each stage. They are numbered stage by stage.
+  int tensor_parallel_size = 1;          // Ranks in each stage. They are numbered stage by stage.
+  int decode_context_parallel_size = 1;  // Of those, so many divide each sequence's cache.
   bool disable_custom_all_reduce = false;
   Cluster* cluster = nullptr;          // Null on a lone host. Its hosts divide the stages equally.
   std::vector<int> device_ids;         // The GPU of each rank of this host. By default they count up from device.gpu.
@@ -87,12 +95,13 @@ struct EngineOptions {
   std::optional<int> max_model_len;  // Prompt plus output. By default the model's, or as much of it as the cache holds.
   std::optional<int> max_num_seqs;
   std::optional<int> max_num_batched_tokens;  // Rows in a step, drafts included.
+  SchedulingOptions scheduling;
 
   // The cache's size. Each of these overrides those before it.
   double gpu_memory_utilization = 0.92;
   std::optional<size_t> kv_cache_memory_bytes;
   std::optional<int> num_gpu_blocks_override;
-  int block_size = kPageTokens;  // Tokens in one of those blocks. A page always holds kPageTokens.
+  int block_size = kPageTokens;  // A rank's tokens in one of those blocks. Of a page it always has kPageTokens.
 
   OffloadOptions offload;
 

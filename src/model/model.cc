@@ -1,5 +1,7 @@
 #include "model/model.h"
 
+#include <algorithm>
+#include <iterator>
 #include <set>
 #include <vector>
 
@@ -154,6 +156,14 @@ void Model::JoinDraftInput(OpList& ops, const Rows& rows, bool normed_state, con
                                .out = out,
                                .next_norm = DraftLayer().input_norm(),
                                .stride = width});
+}
+
+std::vector<CacheArray> Model::CacheArrays() const {
+  std::vector<CacheArray> arrays;
+  for (const DecoderLayer& layer : layout_.layers) {
+    std::ranges::copy(layer.attention().CacheArrays(), std::back_inserter(arrays));
+  }
+  return arrays;
 }
 
 void Model::RandomizeCaches(uint64_t key) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "checkpoint/checkpoint.h"
 #include "comm/communicator.h"
@@ -58,6 +59,9 @@ class Model {
   // on, with the last draft as its token. Unless drafts share their selection, those positions are written, so they
   // need pages.
   const float* Draft(int step, const Pass& draft_rows, const int32_t* draft_row_index);
+
+  // All that the stage keeps of its tokens.
+  std::vector<CacheArray> CacheArrays() const;
 
   // For benchmarks: stands in for a prefill of every page.
   void RandomizeCaches(uint64_t key);

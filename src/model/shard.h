@@ -4,6 +4,7 @@
 
 #include "checkpoint/config.h"
 #include "checkpoint/modules.h"
+#include "device/tensors.h"
 
 namespace winnow {
 
@@ -12,6 +13,10 @@ namespace winnow {
 struct Shard {
   int rank = 0;
   int ranks = 1;
+  int context_ranks = 1;  // -dcp. So many neighbouring ranks divide each sequence's cache.
+
+  // A page has kPageTokens on each of those ranks.
+  int PageTokens() const { return kPageTokens * context_ranks; }
 
   // Of a width or a vocabulary. All slices but the last are as long as the first, a multiple of kColumnStep.
   Range Slice(int total) const;

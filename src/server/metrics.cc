@@ -180,7 +180,7 @@ std::string Metrics::Render(const EngineInfo& info, const EngineStats& stats) co
   engine.AddGauge("num_requests_waiting", "Requests in the queue.", stats.waiting);
   engine.AddGauge("kv_cache_usage_perc", "Share of the cache in use, from 0 to 1.", stats.cache_usage);
   engine.AddGauge("cache_config_info", "The cache's size, in the labels.", 1,
-                  {{"block_size", std::to_string(kPageTokens)},
+                  {{"block_size", std::to_string(info.page_tokens)},
                    {"num_gpu_blocks", std::to_string(info.cache_pages)},
                    {"enable_prefix_caching", info.prefix_caching ? "True" : "False"}});
   engine.AddTotal("prefix_cache_queries_total", "Prompt tokens looked up in the cache.", stats.prefix_queries);

@@ -147,12 +147,12 @@ class DirectDrafter {
       : device_(OpenDevice(options.device)),
         checkpoint_(options.model),
         model_(checkpoint_, {.drafts = true, .rows = kContext, .logit_rows = 1, .context = kContext},
-               PagesFor(kContext), *device_) {
+               CeilDiv(kContext, kPageTokens), *device_) {
     Tokens counting(kContext);
     std::iota(counting.begin(), counting.end(), 0);
     const int count = static_cast<int>(text.size()) - 1;
     pass_ = {.rows = {.count = count, .slot = Put(Tokens(count)), .position = Put(counting), .token = Put(text)},
-             .page_table = {.pages = Put(counting), .stride = PagesFor(kContext)},
+             .page_table = {.pages = Put(counting), .stride = CeilDiv(kContext, kPageTokens)},
              .position_bound = kContext};
     model_.Forward(pass_);
     pass_.rows.token = Put({text.begin() + 1, text.end()});

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/flags/compilation_config.h"
+#include "cli/flags/kv_cache_flags.h"
 #include "cli/flags/protocol_flags.h"
 #include "cli/flags/speculative_config.h"
 #include "cli/flags/values.h"
@@ -26,13 +27,6 @@ int ParseCapability(Text text) {
 
 void RequireOneRank(Text size) {
   if (ParseInt(size, 1) > 1) throw Error("{} is not supported: only 1 is", size);
-}
-
-size_t ParseGibibytes(Text text) {
-  constexpr double kMost = 1 << 18;
-  const double gibibytes = ParseNumber(text);
-  if (gibibytes < 0 || gibibytes > kMost) throw Error("must be from 0 to {}, not {}", kMost, text);
-  return static_cast<size_t>(gibibytes * (1 << 30));
 }
 
 void DeclareOffload(const Flags& flags, OffloadOptions& options) {
@@ -146,27 +140,18 @@ void DeclareStep(const Flags& flags, ModelSource& source, EngineOptions& options
 void DeclareCapacity(const Flags& flags, EngineOptions& options) {
   flags.Value("--max-num-seqs", "SIZE", "Requests that run at once (by device)",
               [&](Text value) { options.max_num_seqs = ParseCount(value); });
-  flags.Value("--gpu-memory-utilization", "SHARE",
-              fmt::format("Of the GPU's memory, for everything ({})", options.gpu_memory_utilization), [&](Text value) {
-                const double share = ParseNumber(value);
-                if (share <= 0 || share > 1) throw Error("must be above 0 and at most 1, not {}", value);
-                options.gpu_memory_utilization = share;
-              });
-  flags.Value("--kv-cache-memory-bytes", "SIZE", "The cache's size, in place of that share",
-              [&](Text value) { options.kv_cache_memory_bytes = ParseBytes(value); });
-  flags.Value("--num-gpu-blocks-override", "N", "The cache's size in blocks, in place of both",
-              [&](Text value) { options.num_gpu_blocks_override = ParseCount(value); });
-  flags.Value("--block-size", "N", fmt::format("Tokens in one of those blocks ({})", options.block_size),
-              [&](Text value) {
-                options.block_size = ParseCount(value);
-                if (options.block_size == kPageTokens) return;
-                LogInfo("--block-size is only the unit of --num-gpu-blocks-override. A page always holds {} tokens",
-                        kPageTokens);
-              });
-  flags.Switch("--enable-prefix-caching", "Reuse the cache of prompts that start alike (on)",
-               options.enable_prefix_caching);
   flags.Value("--max-logprobs", "N", fmt::format("Alternatives that a request may ask for ({})", options.max_logprobs),
               [&](Text value) { options.max_logprobs = ParseInt(value, 0); });
+}
+
+void DeclareScheduling(const Flags& flags, SchedulingOptions& options) {
+  flags.Value("--scheduling-policy", "POLICY", "fcfs, or priority to serve requests by their priority field (fcfs)",
+              [&](Text value) {
+                constexpr std::array kPolicies = {SchedulingPolicy::kFcfs, SchedulingPolicy::kPriority};
+                options.policy = kPolicies.at(ParseChoice(value, {"fcfs", "priority"}));
+              });
+  flags.Value("--long-prefill-token-threshold", "N", "The most of one prompt's tokens in a step, or 0 for no limit (0)",
+              [&](Text value) { options.long_prefill_token_threshold = ParseInt(value, 0); });
 }
 
 void DeclareText(const Flags& flags, ModelSource& source, ServingOptions& options) {
@@ -233,6 +218,8 @@ void DeclareModelFlags(const Flags& flags, ModelSource& source, ServingOptions& 
   DeclareModel(flags, source, options.engine);
   DeclarePipeline(flags.Under("Device"), options.engine);
   DeclareCapacity(flags.Under("Engine"), options.engine);
+  DeclareKvCacheFlags(flags.Under("Engine"), options.engine);
+  DeclareScheduling(flags.Under("Engine"), options.engine.scheduling);
   DeclareText(flags.Under("Text"), source, options);
   DeclareOtherVllmFlags(flags.Under("Accepted, with no effect"));
 }

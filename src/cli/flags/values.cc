@@ -87,4 +87,11 @@ size_t ParseChoice(std::string_view text, std::initializer_list<std::string_view
   return found - choices.begin();
 }
 
+size_t ParseGibibytes(std::string_view text) {
+  constexpr double kMost = 1 << 18;
+  const double gibibytes = ParseNumber(text);
+  if (gibibytes < 0 || gibibytes > kMost) throw Error("must be from 0 to {}, not {}", kMost, text);
+  return static_cast<size_t>(gibibytes * (1 << 30));
+}
+
 }  // namespace winnow

@@ -19,6 +19,8 @@ int ParseCount(std::string_view text);
 size_t ParseBytes(std::string_view text);
 // With a unit: 80GiB is 80G, and 80GB is 80g.
 size_t ParseMemory(std::string_view text);
+// A number of GiB, which may be 0 or have a fraction, in bytes.
+size_t ParseGibibytes(std::string_view text);
 
 // Empty items are kept, for their parser to refuse.
 std::vector<std::string_view> SplitList(std::string_view text, char separator = ',');

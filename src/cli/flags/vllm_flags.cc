@@ -25,7 +25,7 @@ struct Group {
 constexpr Group kIdle[] = {
     {"trust-remote-code code-revision=", "No code from a model is ever run"},
     {"quantization=", "The checkpoint says how it is quantised, and is served as it is"},
-    {"enable-chunked-prefill long-prefill-token-threshold= max-num-partial-prefills= max-long-partial-prefills=",
+    {"enable-chunked-prefill max-num-partial-prefills= max-long-partial-prefills=",
      "Prefill is always chunked, by --max-num-batched-tokens"},
     {"async-scheduling", "Steps are always queued ahead"},
     {"sparse-indexer-topk-backend= "
@@ -63,13 +63,11 @@ constexpr Group kRefused[] = {
      "Run one server for each replica, behind a load balancer"},
     {"decode-context-parallel-size=1 prefill-context-parallel-size=1 enable-eplb eplb-config=",
      "Ranks divide layers and heads, and nothing else"},
-    {"kv-transfer-config= kv-events-config= kv-offloading-size= kv-offloading-backend= enable-sleep-mode",
-     "The cache and the weights stay where they were loaded"},
+    {"kv-transfer-config= enable-sleep-mode", "The cache and the weights stay where they were loaded"},
     {"calculate-kv-scales", "An FP8 cache always finds each token's own scales"},
     {"enable-lora lora-modules* max-loras= max-lora-rank=", "Merge the adapter into the checkpoint"},
     {"logits-processors* middleware= tool-parser-plugin= reasoning-parser-plugin= tool-server=", "No Python is run"},
     {"trust-request-chat-template", "Only --chat-template replaces the template"},
-    {"scheduling-policy=fcfs", "Requests start in order of arrival"},
     {"logprobs-mode=raw_logprobs", "Logprobs are always the model's own"},
     {"runner=auto|generate convert=auto|none", "Models only generate text"},
     {"config-format=auto|hf", "Only Hugging Face's config.json is read"},

@@ -55,7 +55,7 @@ HostTensors RunLayer(Device& device, const Checkpoint& checkpoint, const LayerTe
                .context = tokens,
                .cache_format = test.cache_format,
                .bf16_activations = bf16_activations},
-              PagesFor(tokens), device);
+              CeilDiv(tokens, kPageTokens), device);
   std::vector<Buffer> memory;
   const auto place = [&]<typename T>(const std::vector<T>& values) {
     std::byte* const placed =
@@ -74,9 +74,9 @@ HostTensors RunLayer(Device& device, const Checkpoint& checkpoint, const LayerTe
   HostTensors output{std::vector<Bf16>(tokens * width), std::vector<int32_t>(tokens * top_k)};
   for (int first = 0; const auto& [rows, count] : PlanPasses(tokens)) {
     for (int i = 0; i < count; ++i, first += rows) {
-      const IntermediateTensors made =
-          model.Forward({{rows, slots, counting + first, ids + first}, {counting, PagesFor(tokens)}, first + rows},
-                        {.hidden = hidden + first * width, .selection = selection + first * top_k});
+      const IntermediateTensors made = model.Forward(
+          {{rows, slots, counting + first, ids + first}, {counting, CeilDiv(tokens, kPageTokens)}, first + rows},
+          {.hidden = hidden + first * width, .selection = selection + first * top_k});
       device.Download(&output.hidden[first * width], made.hidden, rows * width * sizeof(Bf16));
       if (top_k > 0) device.Download(&output.selection[first * top_k], made.selection, rows * top_k * sizeof(int32_t));
       device.Synchronize();

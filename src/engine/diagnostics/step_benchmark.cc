@@ -43,7 +43,7 @@ void Validate(const EngineOptions& options, const TimedStep& step, const ModelCo
   require("rows", step.rows, Capacity::kMaxSize);
   require("steps", step.steps.value_or(1), Capacity::kMaxSize);
   const int chain = std::max(step.rows, 1 + options.num_speculative_tokens);
-  require("batch", step.batch, Capacity::kMaxSize / std::max(chain, PagesFor(step.context + 2 * chain)));
+  require("batch", step.batch, Capacity::kMaxSize / std::max(chain, CeilDiv(step.context + 2 * chain, kPageTokens)));
   ValidateSampling(step.sampling);
   if (options.speculation.lookup.max > 0) {
     throw Error("--speculative-config asks for lookup drafts, which run nothing on the device. Time them with --rows.");
@@ -66,6 +66,7 @@ Capacity CapacityFor(const EngineOptions& options, const TimedStep& step, const 
   capacity.offloads = options.offload.IsOn() && device.IsGpu();
   capacity.slots = step.batch;
   capacity.shard.ranks = options.tensor_parallel_size;
+  capacity.shard.context_ranks = options.decode_context_parallel_size;
   capacity.graphs = options.Graphs(device.IsGpu());
   capacity.cache_format = options.kv_cache_dtype;
   capacity.bf16_activations = options.bf16_activations;
@@ -81,7 +82,7 @@ Capacity CapacityFor(const EngineOptions& options, const TimedStep& step, const 
   }
   capacity.context = std::max(Limit(step, capacity),
                               options.max_model_len.value_or(std::min(config.max_positions, Capacity::kMaxSize)));
-  capacity.pages = step.batch * PagesFor(Limit(step, capacity));
+  capacity.pages = step.batch * capacity.PagesFor(Limit(step, capacity));
   if (step.layers) capacity.layers = LayerRange{step.layers->first, step.layers->second};
   return capacity;
 }

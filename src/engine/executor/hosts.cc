@@ -112,6 +112,7 @@ HostSettings ListTerms(const EngineOptions& options, const Checkpoint& checkpoin
       {"--gpu-memory-utilization", Show(options.gpu_memory_utilization)},
       {"--kv-cache-memory-bytes", Show(options.kv_cache_memory_bytes)},
       {"--num-gpu-blocks-override", Show(options.num_gpu_blocks_override)},
+      {"--decode-context-parallel-size", Show(options.decode_context_parallel_size)},
       {"--block-size", Show(options.block_size)},
       {"--cpu-offload-gb", options.offload.automatic ? "auto" : Bytes(options.offload.bytes)},
       {"--expert-cache-gb", options.offload.cache_bytes ? Bytes(*options.offload.cache_bytes) : "unset"},

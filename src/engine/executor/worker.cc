@@ -48,7 +48,7 @@ void Worker::Arrays::Layout(Arena& arena, const Capacity& capacity, int vocabula
                .vocabulary = vocabulary,
                .chances = arena.Take<float>(capacity.chain),
                .biases = arena.Take<TokenBias>(slots * kMaxBiases)};
-  page_table = arena.Take<int32_t>(slots * PagesFor(capacity.context));
+  page_table = arena.Take<int32_t>(slots * capacity.ContextPages());
   draft_rows = {
       .slot = arena.Take<int32_t>(slots), .position = arena.Take<int32_t>(slots), .token = arena.Take<int32_t>(slots)};
   draft_row_index = arena.Take<int32_t>(slots);
@@ -152,7 +152,7 @@ void Worker::Apply(const SlotChanges& changes) {
     }
   }
   for (const PageGrant& grant : changes.grants) {
-    Upload(device_, arrays_.page_table + int64_t{grant.slot} * PagesFor(capacity_.context) + grant.first, grant.pages);
+    Upload(device_, arrays_.page_table + int64_t{grant.slot} * capacity_.ContextPages() + grant.first, grant.pages);
   }
 }
 
@@ -279,7 +279,7 @@ void Worker::ReplaceDrafts(const Step& step, int pass, const std::vector<int32_t
 
 Pass Worker::MakePass(const Rows& rows, int position_bound) const {
   return {.rows = rows,
-          .page_table = {.pages = arrays_.page_table, .stride = PagesFor(capacity_.context)},
+          .page_table = {.pages = arrays_.page_table, .stride = capacity_.ContextPages()},
           .position_bound = position_bound};
 }
 

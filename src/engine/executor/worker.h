@@ -71,7 +71,7 @@ class Worker {
     void Layout(Arena& arena, const Capacity& capacity, int vocabulary);
 
     Sequences sequences;
-    int32_t* page_table = nullptr;       // [slots, PagesFor(context)]
+    int32_t* page_table = nullptr;       // [slots, ContextPages()]
     Rows draft_rows;                     // [slots]
     int32_t* draft_row_index = nullptr;  // [slots]
     int32_t* drafts = nullptr;           // [slots] Of a pass that is no part of a step.

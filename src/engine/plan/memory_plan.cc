@@ -68,7 +68,7 @@ std::vector<Row> KernelTable(const std::vector<RankPlan>& ranks) {
 size_t MemoryPlan::TokenBytes() const {
   size_t page = 0;
   for (const RankPlan& rank : ranks) page += rank.page;
-  return page / kPageTokens;
+  return page / capacity.PageTokens();
 }
 
 const char* MemoryPlan::CacheType() const {

@@ -67,7 +67,7 @@ struct MemoryPlan {
 
   LayerRange StageLayers(int stage) const { return ranks.at(static_cast<size_t>(stage) * capacity.shard.ranks).layers; }
   bool Fits() const { return !shortfall; }
-  int64_t CacheTokens() const { return int64_t{capacity.pages} * kPageTokens; }
+  int64_t CacheTokens() const { return int64_t{capacity.pages} * capacity.PageTokens(); }
   size_t TokenBytes() const;      // In all ranks' caches together.
   const char* CacheType() const;  // As --kv-cache-dtype names it.
 

@@ -67,7 +67,8 @@ bool LeavesRoomForExperts(const OffloadOptions& options, const MemoryPlan& plan)
   if (context <= kModestContext || options.cache_bytes) return true;
   return std::ranges::all_of(plan.ranks, [&](const RankPlan& rank) {
     const size_t ample = Share(rank.host_experts, kExpertCacheShares[0]);
-    return rank.expert_cache >= (context > kAgentContext ? ample : std::min(ample, rank.page * PagesFor(context) / 2));
+    return rank.expert_cache >=
+           (context > kAgentContext ? ample : std::min(ample, rank.page * plan.capacity.ContextPages() / 2));
   });
 }
 

@@ -43,6 +43,7 @@ Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int co
   capacity.context = context;
   capacity.stages = setup.Stages();
   capacity.shard.ranks = options.tensor_parallel_size;
+  capacity.shard.context_ranks = options.decode_context_parallel_size;
   capacity.cache_format = Stage(checkpoint, {.cache_format = options.kv_cache_dtype}).cache_format;
   capacity.bf16_activations = options.bf16_activations;
   if (smallest.device->IsGpu()) capacity.exact_rows = kMaxExactRows;
@@ -85,7 +86,7 @@ size_t Budget(const EngineOptions& options, const RankDevice& rank_device) {
 
 // More could never be used.
 size_t UsablePages(const Capacity& capacity) {
-  return std::min<size_t>(static_cast<size_t>(PagesFor(capacity.context)) * capacity.slots, Capacity::kMaxSize);
+  return std::min<size_t>(static_cast<size_t>(capacity.ContextPages()) * capacity.slots, Capacity::kMaxSize);
 }
 
 // The most pages that the options allow a rank whose pages are so large.
@@ -106,12 +107,12 @@ int ChoosePages(const Setup& setup, const MemoryPlan& plan) {
   }
   if (options.SetsCacheSize()) return static_cast<int>(pages);
 
-  const auto needed = static_cast<size_t>(PagesFor(plan.capacity.context));
+  const auto needed = static_cast<size_t>(plan.capacity.ContextPages());
   for (const RankPlan& rank : plan.ranks) {
     pages = std::min(pages, std::max((rank.budget - std::min(rank.budget, rank.Total())) / rank.page, needed));
   }
   if (!setup.rank_devices.front().device->IsGpu()) {
-    const size_t modest = EngineOptions::kCpuCacheBytes / (plan.TokenBytes() * kPageTokens);
+    const size_t modest = EngineOptions::kCpuCacheBytes / (plan.TokenBytes() * plan.capacity.PageTokens());
     pages = std::min(pages, std::max(modest, options.max_model_len ? needed : 1));
   }
   return static_cast<int>(pages);
@@ -244,8 +245,9 @@ MemoryPlan Planner::PlanLongest(const Setup& setup) {
     plan = PlanContext(setup, static_cast<int>(std::min<int64_t>(plan.CacheTokens(), longest)));
   } else {
     // A shorter context also shrinks the workspace, so the longest that fits has to be searched for.
-    const auto fits = [&](int pages) { return suits(PlanContext(setup, pages * kPageTokens)); };
-    const int context = fits(1) ? Bisect(1, PagesFor(longest), fits) * kPageTokens : std::min(kTypicalContext, longest);
+    const int page = plan.capacity.PageTokens();
+    const auto fits = [&](int pages) { return suits(PlanContext(setup, pages * page)); };
+    const int context = fits(1) ? Bisect(1, CeilDiv(longest, page), fits) * page : std::min(kTypicalContext, longest);
     plan = PlanContext(setup, context);
   }
   if (plan.Fits() && offload.IsOn() && !setup.options.SetsCacheSize()) {
@@ -298,7 +300,7 @@ MemoryPlan Planner::PlanStages(const Setup& setup, const Capacity& capacity, con
 // The ranks have their budgets, and no KV cache yet.
 void Planner::Offload(const Setup& setup, MemoryPlan& plan) {
   const OffloadOptions& options = setup.options.offload;
-  const int pages = setup.options.SetsCacheSize() ? ChoosePages(setup, plan) : PagesFor(plan.capacity.context);
+  const int pages = setup.options.SetsCacheSize() ? ChoosePages(setup, plan) : plan.capacity.ContextPages();
   const std::vector<RankPlan> resident = plan.ranks;
   for (const double share : kExpertCacheShares) {
     for (size_t i = 0; i < resident.size(); ++i) {
@@ -364,7 +366,7 @@ std::vector<LayerRange> Planner::Split(const Setup& setup, Capacity capacity, co
     return {static_cast<double>(room), candidate->time};
   };
   const auto usable = static_cast<double>(UsablePages(capacity));
-  const double needed = options.SetsCacheSize() ? usable : PagesFor(capacity.context);
+  const double needed = options.SetsCacheSize() ? usable : capacity.ContextPages();
   return BalanceStages(layers_, stages, costs, {.needed = needed, .usable = usable});
 }
 

@@ -39,9 +39,9 @@ Adjustment Halving(const char* flag, std::optional<int> EngineOptions::* option,
           }};
 }
 
-Adjustment ShorterContext(int context) {
-  return {PagesFor(context) - 1, [=](Setup& setup, int step) {
-            setup.options.max_model_len = (PagesFor(context) - step) * kPageTokens;
+Adjustment ShorterContext(const Capacity& capacity) {
+  return {capacity.ContextPages() - 1, [=](Setup& setup, int step) {
+            setup.options.max_model_len = (capacity.ContextPages() - step) * capacity.PageTokens();
             return fmt::format("--max-model-len {}", *setup.options.max_model_len);
           }};
 }
@@ -58,7 +58,7 @@ Adjustment HigherUtilization(double share) {
 Adjustment SmallerCache(const MemoryPlan& failed) {
   const int pages = failed.capacity.pages;
   const size_t page = std::ranges::max(failed.ranks, {}, &RankPlan::page).page;
-  return {pages - PagesFor(failed.capacity.context), [=](Setup& setup, int step) {
+  return {pages - failed.capacity.ContextPages(), [=](Setup& setup, int step) {
             EngineOptions& options = setup.options;
             if (!options.num_gpu_blocks_override) {
               options.kv_cache_memory_bytes = (pages - step) * page;
@@ -77,7 +77,7 @@ std::vector<Adjustment> Flags(const Setup& setup, const MemoryPlan& failed) {
   const bool on_gpu = setup.rank_devices.front().device->IsGpu();
   const char* size_flag = options.num_gpu_blocks_override ? "--num-gpu-blocks-override" : "--kv-cache-memory-bytes";
   return {
-      options.max_model_len ? ShorterContext(capacity.context) : Adjustment(),
+      options.max_model_len ? ShorterContext(capacity) : Adjustment(),
       Switch(capacity.drafts > 0, "no --speculative-config", [](Setup& s) { s.options.num_speculative_tokens = 0; }),
       Switch(on_gpu && capacity.graphs != GraphMode::kNone, "--enforce-eager",
              [](Setup& s) { s.options.enforce_eager = true; }),

@@ -29,7 +29,7 @@ Scheduler::Scheduler(const Capacity& capacity, const SpeculationOptions& specula
       free_slots_(capacity.slots),
       owners_(capacity.slots),
       stats_(capacity.drafts) {
-  WINNOW_CHECK(capacity.rows >= capacity.Samples() && capacity.pages >= PagesFor(capacity.context));
+  WINNOW_CHECK(capacity.rows >= capacity.Samples() && capacity.pages >= capacity.ContextPages());
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 
@@ -96,7 +96,7 @@ int Scheduler::DecodingCount() const {
 }
 
 bool Scheduler::TryGrow(Job& job, int reach, int& owed, Step& step) {
-  const int missing = PagesFor(reach) - job.PageCount();
+  const int missing = capacity_.PagesFor(reach) - job.PageCount();
   if (missing <= 0) return true;
   while (pool_.FreeCount() + draining_pages_ < owed + missing && running_.back() != &job) Preempt(*running_.back());
   if (pool_.FreeCount() < owed + missing) {
@@ -116,7 +116,7 @@ int Scheduler::PrefillBudget(int decode_rows) const {
   int pending = running_.empty() ? 0 : running_.back()->prefill_end - running_.back()->prefilled;
   for (auto job = waiting_.begin(); job != waiting_.end() && pending <= 2 * small; ++job) {
     if (free_slots_.empty() || (*job)->refused_at == pool_.FreeCount()) break;
-    pending += (*job)->sequence.Length() - static_cast<int>(FindPrefix(**job).size()) * kPageTokens;
+    pending += (*job)->sequence.Length() - static_cast<int>(FindPrefix(**job).size()) * capacity_.PageTokens();
   }
   return small > 0 && pending <= 2 * small ? std::min(budget, small) : budget;
 }
@@ -148,7 +148,7 @@ bool Scheduler::TryAdmit(Job& job, Step& step) {
   if (job.steps_in_flight > 0 || free_slots_.empty() || job.refused_at == pool_.FreeCount()) return false;
   if (job.sequence.IsMasked() && job.sequence.masks().Await().rows == 0) return false;
   const std::vector<PagePool::Hit> hits = FindPrefix(job);
-  const int missing = PagesFor(job.Reach(1 + capacity_.Lookahead())) - static_cast<int>(hits.size());
+  const int missing = capacity_.PagesFor(job.Reach(1 + capacity_.Lookahead())) - static_cast<int>(hits.size());
   const auto kept = std::ranges::count_if(hits, [this](const PagePool::Hit& hit) { return pool_.IsFree(hit.page); });
   job.refused_at = missing + kept > pool_.FreeCount() ? pool_.FreeCount() : -1;
   if (job.refused_at >= 0) return false;
@@ -165,7 +165,7 @@ bool Scheduler::TryAdmit(Job& job, Step& step) {
   }
   job.published = job.PageCount();
   job.prefix = hits.empty() ? PagePool::kStart : hits.back().prefix;
-  job.prefilled = job.published * kPageTokens;
+  job.prefilled = job.published * capacity_.PageTokens();
   job.prefill_end = std::min(job.sequence.Length(), job.sequence.limit());
   if (!job.first_scheduled) {
     job.first_scheduled = std::chrono::steady_clock::now();
@@ -184,10 +184,11 @@ std::vector<PagePool::Hit> Scheduler::FindPrefix(const Job& job) const {
   int usable = capacity_.prefix_caching ? std::min(sequence.Length(), sequence.limit()) - 1 : 0;
   if (job.scored_until < sequence.ScoredRows()) usable = std::min(usable, job.scored_until);
   std::vector<PagePool::Hit> hits;
-  for (int page = 0; page < usable / kPageTokens; ++page) {
+  for (int page = 0; page < usable / capacity_.PageTokens(); ++page) {
     const PagePool::Prefix before = page == 0 ? PagePool::kStart : hits.back().prefix;
-    const auto hit =
-        pool_.Find(before, sequence.PageText(page, capacity_.Drafting().cache_depends_on_next_token).value());
+    const auto hit = pool_.Find(
+        before,
+        sequence.PageText(page, capacity_.PageTokens(), capacity_.Drafting().cache_depends_on_next_token).value());
     if (!hit) break;
     hits.push_back(*hit);
   }
@@ -198,9 +199,9 @@ std::vector<PagePool::Hit> Scheduler::FindPrefix(const Job& job) const {
 void Scheduler::Publish(Job& job) {
   const bool decodes = job.prefilled == job.prefill_end;
   const int rows = std::max(job.prefilled, decodes ? job.sequence.Length() - 1 : 0);
-  for (; capacity_.prefix_caching && job.published < rows / kPageTokens; ++job.published) {
+  for (; capacity_.prefix_caching && job.published < rows / capacity_.PageTokens(); ++job.published) {
     const std::optional<std::string> text =
-        job.sequence.PageText(job.published, capacity_.Drafting().cache_depends_on_next_token);
+        job.sequence.PageText(job.published, capacity_.PageTokens(), capacity_.Drafting().cache_depends_on_next_token);
     if (!text) break;
     job.prefix = pool_.Publish(job.pages[job.published], job.prefix, *text);
   }

@@ -55,9 +55,9 @@ int Sequence::TopLogprobs() const {
   return std::max(request_.logprobs.value_or(-1), request_.prompt_logprobs.value_or(-1));
 }
 
-std::optional<std::string> Sequence::PageText(int page, bool with_next) const {
-  const int first = page * kPageTokens;
-  const int count = kPageTokens + (with_next ? 1 : 0);
+std::optional<std::string> Sequence::PageText(int page, int page_tokens, bool with_next) const {
+  const int first = page * page_tokens;
+  const int count = page_tokens + (with_next ? 1 : 0);
   if (first + count > Length()) return std::nullopt;
   const std::string text(reinterpret_cast<const char*>(&tokens_[first]), count * sizeof(int32_t));
   return page == 0 ? text + request_.cache_salt : text;

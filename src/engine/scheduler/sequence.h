@@ -34,7 +34,7 @@ class Sequence {
 
   // What a full page's contents depend on, besides the pages before it: its tokens, and for the draft layer the next
   // one. Nothing if they are not all known yet.
-  std::optional<std::string> PageText(int page, bool with_next) const;
+  std::optional<std::string> PageText(int page, int page_tokens, bool with_next) const;
 
   // Drops the drafts, and returns the device's state for going on from the tokens seen so far.
   Admission Admit(int slot, bool with_history);

@@ -49,6 +49,8 @@ class Gqa final : public Attention {
     cache_.pages = arena.Take<std::byte>(pages * cache_.PageBytes());
   }
 
+  std::vector<CacheArray> CacheArrays() const override { return {{cache_.pages, cache_.PageBytes()}}; }
+
   void Run(LayerContext& context, const float* next_norm) const override {
     const Pass& pass = context.pass;
     const Activations& activations = context.activations;

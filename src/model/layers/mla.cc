@@ -94,6 +94,12 @@ class Mla final : public Attention {
     if (HasIndexer()) index_cache_ = arena.Take<IndexPage>(pages);
   }
 
+  std::vector<CacheArray> CacheArrays() const override {
+    std::vector<CacheArray> arrays = {{cache_.keys, kPageTokens * LatentKeyBytes(cache_.format)}};
+    if (HasIndexer()) arrays.push_back({reinterpret_cast<std::byte*>(index_cache_), sizeof(IndexPage)});
+    return arrays;
+  }
+
   void Run(LayerContext& context, const float* next_norm) const override {
     const Pass& pass = context.pass;
     const Activations& activations = context.activations;

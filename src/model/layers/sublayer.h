@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "model/activations.h"
 #include "model/bytes_read.h"
@@ -21,6 +22,12 @@ struct Pass {
   Rows rows;
   PageTable page_table;
   int position_bound = 0;  // Above every live row's position.
+};
+
+// A part of a layer's KV cache.
+struct CacheArray {
+  std::byte* pages = nullptr;  // [pages, page_bytes]
+  size_t page_bytes = 0;
 };
 
 // What the layers of one forward pass or draft step run with.
@@ -71,6 +78,7 @@ class Attention : public Sublayer {
   using Sublayer::Sublayer;
 
   virtual void PlaceCache(size_t pages, Arena& arena) = 0;
+  virtual std::vector<CacheArray> CacheArrays() const = 0;
   // Writes the cache for the input `x`, and attends to nothing.
   virtual void WriteCache(LayerContext& context, const Normed& x) const = 0;
   // For benchmarks: stands in for a prefill of every page.

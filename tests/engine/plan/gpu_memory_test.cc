@@ -51,7 +51,7 @@ TEST_P(GpuMemory, IsAsPlannedAndDoesNotGrow) {
                               .max_model_len = kLongestPrompt,
                               .max_num_seqs = 256,
                               .max_num_batched_tokens = 2048,
-                              .num_gpu_blocks_override = PagesFor(kLongestPrompt),
+                              .num_gpu_blocks_override = CeilDiv(kLongestPrompt, kPageTokens),
                               .enforce_eager = !GetParam(),
                               .num_speculative_tokens = 3};
   auto owned = std::make_unique<WatchedDevice>(DeviceKind::kCuda);

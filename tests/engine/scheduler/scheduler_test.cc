@@ -218,7 +218,7 @@ class Simulation {
     Capacity capacity{.slots = Draw(1, 6), .context = Draw(70, 200), .drafts = Draw(0, 5), .stages = stages_};
     capacity.chain = 1 + capacity.drafts;
     capacity.rows = capacity.Samples() + (Draw(0, 1) == 0 ? Draw(0, 5) : Draw(0, 150));
-    capacity.pages = PagesFor(capacity.context) + Draw(0, 3);
+    capacity.pages = capacity.ContextPages() + Draw(0, 3);
     capacity.prefix_caching = Draw(0, 2) > 0;
     capacity.exact_rows = Draw(1, 64);
     return capacity;
