@@ -12,3 +12,7 @@ target_link_libraries(offload_projection PRIVATE winnow_offload)
 
 add_executable(pipeline_projection pipeline_projection.cc)
 target_link_libraries(pipeline_projection PRIVATE winnow_engine)
+
+find_package(nlohmann_json REQUIRED)
+add_executable(agent_projection agent_projection.cc)
+target_link_libraries(agent_projection PRIVATE winnow_engine nlohmann_json::nlohmann_json)

@@ -5,7 +5,8 @@ find_package(Threads REQUIRED)
 pkg_check_modules(ZMQ REQUIRED IMPORTED_TARGET libzmq>=4.3)
 
 winnow_library(comm
-  SOURCES cluster.cc cluster_link.cc communicator.cc endpoint.cc group_tester.cc host_link.cc thread_group.cc
+  SOURCES
+    cluster.cc cluster_link.cc communicator.cc endpoint.cc group_tester.cc host_link.cc publisher.cc thread_group.cc
   PUBLIC winnow_device Boost::headers
   PRIVATE winnow_cpu OpenSSL::Crypto PkgConfig::ZMQ Threads::Threads)
 

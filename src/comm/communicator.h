@@ -32,6 +32,8 @@ struct AllGatherOp {
   int words = 0;
   int part = 0;
   const int32_t* wanted = nullptr;  // [lines] The same on every rank. Lines with a 0 are left out, unless it is null.
+  const void* own =
+      nullptr;  // [lines, part] This rank's words, if they are not in `data` yet. Parts are then whole and even.
 };
 
 // Every rank gets the first one's data.
@@ -47,6 +49,16 @@ struct AllToAllOp {
   int64_t part = 0;            // A multiple of 4.
 };
 
+// Every rank has attended to its own keys with the heads of all. Each gets its own heads' attention over all the keys,
+// as the ranks' sums weighted by their softmax denominators, in FP32 and in order of rank.
+struct CombineAttentionOp {
+  int rows = 0;
+  int heads = 0;                      // Of one rank.
+  const Bf16* sums = nullptr;         // [rows, ranks, heads, kLatentDim]
+  const float* log_totals = nullptr;  // [rows, ranks, heads] See MlaOp.
+  Bf16* out = nullptr;                // [rows, heads, kLatentDim]
+};
+
 // One rank's end. All ranks must run the same operations in the same order. Each takes its place in the device's
 // stream, and a graph can record it.
 class Communicator {
@@ -57,6 +69,10 @@ class Communicator {
   virtual void Run(const AllGatherOp& op) = 0;
   virtual void Run(const BroadcastOp& op) = 0;
   virtual void Run(const AllToAllOp& op) = 0;
+  virtual void Run(const CombineAttentionOp& op) = 0;
+
+  // This rank's end among its GroupOptions::subgroup_ranks. Aborting or checking the group covers its subgroups.
+  virtual Communicator& Subgroup() { return *this; }
 
   virtual bool UsesNccl() const { return false; }  // For large all-reduces.
   // Whether an all-to-all costs less than the work that it lets the ranks divide. All of them agree.
@@ -72,6 +88,7 @@ using Group = std::vector<std::unique_ptr<Communicator>>;
 
 struct GroupOptions {
   std::chrono::duration<double> timeout = std::chrono::seconds(20);  // For one rank's wait for another.
+  int subgroup_ranks = 1;         // If more, each so many neighbours are a group of their own too.
   bool shared_gpus = false;       // Some ranks, of this group or another, are on the same GPU.
   bool peer_access = true;        // GPUs may write to one another's memory.
   bool custom_all_reduce = true;  // Otherwise NCCL makes even small all-reduces, in BF16, wherever it works.
@@ -89,9 +106,9 @@ struct GroupOptions {
 Group ConnectGroup(std::span<Device* const> devices, const GroupOptions& options);
 
 // For benchmarks: one rank of a group whose other ranks send back its own data at once.
-std::unique_ptr<Communicator> ConnectLoopback(Device& device, int ranks, int rank = 0);
+std::unique_ptr<Communicator> ConnectLoopback(Device& device, int ranks, int rank = 0, int subgroup_ranks = 1);
 
 // What a rank takes of its device's memory. NCCL's part is an estimate.
-size_t CommunicatorBytes(const DeviceSpec& device, int ranks, bool shared_gpus);
+size_t CommunicatorBytes(const DeviceSpec& device, int ranks, int subgroup_ranks, bool shared_gpus);
 
 }  // namespace winnow

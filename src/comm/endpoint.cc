@@ -1,4 +1,3 @@
-// The only file that sees ZeroMQ.
 #include "comm/endpoint.h"
 
 #include <arpa/inet.h>

@@ -4,7 +4,9 @@
 #include <array>
 #include <atomic>
 #include <bit>
+#include <cmath>
 #include <condition_variable>
+#include <limits>
 #include <mutex>
 #include <optional>
 #include <thread>
@@ -86,6 +88,27 @@ class Rendezvous {
   std::optional<int> absent_;
 };
 
+constexpr int64_t kWord = 4;
+
+// One head's, over one rank's keys.
+struct PartialAttention {
+  const Bf16* sums = nullptr;
+  float log_total = 0;
+};
+
+void Combine(std::span<const PartialAttention> parts, Bf16* out) {
+  float peak = std::numeric_limits<float>::lowest();
+  for (const PartialAttention& part : parts) peak = std::fmax(peak, part.log_total);
+  std::array<float, kLatentDim> sums{};
+  float total = 0;
+  for (const PartialAttention& part : parts) {
+    const float weight = std::exp2(part.log_total - peak);
+    total += weight;
+    for (int i = 0; i < kLatentDim; ++i) sums[i] += weight * ToFloat(part.sums[i]);
+  }
+  for (int i = 0; i < kLatentDim; ++i) out[i] = ToBf16(total == 0 ? 0 : sums[i] / total);
+}
+
 class ThreadCommunicator final : public Communicator {
  public:
   // A meeting of one rank stands for mirrors.
@@ -106,6 +129,7 @@ class ThreadCommunicator final : public Communicator {
     cpu::Enqueue(device_, [this, op](cpu::Context& /*context*/) {
       const auto is_wanted = [&](int line) { return op.wanted == nullptr || op.wanted[line] != 0; };
       if (op.wanted != nullptr && std::all_of(op.wanted, op.wanted + op.lines, std::logical_not())) return;
+      if (op.own != nullptr) PlaceOwnPart(op);
       rendezvous_->Lend(Seat(rank_), op.data, [&](const auto& arrays) {
         for (int line = 0; line < op.lines; ++line) {
           for (int r = 0; r < ranks_ && is_wanted(line); ++r) {
@@ -131,6 +155,22 @@ class ThreadCommunicator final : public Communicator {
     });
   }
 
+  void Run(const CombineAttentionOp& op) override {
+    cpu::Enqueue(device_, [this, op](cpu::Context& context) {
+      rendezvous_->Lend(Seat(rank_), &op, [&](const auto& arrays) {
+        context.pool.For(op.rows * op.heads, int64_t{kLatentDim} * ranks_, [&](int query, int /*thread*/) {
+          std::array<PartialAttention, kMaxGroupRanks> parts;
+          for (int r = 0; r < ranks_; ++r) {
+            const auto& theirs = *static_cast<const CombineAttentionOp*>(arrays[Seat(r)]);
+            const int at = (query / op.heads * ranks_ + (mirrored_ ? r : rank_)) * op.heads + query % op.heads;
+            parts[r] = {cpu::Line(theirs.sums, at, kLatentDim), theirs.log_totals[at]};
+          }
+          Combine(std::span(parts).first(ranks_), cpu::Line(op.out, query, kLatentDim));
+        });
+      });
+    });
+  }
+
   void Abort() override { rendezvous_->Break(); }
   void ThrowIfBroken() const override { rendezvous_->ThrowIfBroken(); }
 
@@ -138,8 +178,14 @@ class ThreadCommunicator final : public Communicator {
   int Seat(int rank) const { return mirrored_ ? 0 : rank; }
   int Source(int rank) const { return mirrored_ ? rank_ : rank; }
 
+  void PlaceOwnPart(const AllGatherOp& op) const {
+    for (int64_t line = 0; line < op.lines; ++line) {
+      std::copy_n(static_cast<const std::byte*>(op.own) + kWord * line * op.part, kWord * op.part,
+                  static_cast<std::byte*>(op.data) + kWord * (line * op.words + int64_t{rank_} * op.part));
+    }
+  }
+
   void CopyPart(const AllGatherOp& op, int64_t line, int64_t rank, const void* from) const {
-    constexpr int64_t kWord = 4;
     const int64_t words = std::clamp<int64_t>(op.words - rank * op.part, 0, op.part);
     std::copy_n(static_cast<const std::byte*>(from) +
                     kWord * (line * op.words + int64_t{Source(static_cast<int>(rank))} * op.part),

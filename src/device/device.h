@@ -38,15 +38,18 @@ class Graph {
   virtual int KernelCount() const = 0;
 };
 
-// Copies from pinned host memory while the device's own stream computes. Copies run in the order of the calls. Neither
-// of the waits blocks the host.
+// Copies to and from pinned host memory while the device's own stream computes. Copies run in the order of the calls.
+// None of the waits blocks the host.
 class CopyStream {
  public:
   virtual ~CopyStream() = default;
   // `pinned` must stay unchanged until the copy has ended.
   virtual void Upload(void* to, const void* pinned, size_t bytes) = 0;
-  // Later copies wait for all that the device has been given so far.
+  virtual void Download(void* pinned, const void* from, size_t bytes) = 0;
+  virtual void Run(const CopyPagesOp& op) = 0;
+  // Later copies wait for all that the device, or another of its copy streams, has been given so far.
   virtual void WaitForDevice() = 0;
+  virtual void WaitFor(CopyStream& other) = 0;
   // All that the device is given later waits for the copies so far.
   virtual void MakeDeviceWait() = 0;
 };

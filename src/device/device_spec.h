@@ -24,8 +24,9 @@ struct Workload {
   int logit_rows = 0;
   int vocabulary = 0;
   int hidden = 0;
-  int heads = 0;       // Of latent attention.
-  int row_shares = 1;  // An MlaOp may instead have so many times the heads, for one share of the rows.
+  int heads = 0;          // Of latent attention.
+  int row_shares = 1;     // An MlaOp may instead have so many times the heads, for one share of the rows.
+  int context_ranks = 1;  // Or so many times the heads, for up to kMaxExactRows rows.
   int q_rank = 0;
   int nope_dim = 0;
   int index_heads = 0;

@@ -42,6 +42,7 @@ struct PrepareMlaOp {
   IndexQueries index_queries;  // Only with `queries`.
   LatentCache latent_cache;
   IndexPage* index_cache = nullptr;
+  ContextShard shard;  // Only the keys that it holds are cached.
 };
 
 // scores[r, s] = key_scale[s] * sum over heads of weight * max(0, query . key[s]), for s <= position[r].
@@ -56,6 +57,24 @@ struct ScoreKeysOp {
   float* scores = nullptr;  // [rows, stride]
   int stride = 0;           // A multiple of kPageTokens, above every position.
   int pass_rows = 0;        // Of the pass that these rows are a part of, if it has more. kMaxExactRows counts those.
+  ContextShard shard;       // Only its keys are scored, and `s` and `stride` go by its numbers.
+};
+
+// Each rank's best keys for each row: [rows, ranks, scores and then positions, Stride()]. A list is in order of
+// position, and is padded with a score of minus infinity at position -1.
+struct KeyCandidates {
+  int32_t* words = nullptr;
+  int top_k = 0;
+  int ranks = 1;
+
+  WINNOW_PORTABLE int Stride() const { return RoundUp(top_k, 4); }
+  WINNOW_PORTABLE int RankWords() const { return 2 * Stride(); }
+  WINNOW_PORTABLE int32_t* Positions(int row, int rank) const {
+    return words + (2 * (row * ranks + rank) + 1) * Stride();
+  }
+  WINNOW_PORTABLE float* Scores(int row, int rank) const {
+    return reinterpret_cast<float*>(Positions(row, rank) - Stride());
+  }
 };
 
 // The `top_k` positions up to a row's own with the largest scores, exactly: the lower position wins a tie, and -0
@@ -65,6 +84,26 @@ struct SelectKeysOp {
   const float* scores = nullptr;  // [rows, stride] Not read for the rows that ScoreKeysOp skips.
   int stride = 0;
   int top_k = 0;
+  int32_t* selection = nullptr;  // [rows, top_k]
+  ContextShard shard;            // It selects among this one's keys, by their numbers.
+  KeyCandidates candidates;      // If set, it also lists them there. Keys that were not scored get a score of 0.
+};
+
+// From all ranks' candidates, the keys that SelectKeysOp would choose without a shard.
+struct MergeCandidatesOp {
+  Rows rows;
+  KeyCandidates candidates;
+  ContextShard shard;
+  int32_t* selection = nullptr;  // [rows, top_k] Those that the shard holds, as SelectKeysOp writes them.
+  int32_t* whole = nullptr;      // [rows, top_k] If set, the positions of them all, rank after rank.
+};
+
+// Of a whole selection, the keys that a shard holds, by their numbers.
+struct ShardSelectionOp {
+  int rows = 0;
+  const int32_t* whole = nullptr;  // [rows, top_k]
+  int top_k = 0;
+  ContextShard shard;
   int32_t* selection = nullptr;  // [rows, top_k]
 };
 
@@ -81,6 +120,12 @@ struct MlaOp {
   float scale = 0;
   Matrix value_up;      // heads x [value_dim, kLatentDim] The value half of kv_b_proj.
   Bf16* out = nullptr;  // [rows, heads * value_dim] Or if `value_up` is absent, the sums: [rows, heads, kLatentDim]
+
+  // If set, log2 of each softmax's denominator (LSE), which is minus infinity for no keys. For up to kMaxExactRows
+  // rows.
+  float* log_totals = nullptr;   // [rows, heads]
+  int context_ranks = 1;         // A row is expected to select about top_k over this many keys.
+  bool follows_queries = false;  // The operation before it writes no selection, so the two may overlap.
 };
 
 // What is left of an MlaOp that had no `value_up`.

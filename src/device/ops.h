@@ -2,6 +2,7 @@
 
 #include <variant>
 
+#include "device/cache_ops.h"
 #include "device/ffn_ops.h"
 #include "device/gqa_ops.h"
 #include "device/layer_ops.h"
@@ -14,6 +15,8 @@ namespace winnow {
 using Op =
     std::variant<GatherOp, TransposeOp, JoinDraftInputOp, ProjectOp, LogitsOp,  // layer_ops.h
                  PrepareMlaOp, ScoreKeysOp, SelectKeysOp, MlaOp, ValueUpOp,     // mla_ops.h
+                 MergeCandidatesOp, ShardSelectionOp,                           // and under -dcp
+                 CopyPagesOp,                                                   // cache_ops.h
                  PrepareGqaOp, GqaOp,                                           // gqa_ops.h
                  MlpOp, RouteOp, ExpertsOp, CombineOp,                          // ffn_ops.h
                  PrepareInputsOp, SampleOp, PartialSampleOp, ReduceSamplesOp, LogprobsOp, AcceptOp, AppendDraftsOp>;

@@ -99,6 +99,33 @@ struct PageTable {
   }
 };
 
+// Under decode context parallelism, so many ranks take turns to hold kPageTokens of a sequence. A rank numbers the keys
+// that it holds from 0, and to its page table and its kernels those numbers are the positions.
+struct ContextShard {
+  int rank = 0;
+  int ranks = 1;
+
+  WINNOW_PORTABLE bool Holds(int position) const { return ranks == 1 || position / kPageTokens % ranks == rank; }
+
+  // How many of the positions below `end` it holds. For one that it holds, that is its number.
+  WINNOW_PORTABLE int Count(int end) const {
+    if (ranks == 1) return end;
+    const int rounds = end / (ranks * kPageTokens);
+    const int rest = end - (rounds * ranks + rank) * kPageTokens;
+    return rounds * kPageTokens + (rest < 0 ? 0 : rest < kPageTokens ? rest : kPageTokens);
+  }
+
+  WINNOW_PORTABLE int Position(int number) const {
+    return (number / kPageTokens * ranks + rank) * kPageTokens + number % kPageTokens;
+  }
+};
+
+// A part of a layer's KV cache.
+struct CacheArray {
+  std::byte* pages = nullptr;  // [pages, page_bytes]
+  size_t page_bytes = 0;       // A multiple of 16.
+};
+
 // How a cache holds its values. In FP8 each token brings its own scales, so that no range of values is lost, and
 // readers take a value as code * scale, which is exact in BF16. They take the NaN code for a number, so a value that is
 // not finite shows in its scale instead.

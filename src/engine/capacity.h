@@ -34,10 +34,17 @@ struct Capacity {
   bool offloads = false;  // Some rank does, if not this one.
   int offloaded_layers = 0;
   size_t expert_cache_bytes = 0;
+  bool swaps = false;  // Evicted pages go to host memory...
+  int host_pages = 0;  // ...which has room for so many.
 
   int PageTokens() const { return shard.PageTokens(); }
   int PagesFor(int tokens) const { return CeilDiv(tokens, PageTokens()); }
   int ContextPages() const { return PagesFor(context); }
+  // The most that a step may gather under -dcp: any one sequence, or a few long ones. Gathering changes the rounding.
+  int GatheredPages() const {
+    constexpr int kTokens = 512 << 10;
+    return shard.context_ranks > 1 && rows > exact_rows ? PagesFor(std::clamp(kTokens, context, 4 * context)) : 0;
+  }
   DraftNeeds Drafting() const { return DraftNeeds::Of(draft_method, drafts); }
   bool LooksUpDrafts() const { return drafts > 0 && lookup.max > 0; }
   int Samples() const { return slots * chain; }
@@ -61,6 +68,7 @@ struct Capacity {
             .cache_format = cache_format,
             .bf16_activations = bf16_activations,
             .shard = shard,
+            .gathered_pages = GatheredPages(),
             .offloaded_layers = offloaded_layers,
             .expert_cache_bytes = expert_cache_bytes};
   }

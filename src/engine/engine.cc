@@ -18,6 +18,7 @@
 #include "engine/executor/calibration.h"
 #include "engine/executor/executor.h"
 #include "engine/executor/hosts.h"
+#include "engine/kv_events.h"
 #include "engine/plan/memory_plan.h"
 #include "engine/scheduler/scheduler.h"
 #include "engine/startup_log.h"
@@ -73,11 +74,17 @@ class Engine::Loop {
               .synthetic_rates = options.speculation.synthetic_rates,
               .cache_pages = plan.capacity.pages,
               .page_tokens = plan.capacity.PageTokens(),
+              .host_pages = plan.capacity.host_pages,
               .prefix_caching = plan.capacity.prefix_caching,
+              .policy = options.scheduling.policy,
               .offloads = plan.capacity.offloads},
         seed_(options.seed ? *options.seed : RandomSeed()),
         ranks_(std::move(ranks)),
-        scheduler_(plan.capacity, options.speculation, Lanes(options, plan, ranks_)) {
+        scheduler_(plan.capacity, options.speculation, Lanes(options, plan, ranks_), options.scheduling) {
+    if (options.kv_events && options.FirstStage() == 0) {
+      kv_events_.emplace(*options.kv_events, plan.capacity, RandomSeed());
+      scheduler_.pool().RecordEvents();
+    }
     stats_ = scheduler_.Stats();
     ConnectStages(options, plan.capacity.rows, checkpoint.config().hidden, ranks_);
     ParallelLoad loading(options, ShowLoading(options, plan));
@@ -216,6 +223,7 @@ class Engine::Loop {
       const std::scoped_lock lock(mutex_);
       stats_ = scheduler_.Stats();
     }
+    if (kv_events_) kv_events_->Publish(scheduler_.pool().TakeEvents());
     for (Delivery& delivery : scheduler_.TakeDeliveries()) {
       const bool last = delivery.update.finish_reason.has_value();
       callbacks_.at(delivery.id)(std::move(delivery.update));
@@ -251,6 +259,7 @@ class Engine::Loop {
   // Only the engine's thread uses these. Each comes after all that its own threads use.
   Ranks ranks_;
   Scheduler scheduler_;
+  std::optional<KvEventPublisher> kv_events_;
   std::map<RequestId, UpdateCallback> callbacks_;  // After a stall, the watchdog's.
   std::unique_ptr<Executor> executor_;
   std::optional<Watchdog> watchdog_;

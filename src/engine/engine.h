@@ -25,7 +25,9 @@ struct EngineInfo {
   std::vector<double> synthetic_rates;
   int cache_pages = 0;
   int page_tokens = kPageTokens;
+  int host_pages = 0;
   bool prefix_caching = false;
+  SchedulingPolicy policy = SchedulingPolicy::kFcfs;
   bool offloads = false;  // Some experts are in host memory.
 };
 

@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "base/stall_timer.h"
 #include "comm/cluster.h"
+#include "comm/publisher.h"
 #include "device/device.h"
 #include "engine/spec/draft_method.h"
 
@@ -102,6 +103,9 @@ struct EngineOptions {
   std::optional<size_t> kv_cache_memory_bytes;
   std::optional<int> num_gpu_blocks_override;
   int block_size = kPageTokens;  // A rank's tokens in one of those blocks. Of a page it always has kPageTokens.
+
+  size_t kv_offloading_bytes = 0;  // Of host memory for evicted pages, over all ranks.
+  std::optional<PublisherOptions> kv_events;
 
   OffloadOptions offload;
 

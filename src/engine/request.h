@@ -48,6 +48,7 @@ struct Request {
   std::optional<int> prompt_logprobs;  // The same for each prompt token but the first.
   std::shared_ptr<MaskSource> mask_source;
   std::string cache_salt;  // Only requests with the same one share cached prefixes.
+  int32_t priority = 0;    // Lower goes first, under SchedulingPolicy::kPriority.
 };
 
 // The model's own distribution at one position, before masks, biases, penalties and temperature.

@@ -38,6 +38,10 @@ void LogPlan(const EngineOptions& options, const MemoryPlan& plan) {
     LogInfo("The routed experts of {} layers stay in {} of host memory, with {} of expert cache on the GPU",
             rank.offloaded_layers, Bytes(rank.host_experts), Bytes(rank.expert_cache));
   }
+  if (plan.capacity.swaps) {
+    LogInfo("Evicted pages go to {} of host memory, which holds {} tokens", Bytes(plan.HostCacheBytes()),
+            plan.HostCacheTokens());
+  }
 }
 
 std::function<LoadProgress(int)> ShowLoading(const EngineOptions& options, const MemoryPlan& plan) {

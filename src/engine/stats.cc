@@ -5,7 +5,8 @@
 
 namespace winnow {
 
-void StatsCounter::OnPrefixLookup(int tokens, int hits) {
+void StatsCounter::OnPrefixLookup(int tokens, int hits, int host_hits) {
+  totals_.host_hits += host_hits;
   totals_.prefix_queries += tokens;
   totals_.prefix_hits += hits;
 }
@@ -15,6 +16,12 @@ void StatsCounter::OnStep(const Step& step) {
   for (const Entry& entry : step.entries) {
     rows += entry.rows;
     if (!entry.IsChain()) totals_.prefilled_tokens += entry.rows;
+  }
+  for (const auto* swaps : {&step.changes.swaps, &step.changes.background_swaps}) {
+    for (const PageSwap& swap : *swaps) {
+      totals_.stored_pages += swap.store_to >= 0 ? 1 : 0;
+      totals_.loaded_pages += swap.load_from >= 0 ? 1 : 0;
+    }
   }
   totals_.step_rows += rows;
   ++totals_.steps[std::min<int>(std::bit_width(rows - 1), EngineStats::kStepBuckets - 1)];

@@ -25,6 +25,9 @@ struct EngineStats {
   int64_t prompt_tokens = 0;   // Each prompt counts once, however often it is computed.
   int64_t prefix_queries = 0;  // Prompt tokens that were looked up in the cache...
   int64_t prefix_hits = 0;     // ...and found there.
+  int64_t host_hits = 0;       // The rest that were found in host memory.
+  int64_t stored_pages = 0;    // In host memory.
+  int64_t loaded_pages = 0;
   int64_t generation_tokens = 0;
   int64_t drafts = 0;  // Rounds: one for each request in each step that verified drafts of it.
   int64_t draft_tokens = 0;
@@ -38,7 +41,7 @@ class StatsCounter {
  public:
   explicit StatsCounter(int num_speculative_tokens) { totals_.accepted_per_position.resize(num_speculative_tokens); }
 
-  void OnPrefixLookup(int tokens, int hits);
+  void OnPrefixLookup(int tokens, int hits, int host_hits);
   void OnStep(const Step& step);
   void OnPreemption() { ++totals_.preemptions; }
   // `prompt_tokens` is 0 unless the update has its request's first results.

@@ -30,9 +30,18 @@ struct PageGrant {
   std::vector<int32_t> pages;
 };
 
+// Copies between a page and host memory: first of what it holds, and then of what it is to hold.
+struct PageSwap {
+  int32_t page = 0;
+  int32_t store_to = -1;  // Host pages, or -1.
+  int32_t load_from = -1;
+};
+
 struct SlotChanges {
   std::vector<Admission> admissions;
   std::vector<PageGrant> grants;
+  std::vector<PageSwap> swaps;             // In order. The step's rows wait for these...
+  std::vector<PageSwap> background_swaps;  // ...and only the next step's for these.
 };
 
 // One sequence's consecutive rows: its chain, or a chunk of its prefill.
@@ -70,14 +79,19 @@ struct Step {
   std::vector<Entry> entries;  // Chains first.
   int position_bound = 0;      // Above every position that the step may reach, drafting included.
   DraftPlan draft_plan;
-  bool split_off = false;  // It has the chains of a mixed step, whose chunks are the next.
+  bool split_off = false;  // It has the chains and the short prompts of a mixed step, whose other chunks are the next.
 
   bool IsDecodeOnly() const { return entries.back().IsChain(); }
-  // Where its furthest chunk starts, or -1 if it has none.
+  int PrefillRows() const {
+    int rows = 0;
+    for (const Entry& entry : entries) rows += entry.IsChain() ? 0 : entry.rows;
+    return rows;
+  }
+  // Where its chunks start, as a mean over their rows, or -1 if it has none.
   int PrefillPosition() const {
-    int position = -1;
-    for (const Entry& entry : entries) position = entry.IsChain() ? position : std::max(position, entry.position);
-    return position;
+    int64_t sum = 0;
+    for (const Entry& entry : entries) sum += entry.IsChain() ? 0 : int64_t{entry.rows} * entry.position;
+    return IsDecodeOnly() ? -1 : static_cast<int>(sum / PrefillRows());
   }
   bool IsMasked() const { return std::ranges::any_of(entries, &Entry::masked); }
 };

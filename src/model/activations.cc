@@ -19,6 +19,23 @@ size_t ScoreCount(const Stage& stage) {
   return std::clamp(stage.score_bytes / sizeof(float), kRowStep * stride, RoundUp(stage.rows, kRowStep) * stride);
 }
 
+ContextParallelArrays TakeContextParallel(const Stage& stage, Arena& arena) {
+  const int ranks = stage.shard.context_ranks;
+  const size_t rows = std::min(stage.rows, kMaxExactRows);
+  const size_t queries = rows * ranks * stage.Heads();
+  const size_t pages = static_cast<size_t>(stage.gathered_pages) * ranks;
+  const size_t top_k = stage.config.index_top_k;
+  KeyCandidates candidates{.top_k = stage.config.index_top_k, .ranks = ranks};
+  candidates.words = arena.Take<int32_t>(rows * ranks * candidates.RankWords());
+  return {.queries = arena.Take<Bf16>(queries * kKeyDim),
+          .sums = arena.Take<Bf16>(queries * kLatentDim),
+          .log_totals = arena.Take<float>(queries),
+          .candidates = candidates,
+          .whole_selection = arena.Take<int32_t>(stage.HandsOnSelection() ? stage.rows * top_k : 0),
+          .latent_pages = arena.Take<std::byte>(pages * kPageTokens * LatentKeyBytes(stage.cache_format)),
+          .index_pages = arena.Take<IndexPage>(pages)};
+}
+
 }  // namespace
 
 Activations LayOutActivations(const Stage& stage, const ScratchSizes& sizes, Arena& arena) {
@@ -52,6 +69,7 @@ Activations LayOutActivations(const Stage& stage, const ScratchSizes& sizes, Are
     result.partial_samples = arena.Take<PartialSample>(lines * stage.shard.ranks * stage.PartialSampleCount());
     result.undecided = arena.Take<int32_t>(lines);
   }
+  if (stage.shard.context_ranks > 1) result.context_parallel = TakeContextParallel(stage, arena);
   return result;
 }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "device/device_spec.h"
+#include "device/mla_ops.h"
 #include "device/tensors.h"
 #include "model/arena.h"
 #include "model/stage.h"
@@ -21,6 +22,21 @@ struct ScratchSizes {
     query_width = std::max(query_width, queries);
     attended_width = std::max(attended_width, attended);
   }
+};
+
+// Under decode context parallelism. `heads` counts those of all the ranks that divide a cache.
+struct ContextParallelArrays {
+  // For up to kMaxExactRows rows at a time.
+  Bf16* queries = nullptr;      // [rows, heads, kKeyDim]
+  Bf16* sums = nullptr;         // [rows, heads, kLatentDim]
+  float* log_totals = nullptr;  // [rows, heads]
+  KeyCandidates candidates;
+
+  int32_t* whole_selection = nullptr;  // [Stage::rows, index_top_k] For the next stage.
+
+  // One layer's part of a GatheredCache.
+  std::byte* latent_pages = nullptr;
+  IndexPage* index_pages = nullptr;
 };
 
 // Sized for Stage::rows. Every layer uses the same arrays.
@@ -41,6 +57,7 @@ struct Activations {
   Bf16* partial = nullptr;                   // [rows, hidden] Or as large as `queries`, if ranks may divide rows.
   PartialSample* partial_samples = nullptr;  // [logit_rows, ranks, Stage::PartialSampleCount]
   int32_t* undecided = nullptr;              // [logit_rows]
+  ContextParallelArrays context_parallel;
 };
 
 Activations LayOutActivations(const Stage& stage, const ScratchSizes& sizes, Arena& arena);

@@ -16,7 +16,8 @@ BufferMemory PlanBuffers(const Stage& stage, const DeviceSpec& device) {
   StageLayout layout(stage);
   return {.activations = Arena::Measure([&](Arena& arena) { layout.PlaceActivations(arena); }),
           .workspace = device.WorkspaceBytes(layout.scratch.workload),
-          .page = Arena::Measure([&](Arena& arena) { layout.PlaceCaches(1, arena); })};
+          .page = Arena::Measure([&](Arena& arena) { layout.PlaceCaches(1, arena); }),
+          .cache_shards = layout.layers.front().attention().CacheShards()};
 }
 
 }  // namespace winnow

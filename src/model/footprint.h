@@ -19,6 +19,7 @@ struct BufferMemory {
   size_t activations = 0;
   size_t workspace = 0;  // The device's own.
   size_t page = 0;       // kPageTokens tokens in every cache of the stage.
+  int cache_shards = 1;  // See Attention::CacheShards.
 };
 
 // This visits every module, and so is by far the slower. It throws Error if the device cannot hold one of them.

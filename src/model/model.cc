@@ -42,18 +42,24 @@ IntermediateTensors Model::Forward(const Pass& pass, const IntermediateTensors& 
   const float* last_norm = stage_.last ? layout_.final_norm : layers[0].input_norm();
 
   OpList ops(device_, peers_, activations_.partial);
-  LayerContext context{pass, activations_, layout_.rope_frequencies, ops, input.selection};
+  LayerContext context{pass, activations_, layout_.rope_frequencies, ops, input.selection, input.selection};
+  const int top_k = stage_.config.index_top_k;
+  const bool is_sharded = stage_.shard.context_ranks > 1 && !pass.gathered;
+  if (is_sharded && NeedsSelection()) {
+    ops.Add(ShardSelectionOp{pass.rows.count, input.selection, top_k, stage_.shard.Context(), activations_.selection});
+    context.selection = activations_.selection;
+  }
   ops.Add(GatherOp{.rows = pass.rows.count,
                    .source = stage_.first ? layout_.embedding : input.hidden,
                    .index = stage_.first ? pass.rows.token : input.index,
                    .out = activations_.hidden,
                    .next_norm = layers[0].input_norm()});
   for (int i = 0; i < count; ++i) layers[i].Run(context, i + 1 < count ? layers[i + 1].input_norm() : last_norm);
-  if (context.selection_share > 0 && !stage_.last && stage_.config.Kind(stage_.layers.end).ReusesSelection()) {
-    const int top_k = stage_.config.index_top_k;
+  if (context.selection_share > 0 && stage_.HandsOnSelection()) {
     ops.Exchange(AllGatherOp{1, activations_.selection, pass.rows.count * top_k, context.selection_share * top_k});
   }
-  return {.hidden = activations_.hidden.residual, .selection = context.selection};
+  return {.hidden = activations_.hidden.residual,
+          .selection = is_sharded ? context.whole_selection : context.selection};
 }
 
 const float* Model::Logits(int count, const int32_t* index) {

@@ -32,6 +32,12 @@ class OpList {
     peers_->Run(collective);
   }
 
+  // Among the ranks that divide a cache.
+  void ExchangeInSubgroup(const auto& collective) {
+    Submit();
+    peers_->Subgroup().Run(collective);
+  }
+
   bool HasFastLinks() const { return peers_ != nullptr && peers_->HasFastLinks(); }
 
   // Hands the operations so far to the device.

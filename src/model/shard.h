@@ -15,6 +15,7 @@ struct Shard {
   int ranks = 1;
   int context_ranks = 1;  // -dcp. So many neighbouring ranks divide each sequence's cache.
 
+  ContextShard Context() const { return {rank % context_ranks, context_ranks}; }
   // A page has kPageTokens on each of those ranks.
   int PageTokens() const { return kPageTokens * context_ranks; }
 

@@ -14,6 +14,10 @@ void CheckSizes(const Stage& stage, const SizeCheck& check) {
     throw Error("--tensor-parallel-size is {}, but the most is {}. Add -pp for more ranks", stage.shard.ranks,
                 kMaxGroupRanks);
   }
+  if (stage.shard.ranks % stage.shard.context_ranks != 0) {
+    throw Error("--decode-context-parallel-size is {}, but it must divide --tensor-parallel-size, which is {}",
+                stage.shard.context_ranks, stage.shard.ranks);
+  }
   check.IsAligned("hidden_size", config.hidden);
   check.HeadsDivide("num_attention_heads", config.heads);
   CheckLayerSizes(stage, check);
@@ -38,6 +42,7 @@ Stage::Stage(const Checkpoint& checkpoint, const ModelOptions& options)
       fp8_activations(!options.bf16_activations && checkpoint.DeclaresActivations(WeightFormat::kFp8)),
       fp4_activations(!options.bf16_activations && checkpoint.DeclaresActivations(WeightFormat::kFp4)),
       shard(options.shard),
+      gathered_pages(options.gathered_pages),
       offloads(options.offloaded_layers > 0) {
   CheckSizes(*this, SizeCheck(checkpoint.folder(), shard.ranks));
   if (layers.begin < 0 || layers.begin >= layers.end || layers.end > config.LayerCount()) {

@@ -29,6 +29,7 @@ struct ModelOptions {
   std::optional<CacheFormat> cache_format;  // If absent, BF16, or FP8 where the checkpoint declares it.
   bool bf16_activations = false;            // Even where the checkpoint declares FP8 or FP4 ones.
   Shard shard;
+  int gathered_pages = 0;    // The most in a GatheredCache.
   int offloaded_layers = 0;  // The first so many sparse layers keep their routed experts in host memory.
   size_t expert_cache_bytes = 0;
   LoadProgress progress;
@@ -52,10 +53,12 @@ struct Stage {
   bool fp8_activations;
   bool fp4_activations;
   Shard shard;
+  int gathered_pages;
   bool offloads;
 
   int Heads() const { return shard.Heads(config.heads).count; }
   int PartialSampleCount() const { return CeilDiv(shard.WidestSlice(config.vocabulary), kPartialSampleTokens); }
+  bool HandsOnSelection() const { return !last && config.Kind(layers.end).ReusesSelection(); }
   int HeldEnd() const { return layers.end + (drafts ? 1 : 0); }
 };
 

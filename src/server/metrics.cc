@@ -95,6 +95,15 @@ void AddSteps(Registry& registry, const EngineStats& stats) {
       .ObserveMultiple({stats.steps.begin(), stats.steps.end()}, static_cast<double>(stats.step_rows));
 }
 
+void AddHostCache(Registry& registry, const EngineStats& stats, int page_tokens) {
+  registry.AddTotal("external_prefix_cache_queries_total", "Prompt tokens that were then looked up in host memory.",
+                    stats.prefix_queries - stats.prefix_hits);
+  registry.AddTotal("external_prefix_cache_hits_total", "Prompt tokens found in host memory.", stats.host_hits);
+  auto& tokens = registry.AddCounters("kv_offload_tokens_total", "Tokens copied to and from host memory.");
+  tokens.Add({{"direction", "store"}}).Increment(static_cast<double>(stats.stored_pages * page_tokens));
+  tokens.Add({{"direction", "load"}}).Increment(static_cast<double>(stats.loaded_pages * page_tokens));
+}
+
 void AddOffloading(Registry& registry, const ExpertTraffic& traffic) {
   auto& bytes =
       registry.AddCounters("offloaded_expert_bytes_total", "Offloaded experts that steps have used, by path.");
@@ -190,6 +199,7 @@ std::string Metrics::Render(const EngineInfo& info, const EngineStats& stats) co
   engine.AddTotal("generation_tokens_total", "Tokens generated.", stats.generation_tokens);
   AddSteps(engine, stats);
   if (info.num_speculative_tokens > 0) AddSpeculation(engine, stats);
+  if (info.host_pages > 0) AddHostCache(engine, stats, info.page_tokens);
   if (info.offloads) AddOffloading(engine, stats.experts);
   return engine.Render() + series_->registry.Render();
 }

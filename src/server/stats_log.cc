@@ -34,6 +34,11 @@ void LogThroughput(const Change& change, const EngineInfo& info) {
     line += fmt::format(", Preemptions: {}", count);
   line += fmt::format(", GPU KV cache usage: {:.1f}%, Prefix cache hit rate: {:.1f}%", 100 * now.cache_usage,
                       100 * Ratio(static_cast<double>(now.prefix_hits), static_cast<double>(now.prefix_queries)));
+  if (info.host_pages > 0) {
+    const auto missed = static_cast<double>(now.prefix_queries - now.prefix_hits);
+    line += fmt::format(", External prefix cache hit rate: {:.1f}%",
+                        100 * Ratio(static_cast<double>(now.host_hits), missed));
+  }
   if (info.offloads) {
     line += fmt::format(", Expert cache hit rate: {:.1f}%", 100 * (now.experts - change.before.experts).HitRate());
   }

@@ -49,6 +49,7 @@ class GroupTest : public OnEachDevice {
   GroupOptions Open(int ranks, GroupOptions options = {}) {
     group_.clear();
     devices_.clear();
+    subgroup_ranks_ = options.subgroup_ranks > 1 ? options.subgroup_ranks : ranks;
     options.shared_gpus = FindCudaDriver().gpus < kMaxGroupRanks;
     for (int rank = 0; rank < ranks; ++rank) {
       DeviceOptions device = TestOptions(GetParam());
@@ -136,6 +137,34 @@ class GroupTest : public OnEachDevice {
     for (int rank = 0; const auto& held : lines) EXPECT_TRUE(held.Read() == lines_on(rank++, true));
   }
 
+  // Among neighbours of `ranks`. Every part is whole, and comes from its place or from `own`.
+  void ExpectWholePartsGathered(int lines, int part, bool in_place) {
+    const int ranks = subgroup_ranks_;
+    const auto word = [&](int rank, int line, int i) { return (rank * lines + line) * part + i; };
+    const auto gathered = [&](int rank, int only) {
+      Ints all(size_t{1} * lines * ranks * part, -1);
+      for (int i = 0; i < std::ssize(all); ++i) {
+        const int from = rank / ranks * ranks + i / part % ranks;
+        if (only < 0 || from == only) all[i] = word(from, i / (ranks * part), i % part);
+      }
+      return all;
+    };
+    std::deque<Array<int32_t>> data;
+    std::deque<Array<int32_t>> own;
+    for (int rank = 0; Device * device : devices_) {
+      Ints words(size_t{1} * lines * part);
+      std::iota(words.begin(), words.end(), word(rank, 0, 0));
+      own.emplace_back(*device, words);
+      data.emplace_back(*device, gathered(rank, in_place ? rank : kMaxGroupRanks));
+      ++rank;
+    }
+    RunFromGraphs([&](int rank) {
+      group_[rank]->Subgroup().Run(
+          AllGatherOp{lines, data[rank].data(), ranks * part, part, nullptr, in_place ? nullptr : own[rank].data()});
+    });
+    for (int rank = 0; const auto& held : data) EXPECT_TRUE(held.Read() == gathered(rank++, -1)) << lines << " lines";
+  }
+
   void ExpectBroadcast(int words) {
     Ints expected(words);
     std::iota(expected.begin(), expected.end(), 1);
@@ -176,6 +205,7 @@ class GroupTest : public OnEachDevice {
   std::vector<std::unique_ptr<Device>> owned_;
   std::vector<Device*> devices_;
   Group group_;
+  int subgroup_ranks_ = 0;
 };
 
 }  // namespace winnow::test

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "base/error.h"
 #include "comm/group_fixture.h"
 #include "comm/group_tester.h"
@@ -23,6 +25,76 @@ TEST_P(Groups, SumWithoutPeerAccess) {
 TEST_P(Groups, GatherOnlyTheWantedLines) {
   Connect(3);
   for (const Ints& wanted : {Ints{1, 0, 1, 1}, Ints{0, 0, 0, 0}, Ints{0, 1, 0, 0}}) ExpectGathered(wanted);
+}
+
+TEST_P(Groups, GatherInSubgroupsBetweenSumsOfAll) {
+  for (const int subgroup_ranks : {2, 4}) {
+    Connect(4, {.subgroup_ranks = subgroup_ranks});
+    for (const bool in_place : {true, false}) {
+      ExpectWholePartsGathered(3, 2304, in_place);
+      ExpectExactSums(1);
+    }
+  }
+}
+
+// Denominators far beyond a float's range, a rank without keys, a head without any, and a NaN.
+TEST_P(Groups, CombineTheirAttention) {
+  constexpr int kRows = 3;
+  constexpr int kHeads = 5;
+  for (const int ranks : {2, 3, kMaxGroupRanks}) {
+    Connect(ranks);
+    const int queries = kRows * ranks * kHeads;
+    std::vector<std::vector<Bf16>> sums;
+    std::vector<Floats> log_totals(ranks, Floats(queries));
+    std::deque<Array<Bf16>> sum_arrays;
+    std::deque<Array<float>> total_arrays;
+    std::deque<Array<Bf16>> out;
+    for (int rank = 0; rank < ranks; ++rank) {
+      sums.push_back(RandomValues(size_t{kLatentDim} * queries, rank));
+      for (int i = 0; i < queries; ++i) {
+        log_totals[rank][i] = static_cast<float>(300 * (i % 3 - 1)) + 2 * RandomNormal(100 + rank, i);
+        if (i == 1 || i % 7 == rank + 2) log_totals[rank][i] = -INFINITY;
+      }
+      if (rank == 1) log_totals[rank][queries - 1] = NAN;
+      sum_arrays.emplace_back(*devices_[rank], sums.back());
+      total_arrays.emplace_back(*devices_[rank], log_totals[rank]);
+      out.emplace_back(*devices_[rank], size_t{kRows} * kHeads * kLatentDim);
+    }
+    RunFromGraphs([&](int rank) {
+      group_[rank]->Run(
+          CombineAttentionOp{kRows, kHeads, sum_arrays[rank].data(), total_arrays[rank].data(), out[rank].data()});
+    });
+
+    for (int rank = 0; rank < ranks; ++rank) {
+      int wrong = 0;
+      for (int i = 0; const Bf16 actual : out[rank].Read()) {
+        const int head = i / kLatentDim;
+        const int query = (head / kHeads * ranks + rank) * kHeads + head % kHeads;
+        double sum = 0;
+        double total = 0;
+        for (int peer = 0; peer < ranks; ++peer) {
+          const double weight = std::exp2(double{log_totals[peer][query]});
+          sum += weight * ToFloat(sums[peer][query * kLatentDim + i % kLatentDim]);
+          total += weight;
+        }
+        const double expected = total == 0 ? 0 : sum / total;
+        const bool is_rounding = std::abs(ToFloat(actual) - expected) <= 0x1p-8 * std::abs(expected) + 1e-5;
+        wrong += (std::isnan(expected) ? std::isnan(ToFloat(actual)) : is_rounding) ? 0 : 1;
+        ++i;
+      }
+      EXPECT_EQ(wrong, 0) << "rank " << rank << " of " << ranks;
+    }
+  }
+}
+
+TEST_P(Groups, AbortingOneEndsTheWaitsOfItsSubgroups) {
+  Connect(4, {.timeout = std::chrono::hours(1), .subgroup_ranks = 2});
+  const SumArrays arrays(*devices_[3], 1, 0);
+  const auto work = [&](int rank) {
+    if (rank == 0) group_[0]->Abort();
+    if (rank == 3) group_[3]->Subgroup().Run(arrays.op);
+  };
+  EXPECT_THROW(OnEachRank(work), Closed);
 }
 
 TEST_P(Groups, BroadcastTheFirstRanksWords) {

@@ -49,6 +49,32 @@ TEST_P(Memory, ACopyStreamKeepsItsPlaceAmongTheDevicesWork) {
   EXPECT_TRUE(array.Read() == expected);
 }
 
+// More arrays than one kernel takes.
+TEST_P(Memory, PagesArePackedAndUnpacked) {
+  constexpr int kPages = 4;
+  std::vector<CacheArray> arrays(150);
+  size_t bytes = 0;
+  for (size_t i = 0; i < arrays.size(); ++i)
+    bytes += kPages * (arrays[i].page_bytes = i % 50 == 0 ? 41'984 : 16 * (i + 1));
+  std::vector<uint8_t> values(bytes);
+  for (size_t i = 0; i < bytes; ++i) values[i] = static_cast<uint8_t>(RandomBits(0, i));
+  const Array cache(device(), values);
+  std::vector<uint8_t> expected = values;
+  for (size_t offset = 0; CacheArray & array : arrays) {
+    array.pages = reinterpret_cast<std::byte*>(cache.data()) + offset;
+    for (const auto& [from, to] : {std::pair{3, 0}, {0, 2}}) {
+      std::copy_n(&values[offset + from * array.page_bytes], array.page_bytes,
+                  &expected[offset + to * array.page_bytes]);
+    }
+    offset += kPages * array.page_bytes;
+  }
+  const Array<std::byte> packed(device(), 2 * PackedBytes(arrays), "the packed pages");
+  const Array pages(device(), Ints{3, 0, 0, 2});
+  device().Run(CopyPagesOp{arrays, pages.data(), 2, packed.data()});
+  device().Run(CopyPagesOp{arrays, pages.data() + 2, 2, packed.data(), /*unpacks=*/true});
+  EXPECT_TRUE(cache.Read() == expected);
+}
+
 TEST_P(Memory, AlignsAllocationsAndRefusesImpossibleOnes) {
   EXPECT_THROW(device().Allocate(size_t{1} << 60), Error);
   EXPECT_EQ(reinterpret_cast<uintptr_t>(device().Allocate(3).get()) % 256, 0);

@@ -28,6 +28,7 @@ class KeySelection : public DeviceTest {
   static void ExpectExact(const std::vector<Floats>& lines, int top_k) {
     Workload workload = kSmallWorkload;
     workload.index_top_k = top_k;
+    workload.context_ranks = 8;
     device().ReserveWorkspace(workload);
 
     const size_t stride = RoundUp(std::ranges::max(lines, {}, &Floats::size).size(), size_t{kPageTokens});
@@ -53,6 +54,49 @@ class KeySelection : public DeviceTest {
       if (wanted == expected.end()) continue;
       ADD_FAILURE() << fmt::format("top {} of {}, row {}: entry {} is {} for {}", top_k, lines[row].size(), row,
                                    wanted - expected.begin(), *got, *wanted);
+    }
+    for (const int ranks : {3, 8}) ExpectTheSameInShards(lines, rows.view(), top_k, ranks, actual);
+  }
+
+  // One device plays every rank. They write their candidates into one array, as an all-gather would.
+  static void ExpectTheSameInShards(const std::vector<Floats>& lines, const Rows& rows, int top_k, int ranks,
+                                    const Ints& expected) {
+    const int longest = static_cast<int>(std::ranges::max(lines, {}, &Floats::size).size());
+    const size_t stride = size_t{kPageTokens} * CeilDiv(longest, kPageTokens * ranks);
+    const auto holder = [&](size_t position) { return static_cast<int>(position / kPageTokens % ranks); };
+    const auto number = [&](size_t position) {
+      return static_cast<int>(position / kPageTokens / ranks * kPageTokens + position % kPageTokens);
+    };
+    KeyCandidates candidates{.top_k = top_k, .ranks = ranks};
+    const Array<int32_t> words(device(), lines.size() * ranks * candidates.RankWords(), "the candidates");
+    candidates.words = words.data();
+    const Array<int32_t> own(device(), expected.size(), "a rank's selection");
+    const Array<int32_t> whole(device(), expected.size(), "the whole selection");
+    for (int rank = 0; rank < ranks; ++rank) {
+      Floats scores(lines.size() * stride, std::numeric_limits<float>::max());
+      for (size_t row = 0; row < lines.size(); ++row) {
+        for (size_t s = 0; s < lines[row].size(); ++s) {
+          if (holder(s) == rank) scores[row * stride + number(s)] = lines[row][s];
+        }
+      }
+      const Array scores_array(device(), scores);
+      device().Run(SelectKeysOp{
+          rows, scores_array.data(), static_cast<int>(stride), top_k, own.data(), {rank, ranks}, candidates});
+    }
+
+    for (int rank = 0; rank < ranks; ++rank) {
+      Ints held;
+      for (size_t row = 0; row < lines.size(); ++row) {
+        for (const int32_t s : std::span(expected).subspan(row * top_k, top_k)) {
+          if (s >= 0 && holder(s) == rank) held.push_back(number(s));
+        }
+        held.resize((row + 1) * top_k, -1);
+      }
+      device().Run(MergeCandidatesOp{rows, candidates, {rank, ranks}, own.data(), whole.data()});
+      EXPECT_TRUE(own.Read() == held) << "top " << top_k << ", rank " << rank << " of " << ranks;
+      own.Write(Ints(expected.size(), -2));
+      device().Run(ShardSelectionOp{rows.count, whole.data(), top_k, {rank, ranks}, own.data()});
+      EXPECT_TRUE(own.Read() == held) << "from the whole selection";
     }
   }
 };

@@ -23,6 +23,7 @@ class Links final : public Communicator {
     sent += sizeof(Bf16) * op.part * (ranks_ - 1);
     real_.Run(op);
   }
+  void Run(const CombineAttentionOp& op) override { real_.Run(op); }
   bool HasFastLinks() const override { return fast; }
   void Abort() override { real_.Abort(); }
   void ThrowIfBroken() const override { real_.ThrowIfBroken(); }

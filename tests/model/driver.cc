@@ -1,8 +1,8 @@
 // Gives the Python tests a checkpoint's draft logprobs, which no route of the server shows, beside its own.
 //
-// Standard input has {"model", "device", "capability", "ranks", "cache", "activations", "overrides", "runs"}, of which
-// each is {"ids", "chunk"}. Standard output gets [{"logprobs", "draft_logprobs"}], one for each run, and the log names
-// the kernels that ran.
+// Standard input has {"model", "device", "capability", "ranks", "dcp", "cache", "activations", "overrides", "runs"}, of
+// which each is {"ids", "chunk"}. Standard output gets [{"logprobs", "draft_logprobs"}], one for each run, and the log
+// names the kernels that ran.
 
 #include <algorithm>
 #include <exception>
@@ -44,6 +44,7 @@ Json ScoreRuns(const Json& job) {
   for (Device*& device : devices) device = owned.emplace_back(OpenDevice(ReadDevice(job))).get();
   const Group group =
       ranks > 1 ? ConnectGroup(devices, {.timeout = std::chrono::seconds(job.at("device") == "cuda" ? 20 : 600),
+                                         .subgroup_ranks = job.at("dcp"),
                                          .shared_gpus = true,
                                          .fast_link_rate = 0})
                 : Group(1);
@@ -57,7 +58,7 @@ Json ScoreRuns(const Json& job) {
   std::vector<std::optional<Scorer>> scorers(ranks);
   on_each_rank([&](int rank) {
     RunOptions own = options;
-    own.shard = {rank, ranks};
+    own.shard = {rank, ranks, job.at("dcp")};
     scorers[rank].emplace(*devices[rank], checkpoint, longest, own, group[rank].get());
   });
 

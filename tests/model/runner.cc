@@ -70,7 +70,8 @@ Scorer::Scorer(Device& device, const Checkpoint& checkpoint, int longest, const 
       logprobs_(device.Allocate(options.chunk * sizeof(TokenLogprob))),
       downloaded_(device.AllocatePinned(options.chunk * sizeof(TokenLogprob))) {
   const int rows = std::min(options.chunk, longest - 1);
-  const int pages = CeilDiv(context_, kPageTokens);
+  const int pages = CeilDiv(context_, options.shard.PageTokens());
+  const int ranks = options.shard.context_ranks;
   std::vector<int> ends = options.cuts;
   ends.push_back(checkpoint.config().LayerCount());
   for (int begin = 0; const int end : ends) {
@@ -82,7 +83,8 @@ Scorer::Scorer(Device& device, const Checkpoint& checkpoint, int longest, const 
                              .score_bytes = options.score_bytes,
                              .cache_format = options.cache_format,
                              .bf16_activations = options.bf16_activations,
-                             .shard = options.shard};
+                             .shard = options.shard,
+                             .gathered_pages = ranks > 1 ? pages : 0};
     stages_.emplace_back(checkpoint, stage, options.far_page + pages, device, peers).RandomizeCaches(rows);
   }
 
@@ -90,6 +92,11 @@ Scorer::Scorer(Device& device, const Checkpoint& checkpoint, int longest, const 
   std::iota(page_ids.rbegin(), page_ids.rend(), 0);
   if (options.far_page > 0) std::iota(page_ids.begin() + pages / 2, page_ids.end(), options.far_page + pages / 2);
   table_ = {upload_(page_ids), pages};
+  if (ranks > 1 && options.gathers) {
+    std::vector<int32_t> line(static_cast<size_t>(pages) * ranks);
+    for (int i = 0; i < pages * ranks; ++i) line[i] = i % ranks * pages + i / ranks;
+    gathered_ = {table_.pages, pages, {upload_(line), pages * ranks}};
+  }
   const SequenceState state{.top_logprobs = 0};
   device.Upload(state_.get(), &state, sizeof state);
   device.Synchronize();
@@ -133,7 +140,8 @@ Scores Scorer::Score(const std::vector<int32_t>& ids, int chunk) {
       for (int i = 0; i < count && first + ahead + i <= length; ++i) out.push_back(entries[i].logprob);
     };
 
-    const Pass pass = shifted(0, 0);
+    Pass pass = shifted(0, 0);
+    if (count > kMaxExactRows) pass.gathered = gathered_;
     score(1, scores.target, [&] {
       IntermediateTensors handoff;
       for (Model& stage : stages_) handoff = stage.Forward(pass, handoff);

@@ -56,7 +56,8 @@ struct RunOptions {
   std::optional<CacheFormat> cache_format{};
   bool bf16_activations = true;
   Shard shard{};
-  int far_page = 0;  // If set, the second half of the sequence lies about so many pages further on.
+  bool gathers = true;  // Under -dcp, in passes of over kMaxExactRows rows.
+  int far_page = 0;     // If set, the second half of the sequence lies about so many pages further on.
 };
 
 // Feeds a sequence its own tokens, as drafts too. Its pages are out of order, and start full of random data.
@@ -79,6 +80,7 @@ class Scorer {
   std::deque<Model> stages_;
   Uploader upload_;
   PageTable table_;
+  std::optional<GatheredCache> gathered_;
   Rows rows_;  // Of the whole context.
   Buffer state_;
   Buffer logprobs_;

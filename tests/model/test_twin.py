@@ -39,11 +39,11 @@ class Setting:
     ranks: int = 1
     portable: bool = False
     activations: str = "bfloat16"
+    dcp: int = 1
 
     def __str__(self):
-        return f"{self.cache}-{'portable' if self.portable else f'tp{self.ranks}'}" + "-w8a8" * (
-            self.activations == "auto"
-        )
+        kind = "portable" if self.portable else f"tp{self.ranks}"
+        return f"{self.cache}-{kind}" + f"-dcp{self.dcp}" * (self.dcp > 1) + "-w8a8" * (self.activations == "auto")
 
     def limits(self):
         """For the target's logprobs, and for the drafts'."""
@@ -53,7 +53,7 @@ class Setting:
 
     def flags(self):
         flags = ["--kv-cache-dtype", self.cache, "-tp", str(self.ranks), "--device-ids", ",".join("0" * self.ranks)]
-        flags += ["--activation-dtype", self.activations]
+        flags += ["--activation-dtype", self.activations, "-dcp", str(self.dcp)]
         return flags + ["--cuda-capability", "8.0"] * self.portable
 
 
@@ -62,8 +62,11 @@ ALL_SETTINGS += [Setting(cache, portable=True) for cache in TARGET_LIMITS]
 if IS_FULL:
     SETTINGS = dict.fromkeys(("fp8", "int4-int8mix", "nvfp4"), ALL_SETTINGS)
     SETTINGS["fp8"] = [*ALL_SETTINGS, Setting("bfloat16", 1, activations="auto"), Setting("fp8", 8, activations="auto")]
+    SETTINGS["fp8"] += [Setting("bfloat16", 2, dcp=2), Setting("fp8", 8, dcp=4), Setting("fp8", 8, dcp=8)]
+    SETTINGS["fp8"] += [Setting("fp8", 4, portable=True, dcp=4)]
 else:
     SETTINGS = {"fp8": [Setting("fp8")], "int4-int8mix": [Setting(ranks=2)], "nvfp4": [Setting("fp8", ranks=8)]}
+    SETTINGS["int4-int8mix"] += [Setting("fp8", ranks=4, dcp=2)]
 SETTINGS["modelopt-mixed"] = [Setting("fp8")]  # As NVIDIA's GLM-5.3.
 
 in_each_setting = pytest.mark.parametrize(
@@ -103,7 +106,7 @@ def twin(request, tmp_path_factory):
 def run_driver(folder, setting, runs, **overrides):
     """Each run is (ids, rows in a pass). Returns their scores, and the log."""
     job = dict(model=str(folder), device=DEVICE_KIND, cache=setting.cache, ranks=setting.ranks, overrides=overrides)
-    job |= dict(activations=setting.activations)
+    job |= dict(activations=setting.activations, dcp=setting.dcp)
     job |= dict(capability=80 if setting.portable else CAPABILITY, runs=[dict(ids=ids, chunk=n) for ids, n in runs])
     options = dict(env=environment(), capture_output=True, text=True, timeout=PATIENCE, check=False)
     result = subprocess.run([WINNOW.parent / "tests/model_driver"], input=json.dumps(job), **options)
@@ -135,6 +138,9 @@ def check_kernels(setting, log):
     launched = launched_kernels(log)
     hoppers = {"SmallMGemm", "LargeMGemm", "MlaPrefill", "MlaDecode", "ScoreTiles"}
     expected = {"SkinnyGemm", "ScoreKeys", "SelectKeys", "Router"}
+    if setting.dcp > 1:
+        assert launched >= expected | {"MergeCandidates", "CombineAttention", "CopyPages"}
+        return
     if setting.portable:
         expected |= {"Sm80Gemm", "Sm80LargeMGemm", "MlaRow"} | ({"Sm80MlaPrefill"} if setting.ranks <= 2 else set())
     elif setting.ranks == 8:
@@ -239,7 +245,9 @@ def test_a_long_prompt_with_the_real_index_topk(twin, setting):
     scores, log = run_driver(twin.folder if IS_FULL else ROOT / MODEL, setting, runs, index_topk=long["index_topk"])
     assert not errors_beyond_limits(setting, (f"Passes of {rows}" for _, rows in runs), scores, repeat(case))
     if IS_FULL:
-        assert ("MlaSplit" if setting.portable or setting.ranks == 8 else "MlaDecode") in launched_kernels(log)
+        assert (
+            "MlaSplit" if setting.portable or setting.ranks // setting.dcp == 8 else "MlaDecode"
+        ) in launched_kernels(log)
 
 
 @pytest.mark.parametrize("twin", ["fp8"], indirect=True)

@@ -65,7 +65,7 @@ Json ToJson(const RankPlan& rank) {
           {"budget_bytes", rank.budget},
           {"offloaded_layers", rank.offloaded_layers},
           {"offloaded_bytes", rank.host_experts},
-          {"host_bytes", rank.host_experts + rank.host_workspace},
+          {"host_bytes", rank.HostTotal()},
           {"kernel_tier", rank.kernel_tier},
           {"matrix_kernels", rank.matrix_kernels}};
 }
@@ -87,6 +87,7 @@ Json ToJson(const MemoryPlan& plan) {
           {"kv_cache_dtype", plan.CacheType()},
           {"cache_tokens", plan.CacheTokens()},
           {"cache_bytes_per_token", plan.TokenBytes()},
+          {"host_cache_tokens", plan.HostCacheTokens()},
           {"shortfall", plan.shortfall ? Json(*plan.shortfall) : Json()},
           {"remedies", remedies},
           {"warnings", plan.warnings}};
@@ -97,7 +98,7 @@ class Plan : public Command {
   void Declare(const Flags& flags) override {
     flags.Value("--gpus", "NxSIZE", "Plan for idle GPUs such as 8x64GiB, of --cuda-capability or 9.0 (this machine)",
                 [this](const std::string& value) { described_ = ParseGpus(value); });
-    flags.Value("--host-memory", "SIZE", "That is free for --cpu-offload-gb, such as 500GiB (this machine's)",
+    flags.Value("--host-memory", "SIZE", "That is free for offloading, such as 500GiB (this machine's)",
                 [this](const std::string& value) { host_memory_ = ParseMemory(value); });
     flags.Switch("--json", "Print one line of JSON", json_);
     DeclareModelFlags(flags, source_, options_);

@@ -1,6 +1,8 @@
 #include "cli/flags/model_flags.h"
 
+#include <algorithm>
 #include <array>
+#include <optional>
 #include <string>
 
 #include "base/environment.h"
@@ -12,6 +14,8 @@
 #include "cli/flags/speculative_config.h"
 #include "cli/flags/values.h"
 #include "cli/flags/vllm_flags.h"
+#include "comm/communicator.h"
+#include "engine/capacity.h"
 
 namespace winnow {
 namespace {
@@ -85,7 +89,6 @@ void DeclareDevice(const Flags& flags, EngineOptions& engine) {
               });
   flags.Value("--threads", "N", "CPU threads of each rank (the ranks divide the cores)",
               [&](Text value) { options.threads = ParseInt(value, 1, 1024); });
-  flags.Value("--data-parallel-size", "1", "Also -dp. Only 1 is supported", RequireOneRank);
 }
 
 void DeclareOneStage(const Flags& flags, DeviceOptions& options) {
@@ -99,6 +102,29 @@ void DeclareOneStage(const Flags& flags, DeviceOptions& options) {
 void DeclareTensorRanks(const Flags& flags, EngineOptions& options, const char* help) {
   flags.Value("--tensor-parallel-size", "N", help,
               [&](Text value) { options.tensor_parallel_size = ParseInt(value, 1, 1024); });
+  flags.Value("--decode-context-parallel-size", "N", "Also -dcp. Of those ranks, so many divide each KV cache (1)",
+              [&](Text value) { options.decode_context_parallel_size = ParseInt(value, 1, 1024); });
+}
+
+// vLLM's ranks then each keep their own requests' caches, and share the experts. Flags are read in the order of their
+// declarations, so this must follow those that it scales.
+void DeclareDataParallel(const Flags& flags, EngineOptions& options) {
+  flags.Value("--data-parallel-size", "N", "Also -dp. Served as N times the -tp, the -dcp and --max-num-seqs (1)",
+              [&](Text value) {
+                const int replicas = ParseInt(value, 1, 1024);
+                if (replicas == 1) return;
+                const int ranks = options.tensor_parallel_size *= replicas;
+                if (ranks > kMaxGroupRanks) {
+                  throw Error("{} would be served as -tp {}, but the most is {}. Use -pp, or run several servers",
+                              replicas, ranks, kMaxGroupRanks);
+                }
+                options.decode_context_parallel_size *= replicas;
+                std::optional<int>& seqs = options.max_num_seqs;
+                if (seqs) seqs = static_cast<int>(std::min<int64_t>(int64_t{*seqs} * replicas, Capacity::kMaxSize));
+                LogInfo("-dp {} is served as -tp {} -dcp {}{}, which divides the experts and the KV cache as many ways",
+                        replicas, ranks, options.decode_context_parallel_size,
+                        seqs ? fmt::format(" --max-num-seqs {}", *seqs) : "");
+              });
 }
 
 void DeclarePipeline(const Flags& flags, EngineOptions& options) {
@@ -211,6 +237,7 @@ void DeclareStepFlags(const Flags& flags, ModelSource& source, EngineOptions& op
   DeclareModel(flags, source, options);
   DeclareTensorRanks(flags.Under("Device"), options, "Also -tp. Time rank 0 of so many, without the wire (1)");
   DeclareOneStage(flags.Under("Device"), options.device);
+  DeclareDataParallel(flags.Under("Device"), options);
 }
 
 void DeclareModelFlags(const Flags& flags, ModelSource& source, ServingOptions& options) {
@@ -218,6 +245,7 @@ void DeclareModelFlags(const Flags& flags, ModelSource& source, ServingOptions& 
   DeclareModel(flags, source, options.engine);
   DeclarePipeline(flags.Under("Device"), options.engine);
   DeclareCapacity(flags.Under("Engine"), options.engine);
+  DeclareDataParallel(flags.Under("Device"), options.engine);
   DeclareKvCacheFlags(flags.Under("Engine"), options.engine);
   DeclareScheduling(flags.Under("Engine"), options.engine.scheduling);
   DeclareText(flags.Under("Text"), source, options);
@@ -243,6 +271,7 @@ void DeclareServerFlags(const Flags& flags, ServerOptions& server, ServingOption
               fmt::format("A stream is silent for at most so long; 0 sends nothing ({})",
                           server.sse_keep_alive_interval.count()),
               [&](Text value) { server.sse_keep_alive_interval = std::chrono::seconds(ParseInt(value, 0)); });
+  DeclareKvEventsFlag(flags, server.host, options.engine);
   DeclareTls(flags, server.tls);
   DeclareHosts(flags, server);
 }

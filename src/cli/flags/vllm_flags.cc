@@ -36,7 +36,9 @@ constexpr Group kIdle[] = {
      "Nothing is compiled at start-up, and the graphs' sizes follow from --max-num-seqs"},
     {"distributed-executor-backend= api-server-count= disable-frontend-multiprocessing",
      "There is one process on each host"},
-    {"enable-expert-parallel", "It chooses how vLLM's ranks divide their work"},
+    {"enable-expert-parallel", "Every rank holds a slice of every expert"},
+    {"dcp-comm-backend= dcp-q-replicate cp-kv-cache-interleave-size= dcp-kv-cache-interleave-size=",
+     "It tunes vLLM's -dcp"},
     {"ignore-patterns* pt-load-map-location= enable-ep-weight-filter shuffle-safetensors-files "
      "release-weight-page-cache safetensors-prefetch-block-size= safetensors-prefetch-num-threads= "
      "safetensors-load-strategy= model-loader-extra-config= max-parallel-loading-workers= use-tqdm-on-load",
@@ -61,9 +63,10 @@ constexpr Group kRefused[] = {
     {"data-parallel-size-local= data-parallel-hybrid-lb data-parallel-rank= data-parallel-start-rank= "
      "data-parallel-address= data-parallel-rpc-port=",
      "Run one server for each replica, behind a load balancer"},
-    {"decode-context-parallel-size=1 prefill-context-parallel-size=1 enable-eplb eplb-config=",
-     "Ranks divide layers and heads, and nothing else"},
-    {"kv-transfer-config= enable-sleep-mode", "The cache and the weights stay where they were loaded"},
+    {"prefill-context-parallel-size=1 enable-eplb eplb-config=",
+     "Ranks divide layers, heads and the KV cache, and nothing else"},
+    {"kv-transfer-config= enable-sleep-mode", "The cache and the weights stay in this process"},
+    {"kv-offloading-backend=native", "Evicted pages go only to host memory"},
     {"calculate-kv-scales", "An FP8 cache always finds each token's own scales"},
     {"enable-lora lora-modules* max-loras= max-lora-rank=", "Merge the adapter into the checkpoint"},
     {"logits-processors* middleware= tool-parser-plugin= reasoning-parser-plugin= tool-server=", "No Python is run"},

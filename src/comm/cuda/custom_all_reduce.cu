@@ -1,6 +1,7 @@
 // The custom collectives. A thread talks only to the same thread of each peer, so no block waits for another to start.
 
 #include <algorithm>
+#include <cfloat>
 
 #include "comm/cuda/custom_all_reduce.h"
 #include "device/cuda/kernels/common/vector.cuh"
@@ -201,6 +202,81 @@ __global__ __launch_bounds__(kThreads) void AllGatherKernel(
   }
 }
 
+// For all the lines, when every part is whole and is made of whole packets. It is on the path of every layer under
+// -dcp.
+__global__ __launch_bounds__(kThreads) void AllGatherPacketsKernel(
+    const __grid_constant__ CollectiveParams<AllGatherOp> params) {
+  const AllGatherOp& op = params.op;
+  const int ranks = params.buffers.ranks;
+  const unsigned part = op.part / 2;
+  AwaitPredecessor();
+  LlChannel channel(params.buffers);
+  for (unsigned i = channel.lane(); i < op.lines * part; i += gridDim.x * kThreads) {
+    uint2* const to = static_cast<uint2*>(op.data) + size_t{i / part} * part * ranks + i % part;
+    Packets all;
+    channel.AllGather(op.own != nullptr ? static_cast<const uint2*>(op.own)[i] : to[params.buffers.rank * part], all);
+#pragma unroll
+    for (int r = 0; r < kMaxGroupRanks; ++r) {
+      if (r < ranks) to[r * part] = all[r];
+    }
+  }
+}
+
+// A warp takes 31 packets of sums. They belong to at most two heads, whose denominators travel in its last lane, so
+// that one exchange is enough.
+constexpr int kWarpSumPackets = kWarpSize - 1;
+constexpr int kHeadPackets = kLatentDim / 4;
+
+__global__ __launch_bounds__(kThreads) void CombineAttentionKernel(
+    const __grid_constant__ CollectiveParams<CombineAttentionOp> params) {
+  const CombineAttentionOp& op = params.op;
+  const int ranks = params.buffers.ranks;
+  const int packets = op.rows * op.heads * kHeadPackets;
+  // Where the first rank's head is, for one of this rank's.
+  const auto source = [&](int packet) {
+    const int query = min(packet, packets - 1) / kHeadPackets;
+    return query / op.heads * ranks * op.heads + query % op.heads;
+  };
+  ReleaseSuccessor();  // The value GEMM, which reads only weights until it has waited, or an all-gather.
+  AwaitPredecessor();
+  LlChannel channel(params.buffers);
+  const int step = gridDim.x * kThreads / kWarpSize * kWarpSumPackets;
+  for (int first = channel.lane() / kWarpSize * kWarpSumPackets; first < packets; first += step) {
+    const int i = first + Lane();
+    const bool has_sums = Lane() < kWarpSumPackets;
+    const auto* sums = reinterpret_cast<const uint2*>(op.sums) + source(i) * kHeadPackets + i % kHeadPackets;
+    const auto* log_totals = reinterpret_cast<const uint32_t*>(op.log_totals);
+    const int heads[2] = {source(first), source(first + kWarpSumPackets - 1)};
+    Packets all;
+#pragma unroll
+    for (int r = 0; r < kMaxGroupRanks; ++r) {
+      const int head = min(r, ranks - 1) * op.heads;
+      all[r] = has_sums ? sums[head * kHeadPackets] : uint2{log_totals[heads[0] + head], log_totals[heads[1] + head]};
+    }
+    channel.AllToAll(all);
+
+    float weights[kMaxGroupRanks];
+    float peak = -FLT_MAX;
+#pragma unroll
+    for (int r = 0; r < kMaxGroupRanks; ++r) {
+      const uint2 both = {__shfl_sync(kAllLanes, all[r].x, kWarpSumPackets),
+                          __shfl_sync(kAllLanes, all[r].y, kWarpSumPackets)};
+      weights[r] = __uint_as_float(i / kHeadPackets == first / kHeadPackets ? both.x : both.y);
+      if (r < ranks) peak = fmaxf(peak, weights[r]);
+    }
+    float4 sum = {};
+    float total = 0;
+#pragma unroll
+    for (int r = 0; r < kMaxGroupRanks; ++r) {
+      if (r >= ranks) continue;
+      const float weight = Exp2(weights[r] - peak);
+      sum = Fma(UnpackBf16(all[r]), weight, sum);
+      total += weight;
+    }
+    if (has_sums && i < packets) Store4(op.out + 4 * i, sum * (total == 0 ? 0 : __fdividef(1, total)));
+  }
+}
+
 __global__ __launch_bounds__(kThreads) void AllToAllKernel(
     const __grid_constant__ CollectiveParams<AllToAllOp> params) {
   const int64_t packets = params.op.part / 4;
@@ -248,7 +324,14 @@ void LaunchAllToAll(Stream& stream, const LlBuffers& buffers, const AllToAllOp& 
 }
 
 void LaunchAllGather(Stream& stream, const LlBuffers& buffers, const AllGatherOp& op) {
-  stream.Launch(AllGatherKernel, GridFor(buffers, int64_t{op.lines} * CeilDiv(op.part, 2)), {buffers, op});
+  const bool in_packets = op.wanted == nullptr && op.part % 2 == 0 && op.words == op.part * buffers.ranks;
+  stream.Launch(in_packets ? AllGatherPacketsKernel : AllGatherKernel,
+                GridFor(buffers, int64_t{op.lines} * CeilDiv(op.part, 2)), {buffers, op});
+}
+
+void LaunchCombineAttention(Stream& stream, const LlBuffers& buffers, const CombineAttentionOp& op) {
+  const int warps = CeilDiv(op.rows * op.heads * kHeadPackets, kWarpSumPackets);
+  stream.Launch(CombineAttentionKernel, GridFor(buffers, int64_t{warps} * kWarpSize), {buffers, op});
 }
 
 }  // namespace winnow::cuda

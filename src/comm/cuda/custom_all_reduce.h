@@ -27,5 +27,6 @@ void LaunchTwoShot(Stream& stream, const LlBuffers& buffers, const AllReduceOp& 
 void LaunchAllGather(Stream& stream, const LlBuffers& buffers, const AllGatherOp& op);
 void LaunchBroadcast(Stream& stream, const LlBuffers& buffers, const BroadcastOp& op);
 void LaunchAllToAll(Stream& stream, const LlBuffers& buffers, const AllToAllOp& op);
+void LaunchCombineAttention(Stream& stream, const LlBuffers& buffers, const CombineAttentionOp& op);
 
 }  // namespace winnow::cuda

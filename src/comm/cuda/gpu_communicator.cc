@@ -86,11 +86,18 @@ class GpuCommunicator final : public Communicator {
 
   // Only the custom kernel can leave out lines, since the device alone knows which.
   void Run(const AllGatherOp& op) override {
-    const size_t lines_at_once = kStagingBytes / (kWordBytes * op.part * buffers_.ranks);
-    if (op.wanted != nullptr || lines_at_once == 0 ||
-        kWordBytes * op.lines * op.words < group_->crossovers.nccl_all_gather) {
-      return RunCustom(LaunchAllGather, op);
+    WINNOW_CHECK(op.own == nullptr ||
+                 (op.wanted == nullptr && op.part % 2 == 0 && op.words == op.part * buffers_.ranks));
+    const size_t part = kWordBytes * op.part;
+    const bool is_large =
+        op.wanted == nullptr && kWordBytes * op.lines * op.words >= group_->crossovers.nccl_all_gather;
+    if (op.lines == 1 && op.own == nullptr && op.words == op.part * buffers_.ranks) {
+      auto* const parts = static_cast<std::byte*>(op.data);
+      if (is_large) return group_->nccl->AllGather(buffers_.rank, parts, part, FencedStream());
+      if (group_->is_loopback && part * buffers_.ranks > kStagingBytes) return RepeatOwnPart(parts, part);
     }
+    const size_t lines_at_once = kStagingBytes / (part * buffers_.ranks);
+    if (!is_large || lines_at_once == 0) return RunCustom(LaunchAllGather, op);
     for (size_t first = 0; std::cmp_less(first, op.lines); first += lines_at_once) {
       GatherThroughNccl(op, first, std::min(lines_at_once, op.lines - first));
     }
@@ -109,6 +116,8 @@ class GpuCommunicator final : public Communicator {
     if (bytes < group_->crossovers.nccl_all_to_all) return RunCustom(LaunchAllToAll, op);
     group_->nccl->AllToAll(buffers_.rank, op.from, op.to, op.part, FencedStream());
   }
+
+  void Run(const CombineAttentionOp& op) override { RunCustom(LaunchCombineAttention, op); }
 
   bool HasFastLinks() const override { return group_->crossovers.fast_links; }
   bool UsesNccl() const override { return group_->nccl != nullptr; }
@@ -135,6 +144,16 @@ class GpuCommunicator final : public Communicator {
     return stream.handle();
   }
 
+  // What a loopback does in place of NCCL's all-gather.
+  void RepeatOwnPart(std::byte* parts, size_t bytes) {
+    for (int rank = 0; rank < buffers_.ranks; ++rank) {
+      if (rank == buffers_.rank) continue;
+      Check(cudaMemcpyAsync(parts + rank * bytes, parts + buffers_.rank * bytes, bytes, cudaMemcpyDeviceToDevice,
+                            FencedStream()),
+            "looping back");
+    }
+  }
+
   // NCCL wants each rank's part in one piece, so the staging buffer is [ranks, lines, part].
   void GatherThroughNccl(const AllGatherOp& op, size_t first_line, size_t lines) {
     cudaStream_t stream = FencedStream();
@@ -148,10 +167,14 @@ class GpuCommunicator final : public Communicator {
                               cudaMemcpyDeviceToDevice, stream),
             "copying for an all-gather");
     };
-    copy(buffers_.rank, staged(buffers_.rank), part, placed(buffers_.rank), line);
+    if (op.own != nullptr) {
+      copy(buffers_.rank, staged(buffers_.rank), part, static_cast<const std::byte*>(op.own) + first_line * part, part);
+    } else {
+      copy(buffers_.rank, staged(buffers_.rank), part, placed(buffers_.rank), line);
+    }
     group_->nccl->AllGather(buffers_.rank, staging_, lines * part, stream);
     for (int rank = 0; rank < buffers_.ranks; ++rank) {
-      if (rank != buffers_.rank) copy(rank, placed(rank), line, staged(rank), part);
+      if (rank != buffers_.rank || op.own != nullptr) copy(rank, placed(rank), line, staged(rank), part);
     }
   }
 

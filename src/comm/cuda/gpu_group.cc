@@ -71,7 +71,9 @@ GpuGroup Tuned(std::span<Device* const> devices, const GroupOptions& options, Ll
     FindCrossover(tester, group.ranks, Collective::kBroadcast, exact_rows, crossovers.nccl_broadcast);
     FindCrossover(tester, group.ranks, Collective::kAllToAll, exact_rows, crossovers.nccl_all_to_all);
     // Those that matter are far larger than the tests, and LL packets are half tags.
-    crossovers.nccl_all_to_all = std::min(crossovers.nccl_all_to_all, 2 * tester.Bytes(kMaxExactRows));
+    for (size_t* crossover : {&crossovers.nccl_all_gather, &crossovers.nccl_all_to_all}) {
+      *crossover = std::min(*crossover, 2 * tester.Bytes(kMaxExactRows));
+    }
   }
   const double sent = static_cast<double>(tester.Bytes(exact_rows)) * (devices.size() - 1) / devices.size();
   crossovers.fast_links =

@@ -43,6 +43,7 @@ Workspace::Workspace(const Workload& workload, int threads, std::byte* base) {
   place(candidate_values, threads, candidates);
   place(candidate_ids, threads, candidates);
   place(candidate_spare, threads, candidates);
+  place(candidate_merits, size_t{1} * threads * workload.context_ranks, workload.index_top_k);
 }
 
 std::span<const int32_t> Context::LiveRows(const Rows& rows) const {

@@ -68,6 +68,7 @@ struct Workspace {
   Scratch<float> candidate_values;
   Scratch<int32_t> candidate_ids;
   Scratch<float> candidate_spare;
+  Scratch<uint64_t> candidate_merits;
 };
 
 // What every operation runs on.

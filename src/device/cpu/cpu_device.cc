@@ -37,7 +37,10 @@ class CpuCopyStream final : public CopyStream {
   void Upload(void* to, const void* pinned, size_t bytes) override {
     std::copy_n(static_cast<const std::byte*>(pinned), bytes, static_cast<std::byte*>(to));
   }
+  void Download(void* pinned, const void* from, size_t bytes) override { Upload(pinned, from, bytes); }
+  void Run(const CopyPagesOp& op) override { CopyPages(op); }
   void WaitForDevice() override {}
+  void WaitFor(CopyStream& /*other*/) override {}
   void MakeDeviceWait() override {}
 };
 

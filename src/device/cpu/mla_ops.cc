@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <numbers>
 
 #include "device/cpu/gemm.h"
 #include "device/cpu/latent_cache.h"
@@ -82,16 +84,17 @@ class AttentionInputs {
 
   void FinishRow(int row) const {
     const int position = op_.rows.position[row];
-    const auto locate = [&] { return op_.page_table.Locate(op_.rows.slot[row], position); };
+    const bool caches = op_.shard.Holds(position);
+    const auto locate = [&] { return op_.page_table.Locate(op_.rows.slot[row], op_.shard.Count(position)); };
     if (query_heads_ != nullptr || keys_ != nullptr) {
       const Rotation rotation = RotationAt(op_.rope, position);
       if (query_heads_ != nullptr) RotateQueries(row, rotation);
-      if (keys_ != nullptr) CacheKey(row, rotation, locate());
+      if (keys_ != nullptr && caches) CacheKey(row, rotation, locate());
     }
     if (index_queries_ != nullptr || index_keys_ != nullptr) {
       const Rotation rotation = RotationAt(op_.index_rope, position);
       if (index_queries_ != nullptr) QuantizeIndexQueries(row, rotation);
-      if (index_keys_ != nullptr) CacheIndexKey(row, rotation, locate());
+      if (index_keys_ != nullptr && caches) CacheIndexKey(row, rotation, locate());
     }
   }
 
@@ -160,7 +163,7 @@ int ListKeys(const MlaOp& op, int row, const std::byte** keys) {
 
 // Attends with up to kHeadsPerTask consecutive heads of one row, and writes their sums of latents.
 void AttendHeads(const MlaOp& op, const Bf16* queries, int heads, const std::byte* const* cached, int count,
-                 float* scores, Bf16* out) {
+                 float* scores, Bf16* out, float* log_totals) {
   constexpr int kKeysAtOnce = 16;  // They stay in the first-level cache while the groups of heads take turns.
   const int stride = RoundUp(count, kKeyGroup);
   const int padded_heads = RoundUp(heads, kHeadGroup);
@@ -184,7 +187,9 @@ void AttendHeads(const MlaOp& op, const Bf16* queries, int heads, const std::byt
 
   for (int h = 0; h < heads; ++h) {
     float* line = Line(scores, h, stride);
-    Exponentiate(line, line[ArgMax(line, count)], op.scale, count, line);
+    const float peak = line[ArgMax(line, count)];
+    Exponentiate(line, peak, op.scale, count, line);
+    log_totals[h] = peak * op.scale * std::numbers::log2e_v<float>;
   }
 
   float* sums = wide;
@@ -197,7 +202,9 @@ void AttendHeads(const MlaOp& op, const Bf16* queries, int heads, const std::byt
     }
   }
   for (int h = 0; h < heads; ++h) {
-    Narrow(Line(sums, h, kLatentDim), 1 / Sum(Line(scores, h, stride), count), kLatentDim, Line(out, h, kLatentDim));
+    const float total = Sum(Line(scores, h, stride), count);
+    Narrow(Line(sums, h, kLatentDim), 1 / total, kLatentDim, Line(out, h, kLatentDim));
+    log_totals[h] += std::log2(total);
   }
 }
 
@@ -225,12 +232,16 @@ void Execute(Context& context, const MlaOp& op) {
     const int64_t at = int64_t{row} * heads + head;
     const int task_heads = std::min(step, heads - head);
     const std::byte** keys = Line(all_keys, thread, selected);
+    std::array<float, kHeadsPerTask> log_totals{};
     if (const int count = ListKeys(op, row, keys); count > 0) {
       AttendHeads(op, Line(op.queries, at, kKeyDim), task_heads, keys, count,
-                  Line(all_scores, thread, kHeadsPerTask * selected), Line(attended, at, kLatentDim));
+                  Line(all_scores, thread, kHeadsPerTask * selected), Line(attended, at, kLatentDim),
+                  log_totals.data());
     } else {
+      log_totals.fill(-INFINITY);
       std::fill_n(Line(attended, at, kLatentDim), task_heads * kLatentDim, Bf16{});
     }
+    if (op.log_totals != nullptr) std::copy_n(log_totals.begin(), task_heads, op.log_totals + at);
   });
   if (has_value_up) Execute(context, ValueUpOp{op.rows, attended, op.value_up, op.out});
 }

@@ -28,6 +28,12 @@ void Execute(Context& context, const GqaOp& op);
 // indexer_ops.cc
 void Execute(Context& context, const ScoreKeysOp& op);
 void Execute(Context& context, const SelectKeysOp& op);
+void Execute(Context& context, const MergeCandidatesOp& op);
+void Execute(Context& context, const ShardSelectionOp& op);
+
+// cache_ops.cc
+void CopyPages(const CopyPagesOp& op);
+inline void Execute(Context& /*context*/, const CopyPagesOp& op) { CopyPages(op); }
 
 // ffn_ops.cc
 void Execute(Context& context, const MlpOp& op);

@@ -9,11 +9,12 @@ endif()
 winnow_library(cuda
   SOURCES
     benchmark_support.cc cuda_device.cc expert_streamer.cc gemm_library.cc offloader.cc stream.cc transfer.cc
-    kernels/probe.cu kernels/rowwise.cu kernels/sampler.cu
+    kernels/copy_pages.cu kernels/probe.cu kernels/rowwise.cu kernels/sampler.cu
     kernels/gemm/gemm.cu kernels/gemm/helpers.cu kernels/gemm/library.cu kernels/gemm/sm80.cu
     kernels/gemm/sm80_large_m.cu kernels/gemm/sm90_fp8.cu kernels/gemm/sm90_large_m.cu kernels/gemm/sm90_small_m.cu
     kernels/gqa/attention.cu kernels/gqa/finish_projections.cu
-    kernels/indexer/score_prefill_sm90.cu kernels/indexer/score_sm80.cu kernels/indexer/top_k.cu
+    kernels/indexer/merge_candidates.cu kernels/indexer/score_prefill_sm90.cu kernels/indexer/score_sm80.cu
+    kernels/indexer/top_k.cu
     kernels/mla/decode_sm90.cu kernels/mla/finish_projections.cu kernels/mla/merge_selections.cu
     kernels/mla/prefill_sm80.cu kernels/mla/prefill_sm90.cu kernels/mla/sm80.cu
     kernels/moe/combine.cu kernels/moe/down_combine.cu kernels/moe/permute.cu kernels/moe/router.cu

@@ -206,7 +206,7 @@ struct MlaDecodeConfig {
 };
 
 // Hopper's kernel for many heads. It serves all passes of up to kMaxExactRows rows, or none.
-std::optional<MlaDecodeConfig> ChooseMlaDecode(const Gpu& gpu, int rows, int heads, int top_k);
+std::optional<MlaDecodeConfig> ChooseMlaDecode(const Gpu& gpu, int rows, int heads, int top_k, int context_ranks = 1);
 
 struct GqaKernel {
   int query_tile_rows = 1;  // The most in one block.

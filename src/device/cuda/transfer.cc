@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/stall_timer.h"
 #include "device/cuda/config.h"
+#include "device/cuda/kernels/copy_pages.h"
 #include "device/cuda/kernels/quant/pack.h"
 
 namespace winnow::cuda {
@@ -21,6 +22,23 @@ class CudaCopyStream final : public CopyStream {
   void Upload(void* to, const void* pinned, size_t bytes) override {
     copies_.Select();
     Check(cudaMemcpyAsync(to, pinned, bytes, cudaMemcpyHostToDevice, copies_.handle()), "copying to the GPU");
+  }
+
+  void Download(void* pinned, const void* from, size_t bytes) override {
+    copies_.Select();
+    Check(cudaMemcpyAsync(pinned, from, bytes, cudaMemcpyDeviceToHost, copies_.handle()), "copying from the GPU");
+  }
+
+  void Run(const CopyPagesOp& op) override {
+    copies_.Select();
+    copies_.Fence();
+    LaunchCopyPages(copies_, op);
+  }
+
+  void WaitFor(CopyStream& other) override {
+    StreamEvent& theirs = dynamic_cast<CudaCopyStream&>(other).copied_;
+    theirs.Record();
+    theirs.HoldBack(copies_);
   }
 
   void WaitForDevice() override {

@@ -78,6 +78,7 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
     mla.Cover(gpu, std::min(workload.rows, RowShare(workload.rows, shares)), workload.heads * shares,
               workload.index_top_k);
   }
+  mla.Cover(gpu, std::min(workload.rows, kMaxExactRows), workload.heads * workload.context_ranks, workload.index_top_k);
   take(space.attended, rows * workload.heads * kLatentDim);
   const size_t after_attended = next;
   take(space.split_sums, mla.splits * kLatentDim);

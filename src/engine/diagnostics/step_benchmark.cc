@@ -67,6 +67,7 @@ Capacity CapacityFor(const EngineOptions& options, const TimedStep& step, const 
   capacity.slots = step.batch;
   capacity.shard.ranks = options.tensor_parallel_size;
   capacity.shard.context_ranks = options.decode_context_parallel_size;
+  if (device.IsGpu()) capacity.exact_rows = kMaxExactRows;
   capacity.graphs = options.Graphs(device.IsGpu());
   capacity.cache_format = options.kv_cache_dtype;
   capacity.bf16_activations = options.bf16_activations;
@@ -96,8 +97,9 @@ class Bench {
         capacity_(capacity),
         timed_(timed),
         input_memory_(Arena::Build(device, [this](Arena& arena) { input_.Layout(arena, config_, capacity_.rows); })),
-        loopback_(capacity.shard.ranks > 1 ? ConnectLoopback(device, capacity.shard.ranks, capacity.shard.rank)
-                                           : nullptr),
+        loopback_(capacity.shard.ranks > 1
+                      ? ConnectLoopback(device, capacity.shard.ranks, capacity.shard.rank, capacity.shard.context_ranks)
+                      : nullptr),
         worker_(device, checkpoint, capacity, {.hidden = input_.hidden, .selection = input_.selection}, {},
                 loopback_.get()) {
     worker_.model().RandomizeCaches(random_());

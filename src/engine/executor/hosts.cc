@@ -114,6 +114,7 @@ HostSettings ListTerms(const EngineOptions& options, const Checkpoint& checkpoin
       {"--num-gpu-blocks-override", Show(options.num_gpu_blocks_override)},
       {"--decode-context-parallel-size", Show(options.decode_context_parallel_size)},
       {"--block-size", Show(options.block_size)},
+      {"--kv-offloading-size", Bytes(options.kv_offloading_bytes)},
       {"--cpu-offload-gb", options.offload.automatic ? "auto" : Bytes(options.offload.bytes)},
       {"--expert-cache-gb", options.offload.cache_bytes ? Bytes(*options.offload.cache_bytes) : "unset"},
       {"--kv-cache-dtype", Show(options.kv_cache_dtype)},

@@ -83,6 +83,7 @@ void ConnectStages(const EngineOptions& options, int rows, int width, Ranks& ran
   for (int stage = 0; stage < options.HostStages(); ++stage) {
     ranks.groups.push_back(ConnectGroup(DevicesOfStage(options, ranks, stage),
                                         {.timeout = options.StallTimeout(ranks.devices.front()->IsGpu()),
+                                         .subgroup_ranks = options.decode_context_parallel_size,
                                          .shared_gpus = ShareDevices(ranks.hardware),
                                          .custom_all_reduce = !options.disable_custom_all_reduce,
                                          .rows = rows,

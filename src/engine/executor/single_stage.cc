@@ -16,9 +16,11 @@ class SingleStage final : public Executor {
     CalibrateOffloading(deployment.options, deployment.ranks);
   }
 
-  // The device always has the next step queued while the host looks at the last one's tokens.
+  // The device always has the next step queued while the host looks at the last one's tokens, except around a large
+  // prefill. A request that arrives would wait for two of those, and launching one holds up the tokens before it.
   bool Advance(Scheduler& scheduler) override {
-    std::optional<Step> next = scheduler.Plan();
+    const bool looks_ahead = !in_flight_ || (!in_flight_->split_off && in_flight_->PrefillRows() <= kMaxExactRows);
+    std::optional<Step> next = looks_ahead ? scheduler.Plan() : std::nullopt;
     if (!next && !in_flight_) {
       WINNOW_CHECK(scheduler.MayRest());
       return false;

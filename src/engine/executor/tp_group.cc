@@ -17,6 +17,13 @@ TpGroup::TpGroup(const Deployment& deployment, int stage) {
     if (size > 1) member.peers = deployment.ranks.groups[stage - options.FirstStage()][i].get();
   }
   deployment.loading.Run(size, [&](int i) { Load(deployment, first + i, members_[i]); });
+  for (int i = 0; i < size && deployment.plan.capacity.swaps; ++i) {
+    const RankPlan& rank = deployment.plan.ranks[first + i];
+    Member& member = members_[i];
+    member.swapper.emplace(*member.device, member.worker->model().CacheArrays(),
+                           members_[i % rank.cache_shards].host_cache.get(), rank.shard, rank.cache_shards,
+                           member.peers);
+  }
 
   const Architecture& config = deployment.checkpoint.config();
   if (stage > 0) hidden_words_ = config.hidden / 2;
@@ -43,6 +50,8 @@ void TpGroup::Load(const Deployment& deployment, int rank, Member& member) {
       std::make_unique<Worker>(*member.device, deployment.checkpoint, capacity,
                                IntermediateTensors{.hidden = member.input.hidden, .selection = member.input.selection},
                                deployment.loading.ProgressOf(rank), member.peers);
+  if (const size_t bytes = deployment.plan.ranks[rank].host_cache)
+    member.host_cache = member.device->AllocatePinned(bytes);
 }
 
 void TpGroup::Follow(int rank, Member& member) {
@@ -91,13 +100,19 @@ auto TpGroup::Everyone(const Work& work, const Arguments&... arguments) {
 }
 
 void TpGroup::Apply(const SlotChanges& changes) {
-  Everyone([](Member& member, const SlotChanges& made) { member.worker->Apply(made); }, changes);
+  Everyone(
+      [](Member& member, const SlotChanges& made) {
+        if (member.swapper) member.swapper->Apply(made);
+        member.worker->Apply(made);
+      },
+      changes);
 }
 
 void TpGroup::Launch(const Step& step) {
   Everyone(
       [this](Member& member, const Step& launched) {
         if (member.peers != nullptr) ShareInput(member, StepSize::Of(launched).rows);
+        if (member.swapper) member.swapper->Apply(launched.changes);
         member.worker->Launch(launched);
       },
       step);

@@ -11,6 +11,7 @@
 #include "base/channel.h"
 #include "comm/communicator.h"
 #include "engine/executor/executor.h"
+#include "engine/executor/page_swapper.h"
 #include "engine/executor/worker.h"
 
 namespace winnow {
@@ -48,6 +49,8 @@ class TpGroup {
     StageInput input;
     Arena input_memory;
     std::unique_ptr<Worker> worker;
+    Buffer host_cache{nullptr, nullptr};  // Null if an earlier rank has the same cache.
+    std::optional<PageSwapper> swapper;
     Channel<Order> orders;
   };
 

@@ -59,8 +59,11 @@ void Worker::Arrays::Layout(Arena& arena, const Capacity& capacity, int vocabula
   masks = arena.Take<std::byte>(StepMasks(nullptr, size, mask_words).bytes);
 }
 
-size_t Worker::DeviceBytes(const Capacity& capacity, int vocabulary) {
-  return Arena::Measure([&](Arena& arena) { Arrays().Layout(arena, capacity, vocabulary); });
+size_t Worker::DeviceBytes(const Capacity& capacity, const Architecture& config) {
+  return Arena::Measure([&](Arena& arena) {
+    Arrays().Layout(arena, capacity, config.vocabulary);
+    CacheGatherer(capacity, config).Layout(arena);
+  });
 }
 
 Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, const IntermediateTensors& input,
@@ -71,8 +74,11 @@ Worker::Worker(Device& device, const Checkpoint& checkpoint, const Capacity& cap
       input_(input),
       model_(checkpoint, WithProgress(capacity.ForModel(), progress), capacity.pages, device, peers),
       drafter_(capacity.drafts > 0 ? MakeDrafter(capacity.draft_method, model_) : nullptr),
-      arena_(Arena::Build(device,
-                          [&](Arena& arena) { arrays_.Layout(arena, capacity, checkpoint.config().vocabulary); })) {
+      gatherer_(capacity, checkpoint.config()),
+      arena_(Arena::Build(device, [&](Arena& arena) {
+        arrays_.Layout(arena, capacity, checkpoint.config().vocabulary);
+        gatherer_.Layout(arena);
+      })) {
   // Parts of these are read before they are written, though to no effect.
   device_.Fill(arrays_.sequences.states, 0, arena_.used());
   for (OutputSlot& output_slot : output_slots_) {
@@ -153,6 +159,7 @@ void Worker::Apply(const SlotChanges& changes) {
   }
   for (const PageGrant& grant : changes.grants) {
     Upload(device_, arrays_.page_table + int64_t{grant.slot} * capacity_.ContextPages() + grant.first, grant.pages);
+    gatherer_.Apply(grant);
   }
 }
 
@@ -178,7 +185,7 @@ void Worker::Launch(const Step& step) {
   if (plan.forward != nullptr) {
     plan.forward->Launch();
   } else {
-    RunForward(plan.size.rows, step.position_bound);
+    RunForward(plan.size.rows, step.position_bound, gatherer_.Plan(step, device_));
   }
   if (!model_.IsLastStage()) return QueueDownload(step, plan.size);
   RunPromptLogprobs(plan.size);
@@ -283,10 +290,12 @@ Pass Worker::MakePass(const Rows& rows, int position_bound) const {
           .position_bound = position_bound};
 }
 
-void Worker::RunForward(int rows, int position_bound) {
+void Worker::RunForward(int rows, int position_bound, const std::optional<GatheredCache>& gathered) {
   const StepInputs in(arrays_.inputs, {.rows = rows});
   if (verifier_.FillsRowsOnDevice()) device_.Run(PrepareInputsOp{.rows = in.rows, .sequences = arrays_.sequences});
-  output_ = model_.Forward(MakePass(in.rows, position_bound), input_);
+  Pass pass = MakePass(in.rows, position_bound);
+  pass.gathered = gathered;
+  output_ = model_.Forward(pass, input_);
 }
 
 void Worker::RunPromptLogprobs(const StepSize& size) {

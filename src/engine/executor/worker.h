@@ -11,6 +11,7 @@
 #include "checkpoint/checkpoint.h"
 #include "device/device.h"
 #include "engine/capacity.h"
+#include "engine/executor/cache_gatherer.h"
 #include "engine/executor/step_tables.h"
 #include "engine/spec/drafter.h"
 #include "engine/spec/verifier.h"
@@ -34,7 +35,7 @@ class Worker {
   static constexpr int kMaxStepsInFlight = 2;
 
   // What a worker allocates on the device besides its Model.
-  static size_t DeviceBytes(const Capacity& capacity, int vocabulary);
+  static size_t DeviceBytes(const Capacity& capacity, const Architecture& config);
 
   // Loads the model and records the graphs. A stage that is not the first reads `input` in each step.
   Worker(Device& device, const Checkpoint& checkpoint, const Capacity& capacity, const IntermediateTensors& input = {},
@@ -112,7 +113,7 @@ class Worker {
   void QueueDownload(const Step& step, const StepSize& size);
 
   // These call only Device::Run, and are the same whether recorded or not.
-  void RunForward(int rows, int position_bound);
+  void RunForward(int rows, int position_bound, const std::optional<GatheredCache>& gathered = {});
   void RunPromptLogprobs(const StepSize& size);
   void RunSampling(const StepSize& size, int position_bound, bool masked);
   void RunDraftPass(int pass, int count, int position_bound);
@@ -127,6 +128,7 @@ class Worker {
   Model model_;
   std::unique_ptr<Drafter> drafter_;  // Null unless the device drafts.
   Arrays arrays_;
+  CacheGatherer gatherer_;
   Arena arena_;
   // See GraphSizes. The first two are by rows.
   std::map<int, WholeStep> whole_graphs_;

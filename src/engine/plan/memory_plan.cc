@@ -65,6 +65,12 @@ std::vector<Row> KernelTable(const std::vector<RankPlan>& ranks) {
 
 }  // namespace
 
+size_t MemoryPlan::HostCacheBytes() const {
+  size_t bytes = 0;
+  for (const RankPlan& rank : ranks) bytes += rank.host_cache;
+  return bytes;
+}
+
 size_t MemoryPlan::TokenBytes() const {
   size_t page = 0;
   for (const RankPlan& rank : ranks) page += rank.page;
@@ -86,6 +92,10 @@ std::vector<std::string> MemoryPlan::Report() const {
   lines.push_back(fmt::format("Cache    {} tokens of {} bytes, as {}: {:.1f} times the context of {}", CacheTokens(),
                               TokenBytes(), CacheType(), static_cast<double>(CacheTokens()) / capacity.context,
                               capacity.context));
+  if (capacity.swaps) {
+    lines.push_back(
+        fmt::format("Host     {} more tokens, in {} of host memory", HostCacheTokens(), Bytes(HostCacheBytes())));
+  }
   lines.push_back(fmt::format("Step     up to {} tokens of {} sequences; drafts: {}", capacity.rows, capacity.slots,
                               capacity.drafts));
   return lines;

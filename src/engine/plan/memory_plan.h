@@ -29,17 +29,21 @@ struct RankPlan {
   size_t graphs = 0;     // An estimate.
   size_t driver = 0;     // The GPU's context, the kernels' code, communication, and rounding.
 
-  size_t page = 0;    // Of its cache.
-  size_t budget = 0;  // The most that it may take.
+  size_t page = 0;       // Of its cache.
+  int cache_shards = 1;  // See Attention::CacheShards.
+  size_t budget = 0;     // The most that it may take.
 
   int offloaded_layers = 0;
-  size_t host_experts = 0;  // These two are in host memory, and no part of the total.
+  size_t host_experts = 0;  // These three are in host memory, and no part of the total.
   size_t host_workspace = 0;
+  size_t host_cache = 0;  // 0 if an earlier rank has the same pages.
 
   std::string kernel_tier;
   std::map<std::string, size_t> matrix_kernels;  // The bytes of weights that each multiplies.
 
   size_t Total() const { return weights + cache + expert_cache + workspace + graphs + driver; }
+
+  size_t HostTotal() const { return host_experts + host_workspace + host_cache; }
 
   // The plan's capacity, with this rank's own parts.
   Capacity Complete(Capacity capacity) const {
@@ -68,6 +72,8 @@ struct MemoryPlan {
   LayerRange StageLayers(int stage) const { return ranks.at(static_cast<size_t>(stage) * capacity.shard.ranks).layers; }
   bool Fits() const { return !shortfall; }
   int64_t CacheTokens() const { return int64_t{capacity.pages} * capacity.PageTokens(); }
+  int64_t HostCacheTokens() const { return int64_t{capacity.host_pages} * capacity.PageTokens(); }
+  size_t HostCacheBytes() const;
   size_t TokenBytes() const;      // In all ranks' caches together.
   const char* CacheType() const;  // As --kv-cache-dtype names it.
 

@@ -80,12 +80,18 @@ size_t OffloadedBytes(std::span<const RankPlan> ranks) {
 
 std::optional<std::string> FindHostShortfall(std::span<const RankPlan> ranks, size_t host_memory) {
   const size_t experts = OffloadedBytes(ranks);
-  size_t needed = experts + std::min(kServerBytes, host_memory / 16);
-  for (const RankPlan& rank : ranks) needed += rank.host_workspace;
+  size_t cache = 0;
+  size_t needed = std::min(kServerBytes, host_memory / 16);
+  for (const RankPlan& rank : ranks) {
+    cache += rank.host_cache;
+    needed += rank.HostTotal();
+  }
   if (needed <= host_memory) return std::nullopt;
-  return fmt::format(
-      "offloading {} of experts needs {} of host memory, but only {} is free, and they must not be swapped",
-      Bytes(experts), Bytes(needed), Bytes(host_memory));
+  std::vector<std::string> parts;
+  if (experts > 0 || cache == 0) parts.push_back(fmt::format("{} of experts", Bytes(experts)));
+  if (cache > 0) parts.push_back(fmt::format("{} of KV cache", Bytes(cache)));
+  return fmt::format("offloading {} needs {} of host memory, but only {} is free, and they must not be swapped",
+                     fmt::join(parts, " and "), Bytes(needed), Bytes(host_memory));
 }
 
 }  // namespace winnow

@@ -11,6 +11,7 @@
 #include "base/units.h"
 #include "device/cpu/host.h"
 #include "engine/executor/graph_sizes.h"
+#include "engine/executor/page_swapper.h"
 #include "engine/executor/ranks.h"
 #include "engine/executor/worker.h"
 #include "engine/plan/partition.h"
@@ -49,6 +50,7 @@ Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int co
   if (smallest.device->IsGpu()) capacity.exact_rows = kMaxExactRows;
   capacity.graphs = options.Graphs(smallest.device->IsGpu());
   capacity.prefix_caching = options.enable_prefix_caching;
+  capacity.swaps = options.enable_prefix_caching && options.kv_offloading_bytes > 0;
   capacity.drafts = options.num_speculative_tokens;
   capacity.draft_method = options.speculation.method;
   capacity.lookup = options.speculation.lookup;
@@ -71,7 +73,7 @@ Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int co
 size_t DriverBytes(const RankDevice& rank_device, const Shard& shard) {
   if (!rank_device.device->IsGpu()) return 0;
   return rank_device.memory.driver + kRoundingBytes +
-         CommunicatorBytes(*rank_device.device, shard.ranks, rank_device.shared);
+         CommunicatorBytes(*rank_device.device, shard.ranks, shard.context_ranks, rank_device.shared);
 }
 
 size_t UtilizedBytes(const EngineOptions& options, const RankDevice& rank_device) {
@@ -116,6 +118,17 @@ int ChoosePages(const Setup& setup, const MemoryPlan& plan) {
     pages = std::min(pages, std::max(modest, options.max_model_len ? needed : 1));
   }
   return static_cast<int>(pages);
+}
+
+// Ranks that hold the same cache share their host pages.
+void PlanHostCache(size_t bytes, MemoryPlan& plan) {
+  const auto own_page = [](const RankPlan& rank) { return rank.shard.rank < rank.cache_shards ? rank.page : 0; };
+  size_t page = 0;
+  for (const RankPlan& rank : plan.ranks) page += own_page(rank);
+  if (page == 0 || bytes < 2 * page)
+    throw Error("--kv-offloading-size must be at least two pages, {}.", Bytes(2 * page));
+  plan.capacity.host_pages = static_cast<int>(std::min<size_t>(bytes / page, Capacity::kMaxSize));
+  for (RankPlan& rank : plan.ranks) rank.host_cache = own_page(rank) * plan.capacity.host_pages;
 }
 
 std::optional<std::string> FindHostShortfall(const Setup& setup, std::span<const RankPlan> ranks) {
@@ -283,6 +296,11 @@ MemoryPlan Planner::PlanStages(const Setup& setup, const Capacity& capacity, con
     plan.ranks.push_back(Measure(rank, setup.rank_devices[i]));
     plan.ranks.back().budget = Budget(options, setup.rank_devices[i]);
   }
+  if (capacity.swaps) {
+    PlanHostCache(options.kv_offloading_bytes, plan);
+  } else if (options.kv_offloading_bytes > 0) {
+    plan.warnings.emplace_back("--kv-offloading-size has no effect without prefix caching");
+  }
   if (options.offload.IsOn()) Offload(setup, plan);
   plan.capacity.pages = ChoosePages(setup, plan);
   for (RankPlan& rank : plan.ranks) rank.cache = rank.page * plan.capacity.pages;
@@ -401,13 +419,15 @@ RankPlan Planner::MeasureBuffers(const Capacity& capacity, const DeviceSpec& dev
   const BufferMemory buffers = PlanBuffers(stage, device);
   const size_t input =
       stage.first ? 0 : Arena::Measure([&](Arena& arena) { StageInput().Layout(arena, stage.config, stage.rows); });
+  const size_t swapper = capacity.swaps ? PageSwapper::DeviceBytes(buffers.page) : 0;
   return {.layers = stage.layers,
           .shard = stage.shard,
           .cache = buffers.page * capacity.pages,
           .workspace =
-              buffers.activations + buffers.workspace + input + Worker::DeviceBytes(capacity, stage.config.vocabulary),
+              buffers.activations + buffers.workspace + input + Worker::DeviceBytes(capacity, stage.config) + swapper,
           .graphs = device.GraphBytes(GraphSizes(capacity, stage.last).EstimateKernels(capacity, stage)),
-          .page = buffers.page};
+          .page = buffers.page,
+          .cache_shards = buffers.cache_shards};
 }
 
 const WeightMemory& Planner::Weights(const ModelOptions& options, const DeviceSpec& device) {

@@ -70,6 +70,15 @@ Adjustment SmallerCache(const MemoryPlan& failed) {
           }};
 }
 
+// In whole GiB.
+Adjustment SmallerHostCache(size_t bytes) {
+  const auto gibibytes = static_cast<int>(CeilDiv(bytes, kGiB));
+  return {gibibytes, [=](Setup& setup, int step) {
+            setup.options.kv_offloading_bytes = (gibibytes - step) * kGiB;
+            return fmt::format("--kv-offloading-size {}", gibibytes - step);
+          }};
+}
+
 // What a user would least like to give up comes first.
 std::vector<Adjustment> Flags(const Setup& setup, const MemoryPlan& failed) {
   const EngineOptions& options = setup.options;
@@ -86,6 +95,9 @@ std::vector<Adjustment> Flags(const Setup& setup, const MemoryPlan& failed) {
               std::max(capacity.chain, kFewestRows)),
       Switch(capacity.cache_format != CacheFormat::kFp8, "--kv-cache-dtype fp8",
              [](Setup& s) { s.options.kv_cache_dtype = CacheFormat::kFp8; }),
+      Switch(failed.ranks.front().cache_shards < capacity.shard.ranks, fmt::format("-dcp {}", capacity.shard.ranks),
+             [](Setup& s) { s.options.decode_context_parallel_size = s.options.tensor_parallel_size; }),
+      capacity.swaps ? SmallerHostCache(options.kv_offloading_bytes) : Adjustment(),
       options.SetsCacheSize() ? SmallerCache(failed) : Adjustment(),
       Switch(options.SetsCacheSize(), fmt::format("no {}", size_flag),
              [](Setup& s) {
@@ -127,7 +139,7 @@ Adjustment MoreMemory(const MemoryPlan& failed, bool on_gpu) {
 // In whole GiB that are free, beyond what there are.
 Adjustment MoreHostMemory(const Setup& setup, const MemoryPlan& failed) {
   size_t weights = 0;
-  for (const RankPlan& rank : failed.ranks) weights += rank.weights + rank.host_experts;
+  for (const RankPlan& rank : failed.ranks) weights += rank.weights + rank.host_experts + rank.host_cache;
   const size_t free = setup.rank_devices.front().host_memory / kGiB;
   return {static_cast<int>(2 * CeilDiv(weights, kGiB)), [=](Setup& changed, int step) {
             for (RankDevice& rank_device : changed.rank_devices) rank_device.host_memory = (free + step) * kGiB;

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "engine/scheduler/page_pool.h"
@@ -18,13 +19,20 @@ struct Job {
 
   RequestId id;
   Sequence sequence;
+  std::pair<int32_t, uint64_t> order;  // Its priority and its arrival. The lesser goes first.
   Status status = Status::kWaiting;
   int slot = -1;
-  std::vector<int32_t> pages;
+  // Held from its admission until its first chunk. So long, the devices do not know of it, and it may still find pages.
+  std::optional<Admission> admission;
 
-  int published = 0;                           // The pages before this one are, or have twins that are...
-  PagePool::Prefix prefix = PagePool::kStart;  // ...and this stands for their text.
-  int refused_at = -1;                         // The free pages with which it last could not start.
+  std::vector<int32_t> pages;
+  int granted = 0;               // Those of them that the devices have been told of.
+  int reserved = 0;              // More that its prefill can count on.
+  int published = 0;             // The pages before this one are, or have twins that are...
+  Prefix prefix = kEmptyPrefix;  // ...and this stands for their text.
+  int loaded = 0;                // Those that it has had from host memory...
+  bool loading = false;          // ...and whether the next is there too.
+  int refused_at = -1;           // The available pages with which it last could not start.
 
   int prefilled = 0;     // The positions before this one are in some chunk since the last admission...
   int prefill_end = 0;   // ...and this is where the chunks will end.
@@ -41,6 +49,7 @@ struct Job {
   bool has_results = false;
   std::optional<std::chrono::steady_clock::time_point> first_scheduled;
 
+  bool IsPrefilling() const { return prefilled < prefill_end; }
   int PageCount() const { return static_cast<int>(pages.size()); }
 
   // How many tokens' cache rows it may have written, at most, after one more step that writes `rows` of them from its

@@ -1,39 +1,70 @@
 #include "engine/scheduler/page_pool.h"
 
+#include <algorithm>
+#include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "base/error.h"
 
 namespace winnow {
 namespace {
 
-std::string Key(PagePool::Prefix before, const std::string& text) {
+std::string Key(Prefix before, const std::string& text) {
   return std::string(reinterpret_cast<const char*>(&before), sizeof(before)) + text;
+}
+
+int32_t PopBack(std::vector<int32_t>& pages) {
+  const int32_t page = pages.back();
+  pages.pop_back();
+  return page;
 }
 
 }  // namespace
 
-PagePool::PagePool(int pages) : pages_(pages), blank_(pages) { std::iota(blank_.rbegin(), blank_.rend(), 0); }
+PagePool::PagePool(int pages, int host_pages)
+    : pages_(pages), blank_(pages), host_pages_(host_pages), blank_on_host_(host_pages) {
+  WINNOW_CHECK(host_pages != 1);  // Making room for a load would evict what is to be loaded.
+  std::iota(blank_.rbegin(), blank_.rend(), 0);
+  std::iota(blank_on_host_.rbegin(), blank_on_host_.rend(), 0);
+}
 
 std::vector<int32_t> PagePool::Take(int count) {
-  WINNOW_CHECK(count <= FreeCount());
   std::vector<int32_t> taken(count);
   for (int32_t& page : taken) {
-    if (blank_.empty()) {
-      page = kept_.front();
-      kept_.pop_front();
-      published_.erase(published_.find(*pages_[page].key));
-    } else {
-      page = blank_.back();
-      blank_.pop_back();
-    }
-    pages_[page] = {.holders = 1};
+    const PageSwap swap = TakePage();
+    if (swap.store_to >= 0) swaps_.push_back(swap);
+    page = swap.page;
   }
   return taken;
 }
 
-void PagePool::Share(int32_t page) {
-  if (pages_[page].holders++ == 0) kept_.erase(pages_[page].place);
+PageSwap PagePool::TakePage() {
+  WINNOW_CHECK(FreeCount() > 0);
+  PageSwap swap;
+  if (blank_.empty()) {
+    swap.page = kept_.front();
+    kept_.pop_front();
+    Block& evicted = *pages_[swap.page].block;
+    swap.store_to = Store(evicted);
+    Detach(evicted, /*on_host=*/false);
+  } else {
+    swap.page = PopBack(blank_);
+  }
+  pages_[swap.page] = {.holders = 1};
+  return swap;
+}
+
+int32_t PagePool::Share(Block& block) {
+  if (block.page >= 0) {
+    if (pages_[block.page].holders++ == 0) kept_.erase(pages_[block.page].place);
+    return block.page;
+  }
+  Touch(block);
+  PageSwap& swap = swaps_.emplace_back(TakePage());
+  swap.load_from = block.host_page;
+  Attach(block, swap.page);
+  return block.page;
 }
 
 void PagePool::Return(std::span<const int32_t> pages) {
@@ -41,7 +72,7 @@ void PagePool::Return(std::span<const int32_t> pages) {
     const int32_t page = pages[left - 1];
     Page& state = pages_[page];
     if (--state.holders > 0) continue;
-    if (state.key == nullptr) {
+    if (state.block == nullptr) {
       blank_.push_back(page);
     } else {
       state.place = kept_.insert(kept_.end(), page);
@@ -49,34 +80,109 @@ void PagePool::Return(std::span<const int32_t> pages) {
   }
 }
 
-std::optional<PagePool::Hit> PagePool::Find(Prefix before, const std::string& text) const {
-  const auto found = published_.find(Key(before, text));
-  return found == published_.end() ? std::nullopt : std::optional(found->second);
+PagePool::Block* PagePool::Find(Prefix before, const std::string& text) {
+  const auto found = blocks_.find(Key(before, text));
+  return found == blocks_.end() ? nullptr : &found->second;
 }
 
-PagePool::Prefix PagePool::Publish(int32_t page, Prefix before, const std::string& text) {
-  const auto [entry, is_new] = published_.try_emplace(Key(before, text), Hit{page, ++last_prefix_});
-  if (is_new) pages_[page].key = &entry->first;
-  return entry->second.prefix;
+Prefix PagePool::Publish(int32_t page, Prefix before, const std::string& text) {
+  const auto [entry, is_new] = blocks_.try_emplace(Key(before, text));
+  Block& block = entry->second;
+  if (is_new) block = {.prefix = ++last_prefix_, .key = &entry->first};
+  if (block.page >= 0) return block.prefix;
+  Attach(block, page);
+  if (block.host_page >= 0) Detach(block, /*on_host=*/true);  // It was computed again, and may have rounded otherwise.
+  return block.prefix;
 }
 
 void PagePool::Withdraw(std::span<const int32_t> pages) {
   for (const int32_t page : pages) {
-    Page& state = pages_[page];
-    if (state.key != nullptr) published_.erase(published_.find(*state.key));
-    state = {.holders = state.holders, .withdrawn = true};
+    pages_[page].withdrawn = true;
+    Block* const block = pages_[page].block;
+    if (block == nullptr) continue;
+    if (block->host_page >= 0) Detach(*block, /*on_host=*/true);
+    Detach(*block, /*on_host=*/false);
   }
 }
 
+void PagePool::Touch(const Block& block) {
+  if (block.host_page >= 0) stored_.splice(stored_.end(), stored_, host_pages_[block.host_page].place);
+}
+
+int32_t PagePool::Store(Block& block) {
+  if (host_pages_.empty() || block.host_page >= 0) {
+    Touch(block);
+    return -1;
+  }
+  if (blank_on_host_.empty()) Detach(*host_pages_[stored_.front()].block, /*on_host=*/true);
+  block.host_page = PopBack(blank_on_host_);
+  host_pages_[block.host_page] = {&block, stored_.insert(stored_.end(), block.host_page)};
+  Record(block, /*stored=*/true, /*on_host=*/true);
+  return block.host_page;
+}
+
+void PagePool::StoreAhead(int count) {
+  // With too little host memory, these would evict one another in every step.
+  int left = std::min(count, static_cast<int>(host_pages_.size()) / 2) - static_cast<int>(blank_.size());
+  for (auto page = kept_.begin(); page != kept_.end() && left > 0; ++page, --left) {
+    if (const int32_t to = Store(*pages_[*page].block); to >= 0) swaps_.push_back({.page = *page, .store_to = to});
+  }
+}
+
+std::vector<PageSwap> PagePool::TakeSwaps() {
+  // A copy of what is on the device again is the first to go. Any earlier, a store would have to wait for the load.
+  for (const PageSwap& swap : swaps_) {
+    if (swap.load_from < 0) continue;
+    const HostPage& loaded = host_pages_[swap.load_from];
+    if (loaded.block != nullptr && loaded.block->page == swap.page)
+      stored_.splice(stored_.begin(), stored_, loaded.place);
+  }
+  return std::exchange(swaps_, {});
+}
+
+void PagePool::Attach(Block& block, int32_t page) {
+  block.page = page;
+  pages_[page].block = &block;
+  Record(block, /*stored=*/true, /*on_host=*/false);
+}
+
+void PagePool::Detach(Block& block, bool on_host) {
+  if (on_host) {
+    stored_.erase(std::exchange(host_pages_[block.host_page], {}).place);
+    blank_on_host_.push_back(std::exchange(block.host_page, -1));
+  } else {
+    pages_[std::exchange(block.page, -1)].block = nullptr;
+  }
+  Record(block, /*stored=*/false, on_host);
+  if (block.page < 0 && block.host_page < 0) blocks_.erase(blocks_.find(*block.key));
+}
+
+void PagePool::Record(const Block& block, bool stored, bool on_host) {
+  if (!records_events_) return;
+  CacheEvent& event = events_.emplace_back(CacheEvent{.stored = stored, .on_host = on_host, .prefix = block.prefix});
+  if (!stored) return;
+  std::memcpy(&event.before, block.key->data(), sizeof(Prefix));
+  event.text = block.key->substr(sizeof(Prefix));
+}
+
+std::vector<CacheEvent> PagePool::TakeEvents() { return std::exchange(events_, {}); }
+
 void PagePool::CheckIntegrity(std::span<const int> holders) const {
   std::vector<int> listings(pages_.size());
-  for (const int32_t page : blank_) listings[page] += pages_[page].key == nullptr ? 1 : 2;
-  for (const int32_t page : kept_) listings[page] += pages_[page].key != nullptr ? 1 : 2;
+  for (const int32_t page : blank_) listings[page] += pages_[page].block == nullptr ? 1 : 2;
+  for (const int32_t page : kept_) listings[page] += pages_[page].block != nullptr ? 1 : 2;
   for (size_t page = 0; page < pages_.size(); ++page) {
     WINNOW_CHECK(pages_[page].holders == holders[page] && listings[page] == (holders[page] == 0 ? 1 : 0));
-    WINNOW_CHECK(holders[page] <= 1 || pages_[page].key != nullptr || pages_[page].withdrawn);
+    WINNOW_CHECK(holders[page] <= 1 || pages_[page].block != nullptr || pages_[page].withdrawn);
   }
-  for (const auto& [key, hit] : published_) WINNOW_CHECK(pages_[hit.page].key == &key);
+  size_t stored = 0;
+  for (const auto& [key, block] : blocks_) {
+    WINNOW_CHECK(block.key == &key && (block.page >= 0 || block.host_page >= 0));
+    WINNOW_CHECK(block.page < 0 || pages_[block.page].block == &block);
+    WINNOW_CHECK(block.host_page < 0 || host_pages_[block.host_page].block == &block);
+    stored += block.host_page >= 0 ? 1 : 0;
+  }
+  WINNOW_CHECK(stored == stored_.size() && stored + blank_on_host_.size() == host_pages_.size());
 }
 
 }  // namespace winnow

@@ -11,6 +11,13 @@
 namespace winnow {
 namespace {
 
+// The pages that a step may load beside its rows. On a GPU's bus that takes about as long as a full decode step, and
+// a prefill takes far longer over its tokens than they take to load.
+constexpr int kLoadsInStep = 256;
+constexpr int kRowsForEachLoad = 4;
+
+int RowsOf(const Step& step) { return StepSize::Of(step).rows; }
+
 void Merge(Step& step, Step later) {
   std::ranges::move(later.changes.admissions, std::back_inserter(step.changes.admissions));
   std::ranges::move(later.changes.grants, std::back_inserter(step.changes.grants));
@@ -20,12 +27,14 @@ void Merge(Step& step, Step later) {
 
 }  // namespace
 
-Scheduler::Scheduler(const Capacity& capacity, const SpeculationOptions& speculation, int lanes)
+Scheduler::Scheduler(const Capacity& capacity, const SpeculationOptions& speculation, int lanes,
+                     const SchedulingOptions& scheduling)
     : capacity_(capacity),
+      scheduling_(scheduling),
       verifier_(VerifierFor(capacity)),
       policy_(speculation, capacity.drafts, capacity.stages, lanes, capacity.offloads),
       chunk_sizer_(capacity.stages, capacity.rows, capacity.rows, std::chrono::duration<double>::max()),
-      pool_(capacity.pages),
+      cache_(capacity),
       free_slots_(capacity.slots),
       owners_(capacity.slots),
       stats_(capacity.drafts) {
@@ -34,8 +43,9 @@ Scheduler::Scheduler(const Capacity& capacity, const SpeculationOptions& specula
 }
 
 void Scheduler::Add(RequestId id, Sequence sequence) {
-  Job& job = jobs_.emplace(id, Job{.id = id, .sequence = std::move(sequence)}).first->second;
-  waiting_.push_back(&job);
+  const std::pair order(scheduling_.policy == SchedulingPolicy::kPriority ? sequence.priority() : 0, ++arrivals_);
+  Job& job = jobs_.emplace(id, Job{.id = id, .sequence = std::move(sequence), .order = order}).first->second;
+  Enqueue(job, Status::kWaiting);
   if (job.sequence.NeedsNoRows()) Deliver(job, {.finish_reason = FinishReason::kLength});
 }
 
@@ -53,33 +63,39 @@ std::optional<Step> Scheduler::Plan() {
   if (held_chunks_) return std::exchange(held_chunks_, std::nullopt);
   Step step{.draft_plan = policy_.Choose(std::max(DecodingCount(), 1))};
   if (!verifier_.HasRoom(in_flight_, step.draft_plan, capacity_)) return std::nullopt;
-  const bool starved = PlanDecode(step);
-  const int decode_rows = StepSize::Of(step).rows;
-  Step chunks{.draft_plan = step.draft_plan};
-  PlanChunks(PrefillBudget(decode_rows), /*may_admit=*/!starved, chunks);
-  const int prefill_rows = StepSize::Of(chunks).rows;
-  if (decode_rows + prefill_rows == 0) return std::nullopt;
-  ++in_flight_.all;
-  in_flight_.with_prefill += prefill_rows > 0 ? 1 : 0;
+  Admit(/*starved=*/PlanDecode(step));
+  const int decode_rows = RowsOf(step);
+  Step chunks = PlanPrefill(step);
+  if (step.entries.empty() && chunks.entries.empty()) return std::nullopt;
+  step.changes.swaps = pool().TakeSwaps();
 
-  step.split_off = decode_rows > 0 && decode_rows <= std::min(kExactDecodeRows, capacity_.exact_rows) &&
-                   decode_rows + prefill_rows > capacity_.exact_rows;
+  step.split_off = Splits(step, decode_rows, RowsOf(chunks));
   if (step.split_off) {
     held_chunks_ = std::move(chunks);
   } else {
     Merge(step, std::move(chunks));
   }
+  PlanBackgroundSwaps(held_chunks_ ? *held_chunks_ : step);
+  ++in_flight_.all;
+  in_flight_.with_prefill += (held_chunks_ ? 1 : 0) + (step.IsDecodeOnly() ? 0 : 1);
   return step;
+}
+
+// Under -dcp a large step gathers the caches of its sequences, which it could not do for all that decode.
+bool Scheduler::Splits(const Step& first, int decode_rows, int other_rows) const {
+  if (first.entries.empty() || other_rows == 0 || RowsOf(first) + other_rows <= capacity_.exact_rows) return false;
+  return decode_rows <= std::min(kExactDecodeRows, capacity_.exact_rows) ||
+         (capacity_.GatheredPages() > 0 && other_rows > capacity_.exact_rows);
 }
 
 bool Scheduler::PlanDecode(Step& step) {
   std::vector<DecodeRows> ready;
   ready.reserve(running_.size());
-  int owed = 0;  // Pages that older sequences are waiting for.
+  int owed = 0;  // Pages that earlier sequences are waiting for.
   // NOLINTNEXTLINE(modernize-loop-convert): preemption shortens the queue.
   for (size_t i = 0; i < running_.size(); ++i) {
     const std::optional<DecodeRows> next = verifier_.NextRows(*running_[i], step.draft_plan, capacity_);
-    if (next && TryGrow(*next->job, next->reach, owed, step)) ready.push_back(*next);
+    if (next && TryGrow(*next->job, next->reach, owed)) ready.push_back(*next);
   }
 
   verifier_.ChooseBatch(ready, DecodingCount(), capacity_);
@@ -91,129 +107,143 @@ bool Scheduler::PlanDecode(Step& step) {
 }
 
 int Scheduler::DecodingCount() const {
-  const bool prefilling = !running_.empty() && running_.back()->prefilled < running_.back()->prefill_end;
-  return static_cast<int>(running_.size()) - (prefilling ? 1 : 0);
+  return static_cast<int>(std::ranges::count(running_, false, &Job::IsPrefilling));
 }
 
-bool Scheduler::TryGrow(Job& job, int reach, int& owed, Step& step) {
+bool Scheduler::TryGrow(Job& job, int reach, int& owed) {
   const int missing = capacity_.PagesFor(reach) - job.PageCount();
   if (missing <= 0) return true;
-  while (pool_.FreeCount() + draining_pages_ < owed + missing && running_.back() != &job) Preempt(*running_.back());
-  if (pool_.FreeCount() < owed + missing) {
+  while (cache_.Available() + cache_.Draining() < owed + missing && running_.back() != &job) Preempt(*running_.back());
+  if (cache_.Available() < owed + missing) {
     owed += missing;
     return false;
   }
-  Grant(job, missing, step);
+  cache_.Grow(job, capacity_.PagesFor(reach));
   return true;
 }
 
-// A large step streams every offloaded expert, which takes about as long as two small ones even on a slow CPU. The
-// limit is a constant, since the two round differently.
-int Scheduler::PrefillBudget(int decode_rows) const {
-  const int budget = capacity_.rows - decode_rows;
-  if (!capacity_.offloads) return budget;
-  const int small = kMaxExactRows - decode_rows;
-  int pending = running_.empty() ? 0 : running_.back()->prefill_end - running_.back()->prefilled;
-  for (auto job = waiting_.begin(); job != waiting_.end() && pending <= 2 * small; ++job) {
-    if (free_slots_.empty() || (*job)->refused_at == pool_.FreeCount()) break;
-    pending += (*job)->sequence.Length() - static_cast<int>(FindPrefix(**job).size()) * capacity_.PageTokens();
+void Scheduler::Admit(bool starved) {
+  while (!waiting_.empty() && TryAdmit(*waiting_.front(), starved)) {
   }
-  return small > 0 && pending <= 2 * small ? std::min(budget, small) : budget;
 }
 
-// Chunks are handed out in order of age, so only the youngest sequence can be part of the way through its prefill.
-void Scheduler::PlanChunks(int budget, bool may_admit, Step& step) {
-  if (!running_.empty()) PlanChunk(*running_.back(), budget, step);
-  while (may_admit && budget > 0 && !waiting_.empty() && TryAdmit(*waiting_.front(), step)) {
-    PlanChunk(*running_.back(), budget, step);
-  }
-  for (const Entry& entry : step.entries) Publish(*owners_[entry.slot]);
-}
-
-void Scheduler::PlanChunk(Job& job, int& budget, Step& step) {
-  if (job.prefilled == job.prefill_end || budget == 0) return;
-  budget = std::min(budget, chunk_sizer_.Rows(job.prefilled));
-  const int rows = std::min(job.prefill_end - job.prefilled, budget);
-  const int end = job.prefilled + rows;
-  Entry entry = job.sequence.Chunk(job.slot, job.prefilled, end, job.scored_until);
-  const int reach = entry.samples > 0 ? job.Reach(entry.samples + capacity_.Lookahead()) : end;
-  Enter(job, std::move(entry), reach, step);
-  job.prefilled = end;
-  job.scored_until = std::max(job.scored_until, end);
-  budget -= rows;
-}
-
-bool Scheduler::TryAdmit(Job& job, Step& step) {
+bool Scheduler::TryAdmit(Job& job, bool starved) {
+  if (job.steps_in_flight > 0 || (job.sequence.IsMasked() && job.sequence.masks().Await().rows == 0)) return false;
+  const bool outranks = !running_.empty() && job.order.first < running_.back()->order.first;
   // A long prompt takes a while to look up, so that is not repeated while nothing changes.
-  if (job.steps_in_flight > 0 || free_slots_.empty() || job.refused_at == pool_.FreeCount()) return false;
-  if (job.sequence.IsMasked() && job.sequence.masks().Await().rows == 0) return false;
-  const std::vector<PagePool::Hit> hits = FindPrefix(job);
-  const int missing = capacity_.PagesFor(job.Reach(1 + capacity_.Lookahead())) - static_cast<int>(hits.size());
-  const auto kept = std::ranges::count_if(hits, [this](const PagePool::Hit& hit) { return pool_.IsFree(hit.page); });
-  job.refused_at = missing + kept > pool_.FreeCount() ? pool_.FreeCount() : -1;
-  if (job.refused_at >= 0) return false;
+  if (!outranks && (starved || free_slots_.empty() || job.refused_at == cache_.Available())) return false;
+  if (outranks) MakeRoom(job, cache_.Needs(job));
+  job.refused_at = cache_.Needs(job) > cache_.Available() ? cache_.Available() : -1;
+  if (job.refused_at >= 0 || free_slots_.empty()) return false;
 
-  waiting_.pop_front();
-  running_.push_back(&job);
-  job.status = Status::kRunning;
+  waiting_.erase(std::ranges::find(waiting_, &job));
+  Enqueue(job, Status::kRunning);
   job.slot = free_slots_.back();
   free_slots_.pop_back();
   owners_[job.slot] = &job;
-  for (const PagePool::Hit& hit : hits) {
-    pool_.Share(hit.page);
-    job.pages.push_back(hit.page);
-  }
-  job.published = job.PageCount();
-  job.prefix = hits.empty() ? PagePool::kStart : hits.back().prefix;
-  job.prefilled = job.published * capacity_.PageTokens();
   job.prefill_end = std::min(job.sequence.Length(), job.sequence.limit());
-  if (!job.first_scheduled) {
-    job.first_scheduled = std::chrono::steady_clock::now();
-    job.cached_tokens = job.prefilled;
-    if (capacity_.prefix_caching) stats_.OnPrefixLookup(job.sequence.prompt_length(), job.cached_tokens);
-  }
-  step.changes.admissions.push_back(job.sequence.Admit(job.slot, capacity_.LooksUpDrafts()));
-  if (!hits.empty()) step.changes.grants.push_back({.slot = job.slot, .pages = job.pages});
-  Grant(job, missing, step);
+  job.admission = job.sequence.Admit(job.slot, capacity_.LooksUpDrafts());
+  cache_.Reserve(job);
   return true;
 }
 
-// One row at least must run, and so must all that are still to give prompt logprobs.
-std::vector<PagePool::Hit> Scheduler::FindPrefix(const Job& job) const {
-  const Sequence& sequence = job.sequence;
-  int usable = capacity_.prefix_caching ? std::min(sequence.Length(), sequence.limit()) - 1 : 0;
-  if (job.scored_until < sequence.ScoredRows()) usable = std::min(usable, job.scored_until);
-  std::vector<PagePool::Hit> hits;
-  for (int page = 0; page < usable / capacity_.PageTokens(); ++page) {
-    const PagePool::Prefix before = page == 0 ? PagePool::kStart : hits.back().prefix;
-    const auto hit = pool_.Find(
-        before,
-        sequence.PageText(page, capacity_.PageTokens(), capacity_.Drafting().cache_depends_on_next_token).value());
-    if (!hit) break;
-    hits.push_back(*hit);
-  }
-  return hits;
-}
-
-// Dead rows and drafts lie at or past the newest token, which has no row yet.
-void Scheduler::Publish(Job& job) {
-  const bool decodes = job.prefilled == job.prefill_end;
-  const int rows = std::max(job.prefilled, decodes ? job.sequence.Length() - 1 : 0);
-  for (; capacity_.prefix_caching && job.published < rows / capacity_.PageTokens(); ++job.published) {
-    const std::optional<std::string> text =
-        job.sequence.PageText(job.published, capacity_.PageTokens(), capacity_.Drafting().cache_depends_on_next_token);
-    if (!text) break;
-    job.prefix = pool_.Publish(job.pages[job.published], job.prefix, *text);
+void Scheduler::MakeRoom(const Job& job, int pages) {
+  while (!running_.empty() && job.order.first < running_.back()->order.first &&
+         (std::ssize(running_) == capacity_.slots || cache_.Available() + cache_.Draining() < pages)) {
+    Preempt(*running_.back());
   }
 }
 
-void Scheduler::Grant(Job& job, int pages, Step& step) {
-  PageGrant grant{.slot = job.slot, .first = job.PageCount(), .pages = pool_.Take(pages)};
-  job.pages.insert(job.pages.end(), grant.pages.begin(), grant.pages.end());
-  step.changes.grants.push_back(std::move(grant));
+Step Scheduler::PlanPrefill(Step& step) {
+  Step chunks{.draft_plan = step.draft_plan};
+  if (RowsOf(step) == capacity_.rows) return chunks;
+  const std::vector<Job*> jobs = ReadyPrompts(!step.entries.empty());
+  const std::vector<PendingPrefill> prompts = Describe(jobs, RowsOf(step));
+  const int threshold = scheduling_.long_prefill_token_threshold;
+  const std::vector<int> rows = SharePrefill(prompts, threshold > 0 ? threshold : capacity_.rows);
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    if (rows[i] == 0) continue;
+    const bool is_short = capacity_.rows > capacity_.exact_rows && rows[i] == prompts[i].remaining &&
+                          prompts[i].Overtakes(prompts.front()) && RowsOf(step) + rows[i] <= capacity_.exact_rows;
+    PlanChunk(*jobs[i], rows[i], is_short ? step : chunks);
+  }
+  return chunks;
+}
+
+// A prompt loads its pages beside the others' steps, unless there are none.
+std::vector<Job*> Scheduler::ReadyPrompts(bool step_has_rows) {
+  std::vector<Job*> jobs;
+  for (Job* job : running_) {
+    if (job->admission) cache_.FollowPrefix(*job, 0);
+    if (job->IsPrefilling() && !job->loading) jobs.push_back(job);
+  }
+  const auto loading = std::ranges::find(running_, true, &Job::loading);
+  if (step_has_rows || !jobs.empty() || loading == running_.end()) return jobs;
+  cache_.FollowPrefix(**loading, capacity_.pages);
+  return {*loading};
+}
+
+std::vector<PendingPrefill> Scheduler::Describe(std::span<Job* const> jobs, int decode_rows) const {
+  std::vector<PendingPrefill> prompts;
+  int64_t pending = 0;
+  bool others_wait = DecodingCount() > 0;
+  for (const Job* job : jobs) {
+    prompts.push_back({.priority = job->order.first, .remaining = job->prefill_end - job->prefilled});
+    pending += prompts.back().remaining;
+    others_wait = others_wait || prompts.back().Overtakes(prompts.front());
+  }
+  // With offloaded experts, a large step streams every one of them, which takes about as long as two small steps even
+  // on a slow CPU, and no longer for more rows. The limit is a constant, since the two round differently.
+  const int small = kMaxExactRows - decode_rows;
+  const bool stays_small = capacity_.offloads && small > 0 && pending <= int64_t{2} * small;
+  const int budget = std::min(capacity_.rows - decode_rows, stays_small ? small : capacity_.rows);
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    const int position = jobs[i]->prefilled;
+    const bool is_shared = others_wait && !capacity_.offloads;
+    prompts[i].step_rows =
+        std::min(budget, is_shared ? chunk_sizer_.SharedRows(position) : chunk_sizer_.Rows(position));
+  }
+  return prompts;
+}
+
+void Scheduler::PlanChunk(Job& job, int rows, Step& step) {
+  if (job.admission) Start(job, step);
+  const int end = job.prefilled + rows;
+  Entry entry = job.sequence.Chunk(job.slot, job.prefilled, end, job.scored_until);
+  const int reach = entry.samples > 0 ? job.Reach(entry.samples + capacity_.Lookahead()) : end;
+  cache_.Grow(job, capacity_.PagesFor(reach));
+  Enter(job, std::move(entry), reach, step);
+  job.prefilled = end;
+  job.scored_until = std::max(job.scored_until, end);
+  cache_.Publish(job);
+  if (!job.IsPrefilling() && !waiting_.empty()) waiting_.front()->refused_at = -1;  // It may share these pages.
+}
+
+void Scheduler::Start(Job& job, Step& step) {
+  step.changes.admissions.push_back(std::move(job.admission).value());
+  job.admission.reset();
+  if (job.first_scheduled) return;
+  job.first_scheduled = std::chrono::steady_clock::now();
+  job.cached_tokens = job.prefilled;
+  const int loaded = job.loaded * capacity_.PageTokens();
+  if (capacity_.prefix_caching) stats_.OnPrefixLookup(job.sequence.prompt_length(), job.cached_tokens - loaded, loaded);
+}
+
+void Scheduler::PlanBackgroundSwaps(Step& step) {
+  if (capacity_.host_pages == 0) return;
+  int loads = kLoadsInStep + step.PrefillRows() / kRowsForEachLoad;
+  for (Job* job : running_) {
+    if (job->loading) loads -= cache_.FollowPrefix(*job, loads);
+  }
+  pool().StoreAhead(capacity_.PagesFor(capacity_.rows) + static_cast<int>(running_.size()));  // For the next step.
+  step.changes.background_swaps = pool().TakeSwaps();
 }
 
 void Scheduler::Enter(Job& job, Entry entry, int reach, Step& step) {
+  if (job.granted < job.PageCount()) {
+    step.changes.grants.push_back({job.slot, job.granted, {job.pages.begin() + job.granted, job.pages.end()}});
+    job.granted = job.PageCount();
+  }
   ++job.steps_in_flight;
   job.least_unseen += std::min(entry.samples, 1);
   job.most_unseen += entry.samples;
@@ -236,7 +266,7 @@ void Scheduler::Absorb(const Step& step, std::vector<Outcome> outcomes) {
     std::optional<Update> update = job.sequence.Absorb(entry, std::move(outcomes[i]));
     // Values that are not finite may lie in any of its pages, which were published before the step could show that.
     const bool failed = update && update->finish_reason == FinishReason::kError;
-    failed ? pool_.Withdraw(job.pages) : Publish(job);
+    failed ? pool().Withdraw(job.pages) : cache_.Publish(job);
     if (update) Deliver(job, std::move(*update));
   }
 }
@@ -254,10 +284,16 @@ void Scheduler::Retire(const Step& step) {
   }
 }
 
+void Scheduler::Enqueue(Job& job, Status status) {
+  std::deque<Job*>& queue = status == Status::kRunning ? running_ : waiting_;
+  queue.insert(std::ranges::upper_bound(queue, job.order, {}, &Job::order), &job);
+  job.status = status;
+}
+
 void Scheduler::Preempt(Job& job) {
-  stats_.OnPreemption();
+  if (!job.admission) stats_.OnPreemption();
   Leave(job, Status::kWaiting);
-  waiting_.push_front(&job);
+  Enqueue(job, Status::kWaiting);
 }
 
 void Scheduler::Deliver(Job& job, Update update) {
@@ -272,7 +308,8 @@ void Scheduler::Deliver(Job& job, Update update) {
 }
 
 void Scheduler::Leave(Job& job, Status status) {
-  if (job.status == Status::kRunning) draining_pages_ += job.PageCount();
+  if (job.status == Status::kRunning) cache_.Drain(job);
+  job.admission.reset();
   std::deque<Job*>& queue = job.status == Status::kRunning ? running_ : waiting_;
   queue.erase(std::ranges::find(queue, &job));
   job.status = status;
@@ -282,8 +319,7 @@ void Scheduler::Leave(Job& job, Status status) {
 void Scheduler::ReleaseIfDrained(Job& job) {
   if (job.status == Status::kRunning || job.steps_in_flight > 0) return;
   if (job.slot >= 0) {
-    draining_pages_ -= job.PageCount();
-    pool_.Return(std::exchange(job.pages, {}));
+    cache_.Release(job);
     owners_[job.slot] = nullptr;
     free_slots_.push_back(std::exchange(job.slot, -1));
   }
@@ -297,8 +333,10 @@ bool Scheduler::MayRest() const {
 }
 
 EngineStats Scheduler::Stats() const {
-  const double usage = 1 - static_cast<double>(pool_.FreeCount()) / capacity_.pages;
-  return stats_.Snapshot(static_cast<int>(running_.size()), static_cast<int>(waiting_.size()), usage);
+  const double usage = 1 - static_cast<double>(cache_.Available()) / capacity_.pages;
+  const auto running =
+      static_cast<int>(std::ranges::count_if(running_, [](const Job* job) { return !job->admission; }));
+  return stats_.Snapshot(running, static_cast<int>(running_.size() + waiting_.size()) - running, usage);
 }
 
 void Scheduler::CheckIntegrity(const std::deque<Step>& in_flight) const {
@@ -310,13 +348,12 @@ void Scheduler::CheckIntegrity(const std::deque<Step>& in_flight) const {
     for (const Entry& entry : held_chunks_->entries) ++steps[entry.slot];
   }
 
-  std::vector<int> page_owners(capacity_.pages);
   std::vector<int> slot_owners(capacity_.slots);
   for (const int slot : free_slots_) {
     ++slot_owners[slot];
     WINNOW_CHECK(owners_[slot] == nullptr && steps[slot] == 0);
   }
-  int draining_pages = 0;
+  std::vector<const Job*> holders;
   for (const auto& [id, job] : jobs_) {
     WINNOW_CHECK(std::ranges::count(running_, &job) == (job.status == Status::kRunning ? 1 : 0));
     WINNOW_CHECK(std::ranges::count(waiting_, &job) == (job.status == Status::kWaiting ? 1 : 0));
@@ -326,13 +363,12 @@ void Scheduler::CheckIntegrity(const std::deque<Step>& in_flight) const {
     }
     WINNOW_CHECK(job.slot >= 0 && owners_[job.slot] == &job && steps[job.slot] == job.steps_in_flight);
     ++slot_owners[job.slot];
-    for (const int32_t page : job.pages) ++page_owners[page];
-    if (job.status != Status::kRunning) draining_pages += job.PageCount();
+    holders.push_back(&job);
   }
   const auto is_one = [](int owners) { return owners == 1; };
   WINNOW_CHECK(std::ranges::all_of(slot_owners, is_one));
-  pool_.CheckIntegrity(page_owners);
-  WINNOW_CHECK(draining_pages == draining_pages_);
+  for (const auto* queue : {&running_, &waiting_}) WINNOW_CHECK(std::ranges::is_sorted(*queue, {}, &Job::order));
+  cache_.CheckIntegrity(holders);
 }
 
 }  // namespace winnow

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <optional>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -11,7 +12,8 @@
 #include "engine/engine.h"
 #include "engine/scheduler/chunk_sizer.h"
 #include "engine/scheduler/job.h"
-#include "engine/scheduler/page_pool.h"
+#include "engine/scheduler/kv_cache_manager.h"
+#include "engine/scheduler/prefill_shares.h"
 #include "engine/spec/draft_policy.h"
 #include "engine/spec/verifier.h"
 #include "engine/stats.h"
@@ -26,25 +28,24 @@ struct Delivery {
 
 // Decides which rows each step runs, and owns the slots and pages. It never touches a device.
 //
-// Requests start in the order of their arrival, once there are pages for all their tokens. When decoding needs a page
-// and there is none, the youngest sequence is preempted: it keeps its tokens, and is prefilled again later.
-//
-// With prefix caching, a sequence starts on the longest run of full pages that others have left or still hold. Every
-// stage takes steps in order, so a page can be shared as soon as the step that fills it has been planned.
+// Requests are admitted in order, of priority and then of arrival, once there are pages for all their tokens. When
+// decoding needs a page and there is none, the last in that order is preempted: it keeps its tokens, and is prefilled
+// again later. SharePrefill says which of the admitted prompts get a step's rows.
 //
 // Any number of steps may be in flight, that is planned and not yet finished. They must be finished in order.
 //
 // Its Verifier says which sequences decode in a step, and with which rows.
 //
 // A few decode rows never share a step with so much prefill that they could be rounded differently: they go first, as
-// a step of their own.
+// a step of their own, and short prompts go with them.
 class Scheduler {
  public:
   // With more decode rows, a step of their own would cost too much.
   static constexpr int kExactDecodeRows = 32;
 
   // For the rest, see DraftPolicy.
-  explicit Scheduler(const Capacity& capacity, const SpeculationOptions& speculation = {}, int lanes = 1);
+  explicit Scheduler(const Capacity& capacity, const SpeculationOptions& speculation = {}, int lanes = 1,
+                     const SchedulingOptions& scheduling = {});
 
   void Add(RequestId id, Sequence sequence);
   // Does nothing if the request has ended.
@@ -54,7 +55,8 @@ class Scheduler {
   std::optional<Step> Plan();
 
   const Verifier& verifier() const { return verifier_; }
-  // Of a slot that a step in flight names.
+  // Each slot that a step in flight names has one.
+  bool HasJobIn(int slot) const { return owners_[slot] != nullptr; }
   Job& JobIn(int slot) { return *owners_[slot]; }
   // Ends its request with an error.
   void Fail(Job& job, std::string error);
@@ -68,6 +70,8 @@ class Scheduler {
   }
   // Unless it is replaced, it cuts no chunk.
   ChunkSizer& chunk_sizer() { return chunk_sizer_; }
+
+  PagePool& pool() { return cache_.pool(); }
 
   // The updates since the last call, in order.
   std::vector<Delivery> TakeDeliveries();
@@ -86,20 +90,28 @@ class Scheduler {
   // Adds the decoding sequences. Returns whether one is left waiting for pages.
   bool PlanDecode(Step& step);
   int DecodingCount() const;
-  // Gets the job pages for `reach` tokens, if need be from younger ones. Older ones are waiting for `owed` pages, and
+  // Gets the job pages for `reach` tokens, if need be from later ones. Earlier ones are waiting for `owed` pages, and
   // if this one must wait too, it adds to them.
-  bool TryGrow(Job& job, int reach, int& owed, Step& step);
-  int PrefillBudget(int decode_rows) const;
-  // Adds prefill, of at most `budget` rows.
-  void PlanChunks(int budget, bool may_admit, Step& step);
-  void PlanChunk(Job& job, int& budget, Step& step);
-  bool TryAdmit(Job& job, Step& step);
-  std::vector<PagePool::Hit> FindPrefix(const Job& job) const;
-  // Offers others the job's pages that are full, or will be after the steps in flight.
-  void Publish(Job& job);
-  void Grant(Job& job, int pages, Step& step);
+  bool TryGrow(Job& job, int reach, int& owed);
+
+  // `starved` means that decoding is waiting for pages.
+  void Admit(bool starved);
+  bool TryAdmit(Job& job, bool starved);
+  // Preempts jobs of a lower priority until those that drain will leave it a slot and so many pages.
+  void MakeRoom(const Job& job, int pages);
+
+  // Adds chunks to `step`, which has the decode rows, and returns those that may have to be a step of their own.
+  Step PlanPrefill(Step& step);
+  // The running jobs that can have a chunk.
+  std::vector<Job*> ReadyPrompts(bool step_has_rows);
+  std::vector<PendingPrefill> Describe(std::span<Job* const> jobs, int decode_rows) const;
+  void PlanChunk(Job& job, int rows, Step& step);
+  void Start(Job& job, Step& step);
+  bool Splits(const Step& first, int decode_rows, int other_rows) const;
+  void PlanBackgroundSwaps(Step& step);
   static void Enter(Job& job, Entry entry, int reach, Step& step);
 
+  void Enqueue(Job& job, Status status);
   void Preempt(Job& job);
   void Deliver(Job& job, Update update);
   // Takes the job out of its queue. The reference is void afterwards if the job has ended.
@@ -107,6 +119,7 @@ class Scheduler {
   void ReleaseIfDrained(Job& job);
 
   Capacity capacity_;
+  SchedulingOptions scheduling_;
   const Verifier& verifier_;
   DraftPolicy policy_;
   ChunkSizer chunk_sizer_;
@@ -114,14 +127,14 @@ class Scheduler {
   StepsInFlight in_flight_;          // The two halves count as one.
   uint64_t turns_ = 0;
 
-  PagePool pool_;
-  int draining_pages_ = 0;
+  KvCacheManager cache_;
   std::vector<int> free_slots_;
   std::vector<Job*> owners_;  // [slots]
 
   std::unordered_map<RequestId, Job> jobs_;
-  std::deque<Job*> running_;  // Oldest first, and all older than those waiting.
-  std::deque<Job*> waiting_;  // Oldest first.
+  uint64_t arrivals_ = 0;
+  std::deque<Job*> running_;  // Both are by Job::order.
+  std::deque<Job*> waiting_;
 
   std::vector<Delivery> deliveries_;
   StatsCounter stats_;

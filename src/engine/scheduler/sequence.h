@@ -23,6 +23,7 @@ class Sequence {
 
   int Length() const { return static_cast<int>(tokens_.size()); }
   int prompt_length() const { return prompt_length_; }
+  int32_t priority() const { return request_.priority; }
   // The first position that needs no row: that of the last token that the request may get.
   int limit() const { return limit_; }
   // How many of the first rows give prompt logprobs.

@@ -20,7 +20,7 @@ class Async final : public Verifier {
   std::optional<DecodeRows> NextRows(Job& job, const DraftPlan& /*draft_plan*/,
                                      const Capacity& capacity) const override {
     const bool will_have_ended = job.sequence.Length() + job.least_unseen > job.sequence.limit();
-    if (job.prefilled < job.prefill_end || will_have_ended) return std::nullopt;
+    if (job.IsPrefilling() || will_have_ended) return std::nullopt;
     if (job.slow_masks && (job.steps_in_flight > 0 || !job.sequence.masks().Await().complete)) return std::nullopt;
     const int rows = 1 + job.drafts;
     return DecodeRows{&job, rows, job.Reach(rows + capacity.Lookahead())};

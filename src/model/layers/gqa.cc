@@ -14,6 +14,9 @@ class Gqa final : public Attention {
 
   void CheckSizes(const SizeCheck& check) const override {
     const int ranks = stage_.shard.ranks;
+    if (stage_.shard.context_ranks > 1) {
+      throw Error("-dcp and -dp need a model with latent attention. In this one, -tp alone divides the KV cache");
+    }
     check.IsEither("head_dim", config_.gqa.head_dim, kBlockSide, kMaxGqaHeadDim);
     // Fewer KV heads than ranks are repeated.
     if (ranks % config_.gqa.kv_heads != 0) check.HeadsDivide("num_key_value_heads", config_.gqa.kv_heads);
@@ -50,6 +53,7 @@ class Gqa final : public Attention {
   }
 
   std::vector<CacheArray> CacheArrays() const override { return {{cache_.pages, cache_.PageBytes()}}; }
+  int CacheShards() const override { return stage_.shard.ranks; }
 
   void Run(LayerContext& context, const float* next_norm) const override {
     const Pass& pass = context.pass;

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "model/activations.h"
@@ -17,17 +18,20 @@
 // its weights, its cache, its tensor-parallel sharding, its byte count and its operations.
 namespace winnow {
 
+// Under decode context parallelism, a large pass may have the ranks gather its sequences' pages, a layer at a time.
+// Those then make a cache of pages of kPageTokens, in which rank r's part of pages[i] is page r * count + i.
+struct GatheredCache {
+  const int32_t* pages = nullptr;  // [count]
+  int count = 0;
+  PageTable page_table;  // Into that cache.
+};
+
 // Rows, and where their sequences' caches are.
 struct Pass {
   Rows rows;
   PageTable page_table;
   int position_bound = 0;  // Above every live row's position.
-};
-
-// A part of a layer's KV cache.
-struct CacheArray {
-  std::byte* pages = nullptr;  // [pages, page_bytes]
-  size_t page_bytes = 0;
+  std::optional<GatheredCache> gathered;
 };
 
 // What the layers of one forward pass or draft step run with.
@@ -37,6 +41,8 @@ struct LayerContext {
   const double* rope_frequencies;
   OpList& ops;
   const int32_t* selection = nullptr;  // The keys to attend to. A layer that runs its indexer replaces it.
+  // Where a rank attends only to the keys that it holds, `selection` has those. This has them all, for the next stage.
+  const int32_t* whole_selection = nullptr;
   bool runs_indexers = true;
   bool writes_cache = true;
   int selection_share = 0;  // If not 0, each rank has selected only for its share of the rows, of so many.
@@ -79,6 +85,8 @@ class Attention : public Sublayer {
 
   virtual void PlaceCache(size_t pages, Arena& arena) = 0;
   virtual std::vector<CacheArray> CacheArrays() const = 0;
+  // How many different caches the ranks hold. Each rank's is that of the rank so many before it.
+  virtual int CacheShards() const = 0;
   // Writes the cache for the input `x`, and attends to nothing.
   virtual void WriteCache(LayerContext& context, const Normed& x) const = 0;
   // For benchmarks: stands in for a prefill of every page.

@@ -129,9 +129,10 @@ GenerationRequest ReadChatRequest(const JsonObject& chat, const ServedModel& mod
 
 Json CopySharedFields(const JsonObject& fields) {
   Json chat = Json::object();
-  for (const char* name : {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty",
-                           "frequency_penalty", "seed", "logit_bias", "stop", "min_tokens", "ignore_eos",
-                           "thinking_token_budget", "structured_outputs", "chat_template_kwargs", "cache_salt"}) {
+  for (const char* name :
+       {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "seed",
+        "logit_bias", "stop", "min_tokens", "ignore_eos", "thinking_token_budget", "structured_outputs",
+        "chat_template_kwargs", "cache_salt", "priority"}) {
     if (const Json* value = fields.Find(name)) chat[name] = *value;
   }
   return chat;

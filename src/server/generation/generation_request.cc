@@ -132,6 +132,9 @@ GenerationRequest ReadGenerationRequest(const JsonObject& fields, const ServedMo
     throw FieldError("cache_salt", "cache_salt may have at most {} bytes, not {}", kMaxSaltBytes,
                      settings.cache_salt.size());
   }
+  if (model.info().policy == SchedulingPolicy::kPriority) {
+    settings.priority = fields.FindInt("priority", std::numeric_limits<int32_t>::min()).value_or(0);
+  }
   const int vocabulary = model.info().vocabulary;
   if (const Json* ids = fields.Find("stop_token_ids")) {
     settings.stop_token_ids = Shared(ReadTokenIds(*ids, "stop_token_ids", vocabulary));

@@ -53,6 +53,9 @@ TEST_P(ThroughNccl, OnlyLargeSumsAreRoundedToBf16) {
 TEST_P(ThroughNccl, GathersBroadcastsAndTrades) {
   ExpectGathered();
   ExpectGathered({0, 1, 0, 0});
+  for (const int lines : {1, 3}) {
+    for (const bool in_place : {true, false}) ExpectWholePartsGathered(lines, 2304, in_place);
+  }
   ExpectBroadcast(20'001);
   ExpectAllToAll(9'004);
 }

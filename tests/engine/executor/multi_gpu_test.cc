@@ -111,6 +111,38 @@ TEST_F(MultiGpu, StagesOfSeveralRanksWithDraftsChangeNoBit) {
   ExpectSameResults(answers(2, 2), expected);
 }
 
+// The prompt's first chunk gathers the cache. The second stage is handed a selection.
+TEST_F(MultiGpu, RanksThatDivideTheCacheMatchTheCpu) {
+  const std::vector<Request> scoring = {{.prompt = NoisyPrompt(0, 290), .max_tokens = 0, .prompt_logprobs = 0}};
+  EngineOptions options = WithLargeSteps(Options(1, 1));
+  options.hf_overrides = R"({"num_hidden_layers": 2, "indexer_types": ["full", "shared"]})";
+  options.max_model_len = 320;
+  options.max_num_batched_tokens = kMaxExactRows + 4;
+  options.enforce_eager = true;
+  EngineOptions on_cpu = options;
+  on_cpu.device.kind = DeviceKind::kCpu;
+  ScoredText expected;
+  const std::vector<Completion> scored = Answers(on_cpu, scoring);
+  for (const Logprobs& each : scored[0].prompt_logprobs) expected.logprobs.push_back(each.chosen.logprob);
+  options.pipeline_parallel_size = options.tensor_parallel_size = options.decode_context_parallel_size = 2;
+  const LogprobError error = expected.Compare(Answers(options, scoring)[0]);
+  EXPECT_TRUE(error.IsWithin(kTargetLimit)) << error.Text();
+}
+
+TEST_F(MultiGpu, RanksShareTheirHostPages) {
+  EngineOptions options = Options(2, 1);
+  options.hf_overrides = R"({"num_hidden_layers": 1})";
+  options.max_model_len = 128;
+  options.num_gpu_blocks_override = 2;
+  options.enable_prefix_caching = true;
+  options.kv_offloading_bytes = size_t{1} << 20;
+  Engine engine(options);
+  const std::vector<Request> requests = Requests(2, kPageTokens + 2, 2);
+  const std::vector<Completion> expected = GenerateInTurn(engine, requests);
+  ExpectSameResults(GenerateInTurn(engine, requests), expected);
+  EXPECT_EQ(engine.Stats().host_hits, 2 * kPageTokens);
+}
+
 // Six requests with five drafts have 36 rows.
 TEST_F(MultiGpu, DraftsChangeNoBitOfALargeStep) {
   const auto answers = [](int drafts) {

@@ -20,8 +20,9 @@ using testing::ThrowsMessage;
 
 class TensorParallel : public OnEachDevice {
  protected:
-  static EngineOptions Options(int ranks, int stages, int drafts) {
+  static EngineOptions Options(int ranks, int stages, int drafts, int context_ranks = 1) {
     EngineOptions options = TinyOptions(GetParam(), drafts);
+    options.decode_context_parallel_size = context_ranks;
     options.tensor_parallel_size = ranks;
     options.pipeline_parallel_size = stages;
     options.device_ids.assign(options.RankCount(), 0);
@@ -29,8 +30,8 @@ class TensorParallel : public OnEachDevice {
     return options;
   }
 
-  static void ExpectTheOraclesValues(int ranks, int stages, bool only_nccl = false) {
-    EngineOptions options = WithLargeSteps(Options(ranks, stages, 3));
+  static void ExpectTheOraclesValues(int ranks, int stages, int context_ranks = 1, bool only_nccl = false) {
+    EngineOptions options = WithLargeSteps(Options(ranks, stages, 3, context_ranks));
     options.disable_custom_all_reduce = only_nccl;
     Engine engine(options);
     std::vector<Request> requests;
@@ -46,7 +47,8 @@ class TensorParallel : public OnEachDevice {
     for (const ScoredText& text : ExpectedScores()) {
       const Completion scored = GenerateOne(engine, {.prompt = text.ids, .max_tokens = 0, .prompt_logprobs = 0});
       const LogprobError error = text.Compare(scored);
-      fmt::print("-tp {} -pp {}, {:4} tokens: logprobs differ by {}\n", ranks, stages, text.ids.size(), error.Text());
+      fmt::print("-tp {} -dcp {} -pp {}, {:4} tokens: logprobs differ by {}\n", ranks, context_ranks, stages,
+                 text.ids.size(), error.Text());
       EXPECT_TRUE(error.IsWithin(kTargetLimit));
     }
   }
@@ -81,11 +83,39 @@ TEST_P(TensorParallel, TwoRanksMatchTheOracle) { ExpectTheOraclesValues(2, 1); }
 TEST_P(TensorParallel, FourRanksMatchTheOracle) { ExpectTheOraclesValues(4, 1); }
 TEST_P(TensorParallel, TwoStagesOfTwoRanksMatchTheOracle) { ExpectTheOraclesValues(2, 2); }
 
+TEST_P(TensorParallel, FourRanksThatDivideTheCacheMatchTheOracle) { ExpectTheOraclesValues(4, 1, 4); }
+TEST_P(TensorParallel, TwoPairsThatDivideTheCacheMatchTheOracle) { ExpectTheOraclesValues(4, 1, 2); }
+TEST_P(TensorParallel, TwoStagesThatDivideTheCacheMatchTheOracle) { ExpectTheOraclesValues(2, 2, 2); }
+
+// The prompts pass index_topk, and the answers cross from one rank's keys to the other's.
+TEST_P(TensorParallel, WithADividedCacheDraftsGraphsStagesAndHitsChangeNoBit) {
+  const std::vector<Request> requests = {Seeded(NoisyPrompt(0, 185), {.temperature = 1}, 12),
+                                         Seeded(NoisyPrompt(1, 122), {.temperature = 1}, 12),
+                                         Seeded(StoryPrompt(0), {.temperature = 1}, 12)};
+  EngineOptions plain = Options(2, 1, 0, 2);
+  plain.enforce_eager = true;
+  plain.max_num_batched_tokens = 50;
+  const std::vector<Completion> expected = [&] {
+    Engine engine(plain);
+    return GenerateInTurn(engine, requests);
+  }();
+  for (const int stages : {1, 2}) {
+    EngineOptions options = Options(2, stages, 3, 2);
+    options.enable_prefix_caching = true;
+    Engine engine(options);
+    for (int run = 0; run < 2; ++run) ExpectSameResults(Generate(engine, requests), expected);
+    EXPECT_EQ(engine.Stats().prefix_hits, 2 * kPageTokens);
+    EXPECT_GT(engine.Stats().accepted_tokens, 0);
+    EXPECT_LT(engine.Stats().accepted_tokens, engine.Stats().draft_tokens);
+  }
+}
+
 TEST_P(TensorParallel, NcclInGraphsAndLargeStepsMatchesTheOracle) {
   if (GetParam() != DeviceKind::kCuda) GTEST_SKIP() << "NCCL is for GPUs";
   const NcclOnOneGpu nccl;
   if (!nccl.is_possible()) GTEST_SKIP() << NcclOnOneGpu::kNeed;
-  for (const int stages : {1, 2}) ExpectTheOraclesValues(2, stages, /*only_nccl=*/stages == 1);
+  for (const int stages : {1, 2})
+    ExpectTheOraclesValues(2, stages, /*context_ranks=*/stages, /*only_nccl=*/stages == 1);
 }
 
 // Twelve requests with five drafts have 72 rows.

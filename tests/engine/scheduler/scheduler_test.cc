@@ -1,182 +1,26 @@
-// The scheduler against a simulated device, which has a page table and a cache but no model.
 #include "engine/scheduler/scheduler.h"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <map>
 #include <random>
 #include <set>
 
-#include "base/random.h"
-#include "engine/spec/draft_tracker.h"
+#include "engine/scheduler/simulated_device.h"
 
-namespace winnow {
+namespace winnow::test {
 namespace {
-
-using Tokens = std::vector<int32_t>;
-
-constexpr int kVocabulary = 200;
-constexpr int32_t kEos = 0;
-
-// The simulated model: a hash of the whole text.
-int32_t NextToken(const Tokens& text) {
-  uint64_t hash = 0;
-  for (const int32_t token : text) hash = DeriveKey(hash, token);
-  return static_cast<int32_t>(hash % kVocabulary);
-}
-
-Tokens ExpectedOutput(const Request& request) {
-  Tokens text = request.prompt;
-  for (int i = 0; i < request.max_tokens; ++i) {
-    text.push_back(NextToken(text));
-    if (text.back() == kEos && !request.ignore_eos) break;
-  }
-  return {text.begin() + std::ssize(request.prompt), text.end()};
-}
-
-// Its cache holds each row's token, and it reads the text back through the page table. So a row that lands in a page
-// which its sequence was not given throws, and one that lands in another's page changes that one's output.
-class SimulatedDevice {
- public:
-  SimulatedDevice(const Capacity& capacity, std::mt19937& random)
-      : capacity_(capacity),
-        random_(random),
-        draft_tracker_(capacity),
-        slots_(capacity.slots),
-        cache_(size_t{1} * capacity.pages * kPageTokens) {}
-
-  // Returns the step's reports.
-  std::deque<std::vector<Outcome>> Run(const Step& step) {
-    for (const Admission& admission : step.changes.admissions) {
-      slots_.at(admission.slot) = {.state = admission.state, .chain = admission.chain};
-    }
-    for (const PageGrant& grant : step.changes.grants) {
-      Tokens& pages = slots_.at(grant.slot).pages;
-      EXPECT_EQ(grant.first, pages.size());
-      pages.insert(pages.end(), grant.pages.begin(), grant.pages.end());
-    }
-    bound_ = step.position_bound;
-    if (capacity_.stages > 1) return RunStages(step);
-    std::vector<Outcome> outcomes;
-    for (const Entry& entry : step.entries) {
-      Slot& slot = slots_.at(entry.slot);
-      Outcome& outcome = outcomes.emplace_back(entry.IsChain() ? RunChain(slot, entry) : RunChunk(slot, entry));
-      if (!outcome.tokens.empty()) AdvanceAndDraft(slot, step.draft_plan.depth, outcome);
-    }
-    return {outcomes};
-  }
-
-  const Tokens& Pages(int slot) const { return slots_[slot].pages; }
-
- private:
-  struct Slot {
-    SequenceState state;
-    Tokens chain;
-    Tokens pages;
-  };
-
-  int32_t& Cell(const Slot& slot, int position) {
-    EXPECT_LT(position, bound_);
-    return cache_.at(slot.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
-  }
-
-  Tokens Text(const Slot& slot, int length) {
-    Tokens text;
-    for (int position = 0; position < length; ++position) text.push_back(Cell(slot, position));
-    return text;
-  }
-
-  // Stale waves write the cache too, as they do on every stage but the last.
-  std::deque<std::vector<Outcome>> RunStages(Step step) {
-    for (const Entry& entry : step.entries) {
-      for (int row = 0; const int32_t link : entry.chain_tokens)
-        Cell(slots_.at(entry.slot), entry.position + row++) = link;
-    }
-    draft_tracker_.DropStale(step);
-    std::deque<std::vector<Outcome>> reports(1);
-    std::vector<Tokens> texts;  // Of the entries that sample.
-    for (const Entry& entry : step.entries) {
-      Outcome& outcome = reports[0].emplace_back();
-      if (entry.samples > 0) texts.emplace_back();
-      if (entry.slot < 0) continue;
-      const Slot& slot = slots_[entry.slot];
-      outcome = entry.IsChain() ? RunLinks(slot, entry) : RunChunk(slot, entry);
-      if (entry.samples == 0) continue;
-      texts.back() = Text(slot, entry.position + entry.rows - entry.samples + 1);
-      texts.back().insert(texts.back().end(), outcome.tokens.begin(), outcome.tokens.end());
-    }
-    const int passes = draft_tracker_.Accept(step, reports[0]);
-    for (int pass = 0; pass < passes; ++pass) {
-      if (step.draft_plan.waves) reports.emplace_back(step.entries.size());
-      Tokens drafts;
-      for (const Tokens& text : texts) drafts.push_back(Guess(text));
-      draft_tracker_.Extend(step, pass, drafts, reports.back());
-      for (size_t run = 0; run < texts.size(); ++run) texts[run].push_back(drafts[run]);
-    }
-    return reports;
-  }
-
-  Outcome RunLinks(const Slot& slot, const Entry& entry) {
-    Outcome outcome;
-    for (int row = 0; row < entry.rows && (row == 0 || entry.chain_tokens[row] == outcome.tokens.back()); ++row) {
-      outcome.tokens.push_back(NextToken(Text(slot, entry.position + row + 1)));
-    }
-    return outcome;
-  }
-
-  int32_t Guess(const Tokens& text) { return (NextToken(text) + (random_() % 5 == 0 ? 1 : 0)) % kVocabulary; }
-
-  Outcome RunChunk(const Slot& slot, const Entry& entry) {
-    Outcome outcome;
-    for (int row = 0; row < entry.rows; ++row) Cell(slot, entry.position + row) = entry.tokens[row];
-    for (int row = entry.first_scored; row < entry.first_scored + entry.scored; ++row) {
-      outcome.prompt_logprobs.push_back({.chosen = {entry.tokens[row + 1], static_cast<float>(entry.position + row)}});
-    }
-    if (entry.samples > 0) outcome.tokens = {NextToken(Text(slot, entry.position + entry.rows))};
-    return outcome;
-  }
-
-  Outcome RunChain(const Slot& slot, const Entry& entry) {
-    const int first = slot.state.position;
-    const int live = std::min(entry.rows, slot.state.limit - first);
-    EXPECT_TRUE(live <= 0 || entry.rows == std::ssize(slot.chain)) << "All its drafts are verified, and no stale one.";
-    for (int link = 0; link < live; ++link) Cell(slot, first + link) = slot.chain.at(link);
-    Outcome outcome;
-    for (int link = 0; link < live && (link == 0 || slot.chain[link] == outcome.tokens.back()); ++link) {
-      outcome.tokens.push_back(NextToken(Text(slot, first + link + 1)));
-    }
-    return outcome;
-  }
-
-  // Most drafts are right. Each but the first writes a cache row, as without index sharing.
-  void AdvanceAndDraft(Slot& slot, int depth, Outcome& outcome) {
-    slot.state.position += static_cast<int>(outcome.tokens.size());
-    Tokens text = Text(slot, slot.state.position);
-    text.push_back(outcome.tokens.back());
-    for (int step = 0; step < depth; ++step) {
-      const int row = slot.state.position - 1 + step;
-      if (step > 0 && row + 2 < slot.state.limit) Cell(slot, row) = -1;
-      text.push_back(Guess(text));
-      outcome.drafts.push_back(text.back());
-    }
-    slot.chain.assign(text.begin() + slot.state.position, text.end());
-  }
-
-  Capacity capacity_;
-  std::mt19937& random_;
-  DraftTracker draft_tracker_;
-  std::vector<Slot> slots_;
-  Tokens cache_;
-  int bound_ = 0;
-};
 
 // Random arrivals and cancellations on a starved cache, with several steps in flight. Costs are random too, so
 // that the tactic keeps changing.
 class Simulation {
  public:
-  explicit Simulation(unsigned seed, int stages = 1) : random_(seed), stages_(stages) {}
+  explicit Simulation(unsigned seed, int stages = 1) : random_(seed), stages_(stages) {
+    scheduler_.pool().RecordEvents();
+  }
 
   EngineStats Run() {
     for (int turn = 0; clients_.size() < kRequests || !scheduler_.IsIdle(); ++turn) {
@@ -184,9 +28,10 @@ class Simulation {
         ADD_FAILURE() << "Gave up after " << turn << " turns.";
         break;
       }
-      if (clients_.size() < kRequests && Draw(0, 3) == 0) Submit();
+      if (clients_.size() < kRequests && (is_calm_ ? scheduler_.Stats().waiting == 0 : Draw(0, 3) == 0)) Submit();
       if (!clients_.empty() && Draw(0, 60) == 0) Cancel(Draw(0, static_cast<int>(clients_.size()) - 1));
       const std::optional<Step> step = scheduler_.Plan();
+      if (step) CheckOrder(*step);
       EXPECT_TRUE(step || !in_flight_.empty() || scheduler_.IsIdle());
       if (step) Launch(*step);
       scheduler_.CheckIntegrity(in_flight_);
@@ -196,6 +41,7 @@ class Simulation {
         while (in_flight_.size() > (step ? depth_ : 0)) TakeReport();
       }
       for (Delivery& delivery : scheduler_.TakeDeliveries()) Receive(clients_.at(delivery.id), delivery.update);
+      FollowEvents();
     }
     EXPECT_TRUE(std::ranges::all_of(clients_, &Client::ended));
     return scheduler_.Stats();
@@ -218,26 +64,49 @@ class Simulation {
     Capacity capacity{.slots = Draw(1, 6), .context = Draw(70, 200), .drafts = Draw(0, 5), .stages = stages_};
     capacity.chain = 1 + capacity.drafts;
     capacity.rows = capacity.Samples() + (Draw(0, 1) == 0 ? Draw(0, 5) : Draw(0, 150));
+    if (Draw(0, 5) == 0) capacity.shard = {.ranks = 2, .context_ranks = 2};
     capacity.pages = capacity.ContextPages() + Draw(0, 3);
     capacity.prefix_caching = Draw(0, 2) > 0;
     capacity.exact_rows = Draw(1, 64);
+    if (capacity.prefix_caching && Draw(0, 2) > 0) capacity.host_pages = Draw(2, 12);
     return capacity;
   }
 
+  SchedulingOptions DrawScheduling() {
+    return {.policy = Draw(0, 1) == 0 ? SchedulingPolicy::kPriority : SchedulingPolicy::kFcfs,
+            .long_prefill_token_threshold = Draw(0, 3) == 0 ? Draw(1, 40) : 0};
+  }
+
+  // A router that follows the events knows what each tier holds.
+  void FollowEvents() {
+    for (const CacheEvent& event : scheduler_.pool().TakeEvents()) {
+      std::set<Prefix>& tier = announced_[event.on_host ? 1 : 0];
+      EXPECT_TRUE(event.stored ? tier.insert(event.prefix).second : tier.erase(event.prefix) == 1);
+      if (event.stored) texts_[event.prefix] = {event.before, event.text};
+    }
+    for (const auto& [prefix, text] : texts_) {
+      const PagePool::Block* block = scheduler_.pool().Find(text.first, text.second);
+      const bool exists = block != nullptr && block->prefix == prefix;
+      EXPECT_EQ(announced_[0].contains(prefix), exists && block->page >= 0);
+      EXPECT_EQ(announced_[1].contains(prefix), exists && block->host_page >= 0);
+    }
+  }
+
   void Submit() {
-    Request request{.prompt = Tokens(Draw(1, Draw(0, 2) == 0 ? capacity_.context : 64)), .ignore_eos = Draw(0, 1) == 0};
-    for (int32_t& token : request.prompt) token = Draw(0, kVocabulary - 1);
+    Request request{.prompt = Tokens(Draw(1, Draw(0, 2) == 0 || capacity_.host_pages > 0 ? capacity_.context : 64)),
+                    .ignore_eos = Draw(0, 1) == 0};
+    for (int32_t& token : request.prompt) token = Draw(0, kSimulatedVocabulary - 1);
     const int newest = static_cast<int>(clients_.size()) - 1;
-    const int oldest = std::max(newest - 1, 0);  // The cache is too small to keep more.
-    if (!clients_.empty() && Draw(0, 2) > 0) Continue(clients_[Draw(oldest, newest)], request);
+    const int oldest = std::max(newest - 1 - capacity_.host_pages / 2, 0);  // The cache is too small to keep more.
+    if (!clients_.empty() && Draw(0, 2) > 0)
+      Continue(clients_[Draw(oldest, std::max(oldest, newest - capacity_.host_pages / 4))], request);
     request.max_tokens = Draw(0, 6) == 0 ? 0 : Draw(0, capacity_.context - static_cast<int>(request.prompt.size()));
     if (Draw(0, 3) == 0) request.prompt_logprobs = 0;
-    const EngineInfo info{.vocabulary = kVocabulary,
-                          .eos_token_ids = {kEos},
+    request.priority = Draw(-1, 1);
+    const EngineInfo info{.vocabulary = kSimulatedVocabulary,
+                          .eos_token_ids = {kSimulatedEos},
                           .max_model_len = capacity_.context,
                           .num_speculative_tokens = capacity_.drafts};
-    // The seed comes back in admissions, and tells which request they are for.
-    id_by_key_[DeriveKey(clients_.size(), 0)] = clients_.size();
     scheduler_.Add(clients_.size(), Sequence(request, info, clients_.size()));
     clients_.push_back({.request = request});
   }
@@ -257,12 +126,31 @@ class Simulation {
     scheduler_.Cancel(id);
   }
 
+  // A request may start before an earlier one, but only once that has its slot and its pages.
+  void CheckOrder(const Step& step) {
+    std::set<RequestId> admitted;
+    for (int slot = 0; slot < capacity_.slots; ++slot) {
+      if (scheduler_.HasJobIn(slot)) admitted.insert(scheduler_.JobIn(slot).id);
+    }
+    ever_admitted_.merge(admitted);
+    if (scheduling_.policy == SchedulingPolicy::kPriority) return;
+    for (const Admission& admission : step.changes.admissions) {
+      for (RequestId earlier = 0; earlier < scheduler_.JobIn(admission.slot).id; ++earlier) {
+        const Client& client = clients_[earlier];
+        EXPECT_TRUE(ever_admitted_.contains(earlier) || client.cancelled || client.request.max_tokens == 0)
+            << "It was overtaken.";
+      }
+    }
+  }
+
   void Launch(const Step& step) {
     int rows = 0;
     int decode_rows = 0;
     for (const Entry& entry : step.entries) {
       rows += entry.rows;
       decode_rows += entry.IsChain() ? entry.rows : 0;
+      const int threshold = scheduling_.long_prefill_token_threshold;
+      EXPECT_TRUE(entry.IsChain() || threshold == 0 || entry.rows <= threshold);
     }
     EXPECT_LE(rows, capacity_.rows);
     const bool is_promised =
@@ -281,16 +169,10 @@ class Simulation {
     for (const PageGrant& grant : step.changes.grants) {
       const auto entry = std::ranges::find(step.entries, grant.slot, &Entry::slot);
       const bool shared =
-          entry != step.entries.end() && !entry->IsChain() && grant.first * kPageTokens < entry->position;
+          entry != step.entries.end() && !entry->IsChain() && grant.first * capacity_.PageTokens() < entry->position;
       for (const int32_t page : grant.pages) EXPECT_TRUE(shared || !named_pages.contains(page));
     }
-    for (const Admission& admission : step.changes.admissions) {
-      EXPECT_FALSE(named_slots.contains(admission.slot));
-      const RequestId id = id_by_key_.at(admission.state.sampling.key);
-      if (started_.insert(id).second) {
-        EXPECT_EQ(id, *started_.rbegin()) << "It was overtaken.";
-      }
-    }
+    for (const Admission& admission : step.changes.admissions) EXPECT_FALSE(named_slots.contains(admission.slot));
     in_flight_.push_back(step);
     outcomes_.push_back(device_.Run(step));
   }
@@ -333,18 +215,22 @@ class Simulation {
   int stages_;
   Capacity capacity_ = DrawCapacity();
   size_t depth_ = Draw(0, 3);
-  Scheduler scheduler_{capacity_, {.adaptive = depth_ % 2 == 0}, stages_};
+  bool is_calm_ = capacity_.host_pages > 0 && Draw(0, 2) > 0;  // Prompts can then go on from earlier answers.
+  SchedulingOptions scheduling_ = DrawScheduling();
+  Scheduler scheduler_{capacity_, {.adaptive = depth_ % 2 == 0}, stages_, scheduling_};
   SimulatedDevice device_{capacity_, random_};
   std::deque<Step> in_flight_;
   std::deque<std::deque<std::vector<Outcome>>> outcomes_;  // Each step's reports.
   std::vector<Client> clients_;
-  std::map<uint64_t, RequestId> id_by_key_;
-  std::set<RequestId> started_;
+  std::set<RequestId> ever_admitted_;
+  std::array<std::set<Prefix>, 2> announced_;  // On the device, and in host memory.
+  std::map<Prefix, std::pair<Prefix, std::string>> texts_;
 };
 
 TEST(Scheduler, KeepsOutputsAndPagesApartInAPipeline) {
   int64_t preemptions = 0;
   int64_t hits = 0;
+  int64_t loads = 0;
   int64_t accepted = 0;
   for (unsigned seed = 0; seed < 120 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
@@ -352,16 +238,19 @@ TEST(Scheduler, KeepsOutputsAndPagesApartInAPipeline) {
     EXPECT_EQ(stats.cache_usage, 0);
     preemptions += stats.preemptions;
     hits += stats.prefix_hits / kPageTokens;
+    loads += stats.loaded_pages;
     accepted += stats.accepted_tokens;
   }
   EXPECT_GT(preemptions, 30);
   EXPECT_GT(hits, 30);
+  EXPECT_GT(loads, 30);
   EXPECT_GT(accepted, 1000);
 }
 
 TEST(Scheduler, GivesEveryRequestItsOwnOutputAndTakesBackEveryPage) {
   int64_t preemptions = 0;
   int64_t hits = 0;
+  int64_t loads = 0;
   for (unsigned seed = 0; seed < 120 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     const EngineStats stats = Simulation(seed).Run();
@@ -369,16 +258,19 @@ TEST(Scheduler, GivesEveryRequestItsOwnOutputAndTakesBackEveryPage) {
     EXPECT_EQ(stats.running + stats.waiting, 0);
     preemptions += stats.preemptions;
     hits += stats.prefix_hits / kPageTokens;
+    loads += stats.loaded_pages;
   }
   EXPECT_GT(preemptions, 100);
   EXPECT_GT(hits, 30);
+  EXPECT_GT(loads, 30);
 }
 
 // Three requests fill the cache, and the oldest is about to outgrow its page.
 class Preemption : public testing::Test {
  protected:
   void Add(const Request& request) {
-    scheduler_.Add(++last_id_, Sequence(request, {.vocabulary = kVocabulary, .max_model_len = capacity_.context}, 0));
+    scheduler_.Add(++last_id_,
+                   Sequence(request, {.vocabulary = kSimulatedVocabulary, .max_model_len = capacity_.context}, 0));
   }
 
   // Returns the slots that the step names.
@@ -437,7 +329,7 @@ TEST_F(Preemption, ResumesOnlyOnceAllItsTokensHaveComeBack) {
   EXPECT_EQ(in_flight_.back().entries[1].rows, 12);
 }
 
-TEST(Scheduler, ALongPrefillLeavesAStreamItsTurnsAndKeepsItsPlaceInTheQueue) {
+TEST(Scheduler, ALongPrefillLeavesAStreamItsTurnsAndIsPassedByAShortPrompt) {
   // With 8 exact rows, each step is split in two.
   for (const auto& [stages, exact_rows] : {std::pair{1, 16}, {4, 16}, {1, 8}, {4, 8}}) {
     const Capacity capacity{
@@ -453,7 +345,6 @@ TEST(Scheduler, ALongPrefillLeavesAStreamItsTurnsAndKeepsItsPlaceInTheQueue) {
     int steps = 0;
     const auto chunks = [&] { return std::ranges::count(in_flight, false, &Step::split_off); };
     while (!tokens.contains(1)) {
-      EXPECT_FALSE(tokens.contains(2));
       for (std::optional<Step> step; chunks() < stages && (step = scheduler.Plan());) in_flight.push_back(*step);
       EXPECT_TRUE(chunks() == stages || steps > 30) << "A stage is idle.";
       steps += in_flight.front().split_off ? 0 : 1;
@@ -462,7 +353,8 @@ TEST(Scheduler, ALongPrefillLeavesAStreamItsTurnsAndKeepsItsPlaceInTheQueue) {
       for (const Delivery& delivery : scheduler.TakeDeliveries()) ++tokens[delivery.id];
     }
     EXPECT_GE(tokens[0], steps / stages) << "A token for each trip through the stages.";
-    EXPECT_LE(steps, CeilDiv(600, capacity.rows - 1));
+    EXPECT_GE(tokens[2], tokens[0] - 1);
+    EXPECT_LE(steps, CeilDiv(600, capacity.rows - 2));
   }
 }
 
@@ -486,4 +378,4 @@ TEST(Scheduler, ARequestThatNeedsTheWholeCacheIsNotStarvedBySmallOnes) {
 }
 
 }  // namespace
-}  // namespace winnow
+}  // namespace winnow::test

@@ -60,7 +60,7 @@ void Launch(Stream& stream, const Workspace& /*space*/, const ScoreKeysOp& op) {
 
 void Launch(Stream& stream, const Workspace& space, const MlaOp& op, const Op* before, const Op* after) {
   // Where the kernel before writes no selection, the older keys can be gathered while it runs.
-  bool selection_is_fresh = std::get_if<PrepareMlaOp>(before) == nullptr;
+  bool selection_is_fresh = !op.follows_queries && std::get_if<PrepareMlaOp>(before) == nullptr;
   const int rows = op.rows.count;
   const int heads = op.heads;
   Bf16* const sums = op.value_up.data != nullptr ? space.attended : op.out;
@@ -69,7 +69,7 @@ void Launch(Stream& stream, const Workspace& space, const MlaOp& op, const Op* b
         op, query_tile_rows, sums, space.sparse_query_tiles, space.merged_selections, space.sparse_tile_counters};
     LaunchMergeSelections(stream, params);
     (stream.gpu().warpgroups ? LaunchSm90MlaPrefill : LaunchSm80MlaPrefill)(stream, params);
-  } else if (const auto resident = ChooseMlaDecode(stream.gpu(), rows, heads, op.top_k)) {
+  } else if (const auto resident = ChooseMlaDecode(stream.gpu(), rows, heads, op.top_k, op.context_ranks)) {
     auto* const norms = reinterpret_cast<float2*>(space.decode_norms);
     LaunchMlaDecode(stream, {op, *resident, sums, space.decode_sums, norms, selection_is_fresh});
   } else {

@@ -2,6 +2,7 @@
 
 #include <variant>
 
+#include "device/cuda/kernels/copy_pages.h"
 #include "device/cuda/kernels/mla/mla.h"
 #include "device/cuda/kernels/rowwise.h"
 #include "device/cuda/kernels/sampler.h"
@@ -32,6 +33,9 @@ struct Launcher {
   }
 
   void operator()(const SelectKeysOp& op) const { LaunchSelectKeys(stream, op, space.chunk_maxima); }
+  void operator()(const MergeCandidatesOp& op) const { LaunchMergeCandidates(stream, op); }
+  void operator()(const ShardSelectionOp& op) const { LaunchShardSelection(stream, op); }
+  void operator()(const CopyPagesOp& op) const { LaunchCopyPages(stream, op); }
   void operator()(const MlaOp& op) const { Launch(stream, space, op, before, after); }
   void operator()(const ValueUpOp& op) const { Launch(stream, space, op, after); }
   void operator()(const SampleOp& op) const { LaunchSample(stream, op, space.partial_samples); }

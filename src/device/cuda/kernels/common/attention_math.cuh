@@ -44,6 +44,7 @@ struct SoftmaxCombiner {
   }
 
   __device__ float Inverse() const { return total == 0 ? 0 : 1 / total; }
+  __device__ float LogTotal() const { return peak + log2f(total); }
 };
 
 }  // namespace winnow::cuda

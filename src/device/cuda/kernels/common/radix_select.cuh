@@ -8,6 +8,7 @@ namespace winnow::cuda {
 
 inline constexpr int kSelectThreads = 1024;
 inline constexpr int kSelectBins = 2 * kSelectThreads;
+inline constexpr int kAllTies = INT32_MAX;
 
 __device__ inline uint4 OrderedKeys(float4 values) {
   return {OrderedKey(values.x), OrderedKey(values.y), OrderedKey(values.z), OrderedKey(values.w)};
@@ -33,7 +34,7 @@ class Selector {
  public:
   struct Threshold {
     uint32_t key;
-    int ties;  // How many keys equal to it are among the largest.
+    int ties;  // How many keys equal to it are among the largest, or kAllTies.
   };
 
   __device__ Selector(int count, Load load) : count_(count), load_(load), first_(LoadRun(threadIdx.x * kRun)) {}
@@ -68,12 +69,12 @@ class Selector {
       if (wanted > 0 && wanted <= high + low) {
         const uint32_t bin = wanted <= high ? high_bin : high_bin - 1;
         const bool takes_all = !exact && bin > 0 && (wanted == high || wanted == high + low);
-        found = {threshold.key | bin << shift, takes_all ? kAll : wanted <= high ? wanted : wanted - high};
+        found = {threshold.key | bin << shift, takes_all ? kAllTies : wanted <= high ? wanted : wanted - high};
       }
       __syncthreads();
       threshold = found;
       known_bits = ~0U << shift;
-      if (threshold.ties == kAll) break;
+      if (threshold.ties == kAllTies) break;
     }
     return threshold;
   }
@@ -110,7 +111,6 @@ class Selector {
  private:
   // A thread takes runs of neighbouring keys, and keeps its first in registers. Past the end keys are 0, and lose.
   static constexpr int kRun = 16;
-  static constexpr int kAll = INT32_MAX;  // Ties.
   struct Run {
     uint32_t keys[kRun];
   };

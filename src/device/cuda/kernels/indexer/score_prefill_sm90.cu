@@ -132,8 +132,9 @@ __global__ __launch_bounds__(kThreads, 2) void ScoreTilesKernel(const __grid_con
   const int first_row = (gridDim.x - 1 - blockIdx.x) * kTileRows;
   const bool has_row = Lane() < kTileRows && first_row + Lane() < op.rows.count;
   const int lane_slot = has_row ? op.rows.slot[first_row + Lane()] : -1;
-  const int lane_count = has_row ? op.rows.position[first_row + Lane()] + 1 : 0;
-  const bool scored = lane_slot >= 0 && lane_count > op.top_k;
+  const int lane_length = has_row ? op.rows.position[first_row + Lane()] + 1 : 0;
+  const int lane_count = op.shard.Count(lane_length);
+  const bool scored = lane_slot >= 0 && lane_length > op.top_k;
 
   // The pages of the tile's sequences are shared out as one row of them. Each sequence's first lane counts its own.
   const uint32_t alike = __match_any_sync(kAllLanes, scored ? lane_slot : -1);
@@ -174,7 +175,7 @@ __global__ __launch_bounds__(kThreads, 2) void ScoreTilesKernel(const __grid_con
 }  // namespace
 
 void LaunchScoreTiles(Stream& stream, const ScoreKeysOp& op) {
-  if (op.stride <= op.top_k || op.rows.count == 0) return;
+  if (op.stride * op.shard.ranks <= op.top_k || op.rows.count == 0) return;
   constexpr int kBlocksPerMultiprocessor = 16;  // Rows differ in length, so the blocks must be short.
   const int heads = op.queries.heads <= kMaxIndexHeads / 2 ? kMaxIndexHeads / 2 : kMaxIndexHeads;
   const int tiles = CeilDiv(op.rows.count, kQueries / heads);

@@ -44,10 +44,11 @@ template <int kHeadTiles>
 __global__ __launch_bounds__(kWarps* kWarpSize) void ScoreKeysKernel(const __grid_constant__ ScoreKeysOp op) {
   const int row = blockIdx.x;
   const int slot = __ldcg(op.rows.slot + row);
-  const int count = __ldcg(op.rows.position + row) + 1;
+  const int length = __ldcg(op.rows.position + row) + 1;
+  const int count = op.shard.Count(length);
   ReleaseSuccessor();  // Top-k, which reads only the rows until it has waited.
   AwaitPredecessor();
-  if (slot < 0 || count <= op.top_k) return;
+  if (slot < 0 || length <= op.top_k) return;
   const int share = RoundUp(CeilDiv(count, static_cast<int>(gridDim.y)), int{kBlockKeys});
   const int begin = blockIdx.y * share + Warp() * kWarpKeys;
   const int end = min(count, static_cast<int>(blockIdx.y + 1) * share);
@@ -103,7 +104,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void ScoreKeysKernel(const __gri
 }  // namespace
 
 void LaunchScoreKeys(Stream& stream, const ScoreKeysOp& op) {
-  if (op.stride <= op.top_k || op.rows.count == 0) return;
+  if (op.stride * op.shard.ranks <= op.top_k || op.rows.count == 0) return;
   constexpr int kResidentBlocks = 3;
   const int shares = std::max(stream.gpu().multiprocessors * kResidentBlocks / op.rows.count, 1);
   const dim3 blocks(op.rows.count, std::min(shares, CeilDiv(op.stride, kBlockKeys)));

@@ -19,7 +19,7 @@ struct Params {
   SelectKeysOp op;
   uint32_t* maxima;  // [rows, kMaxScoreChunks] Null if no row is cut.
 
-  __device__ int Count(int row) const {
+  __device__ int Length(int row) const {
     const int position = __ldcg(op.rows.position + row);
     return __ldcg(op.rows.slot + row) < 0 ? 0 : position + 1;
   }
@@ -37,7 +37,7 @@ struct Params {
 // The grid is [rows, shares of a row].
 __global__ __launch_bounds__(kMaximaThreads) void ChunkMaximaKernel(const __grid_constant__ Params params) {
   const int row = blockIdx.x;
-  const int count = params.Count(row);
+  const int count = params.op.shard.Count(params.Length(row));
   const int bits = params.ChunkBits(count);
   ReleaseSuccessor();  // The next kernel too reads only the rows until it has waited.
   AwaitPredecessor();
@@ -56,17 +56,27 @@ __global__ __launch_bounds__(kMaximaThreads) void ChunkMaximaKernel(const __grid
       });
 }
 
+// `chosen(i)` is the i-th key of the row's selection, or -1.
+template <typename Chosen>
+__device__ void Store(const SelectKeysOp& op, const float* scores, bool is_scored, Chosen chosen) {
+  const int row = blockIdx.x;
+  for (int i = threadIdx.x; i < op.top_k; i += kSelectThreads) op.selection[int64_t{row} * op.top_k + i] = chosen(i);
+  if (op.candidates.words == nullptr) return;
+  for (int i = threadIdx.x; i < op.candidates.Stride(); i += kSelectThreads) {
+    const int key = i < op.top_k ? chosen(i) : -1;
+    op.candidates.Scores(row, op.shard.rank)[i] = key < 0 ? -INFINITY : is_scored ? scores[key] : 0;
+    op.candidates.Positions(row, op.shard.rank)[i] = key < 0 ? -1 : op.shard.Position(key);
+  }
+}
+
 __global__ __launch_bounds__(kSelectThreads) void SelectKeysKernel(const __grid_constant__ Params params) {
   const int row = blockIdx.x;
-  const int count = params.Count(row);
+  const int length = params.Length(row);
+  const int count = params.op.shard.Count(length);
   const int top_k = params.op.top_k;
   const float* scores = params.Scores(row);
-  int32_t* selection = params.op.selection + int64_t{row} * top_k;
   AwaitPredecessor();
-  if (count <= top_k) {
-    for (int i = threadIdx.x; i < top_k; i += kSelectThreads) selection[i] = i < count ? i : -1;
-    return;
-  }
+  if (count <= top_k) return Store(params.op, scores, length > top_k, [&](int i) { return i < count ? i : -1; });
   // Gathered here first: scattered stores to memory would take a third of the kernel's time.
   auto* chosen = reinterpret_cast<int32_t*>(DynamicShared());  // [top_k]
   const int bits = params.ChunkBits(count);
@@ -88,7 +98,7 @@ __global__ __launch_bounds__(kSelectThreads) void SelectKeysKernel(const __grid_
     });
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < top_k; i += kSelectThreads) selection[i] = chosen[i];
+  Store(params.op, scores, /*is_scored=*/true, [&](int i) { return chosen[i]; });
 }
 
 }  // namespace

@@ -395,7 +395,7 @@ class SplitBlock {
 
 // The grid is [head groups, splits or runs, rows].
 template <int kHeads, bool kWholeRun>
-__global__ __launch_bounds__(kThreads, kHeads <= 16
+__global__ __launch_bounds__(kThreads, kHeads <= 16 && !kWholeRun
                                            ? 3
                                            : 1) void MlaDecodeKernel(const __grid_constant__ MlaDecodeParams params) {
 #if WINNOW_HOPPER
@@ -456,6 +456,7 @@ __global__ __launch_bounds__(kCombineThreads) void CombineRunsKernel(const __gri
       sums[word] = {sums[word].x + sum.x, sums[word].y + sum.y};
     }
   }
+  if (params.op.log_totals != nullptr && first_word == 0) params.op.log_totals[query] = peak + log2f(total);
   const float inverse = total == 0 ? 0 : __fdividef(1, total);
   Bf16* to = params.attended + query * kLatentDim;
 #pragma unroll
@@ -481,7 +482,7 @@ void Launch(Stream& stream, const MlaDecodeParams& params) {
 void LaunchMlaDecode(Stream& stream, const MlaDecodeParams& params) {
   const int heads = params.kernel.block_heads;
   if (params.kernel.whole_runs) {
-    (heads == 32 ? Launch<32, true> : Launch<64, true>)(stream, params);
+    (heads == 16 ? Launch<16, true> : heads == 32 ? Launch<32, true> : Launch<64, true>)(stream, params);
   } else {
     (heads == 16 ? Launch<16, false> : heads == 32 ? Launch<32, false> : Launch<64, false>)(stream, params);
   }

@@ -150,8 +150,9 @@ __global__ __launch_bounds__(kSkinnyWarps* kWarpSize,
   // The kernels that may still run are projections, so each job waits only when it comes to read those.
   const int slot = row < op.rows.count ? __ldcg(op.rows.slot + row) : -1;
   const int position = slot >= 0 ? __ldcg(op.rows.position + row) : 0;
-  const bool caches = (job == 0 && op.latent_cache.keys != nullptr) || (job == 1 && op.index_cache != nullptr);
-  const int64_t token = slot >= 0 && caches ? op.page_table.Locate(slot, position) : 0;
+  const bool has_key = (job == 0 && op.latent_cache.keys != nullptr) || (job == 1 && op.index_cache != nullptr);
+  const bool caches = has_key && op.shard.Holds(position);
+  const int64_t token = slot >= 0 && caches ? op.page_table.Locate(slot, op.shard.Count(position)) : 0;
   if (slot >= 0) {
     if (job >= 2 + params.query_jobs) return QuantizeIndexQuery(params, row, position, job - 2 - params.query_jobs);
     if (job >= 2) return RotateQueries(params, row, position, (job - 2) * kJobHeads);

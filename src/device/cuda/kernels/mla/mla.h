@@ -23,6 +23,8 @@ void LaunchScoreTiles(Stream& stream, const ScoreKeysOp& op);  // See ScoresInTi
 
 // `maxima` is [min(rows, kMaxChunkedRows), kMaxScoreChunks].
 void LaunchSelectKeys(Stream& stream, const SelectKeysOp& op, uint32_t* maxima);
+void LaunchMergeCandidates(Stream& stream, const MergeCandidatesOp& op);
+void LaunchShardSelection(Stream& stream, const ShardSelectionOp& op);
 
 struct MlaParams {
   MlaOp op;

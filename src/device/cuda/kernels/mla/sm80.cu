@@ -315,6 +315,13 @@ __global__ __launch_bounds__(kThreads,
     });
   }
 
+#pragma unroll
+  for (int h = 0; h < kHeadTiles; ++h) {
+    const int head = first_head + h * kMmaRows + Warp();
+    if (params.op.log_totals != nullptr && Lane() == 0 && head < heads) {
+      params.op.log_totals[row * heads + head] = combiners[h].LogTotal();
+    }
+  }
   Block::ForEachQuad(totals, [&](int head, int column, float4 values) {
     if (first_head + head >= heads) return;
     values = values * (block.tiles() > 0 ? combiner[2][head] : 0);
@@ -358,6 +365,7 @@ __global__ __launch_bounds__(kCombineThreads) void CombineKernel(const __grid_co
       combiner.total += __shfl_sync(kAllLanes, norm.y * factor, i);
     }
   }
+  if (params.op.log_totals != nullptr && column == 0) params.op.log_totals[blockIdx.x] = combiner.LogTotal();
   StoreAttended(params, blockIdx.x, column, {total.x * combiner.Inverse(), total.y * combiner.Inverse()});
 }
 

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/capacity.h"
+#include "engine/scheduler/job.h"
+#include "engine/scheduler/page_pool.h"
+
+namespace winnow {
+
+// Gives jobs their pages. A job reserves all that its prefill needs, and takes them as it gets there, so that what they
+// hold is neither evicted nor swapped any earlier.
+//
+// With prefix caching, it starts on the longest run of full pages that others have left or still hold. Every stage
+// takes steps in order, so a page can be shared as soon as the step that fills it has been planned.
+class KvCacheManager {
+ public:
+  explicit KvCacheManager(const Capacity& capacity) : capacity_(capacity), pool_(capacity.pages, capacity.host_pages) {}
+
+  PagePool& pool() { return pool_; }
+  // Pages that nobody holds or has reserved.
+  int Available() const { return pool_.FreeCount() - reserved_; }
+  // Those that will be available once no step names the jobs that have stopped running.
+  int Draining() const { return draining_; }
+
+  // How many of the available pages the job needs to start.
+  int Needs(const Job& job);
+  void Reserve(Job& job);
+  // For a job that has had no chunk: takes the pages that it finds next, and up to `most_loads` from host memory.
+  // Returns how many it loaded.
+  int FollowPrefix(Job& job, int most_loads);
+  // Brings its pages up to `pages`, from its reservation first.
+  void Grow(Job& job, int pages);
+  // Offers others the job's pages that are full, or will be after the steps in flight.
+  void Publish(Job& job);
+
+  // When it stops running, and when no step names it any more.
+  void Drain(Job& job);
+  void Release(Job& job);
+
+  void CheckIntegrity(std::span<const Job* const> jobs) const;
+
+ private:
+  int PrefillPages(const Job& job) const { return capacity_.PagesFor(job.Reach(1 + capacity_.Lookahead())); }
+  std::optional<std::string> PageText(const Job& job, int page) const;
+  PagePool::Block* Find(const Job& job, int page, Prefix before);
+  std::vector<PagePool::Block*> FindAll(const Job& job);
+  void Add(Job& job, int32_t page);
+
+  Capacity capacity_;
+  PagePool pool_;
+  int reserved_ = 0;
+  int draining_ = 0;
+};
+
+}  // namespace winnow

@@ -1,0 +1,207 @@
+// Who gets a step's rows and pages, and when.
+#include <gmock/gmock.h>
+
+#include <map>
+
+#include "engine/scheduler/scheduler.h"
+#include "engine/scheduler/simulated_device.h"
+
+namespace winnow::test {
+namespace {
+
+using testing::ElementsAre;
+using testing::IsEmpty;
+
+class Turns : public testing::Test {
+ protected:
+  using Shares = std::map<RequestId, int>;  // Rows.
+
+  void Start(const Capacity& capacity, const SchedulingOptions& options = {}) {
+    capacity_ = capacity;
+    scheduler_ = std::make_unique<Scheduler>(capacity, SpeculationOptions(), 1, options);
+    device_ = std::make_unique<SimulatedDevice>(capacity, random_);
+  }
+
+  // Prompts with the same `text` start alike.
+  void Add(RequestId id, int length, int max_tokens = 1, int priority = 0, int text = 0) {
+    Request& request = requests_[id] = {.max_tokens = max_tokens, .ignore_eos = true, .priority = priority};
+    for (int i = 0; i < length; ++i) {
+      request.prompt.push_back(static_cast<int32_t>(RandomBits(text > 0 ? text : id, i) % kSimulatedVocabulary));
+    }
+    scheduler_->Add(id, Sequence(request, {.max_model_len = capacity_.context}, 0));
+  }
+
+  Shares Advance() {
+    step_ = scheduler_->Plan().value_or(Step());
+    Shares shares;
+    for (const Entry& entry : step_.entries) shares[scheduler_->JobIn(entry.slot).id] = entry.rows;
+    if (!shares.empty()) scheduler_->Finish(step_, device_->Run(step_).front());
+    for (const auto& [id, update] : scheduler_->TakeDeliveries()) {
+      outputs_[id].insert(outputs_[id].end(), update.tokens.begin(), update.tokens.end());
+      if (!update.finish_reason) continue;
+      EXPECT_EQ(outputs_[id], ExpectedOutput(requests_[id])) << "request " << id;
+      ended_.push_back(id);
+    }
+    return shares;
+  }
+
+  void Finish() {
+    while (!scheduler_->IsIdle()) ASSERT_FALSE(Advance().empty());
+  }
+
+  Capacity capacity_;
+  std::mt19937 random_;
+  std::unique_ptr<Scheduler> scheduler_;
+  std::unique_ptr<SimulatedDevice> device_;
+  Step step_;
+  std::map<RequestId, Request> requests_;
+  std::map<RequestId, Tokens> outputs_;
+  std::vector<RequestId> ended_;
+};
+
+constexpr Capacity kRoomy{.slots = 8, .rows = 512, .context = 4096, .pages = 256, .prefix_caching = true};
+constexpr SchedulingOptions kByPriority{.policy = SchedulingPolicy::kPriority};
+
+TEST_F(Turns, AShortPromptSharesTheNextStepWithTwoLongOnes) {
+  Start(kRoomy);
+  Add(1, 4000);
+  Add(2, 4000);
+  EXPECT_EQ(Advance(), (Shares{{1, 512}}));
+  Add(3, 16);
+  EXPECT_EQ(Advance(), (Shares{{1, 496}, {3, 16}}));
+  EXPECT_THAT(ended_, ElementsAre(3));
+  EXPECT_EQ(scheduler_->Stats().waiting, 1) << "It has its pages, but has not started.";
+}
+
+TEST_F(Turns, OnAGpuItGoesFirstInAStepThatIsExact) {
+  Capacity capacity = kRoomy;
+  capacity.exact_rows = kMaxExactRows;
+  Start(capacity);
+  Add(1, 4000);
+  Add(2, 16);
+  EXPECT_EQ(Advance(), (Shares{{2, 16}}));
+  EXPECT_EQ(Advance(), (Shares{{1, 496}}));
+}
+
+TEST_F(Turns, ALongPromptKeepsHalfOfEachStep) {
+  Start(kRoomy);
+  Add(1, 4000);
+  RequestId id = 1;
+  for (int left = 4000; left > 0;) {
+    for (int i = 0; i < 4; ++i) Add(++id, 100);
+    const int rows = Advance()[1];
+    ASSERT_GE(rows, std::min(256, left));
+    left -= rows;
+  }
+  EXPECT_GT(ended_.size(), 30);
+}
+
+TEST_F(Turns, LikePromptsGoInOrderAndShareTheirPages) {
+  Start(kRoomy);
+  for (RequestId id = 1; id <= 3; ++id) Add(id, 2000 - 100 * static_cast<int>(id), 1, 0, /*text=*/7);
+  Finish();
+  EXPECT_LE(scheduler_->Stats().prefilled_tokens, 1900 + 2 * 512);
+}
+
+TEST_F(Turns, TheThresholdLeavesTheRestOfAStepToTheNext) {
+  Start(kRoomy, {.long_prefill_token_threshold = 200});
+  for (RequestId id = 1; id <= 4; ++id) Add(id, 1000);
+  EXPECT_EQ(Advance(), (Shares{{1, 200}, {2, 200}, {3, 112}}));
+}
+
+TEST_F(Turns, ChunksAreCutOnlyWhileOthersWait) {
+  Capacity capacity = kRoomy;
+  capacity.rows = 3000;
+  Start(capacity);
+  scheduler_->Observe({.rows = 3000, .milliseconds = 30, .prefill_position = 0});
+  scheduler_->Observe({.rows = 3000, .milliseconds = 600, .prefill_position = 0});
+  Add(1, 3000, 10);
+  EXPECT_EQ(Advance(), (Shares{{1, 3000}}));
+  Add(2, 3000);
+  EXPECT_EQ(Advance(), (Shares{{1, 1}, {2, 960}}));
+}
+
+TEST_F(Turns, PrioritiesCountOnlyUnderTheirPolicy) {
+  for (const bool counts : {false, true}) {
+    ended_.clear();
+    outputs_.clear();
+    Capacity capacity = kRoomy;
+    capacity.slots = 1;
+    Start(capacity, counts ? kByPriority : SchedulingOptions());
+    for (RequestId id = 0; const int priority : {5, -3, 0, -3}) Add(++id, 10, 3, priority);
+    Finish();
+    EXPECT_EQ(ended_, (counts ? std::vector<RequestId>{2, 4, 3, 1} : std::vector<RequestId>{1, 2, 3, 4}));
+  }
+}
+
+TEST_F(Turns, AnUrgentRequestPreemptsOnlyAsManyAsItMust) {
+  for (const auto& [slots, pages] : {std::pair{3, 64}, {8, 12}}) {
+    outputs_.clear();
+    Start({.slots = slots, .rows = 1024, .context = 256, .pages = pages}, kByPriority);
+    for (RequestId id = 0; const int priority : {1, 2, 1}) Add(++id, 200, 20, priority);
+    Advance();
+    Add(4, 200, 1, /*priority=*/2);
+    EXPECT_EQ(Advance(), (Shares{{1, 1}, {2, 1}, {3, 1}}));
+    Add(5, 200, 1, /*priority=*/0);
+    Advance();
+    EXPECT_EQ(Advance(), (Shares{{1, 1}, {3, 1}, {5, 200}}));
+    Finish();
+    EXPECT_EQ(scheduler_->Stats().preemptions, 1);
+  }
+}
+
+TEST_F(Turns, UnderDcpManyDecodeRowsLeaveALargeChunkItsOwnStep) {
+  Start({.slots = 41, .rows = 512, .context = 1024, .pages = 64, .exact_rows = kMaxExactRows, .shard = {0, 2, 2}});
+  for (RequestId id = 1; id <= 40; ++id) Add(id, 1, 10);
+  Advance();
+  Add(41, 400);
+  EXPECT_EQ(Advance().size(), 40);
+  EXPECT_EQ(Advance(), (Shares{{41, 400}}));
+}
+
+// The cache holds one long prompt, and host memory both.
+class HostTurns : public Turns {
+ protected:
+  static constexpr int kPages = 600;
+  static constexpr int kLength = kPages * kPageTokens + 1;
+
+  void SetUp() override {
+    Start({.slots = 2,
+           .rows = 8192,
+           .context = kLength + 1,
+           .pages = kPages + 20,
+           .prefix_caching = true,
+           .host_pages = 2 * kPages});
+    for (RequestId id = 1; id <= 2; ++id) Add(id, kLength, 1, 0, /*text=*/static_cast<int>(id));
+    while (!scheduler_->IsIdle()) {
+      Advance();
+      // Only the first chunk after a prompt has ended may have to wait for stores.
+      EXPECT_TRUE(step_.changes.swaps.empty() || step_.entries.back().position == 0);
+    }
+  }
+};
+
+TEST_F(HostTurns, APromptLoadsBesideOthersStepsAndHoldsNoneUp) {
+  Add(3, 1, 20);
+  Advance();
+  Add(4, kLength, 1, 0, /*text=*/1);
+  for (int step = 0; step < 3; ++step) {
+    EXPECT_EQ(Advance(), (Shares{{3, 1}}));
+    EXPECT_THAT(step_.changes.swaps, IsEmpty());
+  }
+  EXPECT_EQ(Advance(), (Shares{{3, 1}, {4, 1}}));
+  Finish();
+  const EngineStats stats = scheduler_->Stats();
+  EXPECT_EQ(stats.prefix_hits + stats.host_hits, kLength - 1);
+  EXPECT_GT(stats.host_hits, (kPages - 30) * kPageTokens);
+}
+
+TEST_F(HostTurns, APromptThatIsAloneLoadsAtOnce) {
+  for (RequestId id = 3; id < 7; ++id) {
+    Add(id, kLength, 1, 0, /*text=*/2 - static_cast<int>(id % 2));
+    EXPECT_EQ(Advance(), (Shares{{id, 1}}));
+  }
+}
+
+}  // namespace
+}  // namespace winnow::test
