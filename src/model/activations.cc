@@ -31,7 +31,7 @@ ContextParallelArrays TakeContextParallel(const Stage& stage, Arena& arena) {
           .sums = arena.Take<Bf16>(queries * kLatentDim),
           .log_totals = arena.Take<float>(queries),
           .candidates = candidates,
-          .whole_selection = arena.Take<int32_t>(stage.HandsOnSelection() ? stage.rows * top_k : 0),
+          .own_selection = arena.Take<int32_t>(stage.rows * top_k),
           .latent_pages = arena.Take<std::byte>(pages * kPageTokens * LatentKeyBytes(stage.cache_format)),
           .index_pages = arena.Take<IndexPage>(pages)};
 }

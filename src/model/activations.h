@@ -32,7 +32,9 @@ struct ContextParallelArrays {
   float* log_totals = nullptr;  // [rows, heads]
   KeyCandidates candidates;
 
-  int32_t* whole_selection = nullptr;  // [Stage::rows, index_top_k] For the next stage.
+  // [Stage::rows, index_top_k] The selected keys that this rank holds. The whole selection is made only for the next
+  // stage.
+  int32_t* own_selection = nullptr;
 
   // One layer's part of a GatheredCache.
   std::byte* latent_pages = nullptr;

@@ -42,12 +42,11 @@ IntermediateTensors Model::Forward(const Pass& pass, const IntermediateTensors& 
   const float* last_norm = stage_.last ? layout_.final_norm : layers[0].input_norm();
 
   OpList ops(device_, peers_, activations_.partial);
-  LayerContext context{pass, activations_, layout_.rope_frequencies, ops, input.selection, input.selection};
+  LayerContext context{pass, activations_, layout_.rope_frequencies, ops, input.selection};
   const int top_k = stage_.config.index_top_k;
-  const bool is_sharded = stage_.shard.context_ranks > 1 && !pass.gathered;
-  if (is_sharded && NeedsSelection()) {
-    ops.Add(ShardSelectionOp{pass.rows.count, input.selection, top_k, stage_.shard.Context(), activations_.selection});
-    context.selection = activations_.selection;
+  if (stage_.shard.context_ranks > 1 && !pass.gathered && NeedsSelection()) {
+    ops.Add(ShardSelectionOp{pass.rows.count, input.selection, top_k, stage_.shard.Context(),
+                             activations_.context_parallel.own_selection});
   }
   ops.Add(GatherOp{.rows = pass.rows.count,
                    .source = stage_.first ? layout_.embedding : input.hidden,
@@ -58,8 +57,7 @@ IntermediateTensors Model::Forward(const Pass& pass, const IntermediateTensors& 
   if (context.selection_share > 0 && stage_.HandsOnSelection()) {
     ops.Exchange(AllGatherOp{1, activations_.selection, pass.rows.count * top_k, context.selection_share * top_k});
   }
-  return {.hidden = activations_.hidden.residual,
-          .selection = is_sharded ? context.whole_selection : context.selection};
+  return {.hidden = activations_.hidden.residual, .selection = context.selection};
 }
 
 const float* Model::Logits(int count, const int32_t* index) {

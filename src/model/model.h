@@ -39,7 +39,7 @@ class Model {
   bool NeedsSelection() const { return stage_.config.Kind(stage_.layers.begin).ReusesSelection(); }
 
   // Runs the stage's layers and writes the rows' caches. The first stage embeds the rows' tokens; the others need
-  // `input`. The result lasts until the next Forward or Draft.
+  // `input`. The result lasts until the next Forward or Draft, and lies in the same place every time.
   IntermediateTensors Forward(const Pass& pass, const IntermediateTensors& input = {});
 
   // [count, vocabulary] for the rows index[0..count) of the last Forward; null means 0, 1, 2... It may be called

@@ -1,4 +1,4 @@
-"""Mixed traffic on a pipeline with drafts, prefix caching and a starved cache; and then abuse. For a real soak:
+"""Mixed traffic on a pipeline with drafts, priorities and a starved two-tier cache; then abuse. For a real soak:
 
 WINNOW_SOAK_SECONDS=1200 build/venv/bin/pytest -s tests/server/test_soak.py
 
@@ -28,10 +28,12 @@ SECONDS = float(os.environ.get("WINNOW_SOAK_SECONDS", "0"))
 CLIENTS, ROUND, CROWD, ROUNDS_BETWEEN_CROWDS = 6, 48, 1024, 20
 CONTEXT = 384
 STARVED = f"-pp 2 --device-ids 0,0 --num-gpu-blocks-override 7 --max-model-len {CONTEXT} --max-num-batched-tokens 64"
+STARVED += " --kv-offloading-size 0.004 --scheduling-policy priority"  # Ten host pages.
 EXTRAS = [{}, {"temperature": 0}, {"frequency_penalty": 1}, {"n": 2}, {"logprobs": 2}, {"guided_regex": "[a-z ]{60}"}]
 BAD = [b"{", {"prompt": []}, {"prompt": [1] * 999}, {"prompt": "a", "top_p": 7}, {"prompt": "a", "guided_regex": "("}]
 CHATS = [chat for chat in EXPECTED["chats"] if len(chat["prompt_ids"] + chat["output_ids"]) < CONTEXT]
-COUNTERS = ("prefix_cache_hits_total", "spec_decode_num_accepted_tokens_total", "num_preemptions_total")
+COUNTERS = ("prefix_cache_hits_total", "external_prefix_cache_hits_total", "spec_decode_num_accepted_tokens_total")
+COUNTERS += ("num_preemptions_total",)
 
 
 def make_requests(count):
@@ -45,6 +47,7 @@ def make_requests(count):
 
 def act(server, cases, draw):
     request, expected = draw.choice(cases)
+    request = request | {"priority": draw.randint(-1, 1)}
     kind = draw.choice(["plain", "plain", "stream", "stream", "chat", "hang-up", "early hang-up", "bad"])
     if kind == "plain":
         assert server.json(PATH, request)["choices"] == expected

@@ -304,10 +304,11 @@ std::optional<MlaDecodeConfig> ChooseMlaDecode(const Gpu& gpu, int rows, int hea
   if (!gpu.warpgroups || rows > kMaxExactRows || heads < 32 || splits > kMaxDecodeSplits) return std::nullopt;
   const auto blocks = [&](int block_heads, int partials) { return rows * CeilDiv(heads, block_heads) * partials; };
   const int most_heads = heads > 32 ? 64 : 32;
-  const bool few_keys = splits < kSplitRuns * context_ranks && context_ranks > 1;  // A run seldom has a second split.
-  const bool whole_runs = few_keys || blocks(most_heads, kMaxDecodeSplits) > 2 * gpu.multiprocessors;
+  const bool few_keys = context_ranks > 1 && splits < kSplitRuns * context_ranks;  // A run seldom has a second split.
+  const bool whole_runs = few_keys ? blocks(32, kMaxDecodeSplits) > gpu.multiprocessors
+                                   : blocks(most_heads, kMaxDecodeSplits) > 2 * gpu.multiprocessors;
   const int partials = MlaDecodePartials(whole_runs);
-  int block_heads = whole_runs && !few_keys ? 32 : 16;
+  int block_heads = whole_runs ? 32 : 16;
   while (block_heads < most_heads && blocks(block_heads, partials) > gpu.multiprocessors) block_heads *= 2;
   return MlaDecodeConfig{block_heads, whole_runs};
 }

@@ -104,7 +104,9 @@ class Worker {
     std::unique_ptr<Event> drafting;  // Null unless steps make drafts.
   };
 
-  bool IsTimed(const Step& step) const { return output_slots_.front().drafting || !step.IsDecodeOnly(); }
+  bool IsTimed(const Step& step) const {
+    return output_slots_.front().drafting || step.split_off || !step.IsDecodeOnly();
+  }
   void RecordGraphs();
   LaunchPlan PlanLaunch(const Step& step) const;
   // All that follows the forward pass, where the step is not one graph.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <iterator>
 
 #include "base/log.h"
@@ -13,9 +14,11 @@ namespace {
 constexpr double kBudgetShare = 0.25;
 constexpr unsigned kFirstDoubling = 4096;
 
-constexpr int kStretch = 8192;
-// A row costs at most twice as much at this position as at the start, and its cost grows in a line.
-constexpr double kDoubleCostPosition = 64 << 10;
+constexpr int kStretch = 4096;
+// A row is taken to cost twice as much at this position as at the start. That is the steepest that has been seen.
+constexpr double kDoubleCostPosition = 8192;
+// Attention gives each multiprocessor 8 rows at a time, so a few more than a multiple of this would leave most idle.
+constexpr int kWaveRows = 1024;
 
 int DoublingsOf(int position) { return static_cast<int>(std::bit_width(position / kFirstDoubling)); }
 
@@ -36,42 +39,46 @@ int ChunkSizer::Rows(int position) const {
   return rows;
 }
 
-// A step's fixed cost counts among its rows', so one chunk after another settles on the time that is wanted.
 int ChunkSizer::SharedRows(int position) const {
   const int most = Rows(position);
-  double rows = most;
+  const auto fitting = [&](int middle) { return static_cast<int>(std::clamp<double>(FittingRows(middle), 0, most)); };
+  const int rows = fitting(position + fitting(position) / 2);
+  return rows == most ? most : std::min(std::max(rows / kWaveRows * kWaveRows, kLeastSharedRows), most);
+}
+
+double ChunkSizer::FittingRows(int middle) const {
+  double rows = most_rows_;
   for (const Stage& stage : stages_) {
-    if (!stage.paces.empty()) rows = std::min(rows, SharedMilliseconds(stage) / stage.RowMilliseconds(position));
+    if (stage.paces.empty()) continue;
+    const auto later = stage.paces.upper_bound(middle / kStretch);
+    const Pace& pace = (later == stage.paces.begin() ? later : std::prev(later))->second;
+    const double growth = std::max((kDoubleCostPosition + middle) / (kDoubleCostPosition + pace.position), 1.0);
+    const double for_rows = kSharedMilliseconds / static_cast<double>(stages_.size()) - stage.decode_milliseconds -
+                            kFixedRows * stage.best_row_milliseconds;
+    const double efficient = (kEfficientRows + kWaveRows / 2.0) * stage.best_row_milliseconds;
+    rows = std::min(rows, std::max(for_rows / growth, efficient) / pace.row_milliseconds);
   }
-  return rows < most ? std::min(std::max(static_cast<int>(rows) / kLeastRows, 1) * kLeastRows, most) : most;
+  return rows;
 }
 
-double ChunkSizer::Stage::RowMilliseconds(int position) const {
-  const auto later = paces.upper_bound(position / kStretch);
-  const Pace& pace = (later == paces.begin() ? later : std::prev(later))->second;
-  return pace.row_milliseconds *
-         std::max((kDoubleCostPosition + position) / (kDoubleCostPosition + pace.position), 1.0);
-}
-
-double ChunkSizer::SharedMilliseconds(const Stage& stage) const {
-  constexpr double kWithFixedCost = 1.25;
-  return std::max(kSharedMilliseconds / static_cast<double>(stages_.size()),
-                  kWithFixedCost * kEfficientRows * stage.best_row_milliseconds);
-}
-
-// A short step is mostly fixed cost, so it can show only that rows are cheaper than was thought.
+// The fixed cost is only a guess, so less of it is taken off a small step, whose rows might otherwise seem too cheap.
 void ChunkSizer::ObservePace(const Timing& timing) {
   Stage& stage = stages_[timing.stage];
-  const double row_milliseconds = timing.milliseconds / timing.rows;
-  stage.best_row_milliseconds = std::min(stage.best_row_milliseconds, row_milliseconds);
-  const bool is_short = timing.rows <= kMaxExactRows ||
-                        (timing.rows < kEfficientRows && timing.milliseconds < SharedMilliseconds(stage) / 2);
-  if (is_short && (stage.paces.empty() || row_milliseconds > stage.RowMilliseconds(timing.prefill_position))) return;
-  stage.paces[timing.prefill_position / kStretch] = {timing.prefill_position, row_milliseconds};
+  double& best = stage.best_row_milliseconds;
+  const int efficient_rows = std::clamp(most_rows_, 2 * kFixedRows, kEfficientRows);
+  if (timing.rows >= efficient_rows) best = std::min(best, timing.milliseconds / (timing.rows + kFixedRows));
+  if (timing.rows < kLeastSharedRows || std::isinf(best)) return;
+  const double fixed = best * (timing.rows < kFixedRows ? timing.rows / 2 : kFixedRows);
+  const int middle = timing.prefill_position + timing.rows / 2;
+  stage.paces[middle / kStretch] = {middle, std::max((timing.milliseconds - fixed) / timing.rows, best)};
 }
 
 // A small step has more fixed cost in each row. So one that is quick shows only that at least so many would fit.
 void ChunkSizer::Observe(const Timing& timing) {
+  if (timing.prefill_position < 0) {
+    if (timing.stage != Timing::kDraftPass) stages_[timing.stage].decode_milliseconds = timing.milliseconds;
+    return;
+  }
   ObservePace(timing);
   const double fit = timing.rows * budget_milliseconds_ / timing.milliseconds;
   const int rounded = fit >= most_rows_ ? most_rows_ : static_cast<int>(std::bit_floor(static_cast<unsigned>(fit)));

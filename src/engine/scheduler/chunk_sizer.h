@@ -16,11 +16,14 @@ class ChunkSizer {
  public:
   static constexpr int kLeastRows = 64;  // Fewer would take about as long.
 
-  // For a chunk's way through all the stages, which is what it adds to the gaps between a stream's tokens.
-  static constexpr double kSharedMilliseconds = 200;
-  // On a GPU, a step of fewer rows spends over a fifth of its time on reading the weights. So a stage may always take
-  // as long as it has at best over so many.
-  static constexpr int kEfficientRows = 2048;
+  // For a chunk and a decode step to pass through all the stages, which is the gap between a stream's tokens.
+  static constexpr double kSharedMilliseconds = 240;
+  // Reading the weights takes a step about as long as so many rows.
+  static constexpr int kFixedRows = 1024;
+  // With fewer, that would be over a fifth of its time. So a stage may always take as long as it has at best over
+  // these.
+  static constexpr int kEfficientRows = 4 * kFixedRows;
+  static constexpr int kLeastSharedRows = kFixedRows / 2;
 
   // Chunks have `first_rows` until a stage has shown that it can take more.
   ChunkSizer(int stages, int most_rows, int first_rows, std::chrono::duration<double> stall_timeout);
@@ -29,7 +32,6 @@ class ChunkSizer {
   int Rows(int position) const;
   // The same, while others wait for tokens.
   int SharedRows(int position) const;
-  // Of a step with prefill.
   void Observe(const Timing& timing);
 
  private:
@@ -38,19 +40,18 @@ class ChunkSizer {
   using Limits = std::map<int, int>;
 
   struct Pace {
-    int position = 0;
+    int position = 0;  // Of a chunk's middle.
     double row_milliseconds = 0;
   };
 
   struct Stage {
-    double RowMilliseconds(int position) const;  // It must have some pace.
-
     Limits limits;
     std::map<int, Pace> paces;  // The latest in each stretch of positions.
     double best_row_milliseconds = std::numeric_limits<double>::infinity();
+    double decode_milliseconds = 0;  // Of the latest step without prefill.
   };
 
-  double SharedMilliseconds(const Stage& stage) const;
+  double FittingRows(int middle) const;
   void ObservePace(const Timing& timing);
 
   int most_rows_;

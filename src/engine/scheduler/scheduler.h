@@ -66,7 +66,8 @@ class Scheduler {
   void Absorb(const Step& step, std::vector<Outcome> outcomes);
   void Retire(const Step& step);
   void Observe(const Timing& timing) {
-    timing.prefill_position >= 0 ? chunk_sizer_.Observe(timing) : policy_.Observe(timing);
+    chunk_sizer_.Observe(timing);
+    if (timing.prefill_position < 0) policy_.Observe(timing);
   }
   // Unless it is replaced, it cuts no chunk.
   ChunkSizer& chunk_sizer() { return chunk_sizer_; }

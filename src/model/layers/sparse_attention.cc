@@ -106,6 +106,7 @@ void SparseAttention::AttendToOwnKeys(const Matrix& value_up) {
     MlaOp attend = Attend(first, count);
     attend.heads *= ranks;
     attend.queries = exchanged_.queries;
+    attend.selection = Line(exchanged_.own_selection, first, top_k_);
     attend.out = exchanged_.sums;
     attend.log_totals = exchanged_.log_totals;
     attend.context_ranks = ranks;
@@ -121,9 +122,8 @@ void SparseAttention::AttendToOwnKeys(const Matrix& value_up) {
 void SparseAttention::SelectOwnKeys(int first, int count) {
   const ContextShard shard = stage_.shard.Context();
   const KeyCandidates& candidates = exchanged_.candidates;
-  int32_t* const selection = Line(activations_.selection, first, top_k_);
-  int32_t* const whole = HandsOnSelection() ? Line(exchanged_.whole_selection, first, top_k_) : nullptr;
-  context_.whole_selection = exchanged_.whole_selection;
+  int32_t* const selection = Line(exchanged_.own_selection, first, top_k_);
+  int32_t* const whole = HandsOnSelection() ? Line(activations_.selection, first, top_k_) : nullptr;
   if (!RanksKeys()) {
     if (whole != nullptr) SelectKeys(first, count, {}, whole);
     return SelectKeys(first, count, shard, selection);

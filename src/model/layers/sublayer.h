@@ -41,8 +41,6 @@ struct LayerContext {
   const double* rope_frequencies;
   OpList& ops;
   const int32_t* selection = nullptr;  // The keys to attend to. A layer that runs its indexer replaces it.
-  // Where a rank attends only to the keys that it holds, `selection` has those. This has them all, for the next stage.
-  const int32_t* whole_selection = nullptr;
   bool runs_indexers = true;
   bool writes_cache = true;
   int selection_share = 0;  // If not 0, each rank has selected only for its share of the rows, of so many.

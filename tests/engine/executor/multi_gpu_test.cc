@@ -111,14 +111,13 @@ TEST_F(MultiGpu, StagesOfSeveralRanksWithDraftsChangeNoBit) {
   ExpectSameResults(answers(2, 2), expected);
 }
 
-// The prompt's first chunk gathers the cache. The second stage is handed a selection.
+// The prompt's first chunk gathers the cache, and the rest runs from a graph. The second stage is handed a selection.
 TEST_F(MultiGpu, RanksThatDivideTheCacheMatchTheCpu) {
   const std::vector<Request> scoring = {{.prompt = NoisyPrompt(0, 290), .max_tokens = 0, .prompt_logprobs = 0}};
   EngineOptions options = WithLargeSteps(Options(1, 1));
   options.hf_overrides = R"({"num_hidden_layers": 2, "indexer_types": ["full", "shared"]})";
   options.max_model_len = 320;
   options.max_num_batched_tokens = kMaxExactRows + 4;
-  options.enforce_eager = true;
   EngineOptions on_cpu = options;
   on_cpu.device.kind = DeviceKind::kCpu;
   ScoredText expected;

@@ -91,7 +91,7 @@ TEST_P(TensorParallel, TwoStagesThatDivideTheCacheMatchTheOracle) { ExpectTheOra
 TEST_P(TensorParallel, WithADividedCacheDraftsGraphsStagesAndHitsChangeNoBit) {
   const std::vector<Request> requests = {Seeded(NoisyPrompt(0, 185), {.temperature = 1}, 12),
                                          Seeded(NoisyPrompt(1, 122), {.temperature = 1}, 12),
-                                         Seeded(StoryPrompt(0), {.temperature = 1}, 12)};
+                                         Seeded(StoryPrompt(0), {.temperature = 4}, 12)};
   EngineOptions plain = Options(2, 1, 0, 2);
   plain.enforce_eager = true;
   plain.max_num_batched_tokens = 50;

@@ -40,39 +40,58 @@ TEST(ChunkSizer, ASlowChunkCutsOnlyThoseFromItsPositionOn) {
   EXPECT_EQ(sizer.Rows(0), ChunkSizer::kLeastRows);
 }
 
-// One H200's times for a model of a tensor-parallel rank's shapes, without the division by rows.
-double Seconds(int rows, int position) { return 0.015 + rows * (39e-6 + position * 0.48e-9); }
+// About as on an H200, where the keys of neighbouring rows differ more and more over the first 16,000 positions.
+double Seconds(int rows, int position) {
+  const int middle = position + rows / 2;
+  return 0.035 + rows * (30e-6 + std::min(middle, 16'000) * 2.5e-9 + middle * 0.2e-9);
+}
 
-TEST(ChunkSizer, SharedChunksTakeTheirTimeAtEveryPosition) {
-  ChunkSizer sizer(1, 8192, 8192, kStallTimeout);
-  sizer.Observe(ChunkTiming(0, 8192, 0, Seconds(8192, 0)));
-  const auto run = [&](int position) {
-    const int rows = sizer.SharedRows(position);
-    sizer.Observe(ChunkTiming(0, rows, position, Seconds(rows, position)));
-    sizer.Observe(ChunkTiming(0, 16, position, 0.01));  // Short prompts teach it nothing.
-    EXPECT_LT(Seconds(rows, position), 0.23) << "at " << position;
-    EXPECT_GT(Seconds(rows, position), 0.15) << "at " << position;
-    return rows;
-  };
-  run(100'000);  // After a cache hit, where it has never been.
-  for (int position = 0; position < 500'000 && !HasFailure();) position += run(position);
-  EXPECT_EQ(sizer.Rows(100'000), 8192) << "A prompt that runs alone is not cut.";
+TEST(ChunkSizer, SharedChunksKeepAStreamsGapsShortAtEveryPosition) {
+  for (const double decode : {0.005, 0.05}) {
+    ChunkSizer sizer(1, 8192, 8192, kStallTimeout);
+    sizer.Observe(ChunkTiming(0, 8192, 0, Seconds(8192, 0)));
+    const auto run = [&](int position) {
+      sizer.Observe({.rows = 1, .milliseconds = 1000 * decode});
+      const int rows = sizer.SharedRows(position);
+      sizer.Observe(ChunkTiming(0, rows, position, Seconds(rows, position)));
+      sizer.Observe(ChunkTiming(0, 16, position, 0.005));  // Short prompts teach it nothing.
+      EXPECT_LT(decode + Seconds(rows, position), 0.25) << "at " << position;
+      return rows;
+    };
+    run(100'000);  // After a cache hit, where it has never been.
+    int chunks = 0;
+    for (int position = 0; position < 200'000 && !HasFailure(); ++chunks) position += run(position);
+    EXPECT_LT(chunks, 200'000 / 1024);
+    EXPECT_EQ(sizer.Rows(100'000), 8192) << "A prompt that runs alone is not cut.";
+  }
 }
 
 TEST(ChunkSizer, SharedChunksRecoverFromAHiccup) {
   ChunkSizer sizer(1, 8192, 8192, std::chrono::hours(1));
   sizer.Observe(ChunkTiming(0, 8192, 0, Seconds(8192, 0)));
   sizer.Observe(ChunkTiming(0, 1000, 0, 4));
-  EXPECT_EQ(sizer.SharedRows(0), ChunkSizer::kLeastRows);
-  for (int i = 0; i < 4; ++i) sizer.Observe(ChunkTiming(0, sizer.SharedRows(0), 0, Seconds(sizer.SharedRows(0), 0)));
-  EXPECT_GT(sizer.SharedRows(0), 4000);
+  EXPECT_EQ(sizer.SharedRows(0), ChunkSizer::kLeastSharedRows);
+  sizer.Observe(ChunkTiming(0, ChunkSizer::kLeastSharedRows, 0, Seconds(ChunkSizer::kLeastSharedRows, 0)));
+  EXPECT_GE(sizer.SharedRows(0), 2 * ChunkSizer::kLeastSharedRows);
 }
 
 TEST(ChunkSizer, SharedChunksStayEfficientOnSlowGpusAndInLongPipelines) {
   for (const auto& [stages, seconds] : {std::pair{1, 4.0}, {8, 0.187}}) {
     ChunkSizer sizer(stages, 8192, 8192, kStallTimeout);
-    for (int stage = 0; stage < stages; ++stage) sizer.Observe(ChunkTiming(stage, 8192, 0, seconds));
-    EXPECT_NEAR(sizer.SharedRows(0), 1.25 * ChunkSizer::kEfficientRows, ChunkSizer::kLeastRows);
+    const auto prefill = [&](auto rows_at) {
+      double total = 0;
+      for (int position = 0; position < 98'304;) {
+        const int rows = std::min(rows_at(position), 98'304 - position);
+        const double took = seconds * (1500 + rows * (1 + position / 1e6)) / (1500 + 8192);
+        for (int stage = 0; stage < stages; ++stage) sizer.Observe(ChunkTiming(stage, rows, position, took));
+        position += rows;
+        total += took;
+      }
+      return total;
+    };
+    const double alone = prefill([&](int position) { return sizer.Rows(position); });
+    EXPECT_LT(prefill([&](int position) { return sizer.SharedRows(position); }), 1.2 * alone);
+    EXPECT_EQ(sizer.SharedRows(0), ChunkSizer::kEfficientRows);
   }
 }
 

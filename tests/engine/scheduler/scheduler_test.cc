@@ -28,8 +28,9 @@ class Simulation {
         ADD_FAILURE() << "Gave up after " << turn << " turns.";
         break;
       }
-      if (clients_.size() < kRequests && (is_calm_ ? scheduler_.Stats().waiting == 0 : Draw(0, 3) == 0)) Submit();
-      if (!clients_.empty() && Draw(0, 60) == 0) Cancel(Draw(0, static_cast<int>(clients_.size()) - 1));
+      if (clients_.size() < kRequests && Draw(0, 3) == 0) Submit();
+      if (!clients_.empty() && Draw(0, capacity_.host_pages > 0 ? 300 : 60) == 0)
+        Cancel(Draw(0, static_cast<int>(clients_.size()) - 1));
       const std::optional<Step> step = scheduler_.Plan();
       if (step) CheckOrder(*step);
       EXPECT_TRUE(step || !in_flight_.empty() || scheduler_.IsIdle());
@@ -65,10 +66,13 @@ class Simulation {
     capacity.chain = 1 + capacity.drafts;
     capacity.rows = capacity.Samples() + (Draw(0, 1) == 0 ? Draw(0, 5) : Draw(0, 150));
     if (Draw(0, 5) == 0) capacity.shard = {.ranks = 2, .context_ranks = 2};
-    capacity.pages = capacity.ContextPages() + Draw(0, 3);
     capacity.prefix_caching = Draw(0, 2) > 0;
+    if (capacity.prefix_caching && Draw(0, 1) == 0) {
+      capacity.host_pages = Draw(2, 16);
+      capacity.context *= 2;  // So that prompts have several full pages.
+    }
+    capacity.pages = capacity.ContextPages() + Draw(0, 3);
     capacity.exact_rows = Draw(1, 64);
-    if (capacity.prefix_caching && Draw(0, 2) > 0) capacity.host_pages = Draw(2, 12);
     return capacity;
   }
 
@@ -215,7 +219,6 @@ class Simulation {
   int stages_;
   Capacity capacity_ = DrawCapacity();
   size_t depth_ = Draw(0, 3);
-  bool is_calm_ = capacity_.host_pages > 0 && Draw(0, 2) > 0;  // Prompts can then go on from earlier answers.
   SchedulingOptions scheduling_ = DrawScheduling();
   Scheduler scheduler_{capacity_, {.adaptive = depth_ % 2 == 0}, stages_, scheduling_};
   SimulatedDevice device_{capacity_, random_};

@@ -118,7 +118,7 @@ TEST_F(Turns, ChunksAreCutOnlyWhileOthersWait) {
   Add(1, 3000, 10);
   EXPECT_EQ(Advance(), (Shares{{1, 3000}}));
   Add(2, 3000);
-  EXPECT_EQ(Advance(), (Shares{{1, 1}, {2, 960}}));
+  EXPECT_EQ(Advance(), (Shares{{1, 1}, {2, 1024}}));
 }
 
 TEST_F(Turns, PrioritiesCountOnlyUnderTheirPolicy) {

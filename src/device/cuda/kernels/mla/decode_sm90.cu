@@ -395,7 +395,7 @@ class SplitBlock {
 
 // The grid is [head groups, splits or runs, rows].
 template <int kHeads, bool kWholeRun>
-__global__ __launch_bounds__(kThreads, kHeads <= 16 && !kWholeRun
+__global__ __launch_bounds__(kThreads, kHeads <= 16
                                            ? 3
                                            : 1) void MlaDecodeKernel(const __grid_constant__ MlaDecodeParams params) {
 #if WINNOW_HOPPER
@@ -482,7 +482,7 @@ void Launch(Stream& stream, const MlaDecodeParams& params) {
 void LaunchMlaDecode(Stream& stream, const MlaDecodeParams& params) {
   const int heads = params.kernel.block_heads;
   if (params.kernel.whole_runs) {
-    (heads == 16 ? Launch<16, true> : heads == 32 ? Launch<32, true> : Launch<64, true>)(stream, params);
+    (heads == 32 ? Launch<32, true> : Launch<64, true>)(stream, params);
   } else {
     (heads == 16 ? Launch<16, false> : heads == 32 ? Launch<32, false> : Launch<64, false>)(stream, params);
   }
