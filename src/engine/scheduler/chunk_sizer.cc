@@ -15,8 +15,10 @@ constexpr double kBudgetShare = 0.25;
 constexpr unsigned kFirstDoubling = 4096;
 
 constexpr int kStretch = 4096;
-// A row is taken to cost twice as much at this position as at the start. That is the steepest that has been seen.
-constexpr double kDoubleCostPosition = 8192;
+// A row costs more the later it comes. These are where it costs twice as much as at the start: by the steepest growth,
+// which is that of the first few chunks, and by the growth from there on.
+constexpr double kSteepestDoubling = 8 << 10;
+constexpr double kUsualDoubling = 64 << 10;
 // Attention gives each multiprocessor 8 rows at a time, so a few more than a multiple of this would leave most idle.
 constexpr int kWaveRows = 1024;
 
@@ -52,11 +54,14 @@ double ChunkSizer::FittingRows(int middle) const {
     if (stage.paces.empty()) continue;
     const auto later = stage.paces.upper_bound(middle / kStretch);
     const Pace& pace = (later == stage.paces.begin() ? later : std::prev(later))->second;
-    const double growth = std::max((kDoubleCostPosition + middle) / (kDoubleCostPosition + pace.position), 1.0);
+    const auto row_milliseconds = [&](double doubling) {
+      return pace.row_milliseconds * std::max((doubling + middle) / (doubling + pace.position), 1.0);
+    };
     const double for_rows = kSharedMilliseconds / static_cast<double>(stages_.size()) - stage.decode_milliseconds -
                             kFixedRows * stage.best_row_milliseconds;
     const double efficient = (kEfficientRows + kWaveRows / 2.0) * stage.best_row_milliseconds;
-    rows = std::min(rows, std::max(for_rows / growth, efficient) / pace.row_milliseconds);
+    rows = std::min(
+        rows, std::max(for_rows / row_milliseconds(kSteepestDoubling), efficient / row_milliseconds(kUsualDoubling)));
   }
   return rows;
 }
