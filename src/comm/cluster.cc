@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <csignal>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -12,6 +11,7 @@
 #include "base/channel.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/signals.h"
 #include "base/stall_timer.h"
 #include "comm/endpoint.h"
 #include "comm/header.h"
@@ -33,13 +33,6 @@ struct Outgoing {
   Header header;
   std::string body;  // Of kEnd, the failure, if any.
 };
-
-// ZeroMQ's calls fail when a signal interrupts them.
-void BlockSignals() {
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);
-}
 
 }  // namespace
 

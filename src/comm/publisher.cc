@@ -15,6 +15,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/signals.h"
 
 namespace winnow {
 namespace {
@@ -76,6 +77,7 @@ class Publisher::Sockets {
 
   // A request is the number of the first message that is wanted. The answer ends with the number -1.
   void ServeReplays() try {
+    BlockSignals();
     for (;;) {
       std::vector<zmq::message_t> frames;
       std::ignore = zmq::recv_multipart(replays_, std::back_inserter(frames));

@@ -25,7 +25,7 @@ class Publisher {
   explicit Publisher(const PublisherOptions& options);
   ~Publisher();
 
-  // One thread calls it at a time. It never waits for a subscriber.
+  // One thread calls it at a time, with signals blocked. It never waits for a subscriber.
   void Send(std::string payload);
 
  private:

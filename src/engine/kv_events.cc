@@ -4,12 +4,14 @@
 
 #include <chrono>
 #include <cstring>
+#include <exception>
 #include <span>
 #include <string>
 #include <utility>
 
 #include "base/log.h"
 #include "base/random.h"
+#include "base/signals.h"
 
 namespace winnow {
 namespace {
@@ -17,11 +19,13 @@ namespace {
 using Message = nlohmann::ordered_json;
 
 // A batch is [time, events, data-parallel rank], in MessagePack.
-std::string Pack(Message events) {
+void Send(Publisher& publisher, Message events) try {
   const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
   std::string bytes;
   Message::to_msgpack(Message::array({now.count(), std::move(events), 0}), bytes);
-  return bytes;
+  publisher.Send(std::move(bytes));
+} catch (const std::exception& error) {
+  LogWarning("Some KV events were not published: {}", error.what());
 }
 
 struct Encoder {
@@ -73,11 +77,12 @@ struct Encoder {
 KvEventPublisher::KvEventPublisher(const PublisherOptions& options, const Capacity& capacity, uint64_t key)
     : publisher_(options) {
   LogInfo("KV events, which hold the tokens of prompts and answers, are published on {}", options.endpoint);
-  publisher_.Send(Pack(Message::array({{{"type", "AllBlocksCleared"}}})));
   const Encoder encode{capacity.PageTokens(), capacity.Drafting().cache_depends_on_next_token, key};
   thread_ = std::jthread([this, encode] {
+    BlockSignals();
     try {
-      for (;;) publisher_.Send(Pack(encode(batches_.Pop())));
+      Send(publisher_, Message::array({{{"type", "AllBlocksCleared"}}}));
+      for (;;) Send(publisher_, encode(batches_.Pop()));
     } catch (const Closed&) {
       return;
     }

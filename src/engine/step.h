@@ -79,7 +79,7 @@ struct Step {
   std::vector<Entry> entries;  // Chains first.
   int position_bound = 0;      // Above every position that the step may reach, drafting included.
   DraftPlan draft_plan;
-  bool split_off = false;  // It has the chains and the short prompts of a mixed step, whose other chunks are the next.
+  bool split_off = false;  // It has the chains or the short prompts of a mixed step, whose other chunks are the next.
 
   bool IsDecodeOnly() const { return entries.back().IsChain(); }
   int PrefillRows() const {

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/numeric.h"
+#include "base/packer.h"
 #include "device/device.h"
 
 namespace winnow {
@@ -17,7 +17,8 @@ class Arena {
 
   // Only counts: every array is null.
   Arena() = default;
-  Arena(Buffer buffer, size_t bytes) : buffer_(std::move(buffer)), capacity_(bytes) {}
+  Arena(Buffer buffer, size_t bytes)
+      : buffer_(std::move(buffer)), capacity_(bytes), packer_(buffer_.get(), kAlignment) {}
 
   template <typename Layout>
   static size_t Measure(const Layout& layout) {
@@ -38,18 +39,17 @@ class Arena {
   // Its contents are undefined.
   template <typename T>
   T* Take(size_t count) {
-    const size_t offset = std::exchange(used_, used_ + RoundUp(count * sizeof(T), kAlignment));
-    if (buffer_ == nullptr) return nullptr;
-    WINNOW_CHECK(used_ <= capacity_);
-    return reinterpret_cast<T*>(buffer_.get() + offset);
+    T* const array = packer_.Take<T>(count);
+    WINNOW_CHECK(buffer_ == nullptr || used() <= capacity_);
+    return array;
   }
 
-  size_t used() const { return used_; }
+  size_t used() const { return packer_.used(); }
 
  private:
   Buffer buffer_{nullptr, nullptr};
   size_t capacity_ = 0;
-  size_t used_ = 0;
+  Packer packer_{nullptr, kAlignment};
 };
 
 }  // namespace winnow

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 import zmq
 
-from harness import MODEL, PATIENCE, THREE_DRAFTS, winnow
+from harness import DEVICE, MODEL, PATIENCE, THREE_DRAFTS, winnow
 
 PAGE = 64
 PROMPTS = [random.Random(seed).choices(range(1000), k=3 * PAGE + 8) for seed in range(4)]
@@ -129,3 +129,10 @@ def test_a_router_that_follows_the_events_foresees_every_hit(serve, context, tmp
 def test_events_are_off_unless_they_are_enabled():
     result = winnow("plan", MODEL, "--device", "cpu", "--kv-events-config.topic", "a")
     assert "--kv-events-config has no effect" in result.stderr
+
+
+def test_verify_publishes_none_for_the_line_of_a_server(tmp_path):
+    config = json.dumps({"enable_kv_cache_events": True, "endpoint": f"ipc://{tmp_path}/no/such/folder"})
+    flags = ("--max-tokens", "1", "--hf-overrides.num_hidden_layers", "1", "--report", tmp_path / "report.json")
+    result = winnow("verify", MODEL, *DEVICE, *flags, "--kv-events-config", config)
+    assert result.returncode == 0, result.stderr

@@ -91,6 +91,7 @@ Json ToJson(const Trial& trial) {
   return {{"device", trial.device},
           {"pipeline_parallel_size", options.pipeline_parallel_size},
           {"tensor_parallel_size", options.tensor_parallel_size},
+          {"decode_context_parallel_size", options.decode_context_parallel_size},
           {"device_ids", RankGpus(options)},
           {"layer_partition", OrNull(options.layer_partition)},
           {"cuda_capability", OrNull(options.device.cuda_capability)},
@@ -137,9 +138,10 @@ Json ToJson(const Verification& result, const std::vector<Request>& requests) {
 
 void PrintSetup(const char* name, const Trial& trial) {
   const EngineOptions& options = trial.options;
-  fmt::print("{:<11}{:.1f} tokens/s: -pp {}, -tp {}, {} drafts, {}, on {}\n", name, trial.tokens_per_second,
-             options.pipeline_parallel_size, options.tensor_parallel_size, options.num_speculative_tokens,
-             IsEager(options) ? "eager" : "graphs", trial.device);
+  const int dcp = options.decode_context_parallel_size;
+  fmt::print("{:<11}{:.1f} tokens/s: -pp {}, -tp {}{}, {} drafts, {}, on {}\n", name, trial.tokens_per_second,
+             options.pipeline_parallel_size, options.tensor_parallel_size, dcp > 1 ? fmt::format(", -dcp {}", dcp) : "",
+             options.num_speculative_tokens, IsEager(options) ? "eager" : "graphs", trial.device);
 }
 
 void Print(const Verification& result, const std::vector<Request>& requests) {
@@ -191,6 +193,7 @@ class VerifySetup : public Command {
 
   void Run() override {
     if (server_.cluster.hosts > 1) throw Error("--nnodes is {}, but verify runs on one host", server_.cluster.hosts);
+    options_.engine.kv_events.reset();  // A router would take them for those of the server.
     source_.Locate(options_);
     Json report = {{"version", WINNOW_VERSION}, {"model", options_.root}, {"agrees", false}};
     Write(report);  // First, so that a bad path does not waste the runs.

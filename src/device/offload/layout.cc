@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/packer.h"
 #include "device/cuda/matrix_layout.h"
 
 namespace winnow {
@@ -9,15 +10,9 @@ namespace offload {
 namespace {
 
 constexpr size_t kBatchBytes = size_t{256} << 20;
+constexpr size_t kAlignment = 256;
 
-template <typename T>
-T* Take(std::byte* memory, size_t& used, size_t count = 1) {
-  T* array = memory != nullptr ? reinterpret_cast<T*>(memory + used) : nullptr;
-  used += RoundUp<size_t>(count * sizeof(T), 256);
-  return array;
-}
-
-Operands TakeOperands(const OffloadSetup& setup, std::byte* memory, size_t& used) {
+Operands TakeOperands(const OffloadSetup& setup, Packer& packer) {
   const size_t rows = std::min(setup.rows, kMaxExactRows);
   const size_t choices = rows * setup.experts_per_token;
   size_t cols = 0;
@@ -26,7 +21,7 @@ Operands TakeOperands(const OffloadSetup& setup, std::byte* memory, size_t& used
     cols = std::max({cols, rows * gate_up.cols, choices * down.cols});
     outputs = std::max({outputs, choices * gate_up.rows, choices * down.rows});
   }
-  return {Take<std::byte>(memory, used, cols * sizeof(float)), Take<float>(memory, used, outputs)};
+  return {packer.Take<std::byte>(cols * sizeof(float)), packer.Take<float>(outputs)};
 }
 
 }  // namespace
@@ -64,12 +59,13 @@ GpuLayout::GpuLayout(const OffloadSetup& setup, std::byte* memory) {
     staging_bytes = std::max(staging_bytes, repacked);
     ring_batch_bytes = std::max(ring_batch_bytes, HostBytes(layer) / layer.down.count * batch);
   }
-  counters = Take<Counters>(memory, bytes);
-  work = Take<WorkList>(memory, bytes);
-  operands = TakeOperands(setup, memory, bytes);
-  staging = Take<std::byte>(memory, bytes, staging_bytes);
-  for (std::byte*& batch : ring) batch = Take<std::byte>(memory, bytes, ring_batch_bytes);
-  workspace_bytes = bytes;
+  Packer packer(memory, kAlignment);
+  counters = packer.Take<Counters>();
+  work = packer.Take<WorkList>();
+  operands = TakeOperands(setup, packer);
+  staging = packer.Take<std::byte>(staging_bytes);
+  for (std::byte*& batch : ring) batch = packer.Take<std::byte>(ring_batch_bytes);
+  workspace_bytes = bytes = packer.used();
 
   const size_t cache_bytes = std::min(setup.cache_bytes, expert_bytes);
   for (const MatrixShape& shape : MatricesOf(setup)) {
@@ -81,8 +77,10 @@ GpuLayout::GpuLayout(const OffloadSetup& setup, std::byte* memory) {
 }
 
 PinnedLayout::PinnedLayout(const OffloadSetup& setup, std::byte* memory) {
-  mailbox = Take<Mailbox>(memory, bytes);
-  operands = TakeOperands(setup, memory, bytes);
+  Packer packer(memory, kAlignment);
+  mailbox = packer.Take<Mailbox>();
+  operands = TakeOperands(setup, packer);
+  bytes = packer.used();
 }
 
 }  // namespace offload

@@ -103,6 +103,7 @@ EngineOptions Plainest(EngineOptions options, int context) {
   options.num_speculative_tokens = 0;
   options.speculation = {};
   options.enable_prefix_caching = false;
+  options.kv_offloading_bytes = 0;
   options.enforce_eager = true;
   options.max_model_len = context;
   const Checkpoint checkpoint = OpenCheckpoint(options);

@@ -29,6 +29,8 @@ class PageSwapper {
 
   // Every rank calls it before each step.
   void Apply(const SlotChanges& changes);
+  // For all the copies so far.
+  void MakeDeviceWait();
 
  private:
   // One direction.
@@ -50,7 +52,6 @@ class PageSwapper {
 
   void Swap(std::span<const PageSwap> swaps);
   void RunRound(std::span<const PageSwap> swaps);
-  void MakeDeviceWait();
   bool Stores(const PageSwap& swap) const { return swap.store_to >= 0 && swap.store_to % replicas_ == replica_; }
 
   Device& device_;

@@ -5,30 +5,13 @@
 #include <utility>
 
 #include "base/numeric.h"
+#include "base/packer.h"
 #include "engine/spec/verifier.h"
 
 namespace winnow {
 namespace {
 
-// Lays arrays end to end in a block.
-class Packer {
- public:
-  explicit Packer(std::byte* block) : block_(block) {}
-
-  template <typename T>
-  T* Take(size_t count) {
-    const size_t offset = std::exchange(used_, used_ + RoundUp(count * sizeof(T), kAlignment));
-    return block_ == nullptr ? nullptr : reinterpret_cast<T*>(block_ + offset);
-  }
-
-  size_t used() const { return used_; }
-
- private:
-  static constexpr size_t kAlignment = 16;
-
-  std::byte* block_;
-  size_t used_ = 0;
-};
+constexpr size_t kTableAlignment = 16;
 
 // The device lists the alternatives in order of id.
 Logprobs ReadLogprobs(const TokenLogprob* line, int alternatives) {
@@ -58,7 +41,7 @@ StepSize StepSize::Largest(const Capacity& capacity) {
 }
 
 StepInputs::StepInputs(std::byte* block, const StepSize& size) {
-  Packer packer(block);
+  Packer packer(block, kTableAlignment);
   rows = {.count = size.rows,
           .slot = packer.Take<int32_t>(size.rows + 1),
           .position = packer.Take<int32_t>(size.rows),
@@ -107,7 +90,7 @@ StepOutputs::StepOutputs(std::byte* block, const StepSize& size, const Capacity&
     : run_count(size.runs),
       draft_count(VerifierFor(capacity).PassesInStep(capacity.drafts)),
       stride(1 + capacity.top_logprobs) {
-  Packer packer(block);
+  Packer packer(block, kTableAlignment);
   drafts = packer.Take<int32_t>(static_cast<size_t>(draft_count) * size.runs);
   emitted = packer.Take<int32_t>(size.runs);
   samples = packer.Take<int32_t>(size.samples);
@@ -149,7 +132,7 @@ std::vector<Outcome> StepOutputs::Read(const Step& step) const {
 }
 
 StepMasks::StepMasks(std::byte* block, const StepSize& size, size_t words) {
-  Packer packer(block);
+  Packer packer(block, kTableAlignment);
   index = packer.Take<int32_t>(size.samples);
   bits = packer.Take<uint32_t>(words);
   bytes = packer.used();

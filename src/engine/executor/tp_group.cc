@@ -60,6 +60,7 @@ void TpGroup::Follow(int rank, Member& member) {
     try {
       for (;;) member.orders.Pop()(member);
     } catch (const Closed&) {
+      if (member.swapper) member.swapper->MakeDeviceWait();  // Its host pages may be another rank's to free.
       member.device->Synchronize();
     }
   } catch (const std::exception& error) {

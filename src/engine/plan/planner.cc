@@ -249,7 +249,8 @@ MemoryPlan Planner::PlanLongest(const Setup& setup) {
   const int longest = asked.value_or(std::min(positions, Capacity::kMaxSize));
   const OffloadOptions& offload = setup.options.offload;
   const auto suits = [&](const MemoryPlan& plan) {
-    return plan.Fits() && (!offload.IsOn() || LeavesRoomForExperts(offload, plan));
+    // Without offloaded experts, the context has no bearing on host memory.
+    return offload.IsOn() ? plan.Fits() && LeavesRoomForExperts(offload, plan) : !FindShortfall(plan);
   };
   MemoryPlan plan = PlanContext(setup, longest);
   if (asked || (setup.options.SetsCacheSize() ? plan.Fits() : suits(plan))) return plan;

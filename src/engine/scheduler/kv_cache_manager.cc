@@ -45,6 +45,11 @@ int KvCacheManager::FollowPrefix(Job& job, int most_loads) {
   return loads;
 }
 
+std::optional<std::pair<Prefix, std::string>> KvCacheManager::NextPage(const Job& job) const {
+  std::optional<std::string> text = capacity_.prefix_caching ? PageText(job, job.published) : std::nullopt;
+  return text ? std::optional(std::pair(job.prefix, std::move(*text))) : std::nullopt;
+}
+
 void KvCacheManager::Grow(Job& job, int pages) {
   for (const int32_t page : pool_.Take(std::max(pages - job.PageCount(), 0))) Add(job, page);
 }
@@ -81,11 +86,15 @@ std::optional<std::string> KvCacheManager::PageText(const Job& job, int page) co
 }
 
 // One row at least must run, and so must all that are still to give prompt logprobs.
-PagePool::Block* KvCacheManager::Find(const Job& job, int page, Prefix before) {
+int KvCacheManager::SharablePages(const Job& job) const {
   const Sequence& sequence = job.sequence;
   int usable = capacity_.prefix_caching ? std::min(sequence.Length(), sequence.limit()) - 1 : 0;
   if (job.scored_until < sequence.ScoredRows()) usable = std::min(usable, job.scored_until);
-  return page < usable / capacity_.PageTokens() ? pool_.Find(before, PageText(job, page).value()) : nullptr;
+  return usable / capacity_.PageTokens();
+}
+
+PagePool::Block* KvCacheManager::Find(const Job& job, int page, Prefix before) {
+  return page < SharablePages(job) ? pool_.Find(before, PageText(job, page).value()) : nullptr;
 }
 
 std::vector<PagePool::Block*> KvCacheManager::FindAll(const Job& job) {

@@ -3,6 +3,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "engine/capacity.h"
@@ -32,6 +33,10 @@ class KvCacheManager {
   // For a job that has had no chunk: takes the pages that it finds next, and up to `most_loads` from host memory.
   // Returns how many it loaded.
   int FollowPrefix(Job& job, int most_loads);
+  // Stands for the text up to the end of the next page that the job would publish, if there is one.
+  std::optional<std::pair<Prefix, std::string>> NextPage(const Job& job) const;
+  // Whether it could take that page from another job instead.
+  bool CanShareNextPage(const Job& job) const { return job.admission && job.published < SharablePages(job); }
   // Brings its pages up to `pages`, from its reservation first.
   void Grow(Job& job, int pages);
   // Offers others the job's pages that are full, or will be after the steps in flight.
@@ -46,6 +51,7 @@ class KvCacheManager {
  private:
   int PrefillPages(const Job& job) const { return capacity_.PagesFor(job.Reach(1 + capacity_.Lookahead())); }
   std::optional<std::string> PageText(const Job& job, int page) const;
+  int SharablePages(const Job& job) const;
   PagePool::Block* Find(const Job& job, int page, Prefix before);
   std::vector<PagePool::Block*> FindAll(const Job& job);
   void Add(Job& job, int32_t page);

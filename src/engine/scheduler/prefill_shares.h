@@ -10,7 +10,8 @@ namespace winnow {
 struct PendingPrefill {
   int32_t priority = 0;
   int remaining = 0;
-  int step_rows = 0;  // So many of its rows would fill the step. Later rows take longer, so that differs.
+  int step_rows = 0;      // So many of its rows would fill the step. Later rows take longer, so that differs.
+  bool is_short = false;  // Its first token should not wait for a full chunk of another prompt.
 
   // Only a much shorter prompt may. Like ones gain nothing by sharing, and may have pages in common to wait for.
   bool Overtakes(const PendingPrefill& first) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include "base/error.h"
@@ -15,6 +16,9 @@ namespace {
 // a prefill takes far longer over its tokens than they take to load.
 constexpr int kLoadsInStep = 256;
 constexpr int kRowsForEachLoad = 4;
+
+// A row that decodes costs about as much as so many of a prefill, since it shares its keys with no other.
+constexpr int kRowsForEachDecodeRow = 8;
 
 int RowsOf(const Step& step) { return StepSize::Of(step).rows; }
 
@@ -131,7 +135,7 @@ bool Scheduler::TryAdmit(Job& job, bool starved) {
   if (job.steps_in_flight > 0 || (job.sequence.IsMasked() && job.sequence.masks().Await().rows == 0)) return false;
   const bool outranks = !running_.empty() && job.order.first < running_.back()->order.first;
   // A long prompt takes a while to look up, so that is not repeated while nothing changes.
-  if (!outranks && (starved || free_slots_.empty() || job.refused_at == cache_.Available())) return false;
+  if (job.refused_at == cache_.Available() || (!outranks && (starved || free_slots_.empty()))) return false;
   if (outranks) MakeRoom(job, cache_.Needs(job));
   job.refused_at = cache_.Needs(job) > cache_.Available() ? cache_.Available() : -1;
   if (job.refused_at >= 0 || free_slots_.empty()) return false;
@@ -148,7 +152,10 @@ bool Scheduler::TryAdmit(Job& job, bool starved) {
 }
 
 void Scheduler::MakeRoom(const Job& job, int pages) {
-  while (!running_.empty() && job.order.first < running_.back()->order.first &&
+  const auto yields = [&](const Job* other) { return job.order.first < other->order.first; };
+  int most = cache_.Available() + cache_.Draining();
+  for (const Job* other : running_) most += yields(other) ? other->PageCount() + other->reserved : 0;
+  while (most >= pages && !running_.empty() && yields(running_.back()) &&
          (std::ssize(running_) == capacity_.slots || cache_.Available() + cache_.Draining() < pages)) {
     Preempt(*running_.back());
   }
@@ -156,29 +163,37 @@ void Scheduler::MakeRoom(const Job& job, int pages) {
 
 Step Scheduler::PlanPrefill(Step& step) {
   Step chunks{.draft_plan = step.draft_plan};
-  if (RowsOf(step) == capacity_.rows) return chunks;
-  const std::vector<Job*> jobs = ReadyPrompts(!step.entries.empty());
-  const std::vector<PendingPrefill> prompts = Describe(jobs, RowsOf(step));
+  const int decode_rows = RowsOf(step);
+  if (decode_rows == capacity_.rows) return chunks;
+  const std::vector<Job*> jobs = ReadyPrompts(/*others_run=*/decode_rows > 0 || in_flight_.all > 0);
+  const std::vector<PendingPrefill> prompts = Describe(jobs, decode_rows);
   const int threshold = scheduling_.long_prefill_token_threshold;
   const std::vector<int> rows = SharePrefill(prompts, threshold > 0 ? threshold : capacity_.rows);
+  // While others decode, the chunks before a short prompt have been short too, and another step is not worth its cost.
+  int early_rows = capacity_.rows > capacity_.exact_rows && DecodingCount() == 0 ? capacity_.exact_rows : 0;
   for (size_t i = 0; i < jobs.size(); ++i) {
-    if (rows[i] == 0) continue;
-    const bool is_short = capacity_.rows > capacity_.exact_rows && rows[i] == prompts[i].remaining &&
-                          prompts[i].Overtakes(prompts.front()) && RowsOf(step) + rows[i] <= capacity_.exact_rows;
-    PlanChunk(*jobs[i], rows[i], is_short ? step : chunks);
+    const bool goes_early = prompts[i].is_short && rows[i] == prompts[i].remaining && rows[i] <= early_rows;
+    if (rows[i] > 0) PlanChunk(*jobs[i], rows[i], goes_early ? step : chunks);
+    early_rows -= goes_early ? rows[i] : 0;
   }
   return chunks;
 }
 
-// A prompt loads its pages beside the others' steps, unless there are none.
-std::vector<Job*> Scheduler::ReadyPrompts(bool step_has_rows) {
+// A prompt waits for a page that an earlier one is about to fill. It loads its pages beside the others' steps, unless
+// there are none.
+std::vector<Job*> Scheduler::ReadyPrompts(bool others_run) {
   std::vector<Job*> jobs;
+  std::set<std::pair<Prefix, std::string>> coming;
   for (Job* job : running_) {
     if (job->admission) cache_.FollowPrefix(*job, 0);
-    if (job->IsPrefilling() && !job->loading) jobs.push_back(job);
+    if (!job->IsPrefilling() || job->loading) continue;
+    auto next = cache_.NextPage(*job);
+    if (next && cache_.CanShareNextPage(*job) && coming.contains(*next)) continue;
+    if (next && (jobs.empty() || !job->admission)) coming.insert(std::move(*next));
+    jobs.push_back(job);
   }
   const auto loading = std::ranges::find(running_, true, &Job::loading);
-  if (step_has_rows || !jobs.empty() || loading == running_.end()) return jobs;
+  if (others_run || !jobs.empty() || loading == running_.end()) return jobs;
   cache_.FollowPrefix(**loading, capacity_.pages);
   return {*loading};
 }
@@ -186,12 +201,15 @@ std::vector<Job*> Scheduler::ReadyPrompts(bool step_has_rows) {
 std::vector<PendingPrefill> Scheduler::Describe(std::span<Job* const> jobs, int decode_rows) const {
   std::vector<PendingPrefill> prompts;
   int64_t pending = 0;
-  bool others_wait = DecodingCount() > 0;
+  int longest = 0;
   for (const Job* job : jobs) {
     prompts.push_back({.priority = job->order.first, .remaining = job->prefill_end - job->prefilled});
     pending += prompts.back().remaining;
-    others_wait = others_wait || prompts.back().Overtakes(prompts.front());
+    longest = std::max(longest, prompts.back().remaining);
   }
+  for (PendingPrefill& prompt : prompts) prompt.is_short = prompt.Overtakes({prompts.front().priority, longest});
+
+  const bool others_wait = DecodingCount() > 0 || std::ranges::any_of(prompts, &PendingPrefill::is_short);
   // With offloaded experts, a large step streams every one of them, which takes about as long as two small steps even
   // on a slow CPU, and no longer for more rows. The limit is a constant, since the two round differently.
   const int small = kMaxExactRows - decode_rows;
@@ -199,9 +217,11 @@ std::vector<PendingPrefill> Scheduler::Describe(std::span<Job* const> jobs, int 
   const int budget = std::min(capacity_.rows - decode_rows, stays_small ? small : capacity_.rows);
   for (size_t i = 0; i < jobs.size(); ++i) {
     const int position = jobs[i]->prefilled;
-    const bool is_shared = others_wait && !capacity_.offloads;
-    prompts[i].step_rows =
-        std::min(budget, is_shared ? chunk_sizer_.SharedRows(position) : chunk_sizer_.Rows(position));
+    prompts[i].step_rows = std::min(budget, chunk_sizer_.Rows(position));
+    if (!others_wait || capacity_.offloads) continue;
+    // However long decoding takes, prefill gets about as much of the time.
+    const int shared = std::max(chunk_sizer_.SharedRows(position), kRowsForEachDecodeRow * decode_rows);
+    prompts[i].step_rows = std::min(prompts[i].step_rows, shared);
   }
   return prompts;
 }

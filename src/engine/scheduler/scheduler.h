@@ -37,7 +37,7 @@ struct Delivery {
 // Its Verifier says which sequences decode in a step, and with which rows.
 //
 // A few decode rows never share a step with so much prefill that they could be rounded differently: they go first, as
-// a step of their own, and short prompts go with them.
+// a step of their own. So do short prompts, if nothing decodes.
 class Scheduler {
  public:
   // With more decode rows, a step of their own would cost too much.
@@ -98,13 +98,13 @@ class Scheduler {
   // `starved` means that decoding is waiting for pages.
   void Admit(bool starved);
   bool TryAdmit(Job& job, bool starved);
-  // Preempts jobs of a lower priority until those that drain will leave it a slot and so many pages.
+  // Preempts jobs of a lower priority until those that drain will leave it a slot and so many pages, if they can.
   void MakeRoom(const Job& job, int pages);
 
   // Adds chunks to `step`, which has the decode rows, and returns those that may have to be a step of their own.
   Step PlanPrefill(Step& step);
   // The running jobs that can have a chunk.
-  std::vector<Job*> ReadyPrompts(bool step_has_rows);
+  std::vector<Job*> ReadyPrompts(bool others_run);
   std::vector<PendingPrefill> Describe(std::span<Job* const> jobs, int decode_rows) const;
   void PlanChunk(Job& job, int rows, Step& step);
   void Start(Job& job, Step& step);

@@ -206,3 +206,24 @@ def test_each_gpu_may_have_its_own_capability():
     assert "different generations" in winnow("plan", *rig, "8.0,9.0", "-tp", "2").stderr
     assert "describes 2 GPUs, but --cuda-capability lists 3" in winnow("plan", *rig, "8.0,9.0,9.0").stderr
     assert "compute capability such as 8.0" in winnow("plan", *rig, "8.0,").stderr
+
+
+TEAM = ("bench/glm-5.2-fp8", "--gpus", "8x139GiB", "-tp", "8", "--kv-cache-dtype", "fp8")
+
+
+def test_ranks_that_divide_the_cache_hold_millions_of_tokens():
+    report = plan(*TEAM, "-dcp", "8", "--speculative-config.num_speculative_tokens", "5")
+    assert report["cache_tokens"] >= 4_000_000
+    assert report["cache_bytes_per_token"] == 53_940 + 788
+    assert "-dcp 8" in check_remedies(*TEAM, "--max-model-len", "1M")
+
+
+def test_a_host_tier_that_would_swap_is_refused_without_shortening_the_context():
+    report = plan(*TEAM, "--kv-offloading-size", "100", "--host-memory", "64GiB")
+    assert "of KV cache needs" in report["shortfall"]
+    assert report["max_model_len"] > 500_000
+    assert any(
+        change.startswith("--kv-offloading-size 6") for change in check_remedies(*TEAM, "--kv-offloading-size", "100")
+    )
+    fitting = plan(*TEAM, "--kv-offloading-size", "10", "--host-memory", "64GiB")
+    assert 10 * GIB / 53_940 - 64 < fitting["host_cache_tokens"] <= 10 * GIB / 53_940

@@ -76,11 +76,14 @@ TEST_F(Turns, AShortPromptSharesTheNextStepWithTwoLongOnes) {
 TEST_F(Turns, OnAGpuItGoesFirstInAStepThatIsExact) {
   Capacity capacity = kRoomy;
   capacity.exact_rows = kMaxExactRows;
-  Start(capacity);
-  Add(1, 4000);
-  Add(2, 16);
-  EXPECT_EQ(Advance(), (Shares{{2, 16}}));
-  EXPECT_EQ(Advance(), (Shares{{1, 496}}));
+  for (const int priority : {0, -1}) {
+    outputs_.clear();
+    Start(capacity, kByPriority);
+    Add(1, 4000);
+    Add(2, 16, 1, priority);
+    EXPECT_EQ(Advance(), (Shares{{2, 16}}));
+    EXPECT_EQ(Advance(), (Shares{{1, 496}}));
+  }
 }
 
 TEST_F(Turns, ALongPromptKeepsHalfOfEachStep) {
@@ -103,6 +106,16 @@ TEST_F(Turns, LikePromptsGoInOrderAndShareTheirPages) {
   EXPECT_LE(scheduler_->Stats().prefilled_tokens, 1900 + 2 * 512);
 }
 
+TEST_F(Turns, APromptWaitsForThePagesThatAnotherIsFilling) {
+  for (const int threshold : {0, 128}) {
+    outputs_.clear();
+    Start(kRoomy, {.long_prefill_token_threshold = threshold});
+    for (RequestId id = 0; const int length : {2500, 1025, 1025}) Add(++id, length, 1, 0, /*text=*/7);
+    Finish();
+    EXPECT_EQ(scheduler_->Stats().prefix_hits, 2 * 1024);
+  }
+}
+
 TEST_F(Turns, TheThresholdLeavesTheRestOfAStepToTheNext) {
   Start(kRoomy, {.long_prefill_token_threshold = 200});
   for (RequestId id = 1; id <= 4; ++id) Add(id, 1000);
@@ -119,6 +132,16 @@ TEST_F(Turns, ChunksAreCutOnlyWhileOthersWait) {
   EXPECT_EQ(Advance(), (Shares{{1, 3000}}));
   Add(2, 3000);
   EXPECT_EQ(Advance(), (Shares{{1, 1}, {2, 1024}}));
+}
+
+TEST_F(Turns, HeavyDecodingLeavesPrefillItsShare) {
+  Start({.slots = 201, .rows = 3000, .context = 4096, .pages = 300});
+  for (RequestId id = 1; id <= 200; ++id) Add(id, 1, 10);
+  Advance();
+  scheduler_->Observe({.rows = 3000, .milliseconds = 30, .prefill_position = 0});
+  scheduler_->Observe({.rows = 700, .milliseconds = 400, .prefill_position = 0});  // Mostly decoding.
+  Add(201, 3000);
+  EXPECT_EQ(Advance()[201], 8 * 200);
 }
 
 TEST_F(Turns, PrioritiesCountOnlyUnderTheirPolicy) {
@@ -148,6 +171,16 @@ TEST_F(Turns, AnUrgentRequestPreemptsOnlyAsManyAsItMust) {
     Finish();
     EXPECT_EQ(scheduler_->Stats().preemptions, 1);
   }
+}
+
+TEST_F(Turns, NoneIsPreemptedIfThatCannotMakeRoom) {
+  Start({.slots = 4, .rows = 1024, .context = 512, .pages = 10}, kByPriority);
+  Add(1, 300, 5);
+  Add(2, 10, 5, /*priority=*/1);
+  Advance();
+  Add(3, 400);
+  Finish();
+  EXPECT_EQ(scheduler_->Stats().preemptions, 0);
 }
 
 TEST_F(Turns, UnderDcpManyDecodeRowsLeaveALargeChunkItsOwnStep) {
@@ -194,6 +227,13 @@ TEST_F(HostTurns, APromptLoadsBesideOthersStepsAndHoldsNoneUp) {
   const EngineStats stats = scheduler_->Stats();
   EXPECT_EQ(stats.prefix_hits + stats.host_hits, kLength - 1);
   EXPECT_GT(stats.host_hits, (kPages - 30) * kPageTokens);
+}
+
+TEST_F(HostTurns, NorDoesItHoldUpAStepInFlight) {
+  Add(3, 1, 1);
+  const std::optional<Step> in_flight = scheduler_->Plan();
+  Add(4, kLength, 1, 0, /*text=*/1);
+  EXPECT_TRUE(in_flight && !scheduler_->Plan());
 }
 
 TEST_F(HostTurns, APromptThatIsAloneLoadsAtOnce) {
