@@ -155,7 +155,7 @@ class Replay {
     const auto seconds = [&](size_t percent) { return first_tokens_[first_tokens_.size() * percent / 100] / 1e3; };
     const EngineStats stats = scheduler_.Stats();
     fmt::print(
-        "{:<34}{:>10}{:>9.1f}%{:>9.2f}{:>9.2f}{:>11.1f}{:>9.1f}\n", name, plan_.CacheTokens() + plan_.HostCacheTokens(),
+        "{:<34}{:>10}{:>9.1f}%{:>9.2f}{:>9.2f}{:>11.1f}{:>9.1f}\n", name, plan_.CacheTokens(),
         100 * static_cast<double>(stats.prefix_hits + stats.host_hits) / static_cast<double>(stats.prefix_queries),
         seconds(50), seconds(99), 1e3 * static_cast<double>(stats.generation_tokens) / decode_ms_, now_ / 60e3);
   }
@@ -230,7 +230,7 @@ void Project(const std::string& name, const std::string& layout, EngineOptions o
 
 // Run it from the repository's root.
 int main() try {
-  fmt::print("{:<34}{:>10}{:>10}{:>9}{:>9}{:>11}{:>9}\n", "", "Tokens", "Hit rate", "TTFT, s", "P99, s", "Tokens/s",
+  fmt::print("{:<34}{:>10}{:>10}{:>9}{:>9}{:>11}{:>9}\n", "", "On GPUs", "Hit rate", "TTFT, s", "P99, s", "Tokens/s",
              "Minutes");
   winnow::Project("-tp 8", "tp", {.tensor_parallel_size = 8});
   winnow::Project("-tp 8 -dcp 8", "dcp", {.tensor_parallel_size = 8, .decode_context_parallel_size = 8});

@@ -89,7 +89,7 @@ def main() -> None:
         parser.error(f"there is no {options.winnow}; ./run --version builds it")
 
     blocks = (options.tokens + STREAM_TOKENS) // 64 + 2
-    cache = f"--kv-cache-dtype fp8 --num-gpu-blocks-override {blocks} --kv-offloading-size {options.tokens / 8192}"
+    cache = f"--kv-cache-dtype fp8 --num-gpu-blocks-override {blocks} --kv-offloading-size {options.tokens / 4096}"
     model = [*(model or RANK), "--skip-tokenizer-init", *cache.split()]
     token_bytes = json.loads(run(options.winnow, "plan", *model, "--json"))["cache_bytes_per_token"]
     with serve(options.winnow, model) as url:

@@ -27,8 +27,8 @@ def changed(arguments, change):
     arguments = list(arguments)
     for part in change.split(" and "):
         count, size = arguments[arguments.index("--gpus") + 1].split("x")
-        if found := re.fullmatch(r"-pp (\d+) on \1 GPUs", part):
-            arguments += ["-pp", found[1], "--gpus", f"{found[1]}x{size}"]
+        if found := re.fullmatch(r"-pp (\d+) on (\d+) GPUs", part):
+            arguments += ["-pp", found[1], "--gpus", f"{found[2]}x{size}"]
         elif found := re.match(r"(\d+) GiB of free GPU memory", part):
             arguments += ["--gpus", f"{count}x{found[1]}GiB"]
         elif found := re.match(r"(\d+) GiB of free host memory", part):

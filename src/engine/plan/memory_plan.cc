@@ -94,7 +94,7 @@ std::vector<std::string> MemoryPlan::Report() const {
                               capacity.context));
   if (capacity.swaps) {
     lines.push_back(
-        fmt::format("Host     {} more tokens, in {} of host memory", HostCacheTokens(), Bytes(HostCacheBytes())));
+        fmt::format("Host     {} tokens, in {} of host memory", HostCacheTokens(), Bytes(HostCacheBytes())));
   }
   lines.push_back(fmt::format("Step     up to {} tokens of {} sequences; drafts: {}", capacity.rows, capacity.slots,
                               capacity.drafts));

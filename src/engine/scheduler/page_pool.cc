@@ -91,6 +91,7 @@ Prefix PagePool::Publish(int32_t page, Prefix before, const std::string& text) {
   if (is_new) block = {.prefix = ++last_prefix_, .key = &entry->first};
   if (block.page >= 0) return block.prefix;
   Attach(block, page);
+  if (WritesThrough()) filling_.emplace_back(page, block.prefix);
   if (block.host_page >= 0) Detach(block, /*on_host=*/true);  // It was computed again, and may have rounded otherwise.
   return block.prefix;
 }
@@ -124,15 +125,20 @@ int32_t PagePool::Store(Block& block) {
 void PagePool::StoreAhead(int count) {
   // With too little host memory, these would evict one another in every step.
   int left = std::min(count, static_cast<int>(host_pages_.size()) / 2) - static_cast<int>(blank_.size());
-  for (auto page = kept_.begin(); page != kept_.end() && left > 0; ++page, --left) {
-    if (const int32_t to = Store(*pages_[*page].block); to >= 0) swaps_.push_back({.page = *page, .store_to = to});
+  for (auto page = kept_.begin(); page != kept_.end() && left > 0; ++page, --left) StoreInPlace(*page);
+  for (const auto& [page, prefix] : std::exchange(filled_, std::exchange(filling_, {}))) {
+    if (pages_[page].block != nullptr && pages_[page].block->prefix == prefix) StoreInPlace(page);
   }
+}
+
+void PagePool::StoreInPlace(int32_t page) {
+  if (const int32_t to = Store(*pages_[page].block); to >= 0) swaps_.push_back({.page = page, .store_to = to});
 }
 
 std::vector<PageSwap> PagePool::TakeSwaps() {
   // A copy of what is on the device again is the first to go. Any earlier, a store would have to wait for the load.
   for (const PageSwap& swap : swaps_) {
-    if (swap.load_from < 0) continue;
+    if (swap.load_from < 0 || WritesThrough()) continue;
     const HostPage& loaded = host_pages_[swap.load_from];
     if (loaded.block != nullptr && loaded.block->page == swap.page)
       stored_.splice(stored_.begin(), stored_, loaded.place);

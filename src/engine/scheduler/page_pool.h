@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "engine/step.h"
@@ -27,6 +28,9 @@ struct CacheEvent {
 // The cache's pages, and who holds them. A full page can be published under its text, and is then shared by all that
 // find it. When the last lets go it is kept for reuse, until there is no other page to take. Then it moves to host
 // memory, if there is any, where the same index finds it. Each tier evicts what was used least recently.
+//
+// Host memory that is several times the size of the cache is written through: it gets each page once that is full, so
+// that a load has the bus to itself. A smaller one is kept for what the device no longer holds.
 //
 // Of the other free pages, the last one returned is the first taken, so a cache with little load touches little memory.
 class PagePool {
@@ -62,7 +66,8 @@ class PagePool {
 
   // Makes it the last to be evicted from host memory, if it is there.
   void Touch(const Block& block);
-  // Stores the next so many pages that would be taken, so that taking them will need no swap.
+  // Stores the next so many pages that would be taken, so that taking them will need no swap. If it writes through,
+  // it also stores those published before the last call: the step that fills the later ones has not run yet.
   void StoreAhead(int count);
   // The copies that the calls since the last one need, in order.
   std::vector<PageSwap> TakeSwaps();
@@ -89,7 +94,11 @@ class PagePool {
     Queue::iterator place;  // In `stored_`, if it has a block.
   };
 
+  static constexpr size_t kWriteThroughRatio = 4;
+
+  bool WritesThrough() const { return host_pages_.size() >= kWriteThroughRatio * pages_.size(); }
   PageSwap TakePage();
+  void StoreInPlace(int32_t page);
   // Returns the host page to copy it to, or -1 if it needs no copy.
   int32_t Store(Block& block);
   void Attach(Block& block, int32_t page);
@@ -105,6 +114,8 @@ class PagePool {
   std::vector<int32_t> blank_on_host_;
   Queue stored_;
   std::vector<PageSwap> swaps_;
+  // To be written through: those published since StoreAhead was last called, and in the time before that.
+  std::vector<std::pair<int32_t, Prefix>> filling_, filled_;
 
   std::unordered_map<std::string, Block> blocks_;
   Prefix last_prefix_ = kEmptyPrefix;

@@ -20,6 +20,12 @@ constexpr int kRowsForEachLoad = 4;
 // A row that decodes costs about as much as so many of a prefill, since it shares its keys with no other.
 constexpr int kRowsForEachDecodeRow = 8;
 
+void Enqueue(Job& job, std::deque<Job*>& queue) {
+  queue.insert(std::ranges::upper_bound(queue, job.order, {}, &Job::order), &job);
+}
+
+void Dequeue(Job& job, std::deque<Job*>& queue) { queue.erase(std::ranges::find(queue, &job)); }
+
 int RowsOf(const Step& step) { return StepSize::Of(step).rows; }
 
 void Merge(Step& step, Step later) {
@@ -49,7 +55,7 @@ Scheduler::Scheduler(const Capacity& capacity, const SpeculationOptions& specula
 void Scheduler::Add(RequestId id, Sequence sequence) {
   const std::pair order(scheduling_.policy == SchedulingPolicy::kPriority ? sequence.priority() : 0, ++arrivals_);
   Job& job = jobs_.emplace(id, Job{.id = id, .sequence = std::move(sequence), .order = order}).first->second;
-  Enqueue(job, Status::kWaiting);
+  Enqueue(job, waiting_);
   if (job.sequence.NeedsNoRows()) Deliver(job, {.finish_reason = FinishReason::kLength});
 }
 
@@ -110,10 +116,6 @@ bool Scheduler::PlanDecode(Step& step) {
   return owed > 0;
 }
 
-int Scheduler::DecodingCount() const {
-  return static_cast<int>(std::ranges::count(running_, false, &Job::IsPrefilling));
-}
-
 bool Scheduler::TryGrow(Job& job, int reach, int& owed) {
   const int missing = capacity_.PagesFor(reach) - job.PageCount();
   if (missing <= 0) return true;
@@ -140,8 +142,10 @@ bool Scheduler::TryAdmit(Job& job, bool starved) {
   job.refused_at = cache_.Needs(job) > cache_.Available() ? cache_.Available() : -1;
   if (job.refused_at >= 0 || free_slots_.empty()) return false;
 
-  waiting_.erase(std::ranges::find(waiting_, &job));
-  Enqueue(job, Status::kRunning);
+  Dequeue(job, waiting_);
+  Enqueue(job, running_);
+  Enqueue(job, prefilling_);
+  job.status = Status::kRunning;
   job.slot = free_slots_.back();
   free_slots_.pop_back();
   owners_[job.slot] = &job;
@@ -184,16 +188,16 @@ Step Scheduler::PlanPrefill(Step& step) {
 std::vector<Job*> Scheduler::ReadyPrompts(bool others_run) {
   std::vector<Job*> jobs;
   std::set<std::pair<Prefix, std::string>> coming;
-  for (Job* job : running_) {
+  for (Job* job : prefilling_) {
     if (job->admission) cache_.FollowPrefix(*job, 0);
-    if (!job->IsPrefilling() || job->loading) continue;
+    if (job->loading) continue;
     auto next = cache_.NextPage(*job);
     if (next && cache_.CanShareNextPage(*job) && coming.contains(*next)) continue;
     if (next && (jobs.empty() || !job->admission)) coming.insert(std::move(*next));
     jobs.push_back(job);
   }
-  const auto loading = std::ranges::find(running_, true, &Job::loading);
-  if (others_run || !jobs.empty() || loading == running_.end()) return jobs;
+  const auto loading = std::ranges::find(prefilling_, true, &Job::loading);
+  if (others_run || !jobs.empty() || loading == prefilling_.end()) return jobs;
   cache_.FollowPrefix(**loading, capacity_.pages);
   return {*loading};
 }
@@ -236,7 +240,9 @@ void Scheduler::PlanChunk(Job& job, int rows, Step& step) {
   job.prefilled = end;
   job.scored_until = std::max(job.scored_until, end);
   cache_.Publish(job);
-  if (!job.IsPrefilling() && !waiting_.empty()) waiting_.front()->refused_at = -1;  // It may share these pages.
+  if (job.IsPrefilling()) return;
+  Dequeue(job, prefilling_);
+  if (!waiting_.empty()) waiting_.front()->refused_at = -1;  // It may share these pages.
 }
 
 void Scheduler::Start(Job& job, Step& step) {
@@ -252,7 +258,7 @@ void Scheduler::Start(Job& job, Step& step) {
 void Scheduler::PlanBackgroundSwaps(Step& step) {
   if (capacity_.host_pages == 0) return;
   int loads = kLoadsInStep + step.PrefillRows() / kRowsForEachLoad;
-  for (Job* job : running_) {
+  for (Job* job : prefilling_) {
     if (job->loading) loads -= cache_.FollowPrefix(*job, loads);
   }
   pool().StoreAhead(capacity_.PagesFor(capacity_.rows) + static_cast<int>(running_.size()));  // For the next step.
@@ -304,16 +310,10 @@ void Scheduler::Retire(const Step& step) {
   }
 }
 
-void Scheduler::Enqueue(Job& job, Status status) {
-  std::deque<Job*>& queue = status == Status::kRunning ? running_ : waiting_;
-  queue.insert(std::ranges::upper_bound(queue, job.order, {}, &Job::order), &job);
-  job.status = status;
-}
-
 void Scheduler::Preempt(Job& job) {
   if (!job.admission) stats_.OnPreemption();
   Leave(job, Status::kWaiting);
-  Enqueue(job, Status::kWaiting);
+  Enqueue(job, waiting_);
 }
 
 void Scheduler::Deliver(Job& job, Update update) {
@@ -328,10 +328,11 @@ void Scheduler::Deliver(Job& job, Update update) {
 }
 
 void Scheduler::Leave(Job& job, Status status) {
-  if (job.status == Status::kRunning) cache_.Drain(job);
+  const bool runs = job.status == Status::kRunning;
+  if (runs) cache_.Drain(job);
+  if (runs && job.IsPrefilling()) Dequeue(job, prefilling_);
+  Dequeue(job, runs ? running_ : waiting_);
   job.admission.reset();
-  std::deque<Job*>& queue = job.status == Status::kRunning ? running_ : waiting_;
-  queue.erase(std::ranges::find(queue, &job));
   job.status = status;
   ReleaseIfDrained(job);
 }
@@ -354,9 +355,9 @@ bool Scheduler::MayRest() const {
 
 EngineStats Scheduler::Stats() const {
   const double usage = 1 - static_cast<double>(cache_.Available()) / capacity_.pages;
-  const auto running =
-      static_cast<int>(std::ranges::count_if(running_, [](const Job* job) { return !job->admission; }));
-  return stats_.Snapshot(running, static_cast<int>(running_.size() + waiting_.size()) - running, usage);
+  const auto unstarted = std::ranges::count_if(prefilling_, [](const Job* job) { return job->admission.has_value(); });
+  return stats_.Snapshot(static_cast<int>(running_.size() - unstarted), static_cast<int>(waiting_.size() + unstarted),
+                         usage);
 }
 
 void Scheduler::CheckIntegrity(const std::deque<Step>& in_flight) const {
@@ -377,6 +378,8 @@ void Scheduler::CheckIntegrity(const std::deque<Step>& in_flight) const {
   for (const auto& [id, job] : jobs_) {
     WINNOW_CHECK(std::ranges::count(running_, &job) == (job.status == Status::kRunning ? 1 : 0));
     WINNOW_CHECK(std::ranges::count(waiting_, &job) == (job.status == Status::kWaiting ? 1 : 0));
+    WINNOW_CHECK(std::ranges::count(prefilling_, &job) ==
+                 (job.status == Status::kRunning && job.IsPrefilling() ? 1 : 0));
     if (job.status != Status::kRunning && job.steps_in_flight == 0) {
       WINNOW_CHECK(job.status == Status::kWaiting && job.slot < 0 && job.pages.empty());
       continue;
@@ -387,7 +390,8 @@ void Scheduler::CheckIntegrity(const std::deque<Step>& in_flight) const {
   }
   const auto is_one = [](int owners) { return owners == 1; };
   WINNOW_CHECK(std::ranges::all_of(slot_owners, is_one));
-  for (const auto* queue : {&running_, &waiting_}) WINNOW_CHECK(std::ranges::is_sorted(*queue, {}, &Job::order));
+  for (const auto* queue : {&waiting_, &running_, &prefilling_})
+    WINNOW_CHECK(std::ranges::is_sorted(*queue, {}, &Job::order));
   cache_.CheckIntegrity(holders);
 }
 

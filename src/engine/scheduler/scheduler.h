@@ -90,7 +90,7 @@ class Scheduler {
 
   // Adds the decoding sequences. Returns whether one is left waiting for pages.
   bool PlanDecode(Step& step);
-  int DecodingCount() const;
+  int DecodingCount() const { return static_cast<int>(running_.size() - prefilling_.size()); }
   // Gets the job pages for `reach` tokens, if need be from later ones. Earlier ones are waiting for `owed` pages, and
   // if this one must wait too, it adds to them.
   bool TryGrow(Job& job, int reach, int& owed);
@@ -112,7 +112,6 @@ class Scheduler {
   void PlanBackgroundSwaps(Step& step);
   static void Enter(Job& job, Entry entry, int reach, Step& step);
 
-  void Enqueue(Job& job, Status status);
   void Preempt(Job& job);
   void Deliver(Job& job, Update update);
   // Takes the job out of its queue. The reference is void afterwards if the job has ended.
@@ -134,8 +133,10 @@ class Scheduler {
 
   std::unordered_map<RequestId, Job> jobs_;
   uint64_t arrivals_ = 0;
-  std::deque<Job*> running_;  // Both are by Job::order.
+  // These are by Job::order.
   std::deque<Job*> waiting_;
+  std::deque<Job*> running_;
+  std::deque<Job*> prefilling_;  // Those of the running jobs that do not decode yet.
 
   std::vector<Delivery> deliveries_;
   StatsCounter stats_;

@@ -68,7 +68,7 @@ class Simulation {
     if (Draw(0, 5) == 0) capacity.shard = {.ranks = 2, .context_ranks = 2};
     capacity.prefix_caching = Draw(0, 2) > 0;
     if (capacity.prefix_caching && Draw(0, 1) == 0) {
-      capacity.host_pages = Draw(2, 16);
+      capacity.host_pages = Draw(0, 1) == 0 ? Draw(2, 16) : Draw(16, 48);
       capacity.context *= 2;  // So that prompts have several full pages.
     }
     capacity.pages = capacity.ContextPages() + Draw(0, 3);
@@ -101,9 +101,10 @@ class Simulation {
                     .ignore_eos = Draw(0, 1) == 0};
     for (int32_t& token : request.prompt) token = Draw(0, kSimulatedVocabulary - 1);
     const int newest = static_cast<int>(clients_.size()) - 1;
-    const int oldest = std::max(newest - 1 - capacity_.host_pages / 2, 0);  // The cache is too small to keep more.
+    const int oldest =
+        std::max(newest - 1 - std::min(capacity_.host_pages, 16) / 2, 0);  // The cache is too small to keep more.
     if (!clients_.empty() && Draw(0, 2) > 0)
-      Continue(clients_[Draw(oldest, std::max(oldest, newest - capacity_.host_pages / 4))], request);
+      Continue(clients_[Draw(oldest, std::max(oldest, newest - std::min(capacity_.host_pages, 16) / 4))], request);
     request.max_tokens = Draw(0, 6) == 0 ? 0 : Draw(0, capacity_.context - static_cast<int>(request.prompt.size()));
     if (Draw(0, 3) == 0) request.prompt_logprobs = 0;
     request.priority = Draw(-1, 1);

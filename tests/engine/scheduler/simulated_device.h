@@ -64,7 +64,9 @@ class SimulatedDevice {
     Swap(step.changes.swaps);
     Swap(step.changes.background_swaps);
     busy_.clear();
-    for (const PageSwap& swap : step.changes.background_swaps) busy_.insert(swap.page);
+    for (const PageSwap& swap : step.changes.background_swaps) {
+      if (swap.load_from >= 0) busy_.insert(swap.page);
+    }
     if (capacity_.stages > 1) return RunStages(step);
     std::vector<Outcome> outcomes;
     for (const Entry& entry : step.entries) {
@@ -87,7 +89,7 @@ class SimulatedDevice {
   int32_t& Cell(const Slot& slot, int position) {
     EXPECT_LT(position, bound_);
     const int32_t page = slot.pages.at(position / capacity_.PageTokens());
-    EXPECT_FALSE(busy_.contains(page)) << "It is being swapped beside this step.";
+    EXPECT_FALSE(busy_.contains(page)) << "It is being loaded beside this step.";
     return cache_.at(page)[position % capacity_.PageTokens()];
   }
 

@@ -192,6 +192,20 @@ TEST_F(Turns, UnderDcpManyDecodeRowsLeaveALargeChunkItsOwnStep) {
   EXPECT_EQ(Advance(), (Shares{{41, 400}}));
 }
 
+TEST_F(Turns, OnlyAmpleHostMemoryIsWrittenThrough) {
+  for (const int host_pages : {159, 160}) {
+    outputs_.clear();
+    Start({.slots = 1, .rows = 512, .context = 2560, .pages = 40, .prefix_caching = true, .host_pages = host_pages});
+    for (RequestId id = 1; id <= 2; ++id) Add(id, 2500, 3, 0, /*text=*/static_cast<int>(id));
+    Finish();
+    Add(3, 2500, 1, 0, /*text=*/1);
+    EXPECT_EQ(Advance(), (Shares{{3, 2500 % kPageTokens}}));
+    const auto stores =
+        std::ranges::count_if(step_.changes.swaps, [](const PageSwap& swap) { return swap.store_to >= 0; });
+    EXPECT_EQ(stores == 0, host_pages == 160) << stores << " stores";
+  }
+}
+
 // The cache holds one long prompt, and host memory both.
 class HostTurns : public Turns {
  protected:
