@@ -1,5 +1,7 @@
 #include "engine/plan/offloading.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "base/units.h"

@@ -35,6 +35,7 @@ TEST_P(PageSwaps, GiveWhatTheyGiveInOrderOnRanksThatShareHostPages) {
   const Buffer host = devices[0]->AllocatePinned(kHostPages * kPieces * kPieceBytes);
   std::fill_n(host.get(), kHostPages * kPieces * kPieceBytes, std::byte{0});
   std::vector<Buffer> caches;
+  caches.reserve(devices.size());
   for (Device* device : devices) caches.push_back(device->Allocate(kPieces * kPages * kPieceBytes));
   const Group group = ConnectGroup(devices, {.timeout = std::chrono::minutes(10), .shared_gpus = true});
   const auto piece = [&](int rank, size_t index, int page) {
