@@ -241,6 +241,14 @@ JsonObject JsonObject::Shortened(std::string_view key, size_t size) const {
   return Own(std::move(copy), document_->source);
 }
 
+JsonObject JsonObject::Flattened(std::string_view key) const {
+  const auto inner = Find<JsonObject>(key);
+  if (!inner) return *this;
+  Json merged = inner->json();
+  merged.update(*object_);
+  return Parse(DumpJson(merged), document_->source);
+}
+
 JsonObject JsonObject::Child(const Json& object, std::string path) const {
   JsonObject child(object, std::move(path));
   child.document_ = document_;

@@ -57,6 +57,8 @@ class JsonObject {
   // Copies of those: with each key of `changes` in place of its own; with a list or string cut to at most `size` items.
   JsonObject Overridden(const JsonObject& changes) const;
   JsonObject Shortened(std::string_view key, size_t size) const;
+  // A copy with the members of the object at `key`, if there is one, beside its own, which take precedence.
+  JsonObject Flattened(std::string_view key) const;
 
   const Json& json() const { return *object_; }
   std::string Path(std::string_view key) const;

@@ -126,8 +126,8 @@ StoredMatrix Checkpoint::ReadMatrix(const Module& module) const {
 
 std::vector<float> Checkpoint::ReadVector(const Module& module) const {
   const std::vector<float> whole = SourceOf(module).files.value().tensors().at(module.name).ToFloats();
-  const auto first = whole.begin() + module.HeldRows().first;
-  return {first, first + module.HeldRows().count};
+  const auto first = whole.begin() + ptrdiff_t{module.HeldRows().first} * module.cols;
+  return {first, first + ptrdiff_t{module.HeldRows().count} * module.cols};
 }
 
 const Checkpoint::Source& Checkpoint::SourceOf(const Module& module) const {
@@ -199,7 +199,9 @@ bool Checkpoint::IsUnused(const Tensor& tensor) const {
 
 TensorInfo Checkpoint::DescribeVector(const Module& module) const {
   const bool is_float = module.kind == ModuleKind::kRouterBias || config_.float_norms;
-  return {module.name, is_float ? "F32" : "BF16", {module.rows}};
+  TensorInfo info{module.name, is_float ? "F32" : "BF16", {module.rows}};
+  if (module.cols > 1) info.shape.push_back(module.cols);
+  return info;
 }
 
 }  // namespace winnow

@@ -18,6 +18,7 @@ using Strings = std::vector<std::string>;
 constexpr int kMaxWidth = 1 << 22;
 constexpr int kMaxHeadDim = 4096;
 constexpr int kMaxCount = 4096;
+constexpr int kMaxStreams = 64;
 constexpr int kMaxPositions = 1 << 30;
 
 double Positive(const JsonObject& json, const std::string& key, std::optional<double> fallback = std::nullopt) {
@@ -37,6 +38,7 @@ struct Family {
 
   bool dense = false;
   bool biased = false;
+  bool hybrid = false;  // Recurrent layers among sparse ones, beside a vision tower.
 
   bool index_rope_interleaved = true;
   int expert_groups = 1;
@@ -58,6 +60,9 @@ constexpr DraftRecipe kMimoDraft{.kind = {.attention = AttentionKind::kGqa},
 
 constexpr Family kFamilies[] = {
     {.model_type = "glm_moe_dsa", .draft = DraftRecipe{}},
+    {.model_type = "glm5_next",
+     .draft = DraftRecipe{.names = {.has_copies = false}, .zero_first_embedding = true},
+     .hybrid = true},
     {.model_type = "deepseek_v32",
      .float_norms = true,
      .draft = DraftRecipe{},
@@ -220,10 +225,10 @@ void ReadSparseDecoder(const JsonObject& json, const Family& family, Architectur
   config.q_rank = json.GetInt("q_lora_rank", 1, kMaxWidth);
   config.latent_dim = json.GetInt("kv_lora_rank", 1, kMaxHeadDim);
   config.nope_dim = json.GetInt("qk_nope_head_dim", 1, kMaxHeadDim);
-  config.rope_dim =
-      json.GetInt("qk_rope_head_dim", 1, kMaxHeadDim);  // Never head_dim, whose meaning varies by release.
   config.value_dim = json.GetInt("v_head_dim", 1, kMaxHeadDim);
-  config.rope_theta = ReadRopeTheta(json);
+  // Never head_dim, whose meaning varies by release.
+  config.rope_dim = json.GetInt("qk_rope_head_dim", family.hybrid ? 0 : 1, family.hybrid ? 0 : kMaxHeadDim);
+  if (config.rope_dim > 0) config.rope_theta = ReadRopeTheta(json);
   config.rope_interleaved = json.Find<bool>("rope_interleave").value_or(true);
 
   config.index_heads = json.GetInt("index_n_heads", 1, kMaxCount);
@@ -241,6 +246,36 @@ void ReadSparseDecoder(const JsonObject& json, const Family& family, Architectur
   config.shared_experts = json.GetInt("n_shared_experts", 0, 256);
   config.normalize_routing = json.Get<bool>("norm_topk_prob");
   config.routing_scale = static_cast<float>(Positive(json, "routed_scaling_factor"));
+}
+
+KdaConfig ReadKda(const JsonObject& json) {
+  const auto bound = json.Get<float>("gate_lower_bound");
+  if (bound >= 0) throw json.Refusal("gate_lower_bound", "it must be negative");
+  return {.heads = json.GetInt("num_heads", 1, kMaxCount),
+          .head_dim = json.GetInt("head_dim", 1, kMaxHeadDim),
+          .conv_taps = json.GetInt("short_conv_kernel_size", 1, kMaxCount),
+          .least_log_decay = bound};
+}
+
+// What GLM-5.3-Flash adds to a sparse decoder.
+void ReadHybridDecoder(const JsonObject& json, Architecture& config) {
+  for (const char* key : {"mhc", "index_kpool_compress", "index_kpool_always_select_tail"}) Expect(json, key, true);
+  config.prefix = "model.language_model.";
+  config.streams = {.count = json.GetInt("hc_mult", 2, kMaxStreams),
+                    .sinkhorn_iterations = json.GetInt("hc_sinkhorn_iters", 1, kMaxCount),
+                    .epsilon = static_cast<float>(Positive(json, "hc_eps"))};
+  config.swiglu_limit = static_cast<float>(Positive(json, "swiglu_limit"));
+  config.index_pool = json.GetInt("index_kpool", 2, kMaxCount);
+  if (config.index_top_k % config.index_pool != 0) {
+    throw json.Refusal("index_topk", fmt::format("it must be a multiple of index_kpool = {}", config.index_pool));
+  }
+  config.kda = ReadKda(json.Get<JsonObject>("linear_attn_config"));
+  const std::vector<bool> recurrent = PerLayer(json, "layer_types", json.Get<Strings>("layer_types"),
+                                               config.LayerCount(), "linear_attention", "deepseek_sparse_attention");
+  for (int layer = 0; LayerKind & kind : config.layers) {
+    if (recurrent[layer++]) kind = {.attention = AttentionKind::kKda, .ffn = kind.ffn};
+    if (kind.ReusesSelection()) throw json.Refusal("indexer_types", "every sparse layer must have its own indexer");
+  }
 }
 
 void ReadDenseDecoder(const JsonObject& json, const Family& family, Architecture& config) {
@@ -286,6 +321,7 @@ Architecture ReadArchitecture(const JsonObject& json, const Family& family) {
       .draft = family.draft.value_or(kMimoDraft),  // Those without one are its relatives.
   };
   (family.dense ? ReadDenseDecoder : ReadSparseDecoder)(json, family, config);
+  if (family.hybrid) ReadHybridDecoder(json, config);
   return config;
 }
 
@@ -326,11 +362,13 @@ JsonObject ReadConfigJson(const std::filesystem::path& folder, std::string_view 
   std::error_code ignored;
   if (!is_directory(folder, ignored))
     throw Error("{} is not a folder; a model is a local folder with a config.json", folder.string());
-  JsonObject json = JsonObject::Read(folder / "config.json");
+  JsonObject json = JsonObject::Read(folder / "config.json").Flattened("text_config");
   if (overrides.empty()) return json;
-  const JsonObject changes = JsonObject::Parse(overrides, "--hf-overrides");
+  const JsonObject changes = JsonObject::Parse(overrides, "--hf-overrides").Flattened("text_config");
   const int layers = changes.GetInt("num_hidden_layers", 1, kMaxCount, kMaxCount);
-  for (const char* key : {"indexer_types", "index_topk_pattern", "mlp_layer_types"}) json = json.Shortened(key, layers);
+  for (const char* key : {"indexer_types", "index_topk_pattern", "mlp_layer_types", "layer_types"}) {
+    json = json.Shortened(key, layers);
+  }
   return json.Overridden(changes);
 }
 

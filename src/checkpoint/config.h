@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <limits>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -13,6 +14,7 @@ namespace winnow {
 enum class AttentionKind : uint8_t {
   kMla,  // Multi-head latent attention, over the keys that an indexer selects.
   kGqa,  // Grouped-query attention, over all keys.
+  kKda,  // Kimi Delta Attention, which is recurrent: it keeps a state for each sequence, and no keys.
 };
 
 enum class FfnKind : uint8_t { kDense, kMoe };
@@ -35,6 +37,24 @@ struct GqaConfig {
   bool biased = false;  // The query, key and value projections are.
 
   bool operator==(const GqaConfig&) const = default;
+};
+
+struct KdaConfig {
+  int heads = 0;
+  int head_dim = 0;
+  int conv_taps = 0;
+  float least_log_decay = 0;
+
+  bool operator==(const KdaConfig&) const = default;
+};
+
+// Manifold-constrained hyper-connections (mHC), which make several residual streams of one.
+struct StreamsConfig {
+  int count = 1;
+  int sinkhorn_iterations = 0;
+  float epsilon = 0;
+
+  bool operator==(const StreamsConfig&) const = default;
 };
 
 // The names of the MTP layer's own modules.
@@ -67,12 +87,15 @@ struct Architecture {
   int hidden = 0;
   int max_positions = 0;
   float norm_epsilon = 0;
-  std::vector<LayerKind> layers;  // Without the MTP layer.
-  int dropped_layers = 0;         // Those after them in the files, which --hf-overrides leaves out.
-  bool tied_head = false;         // The head is the embedding.
+  std::vector<LayerKind> layers;       // Without the MTP layer.
+  int dropped_layers = 0;              // Those after them in the files, which --hf-overrides leaves out.
+  bool tied_head = false;              // The head is the embedding.
+  StreamsConfig streams;               // The MTP layer has only one.
+  std::string_view prefix = "model.";  // Of every tensor's name but the head's.
 
   int heads = 0;
   GqaConfig gqa;
+  KdaConfig kda;
   int q_rank = 0;
   int latent_dim = 0;
   int nope_dim = 0;
@@ -85,8 +108,10 @@ struct Architecture {
   int index_heads = 0;
   int index_dim = 0;
   int index_top_k = 0;
+  int index_pool = 1;  // So many tokens share one indexer key.
   bool index_rope_interleaved = true;
 
+  float swiglu_limit = std::numeric_limits<float>::infinity();
   int dense_width = 0;
   int expert_width = 0;
   int experts = 0;
@@ -104,6 +129,10 @@ struct Architecture {
   int LayerCount() const { return static_cast<int>(layers.size()); }
   // The MTP layer has the index LayerCount().
   LayerKind Kind(int layer) const { return layer < LayerCount() ? layers[layer] : draft.kind; }
+  bool HasStreams(int layer) const { return streams.count > 1 && layer < LayerCount(); }
+  // Of a token's residual streams together, as they pass from layer to layer.
+  int ResidualWidth() const { return streams.count * hidden; }
+  bool IsRecurrent() const { return kda.heads > 0; }
   // Of the selection that a layer takes over from those before it. It is 0 if the layer takes none.
   int ReusedSelectionWidth(int layer) const { return Kind(layer).ReusesSelection() ? index_top_k : 0; }
 
@@ -129,7 +158,7 @@ class JsonObject;
 
 // These throw Error naming the file and the key, for a model that we cannot run exactly as for a malformed one.
 // `overrides` is --hf-overrides: empty, or a JSON object whose keys replace those of config.json. If it asks for fewer
-// layers, the lists with an entry for each follow.
+// layers, the lists with an entry for each follow. The keys of a multimodal model's text_config count as its own.
 JsonObject ReadConfigJson(const std::filesystem::path& folder, std::string_view overrides = {});
 ModelConfig ReadModelConfig(const std::filesystem::path& folder, std::string_view overrides = {});
 GenerationConfig ReadGenerationConfig(const std::filesystem::path& folder, std::string_view overrides = {});

@@ -95,7 +95,7 @@ const Layout& LayoutOf(Packing packing) {
 }
 
 std::string TensorName(const Module& module, const Part& part) {
-  return fmt::format("{}.{}", module.name, part.suffix);
+  return module.kind == ModuleKind::kBare ? module.name : fmt::format("{}.{}", module.name, part.suffix);
 }
 
 const Tensor* FindPart(const Module& module, const Part& part, const TensorFiles& files) {

@@ -8,10 +8,14 @@
 namespace winnow {
 namespace {
 
-std::string LayerPrefix(int layer) { return fmt::format("model.layers.{}.", layer); }
+std::string LayerPrefix(const Architecture& config, int layer) {
+  return fmt::format("{}layers.{}.", config.prefix, layer);
+}
 
 Module Linear(std::string name, int rows, int cols) { return {std::move(name), ModuleKind::kLinear, rows, cols}; }
 Module Plain(std::string name, int rows, int cols) { return {std::move(name), ModuleKind::kPlain, rows, cols}; }
+Module Bare(std::string name, int rows, int cols) { return {std::move(name), ModuleKind::kBare, rows, cols}; }
+Module Table(std::string name, int rows, int cols = 1) { return {std::move(name), ModuleKind::kBias, rows, cols}; }
 Module Norm(const std::string& name, int width) { return {name + ".weight", ModuleKind::kNorm, width}; }
 
 MlpModules DescribeMlp(const std::string& prefix, int width, int hidden) {
@@ -22,7 +26,7 @@ MlpModules DescribeMlp(const std::string& prefix, int width, int hidden) {
 
 // The MTP layer has the index LayerCount().
 std::string PrefixOf(const Architecture& config, int layer) {
-  return layer < config.LayerCount() ? LayerPrefix(layer) : DraftPrefix(config);
+  return layer < config.LayerCount() ? LayerPrefix(config, layer) : DraftPrefix(config);
 }
 
 Module OutputProjection(const Architecture& config, const std::string& prefix) {
@@ -30,11 +34,16 @@ Module OutputProjection(const Architecture& config, const std::string& prefix) {
 }
 
 IndexerModules DescribeIndexer(const Architecture& config, const std::string& prefix) {
-  return {.wq_b = Linear(prefix + "wq_b", config.index_heads * config.index_dim, config.q_rank),
-          .wk = Linear(prefix + "wk", config.index_dim, config.hidden),
-          .k_norm = Norm(prefix + "k_norm", config.index_dim),
-          .k_norm_bias = {prefix + "k_norm.bias", ModuleKind::kBias, config.index_dim},
-          .weights_proj = Plain(prefix + "weights_proj", config.index_heads, config.hidden)};
+  IndexerModules indexer{.wq_b = Linear(prefix + "wq_b", config.index_heads * config.index_dim, config.q_rank),
+                         .wk = Linear(prefix + "wk", config.index_dim, config.hidden),
+                         .k_norm = Norm(prefix + "k_norm", config.index_dim),
+                         .k_norm_bias = {prefix + "k_norm.bias", ModuleKind::kBias, config.index_dim},
+                         .weights_proj = Plain(prefix + "weights_proj", config.index_heads, config.hidden)};
+  if (config.index_pool > 1) {
+    indexer.pool = {.gate = Bare(prefix + "index_kpool_compress_gate", config.index_dim, config.hidden),
+                    .position_bias = Table(prefix + "index_kpool_compress_ape", config.index_pool, config.index_dim)};
+  }
+  return indexer;
 }
 
 void Append(const MlpModules& mlp, std::vector<Module>& list) { list.insert(list.end(), {mlp.gate, mlp.up, mlp.down}); }
@@ -49,6 +58,7 @@ void Append(const MlaModules& mla, std::vector<Module>& list) {
   list.insert(list.end(), {mla.q_a, mla.q_a_norm, mla.q_b, mla.kv_a, mla.kv_a_norm, mla.kv_b, mla.o});
   if (const auto& indexer = mla.indexer) {
     list.insert(list.end(), {indexer->wq_b, indexer->wk, indexer->k_norm, indexer->k_norm_bias, indexer->weights_proj});
+    if (indexer->pool) list.insert(list.end(), {indexer->pool->gate, indexer->pool->position_bias});
   }
 }
 
@@ -60,7 +70,19 @@ void Append(const GqaModules& gqa, std::vector<Module>& list) {
   list.push_back(gqa.o);
 }
 
+void Append(const KdaModules& kda, std::vector<Module>& list) {
+  list.insert(list.end(), kda.qkv.begin(), kda.qkv.end());
+  list.insert(list.end(), kda.convolutions.begin(), kda.convolutions.end());
+  list.insert(list.end(), {kda.decay_down, kda.decay_up, kda.decay_bias, kda.log_rate, kda.beta, kda.gate_down,
+                           kda.gate_up, kda.o_norm, kda.o});
+}
+
 void AppendLayer(const Architecture& config, int layer, std::vector<Module>& list) {
+  if (config.HasStreams(layer)) {
+    for (const auto& [mix, bias, scale] : DescribeHyperConnections(config, layer)) {
+      list.insert(list.end(), {mix, bias, scale});
+    }
+  }
   const NormModules norms = DescribeNorms(config, layer);
   list.push_back(norms.input);
   switch (config.Kind(layer).attention) {
@@ -69,6 +91,9 @@ void AppendLayer(const Architecture& config, int layer, std::vector<Module>& lis
       break;
     case AttentionKind::kGqa:
       Append(DescribeGqa(config, layer), list);
+      break;
+    case AttentionKind::kKda:
+      Append(DescribeKda(config, layer), list);
       break;
   }
   list.push_back(norms.post_attention);
@@ -95,29 +120,31 @@ bool IsAttentionScale(std::string_view name) {
 
 std::string DraftPrefix(const Architecture& config) {
   const std::string_view own = config.draft.names.prefix;
-  return own.empty() ? LayerPrefix(config.LayerCount() + config.dropped_layers) : std::string(own);
+  return own.empty() ? LayerPrefix(config, config.LayerCount() + config.dropped_layers) : std::string(own);
 }
 
 bool IsHarmless(std::string_view name, const Architecture& config) {
-  if (name.ends_with("rotary_emb.inv_freq") || IsAttentionScale(name)) return true;
+  if (name.starts_with("model.visual.") || name.ends_with("rotary_emb.inv_freq") || IsAttentionScale(name)) return true;
   for (int dropped = 0; dropped < config.dropped_layers; ++dropped) {
-    if (name.starts_with(LayerPrefix(config.LayerCount() + dropped))) return true;
+    if (name.starts_with(LayerPrefix(config, config.LayerCount() + dropped))) return true;
   }
   if (config.tied_head && name == "lm_head.weight") return true;
   for (const Module& copy : ListDraftCopies(config)) {
     if (name.starts_with(copy.name + ".")) return true;
   }
   for (int layer = 0; layer < config.LayerCount(); ++layer) {
-    if (config.layers[layer].ReusesSelection() && name.starts_with(LayerPrefix(layer) + "self_attn.indexer."))
+    if (config.layers[layer].ReusesSelection() && name.starts_with(LayerPrefix(config, layer) + "self_attn.indexer."))
       return true;
   }
   return false;
 }
 
 OuterModules DescribeOuter(const Architecture& config) {
-  return {.embedding = Plain("model.embed_tokens", config.vocabulary, config.hidden),
-          .final_norm = Norm("model.norm", config.hidden),
-          .head = Plain(config.tied_head ? "model.embed_tokens" : "lm_head", config.vocabulary, config.hidden)};
+  const std::string prefix(config.prefix);
+  const Module embedding = Plain(prefix + "embed_tokens", config.vocabulary, config.hidden);
+  return {.embedding = embedding,
+          .final_norm = Norm(prefix + "norm", config.hidden),
+          .head = config.tied_head ? embedding : Plain("lm_head", config.vocabulary, config.hidden)};
 }
 
 DraftModules DescribeDraft(const Architecture& config) {
@@ -160,6 +187,37 @@ GqaModules DescribeGqa(const Architecture& config, int layer) {
           .k = projection("k_proj", config.gqa.kv_heads),
           .v = projection("v_proj", config.gqa.kv_heads),
           .o = OutputProjection(config, prefix)};
+}
+
+KdaModules DescribeKda(const Architecture& config, int layer) {
+  const std::string prefix = PrefixOf(config, layer) + "self_attn.";
+  const KdaConfig& kda = config.kda;
+  const int channels = kda.heads * kda.head_dim;
+  const auto projection = [&](const char* name) { return Linear(prefix + name + "_proj", channels, config.hidden); };
+  const auto convolution = [&](const char* name) {
+    return Table(prefix + name + "_conv1d.weight", channels, kda.conv_taps);
+  };
+  return {.qkv = {projection("q"), projection("k"), projection("v")},
+          .convolutions = {convolution("q"), convolution("k"), convolution("v")},
+          .decay_down = Linear(prefix + "f_a_proj", kda.head_dim, config.hidden),
+          .decay_up = Linear(prefix + "f_b_proj", channels, kda.head_dim),
+          .decay_bias = Table(prefix + "dt_bias", channels),
+          .log_rate = Table(prefix + "A_log", kda.heads),
+          .beta = Linear(prefix + "b_proj", kda.heads, config.hidden),
+          .gate_down = Linear(prefix + "g_a_proj", kda.head_dim, config.hidden),
+          .gate_up = Linear(prefix + "g_b_proj", channels, kda.head_dim),
+          .o_norm = Norm(prefix + "o_norm", kda.head_dim),
+          .o = Linear(prefix + "o_proj", config.hidden, channels)};
+}
+
+std::array<HyperConnectionModules, 2> DescribeHyperConnections(const Architecture& config, int layer) {
+  const int mixes = config.streams.count * (config.streams.count + 2);
+  const auto describe = [&](const char* name) -> HyperConnectionModules {
+    const std::string prefix = PrefixOf(config, layer) + name;
+    return {Bare(prefix + "fn", mixes, config.ResidualWidth()), Table(prefix + "base", mixes),
+            Table(prefix + "scale", 3)};
+  };
+  return {describe("hc_attn_"), describe("hc_ffn_")};
 }
 
 MlpModules DescribeDenseFfn(const Architecture& config, int layer) {

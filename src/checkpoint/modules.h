@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -14,8 +15,9 @@ namespace winnow {
 enum class ModuleKind : uint8_t {
   kLinear,  // A matrix that may be quantised.
   kPlain,   // A matrix that never is.
+  kBare,    // The same, but its tensor's name has no `.weight`.
   kNorm,
-  kBias,  // Of a norm or a projection.
+  kBias,  // Of a norm or a projection, or any other small table.
   kRouterBias,
 };
 
@@ -35,15 +37,22 @@ struct Module {
 
   Range HeldRows() const { return row_slice.value_or(Range{0, rows}); }
   Range HeldCols() const { return col_slice.value_or(Range{0, cols}); }
-  bool IsMatrix() const { return kind == ModuleKind::kLinear || kind == ModuleKind::kPlain; }
+  bool IsMatrix() const {
+    return kind == ModuleKind::kLinear || kind == ModuleKind::kPlain || kind == ModuleKind::kBare;
+  }
 };
 
 struct MlpModules {
   Module gate, up, down;
 };
 
+struct PoolModules {
+  Module gate, position_bias;
+};
+
 struct IndexerModules {
   Module wq_b, wk, k_norm, k_norm_bias, weights_proj;
+  std::optional<PoolModules> pool;
 };
 
 struct MoeModules {
@@ -67,6 +76,15 @@ struct GqaModules {
   Module o;
 };
 
+struct KdaModules {
+  std::array<Module, 3> qkv, convolutions;
+  Module decay_down, decay_up, decay_bias, log_rate, beta, gate_down, gate_up, o_norm, o;
+};
+
+struct HyperConnectionModules {
+  Module mix, bias, scale;
+};
+
 // What every layer has, whatever its kinds.
 struct NormModules {
   Module input, post_attention;
@@ -88,6 +106,9 @@ DraftModules DescribeDraft(const Architecture& config);
 NormModules DescribeNorms(const Architecture& config, int layer);
 MlaModules DescribeMla(const Architecture& config, int layer);
 GqaModules DescribeGqa(const Architecture& config, int layer);
+KdaModules DescribeKda(const Architecture& config, int layer);
+// Around the attention, and around the FFN.
+std::array<HyperConnectionModules, 2> DescribeHyperConnections(const Architecture& config, int layer);
 MlpModules DescribeDenseFfn(const Architecture& config, int layer);
 MoeModules DescribeMoe(const Architecture& config, int layer);
 

@@ -75,7 +75,11 @@ ModuleSet& RuleFor(Quantization& quantization, const Scheme& scheme) {
 void AddSkippedModules(const JsonObject& json, Quantization& quantization) {
   ModuleSet& skipped = AddRule(quantization, {});
   for (const char* key : {"modules_to_not_convert", "ignored_layers"}) {
-    for (const std::string& parts : List(json, key)) skipped.AddParts(parts);
+    for (const std::string& parts : List(json, key)) {
+      skipped.AddParts(parts);
+      // GLM-5.3-Flash's list has the names that its modules would have without the vision tower.
+      if (parts.starts_with("model.")) skipped.AddParts("model.language_" + parts);
+    }
   }
 }
 

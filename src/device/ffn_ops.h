@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "device/tensors.h"
@@ -9,8 +10,9 @@ namespace winnow {
 
 // down(silu(gate x) * up x), with the inner product held as BF16.
 struct MlpWeights {
-  Matrix gate_up;  // Gated, [2 * width, hidden]
-  Matrix down;     // [hidden, width]
+  Matrix gate_up;          // Gated, [2 * width, hidden]
+  Matrix down;             // [hidden, width]
+  float limit = INFINITY;  // gate x is clamped from above, and up x from both sides. A NaN stays one.
 };
 
 // Sigmoid routing in FP32. The experts with the largest score + bias are chosen, the lower index winning a tie.

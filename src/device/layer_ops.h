@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "device/tensors.h"
@@ -36,6 +37,20 @@ struct JoinDraftInputOp {
   Bf16* out = nullptr;                // [rows, 2 * width]
   bool state_first = false;           // Swaps the halves.
   bool zero_first_embedding = false;  // At position 0.
+};
+
+// Independent GEMMs of the same rows, which a device may run together. Those with normed inputs have the same one.
+struct LinearOp {
+  struct Gemm {
+    Normed x;  // Without `squares`, the values are used as they are.
+    Matrix weights;
+    Bf16* out = nullptr;  // [rows, stride] It may write as far as a multiple of kColumnStep outputs.
+    int stride = 0;
+    float* floats = nullptr;  // In place of `out`.
+  };
+
+  Rows rows;
+  std::array<Gemm, 4> gemms{};  // Any with absent weights are skipped.
 };
 
 // out = W x, or out += W x.

@@ -11,10 +11,13 @@ struct MlaWeights {
   int heads = 0;
   Matrix q_a;  // [q_rank, hidden]
   const float* q_a_norm = nullptr;
-  Matrix q_b;   // [heads * (nope + kRopeDim), q_rank]
-  Matrix kv_a;  // [kKeyDim, hidden]
+  Matrix q_b;   // [heads * (nope + RopeDim()), q_rank]
+  Matrix kv_a;  // [kLatentDim + RopeDim(), hidden]
   const float* kv_a_norm = nullptr;
   Matrix key_up;  // heads x [kLatentDim, nope] The key half of kv_b_proj, transposed.
+
+  // kRopeDim, or 0 for a model without RoPE, whose keys and queries have zeros there.
+  WINNOW_PORTABLE int RopeDim() const { return kv_a.shape.rows - kLatentDim; }
 };
 
 struct IndexerWeights {
@@ -77,6 +80,9 @@ struct KeyCandidates {
   }
 };
 
+// Of a selection that may hold an unfinished pool besides its `top_k` keys.
+WINNOW_PORTABLE int SelectionWidth(int top_k, int pool) { return pool > 1 ? top_k + pool : top_k; }
+
 // The `top_k` positions up to a row's own with the largest scores, exactly: the lower position wins a tie, and -0
 // equals +0. They are written in ascending order and padded with -1; a dead row gets only -1.
 struct SelectKeysOp {
@@ -84,9 +90,19 @@ struct SelectKeysOp {
   const float* scores = nullptr;  // [rows, stride] Not read for the rows that ScoreKeysOp skips.
   int stride = 0;
   int top_k = 0;
-  int32_t* selection = nullptr;  // [rows, top_k]
+  int32_t* selection = nullptr;  // [rows, Width()]
   ContextShard shard;            // It selects among this one's keys, by their numbers.
   KeyCandidates candidates;      // If set, it also lists them there. Keys that were not scored get a score of 0.
+  // Only whole pools of so many positions compete, and those of an unfinished one are added. Not with a shard.
+  int pool = 1;
+
+  WINNOW_PORTABLE int Width() const { return SelectionWidth(top_k, pool); }
+  // How many of a row's `length` positions compete.
+  WINNOW_PORTABLE int Contenders(int length) const { return pool > 1 ? length - length % pool : shard.Count(length); }
+  // Entry `i` after those that competed.
+  WINNOW_PORTABLE int Tail(int length, int i) const {
+    return pool > 1 && i < length % pool ? Contenders(length) + i : -1;
+  }
 };
 
 // From all ranks' candidates, the keys that SelectKeysOp would choose without a shard.

@@ -65,6 +65,8 @@ struct Capacity {
             .rows = rows,
             .logit_rows = LogitRows(),
             .context = context,
+            .slots = slots,
+            .rewind = std::max(chain, drafts + 1),
             .cache_format = cache_format,
             .bf16_activations = bf16_activations,
             .shard = shard,

@@ -86,7 +86,7 @@ class Engine::Loop {
       scheduler_.pool().RecordEvents();
     }
     stats_ = scheduler_.Stats();
-    ConnectStages(options, plan.capacity.rows, checkpoint.config().hidden, ranks_);
+    ConnectStages(options, plan.capacity.rows, checkpoint.config().ResidualWidth(), ranks_);
     ParallelLoad loading(options, ShowLoading(options, plan));
     const Deployment deployment{options, checkpoint, plan, ranks_, loading};
     executor_ = VerifierFor(plan.capacity).FillsRowsOnDevice() ? StartSingleStage(deployment)

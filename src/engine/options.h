@@ -71,6 +71,7 @@ struct EngineOptions {
   static constexpr Batch kLargeOffloadBatch{64, 16384};
   static constexpr Batch kOffloadBatch{64, 8192};
   static constexpr Batch kCpuBatch{32, 512};
+  static constexpr int kRecurrentSeqs = 32;  // At most, by default. Each has a state as large as a long cache.
   static constexpr size_t kLargeGpuBytes = size_t{70} << 30;
   static constexpr size_t kCpuCacheBytes = size_t{4} << 30;
   static constexpr std::chrono::seconds kGpuStallTimeout{20};

@@ -5,13 +5,14 @@
 namespace winnow {
 namespace {
 
+Normed TakeNormed(const Stage& stage, int width, Arena& arena) {
+  const size_t count = static_cast<size_t>(stage.rows) * width;
+  return {arena.Take<Bf16>(count), arena.Take<float>(count / kNormTile), width, stage.config.norm_epsilon};
+}
+
 Hidden TakeHidden(const Stage& stage, Arena& arena) {
-  const size_t count = static_cast<size_t>(stage.rows) * stage.config.hidden;
-  return {.residual = arena.Take<Bf16>(count),
-          .normed = {.values = arena.Take<Bf16>(count),
-                     .squares = arena.Take<float>(count / kNormTile),
-                     .width = stage.config.hidden,
-                     .epsilon = stage.config.norm_epsilon}};
+  return {.residual = arena.Take<Bf16>(static_cast<size_t>(stage.rows) * stage.config.hidden),
+          .normed = TakeNormed(stage, stage.config.hidden, arena)};
 }
 
 size_t ScoreCount(const Stage& stage) {
@@ -57,7 +58,12 @@ Activations LayOutActivations(const Stage& stage, const ScratchSizes& sizes, Are
       .score_count = scores,
       .selection = arena.Take<int32_t>(rows * sizes.workload.index_top_k),
       .attended = arena.Take<Bf16>(rows * sizes.attended_width),
+      .projected = arena.Take<Bf16>(rows * sizes.projected_width),
   };
+  if (config.streams.count > 1) {
+    result.streams = TakeNormed(stage, config.ResidualWidth(), arena);
+    result.stream_mixes = arena.Take<float>(rows * kStreamMixes);
+  }
   if (stage.last) result.logits = arena.Take<float>(static_cast<size_t>(stage.logit_rows) * config.vocabulary);
   if (stage.drafts) {
     result.joined = arena.Take<Bf16>(rows * 2 * config.hidden);

@@ -17,7 +17,9 @@ struct ScratchSizes {
   Workload workload;  // For the device's own workspace, and the indexer's arrays.
   int query_width = 0;
   int attended_width = 0;
+  int projected_width = 0;
 
+  void RequireProjected(int width) { projected_width = std::max(projected_width, width); }
   void RequireAttention(int queries, int attended) {
     query_width = std::max(query_width, queries);
     attended_width = std::max(attended_width, attended);
@@ -50,6 +52,11 @@ struct Activations {
   size_t score_count = 0;
   int32_t* selection = nullptr;  // [rows, index_top_k]
   Bf16* attended = nullptr;      // [rows, attended_width]
+  Bf16* projected = nullptr;     // [rows, projected_width] For a sublayer's LinearOps.
+
+  // With hyper-connections. `hidden` then has only a sublayer's input and its output.
+  Normed streams;
+  float* stream_mixes = nullptr;  // [rows, kStreamMixes]
 
   float* logits = nullptr;  // [logit_rows, vocabulary]
   Bf16* joined = nullptr;   // [rows, 2 * hidden] The input of eh_proj or input_proj.

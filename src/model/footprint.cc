@@ -1,5 +1,7 @@
 #include "model/footprint.h"
 
+#include <algorithm>
+
 #include "model/layout.h"
 
 namespace winnow {
@@ -16,7 +18,8 @@ BufferMemory PlanBuffers(const Stage& stage, const DeviceSpec& device) {
   StageLayout layout(stage);
   return {.activations = Arena::Measure([&](Arena& arena) { layout.PlaceActivations(arena); }),
           .workspace = device.WorkspaceBytes(layout.scratch.workload),
-          .page = Arena::Measure([&](Arena& arena) { layout.PlaceCaches(1, arena); }),
+          // Plans divide by it, and a stage of recurrent layers has no cache.
+          .page = std::max<size_t>(Arena::Measure([&](Arena& arena) { layout.PlaceCaches(1, arena); }), 1),
           .cache_shards = layout.layers.front().attention().CacheShards()};
 }
 

@@ -8,7 +8,9 @@ StageLayout::StageLayout(const Stage& its_stage)
 void StageLayout::PlaceWeights(WeightPlacer& place) {
   const Architecture& config = stage.config;
   const OuterModules outer = stage.shard.Outer(config);
-  rope_frequencies = place.Constants(RopeFrequencies(config.rope_dim, config.rope_theta, config.rope_scaling));
+  rope_frequencies =
+      place.Constants(config.rope_dim > 0 ? RopeFrequencies(config.rope_dim, config.rope_theta, config.rope_scaling)
+                                          : std::vector<double>(kRopeDim / 2));
   if (stage.first || stage.drafts) embedding = place.Embedding(outer.embedding);
   for (DecoderLayer& layer : layers) layer.PlaceWeights(place);
   if (stage.last) {
@@ -26,7 +28,10 @@ void StageLayout::PlaceWeights(WeightPlacer& place) {
 
 void StageLayout::PlaceActivations(Arena& arena) {
   activations = LayOutActivations(stage, scratch, arena);
-  for (const DecoderLayer& layer : layers) layer.ffn().PlaceActivations(arena);
+  for (const DecoderLayer& layer : layers) {
+    layer.attention().PlaceActivations(arena);
+    layer.ffn().PlaceActivations(arena);
+  }
 }
 
 void StageLayout::PlaceCaches(size_t pages, Arena& arena) const {

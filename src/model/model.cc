@@ -48,16 +48,26 @@ IntermediateTensors Model::Forward(const Pass& pass, const IntermediateTensors& 
     ops.Add(ShardSelectionOp{pass.rows.count, input.selection, top_k, stage_.shard.Context(),
                              activations_.context_parallel.own_selection});
   }
-  ops.Add(GatherOp{.rows = pass.rows.count,
-                   .source = stage_.first ? layout_.embedding : input.hidden,
-                   .index = stage_.first ? pass.rows.token : input.index,
-                   .out = activations_.hidden,
-                   .next_norm = layers[0].input_norm()});
+  GatherInput(ops, pass.rows, input);
   for (int i = 0; i < count; ++i) layers[i].Run(context, i + 1 < count ? layers[i + 1].input_norm() : last_norm);
   if (context.selection_share > 0 && stage_.HandsOnSelection()) {
     ops.Exchange(AllGatherOp{1, activations_.selection, pass.rows.count * top_k, context.selection_share * top_k});
   }
-  return {.hidden = activations_.hidden.residual, .selection = context.selection};
+  const Normed& streams = activations_.streams;
+  if (streams.values == nullptr) return {.hidden = activations_.hidden.residual, .selection = context.selection};
+  if (stage_.last) device_.Run(CollapseStreamsOp{pass.rows, streams, {}, activations_.hidden, layout_.final_norm});
+  return {.hidden = streams.values, .selection = context.selection};
+}
+
+void Model::GatherInput(OpList& ops, const Rows& rows, const IntermediateTensors& input) const {
+  const Bf16* const source = stage_.first ? layout_.embedding : input.hidden;
+  const int32_t* const index = stage_.first ? rows.token : input.index;
+  const Normed& streams = activations_.streams;
+  if (streams.values == nullptr) {
+    ops.Add(GatherOp{rows.count, source, index, activations_.hidden, layout_.layers[0].input_norm()});
+  } else {
+    ops.Add(GatherStreamsOp{rows.count, source, stage_.first ? stage_.config.hidden : streams.width, index, streams});
+  }
 }
 
 const float* Model::Logits(int count, const int32_t* index) {

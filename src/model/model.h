@@ -14,7 +14,7 @@ namespace winnow {
 
 // What one pipeline stage hands to the next.
 struct IntermediateTensors {
-  const Bf16* hidden = nullptr;        // [.., hidden] The residual stream.
+  const Bf16* hidden = nullptr;        // [.., Architecture::ResidualWidth()]
   const int32_t* index = nullptr;      // [rows] Each row's line of `hidden`. Null means 0, 1, 2...
   const int32_t* selection = nullptr;  // [rows, index_top_k] Read only by a stage that starts on a shared layer.
 };
@@ -71,6 +71,7 @@ class Model {
 
  private:
   const DecoderLayer& DraftLayer() const { return layout_.layers.back(); }
+  void GatherInput(OpList& ops, const Rows& rows, const IntermediateTensors& input) const;
   void JoinDraftInput(OpList& ops, const Rows& rows, bool normed_state, const Hidden& out) const;
 
   Device& device_;

@@ -18,6 +18,10 @@ void CheckSizes(const Stage& stage, const SizeCheck& check) {
     throw Error("--decode-context-parallel-size is {}, but it must divide --tensor-parallel-size, which is {}",
                 stage.shard.context_ranks, stage.shard.ranks);
   }
+  if (stage.shard.context_ranks > 1 && config.IsRecurrent()) {
+    throw Error("--decode-context-parallel-size must be 1 for a model with recurrent layers");
+  }
+  if (config.streams.count > 1) check.Equals("hc_mult", config.streams.count, kStreams);
   check.IsAligned("hidden_size", config.hidden);
   check.HeadsDivide("num_attention_heads", config.heads);
   CheckLayerSizes(stage, check);
@@ -36,6 +40,8 @@ Stage::Stage(const Checkpoint& checkpoint, const ModelOptions& options)
       rows(options.rows),
       logit_rows(options.logit_rows),
       context(options.context),
+      slots(options.slots),
+      rewind(options.rewind),
       score_bytes(options.score_bytes),
       cache_format(
           options.cache_format.value_or(checkpoint.DeclaresFp8Cache() ? CacheFormat::kFp8 : CacheFormat::kBf16)),

@@ -24,6 +24,8 @@ struct ModelOptions {
   int rows = 0;         // The most in one pass.
   int logit_rows = 0;   // The most in one call of Logits or Draft.
   int context = 0;      // Above every position.
+  int slots = 1;        // Above every row's.
+  int rewind = 1;       // See device/recurrent_ops.h.
   // The indexer scores as many rows at once as fit in this, and at least kRowStep.
   size_t score_bytes = size_t{256} << 20;
   std::optional<CacheFormat> cache_format;  // If absent, BF16, or FP8 where the checkpoint declares it.
@@ -48,6 +50,8 @@ struct Stage {
   int rows;
   int logit_rows;
   int context;
+  int slots;
+  int rewind;
   size_t score_bytes;
   CacheFormat cache_format;
   bool fp8_activations;

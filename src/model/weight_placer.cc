@@ -24,7 +24,7 @@ uint64_t DummyKey(std::string_view name, int part = 0) {
 std::vector<float> DummyVector(const Module& module) {
   const float mean = module.kind == ModuleKind::kNorm ? 1 : 0;
   const uint64_t key = DummyKey(module.name);
-  std::vector<float> values(module.HeldRows().count);
+  std::vector<float> values(static_cast<size_t>(module.HeldRows().count) * module.cols);
   for (size_t i = 0; i < values.size(); ++i) values[i] = mean + kDummyVectorDeviation * RandomNormal(key, i);
   return values;
 }
@@ -49,7 +49,7 @@ const double* WeightPlacer::Constants(std::vector<double> values) {
 }
 
 const float* WeightPlacer::Vector(const Module& module) {
-  auto* const out = arena_.Take<float>(module.HeldRows().count);
+  auto* const out = arena_.Take<float>(static_cast<size_t>(module.HeldRows().count) * module.cols);
   writers_.push_back({.write = [=, &checkpoint = checkpoint_](Device& device, const HostMatrix&) {
     const std::vector<float> values = checkpoint.IsDummy() ? DummyVector(module) : checkpoint.ReadVector(module);
     device.Upload(out, values.data(), values.size() * sizeof(float));
@@ -114,7 +114,8 @@ MlpWeights WeightPlacer::StackMlps(std::span<const MlpModules> mlps, float dummy
   const int width = mlps[0].gate.HeldRows().count;
   const int hidden = mlps[0].gate.cols;
   return {.gate_up = Stack(gate_up, {.rows = 2 * width, .cols = hidden, .count = count, .gated = true}, 1, offloaded),
-          .down = Stack(down, {.rows = hidden, .cols = width, .count = count}, dummy_gain, offloaded)};
+          .down = Stack(down, {.rows = hidden, .cols = width, .count = count}, dummy_gain, offloaded),
+          .limit = checkpoint_.config().swiglu_limit};
 }
 
 Matrix WeightPlacer::Stack(const std::vector<Part>& parts, MatrixShape shape, float dummy_gain, bool offloaded) {

@@ -122,8 +122,8 @@ TEST(Config, IgnoresKeysThatPlayNoPart) {
 
 TEST(Config, RefusesByName) {
   const std::map<std::string, std::string> cases{
-      {R"({"model_type": "glm5_next"})",
-       R"(model_type is "glm5_next"; it must be one of glm_moe_dsa, deepseek_v32, mimo,)"},
+      {R"({"model_type": "gemma3"})",
+       R"(model_type is "gemma3"; it must be one of glm_moe_dsa, glm5_next, deepseek_v32, mimo,)"},
       {R"({"model_type": null})", "model_type is missing"},
       {R"({"hidden_act": "gelu"})", "hidden_act is"},
       {R"({"scoring_func": "softmax"})", "scoring_func is"},

@@ -80,6 +80,7 @@ Scorer::Scorer(Device& device, const Checkpoint& checkpoint, int longest, const 
                              .rows = rows,
                              .logit_rows = rows,
                              .context = context_,
+                             .rewind = options.draft_steps + 1,
                              .score_bytes = options.score_bytes,
                              .cache_format = options.cache_format,
                              .bf16_activations = options.bf16_activations,

@@ -4,7 +4,6 @@ The twin is narrow by default. WINNOW_TWIN=full gives it GLM-5.2's sizes, and tr
 needs a Hopper GPU of 80 GB, and 45 GB in the temporary folder.
 """
 
-import json
 import os
 import re
 import shutil
@@ -19,8 +18,9 @@ import numpy as np
 import pytest
 
 from editing import linked_copy, put_tensors, read_json
-from harness import CAPABILITY, DEVICE_KIND, EXPECTED, MODEL, PATIENCE, ROOT, THREE_DRAFTS, WINNOW, environment
+from harness import CAPABILITY, DEVICE_KIND, EXPECTED, MODEL, ROOT, THREE_DRAFTS
 from logprobs import DRAFT_LIMITS, FP8_ACTIVATIONS_LIMITS, TARGET_LIMITS, compare_logprobs
+from model_driver import score_runs
 from plans import GIB, plan
 from tensors import Tensor, read_tensors, rounded
 
@@ -104,14 +104,8 @@ def twin(request, tmp_path_factory):
 
 
 def run_driver(folder, setting, runs, **overrides):
-    """Each run is (ids, rows in a pass). Returns their scores, and the log."""
-    job = dict(model=str(folder), device=DEVICE_KIND, cache=setting.cache, ranks=setting.ranks, overrides=overrides)
-    job |= dict(activations=setting.activations, dcp=setting.dcp)
-    job |= dict(capability=80 if setting.portable else CAPABILITY, runs=[dict(ids=ids, chunk=n) for ids, n in runs])
-    options = dict(env=environment(), capture_output=True, text=True, timeout=PATIENCE, check=False)
-    result = subprocess.run([WINNOW.parent / "tests/model_driver"], input=json.dumps(job), **options)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout), result.stderr
+    settings = dict(cache=setting.cache, ranks=setting.ranks, activations=setting.activations, dcp=setting.dcp)
+    return score_runs(folder, runs, capability=80 if setting.portable else CAPABILITY, overrides=overrides, **settings)
 
 
 def errors_beyond_limits(setting, labels, scores, cases):

@@ -47,6 +47,23 @@ CONFIGS: dict[str, Json] = {
     "glm-5.2": _GLM
     | dict(rope_theta=8e6, indexer_types=["full", "full", "full", "shared"], index_share_for_mtp_iteration=True),
     "glm-5": _GLM | dict(rope_theta=1e6),
+    "glm-5.3-flash": _GLM
+    | dict(
+        architectures=["Glm5NextForConditionalGeneration"],
+        model_type="glm5_next",
+        layer_types=["linear_attention", "deepseek_sparse_attention"] * 2,
+        mlp_layer_types=["dense", "sparse", "sparse", "sparse"],
+        linear_attn_config=dict(num_heads=4, head_dim=128, short_conv_kernel_size=4, gate_lower_bound=-5.0),
+        qk_nope_head_dim=256,
+        qk_rope_head_dim=0,
+        index_topk=64,  # With fewer pools, rounding alone would move the logprobs as far as a mistake does.
+        index_kpool=4,
+        index_share_for_mtp_iteration=True,
+        hc_mult=4,
+        hc_eps=1e-6,
+        hc_sinkhorn_iters=20,
+        swiglu_limit=1.0,  # Low enough for random weights to reach.
+    ),
     "deepseek-v3.2": _SPARSE
     | dict(
         architectures=["DeepseekV32ForCausalLM"],
@@ -66,14 +83,37 @@ CONFIGS: dict[str, Json] = {
 }
 
 
+def _is_hybrid(config: Json) -> bool:
+    return bool(config["model_type"] == "glm5_next")
+
+
+def flattened(config: Json) -> Json:
+    """With the keys of a multimodal model's text_config as its own."""
+    return dict(config.get("text_config", {})) | {key: value for key, value in config.items() if key != "text_config"}
+
+
+def nested(config: Json) -> Json:
+    """As it is published."""
+    if not _is_hybrid(config):
+        return config
+    outer = {key: config[key] for key in ("architectures", "model_type", "quantization_config") if key in config}
+    inner = {key: value for key, value in config.items() if key not in outer}
+    return outer | {"text_config": inner | {"model_type": "glm5_next_text"}}
+
+
+def _prefix(config: Json) -> str:
+    return "model.language_model." if _is_hybrid(config) else "model."
+
+
 def draft_prefix(config: Json) -> str:
-    return "model.mtp_layers.0." if config["model_type"] == "mimo" else f"model.layers.{config['num_hidden_layers']}."
+    layer = "mtp_layers.0." if config["model_type"] == "mimo" else f"layers.{config['num_hidden_layers']}."
+    return _prefix(config) + layer
 
 
 def is_projection(tensor: str) -> bool:
     """Whether it is a matrix that may be quantised."""
     module, _, last = tensor.rpartition(".")
-    kept = ("norm", ".mlp.gate", ".weights_proj")
+    kept = ("norm", ".mlp.gate", ".weights_proj", "_conv1d", ".b_proj")
     return last == "weight" and (".self_attn." in module or ".mlp." in module) and not module.endswith(kept)
 
 
@@ -115,6 +155,8 @@ def _latent_attention(config: Json, indexer: bool) -> Shapes:
     if indexer:
         count, dim = config["index_n_heads"], config["index_head_dim"]
         parts = _weights(wq_b=(count * dim, rank), wk=(dim, hidden), k_norm=(dim,), weights_proj=(count, hidden))
+        if pool := config.get("index_kpool"):
+            parts |= dict(index_kpool_compress_gate=(dim, hidden), index_kpool_compress_ape=(pool, dim))
         shapes |= _under("indexer.", parts | {"k_norm.bias": (dim,)})
     return shapes
 
@@ -127,6 +169,25 @@ def _grouped_attention(config: Json) -> Shapes:
     if config["model_type"] != "llama":
         shapes |= {"q_proj.bias": (queries,), "k_proj.bias": (keys,), "v_proj.bias": (keys,)}
     return shapes
+
+
+def _delta_attention(config: Json) -> Shapes:
+    hidden, sizes = config["hidden_size"], config["linear_attn_config"]
+    heads, dim, taps = sizes["num_heads"], sizes["head_dim"], sizes["short_conv_kernel_size"]
+    channels = heads * dim
+    shapes = _weights(b_proj=(heads, hidden), o_norm=(dim,), o_proj=(hidden, channels))
+    for part in "qkv":
+        shapes |= _under(part, _weights(_proj=(channels, hidden), _conv1d=(channels, 1, taps)))
+    for part in "fg":
+        shapes |= _under(part, _weights(_a_proj=(dim, hidden), _b_proj=(channels, dim)))
+    return shapes | dict(A_log=(heads,), dt_bias=(channels,))
+
+
+def _hyper_connections(config: Json) -> Shapes:
+    streams = config["hc_mult"]
+    mixes = streams * (streams + 2)
+    shapes: Shapes = dict(fn=(mixes, streams * config["hidden_size"]), base=(mixes,), scale=(3,))
+    return _under("hc_attn_", shapes) | _under("hc_ffn_", shapes)
 
 
 def _has_indexer(config: Json, layer: int) -> bool:
@@ -143,6 +204,10 @@ def _layer(config: Json, layer: int) -> Shapes:
         if draft or layer >= config["first_k_dense_replace"]:
             mlp = _experts(config)
     norms = _weights(input_layernorm=(hidden,), post_attention_layernorm=(hidden,))
+    if _is_hybrid(config) and not draft:
+        norms |= _hyper_connections(config)
+        if config["layer_types"][layer] == "linear_attention":
+            attention = _delta_attention(config)
     return norms | _under("self_attn.", attention or _grouped_attention(config)) | _under("mlp.", mlp)
 
 
@@ -161,11 +226,11 @@ def list_tensors(config: Json) -> Shapes:
     layers, table = config["num_hidden_layers"], (config["vocab_size"], config["hidden_size"])
     if 0 < len(config.get("indexer_types") or ()) < layers:
         raise ValueError(f"indexer_types must have an entry for each of the {layers} layers, or be null")
-    shapes = _under("model.", _weights(embed_tokens=table, norm=table[1:]))
+    shapes = _under(_prefix(config), _weights(embed_tokens=table, norm=table[1:]))
     if not config.get("tie_word_embeddings"):
         shapes |= _weights(lm_head=table)
     for layer in range(layers):
-        shapes |= _under(f"model.layers.{layer}.", _layer(config, layer))
+        shapes |= _under(f"{_prefix(config)}layers.{layer}.", _layer(config, layer))
     if config.get("num_nextn_predict_layers"):
         shapes |= _under(draft_prefix(config), _layer(config, layers) | _draft_extras(config))
     return shapes

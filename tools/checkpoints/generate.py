@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from architectures import CONFIGS, Shapes, draft_prefix, is_projection, list_tensors
+from architectures import CONFIGS, Shapes, draft_prefix, flattened, is_projection, list_tensors, nested
 from formats import FORMATS, SCHEMES, Assignment, Format
 from quantize import Scheme, pack, quantize
 from tensors import Array, Json, Tensor, read_tensors, rounded, write_json, write_tensors
@@ -40,8 +40,12 @@ class Model:
         return target.assign(modules, draft_prefix(self.config))
 
 
+def _is_matrix(name: str, shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 and name.endswith(".weight")
+
+
 def stored_model(folder: Path) -> Model:
-    config, stored = json.loads((folder / "config.json").read_text()), read_tensors(folder)
+    config, stored = flattened(json.loads((folder / "config.json").read_text())), read_tensors(folder)
     quantization = config.pop("quantization_config", None) or {}
     if not stored or any(tensor.dtype not in ("F32", "F16", "BF16", "F8_E4M3") for tensor in stored.values()):
         raise ValueError(f"{folder} must hold safetensors in F32, F16, BF16 or block FP8")
@@ -67,7 +71,14 @@ def random_model(config: Json, seed: int = 0, repeats: bool = False) -> Model:
     def read(name: str) -> Array:
         rows, *cols = shapes[name]
         random = np.random.default_rng([seed, zlib.crc32(name.encode())])
-        noise = random.standard_normal((min(rows, REPEATED_ROWS) if repeats and cols else rows, *cols), np.float32)
+        repeated = repeats and _is_matrix(name, shapes[name])
+        noise = random.standard_normal((min(rows, REPEATED_ROWS) if repeated else rows, *cols), np.float32)
+        if name.endswith("dt_bias"):
+            return 1.5 * noise - 3  # Some channels forget at once, and some remember for hundreds of tokens.
+        if name.endswith(("_base", "_ape")):
+            return noise
+        if name.endswith("A_log"):
+            return 0.3 * noise
         if cols:
             return noise if name.endswith("embed_tokens.weight") else noise * cols[0] ** -0.5
         if name.endswith("e_score_correction_bias"):
@@ -77,8 +88,8 @@ def random_model(config: Json, seed: int = 0, repeats: bool = False) -> Model:
     config = {key: value for key, value in config.items() if key != "quantization_config"}
     by_shape = {
         shape: Tiling(name, Axis.cycle(REPEATED_ROWS, shape[0]), Axis.cycle(shape[1]))
-        for shape, name in {shape: name for name, shape in shapes.items()}.items()
-        if repeats and len(shape) == 2
+        for shape, name in {shape: name for name, shape in shapes.items() if _is_matrix(name, shape)}.items()
+        if repeats
     }
     tilings = {name: by_shape[shape] for name, shape in shapes.items() if shape in by_shape}
     return Model(config, shapes, read, TINY_MODEL, tilings)
@@ -110,7 +121,7 @@ def _stored_tensors(model: Model, target: Format, assignment: Assignment) -> Ite
 
     uses, tiled_once = Counter(model.tilings.values()), functools.cache(tiled)
     for name, shape in model.shapes.items():
-        if len(shape) != 2:
+        if not _is_matrix(name, shape):
             yield name, rounded(model.read(name), _vector_type(model, name, target))
             continue
         module = name.removesuffix(".weight")
@@ -124,8 +135,8 @@ def _stored_tensors(model: Model, target: Format, assignment: Assignment) -> Ite
 
 
 def _vector_type(model: Model, name: str, target: Format) -> str:
-    is_float = name.endswith("e_score_correction_bias") or model.config["model_type"] == "deepseek_v32"
-    return "F32" if is_float else target.float_type
+    is_float = name.endswith(("e_score_correction_bias", "_base", "_scale", "A_log", "dt_bias"))
+    return "F32" if is_float or model.config["model_type"] == "deepseek_v32" else target.float_type
 
 
 def write_checkpoint(model: Model, target: Format, folder: Path) -> None:
@@ -137,7 +148,7 @@ def write_checkpoint(model: Model, target: Format, folder: Path) -> None:
     config["dtype"] = "float16" if target.float_type == "F16" else "bfloat16"
     if quantization := target.declare(assignment):
         config["quantization_config"] = quantization
-    write_json(folder / "config.json", config)
+    write_json(folder / "config.json", nested(config))
     for name in TEXT_FILES:
         if (model.text_folder / name).exists():
             shutil.copyfile(model.text_folder / name, folder / name)
@@ -200,7 +211,7 @@ def _target(name: str, overrides: list[str]) -> Format:
 
 
 def _config(source: str, changes: list[str]) -> Json:
-    config = CONFIGS.get(source) or json.loads((Path(source) / "config.json").read_text())
+    config = CONFIGS.get(source) or flattened(json.loads((Path(source) / "config.json").read_text()))
     return config | {key: json.loads(value) for key, _, value in (change.partition("=") for change in changes)}
 
 

@@ -4,8 +4,8 @@ find_package(Threads REQUIRED)
 winnow_library(cpu
   SOURCES
     benchmark_support.cc cache_ops.cc context.cc cpu_device.cc ffn_ops.cc gemm_kernels.cc gqa_kernels.cc gqa_ops.cc
-    host.cc indexer_ops.cc mla_ops.cc packed_matrix.cc residual_ops.cc sampling_ops.cc search_kernels.cc selection.cc
-    thread_pool.cc vector_kernels.cc
+    host.cc indexer_ops.cc mla_ops.cc packed_matrix.cc recurrent_ops.cc residual_ops.cc sampling_ops.cc
+    search_kernels.cc selection.cc stream_ops.cc thread_pool.cc vector_kernels.cc
   PUBLIC winnow_base
   PRIVATE hwy::hwy Threads::Threads)
 

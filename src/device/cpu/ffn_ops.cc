@@ -145,7 +145,7 @@ class MlpBatch {
           {PanelOf(gate_up, group.expert, panel), PanelOf(gate_up, group.expert, group.width() / kPanelRows + panel)},
           0, group.size(), [&](int m) { return x_.values(group.members[m].input); },
           [&](int m, float* const* sums) {
-            GatedSilu(sums[0], sums[1], x_.inverse_rms(group.members[m].input), kPanelRows,
+            GatedSilu(sums[0], sums[1], x_.inverse_rms(group.members[m].input), group.weights->limit, kPanelRows,
                       Line(group.inner, m, group.width()) + col);
           });
     });

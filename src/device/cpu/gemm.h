@@ -71,7 +71,7 @@ class NormedRows {
  public:
   NormedRows(const Normed& x, std::span<const int32_t> rows, const Scratch<float>& scratch)
       : x_(x), rows_(rows), inverse_rms_(scratch.Take(rows.size())) {
-    for (size_t i = 0; i < rows.size(); ++i) inverse_rms_[i] = InverseRms(x, rows[i]);
+    for (size_t i = 0; i < rows.size(); ++i) inverse_rms_[i] = x.squares != nullptr ? InverseRms(x, rows[i]) : 1;
   }
 
   int size() const { return static_cast<int>(rows_.size()); }

@@ -78,8 +78,8 @@ void Execute(Context& context, const ScoreKeysOp& op) {
 void Execute(Context& context, const SelectKeysOp& op) {
   const auto list_of = context.CandidateLists(op.top_k);
   context.pool.For(op.rows.count, int64_t{2} * MostKeys(op.rows), [&](int row, int thread) {
-    int32_t* selection = Line(op.selection, row, op.top_k);
-    int count = op.shard.Count(KeyCount(op.rows, row));
+    int32_t* selection = Line(op.selection, row, op.Width());
+    int count = op.Contenders(KeyCount(op.rows, row));
     if (count <= op.top_k) {
       std::iota(selection, selection + count, 0);
     } else {
@@ -88,7 +88,7 @@ void Execute(Context& context, const SelectKeysOp& op) {
       count = best.size();
       std::copy_n(best.ids(), count, selection);
     }
-    std::fill(selection + count, selection + op.top_k, -1);
+    for (int i = count; i < op.Width(); ++i) selection[i] = op.Tail(KeyCount(op.rows, row), i - count);
     if (op.candidates.words != nullptr) ListCandidates(op, row, {selection, selection + count});
   });
 }

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "device/cpu/gemm.h"
+#include "device/cpu/index_vectors.h"
 #include "device/cpu/latent_cache.h"
 #include "device/cpu/ops.h"
 #include "device/cpu/search_kernels.h"
@@ -19,13 +20,6 @@ Rotation RotationAt(const Rope& rope, int position) {
     rotation.sin[i] = static_cast<float>(std::sin(angle));
   }
   return rotation;
-}
-
-// Returns the vector's scale.
-float QuantizeIndexVector(const float* x, Fp8* out) {
-  const float scale = IndexScale(MaxMagnitude(x, kIndexDim));
-  Quantize(x, 1 / scale, kIndexDim, out);
-  return scale;
 }
 
 // PrepareMlaOp: the GEMMs for all live rows, and then what each row does with them.
@@ -50,7 +44,8 @@ class AttentionInputs {
 
  private:
   Bf16* QueryHead(int row, int head) const {
-    return Line(query_heads_, row, op_.attention.q_b.shape.rows) + ptrdiff_t{head} * (nope_dim() + kRopeDim);
+    return Line(query_heads_, row, op_.attention.q_b.shape.rows) +
+           ptrdiff_t{head} * (nope_dim() + op_.attention.RopeDim());
   }
   Bf16* Query(int row, int head) const { return Line(op_.queries, int64_t{row} * op_.attention.heads + head, kKeyDim); }
   int nope_dim() const { return op_.attention.key_up.shape.cols; }
@@ -100,15 +95,17 @@ class AttentionInputs {
 
   void RotateQueries(int row, const Rotation& rotation) const {
     for (int head = 0; head < op_.attention.heads; ++head) {
-      float turned[kRopeDim];
-      Widen(QueryHead(row, head) + nope_dim(), 1, kRopeDim, turned);
+      float turned[kRopeDim] = {};
+      Widen(QueryHead(row, head) + nope_dim(), 1, op_.attention.RopeDim(), turned);
       Rotate(rotation, turned);
       Narrow(turned, 1, kRopeDim, Query(row, head) + kLatentDim);
     }
   }
 
   void CacheKey(int row, const Rotation& rotation, int64_t token) const {
-    float* key = Line(keys_, row, kKeyDim);
+    const int width = op_.attention.kv_a.shape.rows;
+    float key[kKeyDim] = {};
+    std::copy_n(Line(keys_, row, width), width, key);
     const float inverse_rms = InverseRms(SumOfSquares(key, kLatentDim), kLatentDim, op_.x.epsilon);
     Multiply(key, op_.attention.kv_a_norm, kLatentDim, key);
     Affine(key, inverse_rms, 0, kLatentDim, key);
@@ -129,13 +126,9 @@ class AttentionInputs {
 
   void CacheIndexKey(int row, const Rotation& rotation, int64_t token) const {
     float* key = Line(index_keys_, row, kIndexDim);
-    Affine(key, 1, -Sum(key, kIndexDim) / kIndexDim, kIndexDim, key);
-    Affine(key, InverseRms(SumOfSquares(key, kIndexDim), kIndexDim, kIndexNormEpsilon), 0, kIndexDim, key);
-    Multiply(key, op_.indexer.k_norm, kIndexDim, key);
-    AddScaled(op_.indexer.k_norm_bias, 1, kIndexDim, key);
+    NormIndexKey(op_.indexer.k_norm, op_.indexer.k_norm_bias, key);
     Rotate(rotation, key);
-    IndexPage& page = op_.index_cache[token / kPageTokens];
-    page.scales[token % kPageTokens] = QuantizeIndexVector(key, page.keys[token % kPageTokens]);
+    WriteIndexKey(op_.index_cache, token, key);
   }
 
   ThreadPool& pool_;

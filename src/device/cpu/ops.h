@@ -10,6 +10,7 @@ namespace winnow::cpu {
 void Execute(Context& context, const GatherOp& op);
 void Execute(Context& context, const TransposeOp& op);
 void Execute(Context& context, const JoinDraftInputOp& op);
+void Execute(Context& context, const LinearOp& op);
 void Execute(Context& context, const ProjectOp& op);
 void Execute(Context& context, const LogitsOp& op);
 // out = or += the sum of the terms, in their order. Each is [rows, out.normed.width].
@@ -24,6 +25,16 @@ void Execute(Context& context, const ValueUpOp& op);
 // gqa_ops.cc
 void Execute(Context& context, const PrepareGqaOp& op);
 void Execute(Context& context, const GqaOp& op);
+
+// recurrent_ops.cc
+void Execute(Context& context, const KeepRowsOp& op);
+void Execute(Context& context, const KdaOp& op);
+void Execute(Context& context, const PoolIndexKeysOp& op);
+
+// stream_ops.cc
+void Execute(Context& context, const GatherStreamsOp& op);
+void Execute(Context& context, const CollapseStreamsOp& op);
+void Execute(Context& context, const UpdateStreamsOp& op);
 
 // indexer_ops.cc
 void Execute(Context& context, const ScoreKeysOp& op);

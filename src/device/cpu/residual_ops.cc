@@ -52,6 +52,21 @@ void Execute(Context& context, const JoinDraftInputOp& op) {
   });
 }
 
+void Execute(Context& context, const LinearOp& op) {
+  const std::span<const int32_t> live = context.LiveRows(op.rows);
+  for (const LinearOp::Gemm& gemm : op.gemms) {
+    if (gemm.weights.IsAbsent()) continue;
+    const NormedRows x(gemm.x, live, context.workspace.inverse_rms);
+    x.Multiply(context.pool, gemm.weights, [&](int row, const Outputs& outputs) {
+      if (gemm.floats != nullptr) {
+        std::copy_n(outputs.sums, outputs.count, Line(gemm.floats, row, gemm.stride) + outputs.first);
+      } else {
+        Narrow(outputs.sums, 1, kPanelRows, Line(gemm.out, row, gemm.stride) + outputs.first);
+      }
+    });
+  }
+}
+
 void Execute(Context& context, const ProjectOp& op) {
   MultiplyAll(
       context.pool, op.weights, op.rows, [&](int row, int /*matrix*/) { return Line(op.x, row, op.Stride()); },

@@ -72,10 +72,29 @@ void WriteNormed(const float* x, const float* weights, int count, Bf16* values, 
   for (int i = 0; i < count; i += kNormTile) squares[i / kNormTile] = SumOfSquares(x + i, kNormTile);
 }
 
-void GatedSilu(const float* gate, const float* up, float scale, int count, Bf16* out) {
+void GatedSilu(const float* gate, const float* up, float scale, float limit, int count, Bf16* out) {
   for (int i = 0; i < count; i += kLanes) {
-    const Floats g = Read(gate + i) * Splat(scale);
-    Write(g * Logistic(g) * (Read(up + i) * Splat(scale)), out + i);
+    Floats g = Read(gate + i) * Splat(scale);
+    Floats u = Read(up + i) * Splat(scale);
+    g = hn::IfThenElse(g > Splat(limit), Splat(limit), g);
+    u = hn::IfThenElse(hn::Abs(u) > Splat(limit), hn::CopySign(Splat(limit), u), u);
+    Write(g * Logistic(g) * u, out + i);
+  }
+}
+
+void DeltaRuleStep(const DeltaRuleInputs& token, float* state, float* out) {
+  for (ptrdiff_t col = 0; col < kKdaDim; col += kLanes) {
+    const auto decayed = [&](ptrdiff_t i) { return Read(state + i * kKdaDim + col) * Splat(token.decay[i]); };
+    Floats predicted = Splat(0.0F);
+    for (ptrdiff_t i = 0; i < kKdaDim; ++i) predicted = hn::MulAdd(decayed(i), Splat(token.key[i]), predicted);
+    const Floats delta = (Read(token.value + col) - predicted) * Splat(token.beta);
+    Floats result = Splat(0.0F);
+    for (ptrdiff_t i = 0; i < kKdaDim; ++i) {
+      const Floats updated = hn::MulAdd(delta, Splat(token.key[i]), decayed(i));
+      Write(updated, state + i * kKdaDim + col);
+      result = hn::MulAdd(updated, Splat(token.query[i]), result);
+    }
+    Write(result, out + col);
   }
 }
 
@@ -184,8 +203,13 @@ void WriteNormed(const float* x, const float* weights, int count, Bf16* values, 
 }
 
 HWY_EXPORT(GatedSilu);
-void GatedSilu(const float* gate, const float* up, float scale, int count, Bf16* out) {
-  HWY_DYNAMIC_DISPATCH(GatedSilu)(gate, up, scale, count, out);
+void GatedSilu(const float* gate, const float* up, float scale, float limit, int count, Bf16* out) {
+  HWY_DYNAMIC_DISPATCH(GatedSilu)(gate, up, scale, limit, count, out);
+}
+
+HWY_EXPORT(DeltaRuleStep);
+void DeltaRuleStep(const DeltaRuleInputs& token, float* state, float* out) {
+  HWY_DYNAMIC_DISPATCH(DeltaRuleStep)(token, state, out);
 }
 
 HWY_EXPORT(Rotate);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "device/recurrent_ops.h"
 #include "device/tensors.h"
 
 // SIMD arithmetic on short arrays. An output may be the same array as an input.
@@ -20,8 +21,19 @@ float SumOfSquares(const float* x, int count);
 // Writes `count` columns of a Normed's row: values = ToBf16(x * weights), and the sum of x^2 over each tile.
 void WriteNormed(const float* x, const float* weights, int count, Bf16* values, float* squares);
 
-// out = ToBf16(silu(gate * scale) * up * scale)
-void GatedSilu(const float* gate, const float* up, float scale, int count, Bf16* out);
+// out = ToBf16(silu(gate * scale) * up * scale), with the clamps of MlpWeights::limit.
+void GatedSilu(const float* gate, const float* up, float scale, float limit, int count, Bf16* out);
+
+// What one token brings to one head of a KdaOp.
+struct DeltaRuleInputs {
+  float query[kKdaDim];
+  float key[kKdaDim];
+  float value[kKdaDim];
+  float decay[kKdaDim];  // The factors themselves.
+  float beta;
+};
+// Updates `state`, which is [keys, values], and reads it with the query.
+void DeltaRuleStep(const DeltaRuleInputs& token, float* state, float* out);
 
 // The turn of each pair of a Rope at one position.
 struct Rotation {

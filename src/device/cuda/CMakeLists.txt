@@ -9,7 +9,7 @@ endif()
 winnow_library(cuda
   SOURCES
     benchmark_support.cc cuda_device.cc expert_streamer.cc gemm_library.cc offloader.cc stream.cc transfer.cc
-    kernels/copy_pages.cu kernels/probe.cu kernels/rowwise.cu kernels/sampler.cu
+    kernels/copy_pages.cu kernels/probe.cu kernels/recurrent.cu kernels/rowwise.cu kernels/sampler.cu kernels/streams.cu
     kernels/gemm/gemm.cu kernels/gemm/helpers.cu kernels/gemm/library.cu kernels/gemm/sm80.cu
     kernels/gemm/sm80_large_m.cu kernels/gemm/sm90_fp8.cu kernels/gemm/sm90_large_m.cu kernels/gemm/sm90_small_m.cu
     kernels/gqa/attention.cu kernels/gqa/finish_projections.cu

@@ -21,7 +21,8 @@ MlpWeights ExpertStreamer::Bring(const MlpWeights& weights, const SlicedMatrix& 
   slot.filled.Record();
 
   MlpWeights batch = {{offload::Repacked(weights.gate_up.shape, count), repacked_},
-                      {offload::Repacked(weights.down.shape, count)}};
+                      {offload::Repacked(weights.down.shape, count)},
+                      weights.limit};
   batch.down.data = repacked_ + PackedBytes(batch.gate_up.shape);
   slot.filled.HoldBack(compute_);
   LaunchRepack(compute_, batch.gate_up, gate_up_copy);

@@ -46,7 +46,7 @@ struct HostTensors {
 HostTensors RunLayer(Device& device, const Checkpoint& checkpoint, const LayerTest& test, int layer,
                      const HostTensors& input, bool bf16_activations = true) {
   const int tokens = static_cast<int>(test.tokens.size());
-  const ptrdiff_t width = checkpoint.config().hidden;
+  const ptrdiff_t width = checkpoint.config().ResidualWidth();
   const ptrdiff_t top_k = checkpoint.config().index_top_k;
   Model model(checkpoint,
               {.layers = LayerRange{layer, layer + 1},
@@ -101,7 +101,7 @@ LayerDifference CompareLayer(Device& device, const Checkpoint& checkpoint, const
                              const HostTensors& input, const HostTensors& expected) {
   const auto median_error = [&](const HostTensors& actual, int row, int count) {
     std::vector<double> errors(count);
-    for (double& error : errors) error = RowError(input, expected, actual, row++, checkpoint.config().hidden);
+    for (double& error : errors) error = RowError(input, expected, actual, row++, checkpoint.config().ResidualWidth());
     std::ranges::sort(errors);
     return errors[errors.size() / 2];
   };
@@ -131,7 +131,7 @@ LayerDifference CompareLayer(Device& device, const Checkpoint& checkpoint, const
 // A random one is small beside what attention adds, so that an error there reaches the FFN too. The first layer takes
 // tokens instead.
 HostTensors FirstInput(const Architecture& config, const LayerTest& test) {
-  HostTensors input{std::vector<Bf16>(test.tokens.size() * config.hidden),
+  HostTensors input{std::vector<Bf16>(test.tokens.size() * config.ResidualWidth()),
                     std::vector<int32_t>(test.tokens.size() * config.index_top_k)};
   if (test.layers.begin == 0) return input;
   for (size_t i = 0; Bf16 & value : input.hidden) value = ToBf16(RandomNormal(0, i++) / 64);

@@ -198,8 +198,8 @@ class Bench {
 
   void FeedStage(const Step& step) {
     if (worker_.model().IsFirstStage()) return;
-    device_.benchmark_support().Randomize(input_.hidden, static_cast<size_t>(StepSize::Of(step).rows) * config_.hidden,
-                                          1, random_());
+    device_.benchmark_support().Randomize(
+        input_.hidden, static_cast<size_t>(StepSize::Of(step).rows) * config_.ResidualWidth(), 1, random_());
     if (!worker_.model().NeedsSelection()) return;
     std::vector<int32_t> selection;
     for (const Entry& entry : step.entries) {

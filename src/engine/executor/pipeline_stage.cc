@@ -18,7 +18,7 @@ bool IsStale(const Entry& entry) { return entry.slot < 0; }
 }  // namespace
 
 std::array<size_t, 2> PipelineStage::RowBytes(const Architecture& config, int layer) {
-  return {config.hidden * sizeof(Bf16), config.ReusedSelectionWidth(layer) * sizeof(int32_t)};
+  return {config.ResidualWidth() * sizeof(Bf16), config.ReusedSelectionWidth(layer) * sizeof(int32_t)};
 }
 
 PipelineStage::PipelineStage(const Deployment& deployment, int index, Link* from, Link* to)

@@ -26,7 +26,7 @@ TpGroup::TpGroup(const Deployment& deployment, int stage) {
   }
 
   const Architecture& config = deployment.checkpoint.config();
-  if (stage > 0) hidden_words_ = config.hidden / 2;
+  if (stage > 0) hidden_words_ = config.ResidualWidth() / 2;
   selection_words_ = config.ReusedSelectionWidth(deployment.plan.StageLayers(stage).begin);
   try {
     for (int i = 1; i < size; ++i) threads_.emplace_back([this, i, first] { Follow(first + i, members_[i]); });

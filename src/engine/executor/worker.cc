@@ -34,7 +34,7 @@ void Upload(Device& device, T* to, const std::vector<T>& from) {
 }  // namespace
 
 void StageInput::Layout(Arena& arena, const Architecture& config, int rows) {
-  hidden = arena.Take<Bf16>(static_cast<size_t>(rows) * config.hidden);
+  hidden = arena.Take<Bf16>(static_cast<size_t>(rows) * config.ResidualWidth());
   selection = arena.Take<int32_t>(static_cast<size_t>(rows) * config.index_top_k);
 }
 

@@ -38,7 +38,9 @@ Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int co
   const EngineOptions& options = setup.options;
   const RankDevice& smallest = *std::ranges::min_element(
       setup.rank_devices, {}, [](const RankDevice& rank_device) { return rank_device.memory.total; });
-  const EngineOptions::Batch defaults = DefaultBatch(*smallest.device, smallest.memory.total, options.offload.IsOn());
+  EngineOptions::Batch defaults = DefaultBatch(*smallest.device, smallest.memory.total, options.offload.IsOn());
+  const bool is_recurrent = checkpoint.config().IsRecurrent();
+  if (is_recurrent) defaults.max_num_seqs = std::min(defaults.max_num_seqs, EngineOptions::kRecurrentSeqs);
   Capacity capacity;
   capacity.offloads = options.offload.IsOn();
   capacity.context = context;
@@ -49,8 +51,8 @@ Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int co
   capacity.bf16_activations = options.bf16_activations;
   if (smallest.device->IsGpu()) capacity.exact_rows = kMaxExactRows;
   capacity.graphs = options.Graphs(smallest.device->IsGpu());
-  capacity.prefix_caching = options.enable_prefix_caching;
-  capacity.swaps = options.enable_prefix_caching && options.kv_offloading_bytes > 0;
+  capacity.prefix_caching = options.enable_prefix_caching && !is_recurrent;
+  capacity.swaps = capacity.prefix_caching && options.kv_offloading_bytes > 0;
   capacity.drafts = options.num_speculative_tokens;
   capacity.draft_method = options.speculation.method;
   capacity.lookup = options.speculation.lookup;
@@ -296,6 +298,9 @@ MemoryPlan Planner::PlanStages(const Setup& setup, const Capacity& capacity, con
     rank.shard.rank = i % rank.shard.ranks;
     plan.ranks.push_back(Measure(rank, setup.rank_devices[i]));
     plan.ranks.back().budget = Budget(options, setup.rank_devices[i]);
+  }
+  if (options.enable_prefix_caching && !capacity.prefix_caching) {
+    plan.warnings.emplace_back("Prefix caching is off, since the states of recurrent layers are not cached");
   }
   if (capacity.swaps) {
     PlanHostCache(options.kv_offloading_bytes, plan);

@@ -12,6 +12,8 @@ std::unique_ptr<Attention> MakeAttention(const Stage& stage, int layer) {
       return MakeMla(stage, layer);
     case AttentionKind::kGqa:
       return MakeGqa(stage, layer);
+    case AttentionKind::kKda:
+      return MakeKda(stage, layer);
   }
   return nullptr;
 }
@@ -38,14 +40,20 @@ DecoderLayer::DecoderLayer(const Stage& stage, int layer)
 
 double DecoderLayer::BytesRead(const Checkpoint& checkpoint, const LayerWork& work) const {
   const NormModules norms = DescribeNorms(stage_.config, layer_);
-  return StoredBytes(checkpoint, {norms.input, norms.post_attention}) + attention_->BytesRead(checkpoint, work) +
-         ffn_->BytesRead(checkpoint, work);
+  double bytes = StoredBytes(checkpoint, {norms.input, norms.post_attention});
+  if (stage_.config.HasStreams(layer_)) {
+    for (const auto& [mix, bias, scale] : DescribeHyperConnections(stage_.config, layer_)) {
+      bytes += StoredBytes(checkpoint, {mix, bias, scale});
+    }
+  }
+  return bytes + attention_->BytesRead(checkpoint, work) + ffn_->BytesRead(checkpoint, work);
 }
 
 int DecoderLayer::EstimateKernels(int rows) const {
   const int all_reduces = stage_.shard.ranks > 1 ? 2 : 0;
   const int helpers = rows > 8 ? 5 : 0;  // Most GEMMs then need a small kernel before or after them.
-  return attention_->EstimateKernels(rows) + ffn_->EstimateKernels(rows) + all_reduces + helpers;
+  const int connections = stage_.config.HasStreams(layer_) ? 2 * HyperConnection::kKernels : 0;
+  return attention_->EstimateKernels(rows) + ffn_->EstimateKernels(rows) + all_reduces + helpers + connections;
 }
 
 void DecoderLayer::PlaceWeights(WeightPlacer& place) {
@@ -54,11 +62,21 @@ void DecoderLayer::PlaceWeights(WeightPlacer& place) {
   attention_->PlaceWeights(place);
   post_attention_norm_ = place.Vector(norms.post_attention);
   ffn_->PlaceWeights(place);
+  if (!stage_.config.HasStreams(layer_)) return;
+  connections_.clear();
+  for (const HyperConnectionModules& modules : DescribeHyperConnections(stage_.config, layer_)) {
+    connections_.emplace_back(stage_.config.streams, modules, place);
+  }
 }
 
 void DecoderLayer::Run(LayerContext& context, const float* next_norm) const {
-  attention_->Run(context, post_attention_norm_);
-  ffn_->Run(context, next_norm);
+  if (connections_.empty()) {
+    attention_->Run(context, post_attention_norm_);
+    ffn_->Run(context, next_norm);
+  } else {
+    connections_[0].Run(context, *attention_, input_norm_);
+    connections_[1].Run(context, *ffn_, post_attention_norm_);
+  }
   context.ops.Submit();
 }
 

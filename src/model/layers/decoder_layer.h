@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "model/layers/hyper_connection.h"
 #include "model/layers/sublayer.h"
 
 namespace winnow {
@@ -30,6 +31,7 @@ class DecoderLayer {
   std::unique_ptr<Attention> attention_;
   const float* post_attention_norm_ = nullptr;
   std::unique_ptr<Ffn> ffn_;
+  std::vector<HyperConnection> connections_;  // One for each sublayer, or none.
 };
 
 // The stage's layers, and then its MTP layer if it has one.

@@ -15,13 +15,16 @@ namespace {
 static_assert(kPageTokens * kKeyDim % Arena::kAlignment == 0 && kPageTokens * sizeof(Fp8Key) % Arena::kAlignment == 0 &&
               sizeof(IndexPage) % Arena::kAlignment == 0);
 
+constexpr int kPoolInputs = 2 * kIndexDim;  // A key and a gate.
+
 class Mla final : public Attention {
  public:
   using Attention::Attention;
 
   void CheckSizes(const SizeCheck& check) const override {
     check.Equals("kv_lora_rank", config_.latent_dim, kLatentDim);
-    check.Equals("qk_rope_head_dim", config_.rope_dim, kRopeDim);
+    if (config_.rope_dim > 0) check.Equals("qk_rope_head_dim", config_.rope_dim, kRopeDim);
+    if (PoolsKeys()) check.Equals("index_kpool", config_.index_pool, kIndexPool);
     check.Equals("index_head_dim", config_.index_dim, kIndexDim);
     check.AtMost("index_n_heads", config_.index_heads, kMaxIndexHeads);
     check.IsAligned("q_lora_rank", config_.q_rank);
@@ -37,7 +40,8 @@ class Mla final : public Attention {
     sizes.workload.q_rank = config_.q_rank;
     sizes.workload.nope_dim = config_.nope_dim;
     sizes.workload.index_heads = config_.index_heads;
-    sizes.workload.index_top_k = config_.index_top_k;
+    sizes.workload.index_top_k = SelectionWidth(config_.index_top_k, config_.index_pool);
+    if (PoolsKeys()) sizes.RequireProjected(kPoolInputs);
   }
 
   double BytesRead(const Checkpoint& checkpoint, const LayerWork& work) const override {
@@ -48,15 +52,16 @@ class Mla final : public Attention {
                    caches * selected * static_cast<double>(LatentKeyBytes(stage_.cache_format));
     if (!mla.indexer || !work.runs_indexers) return bytes;
     bytes += StoredBytes(checkpoint, {mla.indexer->wk, mla.indexer->k_norm, mla.indexer->k_norm_bias});
+    if (const auto& pool = mla.indexer->pool) bytes += StoredBytes(checkpoint, {pool->gate, pool->position_bias});
     if (work.Keys() <= config_.index_top_k) return bytes;
     return bytes + StoredBytes(checkpoint, {mla.indexer->wq_b, mla.indexer->weights_proj}) +
-           caches * work.Keys() * sizeof(IndexPage) / kPageTokens;
+           caches * work.Keys() * sizeof(IndexPage) / kPageTokens / config_.index_pool;
   }
 
   int EstimateKernels(int rows) const override {
     constexpr int kSelectionKernels = 3;  // For each chunk of rows that the indexer scores.
     const auto chunks = static_cast<int>(CeilDiv(sizeof(float) * rows * stage_.context, stage_.score_bytes));
-    if (stage_.shard.context_ranks == 1) return 6 + (HasIndexer() ? kSelectionKernels * chunks : 0);
+    if (stage_.shard.context_ranks == 1) return (PoolsKeys() ? 9 : 6) + (HasIndexer() ? kSelectionKernels * chunks : 0);
     return 4 + CeilDiv(rows, kMaxExactRows) * (4 + (HasIndexer() ? kSelectionKernels + 2 : 0));
   }
 
@@ -79,6 +84,13 @@ class Mla final : public Attention {
                 .k_norm = place.Vector(mla.indexer->k_norm),
                 .k_norm_bias = place.Vector(mla.indexer->k_norm_bias),
                 .weights_proj = place.Linear(mla.indexer->weights_proj)};
+    if (!mla.indexer->pool) return;
+    pool_gate_ = place.Linear(mla.indexer->pool->gate);
+    pool_position_bias_ = place.Vector(mla.indexer->pool->position_bias);
+  }
+
+  void PlaceActivations(Arena& arena) override {
+    if (PoolsKeys()) pool_inputs_ = PlaceRings(kPoolInputs, arena);
   }
 
   void PlaceCache(size_t pages, Arena& arena) override {
@@ -97,6 +109,7 @@ class Mla final : public Attention {
 
   void Run(LayerContext& context, const float* next_norm) const override {
     SparseAttention attention(stage_, layer_, cache_, context);
+    CachePooledKeys(context, context.activations.hidden.normed);
     PrepareMlaOp prepare = Prepare(context, context.activations.hidden.normed);
     prepare.queries = context.activations.queries;
     if (attention.RanksKeys()) prepare.index_queries = context.activations.index_queries;
@@ -105,15 +118,20 @@ class Mla final : public Attention {
     ProjectOutput(context, o_, next_norm);
   }
 
-  void WriteCache(LayerContext& context, const Normed& x) const override { context.ops.Add(Prepare(context, x)); }
+  void WriteCache(LayerContext& context, const Normed& x) const override {
+    CachePooledKeys(context, x);
+    context.ops.Add(Prepare(context, x));
+  }
 
   void RandomizeCache(BenchmarkSupport& support, size_t pages, uint64_t key) const override {
     support.Randomize(Latents(), pages, DeriveKey(key, 0));
     if (HasIndexer()) support.Randomize(IndexPages(), pages, DeriveKey(key, 1));
+    if (PoolsKeys()) support.Randomize(pool_inputs_.rings, RingValues(pool_inputs_), 1, DeriveKey(key, 2));
   }
 
  private:
   bool HasIndexer() const { return config_.Kind(layer_).indexer; }
+  bool PoolsKeys() const { return config_.index_pool > 1; }
   LatentCache Latents() const { return {cache_.latent.pages, stage_.cache_format}; }
   IndexPage* IndexPages() const { return reinterpret_cast<IndexPage*>(cache_.index.pages); }
 
@@ -123,6 +141,19 @@ class Mla final : public Attention {
     mla.kv_b.row_slice = stage_.shard.SliceByHeads(mla.kv_b.rows, config_.heads);
     mla.o.col_slice = stage_.shard.SliceByHeads(mla.o.cols, config_.heads);
     return mla;
+  }
+
+  void CachePooledKeys(LayerContext& context, const Normed& x) const {
+    if (!PoolsKeys() || !context.writes_cache) return;
+    const Rows& rows = context.pass.rows;
+    RecentRows recent = pool_inputs_;
+    recent.pass = context.activations.projected;
+    const LinearOp::Gemm keys{x, indexer_.wk, recent.pass, recent.width};
+    const LinearOp::Gemm gates{x, pool_gate_, recent.pass + kIndexDim, recent.width};
+    context.ops.Add(LinearOp{rows, {keys, gates}});
+    context.ops.Add(PoolIndexKeysOp{rows, recent, indexer_.k_norm, indexer_.k_norm_bias, pool_position_bias_,
+                                    context.pass.page_table, IndexPages()});
+    context.ops.Add(KeepRowsOp{rows, recent});
   }
 
   // It makes no queries.
@@ -135,7 +166,7 @@ class Mla final : public Attention {
             .index_rope = {context.rope_frequencies, config_.index_rope_interleaved},
             .page_table = context.pass.page_table,
             .latent_cache = context.writes_cache ? Latents() : LatentCache{},
-            .index_cache = context.writes_cache ? IndexPages() : nullptr,
+            .index_cache = context.writes_cache && !PoolsKeys() ? IndexPages() : nullptr,
             .shard = stage_.shard.Context()};
   }
 
@@ -143,6 +174,9 @@ class Mla final : public Attention {
   Matrix value_up_;
   Matrix o_;
   IndexerWeights indexer_;
+  Matrix pool_gate_;
+  const float* pool_position_bias_ = nullptr;
+  RecentRows pool_inputs_;
   MlaCache cache_;
 };
 

@@ -56,7 +56,7 @@ void SparseAttention::AttendToAllKeys(const Matrix& value_up) {
   const int first = stage_.shard.rank * share;
   const int count = share > 0 ? std::min(share, pass_.rows.count - first) : pass_.rows.count;
   if (selects_) {
-    SelectKeys(first, count, {}, Line(activations_.selection, first, top_k_));
+    SelectKeys(first, count, {}, Line(activations_.selection, first, selection_width_));
     context_.selection_share = share;
   }
   MlaOp attend = Attend(first, count);
@@ -106,7 +106,7 @@ void SparseAttention::AttendToOwnKeys(const Matrix& value_up) {
     MlaOp attend = Attend(first, count);
     attend.heads *= ranks;
     attend.queries = exchanged_.queries;
-    attend.selection = Line(exchanged_.own_selection, first, top_k_);
+    attend.selection = Line(exchanged_.own_selection, first, selection_width_);
     attend.out = exchanged_.sums;
     attend.log_totals = exchanged_.log_totals;
     attend.context_ranks = ranks;
@@ -122,8 +122,8 @@ void SparseAttention::AttendToOwnKeys(const Matrix& value_up) {
 void SparseAttention::SelectOwnKeys(int first, int count) {
   const ContextShard shard = stage_.shard.Context();
   const KeyCandidates& candidates = exchanged_.candidates;
-  int32_t* const selection = Line(exchanged_.own_selection, first, top_k_);
-  int32_t* const whole = HandsOnSelection() ? Line(activations_.selection, first, top_k_) : nullptr;
+  int32_t* const selection = Line(exchanged_.own_selection, first, selection_width_);
+  int32_t* const whole = HandsOnSelection() ? Line(activations_.selection, first, selection_width_) : nullptr;
   if (!RanksKeys()) {
     if (whole != nullptr) SelectKeys(first, count, {}, whole);
     return SelectKeys(first, count, shard, selection);
@@ -168,9 +168,10 @@ void SparseAttention::SelectKeys(int first, int count, const ContextShard& shard
                                   .scores = activations_.scores,
                                   .stride = stride,
                                   .top_k = top_k_,
-                                  .selection = Line(selection, done, top_k_),
+                                  .selection = Line(selection, done, selection_width_),
                                   .shard = shard,
-                                  .candidates = candidates});
+                                  .candidates = candidates,
+                                  .pool = stage_.config.index_pool});
     if (candidates.words != nullptr) {
       candidates.words = Line(candidates.words, rows.count, int64_t{candidates.ranks} * candidates.RankWords());
     }
@@ -182,8 +183,8 @@ MlaOp SparseAttention::Attend(int first, int count) const {
   return {.rows = Slice(pass_.rows, first, count),
           .heads = stage_.Heads(),
           .queries = activations_.queries,
-          .selection = Line(context_.selection, first, top_k_),
-          .top_k = top_k_,
+          .selection = Line(context_.selection, first, selection_width_),
+          .top_k = selection_width_,
           .cache = {latent_pages_, stage_.cache_format},
           .page_table = page_table_,
           .scale = SoftmaxScale(config.nope_dim + config.rope_dim, config.rope_scaling),

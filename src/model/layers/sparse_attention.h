@@ -50,6 +50,7 @@ class SparseAttention {
   const Activations& activations_ = context_.activations;
   const ContextParallelArrays& exchanged_ = activations_.context_parallel;
   int top_k_ = stage_.config.index_top_k;
+  int selection_width_ = SelectionWidth(top_k_, stage_.config.index_pool);
   bool selects_ = stage_.config.Kind(layer_).indexer && context_.runs_indexers;
 
   // Where the keys are read: in the rank's own cache, or in the gathered one.

@@ -63,6 +63,8 @@ class Sublayer {
   virtual int EstimateKernels(int rows) const = 0;
 
   virtual void PlaceWeights(WeightPlacer& place) = 0;
+  // Those of its own, which outlast the layer's turn.
+  virtual void PlaceActivations(Arena& /*arena*/) {}
 
   // Reads `activations.hidden.normed`, adds its result to the residual stream, and norms that by `next_norm`.
   virtual void Run(LayerContext& context, const float* next_norm) const = 0;
@@ -99,20 +101,29 @@ class Attention : public Sublayer {
                                          .out = context.activations.hidden,
                                          .next_norm = next_norm});
   }
+
+  // Its `pass` is left for each run to set.
+  RecentRows PlaceRings(int width, Arena& arena) const {
+    RecentRows recent{.width = width, .rewind = stage_.rewind};
+    recent.rings = arena.Take<Bf16>(RingValues(recent));
+    return recent;
+  }
+  size_t RingValues(const RecentRows& recent) const {
+    return static_cast<size_t>(stage_.slots) * recent.RingLength() * recent.width;
+  }
 };
 
 class Ffn : public Sublayer {
  public:
   using Sublayer::Sublayer;
 
-  // Those of its own, which outlast the layer's turn.
-  virtual void PlaceActivations(Arena& /*arena*/) {}
   // [rows, experts_per_token] The experts that it chose in its last run, or null if it has none.
   virtual const int32_t* ChosenExperts() const { return nullptr; }
 };
 
 std::unique_ptr<Attention> MakeMla(const Stage& stage, int layer);
 std::unique_ptr<Attention> MakeGqa(const Stage& stage, int layer);
+std::unique_ptr<Attention> MakeKda(const Stage& stage, int layer);
 std::unique_ptr<Ffn> MakeDenseFfn(const Stage& stage, int layer);
 std::unique_ptr<Ffn> MakeMoe(const Stage& stage, int layer);
 

@@ -82,12 +82,12 @@ struct ExpertGemms {
     // The shared expert goes first: it needs no routing, so it keeps the memory busy meanwhile.
     if (has_shared) {
       Bf16* const inner = space.inner + static_cast<ptrdiff_t>(per_token) * width;
-      gate_up.push_back(Linear(op.shared.gate_up, rows, From(op.x), ToGated(inner, pairs_per_row * width)));
+      gate_up.push_back(GateUp(op.shared, rows, op.x, inner, pairs_per_row * width));
       gate_up.back().independent = true;
       down.push_back(Unsplit(op.shared.down, rows, From(inner, pairs_per_row * width),
                              To(outputs + static_cast<ptrdiff_t>(per_token) * hidden, pairs_per_row * hidden)));
     }
-    gate_up.push_back(Linear(op.routed.gate_up, rows, From(op.x), ToGated(space.inner, width)));
+    gate_up.push_back(GateUp(op.routed, rows, op.x, space.inner, width));
     gate_up.back().pairs_per_input_row = pairs_per_row;
     gate_up.back().follows_routing = true;
     down.push_back(Unsplit(op.routed.down, rows, From(space.inner, width), To(outputs, hidden)));
@@ -127,7 +127,7 @@ GemmKernel UnfusedKernelFor(const Gpu& gpu, const Workspace& space, const Expert
 void Launch(Stream& stream, const Workspace& space, const MlpOp& op) {
   const int rows = op.rows.count;
   const int width = op.weights.down.shape.cols;
-  Launch(stream, space, {Linear(op.weights.gate_up, rows, From(op.x), ToGated(space.inner, width))});
+  Launch(stream, space, {GateUp(op.weights, rows, op.x, space.inner, width)});
   Launch(stream, space, {Linear(op.weights.down, rows, From(space.inner, width), To(op.out, op.next_norm, op.add))});
 }
 

@@ -19,6 +19,11 @@ Gemm Linear(const Matrix& matrix, int rows, const GemmInput& input, const GemmOu
   return gemm;
 }
 
+Gemm GateUp(const MlpWeights& mlp, int rows, const Normed& x, Bf16* out, int row_stride) {
+  return Linear(mlp.gate_up, rows, From(x),
+                {.epilogue = Epilogue::kGated, .values = out, .row_stride = row_stride, .limit = mlp.limit});
+}
+
 Gemm PerHead(const Matrix& matrices, int rows, const GemmInput& input, const GemmOutput& output) {
   Gemm gemm = Unsplit(matrices, rows, input, output);
   gemm.batches = matrices.shape.count;

@@ -4,6 +4,7 @@
 
 #include "device/cuda/kernels/gemm/gemm.h"
 #include "device/cuda/workspace.h"
+#include "device/ffn_ops.h"
 
 // Describes the GEMMs of an operation, and launches them.
 namespace winnow::cuda {
@@ -26,11 +27,11 @@ inline GemmOutput To(const Hidden& hidden, const float* norm, bool add) {
   return {.epilogue = Epilogue::kHidden, .hidden = hidden, .norm = norm, .add = add};
 }
 
-inline GemmOutput ToGated(Bf16* values, int row_stride) { return {Epilogue::kGated, values, row_stride}; }
-
 // Without split-K, as kernels that give a whole tile to one warp need.
 Gemm Unsplit(const Matrix& matrix, int rows, const GemmInput& input, const GemmOutput& output);
 Gemm Linear(const Matrix& matrix, int rows, const GemmInput& input, const GemmOutput& output);
+// The first half of an MLP.
+Gemm GateUp(const MlpWeights& mlp, int rows, const Normed& x, Bf16* out, int row_stride);
 // A batched GEMM, with a matrix for each head.
 Gemm PerHead(const Matrix& matrices, int rows, const GemmInput& input, const GemmOutput& output);
 

@@ -41,7 +41,7 @@ void Launch(Stream& stream, const Workspace& space, const PrepareMlaOp& op) {
 
   gemms.clear();
   if (has_queries) {
-    const int head_dim = attention.key_up.shape.cols + kRopeDim;
+    const int head_dim = attention.key_up.shape.cols + attention.RopeDim();
     gemms.push_back(PerHead(attention.key_up, rows, From(space.queries, attention.heads * head_dim, head_dim),
                             To(op.queries, attention.heads * kKeyDim, kKeyDim)));
   }

@@ -33,9 +33,9 @@ void LaunchWithCpu(Stream& stream, const Workspace& space, const ExpertsOp& op) 
   LaunchPostGateUp(stream, link, gate_up, op.x);
   LaunchPanelGemm(stream, link, gate_up);
   if (!op.shared.down.IsAbsent()) {
-    Launch(stream, space, {Linear(op.shared.gate_up, rows, From(op.x), ToGated(space.inner, width))});
+    Launch(stream, space, {GateUp(op.shared, rows, op.x, space.inner, width)});
   }
-  LaunchPostDown(stream, link, down, gate_up, op.x);
+  LaunchPostDown(stream, link, down, gate_up, op.x, op.routed.limit);
   LaunchPanelGemm(stream, link, down);
   if (!op.shared.down.IsAbsent()) {
     const GemmOutput output = To(op.moe.outputs + ptrdiff_t{per_token} * op.x.width, (per_token + 1) * op.x.width);

@@ -1,9 +1,11 @@
 #include "device/cuda/ops/ops.h"
 
 #include <variant>
+#include <vector>
 
 #include "device/cuda/kernels/copy_pages.h"
 #include "device/cuda/kernels/mla/mla.h"
+#include "device/cuda/kernels/recurrent.h"
 #include "device/cuda/kernels/rowwise.h"
 #include "device/cuda/kernels/sampler.h"
 #include "device/cuda/ops/gemms.h"
@@ -18,9 +20,21 @@ struct Launcher {
   const Op* before;
   const Op* after;
 
+  void operator()(const LinearOp& op) const {
+    std::vector<Gemm> gemms;
+    for (const LinearOp::Gemm& each : op.gemms) {
+      if (each.weights.IsAbsent()) continue;
+      const GemmOutput output = each.floats != nullptr ? To(each.floats, each.stride) : To(each.out, each.stride);
+      gemms.push_back(Linear(each.weights, op.rows.count, From(each.x), output));
+      gemms.back().input_format = WeightFormat::kBf16;
+    }
+    Launch(stream, space, gemms);
+  }
+
   void operator()(const ProjectOp& op) const {
     // It may read the residual before it waits, which attention does not write.
-    const bool follows_attention = std::get_if<MlaOp>(before) != nullptr || std::get_if<GqaOp>(before) != nullptr;
+    const bool follows_attention = std::get_if<MlaOp>(before) != nullptr || std::get_if<GqaOp>(before) != nullptr ||
+                                   std::get_if<KeepRowsOp>(before) != nullptr;
     if (op.add && !follows_attention) stream.Fence();
     Launch(stream, space, {Linear(op.weights, op.rows, From(op.x, op.Stride()), To(op.out, op.next_norm, op.add))});
   }
@@ -35,6 +49,9 @@ struct Launcher {
   void operator()(const SelectKeysOp& op) const { LaunchSelectKeys(stream, op, space.chunk_maxima); }
   void operator()(const MergeCandidatesOp& op) const { LaunchMergeCandidates(stream, op); }
   void operator()(const ShardSelectionOp& op) const { LaunchShardSelection(stream, op); }
+  void operator()(const KeepRowsOp& op) const { LaunchKeepRows(stream, op); }
+  void operator()(const KdaOp& op) const { LaunchKda(stream, op); }
+  void operator()(const PoolIndexKeysOp& op) const { LaunchPoolIndexKeys(stream, op); }
   void operator()(const CopyPagesOp& op) const { LaunchCopyPages(stream, op); }
   void operator()(const MlaOp& op) const { Launch(stream, space, op, before, after); }
   void operator()(const ValueUpOp& op) const { Launch(stream, space, op, after); }

@@ -40,7 +40,12 @@ __device__ inline float4 Fma(float4 a, float b, float4 c) {
   return {fmaf(a.x, b, c.x), fmaf(a.y, b, c.y), fmaf(a.z, b, c.z), fmaf(a.w, b, c.w)};
 }
 
-__device__ inline float Swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
+__device__ inline float Silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
+
+// See MlpWeights::limit. fminf would turn a NaN into the limit.
+__device__ inline float Swiglu(float gate, float up, float limit) {
+  return Silu(gate > limit ? limit : gate) * (fabsf(up) > limit ? copysignf(limit, up) : up);
+}
 
 __device__ inline float4 Load4(const float* from) { return *reinterpret_cast<const float4*>(from); }
 __device__ inline float4 Load4(const Bf16* from) { return UnpackBf16(*reinterpret_cast<const uint2*>(from)); }

@@ -225,7 +225,7 @@ class TileStore {
     const GemmOutput& out = block.gemm.output;
     const int col = Lane() % 4 * 4;
     const int output = tile * kTileRows + col;
-    count_ = row < 0 ? 0 : block.gemm.weights.rows - output;
+    count_ = static_cast<int16_t>(row < 0 ? 0 : min(block.gemm.weights.rows - output, 4));
     const int64_t start = int64_t{row} * out.row_stride + block.batch * out.batch_stride;
     if (epilogue_ == Epilogue::kHidden) {
       hidden_ = {out.hidden, out.norm, out.add, count_ > 0 ? row : -1, output};
@@ -235,6 +235,7 @@ class TileStore {
       to_ = static_cast<Bf16*>(out.values) + start + output;
     } else {
       to_ = static_cast<Bf16*>(out.values) + start + tile * (kTileRows / 2) + col;
+      limit_ = out.limit;
       if (col >= kTileRows / 2) count_ = 0;
     }
   }
@@ -252,14 +253,16 @@ class TileStore {
     }
     if (epilogue_ == Epilogue::kGated) {
       const float4 up = ShuffleXor(values, 2);
-      values = {Swiglu(values.x, up.x), Swiglu(values.y, up.y), Swiglu(values.z, up.z), Swiglu(values.w, up.w)};
+      values = {Swiglu(values.x, up.x, limit_), Swiglu(values.y, up.y, limit_), Swiglu(values.z, up.z, limit_),
+                Swiglu(values.w, up.w, limit_)};
     }
     if (count_ > 0) Store4(static_cast<Bf16*>(to_), values);
   }
 
  private:
   Epilogue epilogue_ = Epilogue::kFloat;
-  int count_ = 0;
+  int16_t count_ = 0;
+  float limit_ = 0;
   void* to_ = nullptr;
   HiddenStore hidden_;
 };

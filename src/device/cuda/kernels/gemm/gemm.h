@@ -35,8 +35,8 @@ struct GemmInput {
   int lines_per_row = 1;           // More where each pair of an expert's GEMM has its own.
 };
 
-// A smaller type would leave padding in TileStore, which kernels would copy byte by byte.
-enum class Epilogue : int {  // NOLINT(performance-enum-size)
+// Another size would leave padding in TileStore, which kernels would copy byte by byte.
+enum class Epilogue : int16_t {  // NOLINT(performance-enum-size)
   kFloat,
   kBf16,
   kGated,   // silu(gate) * up, as BF16.
@@ -48,6 +48,7 @@ struct GemmOutput {
   void* values = nullptr;
   int row_stride = 0;
   int batch_stride = 0;
+  float limit = 0;  // For kGated. See MlpWeights.
 
   // For kHidden, in place of the above.
   Hidden hidden;

@@ -313,7 +313,7 @@ class Consumer {
       for (int i = 0; i < kSubtileRows / kMmaRows; ++i) {
         const float* four = &sums[start / 2 + 4 * i];
         if constexpr (kEpilogue == Epilogue::kGated) {
-          pairs[i] = PackBf16(Swiglu(four[0], four[2]), Swiglu(four[1], four[3]));
+          pairs[i] = PackBf16(Swiglu(four[0], four[2], out.limit), Swiglu(four[1], four[3], out.limit));
         } else {
           pairs[i] = PackBf16(four[0], four[1]);
           pairs[4 + i] = PackBf16(four[2], four[3]);

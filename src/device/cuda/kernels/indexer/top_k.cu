@@ -37,7 +37,7 @@ struct Params {
 // The grid is [rows, shares of a row].
 __global__ __launch_bounds__(kMaximaThreads) void ChunkMaximaKernel(const __grid_constant__ Params params) {
   const int row = blockIdx.x;
-  const int count = params.op.shard.Count(params.Length(row));
+  const int count = params.op.Contenders(params.Length(row));
   const int bits = params.ChunkBits(count);
   ReleaseSuccessor();  // The next kernel too reads only the rows until it has waited.
   AwaitPredecessor();
@@ -56,14 +56,17 @@ __global__ __launch_bounds__(kMaximaThreads) void ChunkMaximaKernel(const __grid
       });
 }
 
-// `chosen(i)` is the i-th key of the row's selection, or -1.
+// `chosen(i)` is the i-th of the `count` keys that won.
 template <typename Chosen>
-__device__ void Store(const SelectKeysOp& op, const float* scores, bool is_scored, Chosen chosen) {
+__device__ void Store(const SelectKeysOp& op, const float* scores, int length, int count, Chosen chosen) {
   const int row = blockIdx.x;
-  for (int i = threadIdx.x; i < op.top_k; i += kSelectThreads) op.selection[int64_t{row} * op.top_k + i] = chosen(i);
+  const bool is_scored = length > op.top_k;
+  for (int i = threadIdx.x; i < op.Width(); i += kSelectThreads) {
+    op.selection[int64_t{row} * op.Width() + i] = i < count ? chosen(i) : op.Tail(length, i - count);
+  }
   if (op.candidates.words == nullptr) return;
   for (int i = threadIdx.x; i < op.candidates.Stride(); i += kSelectThreads) {
-    const int key = i < op.top_k ? chosen(i) : -1;
+    const int key = i < count ? chosen(i) : -1;
     op.candidates.Scores(row, op.shard.rank)[i] = key < 0 ? -INFINITY : is_scored ? scores[key] : 0;
     op.candidates.Positions(row, op.shard.rank)[i] = key < 0 ? -1 : op.shard.Position(key);
   }
@@ -72,11 +75,11 @@ __device__ void Store(const SelectKeysOp& op, const float* scores, bool is_score
 __global__ __launch_bounds__(kSelectThreads) void SelectKeysKernel(const __grid_constant__ Params params) {
   const int row = blockIdx.x;
   const int length = params.Length(row);
-  const int count = params.op.shard.Count(length);
+  const int count = params.op.Contenders(length);
   const int top_k = params.op.top_k;
   const float* scores = params.Scores(row);
   AwaitPredecessor();
-  if (count <= top_k) return Store(params.op, scores, length > top_k, [&](int i) { return i < count ? i : -1; });
+  if (count <= top_k) return Store(params.op, scores, length, count, [](int i) { return i; });
   // Gathered here first: scattered stores to memory would take a third of the kernel's time.
   auto* chosen = reinterpret_cast<int32_t*>(DynamicShared());  // [top_k]
   const int bits = params.ChunkBits(count);
@@ -98,7 +101,7 @@ __global__ __launch_bounds__(kSelectThreads) void SelectKeysKernel(const __grid_
     });
   }
   __syncthreads();
-  Store(params.op, scores, /*is_scored=*/true, [&](int i) { return chosen[i]; });
+  Store(params.op, scores, length, top_k, [&](int i) { return chosen[i]; });
 }
 
 }  // namespace

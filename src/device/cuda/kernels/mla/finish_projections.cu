@@ -63,8 +63,9 @@ __device__ void CacheLatent(const Params& params, int row, int position, int64_t
   for (int i = 0; i < kSteps; ++i) weights[i] = Load4(op.attention.kv_a_norm + (i * kWarpSize + Lane()) * 4);
 
   AwaitPredecessor();
-  const float* from = params.in.latent + int64_t{row} * kKeyDim;
-  const float2 pair = {from[kLatentDim + turn.first], from[kLatentDim + turn.second]};
+  const float* from = params.in.latent + int64_t{row} * op.attention.kv_a.shape.rows;
+  const float2 pair =
+      op.attention.RopeDim() > 0 ? float2{from[kLatentDim + turn.first], from[kLatentDim + turn.second]} : float2{};
   float4 values[kSteps];
   float squares = 0;
 #pragma unroll
@@ -118,6 +119,7 @@ __device__ void RotateQueries(const Params& params, int row, int position, int f
   const int nope = op.attention.key_up.shape.cols;
   const Turn turn(op.rope, position);
   const auto load = [&](int head) {
+    if (op.attention.RopeDim() == 0) return float2{};
     const Bf16* from = params.in.queries + (int64_t{row} * heads + head) * (nope + kRopeDim) + nope;
     return float2{ToFloat(from[turn.first]), ToFloat(from[turn.second])};
   };

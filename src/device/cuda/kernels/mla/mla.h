@@ -7,8 +7,8 @@ namespace winnow::cuda {
 
 // What the projections leave for PrepareMlaOp to finish.
 struct Projections {
-  const float* latent = nullptr;         // [rows, kKeyDim]
-  const Bf16* queries = nullptr;         // [rows, heads, nope + kRopeDim]
+  const float* latent = nullptr;         // [rows, kLatentDim + RopeDim()]
+  const Bf16* queries = nullptr;         // [rows, heads, nope + RopeDim()]
   const float* index_key = nullptr;      // [rows, kIndexDim]
   const float* index_queries = nullptr;  // [rows, index heads, kIndexDim]
   const float* index_weights = nullptr;  // [rows, index heads]

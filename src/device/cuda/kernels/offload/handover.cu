@@ -149,6 +149,7 @@ struct PostParams {
   Normed x;
   int experts_per_token;
   offload::SlicedMatrix gate_up;
+  float limit = 0;  // See MlpWeights.
 };
 
 __device__ void Prepare(const PostParams& params, uint32_t pair, int index) {
@@ -174,7 +175,10 @@ __global__ __launch_bounds__(kThreads) void PostDownKernel(const __grid_constant
     const float2 gate = sums.At(choice, col);
     const float2 up = sums.At(choice, width + col);
     const float scale = InverseRms(params.x, choice / params.experts_per_token);
-    Prepare(params, PackBf16(Swiglu(gate.x * scale, up.x * scale), Swiglu(gate.y * scale, up.y * scale)), index);
+    Prepare(params,
+            PackBf16(Swiglu(gate.x * scale, up.x * scale, params.limit),
+                     Swiglu(gate.y * scale, up.y * scale, params.limit)),
+            index);
   });
   Post(params.link, params.gemm);
 }
@@ -213,9 +217,9 @@ void LaunchPostGateUp(Stream& stream, const HostLink& link, const SharedGemm& ge
 }
 
 void LaunchPostDown(Stream& stream, const HostLink& link, const SharedGemm& gemm, const SharedGemm& gate_up,
-                    const Normed& x) {
+                    const Normed& x, float limit) {
   stream.Launch(PostDownKernel, GridFor(stream, gemm.request.choices, gemm.weights.first.cols),
-                PostParams{link, gemm, x, gate_up.request.choices_per_input, gate_up.weights});
+                PostParams{link, gemm, x, gate_up.request.choices_per_input, gate_up.weights, limit});
 }
 
 void LaunchCollectSums(Stream& stream, const HostLink& link, const SharedGemm& gemm, int experts_per_token,

@@ -30,7 +30,7 @@ struct SharedGemm {
 // are `x`, or else the SwiGLU of the last GEMM's sums.
 void LaunchPostGateUp(Stream& stream, const HostLink& link, const SharedGemm& gemm, const Normed& x);
 void LaunchPostDown(Stream& stream, const HostLink& link, const SharedGemm& gemm, const SharedGemm& gate_up,
-                    const Normed& x);
+                    const Normed& x, float limit);
 
 // The GPU's part, in the CPU's arithmetic. See cpu::MultiplyPrepared.
 void LaunchPanelGemm(Stream& stream, const HostLink& link, const SharedGemm& gemm);
