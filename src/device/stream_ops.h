@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 
 #include "device/tensors.h"
@@ -11,57 +10,31 @@ namespace winnow {
 
 inline constexpr int kStreams = 4;
 inline constexpr int kStreamMixes = kStreams * (kStreams + 2);
+inline constexpr int kMixParts = 16;  // Their GEMM has so few outputs that it is split along its inputs.
 
-// Turns the mixes that a GEMM makes of a row's streams into their weights.
+// Turns the mixes that a GEMM makes of a row's streams into their weights. Each mix gives a logit, and
+//   a sublayer's input takes sigmoid(logit) + epsilon of each stream,
+//   each stream takes 2 sigmoid(logit) of its output, and
+//   stream j takes entry [i][j] of stream i. Each row of that matrix starts as a softmax plus epsilon, and then
+//   Sinkhorn's iteration divides columns and rows in turn by their sums plus epsilon, beginning and ending with
+//   columns.
 struct StreamMixer {
-  struct Update {
-    float output[kStreams];
-    float streams[kStreams][kStreams];  // [from][to]
-  };
+  enum Group : uint8_t { kInput, kOutput, kMatrix };
 
-  const float* mixes = nullptr;  // [rows, kStreamMixes]
+  const float* mixes = nullptr;  // [rows, kMixParts, kStreamMixes] To be summed over the parts.
   const float* bias = nullptr;   // [kStreamMixes]
-  const float* scale = nullptr;  // [3]
+  const float* scale = nullptr;  // For each Group.
   int sinkhorn_iterations = 0;
   float epsilon = 0;
 
-  // Without `mixes`, the streams count equally.
-  WINNOW_PORTABLE float InputWeight(int row, int stream) const {
-    return mixes != nullptr ? 1 / (1 + expf(-Logit(row, 0, stream))) + epsilon : 1.0F / kStreams;
-  }
-
-  // Sinkhorn's iteration makes the streams' matrix doubly stochastic.
-  WINNOW_PORTABLE Update UpdateWeights(int row) const {
-    Update update;
-    auto& matrix = update.streams;
-    for (int i = 0; i < kStreams; ++i) {
-      update.output[i] = 2 / (1 + expf(-Logit(row, 1, i)));
-      float peak = -INFINITY;
-      float total = 0;
-      for (int j = 0; j < kStreams; ++j) peak = fmaxf(peak, matrix[i][j] = Logit(row, 2, i * kStreams + j));
-      for (float& weight : matrix[i]) total += weight = expf(weight - peak);
-      for (float& weight : matrix[i]) weight = weight / total + epsilon;
-    }
-    for (int iteration = 0; iteration < sinkhorn_iterations; ++iteration) {
-      if (iteration > 0) Normalize([&](int line, int i) -> float& { return matrix[line][i]; });
-      Normalize([&](int line, int i) -> float& { return matrix[i][line]; });
-    }
-    return update;
-  }
-
-  WINNOW_PORTABLE float Logit(int row, int part, int i) const {
-    const int at = part * kStreams + i;
-    return mixes[int64_t{row} * kStreamMixes + at] * scale[part] + bias[at];
-  }
-
-  template <typename Entry>
-  WINNOW_PORTABLE void Normalize(const Entry& entry) const {
-    for (int line = 0; line < kStreams; ++line) {
-      float total = epsilon;
-      for (int i = 0; i < kStreams; ++i) total += entry(line, i);
-      const float inverse = 1 / total;
-      for (int i = 0; i < kStreams; ++i) entry(line, i) *= inverse;
-    }
+  // `read` loads a float.
+  template <typename Read>
+  WINNOW_PORTABLE float Logit(int row, Group group, int i, const Read& read) const {
+    const int mix = group * kStreams + i;
+    float sum = 0;
+    for (int part = 0; part < kMixParts; ++part)
+      sum += read(mixes + (int64_t{row} * kMixParts + part) * kStreamMixes + mix);
+    return sum * scale[group] + bias[mix];
   }
 };
 
@@ -79,7 +52,7 @@ struct GatherStreamsOp {
 struct CollapseStreamsOp {
   Rows rows;
   Normed streams;
-  StreamMixer mixer;
+  StreamMixer mixer;  // Without `mixes`, the sum is the mean.
   Hidden out;
   const float* norm = nullptr;
 };

@@ -62,7 +62,7 @@ Activations LayOutActivations(const Stage& stage, const ScratchSizes& sizes, Are
   };
   if (config.streams.count > 1) {
     result.streams = TakeNormed(stage, config.ResidualWidth(), arena);
-    result.stream_mixes = arena.Take<float>(rows * kStreamMixes);
+    result.stream_mixes = arena.Take<float>(rows * kMixParts * kStreamMixes);
   }
   if (stage.last) result.logits = arena.Take<float>(static_cast<size_t>(stage.logit_rows) * config.vocabulary);
   if (stage.drafts) {

@@ -56,7 +56,7 @@ struct Activations {
 
   // With hyper-connections. `hidden` then has only a sublayer's input and its output.
   Normed streams;
-  float* stream_mixes = nullptr;  // [rows, kStreamMixes]
+  float* stream_mixes = nullptr;  // See StreamMixer.
 
   float* logits = nullptr;  // [logit_rows, vocabulary]
   Bf16* joined = nullptr;   // [rows, 2 * hidden] The input of eh_proj or input_proj.

@@ -21,7 +21,10 @@ void CheckSizes(const Stage& stage, const SizeCheck& check) {
   if (stage.shard.context_ranks > 1 && config.IsRecurrent()) {
     throw Error("--decode-context-parallel-size must be 1 for a model with recurrent layers");
   }
-  if (config.streams.count > 1) check.Equals("hc_mult", config.streams.count, kStreams);
+  if (config.streams.count > 1) {
+    check.Equals("hc_mult", config.streams.count, kStreams);
+    check.IsAligned("a quarter of hidden_size", config.ResidualWidth() / kMixParts);
+  }
   check.IsAligned("hidden_size", config.hidden);
   check.HeadsDivide("num_attention_heads", config.heads);
   CheckLayerSizes(stage, check);

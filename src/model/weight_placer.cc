@@ -77,6 +77,17 @@ Matrix WeightPlacer::Linear(const Module& module, float dummy_gain) {
                dummy_gain);
 }
 
+Matrix WeightPlacer::ColumnParts(const Module& module, int count) {
+  const int cols = module.cols / count;
+  std::vector<Module> slices(count, module);
+  std::vector<Part> parts(count);
+  for (int i = 0; i < count; ++i) {
+    slices[i].col_slice = Range{i * cols, cols};
+    parts[i] = {&slices[i], i, Placement::kWhole};
+  }
+  return Stack(parts, {.rows = module.rows, .cols = cols, .count = count}, 1);
+}
+
 Matrix WeightPlacer::HeadParts(const Module& module, int heads, int first_row, int rows, bool transposed) {
   MatrixShape shape{checkpoint_.Format(module), rows, module.cols, heads, /*gated=*/false, transposed};
   if (transposed) std::swap(shape.rows, shape.cols);

@@ -29,6 +29,8 @@ class WeightPlacer {
   const Bf16* Embedding(const Module& module);
 
   Matrix Linear(const Module& module, float dummy_gain = 1);
+  // A matrix for each of so many equal runs of its columns.
+  Matrix ColumnParts(const Module& module, int count);
   // A matrix for each head: `rows` of the head's rows of the module, from `first_row` on.
   Matrix HeadParts(const Module& module, int heads, int first_row, int rows, bool transposed);
   // Throws Error if their gate and up matrices differ in format, or their down matrices do.

@@ -137,7 +137,7 @@ def test_a_repeated_prompt_is_computed_again(model, serve):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("-tp", "2", "-dcp", "2"), "must be 1 for a model with recurrent layers"),
+        (("-tp", "2", "-dcp", "2", "--gpus", "2x64GiB"), "must be 1 for a model with recurrent layers"),
         (("--hf-overrides", '{"index_kpool": 16}'), "index_kpool is 16; it must be 4"),
         (("--hf-overrides", '{"hc_mult": 2}'), "hc_mult is 2; it must be 4"),
         (("--hf-overrides", '{"index_kpool_always_select_tail": false}'), "only true is supported"),

@@ -153,7 +153,7 @@ struct QueryTileCounters {
 
 // Latent attention for many rows takes those of one sequence, among a few neighbours, together.
 inline constexpr int kMaxQueryTileRows = 8;
-inline constexpr int kMaxPrefillTopK = 2048;
+inline constexpr int kMaxPrefillTopK = 2560;
 inline constexpr int kPrefillTileKeys = 64;
 
 struct alignas(16) ListedTile {

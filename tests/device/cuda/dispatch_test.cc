@@ -71,7 +71,8 @@ TEST(Dispatch, AttentionFitsEveryGpuAndItsWorkspace) {
 TEST(Dispatch, OnlyLargePassesTakeThePrefillKernels) {
   EXPECT_EQ(ChooseQueryTileRows(kHopper, kMaxExactRows, 64, 2048), 0);
   EXPECT_EQ(ChooseQueryTileRows(kHopper, kMaxExactRows + 1, 64, 2048), 1);
-  EXPECT_EQ(ChooseQueryTileRows(kHopper, 8192, 64, 2052), 0);
+  EXPECT_EQ(ChooseQueryTileRows(kHopper, 8192, 64, 2052), 1);
+  EXPECT_EQ(ChooseQueryTileRows(kHopper, 8192, 64, 2564), 0);
   EXPECT_EQ(ChooseQueryTileRows(kHopper, 8192, 64, 33), 0);
   EXPECT_FALSE(ScoresInTiles(kHopper, kMaxExactRows, 32));
   EXPECT_FALSE(ScoresInTiles(kHopper, 8192, 4));

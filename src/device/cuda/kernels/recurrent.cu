@@ -12,9 +12,10 @@
 namespace winnow::cuda {
 namespace {
 
-constexpr int kValueLanes = 4;  // They share one value's column of the state, and take turns to hold four keys.
-constexpr int kKdaThreads = kKdaDim * kValueLanes;
-constexpr int kStateQuads = kKdaDim / (4 * kValueLanes);
+// A thread holds 8 keys of 4 values. More keys would cost more reads of shared memory, and fewer more shuffles.
+constexpr int kKeyLanes = 16;
+constexpr int kThreadKeys = kKdaDim / kKeyLanes;
+constexpr int kKdaThreads = kKeyLanes * kKdaDim / 4;
 constexpr int kTileTokens = kKdaThreads / kWarpSize;
 static_assert(kKdaDim == 4 * kWarpSize && kIndexDim == 4 * kWarpSize && kConvTaps == 4);
 
@@ -23,7 +24,6 @@ __device__ float4 Map(float4 x, Function f) {
   return {f(x.x), f(x.y), f(x.z), f(x.w)};
 }
 
-__device__ float Sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 __device__ float4 MulAdd(float4 a, float4 b, float4 c) {
   return {fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y), fmaf(a.z, b.z, c.z), fmaf(a.w, b.w, c.w)};
 }
@@ -68,27 +68,49 @@ __device__ void PrepareToken(const KdaOp& op, int row, int head, int position, K
   token.key[Lane()] = key * rsqrtf(WarpSquares(key) + KdaOp::kLengthEpsilon);
 }
 
-__device__ void DeltaRuleStep(KdaToken& token, float4 (&state)[kStateQuads]) {
-  const int quad = static_cast<int>(threadIdx.x % kValueLanes);
-  float& value = reinterpret_cast<float*>(token.value)[threadIdx.x / kValueLanes];
+// The sum of component Lane() / 4 % 4 over the lanes that share four values. Lanes swap halves of their work, so that
+// it takes 5 shuffles instead of 16.
+__device__ float ReduceScatter(float4 x) {
+  const bool upper = (Lane() & 8) != 0;
+  const bool odd = (Lane() & 4) != 0;
+  const float first = (upper ? x.z : x.x) + ShuffleXor(upper ? x.x : x.z, 8);
+  const float second = (upper ? x.w : x.y) + ShuffleXor(upper ? x.y : x.w, 8);
+  return WarpReduce<4>((odd ? second : first) + ShuffleXor(odd ? first : second, 4), Add{});
+}
+
+struct ThreadKeys {
+  __device__ explicit ThreadKeys(const float4* all) {
+    const float4 quads[] = {all[Lane() % kKeyLanes], all[kKeyLanes + Lane() % kKeyLanes]};
+    static_assert(sizeof quads == sizeof at);
+    memcpy(at, quads, sizeof at);
+  }
+
+  float at[kThreadKeys];
+};
+
+__device__ void DeltaRuleStep(KdaToken& token, float4 (&state)[kThreadKeys]) {
+  float& value = reinterpret_cast<float*>(token.value)[threadIdx.x / 4];
   const float target = value;
-  float4 keys[kStateQuads];
+  const ThreadKeys key(token.key), decay(token.decay), query(token.query);
   float4 sums = {};
 #pragma unroll
-  for (int i = 0; i < kStateQuads; ++i) {
-    keys[i] = token.key[i * kValueLanes + quad];
-    state[i] = state[i] * token.decay[i * kValueLanes + quad];
-    sums = MulAdd(state[i], keys[i], sums);
+  for (int i = 0; i < kThreadKeys; ++i) {
+    state[i] = state[i] * decay.at[i];
+    sums = Fma(state[i], key.at[i], sums);
   }
-  const float delta = (target - WarpReduce<kValueLanes>(Sum(sums), Add{})) * token.beta;
+  const float own = (target - ReduceScatter(sums)) * token.beta;
+  const auto from = [&](int component) {
+    return __shfl_sync(kAllLanes, own, Lane() / kKeyLanes * kKeyLanes + 4 * component);
+  };
+  const float4 delta = {from(0), from(1), from(2), from(3)};
   sums = {};
 #pragma unroll
-  for (int i = 0; i < kStateQuads; ++i) {
-    state[i] = Fma(keys[i], delta, state[i]);
-    sums = MulAdd(state[i], token.query[i * kValueLanes + quad], sums);
+  for (int i = 0; i < kThreadKeys; ++i) {
+    state[i] = Fma(delta, key.at[i], state[i]);
+    sums = Fma(state[i], query.at[i], sums);
   }
-  const float result = WarpReduce<kValueLanes>(Sum(sums), Add{});
-  if (quad == 0) value = result;
+  const float result = ReduceScatter(sums);
+  if (Lane() % 4 == 0) value = result;
 }
 
 // A whole warp calls it.
@@ -104,10 +126,10 @@ __device__ void RunSequence(const KdaOp& op, int row, int head) {
   const KdaOp::Span span = op.SpanOf(row, head);
   const int index = op.rows.slot[row] * op.heads + head;
   float4* const stored =
-      reinterpret_cast<float4*>(op.states) + int64_t{index} * kStateQuads * kKdaThreads + threadIdx.x;
-  float4 state[kStateQuads];
+      reinterpret_cast<float4*>(op.states) + int64_t{index} * kThreadKeys * kKdaThreads + threadIdx.x;
+  float4 state[kThreadKeys];
 #pragma unroll
-  for (int i = 0; i < kStateQuads; ++i) state[i] = span.first > 0 ? stored[i * kKdaThreads] : float4{};
+  for (int i = 0; i < kThreadKeys; ++i) state[i] = span.first > 0 ? stored[i * kKdaThreads] : float4{};
 
   for (int first = span.first; first < span.end; first += kTileTokens) {
     const int own = first + Warp();
@@ -116,7 +138,7 @@ __device__ void RunSequence(const KdaOp& op, int row, int head) {
     for (int position = first; position < min(first + kTileTokens, span.end); ++position) {
       if (position == span.commit && position > span.first) {
 #pragma unroll
-        for (int i = 0; i < kStateQuads; ++i) stored[i * kKdaThreads] = state[i];
+        for (int i = 0; i < kThreadKeys; ++i) stored[i * kKdaThreads] = state[i];
       }
       DeltaRuleStep(tile[position - first], state);
     }
@@ -172,9 +194,9 @@ __global__ __launch_bounds__(kWarpSize) void PoolIndexKeysKernel(const __grid_co
   if (Lane() < kIndexPool) page.scales[token % kPageTokens + Lane()] = scale;
 }
 
-constexpr int kKeepThreads = 512;
+constexpr int kKeepThreads = 256;
 
-// A block takes a row.
+// The grid is [rows, shares of a row].
 __global__ __launch_bounds__(kKeepThreads) void KeepRowsKernel(const __grid_constant__ KeepRowsOp op) {
   AwaitPredecessor();
   const int row = blockIdx.x;
@@ -182,15 +204,16 @@ __global__ __launch_bounds__(kKeepThreads) void KeepRowsKernel(const __grid_cons
   const RecentRows& recent = op.recent;
   const auto* from = reinterpret_cast<const uint4*>(recent.pass + int64_t{row} * recent.width);
   auto* to = reinterpret_cast<uint4*>(recent.Kept(op.rows.slot[row], op.rows.position[row]));
-  Sweep(
-      threadIdx.x, recent.width * sizeof(Bf16) / sizeof(uint4), kKeepThreads, [&](int i) { return from[i]; },
-      [&](int i, uint4 values) { to[i] = values; });
+  const int count = static_cast<int>(recent.width * sizeof(Bf16) / sizeof(uint4));
+  for (int i = blockIdx.y * kKeepThreads + threadIdx.x; i < count; i += gridDim.y * kKeepThreads) to[i] = from[i];
 }
 
 }  // namespace
 
 void LaunchKeepRows(Stream& stream, const KeepRowsOp& op) {
-  stream.Launch(KeepRowsKernel, {dim3(op.rows.count), kKeepThreads}, op);
+  const int parts = CeilDiv<int>(op.recent.width * sizeof(Bf16), kKeepThreads * sizeof(uint4));
+  const int shares = op.rows.count <= kMaxExactRows ? parts : 1;  // Few of a large pass's rows are kept.
+  stream.Launch(KeepRowsKernel, {dim3(op.rows.count, shares), kKeepThreads}, op);
 }
 
 void LaunchKda(Stream& stream, const KdaOp& op) {

@@ -31,6 +31,24 @@ __device__ void StoreStream(const Normed& streams, int stream, float4 values) {
   if (at % kNormTile == 0) streams.squares[at / kNormTile] = squares;
 }
 
+__device__ float Logit(const StreamMixer& mixer, StreamMixer::Group group, int i) {
+  return mixer.Logit(blockIdx.x, group, i, [](const float* mix) { return __ldcg(mix); });
+}
+
+// A whole warp calls it. Lane from * kStreams + to gets that entry.
+__device__ float StreamMatrixEntry(const StreamMixer& mixer) {
+  static_assert(kStreams == 4);
+  const auto divided = [&](float entry, int stride) {
+    const float pair = entry + ShuffleXor(entry, stride);
+    return __fdividef(entry, pair + ShuffleXor(pair, 2 * stride) + mixer.epsilon);
+  };
+  float entry = Logit(mixer, StreamMixer::kMatrix, Lane() % (kStreams * kStreams));
+  entry = __expf(entry - WarpReduce<kStreams>(entry, Max{}));
+  entry = divided(entry / WarpReduce<kStreams>(entry, Add{}) + mixer.epsilon, kStreams);
+  for (int i = 1; i < mixer.sinkhorn_iterations; ++i) entry = divided(divided(entry, 1), kStreams);
+  return entry;
+}
+
 __global__ __launch_bounds__(kStreamThreads) void GatherStreamsKernel(const __grid_constant__ GatherStreamsOp op) {
   AwaitPredecessor();
   const int width = op.streams.width / kStreams;
@@ -47,34 +65,38 @@ __global__ __launch_bounds__(kStreamThreads) void CollapseStreamsKernel(const __
   const HiddenStore store({.normed = op.out.normed}, op.norm, /*add=*/false, OwnColumn() < width ? row : -1,
                           OwnColumn());
   AwaitPredecessor();
+  float4 streams[kStreams];
+#pragma unroll
+  for (int i = 0; i < kStreams; ++i) streams[i] = LoadStream(op.streams, i);
+  const StreamMixer& mixer = op.mixer;
+  const float weight = mixer.mixes != nullptr
+                           ? Sigmoid(Logit(mixer, StreamMixer::kInput, Lane() % kStreams)) + mixer.epsilon
+                           : 1.0F / kStreams;
   float4 sum = {};
 #pragma unroll
-  for (int i = 0; i < kStreams; ++i) sum = Fma(LoadStream(op.streams, i), op.mixer.InputWeight(row, i), sum);
+  for (int i = 0; i < kStreams; ++i) sum = Fma(streams[i], __shfl_sync(kAllLanes, weight, i), sum);
   store.Replace(UnpackBf16(PackBf16(sum)));
   if (OwnColumn() < width) Store4(op.out.residual + int64_t{row} * width + OwnColumn(), float4{});
 }
 
 // The mixes and the streams were there before the sublayer began, so Sinkhorn's iteration overlaps its last kernel.
 __global__ __launch_bounds__(kStreamThreads) void UpdateStreamsKernel(const __grid_constant__ UpdateStreamsOp op) {
-  __shared__ StreamMixer::Update weights;
-  __shared__ float mixes[kStreamMixes];
-  if (threadIdx.x < kStreamMixes) mixes[threadIdx.x] = __ldcg(op.mixer.mixes + blockIdx.x * kStreamMixes + threadIdx.x);
+  __shared__ float matrix[kWarpSize];
+  __shared__ float shares[kWarpSize];
   float4 streams[kStreams];
 #pragma unroll
   for (int i = 0; i < kStreams; ++i) streams[i] = LoadStream(op.streams, i);
-  __syncwarp();
-  StreamMixer mixer = op.mixer;
-  mixer.mixes = mixes;
-  if (threadIdx.x == 0) weights = mixer.UpdateWeights(0);
+  if (Warp() == 0) matrix[Lane()] = StreamMatrixEntry(op.mixer);
+  if (Warp() == 1) shares[Lane()] = 2 * Sigmoid(Logit(op.mixer, StreamMixer::kOutput, Lane() % kStreams));
   __syncthreads();
   AwaitPredecessor();
   const int width = op.streams.width / kStreams;
   const float4 output = OwnColumn() < width ? Load4(op.output + int64_t{blockIdx.x} * width + OwnColumn()) : float4{};
 #pragma unroll
   for (int to = 0; to < kStreams; ++to) {
-    float4 sum = output * weights.output[to];
+    float4 sum = output * shares[to];
 #pragma unroll
-    for (int from = 0; from < kStreams; ++from) sum = Fma(streams[from], weights.streams[from][to], sum);
+    for (int from = 0; from < kStreams; ++from) sum = Fma(streams[from], matrix[from * kStreams + to], sum);
     StoreStream(op.streams, to, sum);
   }
 }

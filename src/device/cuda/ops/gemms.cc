@@ -21,7 +21,7 @@ Gemm Linear(const Matrix& matrix, int rows, const GemmInput& input, const GemmOu
 
 Gemm GateUp(const MlpWeights& mlp, int rows, const Normed& x, Bf16* out, int row_stride) {
   return Linear(mlp.gate_up, rows, From(x),
-                {.epilogue = Epilogue::kGated, .values = out, .row_stride = row_stride, .limit = mlp.limit});
+                {.epilogue = Epilogue::kGated, .limit = mlp.limit, .values = out, .row_stride = row_stride});
 }
 
 Gemm PerHead(const Matrix& matrices, int rows, const GemmInput& input, const GemmOutput& output) {

@@ -16,11 +16,11 @@ inline GemmInput From(const Bf16* values, int row_stride, int batch_stride = 0) 
 }
 
 inline GemmOutput To(float* values, int row_stride, int batch_stride = 0) {
-  return {Epilogue::kFloat, values, row_stride, batch_stride};
+  return {.epilogue = Epilogue::kFloat, .values = values, .row_stride = row_stride, .batch_stride = batch_stride};
 }
 
 inline GemmOutput To(Bf16* values, int row_stride, int batch_stride = 0) {
-  return {Epilogue::kBf16, values, row_stride, batch_stride};
+  return {.epilogue = Epilogue::kBf16, .values = values, .row_stride = row_stride, .batch_stride = batch_stride};
 }
 
 inline GemmOutput To(const Hidden& hidden, const float* norm, bool add) {

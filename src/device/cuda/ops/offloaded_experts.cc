@@ -8,7 +8,8 @@ namespace winnow::cuda {
 namespace {
 
 void LaunchStreamed(Stream& stream, const Workspace& space, const ExpertsOp& op) {
-  const auto& [gate_up, down] = op.routed;
+  const Matrix& gate_up = op.routed.gate_up;
+  const Matrix& down = op.routed.down;
   const offload::HostExperts& host = space.offloader->host();
   const int size = offload::BatchExperts({gate_up.shape, down.shape});
   ExpertsOp batch = op;

@@ -24,9 +24,11 @@ struct Launcher {
     std::vector<Gemm> gemms;
     for (const LinearOp::Gemm& each : op.gemms) {
       if (each.weights.IsAbsent()) continue;
-      const GemmOutput output = each.floats != nullptr ? To(each.floats, each.stride) : To(each.out, each.stride);
-      gemms.push_back(Linear(each.weights, op.rows.count, From(each.x), output));
-      gemms.back().input_format = WeightFormat::kBf16;
+      const MatrixShape& shape = each.weights.shape;
+      const GemmInput input = {.x = each.x, .row_stride = each.x.width, .batch_stride = shape.cols};
+      const auto to = [&](auto* values) { return To(values, each.stride, shape.rows); };
+      gemms.push_back(
+          PerHead(each.weights, op.rows.count, input, each.floats != nullptr ? to(each.floats) : to(each.out)));
     }
     Launch(stream, space, gemms);
   }

@@ -40,6 +40,7 @@ __device__ inline float4 Fma(float4 a, float b, float4 c) {
   return {fmaf(a.x, b, c.x), fmaf(a.y, b, c.y), fmaf(a.z, b, c.z), fmaf(a.w, b, c.w)};
 }
 
+__device__ inline float Sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 __device__ inline float Silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
 
 // See MlpWeights::limit. fminf would turn a NaN into the limit.

@@ -45,10 +45,10 @@ enum class Epilogue : int16_t {  // NOLINT(performance-enum-size)
 
 struct GemmOutput {
   Epilogue epilogue = Epilogue::kFloat;
+  float limit = 0;  // For kGated. See MlpWeights.
   void* values = nullptr;
   int row_stride = 0;
   int batch_stride = 0;
-  float limit = 0;  // For kGated. See MlpWeights.
 
   // For kHidden, in place of the above.
   Hidden hidden;

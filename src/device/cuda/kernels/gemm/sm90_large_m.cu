@@ -77,7 +77,7 @@ void LaunchLargeMGemms(Stream& stream, std::vector<Gemm> gemms, unsigned* claime
     unit_bytes = std::max(unit_bytes, UnitBytes(gemm.weights.format));
     const Hidden& hidden = gemm.output.hidden;
     if (gemm.output.epilogue == Epilogue::kHidden && hidden.normed.values == nullptr) {
-      gemm.output = {Epilogue::kBf16, hidden.residual, hidden.normed.width};
+      gemm.output = {.epilogue = Epilogue::kBf16, .values = hidden.residual, .row_stride = hidden.normed.width};
     }
   }
   const Gemm& first = gemms.front();

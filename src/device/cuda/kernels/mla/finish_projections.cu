@@ -119,14 +119,16 @@ __device__ void RotateQueries(const Params& params, int row, int position, int f
   const int nope = op.attention.key_up.shape.cols;
   const Turn turn(op.rope, position);
   const auto load = [&](int head) {
-    if (op.attention.RopeDim() == 0) return float2{};
     const Bf16* from = params.in.queries + (int64_t{row} * heads + head) * (nope + kRopeDim) + nope;
     return float2{ToFloat(from[turn.first]), ToFloat(from[turn.second])};
   };
-  AwaitPredecessor();
-  Sweep(first_head, min(first_head + kJobHeads, heads), 1, load, [&](int head, float2 pair) {
+  const auto store = [&](int head, float2 pair) {
     turn.Store(op.queries + (int64_t{row} * heads + head) * kKeyDim + kLatentDim, pair.x, pair.y);
-  });
+  };
+  const int end = min(first_head + kJobHeads, heads);
+  AwaitPredecessor();
+  if (op.attention.RopeDim() > 0) return Sweep(first_head, end, 1, load, store);
+  for (int head = first_head; head < end; ++head) store(head, {});
 }
 
 __device__ void QuantizeIndexQuery(const Params& params, int row, int position, int head) {

@@ -9,7 +9,7 @@
 namespace winnow::cuda {
 namespace {
 
-constexpr int kRun = 16;  // The entries of a selection that one thread holds.
+constexpr int kRun = 20;  // The entries of a selection that one thread holds.
 constexpr int kRowThreads = kMaxPrefillTopK / kRun;
 
 // Threads write to the list about a run apart, so it is padded against bank conflicts.
@@ -22,19 +22,19 @@ struct Sizes {
   int mask_words;
   int positions;
 
-  WINNOW_PORTABLE explicit Sizes(int rows)
+  WINNOW_PORTABLE Sizes(int rows, int top_k)
       : window_words(4 * rows * kRowThreads),
-        row_words(rows * kMaxPrefillTopK / 32),
+        row_words(rows * RoundUp(top_k, int{kPrefillTileKeys}) / 32),
         mask_words(rows * row_words),
-        positions(Padded(rows * kMaxPrefillTopK)) {}
+        positions(Padded(32 * row_words)) {}
 
   size_t Bytes() const { return sizeof(uint32_t) * (2 * window_words + mask_words + positions); }
 };
 
 class Merger {
  public:
-  __device__ explicit Merger(int rows)
-      : sizes_(rows),
+  __device__ Merger(int rows, int top_k)
+      : sizes_(rows, top_k),
         marks_(reinterpret_cast<uint32_t*>(DynamicShared())),
         earlier_(marks_ + sizes_.window_words),
         masks_(earlier_ + sizes_.window_words),
@@ -106,7 +106,7 @@ __global__ __launch_bounds__(kMaxQueryTileRows* kRowThreads) void MergeSelection
   const int lane_slot = has_row ? op.rows.slot[first_row + Lane()] : -1;
   const int row_tiles = CeilDiv(op.top_k, int{kPrefillTileKeys});
 
-  Merger merger(params.query_tile_rows);
+  Merger merger(params.query_tile_rows, op.top_k);
   int first_tile = first_row * row_tiles;
   for (uint32_t left = __ballot_sync(kAllLanes, lane_slot >= 0); left != 0;) {
     const int slot = __shfl_sync(kAllLanes, lane_slot, __ffs(left) - 1);
@@ -147,7 +147,8 @@ __global__ __launch_bounds__(kMaxQueryTileRows* kRowThreads) void MergeSelection
 void LaunchMergeSelections(Stream& stream, const MlaPrefillParams& params) {
   const int rows = params.query_tile_rows;
   stream.Launch(MergeSelectionsKernel,
-                {dim3(CeilDiv(params.op.rows.count, rows)), rows * kRowThreads, Sizes(rows).Bytes()}, params);
+                {dim3(CeilDiv(params.op.rows.count, rows)), rows * kRowThreads, Sizes(rows, params.op.top_k).Bytes()},
+                params);
 }
 
 }  // namespace winnow::cuda
