@@ -191,7 +191,7 @@ def test_offloaded_experts_answer_and_score_alike_whatever_is_cached(twin, share
     planned = plan(twin.folder, *flags, "--cpu-offload-gb", "1000")["ranks"][0]["offloaded_bytes"] / GIB
     threads = max(len(os.sched_getaffinity(0)) - 2, 1)
     flags += ["--threads", str(threads), "--no-enable-prefix-caching", "--cpu-offload-gb", str(planned * share * 1.01)]
-    cases = [twin.scored[number] for number in SCORED]
+    cases = twin.scored if IS_FULL else [twin.scored[2]]  # Long enough to be streamed.
 
     def results(server):
         """Short prompts go to the cache, the CPU and the bus, and long ones are streamed."""
