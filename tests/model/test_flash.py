@@ -13,6 +13,7 @@ from generate import random_model, write_checkpoint
 from harness import ROOT, Server, winnow
 from logprobs import DRAFT_LIMITS, TARGET_LIMITS, LogprobError, compare_logprobs
 from model_driver import score_runs
+from plans import check_remedies
 from tensors import rounded
 
 CONFIG = CONFIGS["glm-5.3-flash"]
@@ -125,6 +126,13 @@ def test_the_real_model_has_the_published_size_and_fits_four_ampere_cards():
     cards = ("--gpus", "4x64GiB", "--cuda-capability", "8.0", "--max-model-len", "131072")
     result = winnow("plan", folder, "-tp", "4", *cards, *drafts(3))
     assert result.returncode == 0, result.stderr
+
+
+def test_cards_that_are_too_small_get_remedies_that_work():
+    cards = ("--gpus", "4x48GiB", "--cuda-capability", "8.0", "--max-model-len", "8192")
+    changes = check_remedies("bench/glm-5.3-flash-nvfp4", "-tp", "4", *cards)
+    assert changes
+    assert not any("-dcp" in change for change in changes)
 
 
 def test_a_repeated_prompt_is_computed_again(model, serve):

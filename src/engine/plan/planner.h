@@ -59,6 +59,7 @@ class Planner {
  public:
   explicit Planner(const Checkpoint& checkpoint) : checkpoint_(checkpoint), layers_(checkpoint.config().LayerCount()) {}
 
+  const Architecture& config() const { return checkpoint_.config(); }
   int layers() const { return layers_; }
 
   // Without remedies.

@@ -80,10 +80,11 @@ Adjustment SmallerHostCache(size_t bytes) {
 }
 
 // What a user would least like to give up comes first.
-std::vector<Adjustment> Flags(const Setup& setup, const MemoryPlan& failed) {
+std::vector<Adjustment> Flags(const Architecture& config, const Setup& setup, const MemoryPlan& failed) {
   const EngineOptions& options = setup.options;
   const Capacity& capacity = failed.capacity;
   const bool on_gpu = setup.rank_devices.front().device->IsGpu();
+  const bool can_divide_cache = !config.IsRecurrent() && failed.ranks.front().cache_shards < capacity.shard.ranks;
   const char* size_flag = options.num_gpu_blocks_override ? "--num-gpu-blocks-override" : "--kv-cache-memory-bytes";
   return {
       options.max_model_len ? ShorterContext(capacity) : Adjustment(),
@@ -95,7 +96,7 @@ std::vector<Adjustment> Flags(const Setup& setup, const MemoryPlan& failed) {
               std::max(capacity.chain, kFewestRows)),
       Switch(capacity.cache_format != CacheFormat::kFp8, "--kv-cache-dtype fp8",
              [](Setup& s) { s.options.kv_cache_dtype = CacheFormat::kFp8; }),
-      Switch(failed.ranks.front().cache_shards < capacity.shard.ranks, fmt::format("-dcp {}", capacity.shard.ranks),
+      Switch(can_divide_cache, fmt::format("-dcp {}", capacity.shard.ranks),
              [](Setup& s) { s.options.decode_context_parallel_size = s.options.tensor_parallel_size; }),
       capacity.swaps ? SmallerHostCache(options.kv_offloading_bytes) : Adjustment(),
       options.SetsCacheSize() ? SmallerCache(failed) : Adjustment(),
@@ -178,7 +179,7 @@ std::optional<Remedy> Turn(Planner& planner, const Setup& setup, const std::vect
 }  // namespace
 
 std::vector<Remedy> FindRemedies(Planner& planner, Setup setup, const MemoryPlan& failed) {
-  const std::vector<Adjustment> flags = Flags(setup, failed);
+  const std::vector<Adjustment> flags = Flags(planner.config(), setup, failed);
   // Left to itself, the context would shrink until a change that is of no use fitted.
   if (!setup.options.SetsCacheSize()) setup.options.max_model_len = failed.capacity.context;
 
