@@ -5,8 +5,8 @@
 #include <future>
 
 #include "model/runner.h"
-#include "support/devices.h"
 #include "support/files.h"
+#include "support/rank_devices.h"
 
 namespace winnow::test {
 namespace {
@@ -25,11 +25,8 @@ class ContextParallel : public OnEachDevice {
   // The second stage is handed a selection, and the indexer needs several turns.
   static Scores ScoreOnRanks(int context_ranks, bool gathers) {
     const Checkpoint checkpoint(kTinyModel);
-    std::vector<std::unique_ptr<Device>> owned;
-    std::vector<Device*> devices(kRanks);
-    DeviceOptions options = TestOptions(GetParam());
-    options.threads = 1;
-    for (Device*& device : devices) device = owned.emplace_back(OpenDevice(options)).get();
+    const RankDevices ranks(GetParam(), kRanks);
+    const std::vector<Device*>& devices = ranks.all();
     const Group group = ConnectGroup(devices, {.timeout = std::chrono::minutes(10),
                                                .subgroup_ranks = context_ranks,
                                                .shared_gpus = true,

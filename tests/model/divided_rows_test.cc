@@ -5,8 +5,8 @@
 #include <future>
 
 #include "model/runner.h"
-#include "support/devices.h"
 #include "support/files.h"
+#include "support/rank_devices.h"
 
 namespace winnow::test {
 namespace {
@@ -51,11 +51,8 @@ TEST_P(DividedRows, GiveWhatRanksGiveThatRepeatTheWork) {
   const std::vector<int32_t>& ids = text.ids;
   const Checkpoint checkpoint(kTinyModel);
 
-  std::vector<std::unique_ptr<Device>> owned;
-  std::vector<Device*> devices(kRanks);
-  DeviceOptions options = TestOptions(GetParam());
-  options.threads = 1;
-  for (Device*& device : devices) device = owned.emplace_back(OpenDevice(options)).get();
+  const RankDevices ranks(GetParam(), kRanks);
+  const std::vector<Device*>& devices = ranks.all();
   const Group group = ConnectGroup(devices, {.timeout = std::chrono::minutes(10), .shared_gpus = true});
   std::deque<Links> links;
   std::deque<Scorer> scorers;

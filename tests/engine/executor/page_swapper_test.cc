@@ -10,7 +10,7 @@
 #include "engine/executor/page_swapper.h"
 #include "engine/harness.h"
 #include "engine/plan/memory_plan.h"
-#include "support/devices.h"
+#include "support/rank_devices.h"
 
 namespace winnow::test {
 namespace {
@@ -29,9 +29,8 @@ TEST_P(PageSwaps, GiveWhatTheyGiveInOrderOnRanksThatShareHostPages) {
   constexpr size_t kPieceBytes = size_t{1} << 20;  // A batch then has ten pages.
   constexpr size_t kPieces = 3;
 
-  std::vector<std::unique_ptr<Device>> owned;
-  std::vector<Device*> devices(kRanks);
-  for (Device*& device : devices) device = owned.emplace_back(OpenTestDevice(GetParam())).get();
+  const RankDevices ranks(GetParam(), kRanks);
+  const std::vector<Device*>& devices = ranks.all();
   const Buffer host = devices[0]->AllocatePinned(kHostPages * kPieces * kPieceBytes);
   std::fill_n(host.get(), kHostPages * kPieces * kPieceBytes, std::byte{0});
   std::vector<Buffer> caches;
