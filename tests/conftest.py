@@ -1,8 +1,14 @@
 import contextlib
 
+import numpy as np
 import pytest
 
+from architectures import CONFIGS
+from editing import put_tensors
+from formats import FORMATS
+from generate import random_model, write_checkpoint
 from harness import MODEL, THREE_DRAFTS, Server
+from tensors import rounded
 
 
 @pytest.fixture(scope="session")
@@ -18,6 +24,15 @@ def plain_server(tmp_path_factory):
     """The same without drafts, and with room for one request at a time."""
     with Server(tmp_path_factory.mktemp("server"), MODEL, "--max-num-seqs", "1") as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def flash(tmp_path_factory):
+    """A tiny GLM-5.3-Flash of random weights, with a trace of its vision tower."""
+    folder = tmp_path_factory.mktemp("flash")
+    write_checkpoint(random_model(CONFIGS["glm-5.3-flash"]), FORMATS["bf16"], folder)
+    put_tensors(folder, {"model.visual.post_layernorm.weight": rounded(np.ones(8), "BF16")})
+    return folder
 
 
 @pytest.fixture

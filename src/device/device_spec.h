@@ -36,6 +36,7 @@ struct Workload {
   int experts = 0;
   int experts_per_token = 0;
   GqaHeads gqa;
+  int kda_heads = 0;
   int project_cols = 0;  // Of a ProjectOp.
   // See MatrixShape::quantized_inputs.
   bool fp8_activations = false;

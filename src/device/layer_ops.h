@@ -42,11 +42,10 @@ struct JoinDraftInputOp {
 // Independent GEMMs of the same rows, which a device may run together. Those with normed inputs have the same one.
 struct LinearOp {
   struct Gemm {
-    Normed x;             // Without `squares`, the values are used as they are.
-    Matrix weights;       // Several matrices take consecutive parts of x, and give consecutive parts of the output.
+    Normed x;  // Without `squares`, the values are used as they are.
+    Matrix weights;
     Bf16* out = nullptr;  // [rows, stride] It may write as far as a multiple of kColumnStep outputs.
     int stride = 0;
-    float* floats = nullptr;  // In place of `out`.
   };
 
   Rows rows;

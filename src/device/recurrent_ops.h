@@ -54,7 +54,10 @@ struct KeepRowsOp {
 //   out = RMS(S' q; norm) * sigmoid(gate)
 //
 // A state cannot be rewound. So the one that is stored lags `rewind` tokens behind, and a pass first replays the tokens
-// between it and its first row. A token's result is the same however a sequence is divided into passes.
+// between it and its first row. A token's result is the same however a sequence is divided into passes, on a
+// GPU into those of up to kMaxExactRows rows.
+//
+// A row that ends a page can leave a snapshot in another slot. A copy of that slot can start a pass at the next token.
 struct KdaOp {
   enum Part : uint8_t { kQuery, kKey, kValue, kDecay, kBeta };  // Of a line of `recent`.
   static constexpr float kLengthEpsilon = 1e-6F;
@@ -78,12 +81,36 @@ struct KdaOp {
   float least_log_decay = 0;
   const float* norm = nullptr;  // [kKdaDim]
   float epsilon = 0;
-  float* states = nullptr;       // [slots, heads, kKdaDim * kKdaDim] In an order of the device's own.
-  int32_t* committed = nullptr;  // [slots, heads] The tokens in each state.
-  Bf16* out = nullptr;           // [rows, heads, kKdaDim]
+  float* states = nullptr;             // [slots, heads, kKdaDim * kKdaDim] In an order of the device's own.
+  int32_t* committed = nullptr;        // [slots, CommittedStride()] The tokens in each head's state.
+  const int32_t* snapshots = nullptr;  // [rows] Slots, or -1. It may be null, and counts only where a row ends a page.
+  Bf16* out = nullptr;                 // [rows, heads, kKdaDim]
 
   WINNOW_PORTABLE int Column(int part, int head) const {
     return part == kBeta ? kBeta * heads * kKdaDim + first_head + head : (part * heads + head) * kKdaDim;
+  }
+
+  WINNOW_PORTABLE int CommittedStride() const { return RoundUp(heads, 4); }  // As a CacheArray needs.
+  WINNOW_PORTABLE int32_t& Committed(int slot, int head) const { return committed[slot * CommittedStride() + head]; }
+  WINNOW_PORTABLE float* State(int slot, int head) const {
+    return states + (int64_t{slot} * heads + head) * kKdaDim * kKdaDim;
+  }
+
+  // The slot for a snapshot after the row at `position`, or -1.
+  WINNOW_PORTABLE int SnapshotSlot(int row, int position) const {
+    return (position + 1) % kPageTokens == 0 && snapshots != nullptr ? snapshots[row] : -1;
+  }
+
+  // Writes all of that snapshot but its state. So many `threads` share the work.
+  WINNOW_PORTABLE void CompleteSnapshot(int row, int head, int thread, int threads) const {
+    constexpr int kTokenValues = kDecay * kKdaDim;  // The parts that are convolved.
+    const int last = rows.position[row];
+    for (int i = thread; i < RecentRows::kLookBack * kTokenValues; i += threads) {
+      const int position = last - i / kTokenValues;
+      const int column = Column(i % kTokenValues / kKdaDim, head) + i % kKdaDim;
+      recent.Kept(snapshots[row], position)[column] = recent.At(rows, row, position)[column];
+    }
+    if (thread == 0) Committed(snapshots[row], head) = last + 1;
   }
 
   WINNOW_PORTABLE bool StartsSequence(int row) const {
@@ -101,7 +128,7 @@ struct KdaOp {
     }
     const int start = rows.position[row];
     const int end = start + last - row + 1;
-    const int stored = committed[slot * heads + head];  // An earlier sequence's, if this one starts here.
+    const int stored = Committed(slot, head);  // An earlier sequence's, if this one starts here.
     const int first = larger(stored < start ? stored : start, larger(start - recent.rewind, 0));
     return {first, start, larger(first, end - recent.rewind), end};
   }

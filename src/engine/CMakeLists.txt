@@ -11,7 +11,7 @@ winnow_library(engine
     executor/step_tables.cc executor/tp_group.cc executor/worker.cc
     plan/memory_plan.cc plan/offloading.cc plan/partition.cc plan/planner.cc plan/remedies.cc
     scheduler/chunk_sizer.cc scheduler/kv_cache_manager.cc scheduler/mask_builder.cc scheduler/page_pool.cc
-    scheduler/prefill_shares.cc scheduler/scheduler.cc scheduler/sequence.cc
+    scheduler/prefill_shares.cc scheduler/scheduler.cc scheduler/sequence.cc scheduler/snapshot_cache.cc
     spec/async_verifier.cc spec/draft_policy.cc spec/draft_tracker.cc spec/drafter.cc spec/pipeline_verifier.cc
     spec/prompt_lookup.cc
   PUBLIC winnow_comm winnow_model

@@ -36,6 +36,8 @@ struct Capacity {
   size_t expert_cache_bytes = 0;
   bool swaps = false;  // Evicted pages go to host memory...
   int host_pages = 0;  // ...which has room for so many.
+  int snapshots = 0;   // Of a recurrent model's state, without which it has no prefix caching.
+  int host_snapshots = 0;
 
   int PageTokens() const { return shard.PageTokens(); }
   int PagesFor(int tokens) const { return CeilDiv(tokens, PageTokens()); }
@@ -65,7 +67,7 @@ struct Capacity {
             .rows = rows,
             .logit_rows = LogitRows(),
             .context = context,
-            .slots = slots,
+            .slots = slots + snapshots,
             .rewind = std::max(chain, drafts + 1),
             .cache_format = cache_format,
             .bf16_activations = bf16_activations,

@@ -71,7 +71,11 @@ struct EngineOptions {
   static constexpr Batch kLargeOffloadBatch{64, 16384};
   static constexpr Batch kOffloadBatch{64, 8192};
   static constexpr Batch kCpuBatch{32, 512};
-  static constexpr int kRecurrentSeqs = 32;  // At most, by default. Each has a state as large as a long cache.
+  // The defaults for a recurrent model, each of whose states is as large as a long cache.
+  static constexpr int kRecurrentSeqs = 32;
+  static constexpr int kRecurrentOffloadSeqs = 8;
+  static constexpr int kSnapshots = 8;  // A GPU with memory to spare gets more.
+  static constexpr int kLeastSnapshots = 2;
   static constexpr size_t kLargeGpuBytes = size_t{70} << 30;
   static constexpr size_t kCpuCacheBytes = size_t{4} << 30;
   static constexpr std::chrono::seconds kGpuStallTimeout{20};
@@ -104,6 +108,8 @@ struct EngineOptions {
   std::optional<size_t> kv_cache_memory_bytes;
   std::optional<int> num_gpu_blocks_override;
   int block_size = kPageTokens;  // A rank's tokens in one of those blocks. Of a page it always has kPageTokens.
+
+  std::optional<int> num_state_snapshots;
 
   size_t kv_offloading_bytes = 0;  // Of host memory for evicted pages, over all ranks.
   std::optional<PublisherOptions> kv_events;

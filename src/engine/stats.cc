@@ -17,7 +17,7 @@ void StatsCounter::OnStep(const Step& step) {
     rows += entry.rows;
     if (!entry.IsChain()) totals_.prefilled_tokens += entry.rows;
   }
-  for (const auto* swaps : {&step.changes.swaps, &step.changes.background_swaps}) {
+  for (const auto* swaps : {&step.changes.swaps.awaited, &step.changes.swaps.background}) {
     for (const PageSwap& swap : *swaps) {
       totals_.stored_pages += swap.store_to >= 0 ? 1 : 0;
       totals_.loaded_pages += swap.load_from >= 0 ? 1 : 0;

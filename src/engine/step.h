@@ -37,11 +37,29 @@ struct PageSwap {
   int32_t load_from = -1;
 };
 
+struct Swaps {
+  std::vector<PageSwap> awaited;     // In order. The step's rows wait for these...
+  std::vector<PageSwap> background;  // ...and only the next step's for these.
+};
+
+// Copies a recurrent state from a snapshot to a sequence's slot.
+struct Restore {
+  int32_t snapshot = 0;
+  int32_t slot = 0;
+};
+
 struct SlotChanges {
   std::vector<Admission> admissions;
   std::vector<PageGrant> grants;
-  std::vector<PageSwap> swaps;             // In order. The step's rows wait for these...
-  std::vector<PageSwap> background_swaps;  // ...and only the next step's for these.
+  Swaps swaps;
+  Swaps state_swaps;              // Their pages are slots.
+  std::vector<Restore> restores;  // After those.
+};
+
+// The recurrent state after so many tokens, which end a page, is to be copied to another slot.
+struct Snapshot {
+  int tokens = 0;
+  int32_t slot = 0;
 };
 
 // One sequence's consecutive rows: its chain, or a chunk of its prefill.
@@ -52,6 +70,8 @@ struct Entry {
   bool masked = false;
   bool logprobs = false;  // Of the samples.
   int top_logprobs = -1;  // As in the slot's SequenceState.
+
+  std::vector<Snapshot> snapshots;  // A chain has one at most, and may not get that far.
 
   // Of the first row. With one stage a chain has neither of these, since only the device knows them yet.
   int position = 0;

@@ -28,7 +28,7 @@ int AddPrompts(Scheduler& scheduler, const Capacity& capacity, const EngineInfo&
 ChunkSizer WarmUp(Executor& executor, Capacity capacity, const EngineInfo& info, ChunkSizer sizer,
                   const std::function<void()>& await) {
   capacity.prefix_caching = false;
-  capacity.host_pages = 0;
+  capacity.host_pages = capacity.snapshots = capacity.host_snapshots = 0;
   Scheduler scheduler(capacity, {.adaptive = false, .waves = false, .warns = false});
   scheduler.chunk_sizer() = std::move(sizer);
   int rows = 0;

@@ -61,8 +61,11 @@ Activations LayOutActivations(const Stage& stage, const ScratchSizes& sizes, Are
       .projected = arena.Take<Bf16>(rows * sizes.projected_width),
   };
   if (config.streams.count > 1) {
-    result.streams = TakeNormed(stage, config.ResidualWidth(), arena);
-    result.stream_mixes = arena.Take<float>(rows * kMixParts * kStreamMixes);
+    result.streams = {.values = arena.Take<Bf16>(rows * config.ResidualWidth()),
+                      .width = config.hidden,
+                      .norm_epsilon = config.norm_epsilon,
+                      .sums = arena.Take<float>(rows * config.hidden / Streams::kPartColumns * Streams::kSums),
+                      .logits = arena.Take<float>(rows * kStreamMixes)};
   }
   if (stage.last) result.logits = arena.Take<float>(static_cast<size_t>(stage.logit_rows) * config.vocabulary);
   if (stage.drafts) {

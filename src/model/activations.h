@@ -55,8 +55,7 @@ struct Activations {
   Bf16* projected = nullptr;     // [rows, projected_width] For a sublayer's LinearOps.
 
   // With hyper-connections. `hidden` then has only a sublayer's input and its output.
-  Normed streams;
-  float* stream_mixes = nullptr;  // See StreamMixer.
+  Streams streams;
 
   float* logits = nullptr;  // [logit_rows, vocabulary]
   Bf16* joined = nullptr;   // [rows, 2 * hidden] The input of eh_proj or input_proj.

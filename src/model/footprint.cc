@@ -1,7 +1,5 @@
 #include "model/footprint.h"
 
-#include <algorithm>
-
 #include "model/layout.h"
 
 namespace winnow {
@@ -18,8 +16,9 @@ BufferMemory PlanBuffers(const Stage& stage, const DeviceSpec& device) {
   StageLayout layout(stage);
   return {.activations = Arena::Measure([&](Arena& arena) { layout.PlaceActivations(arena); }),
           .workspace = device.WorkspaceBytes(layout.scratch.workload),
-          // Plans divide by it, and a stage of recurrent layers has no cache.
-          .page = std::max<size_t>(Arena::Measure([&](Arena& arena) { layout.PlaceCaches(1, arena); }), 1),
+          .page = Arena::Measure([&](Arena& arena) { layout.PlaceCaches(1, arena); }),
+          .states = Arena::Measure([&](Arena& arena) { layout.PlaceStates(arena); }),
+          .snapshot = PackedBytes(layout.StateArrays()),
           .cache_shards = layout.layers.front().attention().CacheShards()};
 }
 

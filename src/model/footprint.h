@@ -18,7 +18,9 @@ struct WeightMemory {
 struct BufferMemory {
   size_t activations = 0;
   size_t workspace = 0;  // The device's own.
-  size_t page = 0;       // kPageTokens tokens in every cache of the stage.
+  size_t page = 0;       // kPageTokens tokens in every cache of the stage, which may have none.
+  size_t states = 0;     // Of all slots.
+  size_t snapshot = 0;   // One slot's, in host memory.
   int cache_shards = 1;  // See Attention::CacheShards.
 };
 

@@ -1,5 +1,8 @@
 #include "model/layout.h"
 
+#include <algorithm>
+#include <iterator>
+
 namespace winnow {
 
 StageLayout::StageLayout(const Stage& its_stage)
@@ -11,7 +14,7 @@ void StageLayout::PlaceWeights(WeightPlacer& place) {
   rope_frequencies =
       place.Constants(config.rope_dim > 0 ? RopeFrequencies(config.rope_dim, config.rope_theta, config.rope_scaling)
                                           : std::vector<double>(kRopeDim / 2));
-  if (stage.first || stage.drafts) embedding = place.Embedding(outer.embedding);
+  if (stage.first || stage.drafts) embedding = place.Table(outer.embedding);
   for (DecoderLayer& layer : layers) layer.PlaceWeights(place);
   if (stage.last) {
     final_norm = place.Vector(outer.final_norm);
@@ -28,14 +31,22 @@ void StageLayout::PlaceWeights(WeightPlacer& place) {
 
 void StageLayout::PlaceActivations(Arena& arena) {
   activations = LayOutActivations(stage, scratch, arena);
-  for (const DecoderLayer& layer : layers) {
-    layer.attention().PlaceActivations(arena);
-    layer.ffn().PlaceActivations(arena);
-  }
+  for (const DecoderLayer& layer : layers) layer.ffn().PlaceActivations(arena);
 }
 
 void StageLayout::PlaceCaches(size_t pages, Arena& arena) const {
   for (const DecoderLayer& layer : layers) layer.attention().PlaceCache(pages, arena);
+}
+
+void StageLayout::PlaceStates(Arena& arena) const {
+  for (const DecoderLayer& layer : layers) layer.attention().PlaceStates(arena);
+}
+
+std::vector<CacheArray> StageLayout::StateArrays() const {
+  std::vector<CacheArray> arrays;
+  for (const DecoderLayer& layer : layers)
+    std::ranges::copy(layer.attention().StateArrays(), std::back_inserter(arrays));
+  return arrays;
 }
 
 }  // namespace winnow

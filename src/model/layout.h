@@ -29,6 +29,8 @@ struct StageLayout {
   void PlaceWeights(WeightPlacer& place);
   void PlaceActivations(Arena& arena);
   void PlaceCaches(size_t pages, Arena& arena) const;
+  void PlaceStates(Arena& arena) const;
+  std::vector<CacheArray> StateArrays() const;
 
   const Stage& stage;
   ScratchSizes scratch;

@@ -25,6 +25,8 @@ Model::Model(const Checkpoint& checkpoint, const ModelOptions& options, int page
   });
   activation_memory_ = Arena::Build(device, [&](Arena& arena) { layout_.PlaceActivations(arena); });
   cache_memory_ = Arena::Build(device, [&](Arena& arena) { layout_.PlaceCaches(pages, arena); });
+  state_memory_ = Arena::Build(device, [&](Arena& arena) { layout_.PlaceStates(arena); });
+  state_arrays_ = layout_.StateArrays();
   device.ReserveWorkspace(layout_.scratch.workload);
   WINNOW_CHECK(options.offloaded_layers <= std::ssize(offload.layers));
   offload.layers.resize(options.offloaded_layers);
@@ -49,11 +51,12 @@ IntermediateTensors Model::Forward(const Pass& pass, const IntermediateTensors& 
                              activations_.context_parallel.own_selection});
   }
   GatherInput(ops, pass.rows, input);
-  for (int i = 0; i < count; ++i) layers[i].Run(context, i + 1 < count ? layers[i + 1].input_norm() : last_norm);
+  for (int i = 1; i < count; ++i) layers[i - 1].Run(context, layers[i].input_norm(), layers[i].input_mix());
+  layers[count - 1].Run(context, last_norm);
   if (context.selection_share > 0 && stage_.HandsOnSelection()) {
     ops.Exchange(AllGatherOp{1, activations_.selection, pass.rows.count * top_k, context.selection_share * top_k});
   }
-  const Normed& streams = activations_.streams;
+  const Streams& streams = activations_.streams;
   if (streams.values == nullptr) return {.hidden = activations_.hidden.residual, .selection = context.selection};
   if (stage_.last) device_.Run(CollapseStreamsOp{pass.rows, streams, {}, activations_.hidden, layout_.final_norm});
   return {.hidden = streams.values, .selection = context.selection};
@@ -62,11 +65,12 @@ IntermediateTensors Model::Forward(const Pass& pass, const IntermediateTensors& 
 void Model::GatherInput(OpList& ops, const Rows& rows, const IntermediateTensors& input) const {
   const Bf16* const source = stage_.first ? layout_.embedding : input.hidden;
   const int32_t* const index = stage_.first ? rows.token : input.index;
-  const Normed& streams = activations_.streams;
+  const Streams& streams = activations_.streams;
   if (streams.values == nullptr) {
     ops.Add(GatherOp{rows.count, source, index, activations_.hidden, layout_.layers[0].input_norm()});
   } else {
-    ops.Add(GatherStreamsOp{rows.count, source, stage_.first ? stage_.config.hidden : streams.width, index, streams});
+    const int width = stage_.first ? streams.width : stage_.config.ResidualWidth();
+    ops.Add(GatherStreamsOp{rows.count, source, width, index, streams, layout_.layers[0].input_mix()});
   }
 }
 
@@ -178,6 +182,14 @@ std::vector<CacheArray> Model::CacheArrays() const {
     std::ranges::copy(layer.attention().CacheArrays(), std::back_inserter(arrays));
   }
   return arrays;
+}
+
+void Model::CopyState(const int32_t* snapshot, int to_slot) {
+  OpList ops(device_, peers_, activations_.partial);
+  for (const CacheArray& array : state_arrays_) {
+    ops.Add(CopyPagesOp{{&array, 1}, snapshot, 1, array.pages + to_slot * array.page_bytes});
+  }
+  ops.Submit();
 }
 
 void Model::RandomizeCaches(uint64_t key) {

@@ -62,6 +62,10 @@ class Model {
 
   // All that the stage keeps of its tokens.
   std::vector<CacheArray> CacheArrays() const;
+  // What a snapshot holds, with slots for pages. See Attention::StateArrays.
+  const std::vector<CacheArray>& StateArrays() const { return state_arrays_; }
+  // `snapshot` is on the device.
+  void CopyState(const int32_t* snapshot, int to_slot);
 
   // For benchmarks: stands in for a prefill of every page.
   void RandomizeCaches(uint64_t key);
@@ -78,7 +82,8 @@ class Model {
   Communicator* peers_;
   Stage stage_;
   int pages_;
-  Arena weight_memory_, activation_memory_, cache_memory_;
+  Arena weight_memory_, activation_memory_, cache_memory_, state_memory_;
+  std::vector<CacheArray> state_arrays_;
   StageLayout layout_;
   const Activations& activations_ = layout_.activations;
 };

@@ -23,7 +23,7 @@ void CheckSizes(const Stage& stage, const SizeCheck& check) {
   }
   if (config.streams.count > 1) {
     check.Equals("hc_mult", config.streams.count, kStreams);
-    check.IsAligned("a quarter of hidden_size", config.ResidualWidth() / kMixParts);
+    check.IsAligned("a quarter of hidden_size", config.hidden / (Streams::kPartColumns / kColumnStep));
   }
   check.IsAligned("hidden_size", config.hidden);
   check.HeadsDivide("num_attention_heads", config.heads);

@@ -24,7 +24,7 @@ struct ModelOptions {
   int rows = 0;         // The most in one pass.
   int logit_rows = 0;   // The most in one call of Logits or Draft.
   int context = 0;      // Above every position.
-  int slots = 1;        // Above every row's.
+  int slots = 1;        // Above every row's, and every snapshot's.
   int rewind = 1;       // See device/recurrent_ops.h.
   // The indexer scores as many rows at once as fit in this, and at least kRowStep.
   size_t score_bytes = size_t{256} << 20;

@@ -57,13 +57,13 @@ const float* WeightPlacer::Vector(const Module& module) {
   return out;
 }
 
-const Bf16* WeightPlacer::Embedding(const Module& module) {
+const Bf16* WeightPlacer::Table(const Module& module, float dummy_deviation) {
   const size_t count = static_cast<size_t>(module.rows) * module.cols;
   auto* const out = arena_.Take<Bf16>(count);
   WeightWriter& writer = writers_.emplace_back(WeightWriter{.bytes = count * sizeof(Bf16)});
   if (checkpoint_.IsDummy()) {
     writer.write = [=](Device& device, const HostMatrix&) {
-      device.benchmark_support().Randomize(out, count, 1, DummyKey(module.name));
+      device.benchmark_support().Randomize(out, count, dummy_deviation, DummyKey(module.name));
     };
   } else {
     writer.source = module;
@@ -75,17 +75,6 @@ const Bf16* WeightPlacer::Embedding(const Module& module) {
 Matrix WeightPlacer::Linear(const Module& module, float dummy_gain) {
   return Stack({{&module, 0, Placement::kWhole}}, {.rows = module.HeldRows().count, .cols = module.HeldCols().count},
                dummy_gain);
-}
-
-Matrix WeightPlacer::ColumnParts(const Module& module, int count) {
-  const int cols = module.cols / count;
-  std::vector<Module> slices(count, module);
-  std::vector<Part> parts(count);
-  for (int i = 0; i < count; ++i) {
-    slices[i].col_slice = Range{i * cols, cols};
-    parts[i] = {&slices[i], i, Placement::kWhole};
-  }
-  return Stack(parts, {.rows = module.rows, .cols = cols, .count = count}, 1);
 }
 
 Matrix WeightPlacer::HeadParts(const Module& module, int heads, int first_row, int rows, bool transposed) {

@@ -25,12 +25,10 @@ class WeightPlacer {
   const double* Constants(std::vector<double> values);
   // Always FP32: a router bias is a small spread on a large offset, which BF16 would erase.
   const float* Vector(const Module& module);
-  // Always BF16, as the residual stream that it starts is.
-  const Bf16* Embedding(const Module& module);
+  // Row by row, and always in BF16, as the residual stream is.
+  const Bf16* Table(const Module& module, float dummy_deviation = 1);
 
   Matrix Linear(const Module& module, float dummy_gain = 1);
-  // A matrix for each of so many equal runs of its columns.
-  Matrix ColumnParts(const Module& module, int count);
   // A matrix for each head: `rows` of the head's rows of the module, from `first_row` on.
   Matrix HeadParts(const Module& module, int heads, int first_row, int rows, bool transposed);
   // Throws Error if their gate and up matrices differ in format, or their down matrices do.

@@ -93,7 +93,7 @@ def test_hosts_give_one_ranks_output_and_stop_together(hosts, server, count, sta
     assert statuses(*cluster) == [0] * count
 
 
-@pytest.fixture(scope="module", params=["tiny", "tiny-tp2", "glm", "deepseek", "mimo"])
+@pytest.fixture(scope="module", params=["tiny", "tiny-tp2", "glm", "deepseek", "mimo", "flash"])
 def deployment(request, tmp_path_factory):
     """A model's flags, its layout on each host, and its answers to HOT and CROWD with no stages, drafts or graphs."""
     flags, layout = CRAMPED, {"model": MODEL, "group": 2 if request.param == "tiny-tp2" else 1}
@@ -101,6 +101,8 @@ def deployment(request, tmp_path_factory):
         layout |= {"model": tmp_path_factory.mktemp("model"), "stages": 2 if request.param == "glm" else 1}
         (layout["model"] / "config.json").write_text(json.dumps(config))
         flags += ("--load-format", "dummy", "--tokenizer", MODEL)
+    if request.param == "flash":
+        layout["model"] = request.getfixturevalue("flash")
     plain = f"-tp {layout['group']} --device-ids {','.join('0' * layout['group'])} --enforce-eager"
     with Server(tmp_path_factory.mktemp("server"), layout["model"], *flags, *plain.split()) as server:
         replies = [server.complete(**body) for body in (HOT, *CROWD)]

@@ -4,7 +4,7 @@ find_package(hwy REQUIRED)
 add_library(device_support OBJECT comparison.cc harness.cc largest.cc test_matrix.cc)
 target_link_libraries(device_support PRIVATE winnow_test_support hwy::hwy)
 add_library(device_references OBJECT
-  gqa_test.cc layer_case.cc layer_reference.cc layer_runner.cc matrix_test.cc partial_attention_test.cc
+  gqa_test.cc kda_test.cc layer_case.cc layer_reference.cc layer_runner.cc matrix_test.cc partial_attention_test.cc
   sampling_reference.cc)
 target_link_libraries(device_references PRIVATE winnow_test_support)
 

@@ -20,6 +20,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 import greedy_requests as greedy
 from harness import DEVICE, ENDLESS, EXPECTED, MODEL, SANITIZED, THREE_DRAFTS, ServerOnPipe, events, pause
 
@@ -28,10 +30,12 @@ SECONDS = float(os.environ.get("WINNOW_SOAK_SECONDS", "0"))
 CLIENTS, ROUND, CROWD, ROUNDS_BETWEEN_CROWDS = 6, 48, 1024, 20
 CONTEXT = 384
 STARVED = f"-pp 2 --device-ids 0,0 --num-gpu-blocks-override 7 --max-model-len {CONTEXT} --max-num-batched-tokens 64"
-STARVED += " --kv-offloading-size 0.004 --scheduling-policy priority"  # Ten host pages.
+STARVED += " --scheduling-policy priority"
+HOST_TIERS = {"tiny": "--kv-offloading-size 0.004", "flash": "--kv-offloading-size 0.008 --num-state-snapshots 4"}
 EXTRAS = [{}, {"temperature": 0}, {"frequency_penalty": 1}, {"n": 2}, {"logprobs": 2}, {"guided_regex": "[a-z ]{60}"}]
 BAD = [b"{", {"prompt": []}, {"prompt": [1] * 999}, {"prompt": "a", "top_p": 7}, {"prompt": "a", "guided_regex": "("}]
 CHATS = [chat for chat in EXPECTED["chats"] if len(chat["prompt_ids"] + chat["output_ids"]) < CONTEXT]
+CROWDS_REQUEST = {"prompt": ENDLESS["prompt"], "max_tokens": 3, "temperature": 0}
 COUNTERS = ("prefix_cache_hits_total", "external_prefix_cache_hits_total", "spec_decode_num_accepted_tokens_total")
 COUNTERS += ("num_preemptions_total",)
 
@@ -45,7 +49,12 @@ def make_requests(count):
         yield {"prompt": [*start, index]} | fields | extra
 
 
-def act(server, cases, draw):
+def greedy_answer(server, chat):
+    request = chat["request"] | {"temperature": 0, "return_token_ids": True, "max_tokens": len(chat["output_ids"])}
+    return server.json(CHAT, request)["choices"][0]["token_ids"]
+
+
+def act(server, cases, chats, draw):
     request, expected = draw.choice(cases)
     request = request | {"priority": draw.randint(-1, 1)}
     kind = draw.choice(["plain", "plain", "stream", "stream", "chat", "hang-up", "early hang-up", "bad"])
@@ -56,9 +65,8 @@ def act(server, cases, draw):
         for choice in expected:
             assert "".join(part["text"] for part in parts if part["index"] == choice["index"]) == choice["text"]
     elif kind == "chat":
-        chat = draw.choice(CHATS)
-        reply = server.json(CHAT, chat["request"] | {"temperature": 0, "return_token_ids": True})
-        assert reply["choices"][0]["token_ids"] == chat["output_ids"]
+        chat, answer = draw.choice(chats)
+        assert greedy_answer(server, chat) == answer
     elif kind == "hang-up":
         with contextlib.closing(server.send(PATH, request | {"stream": True})) as connection:
             list(itertools.islice(events(connection.getresponse()), draw.randint(0, 3)))
@@ -70,9 +78,9 @@ def act(server, cases, draw):
     return kind
 
 
-def serve_a_crowd(server):
+def serve_a_crowd(server, answer):
     """They queue behind a very long request, so that all are open before the first ends."""
-    request = {"prompt": ENDLESS["prompt"], "max_tokens": 3, "temperature": 0, "stream": True}
+    request = CROWDS_REQUEST | {"stream": True}
     with contextlib.ExitStack() as stack:
         blocker = server.send(PATH, ENDLESS | {"max_tokens": 370, "n": 1024, "stream": True})
         with contextlib.closing(blocker), blocker.getresponse():
@@ -80,7 +88,7 @@ def serve_a_crowd(server):
             streams = [connection.getresponse() for connection in connections]
             assert server.metrics()["num_requests_waiting"] > CROWD
         for stream in streams:
-            assert "".join(chunk["choices"][0]["text"] for chunk in events(stream)) == "I should say"
+            assert "".join(chunk["choices"][0]["text"] for chunk in events(stream)) == answer
 
 
 def measure_memory(server):
@@ -93,33 +101,38 @@ def measure_memory(server):
     return memory
 
 
-def test_every_answer_is_right_and_everything_comes_back(serve, plain_server):
+@pytest.mark.parametrize("name", HOST_TIERS)
+def test_every_answer_is_right_and_everything_comes_back(serve, flash, name):
+    model = flash if name == "flash" else MODEL
+    plain_server = serve(model, "--max-num-seqs", "1", "--no-enable-prefix-caching")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     requests = make_requests(120 if SECONDS else 12)
     cases = [(request, plain_server.json(PATH, request)["choices"]) for request in requests]
-    server = serve(MODEL, *THREE_DRAFTS, *STARVED.split())
+    chats = [(chat, greedy_answer(plain_server, chat)) for chat in CHATS]
+    crowds_answer = plain_server.json(PATH, CROWDS_REQUEST)["choices"][0]["text"]
+    server = serve(model, *THREE_DRAFTS, *STARVED.split(), *HOST_TIERS[name].split())
     done = collections.Counter()
     samples = []
     end = time.monotonic() + SECONDS
     with ThreadPoolExecutor(CLIENTS) as pool:
         while not samples or time.monotonic() < end:
             seeds = range(len(samples) * ROUND, (len(samples) + 1) * ROUND)
-            done.update(pool.map(lambda seed: act(server, cases, random.Random(seed)), seeds))
+            done.update(pool.map(lambda seed: act(server, cases, chats, random.Random(seed)), seeds))
             if len(samples) % ROUNDS_BETWEEN_CROWDS == 0:
-                serve_a_crowd(server)
+                serve_a_crowd(server, crowds_answer)
                 done[f"crowd of {CROWD}"] += 1
             server.wait_until_idle()  # With every page back.
             time.sleep(min(SECONDS, 0.5 + len(samples) % 2))
             samples.append(measure_memory(server))
 
     metrics = server.metrics()
-    counts = {name: int(metrics[name]) for name in COUNTERS}
+    counts = {counter: int(metrics[counter]) for counter in COUNTERS}
     print(f"\n{len(samples)} rounds: {dict(done)}\n{counts}")
     histories = {place: [sample[place] for sample in samples] for place in samples[0]}
     for place, history in histories.items():
         print(f"{place} MiB: {[round(each) for each in history[:: len(history) // 10 + 1]]}, at last {history[-1]:.0f}")
     assert metrics['request_success_total{finished_reason="error"}'] == 0
-    assert all(counts[name] > 0 for name in (COUNTERS if SECONDS else COUNTERS[:-1]))
+    assert all(counts[counter] > 0 for counter in (COUNTERS if SECONDS else COUNTERS[:-1]))
     assert all(history[-1] <= 1.05 * max(history[: len(history) // 2 + 1]) for history in histories.values())
 
 

@@ -1,5 +1,8 @@
 """Tiny configs of each architecture, and the tensors that a config implies, under their published names."""
 
+import json
+from pathlib import Path
+
 from tensors import Json
 
 Shapes = dict[str, tuple[int, ...]]
@@ -108,6 +111,16 @@ def _prefix(config: Json) -> str:
 def draft_prefix(config: Json) -> str:
     layer = "mtp_layers.0." if config["model_type"] == "mimo" else f"layers.{config['num_hidden_layers']}."
     return _prefix(config) + layer
+
+
+def flash_at_true_sizes() -> Json:
+    """A layer of each kind and the MTP layer, with few experts and a small vocabulary."""
+    real = Path(__file__).resolve().parents[2] / "bench/glm-5.3-flash-nvfp4/config.json"
+    tiny = CONFIGS["glm-5.3-flash"]
+    layers = {key: tiny[key][:2] for key in ("layer_types", "mlp_layer_types")}
+    kept = {key: tiny[key] for key in ("vocab_size", "eos_token_id", "n_routed_experts", "first_k_dense_replace")}
+    config = tiny | flattened(json.loads(real.read_text())) | layers | kept
+    return config | dict(num_hidden_layers=2, num_key_value_heads=64, swiglu_limit=1.5)
 
 
 def is_projection(tensor: str) -> bool:

@@ -166,3 +166,10 @@ FORMATS = {
         ("", "int4-actorder"),
     ),
 }
+
+# As GLM-5.3-Flash's releases, for the tiny one, whose even layers are recurrent.
+FLASH_FORMATS = {
+    "fp8": _mix((r"layers\.[02]\.self_attn|kv_b_proj|\.indexer\.", None), ("", "fp8")),
+    "nvfp4": _mix(("^mtp:|self_attn|shared_experts", None), ("", "nvfp4")),
+    "int4": _mix((EXPERTS, "int4"), ("", None)),
+}

@@ -1,11 +1,14 @@
 """Writes what transformers gives for the random GLM-5.3-Flash of tools/checkpoints, and for its MTP layer.
 
 Usage: PYTHONPATH=tools/checkpoints python tools/tiny_model/make_flash.py tests/data/flash.json
+
+With --true-sizes it does so for two layers of the real model's sizes, which takes 12 GB of memory.
 """
 
+import argparse
 import json
-import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -14,13 +17,15 @@ from torch import Tensor
 from transformers import Glm5NextConfig, Glm5NextForConditionalGeneration
 from transformers.models.glm5_next.modeling_glm5_next import Glm5NextTextAttention, Glm5NextTextMoE
 
-from architectures import CONFIGS, draft_prefix
-from formats import FORMATS
-from generate import random_model, write_checkpoint
+from architectures import CONFIGS, draft_prefix, flash_at_true_sizes
+from formats import FLASH_FORMATS, FORMATS, Format
+from generate import Model, random_model, write_checkpoint
+from generate import dequantized as stored_values
 from make_expected import scores
 from oracle import DraftCache, dequantized, stack_experts
+from tensors import Json
 
-LENGTH = 300  # Most of it is past index_topk.
+SPARSE_TOKENS = 236  # Past index_topk.
 DRAFT_STEPS = 3
 
 
@@ -73,16 +78,33 @@ class FlashOracle:
         return out
 
 
+def oracle_of(model: Model, target: Format) -> FlashOracle:
+    """With the values that the format stores, in FP32."""
+    weights = stored_values(model, target)
+    with tempfile.TemporaryDirectory() as folder:
+        plain = replace(FORMATS["bf16"], float_type="F32")
+        write_checkpoint(replace(model, read=weights.pop), plain, Path(folder))
+        return FlashOracle(Path(folder))
+
+
 @torch.no_grad()
 def main() -> None:
-    config = CONFIGS["glm-5.3-flash"]
-    ids = Random(1).choices(range(config["vocab_size"]), k=LENGTH)
-    with tempfile.TemporaryDirectory() as folder:
-        write_checkpoint(random_model(config), FORMATS["bf16"], Path(folder))
-        oracle = FlashOracle(Path(folder))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--true-sizes", action="store_true")
+    arguments = parser.parse_args()
+    config = flash_at_true_sizes() if arguments.true_sizes else CONFIGS["glm-5.3-flash"]
+    ids = Random(1).choices(range(config["vocab_size"]), k=config["index_topk"] + SPARSE_TOKENS)
+    model = random_model(config)
+    oracle = oracle_of(model, FORMATS["bf16"])
     drafts = [scores(rows, ids[step + 2 :]) for step, rows in enumerate(oracle.draft_logprobs(ids, DRAFT_STEPS))]
-    case = {"ids": ids, "logprobs": scores(oracle.logprobs(ids), ids[1:]), "draft_logprobs": drafts}
-    Path(sys.argv[1]).write_text(json.dumps(case, separators=(",", ":")) + "\n")
+    case: Json = {"ids": ids, "logprobs": scores(oracle.logprobs(ids), ids[1:]), "draft_logprobs": drafts}
+    if not arguments.true_sizes:
+        dense = ids[: config["index_topk"] + config["index_kpool"]]
+        case["formats"] = {
+            name: scores(oracle_of(model, target).logprobs(dense), dense[1:]) for name, target in FLASH_FORMATS.items()
+        }
+    arguments.output.write_text(json.dumps(case, separators=(",", ":")) + "\n")
 
 
 if __name__ == "__main__":

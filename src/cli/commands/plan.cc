@@ -57,6 +57,7 @@ Json ToJson(const RankPlan& rank) {
           {"weight_bytes", rank.weights},
           {"draft_weight_bytes", rank.draft_weights},
           {"cache_bytes", rank.cache},
+          {"state_bytes", rank.states},
           {"expert_cache_bytes", rank.expert_cache},
           {"workspace_bytes", rank.workspace},
           {"graph_bytes", rank.graphs},
@@ -88,6 +89,8 @@ Json ToJson(const MemoryPlan& plan) {
           {"cache_tokens", plan.CacheTokens()},
           {"cache_bytes_per_token", plan.TokenBytes()},
           {"host_cache_tokens", plan.HostCacheTokens()},
+          {"state_snapshots", plan.capacity.snapshots},
+          {"host_state_snapshots", plan.capacity.host_snapshots},
           {"shortfall", plan.shortfall ? Json(*plan.shortfall) : Json()},
           {"remedies", remedies},
           {"warnings", plan.warnings}};

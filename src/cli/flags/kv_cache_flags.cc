@@ -70,6 +70,8 @@ void DeclareKvCacheFlags(const Flags& flags, EngineOptions& options) {
               });
   flags.Switch("--enable-prefix-caching", "Reuse the cache of prompts that start alike (on)",
                options.enable_prefix_caching);
+  flags.Value("--num-state-snapshots", "N", "Of a recurrent model, for prefix caching (by the memory that is left)",
+              [&](Text value) { options.num_state_snapshots = ParseCount(value); });
   flags.Value("--kv-offloading-size", "GIB", "Host memory for the pages that the cache evicts, over all ranks (0)",
               [&](Text value) { options.kv_offloading_bytes = ParseGibibytes(value); });
 }

@@ -78,11 +78,11 @@ class NormedRows {
   const Bf16* values(int i) const { return Line(x_.values, rows_[i], x_.width); }
   float inverse_rms(int i) const { return inverse_rms_[i]; }
 
-  // Calls emit(row, outputs) with the matrix times each row's normed value, or each of several times its part.
+  // Calls emit(row, outputs) with the matrix times each row's normed value.
   template <typename Emit>
   void Multiply(ThreadPool& pool, const Matrix& matrix, const Emit& emit) const {
     MultiplyAll(
-        pool, matrix, size(), [&](int i, int m) { return Line(values(i), m, matrix.shape.cols); },
+        pool, matrix, size(), [&](int i, int /*matrix*/) { return values(i); },
         [&](int i, const Outputs& outputs) {
           Affine(outputs.sums, inverse_rms_[i], 0, kPanelRows, outputs.sums);
           emit(rows_[i], outputs);

@@ -15,17 +15,22 @@ class KdaHead {
   void Run() const {
     constexpr int kStateSize = kKdaDim * kKdaDim;
     const KdaOp::Span span = op_.SpanOf(row_, head_);
-    const int index = op_.rows.slot[row_] * op_.heads + head_;
-    float* const stored = Line(op_.states, index, kStateSize);
+    float* const stored = op_.State(op_.rows.slot[row_], head_);
     alignas(64) float state[kStateSize] = {};
     if (span.first > 0) std::copy_n(stored, kStateSize, state);
     for (int position = span.first; position < span.end; ++position) {
       if (position == span.commit && position > span.first) std::copy_n(state, kStateSize, stored);
       float result[kKdaDim];
       DeltaRuleStep(Inputs(position), state, result);
-      if (position >= span.start) WriteOutput(row_ + position - span.start, result);
+      if (position < span.start) continue;
+      const int row = row_ + position - span.start;
+      WriteOutput(row, result);
+      if (const int snapshot = op_.SnapshotSlot(row, position); snapshot >= 0) {
+        std::copy_n(state, kStateSize, op_.State(snapshot, head_));
+        op_.CompleteSnapshot(row, head_, 0, 1);
+      }
     }
-    op_.committed[index] = span.commit;
+    op_.Committed(op_.rows.slot[row_], head_) = span.commit;
   }
 
  private:

@@ -58,12 +58,7 @@ void Execute(Context& context, const LinearOp& op) {
     if (gemm.weights.IsAbsent()) continue;
     const NormedRows x(gemm.x, live, context.workspace.inverse_rms);
     x.Multiply(context.pool, gemm.weights, [&](int row, const Outputs& outputs) {
-      const int first = outputs.matrix * gemm.weights.shape.rows + outputs.first;
-      if (gemm.floats != nullptr) {
-        std::copy_n(outputs.sums, outputs.count, Line(gemm.floats, row, gemm.stride) + first);
-      } else {
-        Narrow(outputs.sums, 1, kPanelRows, Line(gemm.out, row, gemm.stride) + first);
-      }
+      Narrow(outputs.sums, 1, kPanelRows, Line(gemm.out, row, gemm.stride) + outputs.first);
     });
   }
 }

@@ -67,6 +67,16 @@ float SumOfSquares(const float* x, int count) {
   return SumLanes(sums);
 }
 
+float Dot(const Bf16* x, const Bf16* y, int count) {
+  Floats even = hn::Zero(kF);
+  Floats odd = hn::Zero(kF);
+  for (int i = 0; i < count; i += 2 * kLanes) {
+    even = hn::MulAdd(Read(x + i), Read(y + i), even);
+    odd = hn::MulAdd(Read(x + i + kLanes), Read(y + i + kLanes), odd);
+  }
+  return SumLanes(even + odd);
+}
+
 void WriteNormed(const float* x, const float* weights, int count, Bf16* values, float* squares) {
   for (int i = 0; i < count; i += kLanes) Write(Read(x + i) * Read(weights + i), values + i);
   for (int i = 0; i < count; i += kNormTile) squares[i / kNormTile] = SumOfSquares(x + i, kNormTile);
@@ -196,6 +206,9 @@ float MaxMagnitude(const float* x, int count) { return HWY_DYNAMIC_DISPATCH(MaxM
 
 HWY_EXPORT(SumOfSquares);
 float SumOfSquares(const float* x, int count) { return HWY_DYNAMIC_DISPATCH(SumOfSquares)(x, count); }
+
+HWY_EXPORT(Dot);
+float Dot(const Bf16* x, const Bf16* y, int count) { return HWY_DYNAMIC_DISPATCH(Dot)(x, y, count); }
 
 HWY_EXPORT(WriteNormed);
 void WriteNormed(const float* x, const float* weights, int count, Bf16* values, float* squares) {

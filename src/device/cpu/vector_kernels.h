@@ -17,6 +17,7 @@ void AddScaled(const float* x, float scale, int count, float* sums);
 void Multiply(const float* x, const float* y, int count, float* out);
 float MaxMagnitude(const float* x, int count);  // NaN if any value is.
 float SumOfSquares(const float* x, int count);
+float Dot(const Bf16* x, const Bf16* y, int count);  // Of a multiple of 32.
 
 // Writes `count` columns of a Normed's row: values = ToBf16(x * weights), and the sum of x^2 over each tile.
 void WriteNormed(const float* x, const float* weights, int count, Bf16* values, float* squares);

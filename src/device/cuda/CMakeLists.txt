@@ -15,6 +15,7 @@ winnow_library(cuda
     kernels/gqa/attention.cu kernels/gqa/finish_projections.cu
     kernels/indexer/merge_candidates.cu kernels/indexer/score_prefill_sm90.cu kernels/indexer/score_sm80.cu
     kernels/indexer/top_k.cu
+    kernels/kda/chunked.cu kernels/kda/stepwise.cu
     kernels/mla/decode_sm90.cu kernels/mla/finish_projections.cu kernels/mla/merge_selections.cu
     kernels/mla/prefill_sm80.cu kernels/mla/prefill_sm90.cu kernels/mla/sm80.cu
     kernels/moe/combine.cu kernels/moe/down_combine.cu kernels/moe/permute.cu kernels/moe/router.cu

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "device/recurrent_ops.h"
 #include "device/tensors.h"
 
 // Tile sizes and shared-memory budgets, which the kernels and the dispatch table share.
@@ -182,5 +183,24 @@ static_assert((SkinnyWarpBytes(kMmaRows) + kSecondRecordsBytes) * kSkinnyWarps +
 static_assert(kSm80SharedBytes <= kPortableDynamicBytes);
 static_assert(DownSharedBytes(kMaxDownWarps, kMmaRows, (kMaxExpertsPerToken + 1) * kMmaRows) <= kPortableDynamicBytes);
 static_assert(AttentionSharedBytes(2, 2, 2048) <= kPortableDynamicBytes);
+
+// Chunked KDA divides keys by their decay since the chunk began, which must therefore stay within the range of a float.
+inline constexpr int kKdaChunkTokens = 16;
+inline constexpr float kLeastKdaChunkLogDecay = -80;
+
+// What one head needs of a chunk, besides the state. Rows are tokens, and are padded against bank conflicts. Queries
+// and keys have unit length before their decay.
+struct alignas(16) KdaChunk {
+  using Tile = Bf16[kKdaChunkTokens][kKdaDim + 8];
+  using Square = Bf16[kKdaChunkTokens][kKdaChunkTokens + 8];
+
+  Tile queries;  // These two are decayed from the chunk's start...
+  Tile keys;
+  Tile end_keys;  // ...and these up to its end.
+  Tile values;
+  Square scores;         // Of each query and the keys up to it, decayed in between.
+  Square inverse;        // (I + diag(beta) A)^-1 diag(beta), where A is the same for each key and those before it.
+  float decay[kKdaDim];  // Over the whole chunk.
+};
 
 }  // namespace winnow::cuda

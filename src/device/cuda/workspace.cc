@@ -101,6 +101,9 @@ Workspace LayOutWorkspace(const Gpu& gpu, const Workload& workload, std::byte* m
   take(space.query_tile_counters, 1);
 
   next = start;
+  take(space.kda_chunks, rows > kMaxExactRows ? CeilDiv<size_t>(rows, kKdaChunkTokens) * workload.kda_heads : 0);
+
+  next = start;
   const int choices = workload.rows * workload.experts_per_token;
   const size_t pairs = rows + choices;
   const size_t groups = MaxExpertGroups(choices, workload.experts, kMmaRows);

@@ -57,6 +57,8 @@ struct Workspace {
   QueryTile* query_tiles = nullptr;
   QueryTileCounters* query_tile_counters = nullptr;
 
+  KdaChunk* kda_chunks = nullptr;  // KdaOp.
+
   // MlpOp, and the three operations of a mixture of experts. See RouteParams and DownCombineParams.
   float* router_logits = nullptr;
   float* expert_weights = nullptr;

@@ -40,7 +40,7 @@ void PageSwapper::Arrays::Layout(Arena& arena, size_t page_bytes) {
 }
 
 size_t PageSwapper::DeviceBytes(size_t page_bytes) {
-  return Arena::Measure([&](Arena& arena) { Arrays().Layout(arena, page_bytes); });
+  return page_bytes == 0 ? 0 : Arena::Measure([&](Arena& arena) { Arrays().Layout(arena, page_bytes); });
 }
 
 PageSwapper::PageSwapper(Device& device, std::vector<CacheArray> arrays, std::byte* host, const Shard& shard,
@@ -57,10 +57,10 @@ PageSwapper::PageSwapper(Device& device, std::vector<CacheArray> arrays, std::by
   for (Lane* lane : {&arrays_.stores, &arrays_.loads}) lane->stream = device.CreateCopyStream();
 }
 
-void PageSwapper::Apply(const SlotChanges& changes) {
-  Swap(changes.swaps);
+void PageSwapper::Apply(const Swaps& swaps) {
+  Swap(swaps.awaited);
   MakeDeviceWait();
-  Swap(changes.background_swaps);
+  Swap(swaps.background);
 }
 
 void PageSwapper::Swap(std::span<const PageSwap> swaps) {

@@ -18,9 +18,11 @@ namespace winnow {
 // pieces, one for each layer, which are too small for the bus. So they are packed on the device, some pages at a time.
 //
 // Tensor-parallel ranks that hold the same cache share their host pages. They take turns to store, and each loads.
+//
+// The states of recurrent layers have a swapper of their own, whose pages are slots.
 class PageSwapper {
  public:
-  // What it allocates on the device, for pages of so many bytes.
+  // What it allocates on the device, for pages of so many bytes. Those of none need no swapper.
   static size_t DeviceBytes(size_t page_bytes);
 
   // `host` is the pinned memory of this rank's part of the cache, of which the group has `cache_shards`.
@@ -28,7 +30,7 @@ class PageSwapper {
               Communicator* peers);
 
   // Every rank calls it before each step.
-  void Apply(const SlotChanges& changes);
+  void Apply(const Swaps& swaps);
   // For all the copies so far.
   void MakeDeviceWait();
 

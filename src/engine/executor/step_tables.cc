@@ -47,6 +47,7 @@ StepInputs::StepInputs(std::byte* block, const StepSize& size) {
           .position = packer.Take<int32_t>(size.rows),
           .token = packer.Take<int32_t>(size.rows)};
   next_token = packer.Take<int32_t>(size.rows);
+  snapshots = packer.Take<int32_t>(size.rows);
   sample_row = packer.Take<int32_t>(size.samples);
   runs = packer.Take<SampledRun>(size.runs);
   scored_row = packer.Take<int32_t>(size.scored);
@@ -56,8 +57,13 @@ StepInputs::StepInputs(std::byte* block, const StepSize& size) {
 
 void StepInputs::Write(const Step& step, const StepSize& size) const {
   StepSize at;
+  std::fill_n(snapshots, size.rows, -1);
   for (const Entry& entry : step.entries) {
     const bool chain = entry.IsChain();
+    for (const Snapshot& snapshot : entry.snapshots) {
+      const int row = chain ? 0 : snapshot.tokens - 1 - entry.position;
+      std::fill_n(snapshots + at.rows + row, chain ? entry.rows : 1, snapshot.slot);
+    }
     const std::vector<int32_t>& tokens = chain ? entry.chain_tokens : entry.tokens;
     const bool named = !tokens.empty() && entry.slot >= 0;
     for (int j = 0; j < entry.rows; ++j) {

@@ -37,6 +37,7 @@ struct StepInputs {
 
   Rows rows;              // With one more slot, which is dead, for the dead runs to start at.
   int32_t* next_token;    // [rows]
+  int32_t* snapshots;     // [rows] See KdaOp.
   int32_t* sample_row;    // [samples]
   SampledRun* runs;       // [runs]
   int32_t* scored_row;    // [scored]

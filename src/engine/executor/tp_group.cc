@@ -20,9 +20,15 @@ TpGroup::TpGroup(const Deployment& deployment, int stage) {
   for (int i = 0; i < size && deployment.plan.capacity.swaps; ++i) {
     const RankPlan& rank = deployment.plan.ranks[first + i];
     Member& member = members_[i];
-    member.swapper.emplace(*member.device, member.worker->model().CacheArrays(),
-                           members_[i % rank.cache_shards].host_cache.get(), rank.shard, rank.cache_shards,
-                           member.peers);
+    const Model& model = member.worker->model();
+    if (rank.page > 0) {
+      member.swapper.emplace(*member.device, model.CacheArrays(), members_[i % rank.cache_shards].host_cache.get(),
+                             rank.shard, rank.cache_shards, member.peers);
+    }
+    if (rank.host_snapshots > 0) {
+      member.state_swapper.emplace(*member.device, model.StateArrays(), member.host_snapshots.get(), rank.shard, size,
+                                   member.peers);
+    }
   }
 
   const Architecture& config = deployment.checkpoint.config();
@@ -52,6 +58,13 @@ void TpGroup::Load(const Deployment& deployment, int rank, Member& member) {
                                deployment.loading.ProgressOf(rank), member.peers);
   if (const size_t bytes = deployment.plan.ranks[rank].host_cache)
     member.host_cache = member.device->AllocatePinned(bytes);
+  if (const size_t bytes = deployment.plan.ranks[rank].host_snapshots)
+    member.host_snapshots = member.device->AllocatePinned(bytes);
+}
+
+void TpGroup::Member::Swap(const SlotChanges& changes) {
+  if (swapper) swapper->Apply(changes.swaps);
+  if (state_swapper) state_swapper->Apply(changes.state_swaps);
 }
 
 void TpGroup::Follow(int rank, Member& member) {
@@ -103,7 +116,7 @@ auto TpGroup::Everyone(const Work& work, const Arguments&... arguments) {
 void TpGroup::Apply(const SlotChanges& changes) {
   Everyone(
       [](Member& member, const SlotChanges& made) {
-        if (member.swapper) member.swapper->Apply(made);
+        member.Swap(made);
         member.worker->Apply(made);
       },
       changes);
@@ -113,7 +126,7 @@ void TpGroup::Launch(const Step& step) {
   Everyone(
       [this](Member& member, const Step& launched) {
         if (member.peers != nullptr) ShareInput(member, StepSize::Of(launched).rows);
-        if (member.swapper) member.swapper->Apply(launched.changes);
+        member.Swap(launched.changes);
         member.worker->Launch(launched);
       },
       step);

@@ -50,8 +50,12 @@ class TpGroup {
     Arena input_memory;
     std::unique_ptr<Worker> worker;
     Buffer host_cache{nullptr, nullptr};  // Null if an earlier rank has the same cache.
+    Buffer host_snapshots{nullptr, nullptr};
     std::optional<PageSwapper> swapper;
+    std::optional<PageSwapper> state_swapper;
     Channel<Order> orders;
+
+    void Swap(const SlotChanges& changes);
   };
 
   void Load(const Deployment& deployment, int rank, Member& member);

@@ -53,6 +53,7 @@ void Worker::Arrays::Layout(Arena& arena, const Capacity& capacity, int vocabula
       .slot = arena.Take<int32_t>(slots), .position = arena.Take<int32_t>(slots), .token = arena.Take<int32_t>(slots)};
   draft_row_index = arena.Take<int32_t>(slots);
   drafts = arena.Take<int32_t>(slots);
+  restored = arena.Take<int32_t>(1);
   inputs = arena.Take<std::byte>(StepInputs(nullptr, size).bytes);
   outputs = arena.Take<std::byte>(StepOutputs(nullptr, size, capacity).bytes);
   const size_t mask_words = static_cast<size_t>(size.samples) * Masks::Words(vocabulary);
@@ -160,6 +161,10 @@ void Worker::Apply(const SlotChanges& changes) {
   for (const PageGrant& grant : changes.grants) {
     Upload(device_, arrays_.page_table + int64_t{grant.slot} * capacity_.ContextPages() + grant.first, grant.pages);
     gatherer_.Apply(grant);
+  }
+  for (const Restore& restore : changes.restores) {
+    device_.Upload(arrays_.restored, &restore.snapshot, sizeof(restore.snapshot));
+    model_.CopyState(arrays_.restored, restore.slot);
   }
 }
 
@@ -295,6 +300,7 @@ void Worker::RunForward(int rows, int position_bound, const std::optional<Gather
   if (verifier_.FillsRowsOnDevice()) device_.Run(PrepareInputsOp{.rows = in.rows, .sequences = arrays_.sequences});
   Pass pass = MakePass(in.rows, position_bound);
   pass.gathered = gathered;
+  pass.snapshots = in.snapshots;
   output_ = model_.Forward(pass, input_);
 }
 

@@ -76,6 +76,7 @@ class Worker {
     Rows draft_rows;                     // [slots]
     int32_t* draft_row_index = nullptr;  // [slots]
     int32_t* drafts = nullptr;           // [slots] Of a pass that is no part of a step.
+    int32_t* restored = nullptr;         // The snapshot of a Restore.
     std::byte* inputs = nullptr;
     std::byte* outputs = nullptr;
     std::byte* masks = nullptr;

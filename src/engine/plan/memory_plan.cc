@@ -35,9 +35,9 @@ std::vector<Row> MemoryTable(const std::vector<RankPlan>& ranks) {
       {"Rank", "Layers", "Weights", "Draft", "Cache", "Workspace", "Graphs", "Driver", "Total", "Budget", "Device"}};
   for (const RankPlan& rank : ranks) {
     rows.push_back({std::to_string(rows.size() - 1), fmt::format("{}-{}", rank.layers.begin, rank.layers.end - 1),
-                    Bytes(rank.weights - rank.draft_weights), BytesOrDash(rank.draft_weights), Bytes(rank.cache),
-                    Bytes(rank.workspace), BytesOrDash(rank.graphs), BytesOrDash(rank.driver), Bytes(rank.Total()),
-                    Bytes(rank.budget), rank.device});
+                    Bytes(rank.weights - rank.draft_weights), BytesOrDash(rank.draft_weights),
+                    Bytes(rank.cache + rank.states), Bytes(rank.workspace), BytesOrDash(rank.graphs),
+                    BytesOrDash(rank.driver), Bytes(rank.Total()), Bytes(rank.budget), rank.device});
   }
   return rows;
 }
@@ -67,7 +67,7 @@ std::vector<Row> KernelTable(const std::vector<RankPlan>& ranks) {
 
 size_t MemoryPlan::HostCacheBytes() const {
   size_t bytes = 0;
-  for (const RankPlan& rank : ranks) bytes += rank.host_cache;
+  for (const RankPlan& rank : ranks) bytes += rank.HostCache();
   return bytes;
 }
 
@@ -75,6 +75,12 @@ size_t MemoryPlan::TokenBytes() const {
   size_t page = 0;
   for (const RankPlan& rank : ranks) page += rank.page;
   return page / capacity.PageTokens();
+}
+
+size_t MemoryPlan::SnapshotBytes() const {
+  size_t bytes = 0;
+  for (const RankPlan& rank : ranks) bytes += rank.snapshot;
+  return bytes;
 }
 
 const char* MemoryPlan::CacheType() const {
@@ -92,6 +98,11 @@ std::vector<std::string> MemoryPlan::Report() const {
   lines.push_back(fmt::format("Cache    {} tokens of {} bytes, as {}: {:.1f} times the context of {}", CacheTokens(),
                               TokenBytes(), CacheType(), static_cast<double>(CacheTokens()) / capacity.context,
                               capacity.context));
+  if (const size_t snapshot = SnapshotBytes(); snapshot > 0) {
+    lines.push_back(fmt::format(
+        "States   {} for sequences and {} for snapshots{}, of {} each", capacity.slots, capacity.snapshots,
+        capacity.swaps ? fmt::format(", with {} more in host memory", capacity.host_snapshots) : "", Bytes(snapshot)));
+  }
   if (capacity.swaps) {
     lines.push_back(
         fmt::format("Host     {} tokens, in {} of host memory", HostCacheTokens(), Bytes(HostCacheBytes())));

@@ -24,26 +24,32 @@ struct RankPlan {
   size_t weights = 0;
   size_t draft_weights = 0;  // The part of `weights` that only drafts need.
   size_t cache = 0;
+  size_t states = 0;  // Of recurrent layers: the running sequences', and snapshots.
   size_t expert_cache = 0;
   size_t workspace = 0;  // Activations, the device's workspace, the worker's tables and the stage's input.
   size_t graphs = 0;     // An estimate.
   size_t driver = 0;     // The GPU's context, the kernels' code, communication, and rounding.
 
-  size_t page = 0;       // Of its cache.
+  size_t page = 0;       // Of its cache. It is 0 if all its layers are recurrent.
+  size_t snapshot = 0;   // Of its states.
   int cache_shards = 1;  // See Attention::CacheShards.
   size_t budget = 0;     // The most that it may take.
 
   int offloaded_layers = 0;
-  size_t host_experts = 0;  // These three are in host memory, and no part of the total.
+  size_t host_experts = 0;  // These four are in host memory, and no part of the total.
   size_t host_workspace = 0;
   size_t host_cache = 0;  // 0 if an earlier rank has the same pages.
+  size_t host_snapshots = 0;
 
   std::string kernel_tier;
   std::map<std::string, size_t> matrix_kernels;  // The bytes of weights that each multiplies.
 
-  size_t Total() const { return weights + cache + expert_cache + workspace + graphs + driver; }
+  size_t Total() const { return weights + cache + states + expert_cache + workspace + graphs + driver; }
 
-  size_t HostTotal() const { return host_experts + host_workspace + host_cache; }
+  size_t Spare() const { return budget > Total() ? budget - Total() : 0; }
+
+  size_t HostTotal() const { return host_experts + host_workspace + HostCache(); }
+  size_t HostCache() const { return host_cache + host_snapshots; }
 
   // The plan's capacity, with this rank's own parts.
   Capacity Complete(Capacity capacity) const {
@@ -75,6 +81,7 @@ struct MemoryPlan {
   int64_t HostCacheTokens() const { return int64_t{capacity.host_pages} * capacity.PageTokens(); }
   size_t HostCacheBytes() const;
   size_t TokenBytes() const;      // In all ranks' caches together.
+  size_t SnapshotBytes() const;   // Likewise.
   const char* CacheType() const;  // As --kv-cache-dtype names it.
 
   // For people to read. The report is a table with the sizes and kernels, and the verdict says what would fit.

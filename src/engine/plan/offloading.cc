@@ -85,7 +85,7 @@ std::optional<std::string> FindHostShortfall(std::span<const RankPlan> ranks, si
   size_t cache = 0;
   size_t needed = std::min(kServerBytes, host_memory / 16);
   for (const RankPlan& rank : ranks) {
-    cache += rank.host_cache;
+    cache += rank.HostCache();
     needed += rank.HostTotal();
   }
   if (needed <= host_memory) return std::nullopt;

@@ -26,6 +26,10 @@ constexpr size_t kRoundingBytes = size_t{10} << 20;
 constexpr int kScoredRows = 128;
 // Stages are timed at this context. It is also the one that remedies are sought for, if none was asked for.
 constexpr int kTypicalContext = 8192;
+// Snapshots take one part in so many of the memory for cached prefixes. Two of GLM-5.3-Flash then go with about 40,000
+// tokens of pages.
+constexpr size_t kSnapshotParts = 3;
+constexpr size_t kMostSnapshots = 1024;  // By default.
 
 void RequireCount(const char* flag, std::optional<int> value, int least) {
   if (value && (*value < least || *value > Capacity::kMaxSize)) {
@@ -40,7 +44,10 @@ Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int co
       setup.rank_devices, {}, [](const RankDevice& rank_device) { return rank_device.memory.total; });
   EngineOptions::Batch defaults = DefaultBatch(*smallest.device, smallest.memory.total, options.offload.IsOn());
   const bool is_recurrent = checkpoint.config().IsRecurrent();
-  if (is_recurrent) defaults.max_num_seqs = std::min(defaults.max_num_seqs, EngineOptions::kRecurrentSeqs);
+  if (is_recurrent) {
+    defaults.max_num_seqs =
+        options.offload.IsOn() ? EngineOptions::kRecurrentOffloadSeqs : EngineOptions::kRecurrentSeqs;
+  }
   Capacity capacity;
   capacity.offloads = options.offload.IsOn();
   capacity.context = context;
@@ -51,7 +58,10 @@ Capacity ChooseCapacity(const Setup& setup, const Checkpoint& checkpoint, int co
   capacity.bf16_activations = options.bf16_activations;
   if (smallest.device->IsGpu()) capacity.exact_rows = kMaxExactRows;
   capacity.graphs = options.Graphs(smallest.device->IsGpu());
-  capacity.prefix_caching = options.enable_prefix_caching && !is_recurrent;
+  capacity.prefix_caching = options.enable_prefix_caching;
+  if (is_recurrent && capacity.prefix_caching) {
+    capacity.snapshots = options.num_state_snapshots.value_or(EngineOptions::kSnapshots);
+  }
   capacity.swaps = capacity.prefix_caching && options.kv_offloading_bytes > 0;
   capacity.drafts = options.num_speculative_tokens;
   capacity.draft_method = options.speculation.method;
@@ -93,12 +103,14 @@ size_t UsablePages(const Capacity& capacity) {
   return std::min<size_t>(static_cast<size_t>(capacity.ContextPages()) * capacity.slots, Capacity::kMaxSize);
 }
 
+size_t PagesIn(size_t bytes, size_t page) { return page > 0 ? bytes / page : std::numeric_limits<size_t>::max(); }
+
 // The most pages that the options allow a rank whose pages are so large.
 size_t AllowedPages(const EngineOptions& options, size_t page) {
   if (const auto blocks = options.num_gpu_blocks_override) {
     return CeilDiv<size_t>(static_cast<size_t>(*blocks) * options.block_size, kPageTokens);
   }
-  return options.kv_cache_memory_bytes.value_or(std::numeric_limits<size_t>::max()) / page;
+  return PagesIn(options.kv_cache_memory_bytes.value_or(std::numeric_limits<size_t>::max()), page);
 }
 
 // The ranks have no cache yet. Unless the options set its size, it takes what is left, or else what the context needs.
@@ -113,24 +125,43 @@ int ChoosePages(const Setup& setup, const MemoryPlan& plan) {
 
   const auto needed = static_cast<size_t>(plan.capacity.ContextPages());
   for (const RankPlan& rank : plan.ranks) {
-    pages = std::min(pages, std::max((rank.budget - std::min(rank.budget, rank.Total())) / rank.page, needed));
+    pages = std::min(pages, std::max(PagesIn(rank.Spare(), rank.page), needed));
   }
   if (!setup.rank_devices.front().device->IsGpu()) {
-    const size_t modest = EngineOptions::kCpuCacheBytes / (plan.TokenBytes() * plan.capacity.PageTokens());
+    const size_t modest = PagesIn(EngineOptions::kCpuCacheBytes, plan.TokenBytes() * plan.capacity.PageTokens());
     pages = std::min(pages, std::max(modest, options.max_model_len ? needed : 1));
   }
   return static_cast<int>(pages);
 }
 
+// The ranks have no cache yet. This is their share of what the context leaves of it.
+int MoreSnapshots(const MemoryPlan& plan) {
+  size_t more = kMostSnapshots - plan.capacity.snapshots;
+  for (const RankPlan& rank : plan.ranks) {
+    const size_t spare = rank.Spare() - std::min(rank.Spare(), rank.page * plan.capacity.ContextPages());
+    more = std::min(more, PagesIn(spare / kSnapshotParts, rank.snapshot));
+  }
+  return static_cast<int>(more);
+}
+
 // Ranks that hold the same cache share their host pages.
 void PlanHostCache(size_t bytes, MemoryPlan& plan) {
   const auto own_page = [](const RankPlan& rank) { return rank.shard.rank < rank.cache_shards ? rank.page : 0; };
+  const auto count = [](size_t most) { return static_cast<int>(std::min<size_t>(most, Capacity::kMaxSize)); };
   size_t page = 0;
   for (const RankPlan& rank : plan.ranks) page += own_page(rank);
-  if (page == 0 || bytes < 2 * page)
-    throw Error("--kv-offloading-size must be at least two pages, {}.", Bytes(2 * page));
-  plan.capacity.host_pages = static_cast<int>(std::min<size_t>(bytes / page, Capacity::kMaxSize));
-  for (RankPlan& rank : plan.ranks) rank.host_cache = own_page(rank) * plan.capacity.host_pages;
+  const size_t snapshot = plan.SnapshotBytes();
+  if (bytes < 2 * (page + snapshot)) {
+    throw Error("--kv-offloading-size must be at least two pages{}, {}.", snapshot > 0 ? " and two snapshots" : "",
+                Bytes(2 * (page + snapshot)));
+  }
+  Capacity& capacity = plan.capacity;
+  if (snapshot > 0) capacity.host_snapshots = count(2 + (bytes - 2 * (page + snapshot)) / kSnapshotParts / snapshot);
+  capacity.host_pages = count(PagesIn(bytes - snapshot * capacity.host_snapshots, page));
+  for (RankPlan& rank : plan.ranks) {
+    rank.host_cache = own_page(rank) * capacity.host_pages;
+    rank.host_snapshots = rank.snapshot * capacity.host_snapshots;
+  }
 }
 
 std::optional<std::string> FindHostShortfall(const Setup& setup, std::span<const RankPlan> ranks) {
@@ -200,6 +231,7 @@ void ValidateOptions(const EngineOptions& options) {
   RequireCount("--max-num-seqs", options.max_num_seqs, 1);
   RequireCount("--max-num-batched-tokens", options.max_num_batched_tokens, 1);
   RequireCount("--num-gpu-blocks-override", options.num_gpu_blocks_override, 1);
+  RequireCount("--num-state-snapshots", options.num_state_snapshots, EngineOptions::kLeastSnapshots);
   RequireCount("--block-size", options.block_size, 1);
   RequireCount("--max-logprobs", options.max_logprobs, 0);
   RequireCount("num_speculative_tokens", options.num_speculative_tokens, 0);
@@ -292,15 +324,14 @@ MemoryPlan Planner::PlanContext(const Setup& setup, int context) {
 MemoryPlan Planner::PlanStages(const Setup& setup, const Capacity& capacity, const std::vector<LayerRange>& stages) {
   const EngineOptions& options = setup.options;
   MemoryPlan plan{.capacity = capacity};
-  for (int i = 0; i < std::ssize(setup.rank_devices); ++i) {
-    Capacity rank = plan.capacity;
-    rank.layers = stages[i / rank.shard.ranks];
-    rank.shard.rank = i % rank.shard.ranks;
-    plan.ranks.push_back(Measure(rank, setup.rank_devices[i]));
-    plan.ranks.back().budget = Budget(options, setup.rank_devices[i]);
+  MeasureRanks(setup, stages, plan);
+  if (capacity.snapshots == 0 && options.num_state_snapshots) {
+    plan.warnings.emplace_back("--num-state-snapshots has no effect without recurrent layers and prefix caching");
   }
-  if (options.enable_prefix_caching && !capacity.prefix_caching) {
-    plan.warnings.emplace_back("Prefix caching is off, since the states of recurrent layers are not cached");
+  const bool fills_gpus = setup.rank_devices.front().device->IsGpu() && !options.SetsCacheSize() && !capacity.offloads;
+  if (capacity.snapshots > 0 && !options.num_state_snapshots && fills_gpus) {
+    plan.capacity.snapshots += MoreSnapshots(plan);
+    MeasureRanks(setup, stages, plan);
   }
   if (capacity.swaps) {
     PlanHostCache(options.kv_offloading_bytes, plan);
@@ -319,6 +350,17 @@ MemoryPlan Planner::PlanStages(const Setup& setup, const Capacity& capacity, con
         plan.capacity.slots, plan.capacity.chain, plan.capacity.rows));
   }
   return plan;
+}
+
+void Planner::MeasureRanks(const Setup& setup, const std::vector<LayerRange>& stages, MemoryPlan& plan) {
+  plan.ranks.clear();
+  for (int i = 0; i < std::ssize(setup.rank_devices); ++i) {
+    Capacity rank = plan.capacity;
+    rank.layers = stages[i / rank.shard.ranks];
+    rank.shard.rank = i % rank.shard.ranks;
+    plan.ranks.push_back(Measure(rank, setup.rank_devices[i]));
+    plan.ranks.back().budget = Budget(setup.options, setup.rank_devices[i]);
+  }
 }
 
 // The ranks have their budgets, and no KV cache yet.
@@ -386,7 +428,8 @@ std::vector<LayerRange> Planner::Split(const Setup& setup, Capacity capacity, co
     const size_t taken = candidate->memory.Total() + DriverBytes(tightest, capacity.shard);
     const size_t budget = Budget(options, tightest);
     if (taken > budget) return {-static_cast<double>(taken - budget), candidate->time};
-    const size_t room = std::min((budget - taken) / page, AllowedPages(options, page));
+    const size_t room =
+        std::min({PagesIn(budget - taken, page), AllowedPages(options, page), size_t{Capacity::kMaxSize}});
     return {static_cast<double>(room), candidate->time};
   };
   const auto usable = static_cast<double>(UsablePages(capacity));
@@ -425,14 +468,17 @@ RankPlan Planner::MeasureBuffers(const Capacity& capacity, const DeviceSpec& dev
   const BufferMemory buffers = PlanBuffers(stage, device);
   const size_t input =
       stage.first ? 0 : Arena::Measure([&](Arena& arena) { StageInput().Layout(arena, stage.config, stage.rows); });
-  const size_t swapper = capacity.swaps ? PageSwapper::DeviceBytes(buffers.page) : 0;
+  const size_t swapper =
+      capacity.swaps ? PageSwapper::DeviceBytes(buffers.page) + PageSwapper::DeviceBytes(buffers.snapshot) : 0;
   return {.layers = stage.layers,
           .shard = stage.shard,
           .cache = buffers.page * capacity.pages,
+          .states = buffers.states,
           .workspace =
               buffers.activations + buffers.workspace + input + Worker::DeviceBytes(capacity, stage.config) + swapper,
           .graphs = device.GraphBytes(GraphSizes(capacity, stage.last).EstimateKernels(capacity, stage)),
           .page = buffers.page,
+          .snapshot = buffers.snapshot,
           .cache_shards = buffers.cache_shards};
 }
 

@@ -80,6 +80,7 @@ class Planner {
   MemoryPlan PlanLongest(const Setup& setup);
   MemoryPlan PlanContext(const Setup& setup, int context);
   MemoryPlan PlanStages(const Setup& setup, const Capacity& capacity, const std::vector<LayerRange>& stages);
+  void MeasureRanks(const Setup& setup, const std::vector<LayerRange>& stages, MemoryPlan& plan);
   void Offload(const Setup& setup, MemoryPlan& plan);
   RankExperts ExpertsOf(const Capacity& capacity, const DeviceSpec& device);
   std::vector<LayerRange> Split(const Setup& setup, Capacity capacity, const OffloadOptions& offload);

@@ -92,6 +92,9 @@ std::vector<Adjustment> Flags(const Architecture& config, const Setup& setup, co
       Switch(on_gpu && capacity.graphs != GraphMode::kNone, "--enforce-eager",
              [](Setup& s) { s.options.enforce_eager = true; }),
       Halving("--max-num-seqs", &EngineOptions::max_num_seqs, capacity.slots, 1),
+      options.num_state_snapshots ? Halving("--num-state-snapshots", &EngineOptions::num_state_snapshots,
+                                            capacity.snapshots, EngineOptions::kLeastSnapshots)
+                                  : Adjustment(),
       Halving("--max-num-batched-tokens", &EngineOptions::max_num_batched_tokens, capacity.rows,
               std::max(capacity.chain, kFewestRows)),
       Switch(capacity.cache_format != CacheFormat::kFp8, "--kv-cache-dtype fp8",
@@ -140,7 +143,7 @@ Adjustment MoreMemory(const MemoryPlan& failed, bool on_gpu) {
 // In whole GiB that are free, beyond what there are.
 Adjustment MoreHostMemory(const Setup& setup, const MemoryPlan& failed) {
   size_t weights = 0;
-  for (const RankPlan& rank : failed.ranks) weights += rank.weights + rank.host_experts + rank.host_cache;
+  for (const RankPlan& rank : failed.ranks) weights += rank.weights + rank.host_experts + rank.HostCache();
   const size_t free = setup.rank_devices.front().host_memory / kGiB;
   return {static_cast<int>(2 * CeilDiv(weights, kGiB)), [=](Setup& changed, int step) {
             for (RankDevice& rank_device : changed.rank_devices) rank_device.host_memory = (free + step) * kGiB;

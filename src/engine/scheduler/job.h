@@ -34,6 +34,14 @@ struct Job {
   bool loading = false;          // ...and whether the next is there too.
   int refused_at = -1;           // The available pages with which it last could not start.
 
+  // For a recurrent model. These two count pages: up to the snapshot that it goes on from, and those that it has found,
+  // which may be more.
+  int restored = 0;
+  int matched = 0;
+  std::vector<Snapshot> snapshots;  // That its steps write, in order, until their pages are published.
+  std::vector<Prefix> lasting;      // Those that it has published, for as long as the cache has room...
+  std::optional<Prefix> latest;     // ...and one that its next replaces.
+
   int prefilled = 0;     // The positions before this one are in some chunk since the last admission...
   int prefill_end = 0;   // ...and this is where the chunks will end.
   int scored_until = 0;  // The furthest that any chunk has ever reached.

@@ -22,8 +22,12 @@ int32_t PopBack(std::vector<int32_t>& pages) {
 
 }  // namespace
 
-PagePool::PagePool(int pages, int host_pages)
-    : pages_(pages), blank_(pages), host_pages_(host_pages), blank_on_host_(host_pages) {
+PagePool::PagePool(int pages, int host_pages, bool may_write_through)
+    : pages_(pages),
+      blank_(pages),
+      writes_through_(may_write_through && host_pages >= kWriteThroughRatio * pages),
+      host_pages_(host_pages),
+      blank_on_host_(host_pages) {
   WINNOW_CHECK(host_pages != 1);  // Making room for a load would evict what is to be loaded.
   std::iota(blank_.rbegin(), blank_.rend(), 0);
   std::iota(blank_on_host_.rbegin(), blank_on_host_.rend(), 0);
@@ -91,7 +95,7 @@ Prefix PagePool::Publish(int32_t page, Prefix before, const std::string& text) {
   if (is_new) block = {.prefix = ++last_prefix_, .key = &entry->first};
   if (block.page >= 0) return block.prefix;
   Attach(block, page);
-  if (WritesThrough()) filling_.emplace_back(page, block.prefix);
+  if (writes_through_) filling_.emplace_back(page, block.prefix);
   if (block.host_page >= 0) Detach(block, /*on_host=*/true);  // It was computed again, and may have rounded otherwise.
   return block.prefix;
 }
@@ -99,11 +103,18 @@ Prefix PagePool::Publish(int32_t page, Prefix before, const std::string& text) {
 void PagePool::Withdraw(std::span<const int32_t> pages) {
   for (const int32_t page : pages) {
     pages_[page].withdrawn = true;
-    Block* const block = pages_[page].block;
-    if (block == nullptr) continue;
-    if (block->host_page >= 0) Detach(*block, /*on_host=*/true);
-    Detach(*block, /*on_host=*/false);
+    if (Block* const block = pages_[page].block) Erase(*block);
   }
+}
+
+void PagePool::Erase(Block& block) {
+  const int32_t page = block.page;
+  if (block.host_page >= 0) Detach(block, /*on_host=*/true);
+  if (page < 0) return;
+  Detach(block, /*on_host=*/false);
+  if (!IsFree(page)) return;
+  kept_.erase(pages_[page].place);
+  blank_.push_back(page);
 }
 
 void PagePool::Touch(const Block& block) {
@@ -138,7 +149,7 @@ void PagePool::StoreInPlace(int32_t page) {
 std::vector<PageSwap> PagePool::TakeSwaps() {
   // A copy of what is on the device again is the first to go. Any earlier, a store would have to wait for the load.
   for (const PageSwap& swap : swaps_) {
-    if (swap.load_from < 0 || WritesThrough()) continue;
+    if (swap.load_from < 0 || writes_through_) continue;
     const HostPage& loaded = host_pages_[swap.load_from];
     if (loaded.block != nullptr && loaded.block->page == swap.page)
       stored_.splice(stored_.begin(), stored_, loaded.place);

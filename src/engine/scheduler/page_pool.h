@@ -44,7 +44,7 @@ class PagePool {
   };
 
   // There must not be just one host page.
-  explicit PagePool(int pages, int host_pages = 0);
+  explicit PagePool(int pages, int host_pages = 0, bool may_write_through = true);
 
   // Those that nobody holds, kept or not.
   int FreeCount() const { return static_cast<int>(blank_.size() + kept_.size()); }
@@ -63,6 +63,8 @@ class PagePool {
   Prefix Publish(int32_t page, Prefix before, const std::string& text);
   // Nobody will find these pages again, nor any that follows one of them. They must be held.
   void Withdraw(std::span<const int32_t> pages);
+  // Takes it out of both tiers.
+  void Erase(Block& block);
 
   // Makes it the last to be evicted from host memory, if it is there.
   void Touch(const Block& block);
@@ -94,9 +96,8 @@ class PagePool {
     Queue::iterator place;  // In `stored_`, if it has a block.
   };
 
-  static constexpr size_t kWriteThroughRatio = 4;
+  static constexpr int kWriteThroughRatio = 4;
 
-  bool WritesThrough() const { return host_pages_.size() >= kWriteThroughRatio * pages_.size(); }
   PageSwap TakePage();
   void StoreInPlace(int32_t page);
   // Returns the host page to copy it to, or -1 if it needs no copy.
@@ -110,6 +111,7 @@ class PagePool {
   std::vector<int32_t> blank_;
   Queue kept_;
 
+  bool writes_through_;
   std::vector<HostPage> host_pages_;
   std::vector<int32_t> blank_on_host_;
   Queue stored_;

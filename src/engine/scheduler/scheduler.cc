@@ -73,11 +73,16 @@ std::optional<Step> Scheduler::Plan() {
   if (held_chunks_) return std::exchange(held_chunks_, std::nullopt);
   Step step{.draft_plan = policy_.Choose(std::max(DecodingCount(), 1))};
   if (!verifier_.HasRoom(in_flight_, step.draft_plan, capacity_)) return std::nullopt;
+  cache_.snapshots().BeginStep();
   Admit(/*starved=*/PlanDecode(step));
   const int decode_rows = RowsOf(step);
   Step chunks = PlanPrefill(step);
-  if (step.entries.empty() && chunks.entries.empty()) return std::nullopt;
-  step.changes.swaps = pool().TakeSwaps();
+  const auto stranded = std::ranges::find_if(prefilling_, [](Job* job) { return KvCacheManager::IsStranded(*job); });
+  const bool readmits = stranded != prefilling_.end();
+  if (readmits) Preempt(**stranded);
+  if (step.entries.empty() && chunks.entries.empty()) return readmits ? Plan() : std::nullopt;
+  step.changes.swaps.awaited = pool().TakeSwaps();
+  cache_.snapshots().TakeCopies(step.changes);
 
   step.split_off = Splits(step, decode_rows, RowsOf(chunks));
   if (step.split_off) {
@@ -190,7 +195,7 @@ std::vector<Job*> Scheduler::ReadyPrompts(bool others_run) {
   std::set<std::pair<Prefix, std::string>> coming;
   for (Job* job : prefilling_) {
     if (job->admission) cache_.FollowPrefix(*job, 0);
-    if (job->loading) continue;
+    if (job->loading || KvCacheManager::IsStranded(*job)) continue;
     auto next = cache_.NextPage(*job);
     if (next && cache_.CanShareNextPage(*job) && coming.contains(*next)) continue;
     if (next && (jobs.empty() || !job->admission)) coming.insert(std::move(*next));
@@ -199,7 +204,7 @@ std::vector<Job*> Scheduler::ReadyPrompts(bool others_run) {
   const auto loading = std::ranges::find(prefilling_, true, &Job::loading);
   if (others_run || !jobs.empty() || loading == prefilling_.end()) return jobs;
   cache_.FollowPrefix(**loading, capacity_.pages);
-  return {*loading};
+  return KvCacheManager::IsStranded(**loading) ? jobs : std::vector{*loading};
 }
 
 std::vector<PendingPrefill> Scheduler::Describe(std::span<Job* const> jobs, int decode_rows) const {
@@ -262,7 +267,8 @@ void Scheduler::PlanBackgroundSwaps(Step& step) {
     if (job->loading) loads -= cache_.FollowPrefix(*job, loads);
   }
   pool().StoreAhead(capacity_.PagesFor(capacity_.rows) + static_cast<int>(running_.size()));  // For the next step.
-  step.changes.background_swaps = pool().TakeSwaps();
+  step.changes.swaps.background = pool().TakeSwaps();
+  step.changes.state_swaps.background = cache_.snapshots().TakeBackgroundSwaps();
 }
 
 void Scheduler::Enter(Job& job, Entry entry, int reach, Step& step) {
@@ -270,6 +276,8 @@ void Scheduler::Enter(Job& job, Entry entry, int reach, Step& step) {
     step.changes.grants.push_back({job.slot, job.granted, {job.pages.begin() + job.granted, job.pages.end()}});
     job.granted = job.PageCount();
   }
+  const int begin = entry.IsChain() && verifier_.FillsRowsOnDevice() ? job.Reach(0) : entry.position;
+  entry.snapshots = cache_.PlanSnapshots(job, begin, begin + entry.rows, entry.IsChain());
   ++job.steps_in_flight;
   job.least_unseen += std::min(entry.samples, 1);
   job.most_unseen += entry.samples;
@@ -292,7 +300,7 @@ void Scheduler::Absorb(const Step& step, std::vector<Outcome> outcomes) {
     std::optional<Update> update = job.sequence.Absorb(entry, std::move(outcomes[i]));
     // Values that are not finite may lie in any of its pages, which were published before the step could show that.
     const bool failed = update && update->finish_reason == FinishReason::kError;
-    failed ? pool().Withdraw(job.pages) : cache_.Publish(job);
+    failed ? cache_.Withdraw(job) : cache_.Publish(job);
     if (update) Deliver(job, std::move(*update));
   }
 }

@@ -110,7 +110,7 @@ class Scheduler {
   void Start(Job& job, Step& step);
   bool Splits(const Step& first, int decode_rows, int other_rows) const;
   void PlanBackgroundSwaps(Step& step);
-  static void Enter(Job& job, Entry entry, int reach, Step& step);
+  void Enter(Job& job, Entry entry, int reach, Step& step);
 
   void Preempt(Job& job);
   void Deliver(Job& job, Update update);

@@ -69,13 +69,13 @@ void DecoderLayer::PlaceWeights(WeightPlacer& place) {
   }
 }
 
-void DecoderLayer::Run(LayerContext& context, const float* next_norm) const {
+void DecoderLayer::Run(LayerContext& context, const float* next_norm, const Bf16* next_mix) const {
   if (connections_.empty()) {
     attention_->Run(context, post_attention_norm_);
     ffn_->Run(context, next_norm);
   } else {
-    connections_[0].Run(context, *attention_, input_norm_);
-    connections_[1].Run(context, *ffn_, post_attention_norm_);
+    connections_[0].Run(context, *attention_, input_norm_, connections_[1].mix());
+    connections_[1].Run(context, *ffn_, post_attention_norm_, next_mix);
   }
   context.ops.Submit();
 }

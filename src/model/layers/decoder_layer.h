@@ -17,12 +17,13 @@ class DecoderLayer {
   Attention& attention() const { return *attention_; }
   Ffn& ffn() const { return *ffn_; }
   const float* input_norm() const { return input_norm_; }
+  const Bf16* input_mix() const { return connections_.empty() ? nullptr : connections_[0].mix(); }
 
   // See Sublayer.
   double BytesRead(const Checkpoint& checkpoint, const LayerWork& work) const;
   int EstimateKernels(int rows) const;
   void PlaceWeights(WeightPlacer& place);
-  void Run(LayerContext& context, const float* next_norm) const;
+  void Run(LayerContext& context, const float* next_norm, const Bf16* next_mix = nullptr) const;
 
  private:
   const Stage& stage_;

@@ -1,28 +1,24 @@
 #include "model/layers/hyper_connection.h"
 
+#include <cmath>
+
 namespace winnow {
 
 HyperConnection::HyperConnection(const StreamsConfig& config, const HyperConnectionModules& modules,
                                  WeightPlacer& place)
-    : mix_(place.ColumnParts(modules.mix, kMixParts)),
-      mixer_{.bias = place.Vector(modules.bias),
+    : mixer_{.mix = place.Table(modules.mix, 1 / std::sqrt(static_cast<float>(modules.mix.cols))),
+             .bias = place.Vector(modules.bias),
              .scale = place.Vector(modules.scale),
              .sinkhorn_iterations = config.sinkhorn_iterations,
              .epsilon = config.epsilon} {}
 
-void HyperConnection::Run(LayerContext& context, const Sublayer& sublayer, const float* norm) const {
+void HyperConnection::Run(LayerContext& context, const Sublayer& sublayer, const float* norm,
+                          const Bf16* next_mix) const {
   const Rows& rows = context.pass.rows;
   const Activations& activations = context.activations;
-  StreamMixer mixer = mixer_;
-  mixer.mixes = activations.stream_mixes;
-  const LinearOp::Gemm mix{.x = activations.streams,
-                           .weights = mix_,
-                           .stride = kMixParts * kStreamMixes,
-                           .floats = activations.stream_mixes};
-  context.ops.Add(LinearOp{rows, {mix}});
-  context.ops.Add(CollapseStreamsOp{rows, activations.streams, mixer, activations.hidden, norm});
+  context.ops.Add(CollapseStreamsOp{rows, activations.streams, mixer_, activations.hidden, norm});
   sublayer.Run(context, norm);  // Nothing reads its normed output, so any weight will do.
-  context.ops.Add(UpdateStreamsOp{rows, activations.streams, mixer, activations.hidden.residual});
+  context.ops.Add(UpdateStreamsOp{rows, activations.streams, mixer_, activations.hidden.residual, next_mix});
 }
 
 }  // namespace winnow

@@ -24,6 +24,7 @@ class Kda final : public Attention {
   void Require(ScratchSizes& sizes) const override {
     sizes.RequireAttention(0, Channels());
     sizes.RequireProjected(RecentWidth() + Channels() + 2 * kKdaDim);
+    sizes.workload.kda_heads = heads_.count;
   }
 
   double BytesRead(const Checkpoint& checkpoint, const LayerWork& work) const override {
@@ -53,10 +54,18 @@ class Kda final : public Attention {
     o_ = place.Linear(kda.o, DummyResidualGain());
   }
 
-  void PlaceActivations(Arena& arena) override {
+  void PlaceStates(Arena& arena) override {
     op_.recent = PlaceRings(RecentWidth(), arena);
     op_.states = arena.Take<float>(StateValues());
-    op_.committed = arena.Take<int32_t>(static_cast<size_t>(stage_.slots) * heads_.count);
+    op_.committed = arena.Take<int32_t>(static_cast<size_t>(stage_.slots) * op_.CommittedStride());
+  }
+
+  std::vector<CacheArray> StateArrays() const override {
+    const auto array = [](auto* values, size_t count) {
+      return CacheArray{reinterpret_cast<std::byte*>(values), count * sizeof(*values)};
+    };
+    return {array(op_.recent.rings, RingValues(op_.recent) / stage_.slots),
+            array(op_.states, StateValues() / stage_.slots), array(op_.committed, op_.CommittedStride())};
   }
 
   void PlaceCache(size_t /*pages*/, Arena& /*arena*/) override {}
@@ -73,6 +82,7 @@ class Kda final : public Attention {
     op.rows = context.pass.rows;
     op.recent.pass = gate_latent.values + rows * kKdaDim;
     op.gates = gates;
+    op.snapshots = context.pass.snapshots;
     op.out = context.activations.attended;
 
     using Gemm = LinearOp::Gemm;

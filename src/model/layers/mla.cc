@@ -89,7 +89,8 @@ class Mla final : public Attention {
     pool_position_bias_ = place.Vector(mla.indexer->pool->position_bias);
   }
 
-  void PlaceActivations(Arena& arena) override {
+  // No snapshot needs them, since a pool ends where a page does.
+  void PlaceStates(Arena& arena) override {
     if (PoolsKeys()) pool_inputs_ = PlaceRings(kPoolInputs, arena);
   }
 

@@ -32,6 +32,7 @@ struct Pass {
   PageTable page_table;
   int position_bound = 0;  // Above every live row's position.
   std::optional<GatheredCache> gathered;
+  const int32_t* snapshots = nullptr;  // See KdaOp.
 };
 
 // What the layers of one forward pass or draft step run with.
@@ -63,8 +64,6 @@ class Sublayer {
   virtual int EstimateKernels(int rows) const = 0;
 
   virtual void PlaceWeights(WeightPlacer& place) = 0;
-  // Those of its own, which outlast the layer's turn.
-  virtual void PlaceActivations(Arena& /*arena*/) {}
 
   // Reads `activations.hidden.normed`, adds its result to the residual stream, and norms that by `next_norm`.
   virtual void Run(LayerContext& context, const float* next_norm) const = 0;
@@ -85,6 +84,10 @@ class Attention : public Sublayer {
 
   virtual void PlaceCache(size_t pages, Arena& arena) = 0;
   virtual std::vector<CacheArray> CacheArrays() const = 0;
+  // What it keeps for each slot, outside the paged cache...
+  virtual void PlaceStates(Arena& /*arena*/) {}
+  // ...and the part of that which a sequence needs to go on from the end of a page.
+  virtual std::vector<CacheArray> StateArrays() const { return {}; }
   // How many different caches the ranks hold. Each rank's is that of the rank so many before it.
   virtual int CacheShards() const = 0;
   // Writes the cache for the input `x`, and attends to nothing.
@@ -117,6 +120,8 @@ class Ffn : public Sublayer {
  public:
   using Sublayer::Sublayer;
 
+  // Those of its own, which outlast the layer's turn.
+  virtual void PlaceActivations(Arena& /*arena*/) {}
   // [rows, experts_per_token] The experts that it chose in its last run, or null if it has none.
   virtual const int32_t* ChosenExperts() const { return nullptr; }
 };

@@ -57,16 +57,16 @@ TEST_P(PageSwaps, GiveWhatTheyGiveInOrderOnRanksThatShareHostPages) {
         devices[rank]->Fill(piece(rank, i, page), expected[page][i], kPieceBytes);
     }
   }
-  std::vector<SlotChanges> steps(5);
+  std::vector<Swaps> steps(5);
   const auto add = [&](std::vector<PageSwap>& swaps, const PageSwap& swap) {
     if (swap.store_to >= 0) on_host[swap.store_to] = expected[swap.page];
     if (swap.load_from >= 0) expected[swap.page] = on_host[swap.load_from];
     swaps.push_back(swap);
   };
-  for (int page = 0; page < 25; ++page) add(steps[0].background_swaps, {.page = page, .store_to = page});
-  for (int page = 15; page < kPages; ++page) add(steps[1].swaps, {page, page + 10, page - 15});
+  for (int page = 0; page < 25; ++page) add(steps[0].background, {.page = page, .store_to = page});
+  for (int page = 15; page < kPages; ++page) add(steps[1].awaited, {page, page + 10, page - 15});
   std::mt19937 random;
-  for (auto* swaps : {&steps[1].background_swaps, &steps[2].swaps, &steps[3].background_swaps}) {
+  for (auto* swaps : {&steps[1].background, &steps[2].awaited, &steps[3].background}) {
     while (swaps->size() < 25) {
       const auto host_page = [&] { return random() % 3 == 0 ? -1 : static_cast<int32_t>(random() % kHostPages); };
       const PageSwap swap{static_cast<int32_t>(random() % kPages), host_page(), host_page()};
@@ -77,7 +77,7 @@ TEST_P(PageSwaps, GiveWhatTheyGiveInOrderOnRanksThatShareHostPages) {
   std::vector<std::future<void>> runs(kRanks);
   for (int rank = 0; rank < kRanks; ++rank) {
     runs[rank] = std::async(std::launch::async, [&, rank] {
-      for (const SlotChanges& changes : steps) swappers[rank].Apply(changes);
+      for (const Swaps& changes : steps) swappers[rank].Apply(changes);
       devices[rank]->Synchronize();
     });
   }

@@ -18,7 +18,8 @@ namespace {
 // that the tactic keeps changing.
 class Simulation {
  public:
-  explicit Simulation(unsigned seed, int stages = 1) : random_(seed), stages_(stages) {
+  explicit Simulation(unsigned seed, int stages = 1, bool recurrent = false)
+      : random_(seed), stages_(stages), recurrent_(recurrent) {
     scheduler_.pool().RecordEvents();
   }
 
@@ -63,13 +64,19 @@ class Simulation {
 
   Capacity DrawCapacity() {
     Capacity capacity{.slots = Draw(1, 6), .context = Draw(70, 200), .drafts = Draw(0, 5), .stages = stages_};
+    if (recurrent_ && Draw(0, 7) == 0) capacity.drafts = 40;  // Chains in flight then span several pages.
     capacity.chain = 1 + capacity.drafts;
     capacity.rows = capacity.Samples() + (Draw(0, 1) == 0 ? Draw(0, 5) : Draw(0, 150));
-    if (Draw(0, 5) == 0) capacity.shard = {.ranks = 2, .context_ranks = 2};
-    capacity.prefix_caching = Draw(0, 2) > 0;
+    if (!recurrent_ && Draw(0, 5) == 0) capacity.shard = {.ranks = 2, .context_ranks = 2};
+    capacity.prefix_caching = recurrent_ || Draw(0, 2) > 0;
     if (capacity.prefix_caching && Draw(0, 1) == 0) {
       capacity.host_pages = Draw(0, 1) == 0 ? Draw(2, 16) : Draw(16, 48);
       capacity.context *= 2;  // So that prompts have several full pages.
+    }
+    if (recurrent_) {
+      capacity.snapshots = Draw(2, 8);
+      capacity.host_snapshots = capacity.host_pages > 0 ? Draw(2, 8) : 0;
+      capacity.context += Draw(0, 1) * 200;
     }
     capacity.pages = capacity.ContextPages() + Draw(0, 3);
     capacity.exact_rows = Draw(1, 64);
@@ -218,6 +225,7 @@ class Simulation {
 
   std::mt19937 random_;
   int stages_;
+  bool recurrent_;
   Capacity capacity_ = DrawCapacity();
   size_t depth_ = Draw(0, 3);
   SchedulingOptions scheduling_ = DrawScheduling();
@@ -267,6 +275,22 @@ TEST(Scheduler, GivesEveryRequestItsOwnOutputAndTakesBackEveryPage) {
   EXPECT_GT(preemptions, 100);
   EXPECT_GT(hits, 30);
   EXPECT_GT(loads, 30);
+}
+
+TEST(Scheduler, StartsARecurrentModelOnlyFromTheRightState) {
+  int64_t preemptions = 0;
+  int64_t hits = 0;
+  int64_t host_hits = 0;
+  for (unsigned seed = 0; seed < 150 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    const EngineStats stats = Simulation(seed, std::array{1, 1, 2, 5}[seed % 4], /*recurrent=*/true).Run();
+    preemptions += stats.preemptions;
+    hits += stats.prefix_hits / kPageTokens;
+    host_hits += stats.host_hits / kPageTokens;
+  }
+  EXPECT_GT(preemptions, 100);
+  EXPECT_GT(hits, 100);
+  EXPECT_GT(host_hits, 30);
 }
 
 // Three requests fill the cache, and the oldest is about to outgrow its page.

@@ -39,7 +39,8 @@ inline Tokens ExpectedOutput(const Request& request) {
 }
 
 // Its cache holds each row's token, and it reads the text back through the page table. So a row that lands in a page
-// which its sequence was not given throws, and one that lands in another's page changes that one's output.
+// which its sequence was not given throws, and one that lands in another's page changes that one's output. With
+// snapshots each slot has a recurrent state too, which must be that same text.
 class SimulatedDevice {
  public:
   SimulatedDevice(const Capacity& capacity, std::mt19937& random)
@@ -48,7 +49,9 @@ class SimulatedDevice {
         draft_tracker_(capacity),
         slots_(capacity.slots),
         cache_(capacity.pages, Tokens(capacity.PageTokens())),
-        host_(capacity.host_pages) {}
+        host_(capacity.host_pages),
+        states_(capacity.slots + capacity.snapshots),
+        host_states_(capacity.host_snapshots) {}
 
   // Returns the step's reports.
   std::deque<std::vector<Outcome>> Run(const Step& step) {
@@ -61,10 +64,15 @@ class SimulatedDevice {
       pages.insert(pages.end(), grant.pages.begin(), grant.pages.end());
     }
     bound_ = step.position_bound;
-    Swap(step.changes.swaps);
-    Swap(step.changes.background_swaps);
+    Swap(step.changes.swaps.awaited, cache_, host_);
+    Swap(step.changes.swaps.background, cache_, host_);
+    Swap(step.changes.state_swaps.awaited, states_, host_states_);
+    for (const auto& [snapshot, slot] : step.changes.restores) states_.at(slot) = states_.at(snapshot);
+    Swap(step.changes.state_swaps.background, states_, host_states_);
+    busy_states_.clear();
+    for (const PageSwap& swap : step.changes.state_swaps.background) busy_states_.insert(swap.page);
     busy_.clear();
-    for (const PageSwap& swap : step.changes.background_swaps) {
+    for (const PageSwap& swap : step.changes.swaps.background) {
       if (swap.load_from >= 0) busy_.insert(swap.page);
     }
     if (capacity_.stages > 1) return RunStages(step);
@@ -93,25 +101,40 @@ class SimulatedDevice {
     return cache_.at(page)[position % capacity_.PageTokens()];
   }
 
-  void Swap(const std::vector<PageSwap>& swaps) {
+  void Write(const Entry& entry, int position, int32_t token) {
+    Cell(slots_.at(entry.slot), position) = token;
+    if (capacity_.snapshots == 0) return;
+    EXPECT_FALSE(busy_states_.contains(entry.slot));
+    Tokens& state = states_.at(entry.slot);
+    state.resize(position, -1);
+    state.push_back(token);
+    for (const auto& [tokens, slot] : entry.snapshots) {
+      if (entry.IsChain() ? (position + 1) % kPageTokens != 0 : position + 1 != tokens) continue;
+      EXPECT_FALSE(busy_states_.contains(slot));
+      states_.at(slot) = state;
+    }
+  }
+
+  static void Swap(const std::vector<PageSwap>& swaps, std::vector<Tokens>& device, std::vector<Tokens>& host) {
     for (const PageSwap& swap : swaps) {
       EXPECT_NE(swap.store_to, swap.load_from);
-      if (swap.store_to >= 0) host_.at(swap.store_to) = cache_.at(swap.page);
-      if (swap.load_from >= 0) cache_.at(swap.page) = host_.at(swap.load_from);
+      if (swap.store_to >= 0) host.at(swap.store_to) = device.at(swap.page);
+      if (swap.load_from >= 0) device.at(swap.page) = host.at(swap.load_from);
     }
   }
 
   Tokens Text(const Slot& slot, int length) {
     Tokens text;
     for (int position = 0; position < length; ++position) text.push_back(Cell(slot, position));
+    const Tokens& state = states_[&slot - slots_.data()];
+    EXPECT_TRUE(capacity_.snapshots == 0 || std::ranges::mismatch(text, state).in1 == text.end());
     return text;
   }
 
   // Stale waves write the cache too, as they do on every stage but the last.
   std::deque<std::vector<Outcome>> RunStages(Step step) {
     for (const Entry& entry : step.entries) {
-      for (int row = 0; const int32_t link : entry.chain_tokens)
-        Cell(slots_.at(entry.slot), entry.position + row++) = link;
+      for (int row = 0; const int32_t link : entry.chain_tokens) Write(entry, entry.position + row++, link);
     }
     draft_tracker_.DropStale(step);
     std::deque<std::vector<Outcome>> reports(1);
@@ -149,7 +172,7 @@ class SimulatedDevice {
 
   Outcome RunChunk(const Slot& slot, const Entry& entry) {
     Outcome outcome;
-    for (int row = 0; row < entry.rows; ++row) Cell(slot, entry.position + row) = entry.tokens[row];
+    for (int row = 0; row < entry.rows; ++row) Write(entry, entry.position + row, entry.tokens[row]);
     for (int row = entry.first_scored; row < entry.first_scored + entry.scored; ++row) {
       outcome.prompt_logprobs.push_back({.chosen = {entry.tokens[row + 1], static_cast<float>(entry.position + row)}});
     }
@@ -161,7 +184,7 @@ class SimulatedDevice {
     const int first = slot.state.position;
     const int live = std::min(entry.rows, slot.state.limit - first);
     EXPECT_TRUE(live <= 0 || entry.rows == std::ssize(slot.chain)) << "All its drafts are verified, and no stale one.";
-    for (int link = 0; link < live; ++link) Cell(slot, first + link) = slot.chain.at(link);
+    for (int link = 0; link < live; ++link) Write(entry, first + link, slot.chain.at(link));
     Outcome outcome;
     for (int link = 0; link < live && (link == 0 || slot.chain[link] == outcome.tokens.back()); ++link) {
       outcome.tokens.push_back(NextToken(Text(slot, first + link + 1)));
@@ -189,7 +212,10 @@ class SimulatedDevice {
   std::vector<Slot> slots_;
   std::vector<Tokens> cache_;
   std::vector<Tokens> host_;
+  std::vector<Tokens> states_;
+  std::vector<Tokens> host_states_;
   std::set<int32_t> busy_;
+  std::set<int32_t> busy_states_;
   int bound_ = 0;
 };
 

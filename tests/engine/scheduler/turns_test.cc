@@ -201,7 +201,7 @@ TEST_F(Turns, OnlyAmpleHostMemoryIsWrittenThrough) {
     Add(3, 2500, 1, 0, /*text=*/1);
     EXPECT_EQ(Advance(), (Shares{{3, 2500 % kPageTokens}}));
     const auto stores =
-        std::ranges::count_if(step_.changes.swaps, [](const PageSwap& swap) { return swap.store_to >= 0; });
+        std::ranges::count_if(step_.changes.swaps.awaited, [](const PageSwap& swap) { return swap.store_to >= 0; });
     EXPECT_EQ(stores == 0, host_pages == 160) << stores << " stores";
   }
 }
@@ -223,7 +223,7 @@ class HostTurns : public Turns {
     while (!scheduler_->IsIdle()) {
       Advance();
       // Only the first chunk after a prompt has ended may have to wait for stores.
-      EXPECT_TRUE(step_.changes.swaps.empty() || step_.entries.back().position == 0);
+      EXPECT_TRUE(step_.changes.swaps.awaited.empty() || step_.entries.back().position == 0);
     }
   }
 };
@@ -234,7 +234,7 @@ TEST_F(HostTurns, APromptLoadsBesideOthersStepsAndHoldsNoneUp) {
   Add(4, kLength, 1, 0, /*text=*/1);
   for (int step = 0; step < 3; ++step) {
     EXPECT_EQ(Advance(), (Shares{{3, 1}}));
-    EXPECT_THAT(step_.changes.swaps, IsEmpty());
+    EXPECT_THAT(step_.changes.swaps.awaited, IsEmpty());
   }
   EXPECT_EQ(Advance(), (Shares{{3, 1}, {4, 1}}));
   Finish();
@@ -255,6 +255,109 @@ TEST_F(HostTurns, APromptThatIsAloneLoadsAtOnce) {
     Add(id, kLength, 1, 0, /*text=*/2 - static_cast<int>(id % 2));
     EXPECT_EQ(Advance(), (Shares{{id, 1}}));
   }
+}
+
+class Snapshots : public Turns {
+ protected:
+  static Capacity Recurrent(int snapshots) {
+    Capacity capacity = kRoomy;
+    capacity.chain = 1 + (capacity.drafts = 3);
+    capacity.snapshots = snapshots;
+    return capacity;
+  }
+
+  // The first `kept` tokens of an earlier prompt and its answer, and 100 new ones.
+  void Continue(RequestId id, RequestId earlier, int kept) {
+    Request& request = requests_[id] = requests_[earlier];
+    request.prompt.insert(request.prompt.end(), outputs_[earlier].begin(), outputs_[earlier].end());
+    request.prompt.resize(kept);
+    request.prompt.resize(kept + 100, static_cast<int32_t>(id));
+    request.max_tokens = 1;
+    scheduler_->Add(id, Sequence(request, {.max_model_len = capacity_.context}, 0));
+  }
+
+  // The tokens that it did not have to compute.
+  int Reused(RequestId id, RequestId earlier, int kept) {
+    const int64_t before = scheduler_->Stats().prefilled_tokens;
+    Continue(id, earlier, kept);
+    Finish();
+    return kept + 100 - static_cast<int>(scheduler_->Stats().prefilled_tokens - before);
+  }
+};
+
+TEST_F(Snapshots, LieAtTheEndsOfTheAnswerAndOfThePrompt) {
+  Start(Recurrent(6));
+  Add(1, 1026, 700);
+  Finish();
+  EXPECT_EQ(Reused(2, 1, 1726), 1664);
+  EXPECT_EQ(Reused(3, 1, 1023), 960) << "The template has changed the prompt's last tokens.";
+}
+
+TEST_F(Snapshots, ASharedStartGetsOneWhenItIsSeenAgain) {
+  Start(Recurrent(6));
+  Add(1, 2000);
+  Finish();
+  EXPECT_EQ(Reused(2, 1, 700), 0);
+  EXPECT_EQ(Reused(3, 1, 700), 640);
+}
+
+TEST_F(Snapshots, LikePromptsWaitForTheFirstOnes) {
+  Start(Recurrent(3));
+  for (RequestId id = 1; id <= 4; ++id) Add(id, 2000, 1, 0, /*text=*/9);
+  Finish();
+  EXPECT_EQ(scheduler_->Stats().prefilled_tokens, 2000 + 3 * (2000 - 1984));
+}
+
+TEST_F(Snapshots, ALongAnswerEvictsNoOtherConversations) {
+  Start(Recurrent(4));
+  Add(1, 300);
+  Finish();
+  Add(2, 100, 2000);
+  Finish();
+  EXPECT_EQ(Reused(3, 1, 300), 256);
+}
+
+TEST_F(Snapshots, AreFoundInHostMemory) {
+  for (const int host_snapshots : {0, 8}) {
+    Capacity capacity = Recurrent(2);
+    capacity.host_pages = 2;
+    capacity.host_snapshots = host_snapshots;
+    Start(capacity);
+    outputs_.clear();
+    for (RequestId id = 1; id <= 5; ++id) {
+      Add(id, 300);
+      Finish();
+    }
+    EXPECT_EQ(Reused(6, 1, 300), host_snapshots > 0 ? 256 : 0);
+  }
+}
+
+TEST_F(Snapshots, APromptWhosePagesVanishAsItLoadsThemStartsAgain) {
+  Capacity capacity = Recurrent(8);
+  capacity.context = 640;
+  capacity.pages = 10;
+  capacity.host_pages = 8;
+  Start(capacity);
+  for (RequestId id = 1; id <= 2; ++id) {
+    Add(id, 530);
+    Finish();
+  }
+  Continue(3, 1, 530);
+  Add(4, 1, 1, /*priority=*/0);
+  Finish();
+  EXPECT_EQ(ended_.size(), 4);
+}
+
+TEST_F(Snapshots, APreemptedRequestGoesOnFromItsLastPage) {
+  Capacity capacity = Recurrent(4);
+  capacity.slots = 1;
+  Start(capacity, kByPriority);
+  Add(1, 10, 1000, /*priority=*/1);
+  while (outputs_[1].size() < 600) Advance();
+  Add(2, 10, 1, /*priority=*/0);
+  Finish();
+  EXPECT_EQ(scheduler_->Stats().preemptions, 1);
+  EXPECT_LE(scheduler_->Stats().prefilled_tokens, 20 + kPageTokens);
 }
 
 }  // namespace

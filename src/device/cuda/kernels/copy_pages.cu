@@ -7,7 +7,8 @@ namespace winnow::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr size_t kMaxArrays = 128;  // As many as a kernel's parameters have room for.
+constexpr size_t kBlockBytes = 128 << 10;  // More than a page of any KV cache has in one array.
+constexpr size_t kMaxArrays = 128;         // As many as a kernel's parameters have room for.
 
 struct Params {
   struct Part {
@@ -21,7 +22,7 @@ struct Params {
   bool unpacks;
 };
 
-// The grid is [pages, arrays].
+// The grid is [pages, arrays, shares of an array].
 __global__ __launch_bounds__(kThreads) void CopyPagesKernel(const __grid_constant__ Params params) {
   AwaitPredecessor();
   const auto& [array, first] = params.parts[blockIdx.y];
@@ -30,8 +31,8 @@ __global__ __launch_bounds__(kThreads) void CopyPagesKernel(const __grid_constan
   const uint4* const from = params.unpacks ? packed : cached;
   uint4* const to = params.unpacks ? cached : packed;
   Sweep(
-      threadIdx.x, array.page_bytes / sizeof(uint4), kThreads, [&](int i) { return from[i]; },
-      [&](int i, uint4 values) { to[i] = values; });
+      blockIdx.z * kThreads + threadIdx.x, array.page_bytes / sizeof(uint4), gridDim.z * kThreads,
+      [&](int i) { return from[i]; }, [&](int i, uint4 values) { to[i] = values; });
 }
 
 }  // namespace
@@ -41,11 +42,13 @@ void LaunchCopyPages(Stream& stream, const CopyPagesOp& op) {
   std::byte* packed = op.packed;
   for (size_t first = 0; first < op.arrays.size(); first += kMaxArrays) {
     const size_t count = std::min(kMaxArrays, op.arrays.size() - first);
+    size_t largest = 0;
     for (size_t i = 0; i < count; ++i) {
+      largest = std::max(largest, op.arrays[first + i].page_bytes);
       params.parts[i] = {op.arrays[first + i], packed};
       packed += op.arrays[first + i].page_bytes;
     }
-    stream.Launch(CopyPagesKernel, {dim3(op.count, count), kThreads}, params);
+    stream.Launch(CopyPagesKernel, {dim3(op.count, count, CeilDiv(largest, kBlockBytes)), kThreads}, params);
   }
 }
 

@@ -6,7 +6,6 @@
 namespace winnow::cuda {
 
 void LaunchKeepRows(Stream& stream, const KeepRowsOp& op);
-void LaunchKda(Stream& stream, const KdaOp& op);
 void LaunchPoolIndexKeys(Stream& stream, const PoolIndexKeysOp& op);
 
 }  // namespace winnow::cuda

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "device/cuda/kernels/copy_pages.h"
+#include "device/cuda/kernels/kda/kda.h"
 #include "device/cuda/kernels/mla/mla.h"
 #include "device/cuda/kernels/recurrent.h"
 #include "device/cuda/kernels/rowwise.h"
@@ -24,11 +25,7 @@ struct Launcher {
     std::vector<Gemm> gemms;
     for (const LinearOp::Gemm& each : op.gemms) {
       if (each.weights.IsAbsent()) continue;
-      const MatrixShape& shape = each.weights.shape;
-      const GemmInput input = {.x = each.x, .row_stride = each.x.width, .batch_stride = shape.cols};
-      const auto to = [&](auto* values) { return To(values, each.stride, shape.rows); };
-      gemms.push_back(
-          PerHead(each.weights, op.rows.count, input, each.floats != nullptr ? to(each.floats) : to(each.out)));
+      gemms.push_back(Linear(each.weights, op.rows.count, From(each.x), To(each.out, each.stride)));
     }
     Launch(stream, space, gemms);
   }
@@ -48,11 +45,19 @@ struct Launcher {
     Launch(stream, space, {gemm});
   }
 
+  void operator()(const KdaOp& op) const {
+    if (op.rows.count <= kMaxExactRows || op.least_log_decay * kKdaChunkTokens < kLeastKdaChunkLogDecay) {
+      return LaunchStepwiseKda(stream, op, KdaTokens::kAll);
+    }
+    LaunchStepwiseKda(stream, op, KdaTokens::kBeforeChunks);
+    LaunchChunkedKda(stream, op, space.kda_chunks);
+    LaunchStepwiseKda(stream, op, KdaTokens::kAfterChunks);
+  }
+
   void operator()(const SelectKeysOp& op) const { LaunchSelectKeys(stream, op, space.chunk_maxima); }
   void operator()(const MergeCandidatesOp& op) const { LaunchMergeCandidates(stream, op); }
   void operator()(const ShardSelectionOp& op) const { LaunchShardSelection(stream, op); }
   void operator()(const KeepRowsOp& op) const { LaunchKeepRows(stream, op); }
-  void operator()(const KdaOp& op) const { LaunchKda(stream, op); }
   void operator()(const PoolIndexKeysOp& op) const { LaunchPoolIndexKeys(stream, op); }
   void operator()(const CopyPagesOp& op) const { LaunchCopyPages(stream, op); }
   void operator()(const MlaOp& op) const { Launch(stream, space, op, before, after); }

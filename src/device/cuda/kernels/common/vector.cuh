@@ -40,6 +40,15 @@ __device__ inline float4 Fma(float4 a, float b, float4 c) {
   return {fmaf(a.x, b, c.x), fmaf(a.y, b, c.y), fmaf(a.z, b, c.z), fmaf(a.w, b, c.w)};
 }
 
+__device__ inline float4 MulAdd(float4 a, float4 b, float4 c) {
+  return {fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y), fmaf(a.z, b.z, c.z), fmaf(a.w, b.w, c.w)};
+}
+
+template <typename Function>
+__device__ inline float4 Map(float4 x, Function f) {
+  return {f(x.x), f(x.y), f(x.z), f(x.w)};
+}
+
 __device__ inline float Sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 __device__ inline float Silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
 
@@ -100,6 +109,8 @@ __device__ inline T WarpReduce(T value, Combine combine) {
   return value;
 }
 
+__device__ inline float WarpSquares(float4 x) { return WarpReduce(Sum(x * x), Add{}); }
+
 // The same as WarpReduce with Max, in one instruction, but a NaN may win.
 __device__ inline float WarpMax(float value) {
   const auto order = [](int bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };
@@ -147,9 +158,8 @@ __device__ inline PrefixSum BlockPrefixSum(int value) {
 }
 
 // Calls use(i, load(i)) for i = first, first + step... below `end`, with several loads in flight.
-template <typename Load, typename Use>
+template <int kInFlight = 8, typename Load, typename Use>
 __device__ inline void Sweep(int first, int end, int step, Load load, Use use) {
-  constexpr int kInFlight = 8;
   for (int base = first; base < end; base += kInFlight * step) {
     decltype(load(0)) values[kInFlight];
 #pragma unroll
