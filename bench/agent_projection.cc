@@ -67,8 +67,8 @@ class Machine {
       const LayerRange layers = plan_.StageLayers(stage);
       const double head = stage + 1 == plan_.capacity.stages ? kHeadMs / plan_.capacity.shard.ranks : 0;
       const double cost = (layers.end - layers.begin) * layer + head;
-      now = std::max(now + (stage > 0 ? kHopMs : 0), free_at_[stage]) + SwapMs(step.changes.swaps);
-      free_at_[stage] = now + std::max(cost, SwapMs(step.changes.background_swaps));
+      now = std::max(now + (stage > 0 ? kHopMs : 0), free_at_[stage]) + SwapMs(step.changes.swaps.awaited);
+      free_at_[stage] = now + std::max(cost, SwapMs(step.changes.swaps.background));
       now += cost;
       report.timings.push_back(
           {.stage = stage, .rows = rows, .milliseconds = cost, .prefill_position = step.PrefillPosition()});

@@ -171,7 +171,7 @@ def test_snapshots_take_a_third_of_what_the_context_leaves():
     flags = ("bench/glm-5.3-flash-nvfp4", "-tp", "4", "--gpus", "4x64GiB", "--max-model-len", "131072")
     usual, without = plan(*flags), plan(*flags, "--no-enable-prefix-caching")
     snapshots = usual["ranks"][0]["state_bytes"] - without["ranks"][0]["state_bytes"]
-    assert 0.3 < snapshots / without["ranks"][0]["cache_bytes"] < 0.4
+    assert 0.3 < snapshots / (without["cache_tokens"] * without["cache_bytes_per_token"] / 4) < 0.4
     assert 136 < 4 * snapshots / usual["state_snapshots"] / 2**20 < 150
     assert plan(*flags, "--num-state-snapshots", "5")["state_snapshots"] == 5
     tiered = plan(*flags, "--kv-offloading-size", "3")

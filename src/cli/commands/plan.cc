@@ -56,7 +56,7 @@ Json ToJson(const RankPlan& rank) {
           {"tensor_rank", rank.shard.rank},
           {"weight_bytes", rank.weights},
           {"draft_weight_bytes", rank.draft_weights},
-          {"cache_bytes", rank.cache},
+          {"cache_bytes", rank.cache + rank.states},
           {"state_bytes", rank.states},
           {"expert_cache_bytes", rank.expert_cache},
           {"workspace_bytes", rank.workspace},

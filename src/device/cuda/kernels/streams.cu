@@ -26,13 +26,17 @@ __device__ uint4 LoadEight(const Bf16* from) { return __ldcg(reinterpret_cast<co
 // Stores tiles, and multiplies each by this part of the next sublayer's `mix`.
 class StreamWriter {
  public:
+  static constexpr int kOutputTiles = kStreamMixes / 8;
+  static constexpr size_t kSharedBytes = kOutputTiles * kStreams * kStreamThreads * sizeof(uint4);
+
   __device__ StreamWriter(const Streams& streams, int rows, const Bf16* mix)
       : streams_(streams), rows_(rows), mixes_(mix != nullptr) {
 #pragma unroll
     for (int i = 0; i < kOutputTiles * kStreams && mixes_; ++i) {
       const int line = (i / kStreams * 8 + Lane() / 4) * kStreams + i % kStreams;
-      weights_[i / kStreams][i % kStreams] = LoadEight(mix + line * streams.width + PartColumn());
+      CopyAsync(&Weights(i / kStreams, i % kStreams), mix + line * streams.width + PartColumn());
     }
+    CommitCopies();
   }
 
   // The whole block calls it.
@@ -46,6 +50,7 @@ class StreamWriter {
     __shared__ float by_warp[kStreamWarps][kStreamTileRows][Streams::kSums];
     __syncthreads();  // The last tile's may still be read.
     if (!mixes_) return;
+    AwaitCopies<0>();
     Multiply(tile, by_warp[Warp()]);
     __syncthreads();
     for (int i = threadIdx.x; i < min(kStreamTileRows, rows_ - first_row) * Streams::kSums; i += kStreamThreads) {
@@ -57,7 +62,10 @@ class StreamWriter {
   }
 
  private:
-  static constexpr int kOutputTiles = kStreamMixes / 8;
+  // The thread's own.
+  static __device__ uint4& Weights(int output_tile, int stream) {
+    return reinterpret_cast<uint4*>(DynamicShared())[(output_tile * kStreams + stream) * kStreamThreads + threadIdx.x];
+  }
 
   __device__ void Multiply(const StreamTile& tile, float (&out)[kStreamTileRows][Streams::kSums]) const {
     float sums[kOutputTiles][4] = {};
@@ -71,7 +79,7 @@ class StreamWriter {
         Mma(to, {top.z, bottom.z, top.w, bottom.w}, columns.z, columns.w);
       };
 #pragma unroll
-      for (int i = 0; i < kOutputTiles; ++i) add(sums[i], weights_[i][stream]);
+      for (int i = 0; i < kOutputTiles; ++i) add(sums[i], Weights(i, stream));
       add(squares[0], top);
       add(squares[1], bottom);
     }
@@ -88,7 +96,6 @@ class StreamWriter {
   const Streams& streams_;
   int rows_;
   bool mixes_;
-  uint4 weights_[kOutputTiles][kStreams];
 };
 
 __global__ __launch_bounds__(kStreamThreads) void GatherStreamsKernel(const __grid_constant__ GatherStreamsOp op) {
@@ -165,16 +172,15 @@ __global__ __launch_bounds__(kStreamThreads, 2) void UpdateStreamsKernel(const _
       if (row <= last_row)
         tile[i / kStreams][i % kStreams] = LoadEight(op.streams.Stream(row, i % kStreams) + PartColumn());
     }
+    const auto output = [&](int own) {
+      return op.output + int64_t{min(first + TileRow(own), last_row)} * op.streams.width + PartColumn();
+    };
+    for (int own = 0; own < kOwnRows; ++own) PrefetchToL2(output(own));
     updates[of_row][entry / kStreams][entry % kStreams] = StreamMatrixEntry(op.mixer, matrix_logit);
     if (entry < kStreams) updates[of_row][kStreams][entry] = 2 * Sigmoid(output_logit);
     __syncthreads();
     AwaitPredecessor();
-    uint4 outputs[kOwnRows];
-#pragma unroll
-    for (int own = 0; own < kOwnRows; ++own) {
-      outputs[own] =
-          LoadEight(op.output + int64_t{min(first + TileRow(own), last_row)} * op.streams.width + PartColumn());
-    }
+    const uint4 outputs[kOwnRows] = {LoadEight(output(0)), LoadEight(output(1))};
 #pragma unroll
     for (int own = 0; own < kOwnRows; ++own) Update(updates[TileRow(own)], outputs[own], tile[own]);
     writer.Write(first, tile);
@@ -226,7 +232,8 @@ __global__ __launch_bounds__(kStreamThreads) void CollapseStreamsKernel(const __
 // A block takes several tiles of a large pass, so that it loads its weights less often.
 Grid TileGrid(int rows, const Streams& streams) {
   constexpr int kMostShares = 128;
-  return {dim3(std::min(CeilDiv(rows, kStreamTileRows), kMostShares), streams.Parts()), kStreamThreads};
+  return {dim3(std::min(CeilDiv(rows, kStreamTileRows), kMostShares), streams.Parts()), kStreamThreads,
+          StreamWriter::kSharedBytes};
 }
 
 }  // namespace

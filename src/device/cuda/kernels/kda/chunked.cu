@@ -86,9 +86,9 @@ __device__ void PrepareTokens(const KdaOp& op, int row, int head, KdaChunk& chun
     }
   }
   CommitCopies();
-  KdaConvolution convolutions[] = {{op, KdaOp::kQuery, head}, {op, KdaOp::kKey, head}, {op, KdaOp::kValue, head}};
-#pragma unroll
-  for (int part = 0; part < KdaOp::kDecay; ++part) convolutions[part].Seek(op, part, head, row, op.rows.position[row]);
+  const KdaPast past(op, row, op.rows.position[row]);
+  KdaConvolution convolutions[] = {
+      {op, KdaOp::kQuery, head, past}, {op, KdaOp::kKey, head, past}, {op, KdaOp::kValue, head, past}};
   const KdaDecay decay(op, head);
   AwaitCopies<0>();
   __syncwarp();
@@ -200,83 +200,116 @@ class WarpState {
  private:
   static constexpr int kKeyTiles = kKdaDim / 16;
 
+  // An index is the sum of the lane's part and a constant.
   template <typename Visit>
   __device__ void ForEach(Visit visit) {
+    const int first = KdaStateIndex(Sums::Column(0, 0), Warp() * kValues + Sums::Row(0));
 #pragma unroll
-    for (int i = 0; i < kKeyTiles; ++i) {
-      tiles_[i].ForEach(
-          [&](int value, int key, float& sum) { visit(KdaStateIndex(16 * i + key, Warp() * kValues + value), sum); });
+    for (int i = 0; i < 8 * kKeyTiles; ++i) {
+      visit(first + KdaStateIndex(i / 4 * 8 + i % 2, i % 4 / 2 * 8), tiles_[i / 8].at[i / 4 % 2][i % 4]);
     }
   }
 
   Sums tiles_[kKeyTiles];
 };
 
-constexpr int kScanWarps = kKdaDim / WarpState::kValues;
-constexpr int kScanThreads = kScanWarps * kWarpSize;
-constexpr int kWarpTokens = kTokens / kScanWarps;  // Whose outputs a warp finishes.
+// Half of a block's warps hold the state. The others fetch the chunks, and finish each one's outputs in the next turn.
+constexpr int kStateWarps = kKdaDim / WarpState::kValues;
+constexpr int kHelperThreads = kStateWarps * kWarpSize;
+constexpr int kScanThreads = 2 * kHelperThreads;
+constexpr int kWarpTokens = kTokens / kStateWarps;
 constexpr int kStages = 4;
 
 struct ScanShared {
   KdaChunk stages[kStages];
   float results[2][kTokens][kKdaDim + 4];
 };
+static_assert(sizeof(ScanShared) <= kPortableSharedBytes);
 
-// A chunk's outputs are finished in the next one's turn, so that one barrier serves both.
-__device__ void ScanSequence(const ChunkedParams& params, int row, int head) {
-  const KdaOp& op = params.op;
-  auto& shared = *reinterpret_cast<ScanShared*>(DynamicShared());
-  const KdaOp::Span span = op.SpanOf(row, head);
-  const KdaChunkRange range(span, op.recent.rewind);
-  if (range.IsEmpty()) return;
-  const int count = (range.end - range.begin) / kTokens;
-  const auto first_row = [&](int chunk) { return row + range.begin - span.start + chunk * kTokens; };
-  const auto fetch = [&](int chunk) {
-    auto* const to = reinterpret_cast<uint4*>(shared.stages + chunk % kStages) + threadIdx.x;
-    const uint4* const from = params.Chunk(first_row(chunk), head) + threadIdx.x;
+// One head of a sequence's chunks.
+class Scan {
+ public:
+  __device__ Scan(const ChunkedParams& params, int row) : params_(params), op_(params.op) {
+    const KdaOp::Span span = op_.SpanOf(row, head_);
+    const KdaChunkRange range(span, op_.recent.rewind);
+    count_ = Uniform(range.IsEmpty() ? 0 : (range.end - range.begin) / kTokens);
+    position_ = range.begin;
+    row_ = row + range.begin - span.start;
+  }
+
+  __device__ void Run() const {
+    if (count_ == 0) return;
+    const bool helps = UniformWarp() >= kStateWarps;
+    WarpState state;
+    for (int chunk = 0; chunk < kStages - 1 && helps; ++chunk) Fetch(chunk);
+    if (!helps && position_ > 0) state.Load(op_.State(op_.rows.slot[row_], head_));
+    for (int chunk = 0; chunk <= count_; ++chunk) {
+      AwaitCopies<kStages - 2>();
+      __syncthreads();
+      if (helps) {
+        Fetch(chunk + kStages - 1);
+        if (chunk > 0) Finish(chunk - 1);
+      } else if (chunk < count_) {
+        Advance(chunk, state);
+      }
+    }
+    if (!helps) state.Store(op_.State(op_.rows.slot[row_], head_));
+  }
+
+ private:
+  static __device__ ScanShared& Shared() { return *reinterpret_cast<ScanShared*>(DynamicShared()); }
+  static __device__ int OwnToken(int i) { return (Warp() - kStateWarps) * kWarpTokens + i; }
+  __device__ int64_t OutputIndex(int chunk, int i) const {
+    return KdaOutputIndex(op_, row_ + chunk * kTokens + OwnToken(i), head_);
+  }
+
+  __device__ void Fetch(int chunk) const {
+    if (chunk < count_) {
+      const int thread = threadIdx.x - kHelperThreads;
+      auto* const to = reinterpret_cast<uint4*>(Shared().stages + chunk % kStages) + thread;
+      const uint4* const from = params_.Chunk(row_ + chunk * kTokens, head_) + thread;
 #pragma unroll
-    for (int i = 0; i < kChunkQuads; i += kScanThreads) {
-      CopyAsyncIf(chunk < count && i + threadIdx.x < kChunkQuads, to + i, from + i);
+      for (int i = 0; i < kChunkQuads; i += kHelperThreads) CopyAsyncIf(i + thread < kChunkQuads, to + i, from + i);
+#pragma unroll
+      for (int i = 0; i < kWarpTokens; ++i) PrefetchToL2(op_.gates + OutputIndex(chunk, i));
     }
     CommitCopies();
-  };
-  for (int chunk = 0; chunk < kStages - 1; ++chunk) fetch(chunk);
-  float* const stored = op.State(op.rows.slot[row], head);
-  WarpState state;
-  if (range.begin > 0) state.Load(stored);
+  }
 
-  uint2 gates[kWarpTokens];
-  for (int chunk = 0;; ++chunk) {
-    AwaitCopies<kStages - 2>();
-    __syncthreads();
-    fetch(chunk + kStages - 1);
+  __device__ void Advance(int chunk, WarpState& state) const {
+    const int last = (chunk + 1) * kTokens - 1;
+    const int snapshot = op_.SnapshotSlot(row_ + last, position_ + last);
+    state.Advance(Shared().stages[chunk % kStages]).ForEach([&](int value, int token, float sum) {
+      Shared().results[chunk % 2][token][Warp() * WarpState::kValues + value] = sum;
+    });
+    if (Uniform(snapshot) < 0) return;
+    state.Store(op_.State(snapshot, head_));
+    op_.CompleteSnapshot(row_ + last, head_, threadIdx.x, kStateWarps * kWarpSize);
+  }
+
+  __device__ void Finish(int chunk) const {
+    float4 outputs[kWarpTokens];
+#pragma unroll
+    for (int i = 0; i < kWarpTokens; ++i) outputs[i] = Load4(op_.gates + OutputIndex(chunk, i));
 #pragma unroll
     for (int i = 0; i < kWarpTokens; ++i) {
-      const int token = Warp() * kWarpTokens + i;
-      if (chunk > 0) {
-        Store4(op.out + KdaOutputIndex(op, first_row(chunk - 1) + token, head),
-               KdaOutput(op, Load4(shared.results[(chunk - 1) % 2][token] + 4 * Lane()), UnpackBf16(gates[i])));
-      }
-      if (chunk < count) {
-        gates[i] = *reinterpret_cast<const uint2*>(op.gates + KdaOutputIndex(op, first_row(chunk) + token, head));
-      }
+      outputs[i] = KdaOutput(op_, Load4(Shared().results[chunk % 2][OwnToken(i)] + 4 * Lane()), outputs[i]);
     }
-    if (chunk == count) break;
-    const int last_row = first_row(chunk + 1) - 1;
-    const int snapshot = op.SnapshotSlot(last_row, range.begin + (chunk + 1) * kTokens - 1);
-    state.Advance(shared.stages[chunk % kStages]).ForEach([&](int value, int token, float sum) {
-      shared.results[chunk % 2][token][Warp() * WarpState::kValues + value] = sum;
-    });
-    if (snapshot < 0) continue;
-    state.Store(op.State(snapshot, head));
-    op.CompleteSnapshot(last_row, head, threadIdx.x, kScanThreads);
+#pragma unroll
+    for (int i = 0; i < kWarpTokens; ++i) Store4(op_.out + OutputIndex(chunk, i), outputs[i]);
   }
-  state.Store(stored);
-}
+
+  const ChunkedParams& params_;
+  const KdaOp& op_;
+  const int head_ = blockIdx.x;
+  int count_;
+  int position_;  // These two are of the first chunk.
+  int row_;
+};
 
 __global__ __launch_bounds__(kScanThreads, 1) void ScanKdaChunksKernel(const __grid_constant__ ChunkedParams params) {
   AwaitPredecessor();
-  ForEachKdaSequence(params.op, [&](int row) { ScanSequence(params, row, blockIdx.x); });
+  ForEachKdaSequence(params.op, [&](int row) { Scan(params, row).Run(); });
 }
 
 }  // namespace

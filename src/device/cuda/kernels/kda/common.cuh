@@ -36,22 +36,30 @@ struct KdaChunkRange {
   int end;
 };
 
-// The convolution of a lane's channels in one part of the projections, with its SiLU.
-class KdaConvolution {
- public:
-  __device__ KdaConvolution(const KdaOp& op, int part, int head) {
-    const auto* weights = reinterpret_cast<const float4*>(op.convolutions[part]) + head * kKdaDim + 4 * Lane();
-#pragma unroll
-    for (int i = 0; i < 4; ++i) taps_[i] = weights[i];
-  }
-
-  // Reads the tokens before `position`, of the sequence that has that row.
-  __device__ void Seek(const KdaOp& op, int part, int head, int row, int position) {
+// The projections of the tokens before `position`, in the sequence that has that row. They are null before its start.
+struct KdaPast {
+  __device__ KdaPast(const KdaOp& op, int row, int position) {
 #pragma unroll
     for (int i = 0; i < kConvTaps - 1; ++i) {
       const int earlier = position - (kConvTaps - 1) + i;
-      past_[i] =
-          earlier >= 0 ? Load4(op.recent.At(op.rows, row, earlier) + op.Column(part, head) + 4 * Lane()) : float4{};
+      lines[i] = earlier >= 0 ? op.recent.At(op.rows, row, earlier) : nullptr;
+    }
+  }
+
+  const Bf16* lines[kConvTaps - 1];
+};
+
+// The convolution of a lane's channels in one part of the projections, with its SiLU.
+class KdaConvolution {
+ public:
+  __device__ KdaConvolution(const KdaOp& op, int part, int head, const KdaPast& past) {
+    const auto* weights = reinterpret_cast<const float4*>(op.convolutions[part]) + head * kKdaDim + 4 * Lane();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) taps_[i] = weights[i];
+    const int column = op.Column(part, head);
+#pragma unroll
+    for (int i = 0; i < kConvTaps - 1; ++i) {
+      past_[i] = past.lines[i] != nullptr ? Load4(past.lines[i] + column + 4 * Lane()) : float4{};
     }
   }
 

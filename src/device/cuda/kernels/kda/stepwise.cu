@@ -23,19 +23,34 @@ struct KdaToken {
   float beta;
 };
 
+// What PrepareToken and KdaOutput will read of the weights and the rings.
+__device__ void Prefetch(const KdaOp& op, int slot, int head, const KdaOp::Span& span) {
+  const int channel = head * kKdaDim + 4 * Lane();
+  if (Warp() < KdaOp::kDecay) PrefetchToL2(op.convolutions[Warp()] + channel * kConvTaps);
+  if (Warp() == KdaOp::kDecay) {
+    PrefetchToL2(op.decay_bias + channel);
+    PrefetchToL2(op.norm + 4 * Lane());
+    PrefetchToL2(op.log_rate + head);
+  }
+  const int position = span.start - 1 - Warp();
+  if (position < max(span.first - RecentRows::kLookBack, 0) || Lane() / 2 > KdaOp::kBeta) return;
+  const int part = Lane() / 2;
+  PrefetchToL2(op.recent.Kept(slot, position) + op.Column(part, head) +
+               (part < KdaOp::kBeta ? Lane() % 2 * kKdaDim / 2 : 0));
+}
+
 __device__ void PrepareToken(const KdaOp& op, int row, int head, int position, KdaToken& token) {
   const Bf16* const line = op.recent.At(op.rows, row, position);
   const auto load = [&](int part) { return Load4(line + op.Column(part, head) + 4 * Lane()); };
-  const auto convolve = [&](int part) {
-    KdaConvolution convolution(op, part, head);
-    convolution.Seek(op, part, head, row, position);
-    return convolution.Next(load(part));
-  };
+  const KdaPast past(op, row, position);
+  const auto convolve = [&](int part) { return KdaConvolution(op, part, head, past).Next(load(part)); };
+  const Bf16 beta = line[op.Column(KdaOp::kBeta, head)];
+  const float4 log_decay = KdaDecay(op, head).Log2(load(KdaOp::kDecay));
   const float4 query = convolve(KdaOp::kQuery);
   const float4 key = convolve(KdaOp::kKey);
   token.value[Lane()] = convolve(KdaOp::kValue);
-  token.decay[Lane()] = Exp2(KdaDecay(op, head).Log2(load(KdaOp::kDecay)));
-  if (Lane() == 0) token.beta = Sigmoid(ToFloat(line[op.Column(KdaOp::kBeta, head)]));
+  token.decay[Lane()] = Exp2(log_decay);
+  if (Lane() == 0) token.beta = Sigmoid(ToFloat(beta));
   token.query[Lane()] = KdaUnitLength(query);
   token.key[Lane()] = KdaUnitLength(key);
 }
@@ -106,6 +121,9 @@ __device__ void RunSequence(const KdaOp& op, KdaTokens tokens, int row, int head
     for (int i = 0; i < kKdaThreadKeys; ++i) stored(to_slot, i) = state[i];
   };
 
+  Prefetch(op, slot, head, span);
+  AwaitPredecessor();
+
   const int row_0 = row - span.start;  // Where position 0 would be.
   for (int first = begin; first < end; first += kTileTokens) {
     const int own = first + Warp();
@@ -130,8 +148,10 @@ __device__ void RunSequence(const KdaOp& op, KdaTokens tokens, int row, int head
 
 __global__ __launch_bounds__(kStepwiseKdaThreads) void StepwiseKdaKernel(
     const __grid_constant__ StepwiseParams params) {
-  AwaitPredecessor();
+  // Only the chunked kernel writes a state just before this one. After a GEMM, the state is loaded while that runs.
+  if (params.tokens == KdaTokens::kAfterChunks) AwaitPredecessor();
   ForEachKdaSequence(params.op, [&](int row) { RunSequence(params.op, params.tokens, row, blockIdx.x); });
+  AwaitPredecessor();
 }
 
 }  // namespace
