@@ -2,10 +2,13 @@
 ARG CUDA=13.0.1
 
 FROM nvidia/cuda:${CUDA}-devel-ubuntu24.04 AS build
+# For --version: --build-arg COMMIT=$(git rev-parse HEAD)
+ARG COMMIT
 WORKDIR /source
 COPY . .
 RUN bash -c 'source tools/setup.sh && install_missing "${build_needs[@]}" "${package_needs[@]}"' \
- && cmake --preset release && cmake --build --preset release && cd build-release && cpack -G DEB
+ && cmake --preset release -DWINNOW_COMMIT="$COMMIT" && cmake --build --preset release \
+ && cd build-release && cpack -G DEB
 
 # The runtime image has NCCL.
 FROM nvidia/cuda:${CUDA}-runtime-ubuntu24.04

@@ -13,17 +13,19 @@ if [[ $system == debian-12 ]]; then boost=libboost1.81-dev; else boost=libboost-
 # Version 22 skips the system's headers, and so takes a third of the time.
 if [[ $system == debian-12 ]]; then tidy=clang-tidy-22; else tidy=clang-tidy-19; fi
 
-# Each need is PACKAGE=PROOF. The proof that it is there is a header, a Python module or a program.
+# Each need is PACKAGE=PROOF. The proof that it is there is a header, a script, a Python module or a program.
 build_needs=(
   "g++=${CXX:-c++}" cmake=cmake ninja-build=ninja pkg-config=pkg-config
   "$boost=boost/url.hpp" # New in Boost 1.81.
   libcli11-dev=CLI/CLI.hpp libfmt-dev=fmt/core.h libhwy-dev=hwy/highway.h libpcre2-dev=pcre2.h
   libspdlog-dev=spdlog/spdlog.h libutf8proc-dev=utf8proc.h nlohmann-json3-dev=nlohmann/json.hpp
   prometheus-cpp-dev=prometheus/registry.h libcurl4-openssl-dev=curl/curl.h libssl-dev=openssl/evp.h
-  libyaml-cpp-dev=yaml-cpp/yaml.h libzmq3-dev=zmq.h cppzmq-dev=zmq_addon.hpp
+  libyaml-cpp-dev=yaml-cpp/yaml.h libzmq3-dev=zmq.h cppzmq-dev=zmq_addon.hpp libedit-dev=histedit.h
+  libjs-marked=javascript/marked/marked.min.js
   python3-pip=python:pip # With which CMake fetches XGrammar.
 )
 test_needs=(libgtest-dev=gtest/gtest.h libgmock-dev=gmock/gmock.h python3-venv=python:ensurepip openssl=openssl)
+[[ $system != debian-12 ]] || test_needs+=(chromium=chromium) # Ubuntu has it only as a snap.
 package_needs=(dpkg-dev=dpkg-shlibdeps file=file)
 sanitizer_needs=(
   clang-19=clang++-19 libclang-rt-19-dev=/usr/lib/llvm-19/lib/clang/19/include/fuzzer/FuzzedDataProvider.h
@@ -46,9 +48,9 @@ has() {
   local dir prefixes
   case $1 in
     /*) [[ -e $1 ]] ;;
-    *.h | *.hpp)
+    *.h | *.hpp | *.js)
       IFS=: read -ra prefixes <<<"${CMAKE_PREFIX_PATH:-}"
-      for dir in "${include_dirs[@]}" "${prefixes[@]/%//include}"; do
+      for dir in "${include_dirs[@]}" /usr/share "${prefixes[@]/%//include}" "${prefixes[@]/%//share}"; do
         [[ ! -f $dir/$1 ]] || return 0
       done
       return 1

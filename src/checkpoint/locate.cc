@@ -1,9 +1,11 @@
 #include "checkpoint/locate.h"
 
+#include <algorithm>
 #include <string_view>
 #include <system_error>
 #include <vector>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/log.h"
@@ -47,6 +49,26 @@ void RefuseBrokenLinks(const fs::path& folder, const LocateOptions& options) {
     throw Error("{} is a link to {}, which is not there; a hub snapshot needs the blobs folder two levels above it",
                 path.string(), read_symlink(path).string());
   }
+}
+
+Error GgufRefusal(const std::string& name) {
+  return Error(
+      "'{}' is in llama.cpp's GGUF format, which is not read. Give a folder or a hub id with config.json and "
+      "safetensors, in BF16, FP8, NVFP4, MXFP4, or 4 or 8 bits from GPTQ, AWQ or compressed-tensors",
+      name);
+}
+
+bool HoldsOnlyGguf(const fs::path& folder) {
+  if (exists(folder / kWeightIndex) || exists(folder / kSingleWeightFile)) return false;
+  std::error_code unlisted;
+  const auto is_gguf = [](const fs::directory_entry& entry) { return entry.path().extension() == ".gguf"; };
+  return std::ranges::any_of(fs::directory_iterator(folder, unlisted), is_gguf);
+}
+
+// A file, or a repository as such are named, with or without llama.cpp's :Q4_K_M.
+bool NamesGguf(const std::string& name) {
+  const std::string lower = AsciiLower(name);
+  return lower.ends_with(".gguf") || lower.ends_with("-gguf") || lower.find("-gguf:") != std::string::npos;
 }
 
 // Few if nothing answers, since the name may be a mistyped folder on a machine without a network.
@@ -144,6 +166,7 @@ class Locator {
 fs::path Locate(const std::string& name, const LocateOptions& options) {
   std::error_code error;
   const fs::file_status status = fs::status(name, error);
+  if (options.config && (is_directory(status) ? HoldsOnlyGguf(name) : NamesGguf(name))) throw GgufRefusal(name);
   if (is_directory(status)) {
     if (options.revision) LogInfo("The revision has no effect, since {} is a local folder", name);
     RefuseBrokenLinks(name, options);

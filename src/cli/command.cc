@@ -12,12 +12,16 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/log.h"
+#include "cli/flags/suggestions.h"
+#include "cli/version.h"
 
 namespace winnow {
 namespace {
 
 constexpr int kFailed = 1;
 constexpr int kBadCommandLine = 2;
+constexpr const char* kIdleHeading = "Accepted, with no effect";
+constexpr std::string_view kHelpAll = "--help=all";
 
 void ReadLogLevel() {
   const std::string name = Variable("VLLM_LOGGING_LEVEL").value_or("INFO");
@@ -40,13 +44,23 @@ std::string WithNegation(const std::string& name) { return fmt::format("{},!--no
 
 class HelpFormatter : public CLI::Formatter {
  public:
-  HelpFormatter() { column_width(42); }
+  explicit HelpFormatter(bool lists_idle_flags) : lists_idle_flags_(lists_idle_flags) { column_width(42); }
+
+  std::string make_group(std::string group, bool is_positional,
+                         std::vector<const CLI::Option*> options) const override {
+    if (group != kIdleHeading || lists_idle_flags_) return Formatter::make_group(group, is_positional, options);
+    return fmt::format("\n{} more of vLLM's flags are accepted, with no effect. {} lists them.\n", options.size(),
+                       kHelpAll);
+  }
 
   // In place of "--name,--no-name{false}".
   std::string make_option_name(const CLI::Option* option, bool is_positional) const override {
     if (option->get_fnames().empty()) return Formatter::make_option_name(option, is_positional);
     return "--[no-]" + option->get_lnames().front();
   }
+
+ private:
+  bool lists_idle_flags_;
 };
 
 CLI::Option* AddValue(CLI::App& app, const std::string& name, const std::string& help, Flags::Reader read) {
@@ -105,16 +119,52 @@ struct Choice {
   std::vector<std::string> words;
 };
 
+CLI::App& ChosenApp(CLI::App& program, const Choice& choice) {
+  CLI::App* app = &program;
+  for (const std::string& word : choice.words) app = app->get_subcommand(word);
+  return *app;
+}
+
+std::vector<std::string> SubcommandNames(const CommandEntry& group) {
+  std::vector<std::string> names(group.subcommands.size());
+  std::ranges::transform(group.subcommands, names.begin(), &CommandEntry::name);
+  return names;
+}
+
+// Printing nothing leaves the shell to complete a file's name.
+void Complete(const CommandEntry& entry, CLI::App& program, std::span<char* const> words) {
+  if (words.empty()) return;
+  const std::string_view start = words.back();
+  const Choice choice(entry, words.first(words.size() - 1));
+  std::vector<std::string> candidates = SubcommandNames(*choice.entry);
+  for (const CLI::Option* option : ChosenApp(program, choice).get_options()) {
+    if (!start.starts_with('-') || option->get_group().empty() || option->get_group() == kIdleHeading) continue;
+    for (const std::string& name : option->get_lnames()) candidates.push_back("--" + name);
+  }
+  for (const std::string& candidate : candidates) {
+    if (candidate.starts_with(start)) fmt::print("{}\n", candidate);
+  }
+}
+
 // Throws CLI::ParseError.
 void Parse(CLI::App& program, const Choice& choice, std::span<char* const> arguments) {
-  const CLI::App* app = &program;
-  for (const std::string& word : choice.words) app = app->get_subcommand(word);
+  CLI::App& app = ChosenApp(program, choice);
+  if (const std::vector<std::string>& examples = choice.entry->examples; !examples.empty()) {
+    app.description(fmt::format("{}\n\nExamples:\n  {}\n", choice.entry->summary, fmt::join(examples, "\n  ")));
+  }
+  arguments = arguments.subspan(choice.words.size());
+  if (!choice.entry->command && !arguments.empty() && arguments.front()[0] != '-') {
+    const std::optional<std::string> nearest = NearestWord(arguments.front(), SubcommandNames(*choice.entry));
+    throw CLI::ValidationError(fmt::format("'{}' is not a command{}", arguments.front(),
+                                           nearest ? fmt::format(". Did you mean {}?", *nearest) : ""));
+  }
   std::vector<std::string> words;
   try {
-    words = PlainArguments(arguments.subspan(choice.words.size()), ListFlags(*app));
+    words = PlainArguments(arguments, ListFlags(app));
   } catch (const Error& error) {
     throw CLI::ValidationError(error.what());
   }
+  std::replace(words.begin(), words.end(), kHelpAll, std::string_view("--help"));
   words.insert(words.begin(), choice.words.begin(), choice.words.end());
   std::ranges::reverse(words);  // As the parser wants them.
   program.parse(words);
@@ -164,7 +214,7 @@ void Flags::Disabling(const std::string& name, const std::string& help, bool& va
 void Flags::Idle(const std::string& name, Arity arity, const std::string& why) const {
   AddAny(*app_, name, arity, why, [name, why](bool /*on*/) {
     LogInfo("{} has no effect. {}", name, why);
-  })->group(heading_);
+  })->group(kIdleHeading);
 }
 
 void Flags::Refuse(const std::string& name, Arity arity, const std::string& why) const {
@@ -181,15 +231,27 @@ void Flags::RefuseUnless(const std::string& name, const std::vector<std::string_
   });
 }
 
+std::vector<std::string> Flags::GivenElsewhere() const {
+  std::vector<std::string> names;
+  for (const CLI::Option* option : app_->get_options()) {
+    if (option->count() > 0 && option->get_group() != heading_) names.push_back("--" + option->get_lnames().at(0));
+  }
+  return names;
+}
+
 int RunCommandLine(const CommandEntry& program, std::span<char* const> arguments) {
   std::signal(SIGXFSZ, SIG_IGN);  // A write past `ulimit -f` then fails, and is reported as one to a full disk is.
   CLI::App app(program.summary, program.name);
-  app.set_version_flag("--version", program.name + " " WINNOW_VERSION);
-  app.formatter(std::make_shared<HelpFormatter>());
+  app.set_version_flag("--version", program.name + " " + VersionAndCommit());
+  app.formatter(std::make_shared<HelpFormatter>(std::ranges::count(arguments, kHelpAll) > 0));
   const Choice choice(program, arguments);
   try {
     ReadLogLevel();
     Declare(app, program);
+    if (!arguments.empty() && arguments.front() == std::string_view("--complete")) {
+      Complete(program, app, arguments.subspan(1));
+      return 0;
+    }
     Parse(app, choice, arguments);
     if (!choice.entry->command) {
       fmt::print(stderr, "{}", app.help());

@@ -40,13 +40,17 @@ class Flags {
   // A switch that turns `value` off.
   void Disabling(const std::string& name, const std::string& help, bool& value) const;
 
-  // A flag of vLLM's that is accepted, with a line in the log to say why it does nothing here.
+  // A flag of vLLM's that is accepted, with a line in the log to say why it does nothing here. Only --help=all
+  // lists it.
   void Idle(const std::string& name, Arity arity, const std::string& why) const;
   // One that is refused with the reason, unless it is a switch that is turned off. The help leaves it out.
   void Refuse(const std::string& name, Arity arity, const std::string& why) const;
   // The same for one with a value, unless that is among those that ask for what is done anyway.
   void RefuseUnless(const std::string& name, const std::vector<std::string_view>& accepted,
                     const std::string& why) const;
+
+  // Once the command line has been read: those that it gave, of the flags under other headings than this one.
+  std::vector<std::string> GivenElsewhere() const;
 
  private:
   CLI::App* app_;
@@ -69,10 +73,11 @@ struct CommandEntry {
   std::string summary;
   std::shared_ptr<Command> command;       // Null for a group.
   std::vector<CommandEntry> subcommands;  // Of a group.
+  std::vector<std::string> examples;      // Whole command lines, with which its help opens.
 };
 
 // Runs the command of the group `program` that `arguments` name. Returns the exit status: 2 for a bad command line,
-// and 1 for any other failure.
+// and 1 for any other failure. After --complete, it only prints what the last word could become, for shells.
 int RunCommandLine(const CommandEntry& program, std::span<char* const> arguments);
 
 }  // namespace winnow

@@ -11,6 +11,8 @@ namespace winnow {
 
 void ExpectSharedGpus() { setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/1); }
 
+int CountGpus() { return FindCudaDriver().gpus; }
+
 std::unique_ptr<Device> OpenDevice(const DeviceOptions& options) {
   if (options.kind != DeviceKind::kCpu) {
     const std::optional<std::string> obstacle = WhyCudaIsUnusable(options.gpu);

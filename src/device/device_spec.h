@@ -70,6 +70,10 @@ class DeviceSpec {
 };
 
 // An idle GPU with that much memory, in any build. Capability 80 is 8.0. Throws Error for one older than that.
-std::unique_ptr<DeviceSpec> DescribeGpu(size_t bytes, int capability);
+// Without a name, it is called after the largest card of its capability.
+std::unique_ptr<DeviceSpec> DescribeGpu(size_t bytes, int capability, std::string name = {});
+
+// Of this machine, as far as this build can use them.
+int CountGpus();
 
 }  // namespace winnow

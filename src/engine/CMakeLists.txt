@@ -9,7 +9,8 @@ winnow_library(engine
     executor/page_swapper.cc executor/parallel_load.cc executor/pipeline.cc executor/pipeline_stage.cc
     executor/pipeline_transport.cc executor/ranks.cc executor/single_stage.cc executor/step_masks.cc
     executor/step_tables.cc executor/tp_group.cc executor/worker.cc
-    plan/memory_plan.cc plan/offloading.cc plan/partition.cc plan/planner.cc plan/remedies.cc
+    plan/cards.cc plan/layouts.cc plan/memory_plan.cc plan/offloading.cc plan/partition.cc plan/planner.cc
+    plan/remedies.cc plan/speed_estimate.cc
     scheduler/chunk_sizer.cc scheduler/kv_cache_manager.cc scheduler/mask_builder.cc scheduler/page_pool.cc
     scheduler/prefill_shares.cc scheduler/scheduler.cc scheduler/sequence.cc scheduler/snapshot_cache.cc
     spec/async_verifier.cc spec/draft_policy.cc spec/draft_tracker.cc spec/drafter.cc spec/pipeline_verifier.cc

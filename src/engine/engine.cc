@@ -77,7 +77,8 @@ class Engine::Loop {
               .host_pages = plan.capacity.host_pages,
               .prefix_caching = plan.capacity.prefix_caching,
               .policy = options.scheduling.policy,
-              .offloads = plan.capacity.offloads},
+              .offloads = plan.capacity.offloads,
+              .ranks = plan.ranks},
         seed_(options.seed ? *options.seed : RandomSeed()),
         ranks_(std::move(ranks)),
         scheduler_(plan.capacity, options.speculation, Lanes(options, plan, ranks_), options.scheduling) {

@@ -9,6 +9,7 @@
 #include "device/device.h"
 #include "engine/executor/ranks.h"
 #include "engine/options.h"
+#include "engine/plan/memory_plan.h"
 #include "engine/request.h"
 #include "engine/stats.h"
 
@@ -29,6 +30,7 @@ struct EngineInfo {
   bool prefix_caching = false;
   SchedulingPolicy policy = SchedulingPolicy::kFcfs;
   bool offloads = false;  // Some experts are in host memory.
+  std::vector<RankPlan> ranks;
 };
 
 // Generates tokens for many requests at once, on a thread of its own. Any thread may call any method.

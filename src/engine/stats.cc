@@ -2,8 +2,14 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace winnow {
+
+StatsCounter::StatsCounter(int num_speculative_tokens, int stages) {
+  totals_.accepted_per_position.resize(num_speculative_tokens);
+  totals_.busy_seconds.resize(stages);
+}
 
 void StatsCounter::OnPrefixLookup(int tokens, int hits, int host_hits) {
   totals_.host_hits += host_hits;
@@ -25,6 +31,28 @@ void StatsCounter::OnStep(const Step& step) {
   }
   totals_.step_rows += rows;
   ++totals_.steps[std::min<int>(std::bit_width(rows - 1), EngineStats::kStepBuckets - 1)];
+  Trace(step);
+}
+
+// A lone stage does not time every step, but it is busy for as long as any is in flight.
+void StatsCounter::Trace(const Step& step) {
+  std::vector<StepTrace>& steps = totals_.latest_steps;
+  const int64_t tokens = totals_.generation_tokens - std::exchange(traced_tokens_, totals_.generation_tokens);
+  const StepTrace trace{starts_.front(), std::chrono::steady_clock::now(), step.PrefillRows(),
+                        static_cast<int>(tokens)};
+  starts_.pop_front();
+  if (totals_.busy_seconds.size() == 1) {
+    const auto since = steps.empty() ? trace.start : std::max(trace.start, steps.back().end);
+    totals_.busy_seconds[0] += std::chrono::duration<double>(trace.end - since).count();
+  }
+  if (steps.size() == kTracedSteps) steps.erase(steps.begin());
+  steps.push_back(trace);
+}
+
+void StatsCounter::OnTiming(const Timing& timing) {
+  std::vector<double>& busy = totals_.busy_seconds;
+  if (busy.size() > 1)
+    (timing.stage == Timing::kDraftPass ? busy.back() : busy[timing.stage]) += timing.milliseconds / 1e3;
 }
 
 void StatsCounter::OnUpdate(const Update& update, int prompt_tokens) {

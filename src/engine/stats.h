@@ -1,7 +1,9 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <cstdint>
+#include <deque>
 #include <vector>
 
 #include "device/offload.h"
@@ -9,6 +11,14 @@
 #include "engine/step.h"
 
 namespace winnow {
+
+// One step, from its plan until the host has all its results.
+struct StepTrace {
+  std::chrono::steady_clock::time_point start;
+  std::chrono::steady_clock::time_point end;
+  int prefill_rows = 0;
+  int tokens = 0;  // That it gave. A stale wave gives none.
+};
 
 // The counts include every update that has been delivered.
 struct EngineStats {
@@ -34,15 +44,21 @@ struct EngineStats {
   int64_t accepted_tokens = 0;
   std::vector<int64_t> accepted_per_position;  // [num_speculative_tokens]
   ExpertTraffic experts;                       // Of this host's ranks.
+
+  std::vector<double> busy_seconds;     // [stages]
+  std::vector<StepTrace> latest_steps;  // The oldest first.
 };
 
 // Counts what the scheduler tells it. The server's metrics come from here.
 class StatsCounter {
  public:
-  explicit StatsCounter(int num_speculative_tokens) { totals_.accepted_per_position.resize(num_speculative_tokens); }
+  StatsCounter(int num_speculative_tokens, int stages);
 
   void OnPrefixLookup(int tokens, int hits, int host_hits);
+  // Steps end in the order of their starts.
+  void OnStepStart() { starts_.push_back(std::chrono::steady_clock::now()); }
   void OnStep(const Step& step);
+  void OnTiming(const Timing& timing);
   void OnPreemption() { ++totals_.preemptions; }
   // `prompt_tokens` is 0 unless the update has its request's first results.
   void OnUpdate(const Update& update, int prompt_tokens);
@@ -50,7 +66,13 @@ class StatsCounter {
   EngineStats Snapshot(int running, int waiting, double cache_usage) const;
 
  private:
+  static constexpr size_t kTracedSteps = 64;
+
+  void Trace(const Step& step);
+
   EngineStats totals_;
+  std::deque<std::chrono::steady_clock::time_point> starts_;  // Of the steps in flight.
+  int64_t traced_tokens_ = 0;
 };
 
 }  // namespace winnow

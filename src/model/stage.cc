@@ -11,8 +11,7 @@ namespace {
 void CheckSizes(const Stage& stage, const SizeCheck& check) {
   const Architecture& config = stage.config;
   if (stage.shard.ranks > kMaxGroupRanks) {
-    throw Error("--tensor-parallel-size is {}, but the most is {}. Add -pp for more ranks", stage.shard.ranks,
-                kMaxGroupRanks);
+    throw Error("--tensor-parallel-size is {}, but the most is {}", stage.shard.ranks, kMaxGroupRanks);
   }
   if (stage.shard.ranks % stage.shard.context_ranks != 0) {
     throw Error("--decode-context-parallel-size is {}, but it must divide --tensor-parallel-size, which is {}",

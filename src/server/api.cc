@@ -15,6 +15,8 @@
 #include "server/openai/completions.h"
 #include "server/openai/responses.h"
 #include "server/tokenize.h"
+#include "server/web/page.h"
+#include "server/web/status.h"
 
 namespace winnow {
 namespace {
@@ -93,6 +95,8 @@ HttpReply ShowLoad(const Call& call) {
   return HttpResponse{.body = DumpJson({{"server_load", stats.running + stats.waiting}})};
 }
 
+HttpReply ReportStatus(const Call& call) { return DescribeStatus(call.model); }
+
 HttpReply ShowVersion(const Call& /*call*/) { return HttpResponse{.body = DumpJson({{"version", WINNOW_VERSION}})}; }
 
 HttpReply ShowTokenizer(const Call& call) {
@@ -127,8 +131,14 @@ constexpr std::array kRoutes = {
     Route{"POST", "/ping", CheckHealth},
     Route{"GET", "/load", ShowLoad},
     Route{"GET", "/version", ShowVersion},
-    Route{"GET", "/metrics", nullptr},  // It needs no model, so Handle answers it.
+    Route{"GET", "/status", ReportStatus},
+    // These need no model, so Handle answers them.
+    Route{"GET", "/metrics", nullptr},
+    Route{"GET", "/", nullptr},
+    Route{"GET", "/web/{id}", nullptr},
 };
+
+bool IsOfPage(std::string_view path) { return path == "/" || path.starts_with("/web/"); }
 
 // The route for that path, and for the method too if there is one. Null if the path has none.
 const Route* FindRoute(std::string_view method, std::string_view path) {
@@ -147,6 +157,7 @@ HttpHeaders Api::Begin(HttpRequest& request) {
   request.record = std::make_shared<RequestRecord>(log_, request.method, path, route != nullptr ? route->path : "",
                                                    request.Header("x-request-id"));
   HttpHeaders headers = CorsHeaders(request, options_);
+  if (IsOfPage(path)) headers.merge(PageHeaders());
   if (options_.request_id_headers) headers["x-request-id"] = request.record->id();
   return headers;
 }
@@ -155,8 +166,8 @@ std::optional<HttpResponse> Api::Screen(const HttpRequest& request) {
   const std::vector<std::string>& keys = options_.api_keys;
   const std::string_view path = PathOf(request);
   if (const auto why = WhyForbidden(request, options_)) return Fail(path, {403, *why});
-  const bool is_open =
-      keys.empty() || path == "/health" || path == "/ping" || path == "/metrics" || IsPreflight(request);
+  const bool is_open = keys.empty() || path == "/health" || path == "/ping" || path == "/metrics" || IsOfPage(path) ||
+                       IsPreflight(request);
   if (is_open || HasKey(request, keys)) return std::nullopt;
   return Fail(path, {401, "The API key is missing or wrong"});
 }
@@ -169,8 +180,10 @@ HttpReply Api::Handle(const HttpRequest& request, const std::function<void()>& w
   }
 
   const Route* route = FindRoute(request.method, path);
-  if (route == nullptr) return Fail(path, {404, fmt::format("There is no route {}", request.path)});
+  const auto not_found = [&] { return Fail(path, {404, fmt::format("There is no route {}", request.path)}); };
+  if (route == nullptr) return not_found();
   if (route->method != request.method) return Fail(path, {405, fmt::format("{} takes only {}", path, route->method)});
+  if (IsOfPage(path)) return FindPageFile(path).value_or(not_found());
   const std::optional<std::string> obstacle = WhyNotReady();
   ServedModel* const model = model_;
   if (route->answer == nullptr) {

@@ -35,7 +35,9 @@ RequestRecord::~RequestRecord() {
   const Clock::duration took = Clock::now() - arrived_;
   log_->metrics.Observe(method_, route_, status_, Seconds(took));
   const LogOptions& options = log_->options;
-  if (options.requests && std::ranges::count(options.quiet_paths, path_) == 0) LogInfo("{}", Describe(took));
+  const bool is_poll = route_ == "/status" && (status_ == 200 || status_ == 503);  // An open page makes two a second.
+  if (options.requests && !is_poll && std::ranges::count(options.quiet_paths, path_) == 0)
+    LogInfo("{}", Describe(took));
 }
 
 void RequestRecord::SuggestId(std::string_view id) {

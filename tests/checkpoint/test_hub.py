@@ -163,6 +163,21 @@ def test_an_unusable_model_is_refused_before_its_weights(hub, user, change, name
     assert not {FIRST, SECOND} & set(hub.downloaded())
 
 
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (("--max-model-len", "4096", "--num-gpu-blocks-override", "1"), "does not fit"),
+        (("--max-model-len", "1M"), "--max-model-len is"),
+        (("-tp", "3", "--device-ids", "0,0,0"), "can run as -pp 3"),
+        (("--chat-template", "{% if %}"), "template"),
+        (("--override-generation-config", '{"a":1}'), "--override-generation-config"),
+    ],
+)
+def test_flags_and_fit_are_checked_before_the_weights(hub, user, flags, named):
+    assert named in user.fails(*flags)
+    assert not {FIRST, SECOND} & set(hub.downloaded())
+
+
 def test_a_mirror_with_shards_in_a_subfolder(hub, user):
     hub.mirror = True
     moved = "deep/a b#?.safetensors"

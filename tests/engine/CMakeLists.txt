@@ -6,7 +6,7 @@ winnow_test(engine
     diagnostics/doctor_test.cc diagnostics/step_benchmark_test.cc diagnostics/verification_test.cc
     executor/cache_gatherer_test.cc executor/offload_test.cc executor/page_swapper_test.cc
     executor/parallel_load_test.cc executor/pipeline_test.cc executor/splits_test.cc executor/tp_group_test.cc
-    plan/gpu_memory_test.cc plan/memory_plan_test.cc plan/partition_test.cc
+    plan/gpu_memory_test.cc plan/memory_plan_test.cc plan/partition_test.cc plan/speed_estimate_test.cc
     scheduler/chunk_sizer_test.cc scheduler/mixed_step_test.cc scheduler/prefix_cache_test.cc
     scheduler/scheduler_test.cc scheduler/turns_test.cc
     spec/draft_policy_test.cc spec/prompt_lookup_test.cc

@@ -15,6 +15,8 @@ function(winnow_fuzzer name)
   add_test(NAME ${name}_cases COMMAND ${name}_fuzz ${cases} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endfunction()
 
+winnow_fuzzer(cli winnow_cli_parsers)
+winnow_fuzzer(config winnow_model)
 winnow_fuzzer(jinja winnow_text)
 winnow_fuzzer(reply winnow_text)
 winnow_fuzzer(request winnow_server)

@@ -59,16 +59,28 @@ class Transfer {
 
 }  // namespace
 
+std::string BaseUrl(std::string url) {
+  for (const std::string_view end : {"/", "/v1"}) {
+    if (url.ends_with(end)) url.resize(url.size() - end.size());
+  }
+  return url;
+}
+
+CurlPtr<curl_slist, curl_slist_free_all> JsonHeaders(const std::optional<std::string>& api_key) {
+  // Without the second, a long prompt would wait for leave to be sent.
+  CurlPtr<curl_slist, curl_slist_free_all> headers(
+      curl_slist_append(curl_slist_append(nullptr, "Content-Type: application/json"), "Expect:"));
+  if (api_key) curl_slist_append(headers.get(), ("Authorization: Bearer " + *api_key).c_str());
+  return headers;
+}
+
 HttpClient::HttpClient(std::string base_url, std::optional<std::string> api_key, int patience)
     : base_url_(std::move(base_url)), api_key_(std::move(api_key)), patience_(patience) {
   RaiseOpenFileLimit();
 }
 
 void HttpClient::Send(std::span<Exchange> batch, size_t concurrency, const std::function<void(size_t)>& ended) const {
-  // Without the second, a long prompt would wait for leave to be sent.
-  const CurlPtr<curl_slist, curl_slist_free_all> headers(
-      curl_slist_append(curl_slist_append(nullptr, "Content-Type: application/json"), "Expect:"));
-  if (api_key_) curl_slist_append(headers.get(), ("Authorization: Bearer " + *api_key_).c_str());
+  const auto headers = JsonHeaders(api_key_);
   const CurlPtr<CURLM, curl_multi_cleanup> multi(curl_multi_init());
   std::map<CURL*, std::unique_ptr<Transfer>> open;
 

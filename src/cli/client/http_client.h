@@ -7,7 +7,14 @@
 #include <string>
 #include <vector>
 
+#include "base/curl.h"
+
 namespace winnow {
+
+// Without the /v1 or the slash that it may end in.
+std::string BaseUrl(std::string url);
+// The headers of a request with a JSON body.
+CurlPtr<curl_slist, curl_slist_free_all> JsonHeaders(const std::optional<std::string>& api_key);
 
 // One request and its response. Times are in seconds from the start of the batch.
 struct Exchange {

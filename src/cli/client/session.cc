@@ -114,10 +114,7 @@ void Session::Open() {
     throw Error("Cannot write the results to {}", result_file_.string());
   }
 
-  std::string url = base_url_.value_or(fmt::format("http://{}:{}", host_, port_));
-  for (const std::string_view end : {"/", "/v1"}) {
-    if (url.ends_with(end)) url.resize(url.size() - end.size());
-  }
+  const std::string url = BaseUrl(base_url_.value_or(fmt::format("http://{}:{}", host_, port_)));
   client_.emplace(url, Variable("OPENAI_API_KEY"), timeout_);
   const Json model = FindModel(client_->Get("/v1/models"), url, model_);
   model_ = JsonObject(model).Get<std::string>("id");

@@ -1,57 +1,113 @@
 #include <unistd.h>
+#include <nlohmann/json.hpp>
 
+#include <atomic>
+#include <csignal>
 #include <iostream>
 #include <memory>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
+#include "base/environment.h"
+#include "base/error.h"
 #include "base/log.h"
+#include "cli/client/remote_chat.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/console.h"
+#include "cli/terminal/line_editor.h"
 
 namespace winnow {
 namespace {
 
-// The next line that is not empty, or nothing at the end of the input.
-std::optional<std::string> ReadTurn() {
-  std::string line;
-  while (line.empty()) {
-    if (isatty(STDIN_FILENO) != 0) std::cerr << "> ";
-    if (!std::getline(std::cin, line)) return std::nullopt;
-    if (line.ends_with('\r')) line.pop_back();
-  }
-  return line;
-}
+constexpr const char* kChatHelp = R"(/clear   Forget the conversation
+/exit    End the chat, as Ctrl-D does
+/help    Show this
+Ctrl-C stops an answer, or drops what you have typed. The arrow keys recall earlier messages, and Ctrl-R searches them.
+)";
 
-// Models expect their earlier turns without the reasoning.
-std::string WithoutReasoning(const std::string& answer) {
-  constexpr std::string_view kEnd = "</think>";
-  const size_t end = answer.find(kEnd);
-  return end == std::string::npos ? answer : answer.substr(end + kEnd.size());
+std::atomic<bool> interrupted = false;  // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
+
+std::optional<std::string> ReadLine() {
+  std::string line;
+  if (!std::getline(std::cin, line)) return std::nullopt;
+  if (line.ends_with('\r')) line.pop_back();
+  return line;
 }
 
 class Chat : public Command {
  public:
-  void Declare(const Flags& flags) override { console_.Declare(flags); }
+  void Declare(const Flags& flags) override {
+    flags_ = flags;
+    flags.Value("--url", "URL", "Talk to a running server. MODEL is then its name there (the first that it lists)",
+                [this](const std::string& value) { url_ = value; });
+    flags.Value("--api-key", "KEY", "That server's ($OPENAI_API_KEY)",
+                [this](const std::string& value) { api_key_ = value; });
+    console_.Declare(flags);
+  }
 
   void Run() override {
-    console_.LoadModel();
-    LogInfo("Type a message on each line. Ctrl-D ends the chat");
-    std::vector<Message> conversation;
-    while (const std::optional<std::string> turn = ReadTurn()) {
-      conversation.push_back({"user", *turn});
-      conversation.push_back({"assistant", WithoutReasoning(console_.Reply(conversation))});
+    Connect();
+    std::optional<LineEditor> editor;
+    if (isatty(STDIN_FILENO) != 0) {
+      editor.emplace();
+      std::signal(SIGINT, [](int /*number*/) { interrupted = true; });
+      LogInfo("Type a message, or /help");
+    }
+    for (std::optional<std::string> turn; (turn = editor ? editor->Read() : ReadLine()) && turn != "/exit";) {
+      if (turn == "/help") {
+        fmt::print(stderr, "{}", kChatHelp);
+      } else if (turn == "/clear") {
+        conversation_.clear();
+        LogInfo("The conversation is forgotten");
+      } else if (!turn->empty()) {
+        Answer(*turn, /*goes_on=*/editor.has_value());
+      }
     }
   }
 
  private:
+  void Connect() {
+    if (!url_) {
+      if (api_key_) throw Error("--api-key goes only with --url");
+      return console_.LoadModel();
+    }
+    for (const std::string& flag : flags_.value().GivenElsewhere()) {
+      if (flag != "--model") throw Error("{} cannot go with --url, since the server has its own flags", flag);
+    }
+    remote_.emplace(*url_, api_key_ ? api_key_ : Variable("OPENAI_API_KEY"), console_.model_name());
+    LogInfo("Talking to {} at {}", remote_->model(), *url_);
+  }
+
+  // If it `goes_on` after an error, the conversation is as it was before the turn.
+  void Answer(const std::string& turn, bool goes_on) {
+    interrupted = false;
+    conversation_.push_back({"user", turn});
+    try {
+      conversation_.push_back({"assistant", remote_ ? remote_->Reply(console_.ChatRequest(conversation_), interrupted)
+                                                    : console_.Reply(conversation_, interrupted)});
+    } catch (const Error& error) {
+      if (!goes_on) throw;
+      conversation_.pop_back();
+      LogError("{}", error.what());
+    }
+  }
+
+  std::optional<Flags> flags_;
+  std::optional<std::string> url_;
+  std::optional<std::string> api_key_;
   Console console_;
+  std::optional<RemoteChat> remote_;
+  std::vector<Message> conversation_;
 };
 
 }  // namespace
 
-CommandEntry ChatCommand() { return {"chat", "Hold a conversation in the terminal", std::make_shared<Chat>()}; }
+CommandEntry ChatCommand() {
+  return {.name = "chat",
+          .summary = "Hold a conversation in the terminal",
+          .command = std::make_shared<Chat>(),
+          .examples = {"winnow chat HuggingFaceTB/SmolLM2-135M-Instruct", "winnow chat --url http://127.0.0.1:8000"}};
+}
 
 }  // namespace winnow

@@ -2,13 +2,14 @@
 
 #include <nlohmann/json.hpp>
 
-#include <atomic>
-#include <cstdio>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
 
 #include "base/error.h"
-#include "base/file.h"
 #include "cli/flags/model_flags.h"
 #include "cli/flags/values.h"
+#include "cli/terminal/answer_printer.h"
 #include "server/generation/generation.h"
 
 namespace winnow {
@@ -28,11 +29,9 @@ class Speedometer {
   }
 
   std::string Report(const Usage& usage) const {
-    std::string report = fmt::format("{} prompt tokens in {:.1f} ms; {} tokens", usage.prompt_tokens,
-                                     Seconds(first_ - start_) * 1e3, usage.completion_tokens);
-    if (const auto later = static_cast<double>(usage.completion_tokens - first_tokens_); later > 0) {
-      report += fmt::format(" at {:.1f} tokens/s", later / Seconds(last_ - first_));
-    }
+    const auto later = static_cast<double>(usage.completion_tokens - first_tokens_);
+    std::string report = DescribeSpeed(usage.prompt_tokens, Seconds(first_ - start_), usage.completion_tokens,
+                                       later > 0 ? later / Seconds(last_ - first_) : 0);
     const EngineStats after = engine_.Stats();
     if (const int64_t drafted = after.draft_tokens - before_.draft_tokens; drafted > 0) {
       const auto accepted = static_cast<double>(after.accepted_tokens - before_.accepted_tokens);
@@ -52,9 +51,12 @@ class Speedometer {
   int64_t first_tokens_ = 0;
 };
 
-void Print(std::string_view text) {
-  fmt::print("{}", text);
-  FlushStandardOutput();
+AnswerPiece PieceOf(const ChoiceEvent& event, bool is_parsed) {
+  AnswerPiece piece{.text = event.text, .content = is_parsed ? "" : event.text};
+  for (const ReplyPart& part : event.parts) {
+    (part.kind == ReplyPart::Kind::kReasoning ? piece.reasoning : piece.content) += part.text;
+  }
+  return piece;
 }
 
 }  // namespace
@@ -74,53 +76,71 @@ void Console::Declare(const Flags& flags) {
 }
 
 void Console::LoadModel() {
-  source_.Locate(options_);
   // With one answer at a time, room for more would only cost memory, and time to record graphs.
   if (!options_.engine.max_num_seqs) options_.engine.max_num_seqs = 1;
+  source_.Locate(options_);
   model_ = std::make_unique<ServedModel>(options_);
 }
 
-std::string Console::Reply(const std::vector<Message>& conversation) {
-  Json request;
+Json Console::SamplingFields() const {
+  Json fields = Json::object();
+  for (const auto& [name, value] : sampling_) fields[name] = value;
+  return fields;
+}
+
+Json Console::ChatRequest(const std::vector<Message>& conversation) const {
+  Json request = SamplingFields();
+  if (max_tokens_) request["max_tokens"] = *max_tokens_;
   Json& messages = request["messages"];
   if (system_) messages.push_back({{"role", "system"}, {"content", *system_}});
   for (const auto& [role, content] : conversation) messages.push_back({{"role", role}, {"content", content}});
-  return Generate(model_->EncodeChat(JsonObject(request)));
+  return request;
 }
 
-std::string Console::Continue(const std::string& text) {
-  if (system_) throw Error("--system needs the chat template, which --raw leaves out");
-  return Generate(model_->RequireTokenizer("--prompt").Encode(text, /*add_special_tokens=*/true));
-}
-
-std::string Console::Generate(std::vector<int32_t> prompt) {
-  Json fields = Json::object();
-  for (const auto& [name, value] : sampling_) fields[name] = value;
+std::string Console::Reply(const std::vector<Message>& conversation, const std::atomic<bool>& stop) {
+  const Json fields = ChatRequest(conversation);
   GenerationRequest request = ReadGenerationRequest(JsonObject(fields), *model_);
-  request.prompts.push_back(std::move(prompt));
+  request.prompts.push_back(model_->EncodeChat(JsonObject(fields)));
+  request.syntax = {.reasoning = model_->RequirePrompter().options().parse_reasoning.value_or(false)};
+  return Generate(std::move(request), stop);
+}
+
+void Console::Continue(const std::string& text) {
+  if (system_) throw Error("--system needs the chat template, which --raw leaves out");
+  const Json fields = SamplingFields();
+  GenerationRequest request = ReadGenerationRequest(JsonObject(fields), *model_);
+  request.prompts.push_back(model_->RequireTokenizer("--prompt").Encode(text, /*add_special_tokens=*/true));
+  Generate(std::move(request), /*stop=*/false);
+}
+
+std::string Console::Generate(GenerationRequest request, const std::atomic<bool>& stop) {
+  constexpr std::chrono::milliseconds kStopPeriod{50};  // A signal's handler cannot notify.
   request.settings.max_tokens = max_tokens_;
   request.stream = true;
+  const bool is_parsed = request.syntax.has_value();
 
   Speedometer speedometer(model_->engine());
-  std::atomic_flag woken;
-  Generation generation(*model_, std::move(request), [&woken] {
-    woken.test_and_set();
-    woken.notify_one();
+  std::mutex mutex;
+  std::condition_variable wake;
+  bool woken = false;
+  Generation generation(*model_, std::move(request), [&] {
+    const std::scoped_lock lock(mutex);
+    woken = true;
+    wake.notify_one();
   });
   generation.Start();
-  std::string answer;
-  while (!generation.finished()) {
-    woken.wait(false);
-    woken.clear();
-    while (const std::optional<ChoiceEvent> event = generation.Next()) {
+  AnswerPrinter printer;
+  while (!generation.finished() && !stop) {
+    if (const std::optional<ChoiceEvent> event = generation.Next()) {
       speedometer.Mark(generation.usage());
-      Print(event->text);
-      answer += event->text;
+      printer.Print(PieceOf(*event, is_parsed));
+    } else {
+      std::unique_lock lock(mutex);
+      wake.wait_for(lock, kStopPeriod, [&] { return std::exchange(woken, false); });
     }
   }
-  Print("\n");
-  fmt::print(stderr, "[{}]\n", speedometer.Report(generation.usage()));
-  return answer;
+  printer.End(generation.finished() ? speedometer.Report(generation.usage()) : "Stopped");
+  return printer.content();
 }
 
 }  // namespace winnow

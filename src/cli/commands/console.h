@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -9,6 +10,7 @@
 
 #include "cli/command.h"
 #include "cli/flags/model_source.h"
+#include "server/generation/generation_request.h"
 #include "server/generation/served_model.h"
 
 // What `generate` and `chat` share: they send the requests that the server would get, and print the answers.
@@ -24,12 +26,18 @@ class Console {
   void Declare(const Flags& flags);
   void LoadModel();
 
-  // These stream an answer to standard output, report its speed on standard error, and return its text.
-  std::string Reply(const std::vector<Message>& conversation);
-  std::string Continue(const std::string& text);
+  const std::string& model_name() const { return source_.model; }  // As it was given, if it was.
+  // The fields of a chat completion.
+  Json ChatRequest(const std::vector<Message>& conversation) const;
+
+  // These stream an answer to standard output until it ends or `stop` is set, and report its speed on standard error.
+  // The first returns it without its reasoning, as models expect their earlier turns.
+  std::string Reply(const std::vector<Message>& conversation, const std::atomic<bool>& stop = false);
+  void Continue(const std::string& text);
 
  private:
-  std::string Generate(std::vector<int32_t> prompt);
+  Json SamplingFields() const;
+  std::string Generate(GenerationRequest request, const std::atomic<bool>& stop);
 
   ModelSource source_;
   ServingOptions options_;

@@ -14,9 +14,11 @@
 #include "base/log.h"
 #include "checkpoint/safetensors.h"
 #include "cli/commands/commands.h"
+#include "cli/flags/gpus.h"
 #include "cli/flags/model_flags.h"
 #include "cli/flags/values.h"
 #include "engine/executor/ranks.h"
+#include "engine/plan/layouts.h"
 #include "engine/plan/memory_plan.h"
 #include "engine/plan/planner.h"
 
@@ -24,18 +26,6 @@ namespace winnow {
 namespace {
 
 constexpr int kDescribedCapability = 90;
-
-// The memory of each GPU of "8x64GiB", or of "2x80GiB,48GiB".
-std::vector<size_t> ParseGpus(std::string_view text) {
-  std::vector<size_t> gpus;
-  for (const std::string_view group : SplitList(text)) {
-    const size_t times = group.find('x');
-    const bool counted = times != std::string_view::npos;
-    const size_t bytes = ParseMemory(counted ? group.substr(times + 1) : group);
-    gpus.insert(gpus.end(), counted ? ParseInt(group.substr(0, times), 1, 1024) : 1, bytes);
-  }
-  return gpus;
-}
 
 bool HasWeights(const std::filesystem::path& folder, std::string_view prefix) {
   if (!exists(folder / kWeightIndex)) return exists(folder / kSingleWeightFile);
@@ -96,16 +86,33 @@ Json ToJson(const MemoryPlan& plan) {
           {"warnings", plan.warnings}};
 }
 
+Json ToJson(const Layout& layout) {
+  const Capacity& capacity = layout.plan.capacity;
+  const std::optional<SpeedEstimate>& speed = layout.speed;
+  return {{"flags", layout.Flags()},
+          {"tensor_parallel_size", capacity.shard.ranks},
+          {"pipeline_parallel_size", capacity.stages},
+          {"decode_context_parallel_size", capacity.shard.context_ranks},
+          {"max_model_len", capacity.context},
+          {"cache_tokens", layout.plan.CacheTokens()},
+          {"estimate", speed ? Json{{"one_request_tokens_per_s", speed->one_request},
+                                    {"requests", speed->requests},
+                                    {"many_requests_tokens_per_s", speed->many_requests}}
+                             : Json()}};
+}
+
 class Plan : public Command {
  public:
   void Declare(const Flags& flags) override {
-    flags.Value("--gpus", "NxSIZE", "Plan for idle GPUs such as 8x64GiB, of --cuda-capability or 9.0 (this machine)",
+    flags.Value("--gpus", "NxCARD", "Plan for idle GPUs: 8xH200, or 8x64GiB of --cuda-capability or 9.0 (this machine)",
                 [this](const std::string& value) { described_ = ParseGpus(value); });
+    flags.Switch("--compare", "List the layouts that fit all those GPUs, with their caches and estimated speeds",
+                 compares_);
     flags.Value("--host-memory", "SIZE", "That is free for offloading, such as 500GiB (this machine's)",
                 [this](const std::string& value) { host_memory_ = ParseMemory(value); });
     flags.Switch("--json", "Print one line of JSON", json_);
     DeclareModelFlags(flags, source_, options_);
-    DeclareServerFlags(flags.Under("Accepted, so that a line for serve can be planned"), server_, options_);
+    DeclareServerFlags(flags, server_, options_);
   }
 
   void Run() override {
@@ -116,6 +123,16 @@ class Plan : public Command {
                                 options.hf_overrides, options.draft_model);
     if (!has_weights) LogInfo("Planning from config.json alone. Where the weights' files differ from it, they decide");
 
+    compares_ ? Compare(checkpoint) : PlanOne(checkpoint);
+  }
+
+ private:
+  int Gpus() const {
+    return described_.empty() ? CountGpus() * server_.cluster.hosts : static_cast<int>(described_.size());
+  }
+
+  void PlanOne(const Checkpoint& checkpoint) {
+    const EngineOptions& options = options_.engine;
     MemoryPlan plan = PlanMemory(options, checkpoint, Seats());
     if (options.RankCount() == 1 && described_.size() > 1) {
       plan.warnings.push_back(fmt::format("Without -tp or -pp, one of the {} GPUs is used", described_.size()));
@@ -127,17 +144,42 @@ class Plan : public Command {
       fmt::print("{}\n", fmt::join(plan.Report(), "\n"));
       for (const std::string& warning : plan.warnings) fmt::print("Note     {}\n", warning);
       fmt::print("{}\n", plan.Verdict());
+      if (Gpus() > 1) fmt::print("--compare lists all the layouts that fit these {} GPUs.\n", Gpus());
     }
     if (!plan.Fits()) throw ReportedFailure();
   }
 
- private:
+  // If none fits, the plan of a pipeline says what would.
+  void Compare(const Checkpoint& checkpoint) {
+    EngineOptions& options = options_.engine;
+    const int gpus = options.device_ids.empty() ? Gpus() : static_cast<int>(options.device_ids.size());
+    if (gpus == 0 || options.device.kind == DeviceKind::kCpu)
+      throw Error("--compare needs GPUs. Describe some, as in --gpus 8xH200");
+    if (options.RankCount() > 1) LogInfo("--compare tries its own -tp, -pp and -dcp");
+    options.tensor_parallel_size = options.decode_context_parallel_size = 1;
+    options.pipeline_parallel_size = gpus;
+    const std::vector<Layout> layouts = CompareLayouts(checkpoint, {options, Seats()});
+    const MemoryPlan plan = layouts.empty() ? PlanMemory(options, checkpoint, Seats()) : layouts.front().plan;
+    if (json_) {
+      Json report = ToJson(plan);
+      report["layouts"] = Json::array();
+      for (const Layout& layout : layouts) report["layouts"].push_back(ToJson(layout));
+      fmt::print("{}\n", DumpJson(report));
+    } else if (layouts.empty()) {
+      fmt::print("No layout fits these GPUs. As a pipeline of {}:\n{}\n", gpus, plan.Verdict());
+    } else {
+      fmt::print("{}\n", fmt::join(ReportLayouts(layouts), "\n"));
+    }
+    if (layouts.empty()) throw ReportedFailure();
+  }
+
   // With --nnodes, all hosts are taken to be alike.
   std::vector<RankDevice> Seats() {
     std::vector<RankDevice> seats = SeatRanks(Devices());
     for (int rank = 0; RankDevice & seat : seats) {
       seat.host = rank++ * server_.cluster.hosts / static_cast<int>(seats.size());
       seat.host_memory = host_memory_.value_or(seat.host_memory);
+      seat.host_gpus = Gpus() / server_.cluster.hosts;
     }
     return seats;
   }
@@ -181,14 +223,18 @@ class Plan : public Command {
     if (id >= std::ssize(described_)) {
       throw Error("the ranks need GPU {}, but --gpus describes {}, numbered from 0", id, described_.size());
     }
-    return DescribeGpu(described_[id], options_.engine.CapabilityOf(id).value_or(kDescribedCapability));
+    const auto& [bytes, card] = described_[id];
+    const int capability = card != nullptr ? card->capability : kDescribedCapability;
+    return DescribeGpu(bytes, options_.engine.CapabilityOf(id).value_or(capability),
+                       std::string(card != nullptr ? card->name : ""));
   }
 
   ModelSource source_;
   ServingOptions options_;
   ServerOptions server_;
-  std::vector<size_t> described_;  // The memory of each GPU.
+  std::vector<DescribedCard> described_;
   std::optional<size_t> host_memory_;
+  bool compares_ = false;
   bool json_ = false;
   std::map<int, std::unique_ptr<DeviceSpec>> devices_;  // By id.
 };
@@ -196,7 +242,11 @@ class Plan : public Command {
 }  // namespace
 
 CommandEntry PlanCommand() {
-  return {"plan", "Show each rank's layers, memory and kernels, and whether they fit", std::make_shared<Plan>()};
+  return {.name = "plan",
+          .summary = "Show each rank's layers, memory and kernels, and whether they fit",
+          .command = std::make_shared<Plan>(),
+          .examples = {"winnow plan zai-org/GLM-5.2-FP8 --gpus 8xH200 --compare",
+                       "winnow plan MODEL -pp 4 --gpus 4xRTX3090 --cpu-offload-gb auto --host-memory 400GiB"}};
 }
 
 }  // namespace winnow

@@ -13,6 +13,7 @@
 #include "cli/flags/model_flags.h"
 #include "cli/flags/values.h"
 #include "cli/flags/vllm_flags.h"
+#include "cli/version.h"
 #include "comm/cluster.h"
 #include "server/api.h"
 #include "server/http/server.h"
@@ -42,8 +43,8 @@ void ReadStatsInterval(LogOptions& options) try {
 class Serve : public Command {
  public:
   void Declare(const Flags& flags) override {
-    DeclareServerFlags(flags, server_, options_);
     DeclareModelFlags(flags, source_, options_);
+    DeclareServerFlags(flags, server_, options_);
   }
 
   void Run() override {
@@ -90,7 +91,7 @@ class Serve : public Command {
     Supervisor supervisor(cluster.get());
     std::optional<Engine> engine;
     supervisor.Prepare([&] {
-      source_.Locate(options_.engine);
+      source_.LocateStages(options_.engine);
       engine.emplace(options_.engine);
     });
     supervisor.Follow();
@@ -104,7 +105,7 @@ class Serve : public Command {
       throw Error("Each host runs whole stages, so -pp must be a multiple of --nnodes {}, but is {}", options.hosts,
                   stages);
     }
-    options.version = WINNOW_VERSION;
+    options.version = VersionAndCommit();
     options.stall_timeout = options_.engine.stall_timeout.value_or(options.stall_timeout);
     auto cluster = std::make_unique<Cluster>(options);
     options_.engine.cluster = cluster.get();
@@ -119,7 +120,16 @@ class Serve : public Command {
 }  // namespace
 
 CommandEntry ServeCommand() {
-  return {"serve", "Serve a model over OpenAI's and Anthropic's APIs", std::make_shared<Serve>()};
+  return {
+      .name = "serve",
+      .summary = "Serve a model over OpenAI's and Anthropic's APIs, with a web page at /",
+      .command = std::make_shared<Serve>(),
+      .examples = {
+          R"(winnow serve zai-org/GLM-5.2-FP8 -tp 8 --speculative-config '{"method":"mtp","num_speculative_tokens":5}')",
+          "winnow serve MODEL -pp 8 --max-model-len 32K      # Cards without a fast link",
+          "winnow serve MODEL --cpu-offload-gb auto          # One GPU and much host memory",
+          "winnow serve MODEL --host 0.0.0.0 --api-key KEY   # For other machines",
+          "winnow plan MODEL --compare                       # Which layout suits this machine?"}};
 }
 
 }  // namespace winnow

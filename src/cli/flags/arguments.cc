@@ -6,7 +6,7 @@
 
 #include <algorithm>
 #include <iterator>
-#include <numeric>
+#include <optional>
 #include <regex>
 #include <string_view>
 #include <utility>
@@ -15,6 +15,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "cli/flags/suggestions.h"
 #include "cli/flags/values.h"
 
 namespace winnow {
@@ -34,20 +35,6 @@ struct Argument {
   }
 };
 
-// Insertions, deletions and replacements.
-size_t EditDistance(std::string_view from, std::string_view to) {
-  std::vector<size_t> row(to.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : from) {
-    size_t diagonal = row[0]++;
-    for (size_t i = 1; i < row.size(); ++i) {
-      const size_t replaced = diagonal + (letter == to[i - 1] ? 0 : 1);
-      diagonal = std::exchange(row[i], std::min({replaced, row[i] + 1, row[i - 1] + 1}));
-    }
-  }
-  return row.back();
-}
-
 const FlagTable::value_type& FindFlag(std::string name, const FlagTable& flags) {
   std::ranges::replace(name, '_', '-');
   if (const auto exact = flags.find(name); exact != flags.end()) return *exact;
@@ -57,12 +44,13 @@ const FlagTable::value_type& FindFlag(std::string name, const FlagTable& flags) 
     longer.push_back(flag->first);
   }
   if (longer.size() == 1) return *flags.lower_bound(name);
+  if (const auto advice = AdviceForLlamaCpp(name)) throw Error("'{}' is a flag of llama.cpp's. {}", name, *advice);
   if (!longer.empty()) throw Error("'{}' could be {}", name, fmt::join(longer, " or "));
 
-  const auto nearest =
-      std::ranges::min_element(flags, {}, [&](const auto& flag) { return EditDistance(name, flag.first); });
-  const bool is_typo = nearest != flags.end() && EditDistance(name, nearest->first) <= 1 + name.size() / 6;
-  throw Error("'{}' was not expected{}", name, is_typo ? fmt::format(". Did you mean {}?", nearest->first) : "");
+  std::vector<std::string> known;
+  for (const auto& [flag, arity] : flags) known.push_back(flag);
+  const std::optional<std::string> nearest = NearestWord(name, known);
+  throw Error("'{}' was not expected{}", name, nearest ? fmt::format(". Did you mean {}?", *nearest) : "");
 }
 
 std::string LongName(std::string_view name) {

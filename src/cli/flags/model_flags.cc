@@ -246,34 +246,36 @@ void DeclareModelFlags(const Flags& flags, ModelSource& source, ServingOptions& 
   DeclarePipeline(flags.Under("Device"), options.engine);
   DeclareCapacity(flags.Under("Engine"), options.engine);
   DeclareDataParallel(flags.Under("Device"), options.engine);
-  DeclareKvCacheFlags(flags.Under("Engine"), options.engine);
+  DeclareKvCacheFlags(flags.Under("KV cache"), options.engine);
   DeclareScheduling(flags.Under("Engine"), options.engine.scheduling);
   DeclareText(flags.Under("Text"), source, options);
-  DeclareOtherVllmFlags(flags.Under("Accepted, with no effect"));
+  DeclareOtherVllmFlags(flags);
 }
 
 void DeclareServerFlags(const Flags& flags, ServerOptions& server, ServingOptions& options) {
+  const Flags listening = flags.Under("Server");
   server.host = Variable("WINNOW_HOST").value_or("127.0.0.1");
-  flags.Value("--host", "ADDRESS", "Where to listen: 0.0.0.0 is everywhere ($WINNOW_HOST, or 127.0.0.1)",
-              [&](Text value) { server.host = value; });
-  flags.Value("--port", "N", fmt::format("0 takes any free one ({})", server.port),
-              [&](Text value) { server.port = ParseInt(value, 0, 65535); });
-  flags.List("--served-model-name", "NAME",
-             "Names that requests may use, or '*' for any; replies use the first (MODEL)", options.served_model_names);
+  listening.Value("--host", "ADDRESS", "Where to listen: 0.0.0.0 is everywhere ($WINNOW_HOST, or 127.0.0.1)",
+                  [&](Text value) { server.host = value; });
+  listening.Value("--port", "N", fmt::format("0 takes any free one ({})", server.port),
+                  [&](Text value) { server.port = ParseInt(value, 0, 65535); });
+  listening.List("--served-model-name", "NAME",
+                 "Names that requests may use, or '*' for any; replies use the first (MODEL)",
+                 options.served_model_names);
   DeclareProtocolFlags(flags, options);
-  flags.Value("--shutdown-timeout", "SECONDS",
-              fmt::format("For open requests to finish after a signal ({})", server.shutdown_timeout.count()),
-              [&](Text value) { server.shutdown_timeout = std::chrono::seconds(ParseInt(value, 0)); });
-  flags.Value("--idle-timeout", "SECONDS",
-              fmt::format("Hang up on a client that neither sends nor reads ({})", server.idle_timeout.count()),
-              [&](Text value) { server.idle_timeout = std::chrono::seconds(ParseInt(value, 1)); });
-  flags.Value("--sse-keep-alive-interval", "SECONDS",
-              fmt::format("A stream is silent for at most so long; 0 sends nothing ({})",
-                          server.sse_keep_alive_interval.count()),
-              [&](Text value) { server.sse_keep_alive_interval = std::chrono::seconds(ParseInt(value, 0)); });
-  DeclareKvEventsFlag(flags, server.host, options.engine);
-  DeclareTls(flags, server.tls);
-  DeclareHosts(flags, server);
+  listening.Value("--shutdown-timeout", "SECONDS",
+                  fmt::format("For open requests to finish after a signal ({})", server.shutdown_timeout.count()),
+                  [&](Text value) { server.shutdown_timeout = std::chrono::seconds(ParseInt(value, 0)); });
+  listening.Value("--idle-timeout", "SECONDS",
+                  fmt::format("Hang up on a client that neither sends nor reads ({})", server.idle_timeout.count()),
+                  [&](Text value) { server.idle_timeout = std::chrono::seconds(ParseInt(value, 1)); });
+  listening.Value("--sse-keep-alive-interval", "SECONDS",
+                  fmt::format("A stream is silent for at most so long; 0 sends nothing ({})",
+                              server.sse_keep_alive_interval.count()),
+                  [&](Text value) { server.sse_keep_alive_interval = std::chrono::seconds(ParseInt(value, 0)); });
+  DeclareKvEventsFlag(flags.Under("KV cache"), server.host, options.engine);
+  DeclareTls(flags.Under("TLS"), server.tls);
+  DeclareHosts(flags.Under("Several hosts"), server);
 }
 
 }  // namespace winnow

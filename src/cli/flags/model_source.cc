@@ -1,12 +1,15 @@
 #include "cli/flags/model_source.h"
 
 #include <functional>
+#include <utility>
+#include <vector>
 
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/locate.h"
+#include "engine/executor/ranks.h"
+#include "engine/plan/planner.h"
 #include "model/stage.h"
-#include "text/tokenizer.h"
 
 namespace winnow {
 namespace {
@@ -23,8 +26,21 @@ fs::path LocateFolder(const std::string& name, std::string_view role, const Loca
 struct Needs {
   bool weights = false;
   bool tokenizer = false;
-  std::function<void(const fs::path&)> check_text;  // Throws if the text's files, wherever they are, cannot be used.
+  std::function<void()> check;  // Throws to refuse the model before its weights are downloaded.
 };
+
+// By config.json alone. Other hosts are taken to be like this one.
+void RequireFit(const EngineOptions& options) {
+  const Checkpoint checkpoint(options.model, LoadFormat::kDummy, options.hf_overrides, options.draft_model);
+  const Ranks ranks = OpenRanks(options);
+  const std::vector<RankDevice> own = SeatRanks(ranks.hardware);
+  std::vector<RankDevice> seats;
+  for (size_t rank = 0; std::cmp_less(rank, options.RankCount()); ++rank) {
+    seats.emplace_back(own[rank % own.size()]).host = static_cast<int>(rank / own.size());
+  }
+  const MemoryPlan plan = PlanMemory(options, checkpoint, std::move(seats));
+  if (!plan.Fits()) throw Error("its weights were not downloaded. {}", plan.Verdict());
+}
 
 void LocateModels(const ModelSource& source, const Needs& needs, EngineOptions& options) {
   constexpr std::string_view kDraftRole = "The draft model";
@@ -35,7 +51,8 @@ void LocateModels(const ModelSource& source, const Needs& needs, EngineOptions& 
     const Stage runnable(
         Checkpoint(folder, LoadFormat::kDummy, options.hf_overrides, options.draft_model),
         {.drafts = DraftNeeds::Of(options.speculation.method, options.num_speculative_tokens).mtp_layer});
-    if (needs.check_text) needs.check_text(folder);
+    options.model = folder;
+    if (needs.check) needs.check();
   };
   options.model = LocateFolder(source.model, "MODEL",
                                {.revision = source.revision,
@@ -44,9 +61,10 @@ void LocateModels(const ModelSource& source, const Needs& needs, EngineOptions& 
                                 .tokenizer = needs.tokenizer,
                                 .weights = needs.weights,
                                 .check = check});
+  const ModelConfig config = ReadModelConfig(options.model, options.hf_overrides);  // Before other files are blamed.
   if (!source.draft_model || !needs.weights) return;
   draft.weights = true;
-  draft.tensor_prefix = DraftPrefix(ReadModelConfig(options.model, options.hf_overrides));
+  draft.tensor_prefix = DraftPrefix(config);
   options.draft_model = LocateFolder(*source.draft_model, kDraftRole, draft);
 }
 
@@ -59,6 +77,11 @@ void RequireModel(const ModelSource& source) {
 void ModelSource::Locate(EngineOptions& options) const {
   RequireModel(*this);
   LocateModels(*this, {.weights = !options.dummy_weights}, options);
+}
+
+void ModelSource::LocateStages(EngineOptions& options) const {
+  RequireModel(*this);
+  LocateModels(*this, {.weights = !options.dummy_weights, .check = [&] { RequireFit(options); }}, options);
 }
 
 void ModelSource::LocateConfigs(EngineOptions& options) const {
@@ -74,10 +97,11 @@ void ModelSource::Locate(ServingOptions& options) const {
     options.tokenizer = winnow::Locate(
         tokenizer.value_or(model), {.revision = tokenizer_revision, .download_dir = download_dir, .tokenizer = true});
   }
-  const auto check_text = [&](const fs::path& folder) {
-    if (has_text) const Tokenizer readable(options.tokenizer.value_or(folder));
+  const auto check = [&] {
+    ServedModel::CheckText(options);
+    RequireFit(options.engine);
   };
-  LocateModels(*this, {!options.engine.dummy_weights, has_text && !options.tokenizer, check_text}, options.engine);
+  LocateModels(*this, {!options.engine.dummy_weights, has_text && !options.tokenizer, check}, options.engine);
 }
 
 }  // namespace winnow

@@ -21,6 +21,8 @@ struct ModelSource {
 
   // These fill in the options' folders, and download what those options will read. They throw Error.
   void Locate(EngineOptions& options) const;
+  // These two download no weight unless the model will fit this machine.
+  void LocateStages(EngineOptions& options) const;
   void Locate(ServingOptions& options) const;
   void LocateConfigs(EngineOptions& options) const;  // Downloads no weight.
 };

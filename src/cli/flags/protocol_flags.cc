@@ -56,7 +56,7 @@ std::vector<std::string> ParseStrings(Text text) {
 
 void DeclareAccess(const Flags& flags, ApiOptions& options) {
   if (const auto key = VariableEvenIfEmpty("VLLM_API_KEY")) options.api_keys = {*key};
-  flags.List("--api-key", "KEY", "All routes but /health, /ping and /metrics need one ($VLLM_API_KEY)",
+  flags.List("--api-key", "KEY", "All but the page, /health, /ping and /metrics need one ($VLLM_API_KEY)",
              options.api_keys);
   const auto list = [&](const char* name, const char* help, auto& values) {
     flags.Value(name, "JSON", help, [&values](Text value) { values = ParseStrings(value); });
@@ -116,13 +116,13 @@ void CheckReasoningConfig(Text text) {
 }  // namespace
 
 void DeclareProtocolFlags(const Flags& flags, ServingOptions& options) {
-  DeclarePrompt(flags, options.chat);
-  DeclareReply(flags, options.chat);
-  DeclareAccess(flags, options.api);
-  DeclareExtras(flags, options.api);
-  DeclareLog(flags, options.api.log);
-  flags.Value("--reasoning-config", "JSON", "Only with the marks <think> and </think>, which are always used",
-              CheckReasoningConfig);
+  DeclarePrompt(flags.Under("Text"), options.chat);
+  DeclareReply(flags.Under("Replies"), options.chat);
+  DeclareAccess(flags.Under("Access"), options.api);
+  DeclareExtras(flags.Under("Replies"), options.api);
+  DeclareLog(flags.Under("Log"), options.api.log);
+  flags.Under("Replies").Value("--reasoning-config", "JSON",
+                               "Only with the marks <think> and </think>, which are always used", CheckReasoningConfig);
 }
 
 }  // namespace winnow

@@ -65,13 +65,13 @@ std::string GenerationName(int capability) {
 
 }  // namespace cuda
 
-std::unique_ptr<DeviceSpec> DescribeGpu(size_t bytes, int capability) {
+std::unique_ptr<DeviceSpec> DescribeGpu(size_t bytes, int capability, std::string name) {
   const auto* later = std::ranges::upper_bound(cuda::kCards, capability, {}, &cuda::Card::capability);
   if (later == cuda::kCards.begin()) throw Error("--cuda-capability must be at least 8.0, which is Ampere's");
   const cuda::Card& card = *std::prev(later);
   const cuda::Gpu real = {capability, card.multiprocessors, std::numeric_limits<size_t>::max()};
-  return std::make_unique<cuda::DescribedGpu>(fmt::format("{}-class GPU of {}", card.name, Bytes(bytes)),
-                                              cuda::DispatchAs(real, capability), bytes);
+  if (name.empty()) name = fmt::format("{}-class GPU of {}", card.name, Bytes(bytes));
+  return std::make_unique<cuda::DescribedGpu>(std::move(name), cuda::DispatchAs(real, capability), bytes);
 }
 
 }  // namespace winnow

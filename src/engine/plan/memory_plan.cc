@@ -6,32 +6,19 @@
 #include <set>
 #include <utility>
 
+#include "base/table.h"
 #include "base/units.h"
+#include "engine/plan/layouts.h"
 #include "engine/plan/planner.h"
 #include "engine/plan/remedies.h"
 
 namespace winnow {
 namespace {
 
-using Row = std::vector<std::string>;
-
-// Each column is as wide as its widest cell. The last is text, and the others are aligned to the right.
-void AppendTable(const std::vector<Row>& rows, std::vector<std::string>& lines) {
-  std::vector<size_t> widths(rows.front().size() - 1);
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < widths.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  for (const Row& row : rows) {
-    std::string& line = lines.emplace_back();
-    for (size_t i = 0; i < widths.size(); ++i) line += fmt::format("{:>{}}  ", row[i], widths[i]);
-    line += row.back();
-  }
-}
-
 std::string BytesOrDash(size_t bytes) { return bytes > 0 ? Bytes(bytes) : "-"; }
 
-std::vector<Row> MemoryTable(const std::vector<RankPlan>& ranks) {
-  std::vector<Row> rows = {
+std::vector<TableRow> MemoryTable(const std::vector<RankPlan>& ranks) {
+  std::vector<TableRow> rows = {
       {"Rank", "Layers", "Weights", "Draft", "Cache", "Workspace", "Graphs", "Driver", "Total", "Budget", "Device"}};
   for (const RankPlan& rank : ranks) {
     rows.push_back({std::to_string(rows.size() - 1), fmt::format("{}-{}", rank.layers.begin, rank.layers.end - 1),
@@ -42,8 +29,8 @@ std::vector<Row> MemoryTable(const std::vector<RankPlan>& ranks) {
   return rows;
 }
 
-std::vector<Row> OffloadTable(const std::vector<RankPlan>& ranks) {
-  std::vector<Row> rows = {{"Rank", "Offloaded layers", "Host memory", "Expert cache", "Share cached"}};
+std::vector<TableRow> OffloadTable(const std::vector<RankPlan>& ranks) {
+  std::vector<TableRow> rows = {{"Rank", "Offloaded layers", "Host memory", "Expert cache", "Share cached"}};
   for (const RankPlan& rank : ranks) {
     rows.push_back({std::to_string(rows.size() - 1), std::to_string(rank.offloaded_layers),
                     BytesOrDash(rank.host_experts + rank.host_workspace), BytesOrDash(rank.expert_cache),
@@ -52,8 +39,8 @@ std::vector<Row> OffloadTable(const std::vector<RankPlan>& ranks) {
   return rows;
 }
 
-std::vector<Row> KernelTable(const std::vector<RankPlan>& ranks) {
-  std::vector<Row> rows = {{"Rank", "Matrix kernels, and the weights that each multiplies"}};
+std::vector<TableRow> KernelTable(const std::vector<RankPlan>& ranks) {
+  std::vector<TableRow> rows = {{"Rank", "Matrix kernels, and the weights that each multiplies"}};
   for (const RankPlan& rank : ranks) {
     std::vector<std::string> kernels;
     kernels.reserve(rank.matrix_kernels.size());
@@ -130,6 +117,7 @@ MemoryPlan PlanMemory(const EngineOptions& options, const Checkpoint& checkpoint
 MemoryPlan PlanMemory(const EngineOptions& options, const Checkpoint& checkpoint,
                       std::vector<RankDevice> rank_devices) {
   ValidateOptions(options);
+  RequireDivisible(checkpoint, options);
   Planner planner(checkpoint);
   const Setup setup{.options = options, .rank_devices = std::move(rank_devices)};
   MemoryPlan plan = planner.Plan(setup);

@@ -213,7 +213,8 @@ std::vector<RankDevice> SeatRanks(std::span<const DeviceSpec* const> devices) {
                             {.total = whole.total / ranks, .free = whole.free / ranks, .driver = whole.driver / ranks},
                             ShareDevices(devices),
                             /*host=*/0,
-                            host_memory});
+                            host_memory,
+                            device->IsGpu() ? CountGpus() : 0});
   }
   return rank_devices;
 }

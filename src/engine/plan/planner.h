@@ -25,6 +25,7 @@ struct RankDevice {
   bool shared = false;  // Some ranks, if not this one, share a device.
   int host = 0;
   size_t host_memory = 0;  // That is free there.
+  int host_gpus = 0;       // All that it has, used or not.
 };
 std::vector<RankDevice> SeatRanks(std::span<const DeviceSpec* const> devices);
 

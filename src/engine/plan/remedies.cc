@@ -115,9 +115,10 @@ std::vector<Adjustment> Flags(const Architecture& config, const Setup& setup, co
   };
 }
 
-// The new GPUs are like the last one.
-Adjustment MoreGpus(int stages, int layers) {
-  return {layers - stages, [=](Setup& setup, int step) {
+// From `fewest` stages up to `most`. The new GPUs are like the last one.
+Adjustment MoreGpus(int fewest, int most) {
+  const int stages = fewest - 1;
+  return {most - stages, [=](Setup& setup, int step) {
             setup.rank_devices.resize(static_cast<size_t>(stages + step) * setup.options.tensor_parallel_size,
                                       setup.rank_devices.back());
             const bool was_split = std::exchange(setup.options.layer_partition, {}).has_value();
@@ -194,7 +195,12 @@ std::vector<Remedy> FindRemedies(Planner& planner, Setup setup, const MemoryPlan
   if (remedies.empty()) attempt(flags);
 
   const bool on_gpu = setup.rank_devices.front().device->IsGpu();
-  if (on_gpu) attempt({MoreGpus(setup.Stages(), planner.layers())});
+  if (on_gpu) {
+    // If there are GPUs to spare, all of them give the most cache.
+    const RankDevice& last = setup.rank_devices.back();
+    const int owned = last.host_gpus * (last.host + 1) / setup.options.tensor_parallel_size;
+    attempt({MoreGpus(std::max(setup.Stages() + 1, std::min(owned, planner.layers())), planner.layers())});
+  }
   attempt({MoreMemory(failed, on_gpu)});
   if (on_gpu) {
     const auto offload = [](Setup& s) { s.options.offload.automatic = true; };

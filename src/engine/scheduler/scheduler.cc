@@ -47,7 +47,7 @@ Scheduler::Scheduler(const Capacity& capacity, const SpeculationOptions& specula
       cache_(capacity),
       free_slots_(capacity.slots),
       owners_(capacity.slots),
-      stats_(capacity.drafts) {
+      stats_(capacity.drafts, capacity.stages) {
   WINNOW_CHECK(capacity.rows >= capacity.Samples() && capacity.pages >= capacity.ContextPages());
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
@@ -91,6 +91,8 @@ std::optional<Step> Scheduler::Plan() {
     Merge(step, std::move(chunks));
   }
   PlanBackgroundSwaps(held_chunks_ ? *held_chunks_ : step);
+  stats_.OnStepStart();
+  if (held_chunks_) stats_.OnStepStart();
   ++in_flight_.all;
   in_flight_.with_prefill += (held_chunks_ ? 1 : 0) + (step.IsDecodeOnly() ? 0 : 1);
   return step;

@@ -66,6 +66,7 @@ class Scheduler {
   void Absorb(const Step& step, std::vector<Outcome> outcomes);
   void Retire(const Step& step);
   void Observe(const Timing& timing) {
+    stats_.OnTiming(timing);
     chunk_sizer_.Observe(timing);
     if (timing.prefill_position < 0) policy_.Observe(timing);
   }

@@ -90,6 +90,12 @@ EngineOptions WithEosToken(const ServingOptions& options, const Tokenizer* token
 
 }  // namespace
 
+void ServedModel::CheckText(const ServingOptions& options) {
+  Overridden(LoadDefaults(options), options.override_generation_config);
+  const std::optional<Tokenizer> tokenizer = LoadTokenizer(options);
+  LoadPrompter(options, tokenizer ? &*tokenizer : nullptr);
+}
+
 bool ServedModel::IsNamed(const std::string& name) const {
   return takes_any_name_ || std::ranges::count(names_, name) > 0;
 }

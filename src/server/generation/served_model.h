@@ -41,6 +41,8 @@ class ServedModel {
  public:
   // Throws Error. The weights load last, so that a mistake elsewhere is reported at once.
   explicit ServedModel(const ServingOptions& options);
+  // Throws what that would before it came to the engine.
+  static void CheckText(const ServingOptions& options);
 
   const std::vector<std::string>& names() const { return names_; }  // Replies use the first.
   bool IsNamed(const std::string& name) const;

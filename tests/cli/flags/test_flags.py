@@ -354,7 +354,7 @@ GUIDE = (ROOT / "docs/vllm.md").read_text(encoding="utf-8")
 def test_the_guide_has_every_flag_of_serve():
     source = (ROOT / "src/cli/flags/vllm_flags.cc").read_text(encoding="utf-8")
     refused = " ".join(re.findall(r'"([a-z\d=*|_ -]+)"', source.partition("kRefused[]")[2].partition("};")[0]))
-    listed = re.findall(r"^  --(?:\[no-\])?([\w-]+)", winnow("serve", "--help").stdout, re.MULTILINE)
+    listed = re.findall(r"^  --(?:\[no-\])?([\w-]+)", winnow("serve", "--help=all").stdout, re.MULTILINE)
     flags = {*listed, *re.findall(r"([a-z-]+)\S*", refused)}
     assert len(flags) > 100
     assert flags - set(re.findall(r"`--([\w-]+)", GUIDE)) == set()
