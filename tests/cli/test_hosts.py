@@ -101,8 +101,6 @@ def deployment(request, tmp_path_factory):
         layout |= {"model": tmp_path_factory.mktemp("model"), "stages": 2 if request.param == "glm" else 1}
         (layout["model"] / "config.json").write_text(json.dumps(config))
         flags += ("--load-format", "dummy", "--tokenizer", MODEL)
-    if request.param == "flash":
-        layout["model"] = request.getfixturevalue("flash")
     plain = f"-tp {layout['group']} --device-ids {','.join('0' * layout['group'])} --enforce-eager"
     with Server(tmp_path_factory.mktemp("server"), layout["model"], *flags, *plain.split()) as server:
         replies = [server.complete(**body) for body in (HOT, *CROWD)]

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <functional>
 #include <limits>
+#include <numeric>
 
 #include "device/largest.h"
 #include "device/test_matrix.h"
@@ -101,6 +102,53 @@ class KeySelection : public DeviceTest {
   }
 };
 WINNOW_TEST_ON_EACH_DEVICE(KeySelection);
+
+// Only the unfinished pool's keys are not zero, and each has a channel of its own. Zero queries weigh all keys alike.
+TEST_P(KeySelection, AnUnfinishedPoolIsAttendedToBesidesTheTopK) {
+  constexpr int kTopK = 2048;
+  constexpr int kWhole = 2400;
+  constexpr int kStride = RoundUp(kWhole + kIndexPool, kPageTokens);
+  const int heads = device().IsGpu() ? 64 : 1;
+  std::vector<Bf16> keys(size_t{kStride} * kKeyDim);
+  for (int i = 0; i < kIndexPool; ++i) keys[(kWhole + i) * kKeyDim + i] = ToBf16(1);
+  Ints pages(kStride / kPageTokens);
+  std::iota(pages.begin(), pages.end(), 0);
+  const Array cache(device(), keys);
+  const Array table(device(), pages);
+
+  for (const int count : {kIndexPool, kMaxExactRows + 4}) {
+    Workload workload = kSmallWorkload;
+    workload.rows = count;
+    workload.heads = heads;
+    workload.index_top_k = SelectionWidth(kTopK, kIndexPool);
+    device().ReserveWorkspace(workload);
+    Ints positions(count);
+    std::iota(positions.begin(), positions.end(), kWhole + kIndexPool - 1 - count);
+    const RowArrays rows(device(), Ints(count, 0), positions);
+    const Array scores(device(), Floats(size_t{kStride} * count));
+    const Array<int32_t> selection(device(), size_t{1} * count * workload.index_top_k, "the selection");
+    const Array queries(device(), std::vector<Bf16>(size_t{kKeyDim} * count * heads));
+    const Array<Bf16> sums(device(), size_t{kLatentDim} * count * heads, "the sums");
+    device().Run(SelectKeysOp{rows.view(), scores.data(), kStride, kTopK, selection.data(), {}, {}, kIndexPool});
+    device().Run(MlaOp{.rows = rows.view(),
+                       .heads = heads,
+                       .queries = queries.data(),
+                       .selection = selection.data(),
+                       .top_k = workload.index_top_k,
+                       .cache = {reinterpret_cast<std::byte*>(cache.data())},
+                       .page_table = {table.data(), static_cast<int>(pages.size())},
+                       .scale = 1,
+                       .out = sums.data()});
+    const std::vector<Bf16> actual = sums.Read();
+    for (int tail = 0; tail < kIndexPool; ++tail) {
+      const Bf16* const sum = &actual[size_t{kLatentDim} * heads * (count - kIndexPool + tail)];
+      for (int i = 0; i < kIndexPool; ++i) {
+        EXPECT_NEAR(ToFloat(sum[i]) * (kTopK + tail), i < tail ? 1 : 0, 0.01)
+            << count << " rows, key " << i << " of " << tail;
+      }
+    }
+  }
+}
 
 TEST_P(KeySelection, IsExactOnNearlyEqualScores) {
   ExpectExact(

@@ -69,6 +69,11 @@ def test_the_fp8_release_names_its_exclusions_without_the_language_model(tmp_pat
     assert with_exclusions(short) == with_exclusions(names) != with_exclusions([])
 
 
+def test_indexer_types_has_entries_for_recurrent_layers_too(flash):
+    listed = score(flash, EXACT_ROWS, overrides={"indexer_types": ["full"] * CONFIG["num_hidden_layers"]})
+    assert listed == score(flash, EXACT_ROWS)
+
+
 @pytest.mark.skipif(os.environ.get("WINNOW_TWIN") != "full", reason="needs a GPU, and WINNOW_TWIN=full")
 def test_layers_at_the_true_sizes_match_transformers(tmp_path):
     config, reference = flash_at_true_sizes(), read_json(ROOT / "tests/data/flash_true_sizes.json")
@@ -117,7 +122,6 @@ SETTINGS = {
     "3 drafts": drafts(3),
     "7 drafts": drafts(7),
     "waves": (*drafts(3), *stages(4), "--max-num-seqs", "1"),
-    "3 stages": (*drafts(3), *stages(3)),
     "no waves": (*drafts(3, waves=False), *stages(2)),
     "preemption": (*drafts(3), "--num-gpu-blocks-override", "2", "--block-size", "64"),
 }

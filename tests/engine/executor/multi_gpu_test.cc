@@ -5,11 +5,13 @@
 #include <gmock/gmock.h>
 #include <sched.h>
 #include <unistd.h>
+#include <nlohmann/json.hpp>
 
 #include <cstdlib>
 #include <thread>
 
 #include "base/error.h"
+#include "base/file.h"
 #include "comm/group_tester.h"
 #include "device/cuda/emulator/machine.h"
 #include "engine/diagnostics/doctor.h"
@@ -84,6 +86,27 @@ TEST_F(MultiGpu, StagesWithDraftsChangeNoBit) {
   EngineOptions pipeline = Options(1, 2, 2);
   pipeline.device_ids = {5, 2};
   ExpectSameResults(Answers(pipeline), Answers(Options(1, 1)));
+}
+
+// The prompt is long enough for chunks, and its second use starts from a snapshot among them.
+TEST_F(MultiGpu, ARecurrentModelMatchesTheCpu) {
+  const TempFolder folder;
+  folder.Write("config.json", nlohmann::json::parse(ReadTextFile("tests/data/random_models.json")).at("flash").dump());
+  const auto logprobs = [&](DeviceKind kind) {
+    EngineOptions options = Options(1, 2);
+    options.device.kind = kind;
+    options.model = folder.path();
+    options.dummy_weights = true;
+    options.hf_overrides = R"({"num_hidden_layers": 2, "index_topk": 512})";
+    options.max_model_len = options.max_num_batched_tokens = 272;
+    options.enable_prefix_caching = true;
+    options.enforce_eager = true;
+    Engine engine(options);
+    const std::vector<Completion> answers = GenerateInTurn(engine, std::vector(2, Seeded(NoisyPrompt(0, 270), {}, 1)));
+    EXPECT_EQ(answers[1].updates.back().cached_tokens, 256);
+    return std::array{answers[0].logprobs.at(0).chosen.logprob, answers[1].logprobs.at(0).chosen.logprob};
+  };
+  EXPECT_THAT(logprobs(DeviceKind::kCuda), testing::Pointwise(testing::FloatNear(0.03F), logprobs(DeviceKind::kCpu)));
 }
 
 TEST_F(MultiGpu, AnyThreadMayEndTheEngine) {

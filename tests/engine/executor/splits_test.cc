@@ -177,6 +177,7 @@ INSTANTIATE_TEST_SUITE_P(, Splits,
 TEST_P(Splits, OfTheTinyModel) { ExpectThePlainestResults(Tiny(), EveryPartition(4)); }
 TEST_P(Splits, OfDeepSeek) { ExpectThePlainestResults(Random("deepseek"), EveryPartition(3)); }
 TEST_P(Splits, OfMimo) { ExpectThePlainestResults(Random("mimo"), EveryPartition(2)); }
+TEST_P(Splits, OfFlash) { ExpectThePlainestResults(Random("flash"), EveryPartition(3)); }
 
 TEST_P(Splits, WithLookupDrafts) {
   for (const DraftMethod method : {DraftMethod::kNgram, DraftMethod::kMtp}) {

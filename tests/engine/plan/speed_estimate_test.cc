@@ -37,8 +37,7 @@ TEST(SpeedEstimate, IsNearWhatWasMeasured) {
     const Checkpoint checkpoint(std::filesystem::path("bench") / step.model, LoadFormat::kDummy);
     const double seconds = EstimateStepSeconds(checkpoint, {.layers = step.layers, .shard = step.shard},
                                                *FindCard(step.card), step.sequences, SpeedEstimate::kContext);
-    std::cout << seconds * 1e3 / step.milliseconds << " ";
-    EXPECT_NEAR(seconds * 1e3 / step.milliseconds, 1, 0.2) << step.model << ", measured at " << step.milliseconds;
+    EXPECT_NEAR(seconds * 1e3 / step.milliseconds, 1, 0.17) << step.model << ", measured at " << step.milliseconds;
   }
 }
 

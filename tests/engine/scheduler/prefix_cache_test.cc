@@ -85,8 +85,12 @@ TEST_P(PrefixCache, AHitGivesTheColdOutputAndDrafts) {
 // DeepSeek's and MiMo's later draft steps write cache rows, and MiMo's cache is not latent.
 TEST_P(PrefixCache, HoldsForEveryModelInStagesAndShards) {
   const auto models = nlohmann::json::parse(ReadTextFile("tests/data/random_models.json"));
-  for (const auto& [name, stages, shards] :
-       {std::tuple{"glm", 3, 1}, {"deepseek", 1, 1}, {"deepseek", 2, 2}, {"mimo", 1, 1}, {"mimo", 2, 2}}) {
+  for (const auto& [name, stages, shards] : {std::tuple{"glm", 3, 1},
+                                             {"deepseek", 1, 1},
+                                             {"deepseek", 2, 2},
+                                             {"mimo", 1, 1},
+                                             {"mimo", 2, 2},
+                                             {"flash", 3, 2}}) {
     SCOPED_TRACE(testing::Message() << name << " -pp " << stages << " -tp " << shards);
     const TempFolder folder;
     nlohmann::json config = models.at(name);

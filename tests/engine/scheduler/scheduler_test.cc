@@ -64,7 +64,7 @@ class Simulation {
 
   Capacity DrawCapacity() {
     Capacity capacity{.slots = Draw(1, 6), .context = Draw(70, 200), .drafts = Draw(0, 5), .stages = stages_};
-    if (recurrent_ && Draw(0, 7) == 0) capacity.drafts = 40;  // Chains in flight then span several pages.
+    if (recurrent_ && Draw(0, 3) == 0) capacity.drafts = 40;  // Chains in flight then span several pages.
     capacity.chain = 1 + capacity.drafts;
     capacity.rows = capacity.Samples() + (Draw(0, 1) == 0 ? Draw(0, 5) : Draw(0, 150));
     if (!recurrent_ && Draw(0, 5) == 0) capacity.shard = {.ranks = 2, .context_ranks = 2};

@@ -168,7 +168,10 @@ class SimulatedDevice {
     return outcome;
   }
 
-  int32_t Guess(const Tokens& text) { return (NextToken(text) + (random_() % 5 == 0 ? 1 : 0)) % kSimulatedVocabulary; }
+  // One in five is wrong, or fewer where chains are long.
+  int32_t Guess(const Tokens& text) {
+    return (NextToken(text) + (random_() % std::max(5, capacity_.drafts) == 0 ? 1 : 0)) % kSimulatedVocabulary;
+  }
 
   Outcome RunChunk(const Slot& slot, const Entry& entry) {
     Outcome outcome;

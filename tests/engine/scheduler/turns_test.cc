@@ -332,6 +332,20 @@ TEST_F(Snapshots, AreFoundInHostMemory) {
   }
 }
 
+TEST(SnapshotCache, ASlotGetsOnlyTheStateThatWasLastAskedFor) {
+  SnapshotCache cache({.slots = 1, .snapshots = 2, .host_snapshots = 2});
+  for (const Prefix prefix : {1, 2, 3}) {
+    cache.Publish(cache.Take().value(), prefix);
+    cache.BeginStep();
+  }
+  cache.Restore(3, 0);
+  cache.Restore(1, 0);  // From host memory, which a step does first.
+  SlotChanges changes;
+  cache.TakeCopies(changes);
+  EXPECT_THAT(changes.restores, IsEmpty());
+  EXPECT_EQ(changes.state_swaps.awaited.back().page, 0);
+}
+
 TEST_F(Snapshots, APromptWhosePagesVanishAsItLoadsThemStartsAgain) {
   Capacity capacity = Recurrent(8);
   capacity.context = 640;

@@ -156,7 +156,7 @@ __device__ void Update(const StreamUpdate& weights, uint4 output, uint4 (&stream
 
 // The logits and the streams were there before the sublayer began, so Sinkhorn's iteration overlaps its last kernel.
 __global__ __launch_bounds__(kStreamThreads, 2) void UpdateStreamsKernel(const __grid_constant__ UpdateStreamsOp op) {
-  __shared__ __align__(16) StreamUpdate updates[kStreamTileRows];
+  alignas(16) __shared__ StreamUpdate updates[kStreamTileRows];
   const int last_row = op.rows.count - 1;
   const StreamWriter writer(op.streams, op.rows.count, op.next_mix);
   for (int first = blockIdx.x * kStreamTileRows; first <= last_row; first += gridDim.x * kStreamTileRows) {

@@ -128,7 +128,7 @@ __device__ void Invert(const float (&overlaps)[kTokens][kTokens], float beta, Kd
 // A block is one warp, and the grid is [heads, runs of kTokens rows].
 __global__ __launch_bounds__(kWarpSize) void PrepareKdaChunksKernel(const __grid_constant__ ChunkedParams params) {
   __shared__ KdaChunk chunk;
-  __shared__ __align__(16) float overlaps[kTokens][kTokens];
+  alignas(16) __shared__ float overlaps[kTokens][kTokens];
   AwaitPredecessor();
   const KdaOp& op = params.op;
   const int head = blockIdx.x;
