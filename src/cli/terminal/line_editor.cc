@@ -75,7 +75,10 @@ std::optional<std::string> LineEditor::Read() {
   const char* const line = el_gets(editor_.get(), &count);
   BracketPastes(false);
   std::fflush(stdout);
-  if (line == nullptr) return std::nullopt;
+  if (line == nullptr) {
+    std::fputc('\n', stderr);
+    return std::nullopt;
+  }
   std::string turn = line;
   turn.erase(turn.find_last_not_of('\n') + 1);
   HistEvent event{};

@@ -167,7 +167,8 @@ async function answer() {
 export function startChat() {
   const settings = JSON.parse(sessionStorage.getItem("settings") ?? "{}");
   for (const field of fields) field.value = settings[field.name] ?? "";
-  addEventListener("pagehide", () => {
+  // It is the last event that a phone's browser is sure to send.
+  document.addEventListener("visibilitychange", () => {
     sessionStorage.setItem("settings", JSON.stringify(Object.fromEntries(new FormData(form))));
     sessionStorage.setItem("turns", JSON.stringify(turns));
   });

@@ -106,6 +106,7 @@ class SimulatedDevice {
     if (capacity_.snapshots == 0) return;
     EXPECT_FALSE(busy_states_.contains(entry.slot));
     Tokens& state = states_.at(entry.slot);
+    EXPECT_TRUE(position == 0 || std::ssize(state) - position <= capacity_.chain) << "It cannot be rewound so far.";
     state.resize(position, -1);
     state.push_back(token);
     for (const auto& [tokens, slot] : entry.snapshots) {
