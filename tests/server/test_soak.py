@@ -125,6 +125,9 @@ def test_every_answer_is_right_and_everything_comes_back(serve, flash, name):
             time.sleep(min(SECONDS, 0.5 + len(samples) % 2))
             samples.append(measure_memory(server))
 
+    for token in (7, 8, 7):  # The second evicts the first to host memory, which a short soak may not have used.
+        request = CROWDS_REQUEST | {"prompt": [token] * 300}
+        assert server.json(PATH, request)["choices"] == plain_server.json(PATH, request)["choices"]
     metrics = server.metrics()
     counts = {counter: int(metrics[counter]) for counter in COUNTERS}
     print(f"\n{len(samples)} rounds: {dict(done)}\n{counts}")

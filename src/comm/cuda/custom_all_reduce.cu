@@ -97,7 +97,7 @@ __global__ __launch_bounds__(kThreads) void OneShotAllReduceKernel(
   const AllReduceOp& op = params.op;
   const int row_packets = op.out.normed.width / 4;
   const int packets = op.rows * row_packets;
-  ReleaseSuccessor();  // A GEMM, which reads only weights until it has waited.
+  ReleaseSuccessor();  // Until it has waited, the next operation reads only weights and residual streams.
   LlChannel channel(params.buffers);
   for (int i = channel.lane(); i - Lane() < packets; i += gridDim.x * kThreads) {
     const HiddenStore store(op.out, op.next_norm, op.add, i < packets ? i / row_packets : -1, i % row_packets * 4);

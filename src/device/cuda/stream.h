@@ -39,7 +39,8 @@ struct Grid {
 // A stream of kernels. From Hopper on, each starts while the one before it still runs, so that it can fetch weights.
 // Most call AwaitPredecessor before they let their successor start. Then only that one kernel can be unfinished, and
 // until the successor has waited, it may read whatever that one does not write. A few short kernels call
-// ReleaseSuccessor first, and say why their successor can do without this.
+// ReleaseSuccessor first, and say why their successor can do without this. Residual streams can be read early because
+// each sublayer, which does not write them, has some kernel that waits before it releases.
 class Stream {
  public:
   using Timeout = std::optional<std::chrono::duration<double>>;

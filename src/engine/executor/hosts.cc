@@ -112,6 +112,7 @@ HostSettings ListTerms(const EngineOptions& options, const Checkpoint& checkpoin
       {"--gpu-memory-utilization", Show(options.gpu_memory_utilization)},
       {"--kv-cache-memory-bytes", Show(options.kv_cache_memory_bytes)},
       {"--num-gpu-blocks-override", Show(options.num_gpu_blocks_override)},
+      {"--num-state-snapshots", Show(options.num_state_snapshots)},
       {"--decode-context-parallel-size", Show(options.decode_context_parallel_size)},
       {"--block-size", Show(options.block_size)},
       {"--kv-offloading-size", Bytes(options.kv_offloading_bytes)},

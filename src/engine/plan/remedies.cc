@@ -92,9 +92,9 @@ std::vector<Adjustment> Flags(const Architecture& config, const Setup& setup, co
       Switch(on_gpu && capacity.graphs != GraphMode::kNone, "--enforce-eager",
              [](Setup& s) { s.options.enforce_eager = true; }),
       Halving("--max-num-seqs", &EngineOptions::max_num_seqs, capacity.slots, 1),
-      options.num_state_snapshots ? Halving("--num-state-snapshots", &EngineOptions::num_state_snapshots,
-                                            capacity.snapshots, EngineOptions::kLeastSnapshots)
-                                  : Adjustment(),
+      capacity.snapshots > 0 ? Halving("--num-state-snapshots", &EngineOptions::num_state_snapshots, capacity.snapshots,
+                                       EngineOptions::kLeastSnapshots)
+                             : Adjustment(),
       Halving("--max-num-batched-tokens", &EngineOptions::max_num_batched_tokens, capacity.rows,
               std::max(capacity.chain, kFewestRows)),
       Switch(capacity.cache_format != CacheFormat::kFp8, "--kv-cache-dtype fp8",

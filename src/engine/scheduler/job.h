@@ -28,7 +28,7 @@ struct Job {
   std::vector<int32_t> pages;
   int granted = 0;               // Those of them that the devices have been told of.
   int reserved = 0;              // More that its prefill can count on.
-  int published = 0;             // The pages before this one are, or have twins that are...
+  int published = 0;             // The pages before this one are...
   Prefix prefix = kEmptyPrefix;  // ...and this stands for their text.
   int loaded = 0;                // Those that it has had from host memory...
   bool loading = false;          // ...and whether the next is there too.
@@ -38,6 +38,7 @@ struct Job {
   // which may be more.
   int restored = 0;
   int matched = 0;
+  int snapshot_at = 0;              // The tokens before the last one that it has published or gone on from.
   std::vector<Snapshot> snapshots;  // That its steps write, in order, until their pages are published.
   std::vector<Prefix> lasting;      // Those that it has published, for as long as the cache has room...
   std::optional<Prefix> latest;     // ...and one that its next replaces.

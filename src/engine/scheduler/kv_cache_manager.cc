@@ -1,6 +1,7 @@
 #include "engine/scheduler/kv_cache_manager.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "base/error.h"
@@ -12,6 +13,8 @@ namespace {
 constexpr int kGenerationPromptTokens = 8;
 // A shared start gets a snapshot if that would save so many pages.
 constexpr int kLeastBranchPages = 4;
+// Pages are evicted from a text's end, where its snapshots are. So one is kept after each so many tokens.
+constexpr int kLandmarkTokens = 32768;
 
 }  // namespace
 
@@ -31,7 +34,7 @@ void KvCacheManager::Reserve(Job& job) {
     const std::vector<PagePool::Block*> blocks = FindAll(job);
     std::for_each(blocks.rbegin(), blocks.rend(), [this](const PagePool::Block* block) { pool_.Touch(*block); });
   }
-  job.granted = job.published = job.loaded = job.prefilled = job.restored = 0;
+  job.granted = job.published = job.loaded = job.prefilled = job.restored = job.snapshot_at = 0;
   job.prefix = kEmptyPrefix;
   job.reserved = PrefillPages(job);
   reserved_ += job.reserved;
@@ -65,6 +68,7 @@ void KvCacheManager::RestoreFurthest(Job& job) {
   if (furthest <= job.restored) return;
   snapshots_.Restore(usable.back()->prefix, job.slot);
   job.restored = furthest;
+  job.snapshot_at = furthest * kPageTokens;
 }
 
 std::optional<std::pair<Prefix, std::string>> KvCacheManager::NextPage(const Job& job) const {
@@ -127,10 +131,22 @@ void KvCacheManager::PublishSnapshot(Job& job) {
   job.snapshots.erase(job.snapshots.begin());
   if (!snapshots_.Publish(snapshot.slot, job.prefix)) return;
   if (job.latest) snapshots_.Forget(*std::exchange(job.latest, std::nullopt));
-  if (std::ranges::count(LastingSnapshots(job), snapshot.tokens) > 0) {
+  const auto [branch, prompt_end] = LastingSnapshots(job);
+  const int earlier = std::exchange(job.snapshot_at, snapshot.tokens);
+  const bool is_landmark = snapshot.tokens == branch || snapshot.tokens / kLandmarkTokens > earlier / kLandmarkTokens;
+  if (is_landmark) pool_.BlockOf(job.pages[job.published])->is_landmark = true;
+  if (snapshot.tokens == prompt_end) DemoteEarlierTurns(job);
+  if (is_landmark || snapshot.tokens == prompt_end) {
     job.lasting.push_back(job.prefix);
   } else {
     job.latest = job.prefix;
+  }
+}
+
+void KvCacheManager::DemoteEarlierTurns(const Job& job) {
+  for (const int32_t page : std::span(job.pages).first(job.restored) | std::views::reverse) {
+    const PagePool::Block* const block = pool_.BlockOf(page);
+    if (block != nullptr && !block->is_landmark) snapshots_.Demote(block->prefix);
   }
 }
 

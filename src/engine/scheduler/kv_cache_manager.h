@@ -21,7 +21,8 @@ namespace winnow {
 // takes steps in order, so a page can be shared as soon as the step that fills it has been planned.
 //
 // A recurrent model can start only where there is a snapshot too. A job leaves one near its prompt's end and one where
-// its prompt parts from an earlier text. Another follows it from page to page, for its next turn or a preemption.
+// its prompt parts from an earlier text. Another follows it from page to page, for its next turn or a preemption, and
+// is left behind at long intervals.
 class KvCacheManager {
  public:
   explicit KvCacheManager(const Capacity& capacity)
@@ -74,6 +75,8 @@ class KvCacheManager {
   // The lengths at which it leaves snapshots that no later one replaces. Either may be 0.
   std::array<int, 2> LastingSnapshots(const Job& job) const;
   void PublishSnapshot(Job& job);
+  // Their snapshots would otherwise outlast those that other conversations are about to go on from.
+  void DemoteEarlierTurns(const Job& job);
   bool IsRecurrent() const { return capacity_.snapshots > 0; }
   void Add(Job& job, int32_t page);
 

@@ -76,11 +76,13 @@ void PagePool::Return(std::span<const int32_t> pages) {
     const int32_t page = pages[left - 1];
     Page& state = pages_[page];
     if (--state.holders > 0) continue;
+    DropDuplicate(page);
     if (state.block == nullptr) {
       blank_.push_back(page);
-    } else {
-      state.place = kept_.insert(kept_.end(), page);
+      continue;
     }
+    state.place = kept_.insert(kept_.end(), page);
+    if (!state.block->duplicates.empty()) Adopt(*state.block, state.block->duplicates.back());
   }
 }
 
@@ -93,28 +95,53 @@ Prefix PagePool::Publish(int32_t page, Prefix before, const std::string& text) {
   const auto [entry, is_new] = blocks_.try_emplace(Key(before, text));
   Block& block = entry->second;
   if (is_new) block = {.prefix = ++last_prefix_, .key = &entry->first};
-  if (block.page >= 0) return block.prefix;
-  Attach(block, page);
+  if (block.page < 0 || IsFree(block.page)) {
+    Adopt(block, page);
+  } else {
+    block.duplicates.push_back(page);
+    pages_[page].original = &block;
+  }
+  return block.prefix;
+}
+
+void PagePool::Adopt(Block& block, int32_t page) {
+  DropDuplicate(page);
+  if (block.page < 0) {
+    Attach(block, page);
+  } else {
+    pages_[page].block = std::exchange(pages_[block.page].block, nullptr);
+    kept_.erase(pages_[block.page].place);
+    blank_.push_back(std::exchange(block.page, page));
+  }
   if (writes_through_) filling_.emplace_back(page, block.prefix);
   if (block.host_page >= 0) Detach(block, /*on_host=*/true);  // It was computed again, and may have rounded otherwise.
-  return block.prefix;
+}
+
+void PagePool::DropDuplicate(int32_t page) {
+  if (Block* const original = std::exchange(pages_[page].original, nullptr)) std::erase(original->duplicates, page);
 }
 
 void PagePool::Withdraw(std::span<const int32_t> pages) {
   for (const int32_t page : pages) {
     pages_[page].withdrawn = true;
+    DropDuplicate(page);
     if (Block* const block = pages_[page].block) Erase(*block);
   }
 }
 
 void PagePool::Erase(Block& block) {
   const int32_t page = block.page;
+  while (!block.duplicates.empty()) DropDuplicate(block.duplicates.back());
   if (block.host_page >= 0) Detach(block, /*on_host=*/true);
   if (page < 0) return;
   Detach(block, /*on_host=*/false);
   if (!IsFree(page)) return;
   kept_.erase(pages_[page].place);
   blank_.push_back(page);
+}
+
+void PagePool::Demote(const Block& block) {
+  if (block.page >= 0) kept_.splice(kept_.begin(), kept_, pages_[block.page].place);
 }
 
 void PagePool::Touch(const Block& block) {
@@ -197,6 +224,8 @@ void PagePool::CheckIntegrity(std::span<const int> holders) const {
     WINNOW_CHECK(block.key == &key && (block.page >= 0 || block.host_page >= 0));
     WINNOW_CHECK(block.page < 0 || pages_[block.page].block == &block);
     WINNOW_CHECK(block.host_page < 0 || host_pages_[block.host_page].block == &block);
+    for (const int32_t page : block.duplicates)
+      WINNOW_CHECK(pages_[page].original == &block && !IsFree(page) && block.page >= 0 && !IsFree(block.page));
     stored += block.host_page >= 0 ? 1 : 0;
   }
   WINNOW_CHECK(stored == stored_.size() && stored + blank_on_host_.size() == host_pages_.size());

@@ -41,6 +41,9 @@ class PagePool {
     int32_t page = -1;
     int32_t host_page = -1;
     const std::string* key = nullptr;
+    std::vector<int32_t>
+        duplicates;            // Held pages in which it was computed again. If there are any, `page` is held too.
+    bool is_landmark = false;  // The snapshot after it is of use even to a text that has a later one.
   };
 
   // There must not be just one host page.
@@ -59,13 +62,18 @@ class PagePool {
   // `text` is all that the page's contents depend on, besides what came `before`. The result is null if there is no
   // such block, and may be void once a page has been taken.
   Block* Find(Prefix before, const std::string& text);
-  // Does nothing but return the prefix if another page has that text.
+  // If another page has that text, this one takes its place once nobody holds the other. Otherwise the other could be
+  // evicted, and none of the pages after this one would be found.
   Prefix Publish(int32_t page, Prefix before, const std::string& text);
+  // Null unless the page is published.
+  Block* BlockOf(int32_t page) { return pages_[page].block != nullptr ? pages_[page].block : pages_[page].original; }
   // Nobody will find these pages again, nor any that follows one of them. They must be held.
   void Withdraw(std::span<const int32_t> pages);
   // Takes it out of both tiers.
   void Erase(Block& block);
 
+  // Makes it the first to be evicted from the device, if it is there. Nobody may hold it.
+  void Demote(const Block& block);
   // Makes it the last to be evicted from host memory, if it is there.
   void Touch(const Block& block);
   // Stores the next so many pages that would be taken, so that taking them will need no swap. If it writes through,
@@ -87,8 +95,9 @@ class PagePool {
   struct Page {
     int holders = 0;
     Block* block = nullptr;
-    Queue::iterator place;   // In `kept_`, if it is there.
-    bool withdrawn = false;  // Those that had found it still share it.
+    Block* original = nullptr;  // If it is among that one's duplicates.
+    Queue::iterator place;      // In `kept_`, if it is there.
+    bool withdrawn = false;     // Those that had found it still share it.
   };
 
   struct HostPage {
@@ -103,6 +112,9 @@ class PagePool {
   // Returns the host page to copy it to, or -1 if it needs no copy.
   int32_t Store(Block& block);
   void Attach(Block& block, int32_t page);
+  // Gives it a page in which it has been computed. Nobody may hold the one that it had.
+  void Adopt(Block& block, int32_t page);
+  void DropDuplicate(int32_t page);
   // A block that is left in neither tier is gone.
   void Detach(Block& block, bool on_host);
   void Record(const Block& block, bool stored, bool on_host);

@@ -45,6 +45,10 @@ void SnapshotCache::Forget(Prefix prefix) {
   if (const auto unlisted = published_.extract(prefix)) Return(unlisted.mapped());
 }
 
+void SnapshotCache::Demote(Prefix prefix) {
+  if (const PagePool::Block* const block = Find(prefix)) pool_.Demote(*block);
+}
+
 void SnapshotCache::BeginStep() {
   pool_.Return(std::exchange(returned_, {}));
   for (const auto& [prefix, snapshot] : std::exchange(published_, {})) {

@@ -29,6 +29,8 @@ class SnapshotCache {
   bool Publish(int32_t snapshot, Prefix prefix);
   void Return(int32_t snapshot);
   void Forget(Prefix prefix);
+  // Makes it the first to be evicted, if there is one.
+  void Demote(Prefix prefix);
 
   // What was given back since the last call can be used again only now, as the step that writes it has been planned.
   void BeginStep();

@@ -267,19 +267,19 @@ class Snapshots : public Turns {
   }
 
   // The first `kept` tokens of an earlier prompt and its answer, and 100 new ones.
-  void Continue(RequestId id, RequestId earlier, int kept) {
+  void Continue(RequestId id, RequestId earlier, int kept, int max_tokens = 1) {
     Request& request = requests_[id] = requests_[earlier];
     request.prompt.insert(request.prompt.end(), outputs_[earlier].begin(), outputs_[earlier].end());
     request.prompt.resize(kept);
     request.prompt.resize(kept + 100, static_cast<int32_t>(id));
-    request.max_tokens = 1;
+    request.max_tokens = max_tokens;
     scheduler_->Add(id, Sequence(request, {.max_model_len = capacity_.context}, 0));
   }
 
   // The tokens that it did not have to compute.
-  int Reused(RequestId id, RequestId earlier, int kept) {
+  int Reused(RequestId id, RequestId earlier, int kept, int max_tokens = 1) {
     const int64_t before = scheduler_->Stats().prefilled_tokens;
-    Continue(id, earlier, kept);
+    Continue(id, earlier, kept, max_tokens);
     Finish();
     return kept + 100 - static_cast<int>(scheduler_->Stats().prefilled_tokens - before);
   }
@@ -315,6 +315,65 @@ TEST_F(Snapshots, ALongAnswerEvictsNoOtherConversations) {
   Add(2, 100, 2000);
   Finish();
   EXPECT_EQ(Reused(3, 1, 300), 256);
+}
+
+TEST_F(Snapshots, TwoForEachConversationAndOneMoreAreEnough) {
+  constexpr int kConversations = 4;
+  for (const int kept_of_answer : {0, 200}) {
+    Start(Recurrent(2 * kConversations + 1));
+    outputs_.clear();
+    for (RequestId id = 0; id < kConversations; ++id) {
+      Add(id, 300, 200);
+      Finish();
+    }
+    for (RequestId id = kConversations; id < RequestId{5} * kConversations; ++id) {
+      const int kept = static_cast<int>(requests_[id - kConversations].prompt.size()) + kept_of_answer;
+      EXPECT_GT(Reused(id, id - kConversations, kept, 200), kept - 2 * kPageTokens) << id;
+    }
+  }
+}
+
+TEST_F(Snapshots, ASharedStartOutlastsAConversationsTurns) {
+  Start(Recurrent(5));
+  Add(1, 700);
+  Finish();
+  EXPECT_EQ(Reused(2, 1, 400), 0);
+  for (RequestId id = 3; id < 10; ++id) Reused(id, id - 1, static_cast<int>(requests_[id - 1].prompt.size()));
+  EXPECT_EQ(Reused(10, 1, 400), 384);
+}
+
+// It computes pages again that are still cached, and then evicts what was used least recently.
+TEST_F(Snapshots, APromptThatFoundNoneIsFoundByItsNextTurn) {
+  Capacity capacity = Recurrent(8);
+  capacity.pages = 64;
+  Start(capacity);
+  Add(1, 2900);
+  Finish();
+  EXPECT_EQ(Reused(2, 1, 2500), 0);
+  EXPECT_EQ(Reused(3, 2, 2600), 2560);
+}
+
+TEST(PagePool, ADuplicateTakesThePlaceOfAPageThatIsLetGo) {
+  PagePool pool(2);
+  const std::vector<int32_t> pages = pool.Take(2);
+  EXPECT_EQ(pool.Publish(pages[0], kEmptyPrefix, "a"), pool.Publish(pages[1], kEmptyPrefix, "a"));
+  const int32_t first = pool.Find(kEmptyPrefix, "a")->page;
+  pool.Return(std::array{first});
+  EXPECT_THAT(pool.Take(1), ElementsAre(first));
+  ASSERT_NE(pool.Find(kEmptyPrefix, "a"), nullptr);
+  EXPECT_NE(pool.Find(kEmptyPrefix, "a")->page, first);
+}
+
+TEST_F(Snapshots, ALongPromptWhoseEndIsEvictedDoesNotStartOver) {
+  Capacity capacity = Recurrent(8);
+  capacity.context = 40960;
+  capacity.pages = 640;
+  Start(capacity);
+  for (const auto& [id, length] : {std::pair(1, 40000), std::pair(2, 4000)}) {
+    Add(id, length);
+    Finish();
+  }
+  EXPECT_EQ(Reused(3, 1, 40000), 32768);
 }
 
 TEST_F(Snapshots, AreFoundInHostMemory) {

@@ -26,7 +26,7 @@ __global__ __launch_bounds__(kThreads) void MoeCombineKernel(const __grid_consta
 #pragma unroll
   for (int i = 0; i < kQuads; ++i) stores[i] = {params.hidden, params.next_norm, params.add, row(i), col(i)};
   const Bf16* outputs = params.outputs + int64_t{blockIdx.x} * (count + 1) * width;
-  ReleaseSuccessor();  // Of the next operation, which reads only weights until it has waited.
+  ReleaseSuccessor();  // Until it has waited, the next operation reads only weights and residual streams.
   AwaitPredecessor();
 
   uint2 values[kQuads][kTerms];
