@@ -13,6 +13,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "cli/flags/suggestions.h"
+#include "cli/terminal/answer_printer.h"
 #include "cli/version.h"
 
 namespace winnow {
@@ -271,7 +272,7 @@ int RunCommandLine(const CommandEntry& program, std::span<char* const> arguments
     return kFailed;
   } catch (const std::exception& error) {
     ShowStatus("");
-    fmt::print(stderr, "error: {}\n", error.what());
+    fmt::print(stderr, "error: {}\n", Printable(error.what()));
     return kFailed;
   }
 }

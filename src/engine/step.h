@@ -150,6 +150,7 @@ struct Timing {
   double milliseconds = 0;
   int passes = 0;             // Draft passes that one graph ran with the step, whose chains all had as many drafts.
   int prefill_position = -1;  // See Step.
+  bool is_typical = true;  // Otherwise it predicts no other step, and counts only as time in which the stage was busy.
 };
 
 }  // namespace winnow

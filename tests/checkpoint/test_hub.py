@@ -178,6 +178,18 @@ def test_flags_and_fit_are_checked_before_the_weights(hub, user, flags, named):
     assert not {FIRST, SECOND} & set(hub.downloaded())
 
 
+def test_a_host_of_a_cluster_does_not_judge_the_others_memory(hub, user):
+    flags = "serve -pp 2 --nnodes 2 --max-model-len 4096 --num-gpu-blocks-override 1 --device cpu"
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        flags += f" --master-port {reserved.getsockname()[1]}"
+        hosts = [user.start(f"{flags} {own}".split()) for own in ("--port 0", "--node-rank 1 --headless")]
+        assert [process.wait(PATIENCE) for process, _ in hosts] == [1, 1]
+    assert any("only if the other hosts have more memory" in log.read_text() for _, log in hosts)
+    assert {FIRST, SECOND} <= set(hub.downloaded())
+
+
 def test_a_mirror_with_shards_in_a_subfolder(hub, user):
     hub.mirror = True
     moved = "deep/a b#?.safetensors"

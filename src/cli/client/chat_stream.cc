@@ -10,7 +10,7 @@
 namespace winnow {
 
 std::vector<AnswerPiece> ChatStream::Push(std::string_view bytes) {
-  constexpr std::string_view kData = "data: ";
+  constexpr std::string_view kData = "data:";
   std::vector<AnswerPiece> pieces;
   for (const char byte : bytes) {
     if (byte != '\n' && byte != '\r') {
@@ -18,10 +18,13 @@ std::vector<AnswerPiece> ChatStream::Push(std::string_view bytes) {
       continue;
     }
     const std::string line = std::exchange(line_, {});
-    if (line == "data: [DONE]") {
+    if (!line.starts_with(kData)) continue;
+    std::string_view data = std::string_view(line).substr(kData.size());
+    if (data.starts_with(' ')) data.remove_prefix(1);
+    if (data == "[DONE]") {
       has_ended_ = true;
-    } else if (line.starts_with(kData)) {
-      pieces.push_back(Read(std::string_view(line).substr(kData.size())));
+    } else {
+      pieces.push_back(Read(data));
     }
   }
   return pieces;
@@ -37,6 +40,7 @@ AnswerPiece ChatStream::Read(std::string_view data) {
   }
   const std::vector<JsonObject> choices = chunk.Objects("choices");
   if (choices.empty()) return {};
+  has_ended_ = has_ended_ || choices.front().Find<std::string>("finish_reason");
   const auto delta = choices.front().Get<JsonObject>("delta");
   const auto field = [&](const char* name) { return delta.Find<std::string>(name).value_or(""); };
   AnswerPiece piece{.reasoning = field(delta.Find("reasoning") != nullptr ? "reasoning" : "reasoning_content"),

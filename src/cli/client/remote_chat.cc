@@ -5,6 +5,8 @@
 #include <chrono>
 #include <utility>
 
+#include "base/environment.h"
+#include "base/log.h"
 #include "cli/client/chat_stream.h"
 #include "cli/client/http_client.h"
 
@@ -21,7 +23,10 @@ int AbortIfStopped(void* stop, curl_off_t /*unused*/, curl_off_t /*unused*/, cur
 }  // namespace
 
 RemoteChat::RemoteChat(const std::string& url, const std::optional<std::string>& api_key, std::string model)
-    : url_(BaseUrl(url)), model_(std::move(model)), headers_(JsonHeaders(api_key)) {
+    : url_(BaseUrl(url)),
+      model_(std::move(model)),
+      unsent_key_(api_key ? std::nullopt : Variable("OPENAI_API_KEY")),
+      headers_(JsonHeaders(api_key)) {
   std::string body;
   curl_.Reset(url_ + "/v1/models");
   Perform([&](std::string_view bytes) { body += bytes; }, false);
@@ -72,6 +77,11 @@ void RemoteChat::Perform(const CurlRequest::Sink& sink, const std::atomic<bool>&
   if (stop) return;
   if (result != CURLE_OK) throw Error("Cannot talk to {}: {}", url_, curl_easy_strerror(result));
   if (curl_.Status() == 200) return;
+  if (curl_.Status() == 401 && unsent_key_) {
+    LogInfo("The server wants a key, and gets $OPENAI_API_KEY");
+    headers_ = JsonHeaders(std::exchange(unsent_key_, std::nullopt));
+    return Perform(sink, stop);
+  }
   const Json error = ParseJsonObjectOrEmpty(refusal).value("error", Json());
   throw Error("{} answered {}: {:.400}{}", url_, curl_.Status(),
               error.contains("message") && error["message"].is_string() ? error["message"].get<std::string>() : refusal,

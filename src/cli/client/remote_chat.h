@@ -12,7 +12,8 @@ namespace winnow {
 // Gets answers from a running server. Its methods throw Error.
 class RemoteChat {
  public:
-  // Checks that the server answers. Without a `model`, it takes the first that is listed.
+  // Checks that the server answers. Without a `model`, it takes the first that is listed. Without an `api_key`, it
+  // sends $OPENAI_API_KEY, but only to a server that wants a key: that one is often meant for another.
   RemoteChat(const std::string& url, const std::optional<std::string>& api_key, std::string model);
 
   const std::string& model() const { return model_; }
@@ -26,6 +27,7 @@ class RemoteChat {
 
   std::string url_;
   std::string model_;
+  std::optional<std::string> unsent_key_;
   CurlPtr<curl_slist, curl_slist_free_all> headers_;
   CurlRequest curl_;
 };

@@ -7,9 +7,9 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "base/environment.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/client/remote_chat.h"
@@ -73,10 +73,18 @@ class Chat : public Command {
       return console_.LoadModel();
     }
     for (const std::string& flag : flags_.value().GivenElsewhere()) {
-      if (flag != "--model") throw Error("{} cannot go with --url, since the server has its own flags", flag);
+      if (flag != "--model" && flag != "--seed")
+        throw Error("{} cannot go with --url, since the server has its own flags", flag);
     }
-    remote_.emplace(*url_, api_key_ ? api_key_ : Variable("OPENAI_API_KEY"), console_.model_name());
+    remote_.emplace(*url_, api_key_, console_.model_name());
     LogInfo("Talking to {} at {}", remote_->model(), *url_);
+  }
+
+  std::string Reply() {
+    if (!remote_) return console_.Reply(conversation_, interrupted);
+    Json request = console_.ChatRequest(conversation_);
+    if (const std::optional<uint64_t> seed = console_.seed()) request["seed"] = *seed;
+    return remote_->Reply(std::move(request), interrupted);
   }
 
   // If it `goes_on` after an error, the conversation is as it was before the turn.
@@ -84,8 +92,7 @@ class Chat : public Command {
     interrupted = false;
     conversation_.push_back({"user", turn});
     try {
-      conversation_.push_back({"assistant", remote_ ? remote_->Reply(console_.ChatRequest(conversation_), interrupted)
-                                                    : console_.Reply(conversation_, interrupted)});
+      conversation_.push_back({"assistant", Reply()});
     } catch (const Error& error) {
       if (!goes_on) throw;
       conversation_.pop_back();

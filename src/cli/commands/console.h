@@ -27,6 +27,7 @@ class Console {
   void LoadModel();
 
   const std::string& model_name() const { return source_.model; }  // As it was given, if it was.
+  std::optional<uint64_t> seed() const { return options_.engine.seed; }
   // The fields of a chat completion.
   Json ChatRequest(const std::vector<Message>& conversation) const;
 

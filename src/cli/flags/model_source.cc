@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/locate.h"
 #include "engine/executor/ranks.h"
@@ -29,7 +30,7 @@ struct Needs {
   std::function<void()> check;  // Throws to refuse the model before its weights are downloaded.
 };
 
-// By config.json alone. Other hosts are taken to be like this one.
+// By config.json alone. What other hosts have is not known yet, so a cluster gets only a warning.
 void RequireFit(const EngineOptions& options) {
   const Checkpoint checkpoint(options.model, LoadFormat::kDummy, options.hf_overrides, options.draft_model);
   const Ranks ranks = OpenRanks(options);
@@ -39,7 +40,11 @@ void RequireFit(const EngineOptions& options) {
     seats.emplace_back(own[rank % own.size()]).host = static_cast<int>(rank / own.size());
   }
   const MemoryPlan plan = PlanMemory(options, checkpoint, std::move(seats));
-  if (!plan.Fits()) throw Error("its weights were not downloaded. {}", plan.Verdict());
+  if (plan.Fits()) return;
+  if (std::cmp_equal(own.size(), options.RankCount()))
+    throw Error("its weights were not downloaded. {}", plan.Verdict());
+  LogWarning("Downloading a model that fits only if the other hosts have more memory. With hosts like this one: {}",
+             plan.Verdict());
 }
 
 void LocateModels(const ModelSource& source, const Needs& needs, EngineOptions& options) {

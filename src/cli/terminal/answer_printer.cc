@@ -8,14 +8,11 @@
 #include "base/file.h"
 
 namespace winnow {
-namespace {
 
 std::string Printable(const std::string& text) {
   static const std::regex kControl("[\\x00-\\x08\\x0B-\\x1F\\x7F]|\xC2[\x80-\x9F]");
   return std::regex_replace(text, kControl, "\uFFFD");
 }
-
-}  // namespace
 
 void AnswerPrinter::Print(const AnswerPiece& piece) {
   if (on_terminal_) {

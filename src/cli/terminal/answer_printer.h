@@ -8,6 +8,9 @@
 
 namespace winnow {
 
+// Without the control characters by which a model or a server could command the terminal.
+std::string Printable(const std::string& text);
+
 // What an answer has gained.
 struct AnswerPiece {
   std::string text;  // As the model wrote it, with its tags.

@@ -1,5 +1,6 @@
 #include "cli/terminal/line_editor.h"
 
+#include <termios.h>
 #include <unistd.h>
 
 #include <clocale>
@@ -64,16 +65,19 @@ LineEditor::LineEditor() : history_(history_init(), history_end), editor_(OpenEd
   el_set(editor, EL_BIND, "\\e[200~", "insert-paste", nullptr);
   el_set(editor, EL_ADDFN, "drop-turn", "Drop what has been typed", DropTurn);
   el_set(editor, EL_SETTY, "-d", "-intr", "-icrnl", "-inlcr", nullptr);  // Ctrl-C and line ends then come as they are.
+  el_set(editor, EL_SETTY, "-x", "-echo", "-icanon", "-icrnl", "-inlcr", nullptr);  // Between turns.
   el_set(editor, EL_BIND, "^C", "drop-turn", nullptr);
   el_set(editor, EL_BIND, "^R", "em-inc-search-prev", nullptr);
-  el_source(editor, nullptr);  // The user's .editrc, if there is one.
+  el_source(editor, nullptr);       // The user's .editrc, if there is one.
+  tcflush(STDIN_FILENO, TCIFLUSH);  // An earlier paste has no marks, so each of its lines would be a turn.
 }
+
+LineEditor::~LineEditor() { BracketPastes(false); }
 
 std::optional<std::string> LineEditor::Read() {
   int count = 0;
   BracketPastes(true);
   const char* const line = el_gets(editor_.get(), &count);
-  BracketPastes(false);
   std::fflush(stdout);
   if (line == nullptr) {
     std::fputc('\n', stderr);

@@ -66,12 +66,11 @@ void PipelineStage::Conclude(StepMessage message, const std::function<Masks()>& 
     tp_group_.Launch(step);
     if (step.IsMasked()) tp_group_.Resume(step, step_masks);
     next.outcomes = tp_group_.Finish(step);
-    if (!step.IsDecodeOnly() || std::ranges::none_of(step.entries, IsStale)) {
-      next.timings.push_back({.stage = index_,
-                              .rows = size.rows,
-                              .milliseconds = MillisecondsSince(start),
-                              .prefill_position = step.PrefillPosition()});
-    }
+    next.timings.push_back({.stage = index_,
+                            .rows = size.rows,
+                            .milliseconds = MillisecondsSince(start),
+                            .prefill_position = step.PrefillPosition(),
+                            .is_typical = !step.IsDecodeOnly() || std::ranges::none_of(step.entries, IsStale)});
   }
 
   const int passes = draft_tracker_.Accept(step, next.outcomes);
@@ -79,7 +78,10 @@ void PipelineStage::Conclude(StepMessage message, const std::function<Masks()>& 
     if (step.draft_plan.waves) report(std::exchange(next, empty_report()));
     const Clock::time_point start = Clock::now();
     Draft(step, pass, next.outcomes);
-    if (step.IsDecodeOnly()) next.timings.push_back({Timing::kDraftPass, size.runs, MillisecondsSince(start)});
+    next.timings.push_back({.stage = Timing::kDraftPass,
+                            .rows = size.runs,
+                            .milliseconds = MillisecondsSince(start),
+                            .is_typical = step.IsDecodeOnly()});
   }
   next.last = true;
   report(std::move(next));

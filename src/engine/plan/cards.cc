@@ -37,6 +37,10 @@ const Card* FindCard(std::string_view name) {
 
 // No digit may follow, or an A4000 would pass for an A40.
 const Card* RecogniseCard(std::string_view device_name) {
+  // These have another memory or link than the card whose name they bear. A "class" is of a GPU described by its size.
+  for (const std::string_view variant : {"pcie", "nvl", "laptop", "class"}) {
+    if (Bare(device_name).find(variant) != std::string::npos) return nullptr;
+  }
   for (size_t begin = 0; begin < device_name.size(); ++begin) {
     for (size_t end = device_name.size(); end > begin; --end) {
       const bool digit_follows = end < device_name.size() && device_name[end] >= '0' && device_name[end] <= '9';

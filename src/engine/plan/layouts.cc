@@ -49,8 +49,9 @@ std::vector<Layout> CompareLayouts(const Checkpoint& checkpoint, const Setup& se
   for (int ranks = 1; ranks <= gpus; ++ranks) {
     if (!FormsGroups(setup.rank_devices, ranks) || gpus / ranks > checkpoint.config().LayerCount()) continue;
     Planner planner(checkpoint);
-    for (const int context_ranks : ranks > 1 ? std::vector{1, ranks} : std::vector{1}) {
-      if (WhyIndivisible(checkpoint, {.ranks = ranks, .context_ranks = context_ranks})) continue;
+    for (int context_ranks = 1; context_ranks <= ranks; ++context_ranks) {
+      if (ranks % context_ranks != 0 || WhyIndivisible(checkpoint, {.ranks = ranks, .context_ranks = context_ranks}))
+        continue;
       Setup tried = setup;
       tried.options.tensor_parallel_size = ranks;
       tried.options.pipeline_parallel_size = gpus / ranks;
@@ -77,7 +78,7 @@ std::vector<std::string> ReportLayouts(const std::vector<Layout>& layouts) {
   std::vector<std::string> lines;
   AppendTable(rows, lines);
   lines.push_back(layouts.front().speed
-                      ? fmt::format("Speeds are estimates, in tokens/s without drafts at {} tokens of context.",
+                      ? fmt::format("Speeds are estimates, in tokens/s without drafts at {} tokens of context at most.",
                                     SpeedEstimate::kContext)
                       : "Speeds are estimated only for the cards that --gpus knows by name.");
   return lines;

@@ -67,6 +67,7 @@ class Scheduler {
   void Retire(const Step& step);
   void Observe(const Timing& timing) {
     stats_.OnTiming(timing);
+    if (!timing.is_typical) return;
     chunk_sizer_.Observe(timing);
     if (timing.prefill_position < 0) policy_.Observe(timing);
   }

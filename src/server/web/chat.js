@@ -55,9 +55,11 @@ function callView(call) {
   const reply = element("form", result, element("button", "Return"));
   reply.onsubmit = (event) => {
     event.preventDefault();
-    turns.push({ message: { role: "tool", tool_call_id: call.id, content: result.value } });
+    const next = [...turns, { message: { role: "tool", tool_call_id: call.id, content: result.value } }];
     reply.remove();
-    openCalls().length === 0 ? answer() : showAll();
+    if (openCalls().length === 1) return void answer(next);
+    turns = next;
+    showAll();
   };
   view.append(reply);
   return view;
@@ -127,12 +129,27 @@ function speedometer() {
   };
 }
 
-async function answer() {
+/** The arguments of its calls may be cut short too. */
+const cutShort = ({ message: { tool_calls, ...message }, speed }, error) => ({ message, speed, error });
+
+function save() {
+  sessionStorage.setItem("settings", JSON.stringify(Object.fromEntries(new FormData(form))));
+  sessionStorage.setItem("turns", JSON.stringify(answering ? turns.with(-1, cutShort(turns.at(-1), "Stopped.")) : turns));
+}
+
+/**
+ * Goes on to these turns, and answers them. If the server refuses, it goes back, and returns false.
+ * @param {Turn[]} next
+ */
+async function answer(next) {
+  const before = turns;
+  turns = next;
+  byId("refusal").textContent = "";
   answering = new AbortController();
   for (const unanswered of log.querySelectorAll("form")) unanswered.remove();
   showAll();
   /** @type {Turn} */
-  const turn = { message: { role: "assistant", content: "" } };
+  let turn = { message: { role: "assistant", content: "" } };
   const view = new AnswerView();
   let frame = null;
   const draw = () => {
@@ -146,6 +163,7 @@ async function answer() {
   log.append(view.show(turn));
   const measure = speedometer();
   let finish = null;
+  let failure = null;
   try {
     for await (const { choices, usage } of streamChat(requestBody(), answering.signal)) {
       if (choices.length === 0) continue;
@@ -154,32 +172,38 @@ async function answer() {
       if (usage.completion_tokens > 0) turn.speed = measure(usage.completion_tokens);
       frame ??= requestAnimationFrame(draw);
     }
-    if (finish === "length") turn.error = "The answer reached its limit of tokens.";
+    if (finish === "length") failure = "The answer reached its limit of tokens.";
   } catch (error) {
-    turn.error = answering.signal.aborted ? "Stopped." : error.message;
+    failure = answering.signal.aborted ? "Stopped." : error.message;
   }
-  if (turn.error) delete turn.message.tool_calls; // Their arguments may be cut short.
+  const refused = failure && !turn.speed && !answering.signal.aborted;
+  if (failure) turns[turns.length - 1] = turn = cutShort(turn, failure);
   answering = null;
   draw();
+  if (refused) {
+    turns = before;
+    byId("refusal").textContent = failure;
+    log.replaceChildren();
+    showAll();
+  }
   showControls();
+  if (document.hidden) save();
+  return !refused;
 }
 
 export function startChat() {
   const settings = JSON.parse(sessionStorage.getItem("settings") ?? "{}");
   for (const field of fields) field.value = settings[field.name] ?? "";
   // It is the last event that a phone's browser is sure to send.
-  document.addEventListener("visibilitychange", () => {
-    sessionStorage.setItem("settings", JSON.stringify(Object.fromEntries(new FormData(form))));
-    sessionStorage.setItem("turns", JSON.stringify(turns));
-  });
+  document.addEventListener("visibilitychange", save);
 
   const draft = byId("draft");
-  form.onsubmit = (event) => {
+  form.onsubmit = async (event) => {
     event.preventDefault();
-    if (answering || draft.value.trim() === "") return;
-    turns.push({ message: { role: "user", content: draft.value } });
+    const content = draft.value;
+    if (answering || content.trim() === "") return;
     draft.value = "";
-    answer();
+    if (!(await answer([...turns, { message: { role: "user", content } }]))) draft.value = content + draft.value;
   };
   draft.onkeydown = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -188,12 +212,10 @@ export function startChat() {
   };
   form.addEventListener("invalid", () => (byId("settings").open = true), true);
   byId("stop").onclick = () => answering.abort();
-  byId("retry").onclick = () => {
-    if (turns.at(-1).message.role === "assistant") turns.pop();
-    answer();
-  };
+  byId("retry").onclick = () => answer(turns.at(-1).message.role === "assistant" ? turns.slice(0, -1) : [...turns]);
   byId("clear").onclick = () => {
     turns = [];
+    byId("refusal").textContent = "";
     showAll();
   };
   showAll();

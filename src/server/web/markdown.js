@@ -4,14 +4,18 @@ import { element } from "./dom.js";
 
 const ENTITIES = { "&amp;": "&", "&lt;": "<", "&gt;": ">", "&quot;": '"', "&#39;": "'" };
 const TAGS = { paragraph: "p", blockquote: "blockquote", strong: "strong", em: "em", del: "del", br: "br", hr: "hr" };
+// marked turns leading tabs into spaces, so those in fenced code go through it as a noncharacter.
+const FENCED = /^ *(`{3,}|~{3,}).*\n[^]*?(^ *\1|$(?![^]))/gm;
+const TAB = "\uFDD0";
 
 const unescaped = (/** @type {string} */ text) => text.replace(/&(amp|lt|gt|quot|#39);/g, (entity) => ENTITIES[entity]);
 const children = (/** @type {{tokens?: object[]}} */ token) => (token.tokens ?? []).flatMap(render);
 
-/** @param {{href: string, raw: string, tokens?: object[]}} token */
+/** @param {{type: string, href: string, raw: string, text: string, tokens?: object[]}} token */
 function link(token) {
   if (!/^(https?|mailto):/i.test(token.href)) return token.raw;
-  const anchor = token.tokens ? element("a", ...children(token)) : element("a", token.raw);
+  const bareText = token.type === "image" ? token.raw : unescaped(token.text);
+  const anchor = token.raw.startsWith("[") ? element("a", ...children(token)) : element("a", bareText);
   return Object.assign(anchor, { href: unescaped(token.href), target: "_blank", rel: "noreferrer" });
 }
 
@@ -60,7 +64,12 @@ function render(token) {
  * @param {string} text
  */
 export function showMarkdown(parent, text) {
-  const tokens = marked.lexer(text, { ...marked.defaults, breaks: true, mangle: false });
+  // Without a last line end, marked takes code that is still being written for a paragraph.
+  const guarded = `${text}\n`.replace(FENCED, (code) => code.replaceAll("\t", TAB));
+  const tokens = marked.lexer(guarded, { ...marked.defaults, breaks: true, mangle: false });
+  marked.walkTokens(tokens, (token) => {
+    for (const key of ["raw", "text"]) token[key] &&= token[key].replaceAll(TAB, "\t");
+  });
   const blocks = tokens.flatMap(render).map((block) => (block instanceof Node ? block : element("pre", block)));
   let same = 0;
   while (same < blocks.length && blocks[same].isEqualNode(parent.children[same] ?? null)) ++same;

@@ -17,7 +17,7 @@ def layouts(*arguments):
 def test_each_layout_is_what_its_flags_plan():
     flags = (FP8, "--gpus", "8xH200", "--kv-cache-dtype", "fp8", "--max-model-len", "128K")
     found = layouts(*flags)
-    assert {"-tp 8", "-tp 8 -dcp 8", "-tp 4 -pp 2", "-tp 2 -pp 4", "-pp 8"} < found.keys()
+    assert {"-tp 8", "-tp 8 -dcp 4", "-tp 8 -dcp 8", "-tp 4 -pp 2", "-tp 2 -pp 4", "-pp 8"} < found.keys()
     for name, layout in found.items():
         assert plan(*flags, *shlex.split(name))["cache_tokens"] == layout["cache_tokens"]
     assert found["-pp 8"]["cache_tokens"] > 6 * found["-tp 8"]["cache_tokens"]
@@ -32,6 +32,11 @@ def test_each_layout_is_what_its_flags_plan():
 def test_slow_links_favour_a_pipeline_under_load():
     found = layouts(INT4, "--gpus", "8xCMP170HX", "--max-model-len", "8K", "--kv-cache-dtype", "fp8")
     assert max(found, key=lambda name: found[name]["estimate"]["many_requests_tokens_per_s"]) == "-pp 8"
+
+
+def test_a_card_given_by_its_size_gets_no_other_cards_speed():
+    found = layouts(INT4, "--gpus", "8x64GiB", "--cuda-capability", "8.0")
+    assert {layout["estimate"] for layout in found.values()} == {None}
 
 
 def test_only_layouts_that_the_model_and_the_cards_allow_are_listed():

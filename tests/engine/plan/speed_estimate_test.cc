@@ -51,6 +51,7 @@ TEST(Cards, AreRecognisedInTheNamesThatCudaGives) {
   EXPECT_EQ(name("NVIDIA A100-SXM4-40GB"), "A100-40GB");
   EXPECT_EQ(name("NVIDIA RTX PRO 6000 Blackwell Workstation Edition"), "RTXPRO6000");
   EXPECT_EQ(name("NVIDIA RTX A4000"), "");
+  EXPECT_EQ(name("NVIDIA H100 PCIe"), "");
 }
 
 }  // namespace

@@ -43,10 +43,12 @@ def test_a_wrong_key_is_refused(guarded, key):
         assert (status, json.loads(body)) == (401, {"error": "Unauthorized"})
 
 
-def test_every_route_but_the_probes_needs_a_key(guarded):
+def test_every_route_but_the_probes_and_the_pages_files_needs_a_key(guarded):
     routes = re.findall(r'Route\{"(\w+)", "(.+?)"', (ROOT / "src/server/api.cc").read_text())
     assert len(routes) > 10
     assert {path for method, path in routes if request(guarded, method, path, {})[0] != 401} == {
+        "/",
+        "/web/{id}",
         "/health",
         "/ping",
         "/metrics",

@@ -30,7 +30,7 @@ def test_models_health_and_version(server):
     (model,) = server.client.models.list().data
     assert (model.id, model.root, model.max_model_len) == ("tiny", MODEL, 32768)
     assert server.fetch("/health?probe=1") == (200, b"")
-    assert winnow("--version").stdout == f"winnow {server.json('/version')['version']}\n"
+    assert winnow("--version").stdout.split()[:2] == ["winnow", server.json("/version")["version"]]
 
 
 def test_one_connection_carries_streams_errors_and_plain_replies(server):

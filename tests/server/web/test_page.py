@@ -132,9 +132,49 @@ def test_settings_reach_the_request_and_errors_are_shown(visit, server):
     assert [sent[name] for name in ("temperature", "top_p", "top_k", "max_tokens", "seed")] == [0.5, 0.9, 5, 2, 7]
     assert sent["messages"][0] == {"role": "system", "content": "Be brief."}
     visitor.set(max_tokens=10**8)
-    assert "maximum context length" in visitor.ask("Hello").locator(".error").inner_text()
+    visitor.send("Hello")
+    expect(visitor.page.get_by_role("alert")).to_contain_text("maximum context length")
     visitor.set(tools="[")
-    assert "not JSON" in visitor.ask("Hello").locator(".error").inner_text()
+    visitor.send("Hello")
+    expect(visitor.page.get_by_role("alert")).to_contain_text("not JSON")
+
+
+def test_a_refusal_leaves_the_conversation_as_it_was(visit, server):
+    visitor = visit(server)
+    visitor.ask(QUESTION)
+    content = reasoning_and_content(SUM)[1]
+    visitor.extra = {"max_tokens": 10**8}
+    visitor.send("Too long")
+    expect(visitor.page.get_by_role("alert")).to_contain_text("maximum context length")
+    expect(visitor.page.locator("#draft")).to_have_value("Too long")
+    visitor.extra = {"top_p": 7}
+    visitor.click("Retry")
+    expect(visitor.page.get_by_role("alert")).to_contain_text("top_p")
+    assert visitor.answer().locator(".content").inner_text() == content
+    visitor.extra = {}
+    visitor.ask("Hello")
+    assert [message["content"] for message in visitor.bodies[-1]["messages"]] == [QUESTION, content, "Hello"]
+    expect(visitor.page.get_by_role("alert", include_hidden=True)).to_be_empty()
+
+
+def test_an_answer_that_a_reload_cuts_short_says_so(visit, server):
+    visitor = visit(server)
+    visitor.extra = {"ignore_eos": True, "max_tokens": 30_000}
+    visitor.send(QUESTION)
+    expect(visitor.page.locator(".speed")).to_contain_text("tokens/s")
+    visitor.page.reload()
+    assert visitor.answer().locator(".error").inner_text() != ""
+    server.wait_until_idle()
+
+
+def test_code_keeps_its_tabs_and_an_address_its_ampersands(visit, server):
+    code, address = "all:\n\tcc\ta.c", "https://example.com/?a=1&b=2"
+    visitor = visit(server)
+    visitor.extra = scripted(f"{address} <{address}>\n\n```make\n{code}\n```\n\n- a\n\t- b\n\n```\n{code}")
+    content = visitor.ask("Hello").locator(".content")
+    assert [each.strip() for each in content.locator("pre").all_text_contents()] == [code, code]
+    assert content.locator("a").all_text_contents() == [address, address]
+    assert content.locator("li li").all_text_contents() == ["b"]
 
 
 def test_a_tool_call_takes_its_result(visit, server):

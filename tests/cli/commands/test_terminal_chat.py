@@ -1,11 +1,15 @@
 """`winnow chat` on a terminal, and against a running server."""
 
+import http.server
+import json
 import os
 import pty
 import re
 import select
+import signal
 import subprocess
 import termios
+import threading
 
 import pytest
 
@@ -95,6 +99,20 @@ def test_ctrl_c_stops_the_answer_and_not_the_program(terminal, serve, flash, rem
     assert chat.leave("/exit\r") == 0
 
 
+def test_a_paste_during_an_answer_is_the_next_turn(terminal, serve, flash):
+    server = serve(flash, "--enable-log-requests")
+    chat = terminal("--url", server.url)
+    chat.type("Hello\r", until=r"\x1b\[2m")
+    assert "\x1b[?2004l" not in chat.type("\x1b[200~one\r\n/exit\r\ntwo\x1b[201~", until=r"\x1b\[2m")
+    os.killpg(chat.process.pid, signal.SIGINT)  # The key would also empty the terminal's queue.
+    chat.read_until(r"Stopped.*two")
+    chat.type("\r", until=r"\x1b\[2m")
+    chat.type(CTRL_C)
+    assert chat.leave("/exit\r") == 0
+    assert r'"content":"one\n/exit\ntwo"' in server.log()
+    assert termios.tcgetattr(chat.end)[3] & termios.ECHO
+
+
 def test_an_error_leaves_the_conversation_as_it_was(terminal):
     chat = terminal(MODEL, *DEVICE, *SMALL, "--max-model-len", "128")
     assert "128" in chat.type("\x1b[200~" + "上 " * 200 + "\x1b[201~\r").rpartition("error")[2]
@@ -106,9 +124,7 @@ def test_a_model_cannot_command_the_terminal(terminal):
     chat = terminal(
         MODEL, *DEVICE, *SMALL, "--temperature", "1000", "--top-p", "1", "--seed", "1", "--max-tokens", "300"
     )
-    answer = re.sub(
-        r"\x1b\[[02]m|\r\n", "", chat.type("Hello\r").partition("\x1b[?2004l")[2].partition("prompt tokens")[0]
-    )
+    answer = re.sub(r"\x1b\[[02]m|\r\n", "", chat.type("Hello\r").partition("Hello")[2].partition("prompt tokens")[0])
     assert "\ufffd" in answer
     assert not re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", answer)
 
@@ -131,3 +147,40 @@ def test_what_a_server_cannot_do_is_explained(serve):
     assert "OPENAI_API_KEY" in chat().stderr
     assert "`other` does not exist" in chat("other", "--api-key", "right").stderr
     assert "--tensor-parallel-size cannot go with --url" in chat("-tp", "2").stderr
+
+
+@pytest.fixture
+def other_server():
+    """It wants no key, and answers a chat with its `reply`."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.answer(200, '{"data": [{"id": "m"}]}')
+
+        def do_POST(self):
+            server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.answer(*server.reply)
+
+        def answer(self, status, body):
+            server.keys.add(self.headers["Authorization"])
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.bodies, server.keys, server.url = [], set(), f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+def test_another_server_gets_the_seed_but_no_key_that_it_did_not_ask_for(other_server):
+    other_server.reply = 200, 'data:{"choices": [{"delta": {"content": "Hi"}, "finish_reason": "stop"}]}\n\n'
+    result = winnow("chat", "--url", other_server.url, "--seed", "7", stdin="Hello\n", OPENAI_API_KEY="private")
+    assert (result.returncode, result.stdout) == (0, "Hi\n")
+    assert (other_server.keys, other_server.bodies[0]["seed"]) == ({None}, 7)
+
+
+def test_a_servers_error_cannot_command_the_terminal(other_server):
+    other_server.reply = 500, "a\x1b[2Jb"
+    assert "500: a\ufffd[2Jb" in winnow("chat", "--url", other_server.url, stdin="Hello\n").stderr
