@@ -141,7 +141,8 @@ def check_kernels(setting, log):
         expected |= hoppers - {"MlaDecode"} | {"MlaSplit", "DownCombine"}
     else:
         expected |= hoppers
-    assert launched >= expected | ({"OneShotAllReduce", "AllGather"} if setting.ranks > 1 else set())
+    assert launched >= expected | ({"OneShotAllReduce"} if setting.ranks > 1 else set())
+    assert setting.ranks == 1 or launched & {"AllGather", "AllGatherPackets"}
     # Ranks that divide a pass by rows have all the heads.
     assert not launched & hoppers - expected - ({"MlaDecode"} if "Transpose" in launched else set())
     assert ("Fp8Gemm" in launched) == (setting.activations == "auto")
