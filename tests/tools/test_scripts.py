@@ -182,6 +182,7 @@ def test_every_library_that_the_code_includes_is_installed(folder, needs):
         "sched",
         "spawn",
         "sys",
+        "termios",
         "unistd",
     }
     listed |= {"xgrammar", "grammar_impl", "compiled_grammar_impl"}  # CMake fetches XGrammar, with its private headers.
