@@ -1,4 +1,4 @@
-# Takes the arguments of vLLM's image. Untested: it has never been built.
+# Takes the arguments of vLLM's image. Its commands have run on Debian 12, but Docker has never built it.
 ARG CUDA=13.0.1
 
 FROM nvidia/cuda:${CUDA}-devel-ubuntu24.04 AS build

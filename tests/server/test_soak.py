@@ -104,7 +104,8 @@ def measure_memory(server):
 @pytest.mark.parametrize("name", HOST_TIERS)
 def test_every_answer_is_right_and_everything_comes_back(serve, flash, name):
     model = flash if name == "flash" else MODEL
-    plain_server = serve(model, "--max-num-seqs", "1", "--no-enable-prefix-caching")
+    # On a GPU, larger steps round differently.
+    plain_server = serve(model, "--max-num-seqs", "1", "--no-enable-prefix-caching", "--max-num-batched-tokens", "256")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     requests = make_requests(120 if SECONDS else 12)
     cases = [(request, plain_server.json(PATH, request)["choices"]) for request in requests]

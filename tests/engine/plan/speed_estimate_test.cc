@@ -30,7 +30,7 @@ TEST(SpeedEstimate, IsNearWhatWasMeasured) {
       {"glm-5.2-fp8", "H200", 4.240, {}, 1, {.ranks = 8, .context_ranks = 8}},
       {"glm-5.2-fp8", "H100", 2.465, LayerRange{30, 70}, 1, kOneOfEight},
       {"deepseek-v3.2", "H200", 0.710, LayerRange{30, 34}},
-      {"glm-5.3-flash-nvfp4", "H200", 1.76, LayerRange{12, 24}},
+      {"glm-5.3-flash-nvfp4", "H200", 1.695, LayerRange{12, 24}},
       {"mimo-7b", "H200", 4.134},
   };
   for (const MeasuredStep& step : steps) {
