@@ -61,9 +61,10 @@ LineEditor::LineEditor() : history_(history_init(), history_end), editor_(OpenEd
   el_set(editor, EL_SIGNAL, 1);
   el_set(editor, EL_PROMPT, TurnPrompt);
   el_set(editor, EL_HIST, history, history_.get());
-  el_set(editor, EL_ADDFN, "insert-paste", "Insert a bracketed paste", InsertPaste);
+  // el_set would leak its wide copies of these strings.
+  el_wset(editor, EL_ADDFN, L"insert-paste", L"Insert a bracketed paste", InsertPaste);
+  el_wset(editor, EL_ADDFN, L"drop-turn", L"Drop what has been typed", DropTurn);
   el_set(editor, EL_BIND, "\\e[200~", "insert-paste", nullptr);
-  el_set(editor, EL_ADDFN, "drop-turn", "Drop what has been typed", DropTurn);
   el_set(editor, EL_SETTY, "-d", "-intr", "-icrnl", "-inlcr", nullptr);  // Ctrl-C and line ends then come as they are.
   el_set(editor, EL_SETTY, "-x", "-echo", "-icanon", "-icrnl", "-inlcr", nullptr);  // Between turns.
   el_set(editor, EL_BIND, "^C", "drop-turn", nullptr);
