@@ -229,6 +229,7 @@ def dsml(text):
         ("json", "", '<tool_call>{"name": "f", "arguments": {"s": "</tool_call>"}}', [("f", '{"s": "</tool_call>"}')]),
         ("json", "", '<tool_call>{"name": "g"}</tool_call>', [("g", "{}")]),
         ("json", "", "<tool_call>g()</tool_call>", None),
+        ("json", "", '<tool_call>like {"name": "g"}</tool_call>', None),
     ],
 )
 def test_what_models_write_besides(driver, calls, prompt, text, parts):

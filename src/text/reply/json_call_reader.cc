@@ -16,10 +16,10 @@ class JsonCallReader final : public CallReader {
     while (status_ == Status::kOpen) {
       const auto [text, tag] = scanner.Read({format_.open, format_.close});
       markup_ += text;
-      Scan(text);
       const std::string_view start = jinja::Strip(markup_, jinja::Side::kLeft);
       const bool is_object = start.empty() || start.front() == '{';
-      if (in_string_ && is_object && !tag.empty()) {
+      if (is_object) Scan(text);
+      if (in_string_ && !tag.empty()) {
         markup_ += tag;
         Scan(tag);
       } else if (!tag.empty() || !is_object || (scanner.ended() && !scanner.is_cut())) {
