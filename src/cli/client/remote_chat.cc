@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include <chrono>
+#include <regex>
 #include <utility>
 
 #include "base/environment.h"
@@ -24,6 +25,7 @@ int AbortIfStopped(void* stop, curl_off_t /*unused*/, curl_off_t /*unused*/, cur
 
 RemoteChat::RemoteChat(const std::string& url, const std::optional<std::string>& api_key, std::string model)
     : url_(BaseUrl(url)),
+      shown_url_(std::regex_replace(url_, std::regex("^([^/]*//)?[^/]*@"), "$1")),
       model_(std::move(model)),
       unsent_key_(api_key ? std::nullopt : Variable("OPENAI_API_KEY")),
       headers_(JsonHeaders(api_key)) {
@@ -33,7 +35,7 @@ RemoteChat::RemoteChat(const std::string& url, const std::optional<std::string>&
   const Json list = ParseJsonObject(body, "The list of models");
   const std::vector<JsonObject> models = JsonObject(list).Objects("data");
   if (!model_.empty()) return;
-  if (models.empty()) throw Error("{} lists no model", url_);
+  if (models.empty()) throw Error("{} lists no model", shown_url_);
   model_ = models.front().Get<std::string>("id");
 }
 
@@ -55,7 +57,7 @@ std::string RemoteChat::Reply(Json request, const std::atomic<bool>& stop) {
     }
   };
   Perform(print, stop);
-  if (!stop && !stream.has_ended()) throw Error("{} closed the connection before the answer ended", url_);
+  if (!stop && !stream.has_ended()) throw Error("{} closed the connection before the answer ended", shown_url_);
 
   const std::chrono::duration<double> waited = first.value_or(Steady::now()) - start;
   const std::chrono::duration<double> written = Steady::now() - start - waited;
@@ -75,7 +77,7 @@ void RemoteChat::Perform(const CurlRequest::Sink& sink, const std::atomic<bool>&
                     kPatience);
   const CURLcode result = curl_.Perform();
   if (stop) return;
-  if (result != CURLE_OK) throw Error("Cannot talk to {}: {}", url_, curl_easy_strerror(result));
+  if (result != CURLE_OK) throw Error("Cannot talk to {}: {}", shown_url_, curl_easy_strerror(result));
   if (curl_.Status() == 200) return;
   if (curl_.Status() == 401 && unsent_key_) {
     LogInfo("The server wants a key, and gets $OPENAI_API_KEY");
@@ -83,7 +85,7 @@ void RemoteChat::Perform(const CurlRequest::Sink& sink, const std::atomic<bool>&
     return Perform(sink, stop);
   }
   const Json error = ParseJsonObjectOrEmpty(refusal).value("error", Json());
-  throw Error("{} answered {}: {:.400}{}", url_, curl_.Status(),
+  throw Error("{} answered {}: {:.400}{}", shown_url_, curl_.Status(),
               error.contains("message") && error["message"].is_string() ? error["message"].get<std::string>() : refusal,
               curl_.Status() == 401 ? ". Give its key in $OPENAI_API_KEY or --api-key" : "");
 }

@@ -184,3 +184,10 @@ def test_another_server_gets_the_seed_but_no_key_that_it_did_not_ask_for(other_s
 def test_a_servers_error_cannot_command_the_terminal(other_server):
     other_server.reply = 500, "a\x1b[2Jb"
     assert "500: a\ufffd[2Jb" in winnow("chat", "--url", other_server.url, stdin="Hello\n").stderr
+
+
+def test_a_password_in_the_url_is_not_shown(other_server):
+    other_server.reply = 500, "no"
+    result = winnow("chat", "--url", other_server.url.replace("//", "//me:hunter2@"), stdin="Hello\n")
+    assert f" at {other_server.url}" in result.stderr and f"{other_server.url} answered 500" in result.stderr
+    assert "hunter2" not in result.stderr
