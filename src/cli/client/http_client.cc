@@ -4,6 +4,7 @@
 #include <chrono>
 #include <map>
 #include <memory>
+#include <regex>
 #include <utility>
 
 #include "base/curl.h"
@@ -64,6 +65,10 @@ std::string BaseUrl(std::string url) {
     if (url.ends_with(end)) url.resize(url.size() - end.size());
   }
   return url;
+}
+
+std::string WithoutCredentials(const std::string& url) {
+  return std::regex_replace(url, std::regex("^([^/]*//)?[^/]*@"), "$1");
 }
 
 CurlPtr<curl_slist, curl_slist_free_all> JsonHeaders(const std::optional<std::string>& api_key) {

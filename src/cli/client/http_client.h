@@ -13,6 +13,8 @@ namespace winnow {
 
 // Without the /v1 or the slash that it may end in.
 std::string BaseUrl(std::string url);
+// For messages and saved results.
+std::string WithoutCredentials(const std::string& url);
 // The headers of a request with a JSON body.
 CurlPtr<curl_slist, curl_slist_free_all> JsonHeaders(const std::optional<std::string>& api_key);
 

@@ -3,7 +3,6 @@
 #include <nlohmann/json.hpp>
 
 #include <chrono>
-#include <regex>
 #include <utility>
 
 #include "base/environment.h"
@@ -25,7 +24,7 @@ int AbortIfStopped(void* stop, curl_off_t /*unused*/, curl_off_t /*unused*/, cur
 
 RemoteChat::RemoteChat(const std::string& url, const std::optional<std::string>& api_key, std::string model)
     : url_(BaseUrl(url)),
-      shown_url_(std::regex_replace(url_, std::regex("^([^/]*//)?[^/]*@"), "$1")),
+      shown_url_(WithoutCredentials(url_)),
       model_(std::move(model)),
       unsent_key_(api_key ? std::nullopt : Variable("OPENAI_API_KEY")),
       headers_(JsonHeaders(api_key)) {

@@ -46,10 +46,13 @@ Json DescribeHardware() {
           {"gpus", gpus}};
 }
 
-Json CommandLine() {
+Json CommandLine(const std::string& url) {
   Json words = Json::array();
   std::ifstream file("/proc/self/cmdline");
-  for (std::string word; std::getline(file, word, '\0');) words.push_back(word);
+  for (std::string word; std::getline(file, word, '\0');) {
+    if (word.ends_with(url)) word.replace(word.size() - url.size(), url.size(), WithoutCredentials(url));
+    words.push_back(word);
+  }
   return words;
 }
 
@@ -114,14 +117,15 @@ void Session::Open() {
     throw Error("Cannot write the results to {}", result_file_.string());
   }
 
-  const std::string url = BaseUrl(base_url_.value_or(fmt::format("http://{}:{}", host_, port_)));
-  client_.emplace(url, Variable("OPENAI_API_KEY"), timeout_);
+  const std::string given_url = base_url_.value_or(fmt::format("http://{}:{}", host_, port_));
+  const std::string url = WithoutCredentials(BaseUrl(given_url));
+  client_.emplace(BaseUrl(given_url), Variable("OPENAI_API_KEY"), timeout_);
   const Json model = FindModel(client_->Get("/v1/models"), url, model_);
   model_ = JsonObject(model).Get<std::string>("id");
   root_ = JsonObject(model).Find<std::string>("root").value_or(model_);
   speaks_vllm_ = client_->Get("/metrics").response.find("\nvllm:") != std::string::npos;
   const Json version = ParseJsonObjectOrEmpty(client_->Get("/version").response).value("version", Json());
-  record_ = std::make_unique<Json>(Json{{"command", CommandLine()},
+  record_ = std::make_unique<Json>(Json{{"command", CommandLine(given_url)},
                                         {"date", fmt::format("{:%Y-%m-%dT%H:%M:%SZ}", now)},
                                         {"client_version", WINNOW_VERSION},
                                         {"client_hardware", DescribeHardware()},

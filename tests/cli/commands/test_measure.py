@@ -240,3 +240,13 @@ def test_a_mistake_is_named(tmp_path, arguments, cause):
         result = winnow(*(files.get(word, word) for word in arguments.split()), *address)
     assert result.returncode != 0
     assert cause in result.stderr
+
+
+def test_a_password_in_the_url_is_sent_but_not_saved(tmp_path):
+    prompts = write_lines(tmp_path / "prompts.jsonl", [{"prompt": "a"}])
+    with scripted(lambda _: stream(WORD, WORD, USAGE)) as ((_, port), requests):
+        url = f"--base-url=http://me:hunter2@127.0.0.1:{port}/v1"
+        record, printed = run(tmp_path, "bench", "serve", url, "--dataset-path", prompts, "--num-prompts", "1")
+    assert {key for _, key, _ in requests} == {"Basic bWU6aHVudGVyMg=="}
+    assert f"--base-url=http://127.0.0.1:{port}/v1" in record["command"]
+    assert "hunter2" not in json.dumps(record) + printed
