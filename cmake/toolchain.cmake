@@ -14,6 +14,9 @@ endif()
 
 # A row's result must not depend on which loop computed it, so only the code decides what is fused into an FMA.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-array-bounds>) # It warns falsely inside fmt 9.
+endif()
 
 if(WINNOW_CUDA)
   if(WINNOW_ALL_GPUS)

@@ -35,7 +35,7 @@ struct Argument {
   }
 };
 
-const FlagTable::value_type& FindFlag(std::string name, const FlagTable& flags) {
+FlagTable::value_type FindFlag(std::string name, const FlagTable& flags) {
   std::ranges::replace(name, '_', '-');
   if (const auto exact = flags.find(name); exact != flags.end()) return *exact;
 
@@ -82,7 +82,7 @@ std::vector<Argument> ReadWords(std::span<char* const> words, const FlagTable& f
     }
     const std::string_view name = word.substr(0, word.find('='));
     const size_t dot = std::min(name.find('.'), name.size());
-    const auto& [flag, arity] = FindFlag(LongName(name.substr(0, dot)), flags);
+    const auto [flag, arity] = FindFlag(LongName(name.substr(0, dot)), flags);
     Argument argument{.flag = flag, .path = std::string(name.substr(std::min(dot + 1, name.size())))};
     if (dot < name.size() && (arity != Arity::kValue || argument.path.empty()))
       throw Error("'{}' was not expected", name);
@@ -168,7 +168,7 @@ std::string ReadValue(const std::string& key, const YAML::Node& value) {
 }
 
 Argument ReadSetting(const std::string& key, const YAML::Node& value, const FlagTable& flags) {
-  const auto& [flag, arity] = FindFlag("--" + key, flags);
+  const auto [flag, arity] = FindFlag("--" + key, flags);
   if (flag == "--config") throw Error("it cannot name another");
   if (arity == Arity::kSwitch) {
     bool on = false;
@@ -207,7 +207,7 @@ std::vector<Argument> ReadConfig(const std::string& path, const FlagTable& flags
     std::vector<Argument> arguments;
     for (const auto& item : settings) {
       const std::string& key = item.first.Scalar();
-      const std::string& flag = FindFlag("--" + key, flags).first;
+      const std::string flag = FindFlag("--" + key, flags).first;
       const bool guards_access = flag == "--api-key" || flag.starts_with("--allowed-");
       if (guards_access && std::ranges::count(arguments, flag, &Argument::flag) > 0)
         throw Error("it sets {} twice", key);
