@@ -44,8 +44,6 @@ struct SumArrays {
 
 class GroupTest : public OnEachDevice {
  protected:
-  static void SetUpTestSuite() { ExpectSharedGpus(); }
-
   GroupOptions Open(int ranks, GroupOptions options = {}) {
     group_.clear();
     devices_.clear();

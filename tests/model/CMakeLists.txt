@@ -3,7 +3,9 @@ find_package(nlohmann_json REQUIRED)
 winnow_library(model_runner SOURCES runner.cc PUBLIC winnow_model winnow_test_support nlohmann_json::nlohmann_json)
 
 winnow_test(model
-  SOURCES context_parallel_test.cc dense_test.cc divided_rows_test.cc model_test.cc relatives_test.cc stage_test.cc
+  SOURCES
+    context_parallel_test.cc dense_test.cc divided_rows_test.cc model_test.cc relatives_test.cc stage_test.cc
+    ../support/shared_gpus.cc
   LIBRARIES winnow_model_runner winnow_edited_checkpoint)
 
 add_executable(model_driver driver.cc)

@@ -16,8 +16,6 @@ class ContextParallel : public OnEachDevice {
   static constexpr int kRanks = 4;
   static constexpr int kRows = 393;  // They reach past three times index_topk, so the ranks divide them too.
 
-  static void SetUpTestSuite() { ExpectSharedGpus(); }
-
   static const ScoredCase& Text() {
     return *std::ranges::find_if(ScoredCases(), [](const auto& each) { return each.ids.size() > kRows; });
   }

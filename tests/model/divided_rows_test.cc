@@ -36,10 +36,7 @@ class Links final : public Communicator {
   int ranks_;
 };
 
-class DividedRows : public OnEachDevice {
- protected:
-  static void SetUpTestSuite() { ExpectSharedGpus(); }
-};
+class DividedRows : public OnEachDevice {};
 WINNOW_TEST_ON_EACH_DEVICE(DividedRows);
 
 // The last rank's share is short, and the indexer needs several turns.

@@ -16,10 +16,7 @@ namespace winnow::test {
 namespace {
 
 // Random swaps, which often name the same pages, against the same swaps made one after another.
-class PageSwaps : public OnEachDevice {
- protected:
-  static void SetUpTestSuite() { ExpectSharedGpus(); }
-};
+class PageSwaps : public OnEachDevice {};
 WINNOW_TEST_ON_EACH_DEVICE(PageSwaps);
 
 TEST_P(PageSwaps, GiveWhatTheyGiveInOrderOnRanksThatShareHostPages) {
