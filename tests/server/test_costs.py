@@ -188,13 +188,14 @@ def test_a_reply_that_is_not_read_leaves_the_queue(serve):
 @measures_memory
 def test_a_waiting_request_keeps_little_of_its_body(serve):
     server = serve(MODEL, "--max-num-seqs", "1")
+    before = server.memory("VmRSS")
     repeated = {"input": "Hi", "ignore_eos": True, "metadata": {"a": [{}] * 250_000}}
     truncated = {"prompt": "1~" * 500_000, "truncate_prompt_tokens": 8}
     with contextlib.ExitStack() as stack:
         for count, request in enumerate([("/v1/responses", repeated), (PATH, truncated)] * 20):
             stack.enter_context(contextlib.closing(server.send(*request)))
             wait_until(lambda waiting=count: server.metrics()["num_requests_waiting"] == waiting)
-        assert server.memory("VmRSS") < 200
+        assert server.memory("VmRSS") - before < 150
 
 
 @measures_memory

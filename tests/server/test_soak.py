@@ -23,7 +23,7 @@ from pathlib import Path
 import pytest
 
 import greedy_requests as greedy
-from harness import DEVICE, ENDLESS, EXPECTED, MODEL, SANITIZED, THREE_DRAFTS, ServerOnPipe, events, pause
+from harness import ENDLESS, EXPECTED, MODEL, SANITIZED, THREE_DRAFTS, ServerOnPipe, events, on_gpu, pause
 
 PATH, CHAT = "/v1/completions", "/v1/chat/completions"
 SECONDS = float(os.environ.get("WINNOW_SOAK_SECONDS", "0"))
@@ -95,7 +95,7 @@ def measure_memory(server):
     """In MiB. The GPUs' includes that of other programs."""
     _, resident, of_files, *_ = map(int, Path(f"/proc/{server.process.pid}/statm").read_text().split())
     memory = {"Host": (resident - of_files) * resource.getpagesize() / 2**20}
-    if SECONDS and "cuda" in DEVICE:
+    if SECONDS and on_gpu():
         used = subprocess.check_output(["nvidia-smi", "--query-gpu=memory.used", "--format=csv"], text=True)
         memory["GPU"] = sum(map(int, re.findall(r"(\d+) MiB", used)))
     return memory
