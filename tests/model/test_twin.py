@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 from editing import linked_copy, put_tensors, read_json
-from harness import CAPABILITY, DEVICE_KIND, EXPECTED, MODEL, ROOT, THREE_DRAFTS
+from harness import CAPABILITY, EXPECTED, MODEL, ROOT, THREE_DRAFTS, on_gpu
 from logprobs import DRAFT_LIMITS, FP8_ACTIVATIONS_LIMITS, TARGET_LIMITS, compare_logprobs
 from model_driver import score_runs
 from plans import GIB, plan
@@ -97,9 +97,10 @@ def twin(request, tmp_path_factory):
     made = widen(MODEL, folder, "--like", "bench/glm-5.2", "--format", request.param, *sizes)
     assert made.returncode == 0, made.stderr
     own = REFERENCE["formats"].get(request.param, EXPECTED)
-    yield Twin(
-        folder, *([a | b for a, b in zip(EXPECTED[kind], own[kind], strict=True)] for kind in ("chats", "scored"))
-    )
+    chats, scored = ([a | b for a, b in zip(EXPECTED[kind], own[kind], strict=True)] for kind in ("chats", "scored"))
+    for case, ties in zip(scored, REFERENCE["near_ties"][request.param], strict=True):
+        case["near_ties"] = ties
+    yield Twin(folder, chats, scored)
     shutil.rmtree(folder)
 
 
@@ -108,13 +109,22 @@ def run_driver(folder, setting, runs, **overrides):
     return score_runs(folder, runs, capability=80 if setting.portable else CAPABILITY, overrides=overrides, **settings)
 
 
+def draft_errors(ours, case):
+    """Where two experts nearly tie in transformers' MTP layer, the reference is its result with the nearer of them."""
+    expected = [list(step) for step in case["draft_logprobs"]]
+    for step, position, other in case.get("near_ties", ()) if ours else ():
+        if abs(ours[step][position] - other) < abs(ours[step][position] - expected[step][position]):
+            expected[step][position] = other
+    return [compare_logprobs(*pair) for pair in zip(ours, expected)]
+
+
 def errors_beyond_limits(setting, labels, scores, cases):
     """Also prints every error, as the mean and then the 95th percentile."""
     beyond = []
     target_limit, draft_limit = setting.limits()
     for label, ours, case in zip(labels, scores, cases):
         target = compare_logprobs(ours["logprobs"], case["logprobs"])
-        drafts = [compare_logprobs(*pair) for pair in zip(ours.get("draft_logprobs", ()), case["draft_logprobs"])]
+        drafts = draft_errors(ours.get("draft_logprobs", ()), case)
         print(line := f"{label}, {len(case['ids'])} ids: logprobs differ by {target}, drafts' by {drafts}")
         if not target.is_within(target_limit) or not all(e.is_within(draft_limit) for e in drafts):
             beyond.append(line)
@@ -183,7 +193,7 @@ def test_prefill_and_decode_score_and_draft_as_the_tiny_model_does(twin, setting
     check_kernels(setting, log)
 
 
-@pytest.mark.skipif(not IS_FULL and DEVICE_KIND != "cuda", reason="Only a GPU offloads experts")
+@pytest.mark.skipif(not on_gpu(), reason="Only a GPU offloads experts")
 @pytest.mark.parametrize("twin", ["int4-int8mix", "nvfp4", "fp8"], indirect=True)
 @pytest.mark.parametrize("share", [1, 0.5])
 def test_offloaded_experts_answer_and_score_alike_whatever_is_cached(twin, share, serve):

@@ -22,6 +22,7 @@ from oracle import Oracle
 OTHER_FORMATS = ("int4-int8mix", "nvfp4", "modelopt-mixed")
 LONG_PROMPT, LONG_TOP_K = 6000, 2048
 NOISY_RUNS = 64
+NEAR_TIE = 0.01  # Between two experts' scores, which are sigmoids.
 
 
 def through_fp8(values: Tensor) -> Tensor:
@@ -67,9 +68,32 @@ def chat_case(oracle: Oracle, prompt: list[int]) -> Json:
     return {"output_ids": output, "settled": {cache: settled(cache) for cache in ("bfloat16", "fp8")}}
 
 
-def in_format(name: str, expected: Json) -> Json:
+def near_ties(oracle: Oracle, ids: list[int]) -> list[tuple[int, int, float]]:
+    """Each (step, position, draft logprob) that moves by over 1 if the MTP router's near ties go the other way."""
+    router = oracle.draft_layer.mlp.gate
+    bias = router.e_score_correction_bias
+
+    def favour_runner_up(module: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        ranked = (torch.nn.functional.linear(inputs[0][0], module.weight).sigmoid() + bias).topk(module.top_k + 1)
+        module.e_score_correction_bias = bias + NEAR_TIE * torch.nn.functional.one_hot(ranked.indices[:, -1], len(bias))
+
+    usual = scored_case(oracle, ids)["draft_logprobs"]
+    with router.register_forward_pre_hook(favour_runner_up):
+        other = scored_case(oracle, ids)["draft_logprobs"]
+    return [
+        (step, position, logprob)
+        for step, logprobs in enumerate(other)
+        for position, logprob in enumerate(logprobs)
+        if abs(logprob - usual[step][position]) > 1
+    ]
+
+
+def oracle_for(name: str) -> Oracle:
     weights = dequantized(stored_model(TINY_MODEL), FORMATS[name])
-    oracle = Oracle(TINY_MODEL, {key: torch.from_numpy(values) for key, values in weights.items()})
+    return Oracle(TINY_MODEL, {key: torch.from_numpy(values) for key, values in weights.items()})
+
+
+def in_format(oracle: Oracle, expected: Json) -> Json:
     scored = [scored_case(oracle, case["ids"]) for case in expected["scored"]]
     return {
         "chats": [chat_case(oracle, chat["prompt_ids"]) for chat in expected["chats"]],
@@ -82,7 +106,12 @@ def main() -> None:
     expected = json.loads(Path(sys.argv[1]).read_text(encoding="utf-8"))
     oracle = Oracle(TINY_MODEL, index_topk=LONG_TOP_K)
     long = scored_case(oracle, noisy_ids(oracle, Random(1), LONG_PROMPT)) | {"index_topk": LONG_TOP_K}
-    values = {"formats": {name: in_format(name, expected) for name in OTHER_FORMATS}, "long": long}
+    oracles = {name: oracle_for(name) for name in OTHER_FORMATS}
+    values = {"formats": {name: in_format(each, expected) for name, each in oracles.items()}, "long": long}
+    values["near_ties"] = {
+        name: [near_ties(each, case["ids"]) for case in expected["scored"]]
+        for name, each in (oracles | {"fp8": Oracle(TINY_MODEL)}).items()
+    }
     Path(sys.argv[2]).write_text(json.dumps(values, separators=(",", ":")) + "\n")
 
 
