@@ -24,7 +24,6 @@ int AbortIfStopped(void* stop, curl_off_t /*unused*/, curl_off_t /*unused*/, cur
 
 RemoteChat::RemoteChat(const std::string& url, const std::optional<std::string>& api_key, std::string model)
     : url_(BaseUrl(url)),
-      shown_url_(WithoutCredentials(url_)),
       model_(std::move(model)),
       unsent_key_(api_key ? std::nullopt : Variable("OPENAI_API_KEY")),
       headers_(JsonHeaders(api_key)) {
@@ -34,9 +33,11 @@ RemoteChat::RemoteChat(const std::string& url, const std::optional<std::string>&
   const Json list = ParseJsonObject(body, "The list of models");
   const std::vector<JsonObject> models = JsonObject(list).Objects("data");
   if (!model_.empty()) return;
-  if (models.empty()) throw Error("{} lists no model", shown_url_);
+  if (models.empty()) throw Error("{} lists no model", ShownUrl());
   model_ = models.front().Get<std::string>("id");
 }
+
+std::string RemoteChat::ShownUrl() const { return WithoutCredentials(url_); }
 
 std::string RemoteChat::Reply(Json request, const std::atomic<bool>& stop) {
   using Steady = std::chrono::steady_clock;
@@ -56,7 +57,7 @@ std::string RemoteChat::Reply(Json request, const std::atomic<bool>& stop) {
     }
   };
   Perform(print, stop);
-  if (!stop && !stream.has_ended()) throw Error("{} closed the connection before the answer ended", shown_url_);
+  if (!stop && !stream.has_ended()) throw Error("{} closed the connection before the answer ended", ShownUrl());
 
   const std::chrono::duration<double> waited = first.value_or(Steady::now()) - start;
   const std::chrono::duration<double> written = Steady::now() - start - waited;
@@ -76,7 +77,7 @@ void RemoteChat::Perform(const CurlRequest::Sink& sink, const std::atomic<bool>&
                     kPatience);
   const CURLcode result = curl_.Perform();
   if (stop) return;
-  if (result != CURLE_OK) throw Error("Cannot talk to {}: {}", shown_url_, curl_easy_strerror(result));
+  if (result != CURLE_OK) throw Error("Cannot talk to {}: {}", ShownUrl(), curl_easy_strerror(result));
   if (curl_.Status() == 200) return;
   if (curl_.Status() == 401 && unsent_key_) {
     LogInfo("The server wants a key, and gets $OPENAI_API_KEY");
@@ -84,7 +85,7 @@ void RemoteChat::Perform(const CurlRequest::Sink& sink, const std::atomic<bool>&
     return Perform(sink, stop);
   }
   const Json error = ParseJsonObjectOrEmpty(refusal).value("error", Json());
-  throw Error("{} answered {}: {:.400}{}", shown_url_, curl_.Status(),
+  throw Error("{} answered {}: {:.400}{}", ShownUrl(), curl_.Status(),
               error.contains("message") && error["message"].is_string() ? error["message"].get<std::string>() : refusal,
               curl_.Status() == 401 ? ". Give its key in $OPENAI_API_KEY or --api-key" : "");
 }

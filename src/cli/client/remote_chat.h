@@ -17,7 +17,7 @@ class RemoteChat {
   RemoteChat(const std::string& url, const std::optional<std::string>& api_key, std::string model);
 
   const std::string& model() const { return model_; }
-  const std::string& shown_url() const { return shown_url_; }  // Without a user and password.
+  std::string ShownUrl() const;  // Without a user and password.
 
   // As Console::Reply, for a chat completion's fields.
   std::string Reply(Json request, const std::atomic<bool>& stop);
@@ -27,7 +27,6 @@ class RemoteChat {
   void Perform(const CurlRequest::Sink& sink, const std::atomic<bool>& stop);
 
   std::string url_;
-  std::string shown_url_;
   std::string model_;
   std::optional<std::string> unsent_key_;
   CurlPtr<curl_slist, curl_slist_free_all> headers_;

@@ -77,7 +77,7 @@ class Chat : public Command {
         throw Error("{} cannot go with --url, since the server has its own flags", flag);
     }
     remote_.emplace(*url_, api_key_, console_.model_name());
-    LogInfo("Talking to {} at {}", remote_->model(), remote_->shown_url());
+    LogInfo("Talking to {} at {}", remote_->model(), remote_->ShownUrl());
   }
 
   std::string Reply() {
