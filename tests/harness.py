@@ -62,12 +62,6 @@ def winnow(*arguments: str | Path, stdin: str = "", **variables: str) -> subproc
     )
 
 
-@functools.cache
-def on_gpu() -> bool:
-    """Whether the servers under test run on one."""
-    return not json.loads(winnow("plan", MODEL, *DEVICE, "--json").stdout)["ranks"][0]["device"].startswith("CPU")
-
-
 def wait_until(condition: Callable[[], Any]) -> None:
     deadline = time.monotonic() + PATIENCE
     while not condition():

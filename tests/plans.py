@@ -1,9 +1,10 @@
 """Runs `winnow plan`, and tries the remedies that it offers."""
 
+import functools
 import json
 import re
 
-from harness import winnow
+from harness import DEVICE, MODEL, winnow
 
 GIB = 1 << 30
 
@@ -16,6 +17,12 @@ def plan(*arguments, **variables):
     if "host memory" not in (report["shortfall"] or ""):
         assert report["fits"] == all(rank["total_bytes"] <= rank["budget_bytes"] for rank in report["ranks"])
     return report
+
+
+@functools.cache
+def on_gpu():
+    """Whether the servers under test run on one."""
+    return not plan(MODEL, *DEVICE)["ranks"][0]["device"].startswith("CPU")
 
 
 def column(report, name):

@@ -18,10 +18,10 @@ import numpy as np
 import pytest
 
 from editing import linked_copy, put_tensors, read_json
-from harness import CAPABILITY, EXPECTED, MODEL, ROOT, THREE_DRAFTS, on_gpu
+from harness import CAPABILITY, EXPECTED, MODEL, ROOT, THREE_DRAFTS
 from logprobs import DRAFT_LIMITS, FP8_ACTIVATIONS_LIMITS, TARGET_LIMITS, compare_logprobs
 from model_driver import score_runs
-from plans import GIB, plan
+from plans import GIB, on_gpu, plan
 from tensors import Tensor, read_tensors, rounded
 
 REFERENCE = read_json(ROOT / "tests/data/twin.json")

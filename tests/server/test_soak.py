@@ -23,7 +23,8 @@ from pathlib import Path
 import pytest
 
 import greedy_requests as greedy
-from harness import ENDLESS, EXPECTED, MODEL, SANITIZED, THREE_DRAFTS, ServerOnPipe, events, on_gpu, pause
+from harness import ENDLESS, EXPECTED, MODEL, SANITIZED, THREE_DRAFTS, ServerOnPipe, events, pause
+from plans import on_gpu
 
 PATH, CHAT = "/v1/completions", "/v1/chat/completions"
 SECONDS = float(os.environ.get("WINNOW_SOAK_SECONDS", "0"))
